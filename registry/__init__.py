@@ -1,0 +1,1 @@
+"""What a schedule is, where it is kept, and which one applies."""

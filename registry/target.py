@@ -1,0 +1,207 @@
+"""A machine's identity and facts, and which machines can use each other's schedules."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from registry.errors import TargetError
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Isa:
+    """A vector instruction set."""
+
+    machine: str
+    vector_bytes: int
+    registers: int
+    features: tuple[str, ...]
+
+
+# Widest first: the host gets the first whose features it has.
+ISAS = {
+    "avx512": Isa("x86_64", 64, 32, ("avx512f", "avx512vl", "avx512bw", "avx512dq", "fma")),
+    "avx2": Isa("x86_64", 32, 16, ("avx2", "fma")),
+    "sse2": Isa("x86_64", 16, 16, ("sse2",)),
+    "neon": Isa("aarch64", 16, 32, ("neon",)),
+}
+
+_CPU_NAMES = {
+    "avx512": r"x86-64-v4|skylake-avx512|cascadelake|cooperlake|cannonlake|icelake-(client|server)"
+    r"|tigerlake|rocketlake|(sapphire|emerald|granite|diamond)rapids|znver[45]",
+    "avx2": r"x86-64-v3|haswell|broadwell|skylake|(alder|raptor|meteor|arrow|lunar|panther)lake"
+    r"|sierraforest|znver[123]",
+    "sse2": r"x86-64(-v2)?|core2|nehalem|westmere|sandybridge|ivybridge",
+    "neon": r"generic|cortex-[ax]\d+\w*|neoverse-[nve]\d\w*|apple-[am]\d+|ampere1\w?",
+}
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Bytes of data cache: `l1` and `l2` for one core, `l3` shared."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 16 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a kernel runs. The fields are its identity; everything else is a fact about it."""
+
+    kind: str
+    name: str
+    isa: str = ""
+    threads: int = 0
+
+    @staticmethod
+    def host() -> Target:
+        """This machine, with as many threads as its affinity and its cgroup quota allow."""
+        name, isa = _host_cpu()
+        return Target("cpu", name, isa, _host_threads())
+
+    @staticmethod
+    def parse(text: Target | str) -> Target:
+        """Read `cpu`, `cpu -threads=1`, `cpu -mcpu=haswell` or `cuda -arch=sm_90`."""
+        if isinstance(text, Target):
+            return text
+        if not isinstance(text, str):
+            raise TargetError(f"a target is a Target or text such as 'cpu', not {text!r}")
+        kind, *words = text.split() or [""]
+        if kind == "cpu":
+            return _cpu(_options(text, words, ("mcpu", "isa", "threads")))
+        if kind == "cuda":
+            arch = _options(text, words, ("arch",)).get("arch", "")
+            if not re.fullmatch(r"sm_\d{2,3}[a-z]?", arch):
+                raise TargetError(f"target {text!r} needs an architecture: 'cuda -arch=sm_90'")
+            return Target("cuda", arch)
+        raise TargetError(f"unknown target {text!r}: it must start with 'cpu' or 'cuda'")
+
+    def __str__(self) -> str:
+        if self.kind == "cuda":
+            return f"cuda -arch={self.name}"
+        return f"cpu -mcpu={self.name} -isa={self.isa} -threads={self.threads}"
+
+    @property
+    def machine(self) -> str:
+        return ISAS[self.isa].machine if self.isa else self.kind
+
+    @property
+    def vector_bytes(self) -> int:
+        return ISAS[self.isa].vector_bytes if self.isa else 16
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers a thread has."""
+        return ISAS[self.isa].registers if self.isa else 255
+
+    @property
+    def is_host(self) -> bool:
+        """Whether this is the host's own CPU, at any thread count."""
+        return self.kind == "cpu" and (self.name, self.isa) == _host_cpu()
+
+    @property
+    def caches(self) -> Caches:
+        return _host_caches() if self.is_host else Caches()
+
+    def tier(self, other: Target) -> int | None:
+        """How far `other` is as a source of schedules, or None if its schedules are no use.
+
+        0 is the same target, 1 another thread count, 2 the same vector width, 3 the same kind.
+        """
+        if self.kind != other.kind:
+            return None
+        if (self.name, self.isa) == (other.name, other.isa):
+            return 0 if self.threads == other.threads else 1
+        return 2 if self.vector_bytes == other.vector_bytes else 3
+
+
+def _options(text: str, words: list[str], known: tuple[str, ...]) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for word in words:
+        match = re.fullmatch(r"--?([a-z]+)=([\w.-]{1,64})", word, re.ASCII)
+        if not match or match[1] not in known or match[1] in options:
+            offered = ", ".join(f"-{name}=…" for name in known)
+            raise TargetError(f"cannot read {word!r} in target {text!r}: give {offered}, once each")
+        options[match[1]] = match[2]
+    return options
+
+
+def _cpu(options: dict[str, str]) -> Target:
+    name = options.get("mcpu") or _host_cpu()[0]
+    isa = options.get("isa") or _isa_of(name)
+    if isa not in ISAS:
+        raise TargetError(f"unknown instruction set {isa!r}: use one of {', '.join(ISAS)}")
+    threads = options.get("threads") or str(_host_threads())
+    if not threads.isdigit() or not 1 <= int(threads) <= MAX_THREADS:
+        raise TargetError(f"-threads must be from 1 to {MAX_THREADS}, not {threads!r}")
+    return Target("cpu", name, isa, int(threads))
+
+
+def _isa_of(name: str) -> str:
+    if name == _host_cpu()[0]:
+        return _host_cpu()[1]
+    for isa, pattern in _CPU_NAMES.items():
+        if re.fullmatch(pattern, name):
+            return isa
+    raise TargetError(
+        f"unknown CPU {name!r}: use LLVM's name for it (haswell, icelake-server, znver4, "
+        f"neoverse-n1, …), or state its vectors with -isa={'|'.join(ISAS)}"
+    )
+
+
+@functools.cache
+def _host_cpu() -> tuple[str, str]:
+    from llvmlite import binding
+
+    machine = {"arm64": "aarch64", "AMD64": "x86_64"}.get(platform.machine(), platform.machine())
+    features = binding.get_host_cpu_features()
+    for name, isa in ISAS.items():
+        # Every AArch64 CPU has NEON, but not every system lists it.
+        if isa.machine == machine and all(features.get(f, f == "neon") for f in isa.features):
+            return str(binding.get_host_cpu_name()), name
+    raise TargetError(f"tunebook runs on x86-64 and AArch64, not on {machine}")
+
+
+def _host_threads() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, _cgroup_quota())
+
+
+@functools.cache
+def _cgroup_quota(root: Path = Path("/sys/fs/cgroup")) -> int:
+    """The tightest CPU quota over this process's cgroup and its ancestors, in whole cores."""
+    own = re.search(r"^0::/(.*)$", _read(Path("/proc/self/cgroup")), re.MULTILINE)
+    group = Path(own[1] if own else "")
+    limits = [_read(root / folder / "cpu.max") for folder in (group, *group.parents)]
+    limits.append(f"{_read(root / 'cpu/cpu.cfs_quota_us')} {_read(root / 'cpu/cpu.cfs_period_us')}")
+    quotas = [re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", limit) for limit in limits]
+    return min((math.ceil(int(q[1]) / int(q[2])) for q in quotas if q), default=MAX_THREADS)
+
+
+@functools.cache
+def _host_caches() -> Caches:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        size, level = _read(folder / "size"), _read(folder / "level")
+        if (
+            _read(folder / "type") != "Instruction"
+            and size[:-1].isdigit()
+            and level in ("1", "2", "3")
+        ):
+            sizes[f"l{level}"] = int(size[:-1]) << (20 if size.endswith("M") else 10)
+    return Caches(**sizes)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

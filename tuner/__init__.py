@@ -1,0 +1,1 @@
+"""Turns schedules into kernels, and finds good ones."""
