@@ -1,0 +1,55 @@
+"""A workload as LLVM IR, with what a caller must know to run it.
+
+Each function is `i32 @symbol(ptr %args, ptr %workspace, ptr %parallel_for)`:
+
+- `args` holds one pointer for each of its arguments. All are C-contiguous and aligned to their
+  element, and no written one overlaps another.
+- `workspace` is 64-byte aligned, holds anything, and belongs to this call alone.
+- `parallel_for` is `void (ptr task, ptr closure, i64 count, i64 threads)`. It covers `0..count`
+  with calls of `void task(ptr closure, i64 begin, i64 end, i64 worker)`, where `worker` is below
+  `threads` and no two running calls of one region share it.
+- The result is 0, or `BAD_INDEX`.
+
+The code names no outside symbol but C's memory and maths functions.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# Stored times and failures are trusted only under the same version: raise it whenever the
+# generated code changes enough to change them.
+COMPILER = "1"
+
+BAD_INDEX = 1  # An index that was read from data is out of range.
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Function:
+    """Its `args` are `inputs`, `outputs`, then `bound`."""
+
+    symbol: str
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    bound: tuple[Argument, ...]
+    workspace_bytes: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """`prepare` runs once: its inputs are constants, by name, and its outputs their packed forms.
+
+    `run` takes the other inputs and the outputs. Each of its bound arguments is, by name, an
+    output of `prepare` or a constant as it was given.
+    """
+
+    source: str
+    run: Function
+    prepare: Function | None
