@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from registry.workload.dtypes import is_float
+from registry.workload.dtypes import held
 from registry.workload.index import Index, Var
 
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
@@ -74,7 +74,8 @@ _interned: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionar
 
 
 def const(value: int | float, dtype: str) -> Const:
-    value = float(value) if is_float(dtype) else bool(value) if dtype == "bool" else int(value)
+    """A literal, rounded or wrapped to what its type can hold."""
+    value = held(value, dtype)
     key = (repr(value), dtype)  # By text, so that -0.0 is not 0.0 and NaN is itself.
     node: Const = _interned.get(key) or _interned.setdefault(key, Const(value, dtype))
     return node
@@ -98,7 +99,7 @@ def op(name: str, *args: Expr, dtype: str | None = None) -> Expr:
         assert dtype is not None
         if first.dtype == dtype:
             return first
-        if isinstance(first, Index) and first.is_const and is_float(dtype):
+        if isinstance(first, Index) and first.is_const:
             return const(first.const, dtype)
     elif name in COMPARISONS:
         dtype, second = "bool", args[1]

@@ -1,0 +1,170 @@
+"""The canonical form of a computation, and the three hashes that come from it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from registry.errors import WorkloadError
+from registry.workload.define import define
+from registry.workload.expr import Expr, Load, load, loads, transform
+from registry.workload.index import Extent, Index, Var
+from registry.workload.keys import digest, input_key, sort_stage
+from registry.workload.tensor import Tensor, make_stage
+from registry.workload.validate import MAX_NAME, MAX_TENSORS, valid_extent
+
+CANONICAL_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Canonical:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    stages: tuple[Tensor, ...]
+    anchor: Tensor
+    dims: tuple[str, ...]
+    hash: str
+    family_hash: str
+    anchor_hash: str
+
+
+def canonicalize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Canonical:
+    outputs = [
+        _copy(tensor) if tensor.body is None or tensor in outputs[:position] else tensor
+        for position, tensor in enumerate(outputs)
+    ]
+    reachable = _producers_first(inputs, outputs, lambda stage: stage.producers)
+    dims = _ordered_dims(inputs, reachable)
+    dim_names = {var: f"d{position}" for position, var in enumerate(dims)}
+
+    keys = {tensor: input_key(tensor, n, dim_names) for n, tensor in enumerate(inputs)}
+    bodies: dict[Tensor, Expr] = {}
+    for stage in reachable:
+        bodies[stage], keys[stage] = sort_stage(stage, keys, dim_names)
+    reads = {stage: [node.source for node in loads(body)] for stage, body in bodies.items()}
+    stages = _producers_first(inputs, outputs, reads.__getitem__)
+
+    # Keys describe trees. Positions add which stages are shared, and which are returned.
+    tensors = [*inputs, *stages]
+    positions = {tensor: position for position, tensor in enumerate(tensors)}
+    wiring = str(
+        [
+            [positions[tensor] for tensor in group]
+            for group in (*(reads[s] for s in stages), outputs)
+        ]
+    )
+    reductions = [stage for stage in stages if stage.reducer]
+    anchor = max(reductions, key=lambda stage: len(stage.extents), default=outputs[0])
+
+    renamed = _renamed(inputs, stages, bodies)
+    return Canonical(
+        inputs=tuple(renamed[tensor] for tensor in inputs),
+        outputs=tuple(renamed[tensor] for tensor in outputs),
+        stages=tuple(renamed[tensor] for tensor in stages),
+        anchor=renamed[anchor],
+        dims=tuple(var.name for var in dims),
+        hash=_hash("exact", wiring, *(keys[tensor].exact for tensor in tensors)),
+        family_hash=_hash("family", wiring, *(keys[tensor].family for tensor in tensors)),
+        anchor_hash=_hash("anchor", keys[anchor].opaque),
+    )
+
+
+def rebuilt(
+    stage: Tensor,
+    name: str,
+    body: Expr,
+    sources: Mapping[Tensor, Tensor],
+    sizes: Mapping[Var, int],
+) -> Tensor:
+    """A stage like `stage` on axes of its own, reading other sources, with dimensions bound."""
+    old = (*stage.axes, *stage.reduce_axes)
+    names = _unique([axis.name for axis in old])
+    new = tuple(
+        Var(axis_name, bound_extent(extent, sizes), axis.kind)
+        for axis, axis_name, extent in zip(old, names, stage.extents, strict=True)
+    )
+    values: dict[Var, Index | int] = {a: b.index for a, b in zip(old, new, strict=True)}
+    values.update(sizes)
+
+    def replace(node: Expr) -> Expr:
+        if isinstance(node, Index):
+            return node.substitute(values)
+        return load(sources[node.source], node.indices) if isinstance(node, Load) else node
+
+    rank = len(stage.axes)
+    return make_stage(name, new[:rank], transform(body, replace), stage.reducer, new[rank:])
+
+
+def bound_extent(extent: Extent, sizes: Mapping[Var, int]) -> Extent:
+    return extent if isinstance(extent, int) else valid_extent(extent.substitute(sizes))
+
+
+def _hash(*parts: str) -> str:
+    return digest("\n".join((str(CANONICAL_VERSION), *parts)))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return define(tensor.shape, lambda *axes: tensor[axes], "copy")
+
+
+def _producers_first(
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    producers: Callable[[Tensor], Sequence[Tensor]],
+) -> list[Tensor]:
+    """The stages that the outputs need, depth first, each after those that it reads."""
+    order: list[Tensor] = []
+    seen = set(inputs)
+    stack = [(tensor, False) for tensor in reversed(outputs)]
+    while stack:
+        tensor, is_ready = stack.pop()
+        if is_ready:
+            order.append(tensor)
+        elif tensor not in seen:
+            if tensor.body is None:
+                raise WorkloadError(
+                    f"the outputs read '{tensor!r}', which is not among the workload's inputs"
+                )
+            seen.add(tensor)
+            stack.append((tensor, True))
+            stack.extend((producer, False) for producer in reversed(producers(tensor)))
+    if len(seen) > MAX_TENSORS:
+        raise WorkloadError(f"a workload has at most {MAX_TENSORS} tensors, not {len(seen)}")
+    return order
+
+
+def _ordered_dims(inputs: Sequence[Tensor], stages: Sequence[Tensor]) -> list[Var]:
+    """As they appear in the inputs' shapes; then any others, by name."""
+    groups = [e.vars for tensor in inputs for e in tensor.shape if isinstance(e, Index)]
+    groups.append(frozenset().union(*(stage.dims for stage in stages)))
+    return list(dict.fromkeys(var for group in groups for var in sorted(group, key=str)))
+
+
+def _renamed(
+    inputs: Sequence[Tensor], stages: Sequence[Tensor], bodies: Mapping[Tensor, Expr]
+) -> dict[Tensor, Tensor]:
+    given = [tensor.name for tensor in inputs if tensor.name]
+    for name in given:
+        if given.count(name) > 1:
+            raise WorkloadError(f"two inputs are named '{name}'; give each its own name")
+    unnamed = {tensor: f"x{n}" for n, tensor in enumerate(inputs) if not tensor.name}
+    names = iter(_unique([*unnamed.values(), *(stage.name for stage in stages)], given))
+    result = {t: t if t.name else dataclasses.replace(t, name=next(names)) for t in inputs}
+    for stage in stages:
+        result[stage] = rebuilt(stage, next(names), bodies[stage], result, {})
+    return result
+
+
+def _unique(names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
+    """The first use of a name keeps it; later ones get a suffix that nothing else has."""
+    used = set(taken)
+    result = []
+    for name in names:
+        candidate, suffix = name, 0
+        while candidate in used or (suffix and candidate in names):
+            suffix += 1
+            candidate = f"{name[: MAX_NAME - 5]}_{suffix}"
+        used.add(candidate)
+        result.append(candidate)
+    return result

@@ -1,0 +1,203 @@
+"""Turn a function of axes into checked stages, one for each reduction in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from registry.errors import WorkloadError
+from registry.workload.access import check_accesses
+from registry.workload.dtypes import ITEM_BYTES, is_float, promote
+from registry.workload.expr import (
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    const,
+    load,
+    loads,
+    op,
+    substitute,
+)
+from registry.workload.index import Extent, Index, Var, as_index, broadcast
+from registry.workload.tensor import Reducer, Tensor, make_stage
+from registry.workload.validate import check_domain, check_size, valid_name, valid_shape
+from registry.workload.value import Operand, Value, as_value, cast, settled
+
+
+@dataclass(frozen=True, eq=False)
+class _Reduction:
+    """Stands in for a stage, as the source of a load, until `define` knows the stage's axes."""
+
+    name: Reducer
+    axes: tuple[Var, ...]
+    body: Expr
+
+    @property
+    def dtype(self) -> str:
+        return self.body.dtype
+
+
+def reduction(reducer: Reducer, operand: Operand, axis: Value | Sequence[Value]) -> Value:
+    axes = tuple(map(_reduce_var, axis if isinstance(axis, list | tuple) else [axis]))
+    if len(set(axes)) < len(axes):
+        raise WorkloadError(f"te.{reducer} is given the same axis twice")
+    body = settled(as_value(operand))
+    check_size(body, reducer)
+    if reducer == "sum" and ITEM_BYTES[body.dtype] < 4:
+        body = _widened(body, {})
+    if not axes:
+        return Value(body)
+    is_bool = body.dtype == "bool"
+    source = _Reduction(reducer, axes, cast(body, "uint8") if is_bool else body)
+    free = sorted(body.vars.difference(axes), key=lambda var: var.serial)
+    result = load(source, tuple(var.index for var in free))
+    return Value(cast(result, "bool") if is_bool else result)
+
+
+def define(
+    shape: Sequence[Extent],
+    function: Callable[..., Operand],
+    name: str,
+    axis_names: Sequence[str] | None = None,
+) -> Tensor:
+    """The stage whose element at some axes is `function(*axes)`."""
+    valid_name(name, "a stage")
+    sizes = valid_shape(shape)
+    names = axis_names or [f"i{position}" for position in range(len(sizes))]
+    axes = tuple(Var(*pair) for pair in zip(names, sizes, strict=True))
+    body = settled(as_value(function(*(Value(axis.index, weak=True) for axis in axes))))
+    check_size(body, name)
+    return _stage(name, axes, body)
+
+
+def check_stage(stage: Tensor) -> Tensor:
+    check_domain(stage)
+    check_accesses(stage)
+    return stage
+
+
+def elementwise(function: Callable[..., Operand], *operands: object, name: str) -> Tensor:
+    """Apply `function` to the elements of tensors and to numbers, broadcasting as NumPy does."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    shape = broadcast_shape(name, *(tensor.shape for tensor in tensors))
+
+    def element(*axes: Value) -> Operand:
+        return function(
+            *(
+                x[stretched(x.shape, axes, shape)] if isinstance(x, Tensor) else as_value(x)
+                for x in operands
+            )
+        )
+
+    return define(shape, element, name)
+
+
+def broadcast_shape(name: str, *shapes: Sequence[Extent]) -> tuple[Extent, ...]:
+    result: list[Extent] = []
+    for position in range(-max(map(len, shapes), default=0), 0):
+        sizes = dict.fromkeys(s[position] for s in shapes if len(s) >= -position)
+        sizes.pop(1, None)
+        if len(sizes) > 1:
+            raise WorkloadError(
+                f"{name}: the shapes {' and '.join(str(list(s)) for s in shapes)} do not "
+                f"broadcast: axis {position} has sizes {' and '.join(map(str, sizes))}"
+            )
+        result.append(next(iter(sizes), 1))
+    return tuple(result)
+
+
+def stretched(
+    shape: Sequence[Extent], axes: Sequence[Value], result: Sequence[Extent]
+) -> tuple[Operand, ...]:
+    """The indices into `shape` of the element that broadcasts to `axes` of `result`."""
+    indices: list[Operand] = []
+    for position in range(-len(shape), 0):
+        axis = axes[position].expr
+        assert isinstance(axis, Index)
+        indices.append(axis if shape[position] == result[position] else broadcast(axis))
+    return tuple(indices)
+
+
+def _stage(name: str, axes: tuple[Var, ...], body: Expr) -> Tensor:
+    if isinstance(body, Load) and isinstance(body.source, _Reduction):
+        return _reduction_stage(name, axes, body.source, body.source.body)
+    return check_stage(make_stage(name, axes, _split_off(name, body)))
+
+
+def _reduction_stage(name: str, axes: tuple[Var, ...], source: _Reduction, body: Expr) -> Tensor:
+    return check_stage(make_stage(name, axes, _split_off(name, body), source.name, source.axes))
+
+
+def _split_off(name: str, body: Expr) -> Expr:
+    """Replace each reduction inside `body` with a load from a stage of its own."""
+    done: dict[tuple[Expr, Expr], Expr] = {}
+
+    def visit(node: Expr, guard: Expr) -> Expr:
+        if not any(isinstance(found.source, _Reduction) for found in loads(node)):
+            return node
+        if (node, guard) not in done:
+            done[node, guard] = rebuild(node, guard)
+        return done[node, guard]
+
+    def rebuild(node: Expr, guard: Expr) -> Expr:
+        if isinstance(node, Load) and isinstance(node.source, _Reduction):
+            return _own_stage(f"{name}_{node.source.name}", node.source, guard)
+        if isinstance(node, Load):
+            return load(node.source, tuple(visit(index, guard) for index in node.indices))
+        assert isinstance(node, Op)
+        if node.op != "where":
+            return op(node.op, *(visit(arg, guard) for arg in node.args), dtype=node.dtype)
+        condition = visit(node.args[0], guard)
+        then = visit(node.args[1], op("and", guard, condition))
+        otherwise = visit(node.args[2], op("and", guard, op("not", condition)))
+        return op("where", condition, then, otherwise)
+
+    return visit(body, TRUE)
+
+
+def _own_stage(name: str, source: _Reduction, guard: Expr) -> Load:
+    def build(body: Expr) -> Load:
+        free = [var for var in body.vars.difference(source.axes) if var.kind != "dim"]
+        free.sort(key=lambda var: (var.kind == "reduce", var.serial))
+        axes = {var: Var(var.name, var.extent) for var in free}
+        stage = _reduction_stage(name, tuple(free), source, body)
+        assert stage.body is not None
+        renamed = substitute(stage.body, {old: new.index for old, new in axes.items()})
+        stage = make_stage(name, tuple(axes.values()), renamed, source.name, source.axes)
+        return load(stage, tuple(var.index for var in free))
+
+    # A `where` around the reduction moves into it only if its reads rely on that.
+    checked = any(not isinstance(i, Index) for node in loads(source.body) for i in node.indices)
+    if guard is TRUE or not checked:
+        try:
+            return build(source.body)
+        except WorkloadError:
+            if guard is TRUE:
+                raise
+    return build(op("where", guard, source.body, cast(as_index(0), source.dtype)))
+
+
+def _reduce_var(axis: object) -> Var:
+    var = axis.expr.var if isinstance(axis, Value) and isinstance(axis.expr, Index) else None
+    if var is None or var.kind != "reduce":
+        raise WorkloadError(f"cannot reduce over '{axis}': make the axis with te.reduce_axis")
+    return var
+
+
+def _widened(node: Expr, done: dict[Expr, Expr]) -> Expr:
+    """A narrow integer as `int32`, with its products taken in `int32` too."""
+    if node not in done:
+        match node:
+            case Const():
+                done[node] = const(node.value, "int32")
+            case Op("mul", (a, b)):
+                done[node] = op("mul", _widened(a, done), _widened(b, done))
+            case Op("where", (condition, a, b)):
+                done[node] = op("where", condition, _widened(a, done), _widened(b, done))
+            case Op("cast", (a,), to) if not is_float(a.dtype) and promote(a.dtype, to) == to:
+                done[node] = _widened(a, done)
+            case _:
+                done[node] = cast(node, "int32")
+    return done[node]
