@@ -1,0 +1,231 @@
+"""`exp`, `log`, `tanh` and `erf` as inline, branch-free LLVM IR, for scalars and vectors.
+
+The float32 coefficients minimise the greatest relative error (Lawson's iteration); the float64
+ones are a Chebyshev fit. Each list starts with its constant term.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from registry.target import Target
+
+
+class Builder(Protocol):
+    """The function being written."""
+
+    @property
+    def target(self) -> Target: ...
+
+    def value(self, text: str, /) -> str:
+        """Append `%n = text` and return `%n`."""
+
+    def declare(self, line: str, /) -> None:
+        """Put `line` at the top level of the module, once however often it is asked for."""
+
+
+@dataclass(frozen=True)
+class _Exp:
+    lowest: float  # Below this the result is zero: denormals cost a hundred cycles each.
+    highest: float  # Just past overflow.
+    ln2: tuple[float, float]  # The first part has so few bits that its multiples are exact.
+    series: tuple[float, ...]  # exp(r) for |r| <= ln(2) / 2
+
+
+@dataclass(frozen=True)
+class _Sigmoid:
+    """x P(x²) / Q(x²), which rounds to ±1 from `edge` on."""
+
+    edge: float
+    numerator: tuple[float, ...]
+    denominator: tuple[float, ...]
+
+
+# fmt: off
+_EXP = {
+    "float32": _Exp(
+        -86.98, 89.0, (0.693359375, -2.1219444e-4),
+        (1.0, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290283),
+    ),
+    "float64": _Exp(
+        -708.04, 710.0, (0.6931471803691238, 1.9082149292705877e-10),
+        (1.0, 1.0, 0.5000000000000001, 0.16666666666666669, 0.04166666666662404,
+         0.008333333333330055, 0.0013888888917258759, 0.00019841269863088255,
+         2.4801521225986432e-05, 2.7557268406190795e-06, 2.7620121717381933e-07,
+         2.51004110820149e-08),
+    ),
+}
+_SIGMOIDS = {
+    "tanh": _Sigmoid(
+        9.0,
+        (1.0, 0.1338398, 0.0034989964, 2.0661268e-05, 1.3419831e-08),
+        (1.0, 0.467173, 0.025890207, 0.0003291039, 7.804733e-07),
+    ),
+    "erf": _Sigmoid(
+        3.875,
+        (1.1283792, 0.18828681, 0.05250913, 0.0036849335, 0.0002848964, 2.0913274e-06),
+        (1.0, 0.5001978, 0.113269724, 0.014807371, 0.0011462917, 3.8517068e-05),
+    ),
+}
+# (log(1 + f) - f) / f² for 1 + f from √½ to √2
+_LOG = (
+    -0.4999999, 0.3333395, -0.25001752, 0.19962044, -0.16570602, 0.14918424, -0.14306915,
+    0.087325856,
+)
+# fmt: on
+_SQRT_HALF_BITS = 0x3F3504F3
+
+_Operand = str | float
+
+
+def emit(name: str, x: str, dtype: str, lanes: int, builder: Builder) -> str:
+    """Append `name(x)` to `builder` and return its operand. One lane means a scalar."""
+    ops = _Ops(builder, dtype, lanes)
+    if name == "exp":
+        return _exp(ops, x)
+    if dtype == "float64":
+        return _from_libm(ops, name, x)
+    if name == "log":
+        return _log(ops, x)
+    return _sigmoid(ops, x, _SIGMOIDS[name])
+
+
+class _Ops:
+    """Instructions on one floating-point type, and on the integers of its width."""
+
+    def __init__(self, builder: Builder, dtype: str, lanes: int) -> None:
+        self.builder, self.dtype, self.lanes = builder, dtype, lanes
+        self.value = builder.value
+        self.bits, self.fraction_bits, self._element = {
+            "float32": (32, 23, "float"),
+            "float64": (64, 52, "double"),
+        }[dtype]
+        self.real = self._vector(self._element)
+        self.whole = self._vector(f"i{self.bits}")
+        self.mask = self._vector("i1")
+        self.suffix = f"v{lanes}f{self.bits}" if lanes > 1 else f"f{self.bits}"
+
+    def _vector(self, element: str) -> str:
+        return f"<{self.lanes} x {element}>" if self.lanes > 1 else element
+
+    def operand(self, x: _Operand) -> str:
+        if isinstance(x, str):
+            return x
+        if self.bits == 32:
+            (x,) = struct.unpack("f", struct.pack("f", x))
+        text = "0x" + struct.pack(">d", x).hex().upper()
+        return f"splat ({self._element} {text})" if self.lanes > 1 else text
+
+    def arithmetic(self, op: str, a: _Operand, b: _Operand) -> str:
+        return self.value(f"{op} {self.real} {self.operand(a)}, {self.operand(b)}")
+
+    def compare(self, how: str, a: _Operand, b: _Operand) -> str:
+        return self.arithmetic(f"fcmp {how}", a, b)
+
+    def integer(self, op: str, a: str, b: str | int) -> str:
+        if isinstance(b, int) and self.lanes > 1:
+            b = f"splat (i{self.bits} {b})"
+        return self.value(f"{op} {self.whole} {a}, {b}")
+
+    def to_bits(self, x: str) -> str:
+        return self.value(f"bitcast {self.real} {x} to {self.whole}")
+
+    def from_bits(self, x: str) -> str:
+        return self.value(f"bitcast {self.whole} {x} to {self.real}")
+
+    def select(self, mask: str, a: _Operand, b: _Operand) -> str:
+        return self.value(f"select {self.mask} {mask}, {self._typed(a, b)}")
+
+    def at_most(self, x: str, limit: float) -> str:
+        """Written so that it keeps a NaN and is one instruction on x86."""
+        return self.select(self.compare("olt", limit, x), limit, x)
+
+    def at_least(self, x: str, limit: float) -> str:
+        return self.select(self.compare("ogt", limit, x), limit, x)
+
+    def fma(self, a: _Operand, b: _Operand, c: _Operand) -> str:
+        return self.value(f"call {self.real} @llvm.fmuladd.{self.suffix}({self._typed(a, b, c)})")
+
+    def polynomial(self, x: str, coefficients: Sequence[float]) -> str:
+        total = self.operand(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = self.fma(total, x, coefficient)
+        return total
+
+    def _typed(self, *operands: _Operand) -> str:
+        return ", ".join(f"{self.real} {self.operand(x)}" for x in operands)
+
+
+def _exp(ops: _Ops, x: str) -> str:
+    """exp(n ln 2 + r) = 2ⁿ exp(r)"""
+    fit = _EXP[ops.dtype]
+    wanted = ops.compare("uge", x, fit.lowest)
+    x = ops.at_most(x, fit.highest)
+    # Adding this rounds to an integer, and leaves the biased exponent of 2ⁿ⁻¹ in the low bits.
+    bias = (1 << ops.bits - ops.fraction_bits - 2) - 1
+    shifter = 1.5 * 2.0**ops.fraction_bits + bias - 1
+    shifted = ops.fma(x, 1 / math.log(2), shifter)
+    n = ops.arithmetic("fsub", shifted, shifter)
+    r = ops.fma(n, -fit.ln2[1], ops.fma(n, -fit.ln2[0], x))
+    if ops.builder.target.isa == "avx512" and ops.lanes * ops.bits in (128, 256, 512):
+        return _scale_or_zero(ops, ops.polynomial(r, fit.series), n, wanted)
+    # 2ⁿ itself overflows for the largest finite results, so the series takes one factor of two.
+    half_scale = ops.from_bits(ops.integer("shl", ops.to_bits(shifted), ops.fraction_bits))
+    doubled = ops.polynomial(r, [2 * coefficient for coefficient in fit.series])
+    return ops.select(wanted, ops.arithmetic("fmul", doubled, half_scale), 0.0)
+
+
+def _scale_or_zero(ops: _Ops, x: str, n: str, wanted: str) -> str:
+    """`x` times 2ⁿ in the wanted lanes, as one AVX-512 instruction."""
+    width, mask_bits = ops.lanes * ops.bits, max(ops.lanes, 8)
+    mask = ops.value(f"bitcast {ops.mask} {wanted} to i{ops.lanes}")
+    if ops.lanes < mask_bits:
+        mask = ops.value(f"zext i{ops.lanes} {mask} to i{mask_bits}")
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if ops.bits == 32 else 'pd'}.{width}"
+    current_rounding = ", i32 4" if width == 512 else ""
+    return ops.value(
+        f"call {ops.real} @{name}({ops.real} {x}, {ops.real} {n}, {ops.real} zeroinitializer, "
+        f"i{mask_bits} {mask}{current_rounding})"
+    )
+
+
+def _log(ops: _Ops, x: str) -> str:
+    """log(2ⁿ (1 + f)) = n ln 2 + log(1 + f), for float32."""
+    denormal = ops.compare("olt", x, 2.0**-126)
+    bits = ops.to_bits(ops.arithmetic("fmul", x, ops.select(denormal, 2.0**23, 1.0)))
+    exponent = ops.integer("ashr", ops.integer("sub", bits, _SQRT_HALF_BITS), 23)
+    mantissa = ops.from_bits(ops.integer("sub", bits, ops.integer("shl", exponent, 23)))
+    f = ops.arithmetic("fsub", mantissa, 1.0)
+    n = ops.value(f"sitofp {ops.whole} {exponent} to {ops.real}")
+    n = ops.arithmetic("fsub", n, ops.select(denormal, 23.0, 0.0))
+    series = ops.fma(ops.polynomial(f, _LOG), ops.arithmetic("fmul", f, f), f)
+    result = ops.fma(n, math.log(2), series)
+    result = ops.select(ops.compare("olt", x, math.inf), result, x)
+    not_positive = ops.select(ops.compare("oeq", x, 0.0), -math.inf, math.nan)
+    return ops.select(ops.compare("ogt", x, 0.0), result, not_positive)
+
+
+def _sigmoid(ops: _Ops, x: str, fit: _Sigmoid) -> str:
+    # Past the edge the ratio stands still and the product passes ±1, where it is cut off.
+    square = ops.at_most(ops.arithmetic("fmul", x, x), fit.edge**2)
+    ratio = ops.arithmetic(
+        "fdiv", ops.polynomial(square, fit.numerator), ops.polynomial(square, fit.denominator)
+    )
+    return ops.at_least(ops.at_most(ops.arithmetic("fmul", x, ratio), 1.0), -1.0)
+
+
+def _from_libm(ops: _Ops, name: str, x: str) -> str:
+    """One call of the C library for each float64 lane."""
+    ops.builder.declare(f"declare double @{name}(double) nounwind willreturn memory(none)")
+    if ops.lanes == 1:
+        return ops.value(f"call double @{name}(double {x})")
+    result = "poison"
+    for lane in range(ops.lanes):
+        element = ops.value(f"extractelement {ops.real} {x}, i32 {lane}")
+        element = ops.value(f"call double @{name}(double {element})")
+        result = ops.value(f"insertelement {ops.real} {result}, double {element}, i32 {lane}")
+    return result

@@ -1,0 +1,42 @@
+"""Buffers aligned for vector loads, on huge pages when they are large."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+
+Array = NDArray[Any]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
+    """Like `numpy.empty`, for data that a kernel streams on every call."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < HUGE_PAGE // 2:
+        return _aligned(np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT, shape, dtype)
+    # Small pages land on cache sets by chance, and cost a TLB miss every 4 KB.
+    length = (-(-size // HUGE_PAGE) + 1) * HUGE_PAGE
+    try:
+        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {size:,} bytes") from None
+    with contextlib.suppress(OSError):  # A system without huge pages refuses the advice.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(pages, np.uint8), HUGE_PAGE, shape, dtype)
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype.name)
+    copy[...] = array
+    return copy
+
+
+def _aligned(block: Array, alignment: int, shape: tuple[int, ...], dtype: str) -> Array:
+    return np.ndarray(shape, dtype, buffer=block.data, offset=-block.ctypes.data % alignment)
