@@ -11,7 +11,9 @@ An `Op`'s arguments already have the right types: promotion is the business of `
 | lt le eq ne, and or not | give `bool` |
 | where | reads only the branch that it takes |
 | cast | floats go to integers toward zero, saturating, and NaN goes to 0 |
-| checked(i, n) | an `int64` read from data, as an index into n elements: negative counts from the end, and out of range is an error at run time |
+| checked(i, n) | an `int64` read from data, as an index into n elements |
+
+A `checked` index counts from the end if it is negative, and out of range is an error at run time.
 """
 
 from __future__ import annotations

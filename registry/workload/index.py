@@ -162,6 +162,8 @@ class Index:
                 return NotImplemented
             scale = int(other)
             return _collected({t: c * scale for t, c in self.terms.items()}, self.const * scale)
+        if len(self.terms) * len(other.terms) > 1000:  # Multiplying out grows exponentially.
+            raise WorkloadError("a product of sizes or indices has over 1000 terms")
         product = self * other.const + Index(other.terms) * self.const
         for (a, x), (b, y) in itertools.product(self.terms.items(), other.terms.items()):
             factors = sorted((*_factors(a), *_factors(b)), key=_order)

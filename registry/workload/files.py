@@ -1,0 +1,115 @@
+"""Workload files: one spec a line, optionally as `name: spec`, or one workload's JSON."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from registry.errors import SpecError, WorkloadError
+from registry.workload.workload import Workload
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_WORKLOADS = 100_000
+_MISTAKES_SHOWN = 50
+
+# UTF-32 comes first because its little-endian mark begins with that of UTF-16.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# Byte order marks turn up inside files that were joined; Ctrl-Z ends some from Windows.
+_INVISIBLE = str.maketrans("", "", "\ufeff\u200b\x1a")
+
+
+def read_workloads(path: str | os.PathLike[str]) -> list[Workload]:
+    """Every workload in the file, in order. One `SpecError` lists the mistakes by line."""
+    lines = [line.translate(_INVISIBLE).strip() for line in re.split(r"\r\n|\r|\n", _text(path))]
+    entries = [(n, line) for n, line in enumerate(lines, 1) if line and not line.startswith("#")]
+    if len(entries) > MAX_WORKLOADS:
+        raise SpecError(f"{path} has over {MAX_WORKLOADS:,} workloads; split it")
+    workloads: list[Workload] = []
+    mistakes: list[str] = []
+    for number, line in entries:
+        if len(mistakes) == _MISTAKES_SHOWN:
+            mistakes.append(f"{path}:{number}: too many mistakes; the rest is not checked")
+            break
+        try:
+            workloads.append(_read_line(line))
+        except WorkloadError as error:
+            mistakes.append(f"{path}:{number}: {error}")
+    if mistakes:
+        raise SpecError("\n".join(mistakes))
+    return workloads
+
+
+def write_workloads(path: str | os.PathLike[str], workloads: Iterable[Workload]) -> None:
+    """Write a file that `read_workloads` reads back, with specs where they say everything."""
+    text = "".join(_line(workload) + "\n" for workload in workloads)
+    try:
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise SpecError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _read_line(line: str) -> Workload:
+    if line.startswith("{"):
+        try:
+            fields, end = json.JSONDecoder().raw_decode(line)
+        except (ValueError, RecursionError) as error:
+            raise SpecError(f"this is not one whole JSON object: {error}") from None
+        if line[end:].lstrip()[:1] not in ("", "#"):
+            raise SpecError("something follows the JSON object; give each workload its own line")
+        return Workload.from_json(fields)
+    name, colon, spec = line.partition("#")[0].rpartition(":")
+    if name.count("[") > name.count("]"):  # The colon is a slice, which the spec's reader explains.
+        return Workload.parse(name + colon + spec)
+    if any("\udc80" <= character <= "\udcff" for character in name + spec):
+        raise SpecError("this line is not UTF-8; save the file as UTF-8 or UTF-16")
+    return Workload.parse(spec, " ".join(name.split()) or None)
+
+
+def _line(workload: Workload) -> str:
+    for line in (workload.spec, f"{workload.name}: {workload.spec}") if workload.spec else ():
+        try:
+            again = _read_line(line)
+        except WorkloadError:
+            continue
+        if again == workload and again.name == workload.name:
+            return line
+    return workload.to_json()
+
+
+def _text(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SpecError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise SpecError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB; split it")
+    encoding = _encoding(data)
+    try:
+        # Bytes that are not UTF-8 do no harm in a comment, so each line answers for its own.
+        text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+    except UnicodeDecodeError:
+        raise SpecError(f"{path} is not valid {encoding.upper()}; save it as UTF-8") from None
+    if "\0" in text:
+        raise SpecError(f"{path} is not a text file; a workload file has one spec a line")
+    return text
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the zero that is half of each ASCII character.
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    if max(even, odd) > len(data) / 4:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"

@@ -1,0 +1,69 @@
+"""Operators that map each element by itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from registry.errors import WorkloadError
+from registry.workload import te
+from registry.workload.define import elementwise
+from registry.workload.dtypes import promote
+from registry.workload.ops.arguments import check_tensors
+from registry.workload.tensor import Tensor
+from registry.workload.value import Value
+
+
+def relu(x: Tensor) -> Tensor:
+    return _map("relu", x, lambda v: te.maximum(v, 0))
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The exact form, with `erf`."""
+
+    def element(v: Value) -> Value:
+        v = as_float(v)
+        return v * 0.5 * (te.erf(v * math.sqrt(0.5)) + 1)
+
+    return _map("gelu", x, element)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return _map("sigmoid", x, lambda v: 1 / (te.exp(-as_float(v)) + 1))
+
+
+def tanh(x: Tensor) -> Tensor:
+    return _map("tanh", x, te.tanh)
+
+
+def exp(x: Tensor) -> Tensor:
+    return _map("exp", x, te.exp)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return _map("sqrt", x, te.sqrt)
+
+
+def cast(x: Tensor, dtype: object) -> Tensor:
+    """Integers wrap. Floats go to integers toward zero, saturating, and NaN goes to 0."""
+    return _map("cast", x, lambda v: te.cast(v, dtype))
+
+
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    check_tensors("clip", x=x)
+    if min is None and max is None:
+        raise WorkloadError("clip: give min, max or both")
+    if min is None:
+        return elementwise(te.minimum, x, max, name="clip")
+    if max is None:
+        return elementwise(te.maximum, x, min, name="clip")
+    return elementwise(lambda v, a, b: te.minimum(te.maximum(v, a), b), x, min, max, name="clip")
+
+
+def as_float(value: Value) -> Value:
+    return te.cast(value, promote(value.dtype, "float32"))
+
+
+def _map(name: str, x: Tensor, function: Callable[[Value], Value]) -> Tensor:
+    check_tensors(name, x=x)
+    return elementwise(function, x, name=name)
