@@ -1,0 +1,143 @@
+"""What the stages of a schedule compute and read, once inlining and rewrites are applied."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from registry.errors import ScheduleError
+from registry.workload import Tensor, Workload
+from registry.workload.expr import Expr, Load, load, loads, substitute, transform
+from registry.workload.index import Index, Var
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """One stage: `writes[store] = epilogue(reduce(body))` wherever every guard is at least 0.
+
+    `key` is its handle in a trace, and `root` starts the handles of its axes and operands. An
+    epilogue reads the reduced value as `self.value`. The reduction takes in only the terms for
+    which every one of `term_guards` is at least 0.
+    """
+
+    key: str
+    root: str
+    name: str
+    tensor: Tensor
+    body: Expr
+    writes: Tensor
+    store: tuple[Index, ...]
+    guards: tuple[Index, ...] = ()
+    term_guards: tuple[Index, ...] = ()
+    epilogue: Expr | None = None
+    inlined: bool = False
+    merged_into: str | None = None
+
+    @staticmethod
+    def of(tensor: Tensor, key: str) -> Definition:
+        assert tensor.body is not None
+        store = tuple(axis.index for axis in tensor.axes)
+        return Definition(key, key, tensor.name, tensor, tensor.body, tensor, store)
+
+    @property
+    def live(self) -> bool:
+        """Whether the stage has loops of its own."""
+        return not self.inlined and self.merged_into is None
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        return (*self.tensor.axes, *self.tensor.reduce_axes)
+
+    @property
+    def value(self) -> Load:
+        return load(self.tensor, ())
+
+    def epilogue_for(self, value: Expr, axes: Mapping[Var, Index]) -> Expr:
+        """What is written, given the reduced value and the axes in other variables."""
+        if self.epilogue is None:
+            return value
+        own = self.value
+        moved = substitute(self.epilogue, axes)
+        return transform(moved, lambda node: node, lambda node: value if node is own else None)
+
+    @cached_property
+    def operands(self) -> list[Load]:
+        return loads(self.body)
+
+    @cached_property
+    def stores_in_place(self) -> bool:
+        """Whether the axes are the written tensor's own."""
+        same = self.store == tuple(axis.index for axis in self.tensor.axes)
+        return same and self.writes.shape == self.tensor.shape
+
+
+class Flow:
+    """The stages in running order. Immutable, so that what is derived from it can be kept."""
+
+    def __init__(self, workload: Workload, stages: Iterable[Definition]) -> None:
+        self.workload = workload
+        self.stages = {stage.key: stage for stage in stages}
+        self.producers = {s.writes: s for s in self.stages.values() if s.merged_into is None}
+        self._expanded: dict[Expr, Expr] = {}
+        self._reads: dict[str, list[Load]] = {}
+
+    @staticmethod
+    def of(workload: Workload) -> Flow:
+        return Flow(workload, (Definition.of(t, f"s{i}") for i, t in enumerate(workload.stages)))
+
+    def replaced(self, changes: Mapping[str, Iterable[Definition]]) -> Flow:
+        """A flow in which each named stage gives its place to those listed for it."""
+        groups = (changes.get(key, (stage,)) for key, stage in self.stages.items())
+        return Flow(self.workload, (stage for group in groups for stage in group))
+
+    @cached_property
+    def live(self) -> list[Definition]:
+        return [stage for stage in self.stages.values() if stage.live]
+
+    def is_output(self, stage: Definition) -> bool:
+        return stage.writes in self.workload.outputs
+
+    def fresh_name(self, name: str) -> str:
+        taken = {s.name for s in self.stages.values()} | {t.name for t in self.workload.inputs}
+        candidates = (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3)))
+        return next(candidate for candidate in candidates if candidate not in taken)
+
+    def expand(self, expr: Expr) -> Expr:
+        """`expr` with each read of an inlined stage replaced by what that stage computes."""
+        if expr not in self._expanded:
+            reads_inlined = any(self._inlined(read) for read in loads(expr))
+            self._expanded[expr] = transform(expr, self._open) if reads_inlined else expr
+        return self._expanded[expr]
+
+    def _inlined(self, node: Expr) -> Definition | None:
+        stage = self.producers.get(node.source) if isinstance(node, Load) else None
+        return stage if stage is not None and stage.inlined else None
+
+    def _open(self, node: Expr) -> Expr:
+        stage = self._inlined(node)
+        if stage is None:
+            return node
+        assert isinstance(node, Load)
+        indices = [index for index in node.indices if isinstance(index, Index)]
+        if len(indices) < len(node.indices):
+            raise ScheduleError(
+                f"cannot inline stage {stage.name!r}: it is read at positions that come from data."
+            )
+        values = dict(zip(stage.tensor.axes, indices, strict=True))
+        return substitute(self.expand(stage.body), values)
+
+    def epilogue_reads(self, stage: Definition) -> list[Load]:
+        if stage.epilogue is None:
+            return []
+        return [read for read in loads(self.expand(stage.epilogue)) if read is not stage.value]
+
+    def reads(self, stage: Definition) -> list[Load]:
+        """Every read that the stage makes of a tensor in memory."""
+        if stage.key not in self._reads:
+            self._reads[stage.key] = loads(self.expand(stage.body)) + self.epilogue_reads(stage)
+        return self._reads[stage.key]
+
+    def consumers(self, stage: Definition) -> list[Definition]:
+        """The live stages that read this one, directly or through inlined stages."""
+        return [s for s in self.live if any(r.source is stage.writes for r in self.reads(s))]

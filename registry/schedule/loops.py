@@ -1,0 +1,89 @@
+"""The loops of one stage: how they derive from its axes, their order, and what hangs on them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from registry.schedule.flow import Definition
+from registry.workload.index import Extent, Kind, as_extent, ceil_div, product
+
+
+class Split(NamedTuple):
+    parent: str
+    children: tuple[str, ...]
+    factors: tuple[int, ...]
+
+
+class Fuse(NamedTuple):
+    parents: tuple[str, ...]
+    child: str
+
+
+class Label(NamedTuple):
+    name: str
+    kind: Kind
+
+
+class Prefetch(NamedTuple):
+    slot: int
+    loop: str
+    distance: int
+
+
+@dataclass(frozen=True, eq=False)
+class Loops:
+    """Loops go by their trace handles. Extents are derived, so that they follow a stage's box."""
+
+    axes: tuple[str, ...]
+    order: tuple[str, ...]
+    labels: Mapping[str, Label]
+    relations: tuple[Split | Fuse, ...] = ()
+    marks: Mapping[str, str] = field(default_factory=dict)
+    attach: tuple[str, str] | None = None
+    tile_at: str | None = None
+    packs: Mapping[int, str | None] = field(default_factory=dict)
+    prefetches: tuple[Prefetch, ...] = ()
+
+    @staticmethod
+    def of(stage: Definition) -> Loops:
+        labels = {f"{stage.root}.a{i}": Label(a.name, a.kind) for i, a in enumerate(stage.axes)}
+        return Loops(tuple(labels), tuple(labels), labels)
+
+    def but(self, **changes: object) -> Loops:
+        # dataclasses.replace costs several times as much, and replay does little else.
+        changed = object.__new__(Loops)
+        changed.__dict__.update(self.__dict__, **changes)
+        return changed
+
+    def name(self, loop: str) -> str:
+        return self.labels[loop].name
+
+    def reduces(self, loop: str) -> bool:
+        return self.labels[loop].kind == "reduce"
+
+    def depth(self, loop: str | None) -> int:
+        """How many loops enclose the body of `loop`; None stands for outside them all."""
+        return 0 if loop is None else self.order.index(loop) + 1
+
+    @property
+    def tile_depth(self) -> int:
+        """How many loops enclose the accumulator tile, which outlives every reduction loop."""
+        spatial = next((i for i, x in enumerate(self.order) if self.reduces(x)), len(self.order))
+        return spatial if self.tile_at is None else min(spatial, self.depth(self.tile_at))
+
+    def extents(self, axis_extents: Sequence[Extent]) -> dict[str, Extent]:
+        """The extent of every loop that ever was. A factor shrinks to what there is to split."""
+        extents = dict(zip(self.axes, axis_extents, strict=True))
+        for relation in self.relations:
+            if isinstance(relation, Fuse):
+                extents[relation.child] = product(extents[p] for p in relation.parents)
+                continue
+            left = extents[relation.parent]
+            for child, factor in zip(relation.children[:0:-1], relation.factors[::-1], strict=True):
+                factor = max(min(factor, left), 1) if isinstance(left, int) else factor
+                extents[child] = factor
+                left = as_extent(ceil_div(left, factor))
+            extents[relation.children[0]] = left
+        return extents

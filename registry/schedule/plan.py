@@ -1,0 +1,155 @@
+"""The whole state of a schedule, and the loop nests and boxes that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from registry.schedule.box import Box, cover
+from registry.schedule.flow import Definition, Flow
+from registry.schedule.loops import Fuse, Loops
+from registry.workload.expr import Expr
+from registry.workload.index import Extent, Index, Var, as_index
+from registry.workload.ranges import bounds, simplify
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A stage's loops as variables, outermost first.
+
+    `axes` gives each axis of the definition in those variables and the enclosing ones. An element
+    is written where all `guards` are at least 0, and a term is reduced where `term_guards` are.
+    """
+
+    loops: dict[str, Var]
+    axes: dict[Var, Index]
+    guards: tuple[Index, ...]
+    term_guards: tuple[Index, ...]
+
+
+class Plan:
+    """Immutable: a step makes a new plan, so a refused step changes nothing."""
+
+    def __init__(self, flow: Flow, loops: Mapping[str, Loops]) -> None:
+        self.flow = flow
+        self.loops = loops
+        self._boxes: dict[str, Box] = {}
+        self._nests: dict[str, Nest] = {}
+
+    @staticmethod
+    def of(flow: Flow) -> Plan:
+        return Plan(flow, {key: Loops.of(stage) for key, stage in flow.stages.items()})
+
+    def with_loops(self, key: str, loops: Loops) -> Plan:
+        plan = Plan(self.flow, {**self.loops, key: loops})
+        # Boxes flow from consumers to producers, so later stages are as they were.
+        if self._boxes or self._nests:
+            keys = list(self.flow.stages)
+            later = keys[keys.index(key) + 1 :]
+            plan._nests = {k: self._nests[k] for k in later if k in self._nests}
+            if loops.attach == self.loops[key].attach:
+                later.append(key)
+            plan._boxes = {k: self._boxes[k] for k in later if k in self._boxes}
+        return plan
+
+    def with_flow(self, flow: Flow) -> Plan:
+        """Stages that are new, or have new axes, start with their plain loops."""
+        old = self.flow.stages
+        kept = {key for key, s in flow.stages.items() if key in old and old[key].root == s.root}
+        return Plan(
+            flow, {k: self.loops[k] if k in kept else Loops.of(s) for k, s in flow.stages.items()}
+        )
+
+    def attached(self, key: str, loop: str) -> list[Definition]:
+        """The stages computed at this loop, in running order."""
+        return [s for s in self.flow.live if self.loops[s.key].attach == (key, loop)]
+
+    def hosts(self, key: str) -> Iterator[tuple[str, str]]:
+        """The stage and loop that this stage is computed at, then that stage's, and so on."""
+        while (attach := self.loops[key].attach) is not None:
+            yield attach
+            key = attach[0]
+
+    def enclosing(self, key: str) -> list[Var]:
+        """The loops of other stages around this one, outermost first."""
+        found: list[Var] = []
+        for host, loop in self.hosts(key):
+            found[:0] = list(self.nest(host).loops.values())[: self.loops[host].depth(loop)]
+        return found
+
+    def extents(self, key: str) -> dict[str, Extent]:
+        reduce_axes = self.flow.stages[key].tensor.reduce_axes
+        reduced = [axis.extent for axis in reduce_axes if axis.extent is not None]
+        return self.loops[key].extents([*self.box(key).shape, *reduced])
+
+    def box(self, key: str) -> Box:
+        """The part of its spatial axes that a stage computes each time it runs."""
+        if key not in self._boxes:
+            stage = self.flow.stages[key]
+            if self.loops[key].attach is None:
+                self._boxes[key] = Box.whole(stage.tensor.shape)
+            else:
+                outer = set(self.enclosing(key))
+                self._boxes[key] = cover(stage.tensor.shape, list(self._needs(stage)), outer)
+        return self._boxes[key]
+
+    def _needs(self, stage: Definition) -> Iterator[list[Expr]]:
+        hosts = {host for host, _ in self.hosts(stage.key)}
+        for consumer in self.flow.consumers(stage):
+            axes = self.nest(consumer.key).axes if consumer.key in hosts else self._span(consumer)
+            for read in self.flow.reads(consumer):
+                if read.source is stage.writes:
+                    yield [
+                        simplify(i.substitute(axes)) if isinstance(i, Index) else i
+                        for i in read.indices
+                    ]
+
+    def _span(self, stage: Definition) -> dict[Var, Index]:
+        """A stage's spatial axes over its box, without the overshoot of its splits."""
+        box = self.box(stage.key)
+        sides = zip(stage.tensor.axes, box.origin, box.shape, strict=True)
+        return {axis: start + Var(axis.name, extent).index for axis, start, extent in sides}
+
+    def nest(self, key: str) -> Nest:
+        if key not in self._nests:
+            self._nests[key] = self._build_nest(self.flow.stages[key], self.loops[key])
+        return self._nests[key]
+
+    def _build_nest(self, stage: Definition, loops: Loops) -> Nest:
+        extents = self.extents(stage.key)
+        leaves = {x: Var(loops.name(x), extents[x], loops.labels[x].kind) for x in loops.order}
+        values = {loop: var.index for loop, var in leaves.items()}
+        guards: list[Index] = []
+        term_guards: list[Index] = []
+        for relation in reversed(loops.relations):
+            if isinstance(relation, Fuse):
+                rest = values[relation.child]
+                for parent in relation.parents[:0:-1]:
+                    extent = extents[parent] or 1
+                    values[parent], rest = simplify(rest % extent), simplify(rest // extent)
+                values[relation.parents[0]] = rest
+            else:
+                value = as_index(0)
+                for child in relation.children:
+                    value = value * extents[child] + values[child]
+                values[relation.parent] = value
+                kept = term_guards if loops.reduces(relation.parent) else guards
+                kept.append(extents[relation.parent] - 1 - value)
+
+        axes = {a: simplify(values[x]) for a, x in zip(stage.axes, loops.axes, strict=True)}
+        if loops.attach is not None:
+            box = self.box(stage.key)
+            for axis, start, size in zip(
+                stage.tensor.axes, box.origin, stage.tensor.shape, strict=True
+            ):
+                axes[axis] += start
+                if start.terms or start.const:
+                    guards += [axes[axis], size - 1 - axes[axis]]
+        guards += [guard.substitute(axes) for guard in stage.guards]
+        term_guards += [guard.substitute(axes) for guard in stage.term_guards]
+        return Nest(leaves, axes, undecided(guards), undecided(term_guards))
+
+
+def undecided(guards: Iterable[Index]) -> tuple[Index, ...]:
+    """The guards that the extents of their variables do not already keep at 0 or above."""
+    return tuple(dict.fromkeys(guard for guard in map(simplify, guards) if bounds(guard)[0] < 0))

@@ -1,0 +1,68 @@
+"""Prints a plan as the loop nest that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from registry.schedule.flow import Definition
+from registry.schedule.plan import Plan
+from registry.workload.expr import Expr, load, substitute
+from registry.workload.index import Index
+from registry.workload.printing import format_expr
+from registry.workload.ranges import simplify
+
+_ASSIGN = {"sum": "+=", "max": "max=", "min": "min="}
+_LONGEST = 160
+
+
+def loop_nest(plan: Plan) -> str:
+    roots = [stage for stage in plan.flow.live if plan.loops[stage.key].attach is None]
+    return "\n".join(line for stage in roots for line in _stage(plan, stage, 0))
+
+
+def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
+    loops, nest = plan.loops[stage.key], plan.nest(stage.key)
+
+    def text(expr: Expr) -> str:
+        written = format_expr(substitute(plan.flow.expand(expr), nest.axes))
+        return written if len(written) <= _LONGEST else written[:_LONGEST] + "…"
+
+    def line(depth: int, content: str) -> str:
+        return "  " * (indent + depth) + content
+
+    yield line(0, f"# {stage.name}")
+    for depth, loop in enumerate((None, *loops.order)):
+        if loop is not None:
+            mark = f"{loops.marks[loop]} " if loop in loops.marks else ""
+            yield line(depth - 1, f"{mark}for {loops.name(loop)} in {nest.loops[loop].extent}:")
+            for producer in plan.attached(stage.key, loop):
+                yield from _stage(plan, producer, indent + depth)
+        for slot in (slot for slot, at in loops.packs.items() if at == loop):
+            yield line(depth, f"pack {stage.operands[slot].source.name}")
+        for slot, _, distance in (p for p in loops.prefetches if p.loop == loop):
+            yield line(depth, f"prefetch {stage.operands[slot].source.name}, {distance} ahead")
+        if stage.tensor.reducer and depth == loops.tile_depth:
+            inside = [
+                str(nest.loops[x].extent) for x in loops.order[depth:] if not loops.reduces(x)
+            ]
+            yield line(depth, f"acc = tile[{', '.join(inside)}]")
+
+    depth = len(loops.order)
+    guards = (*nest.guards, *nest.term_guards)
+    if guards:
+        yield line(depth, f"if {' and '.join(map(_guard, guards))}:")
+        depth += 1
+    place = tuple(simplify(index.substitute(nest.axes)) for index in stage.store)
+    target = format_expr(load(stage.writes, place))
+    if stage.tensor.reducer is None:
+        yield line(depth, f"{target} = {text(stage.epilogue_for(stage.body, {}))}")
+        return
+    yield line(depth, f"acc {_ASSIGN[stage.tensor.reducer]} {text(stage.body)}")
+    written = text(stage.epilogue_for(stage.value, {})).replace(f"{stage.tensor.name}[]", "acc")
+    yield line(loops.tile_depth, f"{target} = {written}")
+
+
+def _guard(guard: Index) -> str:
+    if guard.const >= 0 and all(coefficient < 0 for coefficient in guard.terms.values()):
+        return f"{guard.const - guard} < {guard.const + 1}"
+    return f"{guard} >= 0"

@@ -1,0 +1,77 @@
+"""The pieces from which rewrites build their stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from registry.schedule.flow import Definition
+from registry.workload import Tensor
+from registry.workload.expr import Expr, Load, Op, all_of, const, load, loads, op
+from registry.workload.index import Extent, Index, Var, as_index
+from registry.workload.tensor import Reducer, make_stage
+
+
+class Replacement(NamedTuple):
+    """`last` computes the old stage's elements. `axes` gives the old spatial axes in its own,
+    wherever every guard is at least 0."""
+
+    producers: Sequence[Tensor]
+    last: Tensor
+    axes: dict[Var, Index]
+    guards: tuple[Index, ...] = ()
+
+
+def new_stage(
+    name: str,
+    axes: Sequence[Var],
+    body: Expr,
+    reduce_axes: Sequence[Var] = (),
+    reducer: Reducer | None = None,
+) -> Tensor:
+    stage = make_stage(name, tuple(axes), body, reducer, tuple(reduce_axes))
+    return stage if loads(body) else replace(stage, constant=True)
+
+
+def read(tensor: Tensor, *indices: Var | Index | int) -> Load:
+    return load(tensor, tuple(i.index if isinstance(i, Var) else as_index(i) for i in indices))
+
+
+def zero_outside(value: Expr, *ranges: tuple[Index, Extent]) -> Expr:
+    """`value` where each index is from 0 to below its limit, and zero elsewhere."""
+    inside = [
+        test
+        for index, limit in ranges
+        for test in (op("le", as_index(0), index), op("lt", index, as_index(limit)))
+    ]
+    return op("where", all_of(inside), value, const(0, value.dtype))
+
+
+def size(var: Var) -> int:
+    assert isinstance(var.extent, int)
+    return var.extent
+
+
+def factor_pairs(stage: Definition) -> Iterator[tuple[Load, Load]]:
+    """Both orders of the two reads, if the stage is a static sum of their products."""
+    body = stage.body
+    static = all(isinstance(axis.extent, int) and axis.extent > 0 for axis in stage.axes)
+    if stage.tensor.reducer != "sum" or stage.term_guards or not static:
+        return
+    if isinstance(body, Op) and body.op == "mul":
+        a, b = body.args
+        if isinstance(a, Load) and isinstance(b, Load) and len(loads(body)) == 2:
+            yield from ((a, b), (b, a))
+
+
+def windows(data: Load) -> dict[int, tuple[Var, Var]]:
+    """The dimensions that are read at `position + tap`, with those two axes."""
+    found = {}
+    for dimension, index in enumerate(data.indices):
+        if isinstance(index, Index) and index.const == 0 and list(index.terms.values()) == [1, 1]:
+            kinds = {term.kind: term for term in index.terms if isinstance(term, Var)}
+            others = (i for d, i in enumerate(data.indices) if d != dimension)
+            if set(kinds) == {"spatial", "reduce"} and not any(i.vars & index.vars for i in others):
+                found[dimension] = kinds["spatial"], kinds["reduce"]
+    return found
