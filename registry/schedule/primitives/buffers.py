@@ -30,7 +30,7 @@ def cache_write(step: Step, at: str) -> Outcome:
 
 
 def pack(step: Step, operand: int, at: str | None) -> Outcome:
-    """for jo, k, ji: .. W[jo * 64 + ji, k]  ->  P[jo, k, ji] = W[..]; for jo, k, ji: .. P[jo, k, ji]
+    """for jo, k, ji: .. W[jo * 64 + ji, k]  ->  P = copy of W; for jo, k, ji: .. P[jo, k, ji]
 
     The copy is made inside `at`, or before the stage. A constant's is then made only once.
     """

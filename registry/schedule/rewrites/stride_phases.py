@@ -7,7 +7,6 @@ position as `q × s + phase` leaves a dense convolution over q, with no products
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.rewrites.stages import (
@@ -20,7 +19,8 @@ from registry.schedule.rewrites.stages import (
     zero_outside,
 )
 from registry.workload import Tensor
-from registry.workload.expr import Const, Expr, Load, Op, load, op, substitute
+from registry.workload.decide import conjuncts
+from registry.workload.expr import Const, Load, Op, load, op, substitute
 from registry.workload.index import Atom, Index, Var, as_index
 
 
@@ -46,7 +46,7 @@ def _grids(tensor: Tensor) -> dict[int, tuple[int, int]]:
     """For each dimension that is zero off a grid: the grid's first position and its step."""
     match tensor.body:
         case Op("where", (condition, _, Const(0))) if tensor.reducer is None:
-            tests = _conjuncts(condition)
+            tests = conjuncts(condition)
         case _:
             return {}
     grids = {}
@@ -60,14 +60,6 @@ def _grids(tensor: Tensor) -> dict[int, tuple[int, int]]:
                     if axis in tensor.axes and step > 1:
                         grids[tensor.axes.index(axis)] = -position.const, step
     return grids
-
-
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    if isinstance(condition, Op) and condition.op == "and":
-        for side in condition.args:
-            yield from _conjuncts(side)
-    else:
-        yield condition
 
 
 def _phased(

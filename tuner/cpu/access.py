@@ -1,0 +1,130 @@
+"""Vector loads and stores: contiguous, masked, strided, gathered and transposed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.index import Index
+from tuner.cpu.addressing import Addressing
+from tuner.cpu.text import FunctionText, suffix_of, type_of, vector_literal
+from tuner.lower.ir import Buffer
+
+
+def leading(count: int, width: int) -> str:
+    """The mask of the first `count` lanes."""
+    return vector_literal("i1", (int(lane < count) for lane in range(width)))
+
+
+class Memory:
+    """Accesses to one buffer, `width` elements at a time. A mask is an LLVM value, or None."""
+
+    def __init__(self, addressing: Addressing, buffer: Buffer, width: int) -> None:
+        self.addressing, self.buffer, self.width = addressing, buffer, width
+        self.text: FunctionText = addressing.text
+        self.dtype = "uint8" if buffer.dtype == "bool" else buffer.dtype
+        self.type = type_of(self.dtype, width)
+        self.align = ITEM_BYTES[self.dtype]
+        self._mask_type = type_of("bool", width)
+        self._suffix = suffix_of(self.dtype, width)
+
+    def pointer(self, offset: Index) -> str:
+        return self.addressing.pointer(self.buffer, offset)
+
+    def load(self, pointer: str, mask: str | None) -> str:
+        if mask is not None and self.width > 1:
+            return self.text.call(
+                self.type,
+                f"llvm.masked.load.{self._suffix}.p0",
+                (f"ptr align {self.align}", pointer),
+                (self._mask_type, mask),
+                (self.type, "zeroinitializer"),
+            )
+        if mask is not None:
+            # The workspace can always be read, and the value will not be used.
+            pointer = self.text.value(f"select i1 {mask}, ptr {pointer}, ptr %workspace")
+        return self.text.value(f"load {self.type}, ptr {pointer}, align {self.align}")
+
+    def load_strided(self, start: Index, stride: int, count: int) -> str:
+        """Read the whole span, and pick every `stride`-th element."""
+        width, span = self.width, (count - 1) * stride + 1
+        result = "zeroinitializer"
+        for first in range(0, span, width):
+            mask = leading(span - first, width) if span - first < width else None
+            part = self.load(self.pointer(start + first), mask)
+            places = [lane * stride - first for lane in range(width)]
+            picks = [width + at if 0 <= at < width else lane for lane, at in enumerate(places)]
+            result = self.text.shuffle(self.type, result, part, picks)
+        return result
+
+    def gather(self, pointers: str, mask: str | None) -> str:
+        return self.text.call(
+            self.type,
+            f"llvm.masked.gather.{self._suffix}.v{self.width}p0",
+            (f"<{self.width} x ptr> align {self.align}", pointers),
+            (self._mask_type, mask or "splat (i1 1)"),
+            (self.type, "zeroinitializer"),
+        )
+
+    def store(self, pointer: str, value: str, mask: str | None = None) -> None:
+        if mask is None:
+            self.text.line(f"store {self.type} {value}, ptr {pointer}, align {self.align}")
+            return
+        self.text.call(
+            "void",
+            f"llvm.masked.store.{self._suffix}.p0",
+            (self.type, value),
+            (f"ptr align {self.align}", pointer),
+            (self._mask_type, mask),
+        )
+
+    def store_leading(self, start: Index, value: str, count: int) -> None:
+        if count == self.width:
+            self.store(self.pointer(start), value)
+        elif self.text.target.isa == "avx512" and count.bit_count() > 1:
+            self.store(self.pointer(start), value, leading(count, self.width))
+        else:
+            self._store_part(start, value, 0, count)
+
+    def scatter(self, pointers: str, value: str, mask: str | None) -> None:
+        self.text.call(
+            "void",
+            f"llvm.masked.scatter.{self._suffix}.v{self.width}p0",
+            (self.type, value),
+            (f"<{self.width} x ptr> align {self.align}", pointers),
+            (self._mask_type, mask or "splat (i1 1)"),
+        )
+
+    def store_transposed(self, start: Index, stride: int, rows: Sequence[str], count: int) -> None:
+        """Lane n of `rows[r]` goes to `start + n × stride + r`, for the first `count` lanes."""
+        width, group = self.width, 1 << (len(rows) - 1).bit_length()
+        vectors = [*rows, *["poison"] * (group - len(rows))]
+        # Each round zips the first half with the second. In the end the lanes are in groups.
+        for _ in range(group.bit_length() - 1):
+            vectors = [
+                self.text.shuffle(
+                    self.type, a, b, [at + n // 2 + n % 2 * width for n in range(width)]
+                )
+                for a, b in zip(vectors[: group // 2], vectors[group // 2 :], strict=True)
+                for at in (0, width // 2)
+            ]
+        if stride == group == len(rows):
+            for first in range(0, count * group, width):
+                self.store_leading(
+                    start + first, vectors[first // width], min(width, count * group - first)
+                )
+            return
+        for lane in range(count):
+            which, first = divmod(lane * group, width)
+            self._store_part(start + lane * stride, vectors[which], first, len(rows))
+
+    def _store_part(self, start: Index, vector: str, first: int, count: int) -> None:
+        whole = 1 << (count - 1).bit_length()
+        masked = self.text.target.isa == "avx512" and whole != count and first + whole <= self.width
+        size = whole if masked else count
+        part = Memory(self.addressing, self.buffer, size)
+        if size == 1:
+            value = self.text.value(f"extractelement {self.type} {vector}, i32 {first}")
+        else:
+            value = self.text.shuffle(self.type, vector, "poison", list(range(first, first + size)))
+        part.store(self.pointer(start), value, leading(count, size) if masked else None)

@@ -1,0 +1,231 @@
+"""Renders loop IR as LLVM IR text: functions, loops, branches and parallel regions.
+
+The IR is final as written, with accumulators already in SSA form, so LLVM's optimisation
+passes are not run: they would double the time to compile and gain nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from registry.errors import TargetError
+from registry.schedule import Schedule
+from registry.target import Target
+from registry.workload.index import Var
+from registry.workload.ranges import bounds
+from tuner.cpu.addressing import Addressing
+from tuner.cpu.program import Argument, Function, Program
+from tuner.cpu.straight import Registers, Straight, register_of
+from tuner.cpu.text import FunctionText, Scope
+from tuner.cpu.workspace import Workspace
+from tuner.lower import ir, lower
+from tuner.lower.levels import Level
+
+
+def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
+    """The program for a schedule, given the names of the inputs that are bound ahead of time."""
+    if schedule.target.kind != "cpu":
+        raise TargetError(
+            f"cannot compile for '{schedule.target}': only CPU targets have a back end."
+        )
+    lowered = lower(schedule, constants)
+    module = _Module(schedule.target)
+    names = _Names(lowered.run.inputs + (lowered.prepare.inputs if lowered.prepare else ()))
+    run = module.define("run", lowered.run, names)
+    prepare = module.define("prepare", lowered.prepare, names) if lowered.prepare else None
+    return Program("\n".join([*module.definitions, *module.declarations, ""]), run, prepare)
+
+
+class _Names:
+    """Callers find arguments by name, so a buffer of ours must not take an input's."""
+
+    def __init__(self, inputs: Iterable[ir.Buffer]) -> None:
+        self.names = {buffer: buffer.name for buffer in inputs}
+
+    def describe(self, buffers: Iterable[ir.Buffer]) -> tuple[Argument, ...]:
+        return tuple(Argument(self._name(b), b.shape, b.dtype) for b in buffers)
+
+    def _name(self, buffer: ir.Buffer) -> str:
+        if buffer not in self.names:
+            name = buffer.name
+            while buffer.scope != "argument" and name in self.names.values():
+                name += "'"
+            self.names[buffer] = name
+        return self.names[buffer]
+
+
+@dataclass
+class _Module:
+    target: Target
+    definitions: list[str] = field(default_factory=list)
+    declarations: dict[str, None] = field(default_factory=dict)
+
+    def define(self, symbol: str, function: ir.Function, names: _Names) -> Function:
+        workspace = Workspace(function, self.target.threads)
+        writer = _Writer(self, workspace, worker="0")
+        writer.text.line("store i32 0, ptr %workspace")
+        for nest in function.nests:
+            writer.block(nest)
+        writer.text.line(f"ret i32 {writer.text.value('load i32, ptr %workspace')}")
+        writer.finish(f"i32 @{symbol}(ptr %args, ptr %workspace, ptr %parallel_for)")
+        sides = (function.inputs, function.outputs, function.bound)
+        inputs, outputs, bound = map(names.describe, sides)
+        return Function(symbol, inputs, outputs, bound, workspace.bytes)
+
+
+class _Writer:
+    """One LLVM function: a kernel, or the task of one of its parallel regions."""
+
+    def __init__(self, module: _Module, workspace: Workspace, worker: str) -> None:
+        self.module, self.workspace = module, workspace
+        self.text = FunctionText(module.target, module.declarations)
+        self.addressing = Addressing(self.text, lambda b: workspace.base(b, self.text, worker))
+        self.registers: Registers = {}
+
+    def finish(self, signature: str) -> None:
+        body = "\n".join(self.text.scope.lines)
+        self.module.definitions.append(f"define {signature} nounwind {{\nentry:\n{body}\n}}\n")
+
+    def block(self, block: ir.Block) -> None:
+        run: list[ir.Store | ir.Fold | ir.Hint] = []
+        for statement in (*block, None):
+            if isinstance(statement, ir.Store | ir.Fold | ir.Hint):
+                run.append(statement)
+                continue
+            if run:
+                Straight(self.addressing, self.registers).emit(run)
+                run = []
+            match statement:
+                case ir.For():
+                    self._for(statement)
+                case ir.If():
+                    self._if(statement)
+                case ir.Parallel():
+                    self._parallel(statement)
+
+    def _for(self, loop: ir.For) -> None:
+        def body(counter: str) -> None:
+            self.text.scope.vars[loop.var] = counter
+            self.block(loop.body)
+
+        end = self.addressing.scalar(loop.extent)
+        self._loop("0", end, bounds(loop.extent)[0] > 0, self._assigned(loop.body), body)
+
+    def _loop(
+        self,
+        start: str,
+        end: str,
+        always_runs: bool,
+        carried: list[tuple[ir.Buffer, int]],
+        body: Callable[[str], None],
+    ) -> None:
+        text = self.text
+        head, done, counter = text.name("loop"), text.name("done"), text.name()
+        before = dict(self.registers)
+        self.registers.update({key: (before[key][0], text.name()) for key in carried})
+        entering = dict(self.registers)
+
+        text.scopes.append(Scope(head))
+        body(counter)
+        following = text.value(f"add nuw nsw i64 {counter}, 1")
+        again = text.value(f"icmp slt i64 {following}, {end}")
+        text.line(f"br i1 {again}, label %{head}, label %{done}")
+        inner, after = text.scopes.pop(), self.registers
+
+        entry = text.scope.block
+        if always_runs:
+            text.line(f"br label %{head}")
+        else:
+            runs = text.value(f"icmp slt i64 {start}, {end}")
+            text.line(f"br i1 {runs}, label %{head}, label %{done}")
+        text.label(head)
+        text.line(f"{counter} = phi i64 [{start}, %{entry}], [{following}, %{inner.block}]")
+        choices = {
+            key: f"phi {before[key][0]} [{before[key][1]}, %{entry}], [{after[key][1]}, %{inner.block}]"
+            for key in carried
+        }
+        for key, choice in choices.items():
+            text.line(f"{entering[key][1]} = {choice}")
+        text.scope.lines += inner.lines
+        text.label(done)
+        self.registers = before | {
+            key: after[key] if always_runs else (before[key][0], text.value(choice))
+            for key, choice in choices.items()
+        }
+
+    def _if(self, branch: ir.If) -> None:
+        text, before = self.text, self.registers
+        carried = self._assigned((*branch.then, *branch.otherwise))
+        condition = Straight(self.addressing, before).value(branch.condition)
+        labels, join = (text.name("then"), text.name("else")), text.name("join")
+        sides: list[tuple[Scope, Registers]] = []
+        for label, block in zip(labels, (branch.then, branch.otherwise), strict=True):
+            self.registers = dict(before)
+            text.scopes.append(Scope(label))
+            self.block(block)
+            text.line(f"br label %{join}")
+            sides.append((text.scopes.pop(), self.registers))
+
+        text.line(f"br i1 {condition}, label %{labels[0]}, label %{labels[1]}")
+        for label, (scope, _) in zip(labels, sides, strict=True):
+            text.label(label)
+            text.scope.lines += scope.lines
+        text.label(join)
+        self.registers = dict(before)
+        for key in carried:
+            choices = ", ".join(f"[{held[key][1]}, %{scope.block}]" for scope, held in sides)
+            self.registers[key] = before[key][0], text.value(f"phi {before[key][0]} {choices}")
+
+    def _assigned(self, block: ir.Block) -> list[tuple[ir.Buffer, int]]:
+        """The registers that are live now and that the block changes."""
+        if not self.registers:
+            return []
+        targets = (
+            leaf.target for leaf in ir.leaves(block) if leaf.target.source.scope == "register"
+        )
+        return [key for key in dict.fromkeys(map(register_of, targets)) if key in self.registers]
+
+    def _parallel(self, region: ir.Parallel) -> None:
+        text = self.text
+        captured = {var: value for scope in text.scopes for var, value in scope.vars.items()}
+        symbol = self._task(region, list(captured))
+        slots = [("ptr", "%args"), ("ptr", "%workspace"), *(("i64", v) for v in captured.values())]
+        closure = text.hoisted(symbol, 0, lambda: text.value(f"alloca i64, i64 {len(slots)}"))
+        for slot, (kind, value) in enumerate(slots):
+            place = text.value(f"getelementptr i64, ptr {closure}, i64 {slot}")
+            text.line(f"store {kind} {value}, ptr {place}")
+        count = math.prod(Level(var).extent for var in region.vars)
+        threads = self.module.target.threads
+        text.line(
+            f"call void %parallel_for(ptr @{symbol}, ptr {closure}, i64 {count}, i64 {threads})"
+        )
+
+    def _task(self, region: ir.Parallel, captured: list[Var]) -> str:
+        task = _Writer(self.module, self.workspace, worker="%worker")
+        text = task.text
+        places = (
+            text.value(f"getelementptr i64, ptr %closure, i64 {n}") for n in itertools.count()
+        )
+        text.line(f"%args = load ptr, ptr {next(places)}")
+        text.line(f"%workspace = load ptr, ptr {next(places)}")
+        # The outermost scope holds no variable: it is where what depends on none is hoisted to.
+        text.scopes.append(Scope("entry"))
+        text.scope.vars = {var: text.value(f"load i64, ptr {next(places)}") for var in captured}
+
+        def body(flat: str) -> None:
+            for var in region.vars[:0:-1]:
+                text.scope.vars[var] = text.value(f"urem i64 {flat}, {var.extent}")
+                flat = text.value(f"udiv i64 {flat}, {var.extent}")
+            text.scope.vars[region.vars[0]] = flat
+            task.block(region.body)
+
+        task._loop("%begin", "%end", False, [], body)
+        text.line("ret void")
+        lines = text.scopes.pop().lines
+        text.scope.lines += lines
+        symbol = f"task{len(self.module.definitions)}"
+        task.finish(f"internal void @{symbol}(ptr %closure, i64 %begin, i64 %end, i64 %worker)")
+        return symbol

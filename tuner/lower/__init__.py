@@ -1,0 +1,5 @@
+"""From a schedule to loop IR. `driver` lists the passes in order."""
+
+from tuner.lower.driver import lower
+
+__all__ = ["lower"]

@@ -1,0 +1,87 @@
+"""The nest that fills a packed buffer, laid out to move memory at full speed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from registry.schedule.plan import undecided
+from registry.workload.decide import decide
+from registry.workload.expr import Expr, Load, loads, substitute, walk
+from registry.workload.index import Index, Var, as_index
+from tuner.lower.ir import Block, Store
+from tuner.lower.levels import Guards, Level, holds, nest, vector_level
+
+_PARALLEL_FROM_BYTES = 64 << 10
+_TRANSPOSED_ROWS = 8
+
+
+@dataclass
+class _Copy:
+    loops: list[Var]
+    target: Expr
+    value: Expr
+    guards: Guards
+
+    def replace(self, old: list[Var], new: list[Var], values: dict[Var, Index]) -> None:
+        at = self.loops.index(old[0])
+        self.loops[at : at + len(old)] = new
+        self.target = substitute(self.target, values)
+        self.value = decide(substitute(self.value, values))
+        self.guards = undecided(guard.substitute(values) for guard in self.guards)
+
+    def coalesce(self) -> None:
+        """Join neighbouring loops that walk every index as one."""
+        for outer, inner in zip(self.loops, self.loops[1:], strict=False):
+            nodes = walk(self.target, self.value, *self.guards)
+            pairs = [(n.stride(outer), n.stride(inner)) for n in nodes if isinstance(n, Index)]
+            extent = Level(inner).extent
+            if all(b is not None and a == b * extent for a, b in pairs):
+                joined = Var(inner.name, Level(outer).extent * extent)
+                self.replace([outer, inner], [joined], {outer: as_index(0), inner: joined.index})
+                return self.coalesce()
+
+    def take_inner(self, var: Var, most: int) -> Var:
+        """Split off up to `most` iterations, and take that loop out of the list."""
+        extent = Level(var).extent
+        inner = var
+        if extent > most:
+            outer, inner = Var(var.name, -(-extent // most)), Var(var.name, most)
+            self.guards += (extent - 1 - var.index,)
+            self.replace([var], [outer, inner], {var: outer.index * most + inner.index})
+        self.loops.remove(inner)
+        return inner
+
+    def reads_along(self, var: Var) -> bool:
+        offsets = [read.indices[0] for read in loads(self.value) if var in read.vars]
+        return all(isinstance(o, Index) and o.stride(var) == 1 for o in offsets)
+
+
+def copy_nest(
+    loops: list[Var], target: Load, value: Expr, guards: Guards, lanes: int, may_fork: bool
+) -> Block:
+    """`target = value` over the loops, which are in the target's own order."""
+    if target.source.size == 0:
+        return ()
+    copy = _Copy(list(loops), target, value, guards)
+    copy.coalesce()
+    tile: list[Level] = []
+    if copy.loops:
+        last = copy.loops[-1]
+        rows = [v for v in copy.loops if copy.reads_along(v) and Level(v).extent >= 4]
+        if rows and not copy.reads_along(last):
+            # Whole vectors are read along the source's rows, and transposed as they are stored.
+            column = copy.take_inner(last, _TRANSPOSED_ROWS)
+            tile = [Level(column, "unroll"), vector_level(copy.take_inner(rows[-1], lanes), lanes)]
+        else:
+            tile = [vector_level(copy.take_inner(last, lanes * (4 if rows else 1)), lanes)]
+
+    levels = [Level(var) for var in copy.loops]
+    if may_fork and target.source.bytes >= _PARALLEL_FROM_BYTES:
+        tasks = 1
+        for position, level in enumerate(levels):
+            if tasks < 16:
+                levels[position] = level._replace(kind="parallel")
+                tasks *= level.extent
+    place = copy.target
+    assert isinstance(place, Load)
+    return nest([*levels, *tile], copy.guards, lambda left: [Store(place, copy.value, holds(left))])

@@ -1,0 +1,159 @@
+"""The loop IR that every back end renders.
+
+Expressions are the workload's own nodes, except that a load reads a `Buffer` at one flat index.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.expr import TRUE, Expr, Load, load, op
+from registry.workload.index import Index, Var, as_index
+from registry.workload.ranges import simplify
+
+# An argument comes from the caller. A shared buffer lasts for the call, and a thread buffer for
+# one iteration of a parallel loop. A register is indexed by constants once loops are unrolled.
+Scope: TypeAlias = Literal["argument", "shared", "thread", "register"]
+LoopKind: TypeAlias = Literal["serial", "parallel", "unroll", "vectorize"]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`origin` is where its first element lies in the tensor of which it holds a box."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    scope: Scope
+    origin: tuple[Index, ...] | None = None
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * ITEM_BYTES[self.dtype]
+
+    def local(self, indices: Sequence[Expr]) -> list[Expr]:
+        starts = self.origin or [as_index(0)] * len(self.shape)
+        return [i - s if isinstance(i, Index) else i for i, s in zip(indices, starts, strict=True)]
+
+    def offset(self, indices: Sequence[Expr]) -> Expr:
+        regular, stride = as_index(0), 1
+        from_data: list[Expr] = []
+        for index, size in zip(self.local(indices)[::-1], self.shape[::-1], strict=True):
+            if isinstance(index, Index):
+                regular = index * stride + regular
+            else:
+                from_data.append(op("mul", index, as_index(stride)))
+            stride *= size
+        total: Expr = simplify(regular)
+        for part in from_data:
+            total = op("add", part, total)
+        return total
+
+    def at(self, indices: Sequence[Expr]) -> Load:
+        return load(self, (self.offset(indices),))
+
+
+class Lanes(NamedTuple):
+    """A statement runs for the first `active` values of `var`, whose extent is the vector width."""
+
+    var: Var
+    active: int
+
+    @property
+    def width(self) -> int:
+        assert isinstance(self.var.extent, int)
+        return self.var.extent
+
+
+class Store(NamedTuple):
+    """`target = value` where `mask` holds; nothing is read where it does not.
+
+    A register's other lanes become undefined, unless `keep`.
+    """
+
+    target: Load
+    value: Expr
+    mask: Expr = TRUE
+    keep: bool = False
+    lanes: Lanes | None = None
+
+
+class Fold(NamedTuple):
+    """The scalar register `target` becomes all the lanes of `value`, combined by `op`."""
+
+    target: Load
+    op: str
+    value: Expr
+    lanes: Lanes
+
+
+class Hint(NamedTuple):
+    """`target` will be read soon. It may lie outside its buffer."""
+
+    target: Load
+
+
+class For(NamedTuple):
+    """`extent` may be below the variable's own, or negative. A vector loop has a `lane`."""
+
+    var: Var
+    extent: Index
+    kind: LoopKind
+    body: Block
+    lane: Var | None = None
+
+
+class Parallel(NamedTuple):
+    """Every combination of `vars`, in any order and on any thread."""
+
+    vars: tuple[Var, ...]
+    body: Block
+
+
+class If(NamedTuple):
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+Statement: TypeAlias = Store | Fold | Hint | For | Parallel | If
+Block: TypeAlias = Sequence[Statement]
+
+
+class Function(NamedTuple):
+    """Each of `nests` is one root stage or whole pack: on a GPU, one launch."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    bound: tuple[Buffer, ...]
+    nests: tuple[Block, ...]
+
+
+class Module(NamedTuple):
+    run: Function
+    prepare: Function | None
+
+
+def leaves(block: Iterable[Statement]) -> Iterator[Store | Fold | Hint]:
+    for statement in block:
+        if isinstance(statement, For | Parallel):
+            yield from leaves(statement.body)
+        elif isinstance(statement, If):
+            yield from leaves((*statement.then, *statement.otherwise))
+        else:
+            yield statement
+
+
+def expressions(statement: Store | Fold | Hint) -> tuple[Expr, ...]:
+    if isinstance(statement, Store):
+        return statement.target, statement.value, statement.mask
+    return (statement.target, statement.value) if isinstance(statement, Fold) else statement

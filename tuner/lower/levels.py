@@ -1,0 +1,151 @@
+"""Builds a loop nest from its levels, and keeps guards out of the innermost loops.
+
+A guard is an index that must be at least 0. The remainder policy, in order of preference:
+
+- *clamp*: a serial loop just stops early;
+- *version*: unrolled and vector loops get an unguarded copy for full tiles, and an exact copy for
+  the tail where its size is known;
+- *mask*: what is left guards the statement itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from registry.workload.decide import at_least_zero
+from registry.workload.expr import FALSE, TRUE, Expr, all_of, op
+from registry.workload.index import Index, Var, as_index, minimum
+from registry.workload.ranges import bounds, simplify
+from tuner.lower.ir import Block, For, If, LoopKind, Parallel
+
+Guards: TypeAlias = tuple[Index, ...]
+Body: TypeAlias = Callable[[Guards], Block]
+
+_MOST_TAILS = 2
+_MOST_VERSIONED_GUARDS = 3
+
+
+class Level(NamedTuple):
+    """One loop. `head` is what runs first in each iteration; a vector loop has a `lane`."""
+
+    var: Var
+    kind: LoopKind = "serial"
+    head: Block = ()
+    lane: Var | None = None
+
+    @property
+    def extent(self) -> int:
+        assert isinstance(self.var.extent, int)
+        return self.var.extent
+
+    @property
+    def static(self) -> bool:
+        return self.kind in ("unroll", "vectorize")
+
+    @property
+    def reduces(self) -> bool:
+        return self.var.kind == "reduce"
+
+
+def vector_level(var: Var, lanes: int) -> Level:
+    """A loop in vectors of `lanes`, or of the least power of two that holds it."""
+    level = Level(var, "unroll")
+    if level.extent <= 1:
+        return level
+    width = min(lanes, 1 << (level.extent - 1).bit_length())
+    return Level(var, "vectorize", lane=Var("lane", width, var.kind))
+
+
+def holds(guards: Guards) -> Expr:
+    return all_of([at_least_zero(guard) for guard in guards])
+
+
+def nest(levels: Sequence[Level], guards: Guards, body: Body, later: Sequence[Level] = ()) -> Block:
+    """`body` inside the loops, given the guards that they could not absorb.
+
+    `later` lists the loops that `body` itself will open.
+    """
+    unbound = {level.var for level in (*levels, *later)}
+    ready = tuple(guard for guard in guards if guard.vars.isdisjoint(unbound))
+    if ready:
+        rest = tuple(guard for guard in guards if guard not in ready)
+        return _when(holds(ready), lambda: nest(levels, rest, body, later))
+    if not levels:
+        return body(guards)
+    if not later and all(level.static for level in levels):
+        return versions(levels, guards, lambda left: _static_nest(levels, body(left)))
+
+    level = levels[0]
+    if level.extent == 0:
+        return ()
+    if level.kind == "parallel":
+        count = 1
+        while (
+            not levels[count - 1].head and count < len(levels) and levels[count].kind == "parallel"
+        ):
+            count += 1
+        inner = (*levels[count - 1].head, *nest(levels[count:], guards, body, later))
+        return [Parallel(tuple(each.var for each in levels[:count]), inner)]
+
+    extent = as_index(level.extent)
+    if level.kind == "serial":
+        extent, guards = _clamp(level, guards, unbound - {level.var})
+    inner = (*level.head, *nest(levels[1:], guards, body, later))
+    return inner if level.extent == 1 else [For(level.var, extent, level.kind, inner, level.lane)]
+
+
+def _static_nest(levels: Sequence[Level], body: Block) -> Block:
+    for level in reversed(levels):
+        body = [For(level.var, as_index(level.extent), level.kind, body, level.lane)]
+    return body
+
+
+def _clamp(level: Level, guards: Guards, inner: set[Var]) -> tuple[Index, Guards]:
+    extent, kept = as_index(level.extent), []
+    for guard in guards:
+        outer, deeper = guard.partition(inner)
+        step = -(outer.stride(level.var) or 0)
+        if step > 0:
+            room = outer + level.var.index * step + int(bounds(deeper)[1])
+            extent = simplify(minimum(extent, room // step + 1))
+        if step <= 0 or deeper.terms:
+            kept.append(guard)
+    return extent, tuple(kept)
+
+
+def versions(tile: Sequence[Level], guards: Guards, body: Body) -> Block:
+    """`body` for the full tile and for each tail. The guards name no loop that is not yet open,
+    but for those of the tile."""
+    inner = {level.var for level in tile}
+
+    def choose(pending: Guards, settled: Guards, budget: int) -> Block:
+        if not pending:
+            return body(settled)
+        guard, rest = pending[0], pending[1:]
+        outer, within = guard.partition(inner)
+        if not budget or outer.is_const or not within.vars <= inner:
+            return choose(rest, (*settled, guard), budget)
+        least, most = map(int, bounds(within))
+        low, high = map(int, bounds(outer))
+        step = math.gcd(*outer.terms.values())
+        first = max(low, -most)
+        tails = range(first + (outer.const - first) % step, min(high + 1, -least), step)
+
+        tail: Block = ()
+        if len(tails) > _MOST_TAILS:
+            tail = choose(rest, (*settled, guard), budget - 1)
+        else:
+            for value in tails:
+                exact = choose(rest, (*settled, within + value), budget - 1)
+                tail = [If(op("eq", outer, as_index(value)), exact, tail)]
+        return _when(at_least_zero(outer + least), lambda: choose(rest, settled, budget - 1), tail)
+
+    return choose(guards, (), _MOST_VERSIONED_GUARDS)
+
+
+def _when(condition: Expr, then: Callable[[], Block], otherwise: Block = ()) -> Block:
+    if condition is FALSE:
+        return otherwise
+    return then() if condition is TRUE else [If(condition, then(), otherwise)]

@@ -1,0 +1,161 @@
+"""The nest of a reduction: accumulators in registers, a tile in memory if need be, write-back.
+
+The *band* is the innermost run of loops that reduce, or are unrolled or vectorised. Its spatial
+loops span the register tile. When the band holds the whole reduction the registers are written
+straight back; otherwise they are added to a tile in memory, which is written back in the end.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from registry.workload.dtypes import limits
+from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, const, op, walk
+from registry.workload.index import Index, as_index
+from tuner.lower.ir import Block, Buffer, Fold, Lanes, Scope, Store
+from tuner.lower.levels import Guards, Level, holds, nest, versions
+
+_COMBINE = {"sum": "add", "max": "max", "min": "min"}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`target = finish(reducer(term))`, over `levels`: the loops inside the accumulator tile."""
+
+    levels: Sequence[Level]
+    reducer: str
+    term: Expr
+    term_guards: Guards
+    hints: Block
+    target: Load
+    finish: Callable[[Expr], Expr]
+    scope: Scope
+
+    def build(self, guards: Guards) -> Block:
+        start = self._band_start()
+        outside, band = self.levels[:start], self.levels[start:]
+        whole = bool(band) and not any(level.reduces for level in outside)
+        if whole and all(x.extent == 1 and not x.head for x in outside) and self._cheap(band):
+            return self._band(band, guards, self.term_guards, self._write)
+
+        spatial = [level for level in self.levels if not level.reduces]
+        shape = tuple(level.extent for level in spatial)
+        slot = Buffer("tile", shape, self.term.dtype, self.scope).at([x.var.index for x in spatial])
+
+        def keep(value: Expr, left: Guards) -> Block:
+            return [Store(slot, value if whole else self._combine(slot, value), holds(left))]
+
+        def accumulate(left: Guards) -> Block:
+            if not band:
+                return [*self.hints, *keep(self.term, left)]
+            terms = tuple(guard for guard in left if guard not in guards)
+            return self._band(band, tuple(g for g in left if g in guards), terms, keep)
+
+        rolled = [_rolled(level) for level in spatial]
+        if whole:
+            # Every element is written once, even one for which no term passes its guards.
+            clear: Block = ()
+            fill = nest(
+                outside, guards, lambda g: self._band(band, g, self.term_guards, keep), band
+            )
+        else:
+            clear = nest(rolled, (), lambda _: [Store(slot, self._identity)])
+            fill = nest(outside, (*guards, *self.term_guards), accumulate, band)
+        back = [x._replace(head=()) if x.static else _rolled(x) for x in spatial]
+        written = nest(back if self._scatters else rolled, guards, lambda g: self._write(slot, g))
+        return [*clear, *fill, *written]
+
+    def _band_start(self) -> int:
+        start = len(self.levels)
+        for position, level in reversed(list(enumerate(self.levels))):
+            if level.head or not (level.reduces or level.static):
+                break
+            if level.reduces:
+                start = position
+        return start
+
+    def _band(
+        self,
+        band: Sequence[Level],
+        guards: Guards,
+        term_guards: Guards,
+        deliver: Callable[[Expr, Guards], Block],
+    ) -> Block:
+        spatial = [level for level in band if not level.reduces]
+        across = band[-1] if band[-1].reduces and band[-1].lane else None
+        held = [*spatial, across] if across else spatial
+
+        def version(left: Guards) -> Block:
+            registers = Buffer("acc", tuple(map(_padded, held)), self.term.dtype, "register")
+            acc = registers.at([level.var.index for level in held])
+
+            def update(terms: Guards) -> Block:
+                keep = bool(terms) or across is not None
+                total = self._combine(acc, self.term)
+                return [*self.hints, Store(acc, total, holds((*left, *terms)), keep)]
+
+            def result(_: Guards) -> Block:
+                if across is None:
+                    return deliver(acc, left)
+                folded, value = self._fold(registers, spatial, across)
+                return [folded, *deliver(value, left)]
+
+            return [
+                *nest(held, (), lambda _: [Store(acc, self._identity)]),
+                *nest(band, term_guards, update),
+                *nest(spatial, (), result),
+            ]
+
+        return versions(spatial, guards, version)
+
+    def _fold(self, registers: Buffer, spatial: list[Level], across: Level) -> tuple[Fold, Load]:
+        assert across.lane is not None
+        width = _width(across)
+        place = [level.var.index for level in spatial]
+        starts = range(0, across.extent, width)
+        parts: list[Expr] = [registers.at([*place, across.lane.index + at]) for at in starts]
+        scalar = Buffer("total", (1,), self.term.dtype, "register").at([as_index(0)])
+        total = functools.reduce(self._combine, parts)
+        return Fold(scalar, _COMBINE[self.reducer], total, Lanes(across.lane, width)), scalar
+
+    def _write(self, value: Expr, guards: Guards) -> Block:
+        return [Store(self.target, self.finish(value), holds(guards))]
+
+    def _combine(self, left: Expr, right: Expr) -> Expr:
+        return op(_COMBINE[self.reducer], left, right)
+
+    @property
+    def _identity(self) -> Expr:
+        least, greatest = limits(self.term.dtype)
+        return const({"sum": 0, "max": least, "min": greatest}[self.reducer], self.term.dtype)
+
+    @property
+    def _scatters(self) -> bool:
+        """Whether vectors are written across the target's rows: they must then be transposed
+        together, so the write-back stays unrolled."""
+        last, (offset,) = self.levels[-1], self.target.indices
+        assert isinstance(offset, Index)
+        return last.kind == "vectorize" and not last.reduces and offset.stride(last.var) != 1
+
+    def _cheap(self, band: Sequence[Level]) -> bool:
+        """Whether the write-back may be repeated for every register: a long one would only slow
+        the compiler and spill the accumulators."""
+        nodes = walk(self.finish(self._identity))
+        if not any(isinstance(node, Op) and node.op in TRANSCENDENTAL for node in nodes):
+            return True
+        return math.prod(_padded(x) // _width(x) for x in band if not x.reduces) <= 4
+
+
+def _rolled(level: Level) -> Level:
+    return level._replace(head=()) if level.kind == "vectorize" else Level(level.var)
+
+
+def _width(level: Level) -> int:
+    return Level(level.lane).extent if level.lane else 1
+
+
+def _padded(level: Level) -> int:
+    return -(-level.extent // _width(level)) * _width(level)

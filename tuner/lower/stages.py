@@ -1,0 +1,229 @@
+"""Turns each stage of a plan into loops over flat buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from registry.schedule.flow import Definition
+from registry.schedule.plan import Plan, undecided
+from registry.schedule.primitives.nesting import MAX_UNROLLED
+from registry.target import Target
+from registry.workload import Tensor
+from registry.workload.decide import decide, decide_node
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.expr import Expr, Load, const, load, loads, op, substitute, transform, walk
+from registry.workload.index import Extent, Index, Var
+from tuner.lower.copies import copy_nest
+from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement, Store
+from tuner.lower.levels import Guards, Level, holds, nest, vector_level
+from tuner.lower.reduction import Reduction
+
+_MOST_VECTORS = 32
+
+
+def static(shape: Sequence[Extent]) -> tuple[int, ...]:
+    sizes = tuple(size for size in shape if isinstance(size, int))
+    assert len(sizes) == len(shape), "dimensions are bound before lowering"
+    return sizes
+
+
+class StageLowering:
+    """One stage, with everything that is computed inside it.
+
+    `buffers` says where each tensor lives. `before` collects the packs that precede the stage.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        stage: Definition,
+        target: Target,
+        buffers: dict[Tensor, Buffer],
+        forked: bool = False,
+    ) -> None:
+        self.plan, self.stage, self.target, self.buffers = plan, stage, target, buffers
+        self.loops = plan.loops[stage.key]
+        geometry = plan.nest(stage.key)
+        self.axes = geometry.axes
+        self.guards, self.term_guards = geometry.guards, geometry.term_guards
+        self.vars = geometry.loops
+        self.forked = forked or target.threads == 1
+        self.before: list[Block] = []
+        self.packed: dict[Expr, Expr] = {}
+
+        values = [plan.flow.expand(e) for e in (stage.body, stage.epilogue) if e is not None]
+        widest = max(
+            ITEM_BYTES[n.dtype] for n in walk(*values) if not isinstance(n, Index) or n in values
+        )
+        self.lanes = target.vector_bytes // widest
+        self.levels = self._levels()
+
+    def build(self) -> Block:
+        stage = self.stage
+        if any(level.extent == 0 and not level.reduces for level in self.levels):
+            return ()
+        self._place_buffers()
+        body = transform(stage.body, lambda node: node, lambda node: self.packed.get(node))
+        term = self._flat(body)
+        target = self._flat(load(stage.writes, stage.store), expand=False)
+        assert isinstance(target, Load)
+        hints = self._hints()
+
+        marker = load(Buffer("value", (), term.dtype, "register"), ())
+        epilogue = self._flat(stage.epilogue_for(marker, {}))
+
+        def finish(value: Expr) -> Expr:
+            return transform(epilogue, lambda node: node, {marker: value}.get)
+
+        if stage.tensor.reducer is None:
+            value = finish(term)
+            return nest(
+                self.levels, self.guards, lambda g: [*hints, Store(target, value, holds(g))]
+            )
+        depth = self.loops.tile_depth
+        inside = self.levels[depth:]
+        reduction = Reduction(
+            inside,
+            stage.tensor.reducer,
+            term,
+            self.term_guards,
+            hints,
+            target,
+            finish,
+            self._scope(depth),
+        )
+        return nest(self.levels[:depth], self.guards, reduction.build, inside)
+
+    def _levels(self) -> list[Level]:
+        levels: list[Level] = []
+        copies, forked = 1, self.forked
+        for loop, var in self.vars.items():
+            level, mark = Level(var), self.loops.marks.get(loop)
+            hosts = loop in self.loops.packs.values() or self.plan.attached(self.stage.key, loop)
+            if mark == "vectorize":
+                levels += self._vector_levels(var)
+                continue
+            if mark == "parallel" and level.extent > 1 and not forked:
+                level = Level(var, "parallel")
+            elif not hosts and (mark == "unroll" or level.extent == 1):
+                # A box may have grown since the loop was marked.
+                fits = copies * level.extent <= MAX_UNROLLED
+                level = Level(var, "unroll") if fits else level
+                copies *= level.extent if fits else 1
+            levels.append(level)
+            # Only adjacent parallel loops make one region.
+            if any(x.kind == "parallel" for x in levels) and (hosts or level.kind != "parallel"):
+                forked = True
+        return levels
+
+    def _vector_levels(self, var: Var) -> list[Level]:
+        extent = Level(var).extent
+        if extent <= _MOST_VECTORS * self.lanes:
+            return [vector_level(var, self.lanes)]
+        step = 4 * self.lanes
+        outer, inner = Var(var.name, -(-extent // step), var.kind), Var(var.name, step, var.kind)
+        values = {var: outer.index * step + inner.index}
+        edge = (extent - 1 - var.index,)
+        self.axes = {axis: index.substitute(values) for axis, index in self.axes.items()}
+        self.guards, self.term_guards = (
+            undecided(guard.substitute(values) for guard in (*guards, *(edge if own else ())))
+            for guards, own in (
+                (self.guards, var.kind != "reduce"),
+                (self.term_guards, var.kind == "reduce"),
+            )
+        )
+        return [Level(outer), vector_level(inner, self.lanes)]
+
+    def _is_forked(self, depth: int) -> bool:
+        return self.forked or any(level.kind == "parallel" for level in self.levels[:depth])
+
+    def _scope(self, depth: int) -> Scope:
+        return "thread" if self._is_forked(depth) else "shared"
+
+    def _place_buffers(self) -> None:
+        """Put at the head of each loop the stages computed there, then the packs."""
+        for depth, loop in enumerate((None, *self.loops.order)):
+            head: list[Statement] = []
+            for producer in self.plan.attached(self.stage.key, loop) if loop else ():
+                box = self.plan.box(producer.key)
+                self.buffers[producer.writes] = Buffer(
+                    producer.name,
+                    static(box.shape),
+                    producer.writes.dtype,
+                    self._scope(depth),
+                    box.origin,
+                )
+                inner = StageLowering(
+                    self.plan, producer, self.target, self.buffers, self._is_forked(depth)
+                )
+                block = inner.build()
+                head += [*(statement for pack in inner.before for statement in pack), *block]
+            for slot in (slot for slot, at in self.loops.packs.items() if at == loop):
+                fill = self._pack(self.stage.operands[slot], depth)
+                if loop is None:
+                    self.before.append(fill)
+                else:
+                    head += fill
+            if head:
+                self.levels[depth - 1] = self.levels[depth - 1]._replace(head=head)
+
+    def _pack(self, operand: Load, depth: int) -> Block:
+        """The loops round up, so the copy is guarded by the operand's own edges."""
+        tensor: Tensor = operand.source
+        placed = substitute(operand, self.axes)
+        assert isinstance(placed, Load)
+        indices = [decide(index) for index in placed.indices]
+        used = frozenset().union(*(index.vars for index in indices))
+        loops = [level.var for level in self.levels[depth:] if level.var in used]
+
+        own = tuple(Var("i", size) for size in tensor.shape)
+        element = decide(self.plan.flow.expand(load(tensor, tuple(var.index for var in own))))
+        positions = {v: i for v, i in zip(own, indices, strict=True) if isinstance(i, Index)}
+        value = substitute(element, positions)
+        edges = _edges(indices, tensor.shape)
+
+        shape = tuple(Level(var).extent for var in loops)
+        buffer = Buffer(f"{tensor.name}_packed", shape, tensor.dtype, self._scope(depth))
+        slot = self.packed[operand] = buffer.at([var.index for var in loops])
+        return copy_nest(
+            loops,
+            slot,
+            self._flatten(value, clip=True),
+            edges,
+            self.lanes,
+            not self._is_forked(depth),
+        )
+
+    def _hints(self) -> Block:
+        hints = []
+        for slot, loop, distance in self.loops.prefetches:
+            operand, var = self.stage.operands[slot], self.vars[loop]
+            for read in loads(self._flat(self.packed.get(operand, operand))):
+                (offset,) = read.indices
+                if isinstance(offset, Index) and var in offset.vars:
+                    ahead = offset.substitute({var: var.index + distance})
+                    hints.append(Hint(load(read.source, (ahead,))))
+        return hints
+
+    def _flat(self, expr: Expr, expand: bool = True) -> Expr:
+        # Deciding before substituting uses the axes' true extents, which the loops overshoot.
+        opened = decide(self.plan.flow.expand(expr)) if expand else expr
+        return self._flatten(substitute(opened, self.axes))
+
+    def _flatten(self, expr: Expr, clip: bool = False) -> Expr:
+        def visit(node: Expr) -> Expr:
+            if not isinstance(node, Load) or isinstance(node.source, Buffer):
+                return decide_node(node)
+            buffer = self.buffers[node.source]
+            read = buffer.at(node.indices)
+            if not clip or buffer.origin is None:
+                return read
+            inside = holds(_edges(buffer.local(node.indices), buffer.shape))
+            return op("where", inside, read, const(0, read.dtype))
+
+        return transform(expr, visit)
+
+
+def _edges(indices: Sequence[Expr], shape: Sequence[Extent]) -> Guards:
+    regular = [(i, size) for i, size in zip(indices, shape, strict=True) if isinstance(i, Index)]
+    return undecided(edge for index, size in regular for edge in (index, size - 1 - index))

@@ -1,0 +1,87 @@
+"""Expands unrolled and vector loops into straight-line statements on whole vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from registry.workload.decide import conjuncts, decide_node
+from registry.workload.expr import FALSE, TRUE, Expr, Load, Op, all_of, transform
+from registry.workload.index import Index, Var
+from tuner.lower.ir import Block, Fold, For, Hint, If, Lanes, Parallel, Statement, Store
+
+Values = dict[Var, Index | int]
+
+
+def unroll(block: Block) -> Block:
+    return list(_expand(block, {}, None))
+
+
+def _expand(block: Block, values: Values, lanes: Lanes | None) -> Iterator[Statement]:
+    for statement in block:
+        match statement:
+            case For(var, extent, "unroll", body):
+                for value in range(extent.const):
+                    yield from _expand(body, {**values, var: value}, lanes)
+            case For(var, extent, "vectorize", body, Var(extent=int(width)) as lane):
+                for start in range(0, extent.const, width):
+                    active = Lanes(lane, min(width, extent.const - start))
+                    yield from _expand(body, {**values, var: lane.index + start}, active)
+            case For(var, extent, kind, body):
+                if inner := list(_expand(body, values, lanes)):
+                    yield For(var, extent.substitute(values), kind, inner)
+            case Parallel(variables, body):
+                if inner := list(_expand(body, values, lanes)):
+                    yield Parallel(variables, inner)
+            case If(condition, then, otherwise):
+                condition = _fix(condition, values)
+                then = list(_expand(then, values, lanes)) if condition is not FALSE else []
+                otherwise = list(_expand(otherwise, values, lanes)) if condition is not TRUE else []
+                decided = condition is TRUE or condition is FALSE
+                yield from (*then, *otherwise) if decided else [If(condition, then, otherwise)]
+            case Store():
+                yield from _store(statement, values, lanes)
+            case Fold(target, combine, value, own):
+                yield Fold(target, combine, _fix(value, values), own)
+            case Hint(target):
+                first_lane: Values = {lanes.var: 0} if lanes else {}
+                yield Hint(_place(_place(target, values), first_lane))
+
+
+def _store(store: Store, values: Values, lanes: Lanes | None) -> Iterator[Statement]:
+    """Sort the mask into a branch, a count of leading lanes, and a true vector mask."""
+    scalar: list[Expr] = []
+    vector: list[Expr] = []
+    for test in conjuncts(_fix(store.mask, values)):
+        if test is FALSE:
+            return
+        if lanes is None or lanes.var not in test.vars:
+            scalar.append(test)
+        elif (count := _leading(test, lanes.var)) is not None:
+            lanes = lanes._replace(active=min(lanes.active, count))
+        else:
+            vector.append(test)
+    target, value = _place(store.target, values), _fix(store.value, values)
+    fixed = Store(target, value, all_of(vector), store.keep, lanes)
+    yield If(all_of(scalar), [fixed]) if scalar else fixed
+
+
+def _leading(test: Expr, lane: Var) -> int | None:
+    guard = test.args[1] if isinstance(test, Op) and test.op == "le" else None
+    if isinstance(guard, Index) and list(guard.terms) == [lane] and guard.terms[lane] < 0:
+        return guard.const // -guard.terms[lane] + 1
+    return None
+
+
+def _place(target: Load, values: Values) -> Load:
+    fixed = _fix(target, values)
+    assert isinstance(fixed, Load)
+    return fixed
+
+
+def _fix(expr: Expr, values: Values) -> Expr:
+    def before(node: Expr) -> Expr | None:
+        if node.vars.isdisjoint(values):
+            return node
+        return decide_node(node.substitute(values)) if isinstance(node, Index) else None
+
+    return transform(expr, decide_node, before)
