@@ -30,7 +30,7 @@ _INTRINSICS = {
     "aarch64.": {"neon"},
 }
 
-# The loader reserves room for calls through the offset table, but aborts on calls through stubs.
+# On x86 the loader reserves room for calls through the offset table, but aborts on others.
 # This flag covers the calls that LLVM adds; `nonlazybind` covers the declared ones.
 _NO_STUBS = '\n!llvm.module.flags = !{!999999}\n!999999 = !{i32 7, !"RtLibUseGOT", i32 1}\n'
 
@@ -180,16 +180,16 @@ def _module(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
             raise CompileError(f"'{target}' does not have {use[0]}")
     # A context keeps every constant and type that it has seen, so each module gets its own.
     with _lock, llvm.create_context() as context:
-        machine = _compiling_machine(target)
+        machine, x86 = _compiling_machine(target), target.machine == "x86_64"
         try:
-            module = llvm.parse_assembly(source + _NO_STUBS, context)
+            module = llvm.parse_assembly(source + _NO_STUBS if x86 else source, context)
         except RuntimeError as error:
             raise CompileError(str(error)) from None
         with module:
             module.triple = machine.triple
             module.data_layout = str(machine.target_data)
             for function in module.functions:
-                if function.is_declaration and not function.name.startswith("llvm."):
+                if x86 and function.is_declaration and not function.name.startswith("llvm."):
                     function.add_function_attribute("nonlazybind")
             try:
                 module.verify()

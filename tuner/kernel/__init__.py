@@ -1,1 +1,1 @@
-"""."""
+"""Compiled kernels: building them, binding their constants and calling them."""

@@ -1,0 +1,60 @@
+"""The timing policy, on a simulated machine."""
+
+import pytest
+
+from tuner.measure.timing import Contender, Timer
+
+
+class Machine:
+    """Its calls take twice as long on cold caches, and `slowdown(now)` times as long always."""
+
+    def __init__(self, slowdown=lambda now: 1.0):
+        self.now, self.cached, self.slowdown = 0.0, None, slowdown
+        self.timer = Timer(lambda: self.now)
+
+    def kernel(self, seconds):
+        def run(calls):
+            cold = seconds if self.cached is not run and seconds < 0.02 else 0
+            took = (calls * seconds + cold) * self.slowdown(self.now) + 50e-9
+            self.now, self.cached = self.now + took, run
+            return took
+
+        return Contender(run, run(1))
+
+    def challenge(self, seconds, rival):
+        candidate, before = self.kernel(seconds), self.now
+        return self.timer.challenge(candidate, rival), self.now - before
+
+
+@pytest.mark.parametrize("seconds", [2e-9, 2e-7, 5e-5, 3e-3, 0.5])
+def test_times_exclude_the_clock_and_cold_caches(seconds):
+    machine = Machine()
+    timing, _ = machine.challenge(0.9 * seconds, machine.kernel(seconds))
+    assert timing.seconds == pytest.approx(0.9 * seconds, rel=0.01)
+    assert timing.ratio == pytest.approx(0.9, rel=0.01)
+    alone, _ = machine.challenge(seconds, None)
+    assert (alone.seconds, alone.ratio) == (pytest.approx(seconds, rel=0.01), None)
+
+
+def test_effort_goes_to_likely_winners():
+    machine = Machine()
+    rival = machine.kernel(3e-3)
+    machine.challenge(3e-3, rival)
+    costs = [machine.challenge(3e-3 * ratio, rival)[1] for ratio in (10, 1.5, 1.0)]
+    assert costs[0] == 0
+    assert costs[0] < costs[1] < costs[2] < 0.05
+
+
+def test_a_lucky_minute_changes_seconds_but_not_ratios():
+    machine = Machine(lambda now: 2.0 if now < 60 else 1.0)
+    rival = machine.kernel(1e-3)
+    machine.challenge(1e-3, rival)
+    machine.now = 61
+    timing, _ = machine.challenge(1.2e-3, rival)
+    assert (timing.seconds, timing.ratio) == pytest.approx((1.2e-3, 1.2), rel=0.01)
+
+
+def test_a_race_cancels_drift_and_ignores_a_hiccup():
+    machine = Machine(lambda now: 5.0 if 0.05 < now < 0.055 else 1 + 3 * now)
+    timings = machine.timer.race([machine.kernel(seconds) for seconds in (1e-3, 0.95e-3, 2e-3)])
+    assert [timing.ratio for timing in timings] == pytest.approx([1, 0.95, 2], rel=0.025)

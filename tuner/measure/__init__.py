@@ -1,0 +1,1 @@
+"""Checks and times candidates in worker processes, against a reference result."""

@@ -1,0 +1,257 @@
+"""Checks and times schedules in worker processes, so that a bad one costs only its own trial."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import numbers
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from registry.errors import ArgumentError
+from registry.schedule import Schedule
+from registry.target import Target
+from tuner.cpu import jit
+from tuner.measure.channel import Failure
+from tuner.measure.compare import tolerance_for
+from tuner.measure.farm import Farm, Job
+from tuner.measure.process import Worker
+from tuner.measure.runner import Entrant, Inputs, OutOfTime, Runner, Subject
+from tuner.measure.timing import Timing
+
+COMPILE_SECONDS = 20.0
+GRACE_SECONDS = 0.5  # How long after a deadline the work in hand may go on.
+BATCH_FOR_EACH_COMPILER = 16
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`status` is "ok", "wrong", "timeout", "crash", "memory" or "error". Only "ok" has times."""
+
+    schedule: Schedule
+    status: str = "ok"
+    error: str | None = None
+    seconds: float | None = None
+    ratio: float | None = None
+
+
+class Measurer:
+    """Owns the workers, which start when first needed. It serves one thread at a time.
+
+    `timeout` is the seconds that one call of a candidate may take; by default it follows from the
+    incumbent's time. Each `deadline` is a value of `time.monotonic()`. `inputs` are sample arrays,
+    in order or by name; those not given are made up.
+    """
+
+    worker_module = "tuner.measure.worker"
+
+    def __init__(
+        self,
+        target: Target | str = "cpu",
+        *,
+        timeout: float | None = None,
+        compile_timeout: float = COMPILE_SECONDS,
+    ) -> None:
+        self.target = Target.parse(target)
+        jit.require_runnable(self.target)
+        self._timeout = None if timeout is None else _checked(timeout, "timeout")
+        self._farm = Farm(self.worker_module, _checked(compile_timeout, "compile_timeout"))
+        self._runner = Runner(self.worker_module, str(self.target))
+        self._workers = [self._runner.worker, *self._farm.workers]
+        weakref.finalize(self, _stop, self._workers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def start(self) -> None:
+        """Launch the workers now, so that they start up while the caller does something else."""
+        self._runner.start()
+        for worker in self._farm.workers:
+            worker.start()
+
+    def close(self) -> None:
+        _stop(self._workers)
+
+    def measure(
+        self,
+        schedules: Iterable[Schedule],
+        *,
+        incumbent: Schedule | None = None,
+        inputs: Inputs | None = None,
+        tolerance: float | None = None,
+        careful: bool = False,
+        deadline: float | None = None,
+    ) -> Iterator[Measurement]:
+        """Yield a measurement for each schedule, in order, until the deadline.
+
+        `ratio` is a schedule's time over the incumbent's, measured beside it. It is None without
+        an incumbent, or if that fails. Unless `careful`, a clear loser is timed only briefly.
+        """
+        waiting = list(schedules)
+        if not waiting:
+            return
+        subject = self._subject(waiting, incumbent, inputs)
+        end = math.inf if deadline is None else deadline
+        rivals = [] if incumbent is None else [incumbent]
+        size = BATCH_FOR_EACH_COMPILER * len(self._farm.workers)
+        with contextlib.suppress(OutOfTime):
+            while waiting and time.monotonic() < end:
+                entrants = self._compile(subject, [*rivals, *waiting[:size]], tolerance, end)
+                rival = entrants[0] if rivals and entrants else None
+                for entrant in entrants[len(rivals) :]:
+                    if time.monotonic() >= end:
+                        return
+                    self._runner.deadline = end + GRACE_SECONDS
+                    if rival and self._enter(subject, rival, keep=[]):
+                        rival, rivals = None, []
+                    outcome = self._trial(subject, entrant, rival, careful)
+                    yield _measurement(waiting.pop(0), outcome)
+
+    def race(
+        self,
+        schedules: Iterable[Schedule],
+        *,
+        inputs: Inputs | None = None,
+        tolerance: float | None = None,
+        deadline: float | None = None,
+    ) -> list[Measurement]:
+        """Time the schedules together, in alternating rounds: a measurement for each, in order.
+
+        Ratios are to the first that works. If the deadline comes first, the list is empty.
+        """
+        field = list(schedules)
+        if not field:
+            return []
+        subject = self._subject(field, None, inputs)
+        end = math.inf if deadline is None else deadline
+        entrants = self._compile(subject, field, tolerance, end, all_or_none=True)
+        self._runner.deadline = end + GRACE_SECONDS
+        try:
+            outcomes = self._heat(subject, list({e.key: e for e in entrants}.values()))
+        except OutOfTime:
+            return []
+        return [_measurement(s, outcomes[e.key]) for s, e in zip(field, entrants, strict=False)]
+
+    def _subject(
+        self, schedules: Sequence[Schedule], incumbent: Schedule | None, inputs: Inputs | None
+    ) -> Subject:
+        workload = schedules[0].workload
+        for schedule in (*schedules, incumbent or schedules[0]):
+            if schedule.workload.hash != workload.hash:
+                raise ArgumentError(
+                    f"schedules measured together must be of one workload, but these are of "
+                    f"{workload.name!r} and {schedule.workload.name!r}: measure them apart"
+                )
+        for schedule in schedules:
+            if schedule.target != self.target:
+                raise ArgumentError(
+                    f"a schedule for '{schedule.target}' cannot be measured as '{self.target}': "
+                    "replay its trace on that target first"
+                )
+        return Subject.of(workload, inputs)
+
+    def _compile(
+        self,
+        subject: Subject,
+        schedules: Sequence[Schedule],
+        tolerance: float | None,
+        end: float,
+        all_or_none: bool = False,
+    ) -> list[Entrant]:
+        """The first so many schedules: half of the time that is left is kept for timing them."""
+        if tolerance is not None:
+            _checked(tolerance, "tolerance", zero=True)
+        self._runner.start()
+        jobs = [Job(subject.definition, str(self.target), json.dumps(s.trace)) for s in schedules]
+        start_by = end if all_or_none else (time.monotonic() + end) / 2
+        results = self._farm.compile(jobs, start_by=start_by, finish_by=end)
+        usual = tolerance_for(subject.workload)
+        entrants: list[Entrant] = []
+        for schedule, job in zip(schedules, jobs, strict=True):
+            if job not in results:
+                return [] if all_or_none else entrants
+            allowed = max(usual, schedule.tolerance or 0) if tolerance is None else float(tolerance)
+            key = hashlib.sha256(f"{job.trace} {allowed}".encode()).hexdigest()
+            entrants.append(Entrant(key, results[job], allowed))
+        return entrants
+
+    def _enter(
+        self, subject: Subject, entrant: Entrant, keep: list[Entrant], rival: Entrant | None = None
+    ) -> Failure | None:
+        """Load and check an entrant. The time that it is allowed follows from the rival's."""
+        self._runner.open(subject)
+        known = self._runner.seconds(rival) if rival else None
+        # Without a rival, allow for scalar code that misses the cache at every step.
+        default = 10 + subject.workload.flops / 5e7 if known is None else 1 + 30 * known
+        try:
+            self._runner.load(entrant, self._timeout or default, keep)
+        except Failure as failure:
+            return failure
+        return None
+
+    def _trial(
+        self, subject: Subject, entrant: Entrant, rival: Entrant | None, careful: bool
+    ) -> Timing | Failure:
+        if failure := self._enter(subject, entrant, [rival] if rival else [], rival):
+            return failure
+        try:
+            if careful:
+                timing = self._runner.race([rival, entrant] if rival else [entrant])[-1]
+            else:
+                timing = self._runner.challenge(entrant, rival)
+            if careful or timing.ratio is None or timing.ratio < 1:
+                self._runner.check(entrant)
+        except Failure as failure:
+            return failure
+        return timing if rival else Timing(timing.seconds, None)
+
+    def _heat(self, subject: Subject, entrants: list[Entrant]) -> dict[str, Timing | Failure]:
+        """Race distinct entrants. Each pass ends the race or finds one more that fails."""
+        failures: dict[str, Failure] = {}
+        while field := [entrant for entrant in entrants if entrant.key not in failures]:
+            if found := self._line_up(subject, field):
+                failures |= found
+                continue
+            try:
+                timings = self._runner.race(field)
+                for entrant in field:
+                    self._runner.check(entrant)
+            except Failure as failure:
+                alone = {e.key: self._trial(subject, e, None, careful=True) for e in field}
+                culprits = {key: it for key, it in alone.items() if isinstance(it, Failure)}
+                failures |= culprits or dict.fromkeys(alone, failure)
+            else:
+                return {**failures, **{e.key: t for e, t in zip(field, timings, strict=True)}}
+        return dict(failures)
+
+    def _line_up(self, subject: Subject, field: list[Entrant]) -> dict[str, Failure]:
+        for entrant in field:
+            if failure := self._enter(subject, entrant, field):
+                return {entrant.key: failure}
+        return {}
+
+
+def _measurement(schedule: Schedule, outcome: Timing | Failure) -> Measurement:
+    if isinstance(outcome, Failure):
+        return Measurement(schedule, outcome.status, outcome.error)
+    return Measurement(schedule, seconds=outcome.seconds, ratio=outcome.ratio)
+
+
+def _checked(value: float, name: str, zero: bool = False) -> float:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not (0 < value < 1e9 or (zero and value == 0)):
+        raise ArgumentError(f"{name} must be a finite, positive number, not {value!r}")
+    return float(value)
+
+
+def _stop(workers: Sequence[Worker]) -> None:
+    for worker in workers:
+        worker.stop()
