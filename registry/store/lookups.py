@@ -1,0 +1,150 @@
+"""The reads of dispatch and the tuner. Each statement is built once and runs on an index."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from registry.errors import TargetError
+from registry.store.record import NATIVE, Record, Relative, machine_of, parse_target
+from registry.store.tables import pins, records, targets, tasks, workloads
+from registry.target import Target
+
+NO_LIMIT = 2**62
+
+# In the order of `Record`'s fields. A foreign definition can be megabytes, and is left out.
+RECORDS = sa.select(
+    records.c.id,
+    workloads.c.dialect,
+    workloads.c.hash,
+    workloads.c.name,
+    targets.c.name,
+    *records.c["origin", "status", "seconds", "score", "created", "trace", "decisions", "error"],
+    *records.c["run_id", "compiler", "original_id", "retired"],
+    pins.c.record_id.is_not(None),
+    sa.case((workloads.c.family_hash.is_not(None), workloads.c.definition)),
+    records.c.seq,
+).select_from(
+    records.join(workloads, workloads.c.id == records.c.workload_id)
+    .join(targets, targets.c.id == records.c.target_id)
+    .outerjoin(pins, pins.c.record_id == records.c.id)
+)
+LIVE = records.c.retired == sa.false()
+MEASURED = records.c.score.is_not(None)
+BY_SCORE = (records.c.score, records.c.seq)
+
+_LIMIT = sa.bindparam("limit", type_=sa.BigInteger)
+
+
+def _id_of(table: sa.Table, column: str, parameter: str) -> sa.ScalarSelect[int]:
+    inner = table.alias()
+    match = inner.c[column] == sa.bindparam(parameter), inner.c.dialect == sa.bindparam("dialect")
+    return sa.select(inner.c.id).where(*match).scalar_subquery()
+
+
+# Subqueries rather than joins, so that every planner reads the ranking straight off the index.
+WORKLOAD_ID = _id_of(workloads, "hash", "workload")
+TARGET_ID = _id_of(targets, "name", "target")
+OF_TASK = sa.and_(records.c.workload_id == WORKLOAD_ID, records.c.target_id == TARGET_ID)
+
+_pins = pins.alias()
+_PINNED_IDS = sa.select(_pins.c.record_id).where(_pins.c.workload_id == WORKLOAD_ID)
+PIN_OF_TASK = RECORDS.where(
+    records.c.id == _PINNED_IDS.where(_pins.c.target_id == TARGET_ID).scalar_subquery()
+)
+RANKED = RECORDS.where(OF_TASK, LIVE, MEASURED).order_by(*BY_SCORE).limit(_LIMIT)
+HISTORY = RECORDS.where(OF_TASK, LIVE).order_by(records.c.seq)
+RECENT = (
+    RECORDS.where(records.c.target_id == TARGET_ID, records.c.compiler == sa.bindparam("compiler"))
+    .where(LIVE, MEASURED)
+    .order_by(records.c.seq.desc())
+    .limit(_LIMIT)
+)
+TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
+    OF_TASK,
+    records.c.compiler == sa.bindparam("compiler"),
+    records.c.origin == "tuned",
+    records.c.original_id.is_(None),
+)
+_PINS = RECORDS.where(records.c.id.in_(_PINNED_IDS))
+
+TASKS = tasks.join(workloads).join(targets)
+_SERVABLE = sa.or_(
+    sa.exists().where(
+        records.c.workload_id == tasks.c.workload_id,
+        records.c.target_id == tasks.c.target_id,
+        LIVE,
+        MEASURED,
+    ),
+    sa.exists().where(
+        pins.c.workload_id == tasks.c.workload_id, pins.c.target_id == tasks.c.target_id
+    ),
+)
+_RELATIVES = {
+    by: sa.select(*workloads.c["hash", "name", "sizes", "anchor_sizes"], targets.c.name)
+    .select_from(TASKS)
+    .where(workloads.c[f"{by}_hash"] == sa.bindparam("key"), _SERVABLE)
+    .where(workloads.c.sizes.is_not(None))
+    for by in ("family", "anchor")
+}
+
+
+def task_key(workload_hash: str, target: Target | str, dialect: str = NATIVE) -> dict[str, Any]:
+    return {"dialect": dialect, "workload": workload_hash, "target": str(target)}
+
+
+def to_records(rows: Iterable[Any]) -> list[Record]:
+    # Interned, so that a workload's many records share one copy of its definition.
+    return [
+        Record(*row[:-2], row[-2] and sys.intern(row[-2]))  # type: ignore[call-arg]
+        for row in rows
+    ]
+
+
+def fetch(
+    connection: sa.Connection, query: sa.Executable, values: Mapping[str, Any] | None = None
+) -> list[Record]:
+    return to_records(connection.execute(query, values).all())
+
+
+def best_first(
+    connection: sa.Connection,
+    task: Mapping[str, Any],
+    limit: int | None,
+    queries: tuple[sa.Executable, sa.Executable] = (PIN_OF_TASK, RANKED),
+) -> list[Record]:
+    """A task's pin, then its live measured records by score."""
+    pinned = fetch(connection, queries[0], task)
+    ranked = fetch(connection, queries[1], {**task, "limit": NO_LIMIT if limit is None else limit})
+    return (pinned + [record for record in ranked if record not in pinned])[:limit]
+
+
+def pins_for(connection: sa.Connection, workload_hash: str, target: Target) -> list[Record]:
+    """The pins on this machine at any thread count, the nearest count first."""
+    found = fetch(connection, _PINS, {"dialect": NATIVE, "workload": workload_hash})
+    machine = machine_of(target)
+    usable = [r for r in found if r.target_name.partition(" -threads=")[0] == machine]
+    return sorted(usable, key=lambda r: (abs(r.target.threads - target.threads), r.target.threads))
+
+
+def relatives(connection: sa.Connection, by: str, key: str) -> list[Relative]:
+    found = []
+    rows: Iterable[Any] = connection.execute(_RELATIVES[by], {"key": key}).all()
+    for digest, name, sizes, anchor, target in rows:
+        try:
+            found.append(
+                Relative(digest, name, parse_target(target), _sizes(sizes), _sizes(anchor))
+            )
+        except (TargetError, ValueError, TypeError):
+            continue  # A damaged row must not end sharing for its family; `check` reports it.
+    return found
+
+
+@functools.lru_cache(maxsize=16384)
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(json.loads(text))

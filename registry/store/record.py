@@ -1,0 +1,218 @@
+"""The values that go into a registry and come out of it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import numbers
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from registry.errors import ArgumentError, RegistryError, ScheduleError, TunebookError
+from registry.schedule import Schedule, replay
+from registry.target import Target
+from registry.workload import Workload
+
+NATIVE = "tunebook"
+DIALECTS = (NATIVE, "auto_scheduler", "meta_schedule")
+ORIGINS = ("tuned", "manual", "user", "imported")
+STATUSES = ("ok", "wrong", "timeout", "crash", "memory", "error")
+# Other tuners write 1e10 for a failure, so nothing near it is taken for a time.
+MAX_SECONDS = 1e9
+
+compact_json = json.JSONEncoder(separators=(",", ":")).encode
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class DamagedRecordWarning(UserWarning):
+    """A stored record does not replay, and was passed over."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One measured candidate. A failure has a `status`, an `error` and no time."""
+
+    schedule: Schedule
+    seconds: float | None = None
+    score: float | None = None
+    status: str = "ok"
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of the tuner, or of `verify`."""
+
+    id: str
+    target: str
+    compiler: str
+    seed: str | None
+    created: datetime
+
+
+class Relative(NamedTuple):
+    """A stored workload that has a record to serve on `target`."""
+
+    workload_hash: str
+    name: str
+    target: Target
+    sizes: tuple[int, ...]
+    anchor_sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StoredWorkload:
+    """A row of `workloads`. Only tunebook's own have a family, sizes and flops."""
+
+    dialect: str
+    hash: str
+    name: str
+    definition: str = field(repr=False)
+    family_hash: str | None = None
+    anchor_hash: str | None = None
+    sizes: str | None = None
+    anchor_sizes: str | None = None
+    flops: float | None = None
+    spec: str | None = None
+
+    @staticmethod
+    def of(workload: Workload) -> StoredWorkload:
+        static = not workload.dims
+        return StoredWorkload(
+            NATIVE,
+            workload.hash,
+            storable(workload.name),
+            workload.to_json(),
+            workload.family_hash,
+            workload.anchor_hash,
+            compact_json(workload.sizes) if static else None,
+            compact_json(workload.anchor_sizes) if static else None,
+            float(workload.flops) if static else None,
+            workload.spec and storable(workload.spec),
+        )
+
+
+@dataclass(frozen=True)
+class Record:
+    """A schedule and what was seen of it. It stays usable after its registry is closed.
+
+    Retiming or demoting appends a record whose `original` is the id of the first. Of those that
+    share an original, the newest is live and the others are `retired`.
+    """
+
+    id: str
+    dialect: str
+    workload_hash: str
+    workload_name: str
+    target_name: str
+    origin: str
+    status: str
+    seconds: float | None
+    score: float | None
+    created: datetime
+    trace_json: str = field(repr=False)
+    decisions_json: str = field(default="{}", repr=False)
+    error: str | None = None
+    run: str | None = None
+    compiler: str | None = None
+    original: str | None = None
+    retired: bool = field(default=False, compare=False)
+    pinned: bool = field(default=False, compare=False)
+    definition: str | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def workload(self) -> Workload:
+        """The stored definition, whose names may differ from those of an equal workload."""
+        self._require_native()
+        try:
+            workload = parse_workload(self.definition or "")
+        except TunebookError as error:
+            raise ScheduleError(f"the workload of record {self.id} is damaged: {error}") from None
+        if workload.hash != self.workload_hash:
+            raise ScheduleError(f"the workload of record {self.id} does not match its hash")
+        return workload
+
+    @property
+    def target(self) -> Target:
+        self._require_native()
+        return parse_target(self.target_name)
+
+    @property
+    def trace(self) -> list[Any]:
+        trace: list[Any] = self._decode("trace", self.trace_json, list)
+        return trace
+
+    @property
+    def decisions(self) -> dict[str, Any]:
+        decisions: dict[str, Any] = self._decode("decisions", self.decisions_json, dict)
+        return decisions
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        """The replayed trace. Raises `ScheduleError` if the record is damaged."""
+        return replay(self.workload, self.target, self.trace, self.decisions)
+
+    def damage(self) -> str | None:
+        """Why this record does not replay, or None if it does."""
+        if self.dialect != NATIVE:
+            return None
+        try:
+            _ = self.schedule
+        except TunebookError as error:
+            return str(error)
+        return None
+
+    def _decode(self, what: str, text: str, kind: type) -> Any:
+        self._require_native()
+        try:
+            value = json.loads(text)
+        except (ValueError, TypeError, RecursionError):
+            value = None
+        if not isinstance(value, kind):
+            raise ScheduleError(f"the {what} of record {self.id} is not a JSON {kind.__name__}")
+        return value
+
+    def _require_native(self) -> None:
+        if self.dialect != NATIVE:
+            raise RegistryError(
+                f"record {self.id} is TVM's ({self.dialect}), and tunebook cannot compile it: "
+                f"use `tunebook export --format {self.dialect}` to hand it to TVM"
+            )
+
+
+@functools.lru_cache(maxsize=256)
+def parse_workload(definition: str) -> Workload:
+    return Workload.from_json(definition)
+
+
+@functools.lru_cache(maxsize=256)
+def parse_target(name: str) -> Target:
+    """A stored target's name is complete, so its meaning never depends on this machine."""
+    return Target.parse(name)
+
+
+def machine_of(target: Target) -> str:
+    """A target's identity without its thread count."""
+    return str(target).partition(" -threads=")[0]
+
+
+def is_time(value: Any) -> bool:
+    """Whether `value` can be a measurement. NaN fails both comparisons."""
+    real = isinstance(value, float | numbers.Real) and not isinstance(value, bool)
+    return real and bool(0 < value < MAX_SECONDS)
+
+
+def checked_time(value: Any, what: str = "seconds") -> float:
+    if not is_time(value):
+        raise ArgumentError(
+            f"{what} must be a measured time, above 0 and below {MAX_SECONDS:g}, not {value!r}. "
+            "To prefer a schedule without timing it, use commit_manual"
+        )
+    return float(value)
+
+
+def storable(text: str) -> str:
+    """Replace the characters that SQL text cannot hold."""
+    return _UNSTORABLE.sub("\ufffd", text)

@@ -1,0 +1,344 @@
+"""The registry: everything that Python and the command line can ask of the store."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import sqlalchemy as sa
+
+from registry.errors import ArgumentError, TunebookError
+from registry.schedule import Schedule, Task
+from registry.store import backup, commits, lookups, queries, schema, upkeep, writes
+from registry.store.database import RETRY_SECONDS
+from registry.store.location import Address, Location
+from registry.store.queries import Failure, Filters, WorkloadLike, checked_count, hash_of
+from registry.store.record import (
+    NATIVE,
+    STATUSES,
+    DamagedRecordWarning,
+    Record,
+    Relative,
+    Run,
+    StoredWorkload,
+    Trial,
+    parse_target,
+    parse_workload,
+)
+from registry.store.tables import pins
+from registry.target import Target
+from registry.workload import Workload
+
+TargetLike = Target | str
+
+
+class Registry:
+    """Records in a SQLite file, a PostgreSQL database or `":memory:"`.
+
+    A missing database is created, unless `readonly` is set or `create` is not. A busy or lost one
+    is retried for `retry_seconds`. One object may be shared by threads and used after `fork`.
+    Wherever a workload is asked for, a spec or a hash will do, and a `Task` brings its own target.
+    """
+
+    def __init__(
+        self,
+        location: Address,
+        *,
+        readonly: bool = False,
+        create: bool = True,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        where = Location.parse(location)
+        self._path = where.path
+        self._database = schema.open_database(
+            where,
+            readonly=readonly,
+            create=create and not readonly,
+            retry_seconds=retry_seconds,
+        )
+
+    @property
+    def location(self) -> str:
+        """Where the registry is, without any password."""
+        return str(self._database.location)
+
+    @property
+    def path(self) -> Path | None:
+        """The SQLite file, if there is one."""
+        return self._path
+
+    @property
+    def readonly(self) -> bool:
+        return self._database.backend.readonly
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Registry({self.location!r}{', readonly=True' if self.readonly else ''})"
+
+    # Writing
+
+    def commit(self, schedule: Schedule, *, seconds: float) -> Record:
+        """Store a schedule with the caller's own measurement."""
+        return self.commit_many([(schedule, seconds)])[0]
+
+    def commit_many(self, measurements: Iterable[tuple[Schedule, float]]) -> list[Record]:
+        """Store `(schedule, seconds)` pairs in one transaction: all of them or none."""
+        return commits.commit(self._database, map(_as_trial, measurements), "user")
+
+    def commit_manual(
+        self,
+        workloads: Iterable[WorkloadLike] | WorkloadLike,
+        schedule_fn: Callable[[Task, Schedule], bool],
+        target: TargetLike = "cpu",
+    ) -> list[Record]:
+        """Store and pin what `schedule_fn` makes of each workload. If it raises, store nothing."""
+        from registry.rules import apply_manual
+
+        given = [workloads] if isinstance(workloads, Workload | Task | str) else workloads
+        schedules = [apply_manual(schedule_fn, Task.of(item, target)) for item in given]
+        latest = {(s.workload.hash, s.target): s for s in schedules if s is not None}
+        return commits.commit(self._database, map(Trial, latest.values()), "manual")
+
+    def pin(self, record: Record | str) -> Record:
+        """Serve this record, or the one with this id, ahead of any faster one."""
+        chosen = self.record(record) if isinstance(record, str) else record
+        if not isinstance(chosen, Record):
+            raise ArgumentError(f"pin takes a Record or its id, not a {type(record).__name__}")
+        _ = chosen.schedule  # A damaged or foreign record is refused here, not at dispatch.
+        pinned = self._database.write(partial(writes.pin, record=chosen), exclusive=True)
+        return self.record(str(pinned))
+
+    def unpin(self, what: Record | WorkloadLike, target: TargetLike | None = "cpu") -> list[Record]:
+        """Remove a record's pin, or a workload's pins that apply on `target` (None: anywhere).
+
+        Returns the records that were pinned.
+        """
+        if (
+            isinstance(what, str)
+            and queries.is_hash(what)
+            and not any(self.definitions(workload=what))
+        ):
+            what = self.record(what)
+        if isinstance(what, Record):
+            first = what.original or what.id
+            leaders = self.find(top=1, workload=what.workload_hash, target=what.target)
+            found = [r for r in leaders if r.pinned and (r.original or r.id) == first]
+        elif target is None:
+            found = [r for r in self.find(top=1, workload=what) if r.pinned]
+        else:
+            found = self._pins(what, target)
+        removal = pins.delete().where(pins.c.record_id.in_([record.id for record in found]))
+        self._database.write(lambda connection: connection.execute(removal), exclusive=True)
+        return [self.record(record.id) for record in found]
+
+    # Writing, for tuners
+
+    def start_run(self, target: TargetLike, *, compiler: str, seed: int | None = None) -> str:
+        """Note a tuning run, and return its id."""
+        return commits.start_run(self._database, Target.parse(target), compiler, seed)
+
+    def commit_trials(self, run: str, trials: Iterable[Trial]) -> list[Record]:
+        """Store a run's trials, failures included, in one transaction."""
+        return commits.commit(self._database, trials, "tuned", run)
+
+    def retime(
+        self, record: Record, *, seconds: float, score: float | None = None, run: str | None = None
+    ) -> Record:
+        """Append a new measurement of `record` and retire it. Its pin follows."""
+        result = commits.outcome("ok", seconds, score, None)
+        return commits.revise(self._database, record, result, run)
+
+    def demote(
+        self, record: Record, *, status: str, error: str | None, run: str | None = None
+    ) -> Record:
+        """Append a failure of `record`, and stop serving its trace. Its pin is removed."""
+        queries.checked_choice(status, "failure status", STATUSES[1:])
+        result = commits.outcome(status, None, None, error)
+        return commits.revise(self._database, record, result, run)
+
+    def merge(
+        self,
+        workloads: Sequence[StoredWorkload] = (),
+        runs: Sequence[Run] = (),
+        records: Sequence[Record] = (),
+    ) -> commits.Merged:
+        """Add rows that already have ids. This is the layer under `registry.exchange`."""
+        return commits.merge(self._database, workloads, runs, records)
+
+    # Looking up
+
+    def best(self, workload: WorkloadLike, target: TargetLike = "cpu") -> Record | None:
+        """The pin, else the best score, else None. A damaged record is skipped with a warning."""
+        task = _task(workload, target)
+        tried: set[str] = set()
+        for record in itertools.chain(self._pins(workload, target), self._ranked(task)):
+            if record.id not in tried and _replays(record):
+                return record
+            tried.add(record.id)
+        return None
+
+    def pinned(self, workload: WorkloadLike, target: TargetLike = "cpu") -> Record | None:
+        """The pin on this machine, at the nearest thread count. It is not replayed."""
+        return next(iter(self._pins(workload, target)), None)
+
+    def records(
+        self,
+        workload: WorkloadLike | None = None,
+        target: TargetLike | None = None,
+        *,
+        limit: int | None = None,
+    ) -> list[Record]:
+        """Up to `limit` servable records, best first for each workload and target.
+
+        They are not replayed: `record.schedule` raises `ScheduleError` if one is damaged.
+        """
+        limit = None if limit is None else checked_count(limit, "limit")
+        if workload is not None and (target is not None or isinstance(workload, Task)):
+            task = _task(workload, target or "cpu")
+            return self._database.read(partial(lookups.best_first, task=task, limit=limit))
+        exact = None if target is None else Target.parse(target)
+        filters = Filters(workload=workload, target=exact, dialect=NATIVE)
+        return list(itertools.islice(queries.top(self._database, limit, filters), limit))
+
+    def history(self, workload: WorkloadLike, target: TargetLike = "cpu") -> list[Record]:
+        """The live records, failures included, oldest first."""
+        return self._fetch(lookups.HISTORY, _task(workload, target))
+
+    def trial_count(self, workload: WorkloadLike, target: TargetLike, compiler: str) -> int:
+        """How many distinct candidates this compiler version has tried."""
+        values = {**_task(workload, target), "compiler": compiler}
+        return self._database.read(lambda c: c.scalar(lookups.TRIAL_COUNT, values)) or 0
+
+    def relatives(self, workload: WorkloadLike, by: str = "family") -> list[Relative]:
+        """The stored workloads of the same `"family"` or `"anchor"` that have a record to serve."""
+        queries.checked_choice(by, "relation", ("family", "anchor"))
+        key = getattr(queries.as_workload(workload), f"{by}_hash")
+        return self._database.read(partial(lookups.relatives, by=by, key=key))
+
+    def recent(self, target: TargetLike, compiler: str, limit: int) -> list[Record]:
+        """The newest live measured records of every workload, newest first."""
+        values = {"dialect": NATIVE, "target": str(Target.parse(target)), "compiler": compiler}
+        return self._fetch(lookups.RECENT, {**values, "limit": checked_count(limit, "limit")})
+
+    # Browsing
+
+    def record(self, id: str) -> Record:
+        """The one record whose id starts with `id`, even if it is retired."""
+        return queries.record(self._database, id)
+
+    def find(
+        self, *, top: int | None = None, retired: bool = False, **filters: Unpack[Filters]
+    ) -> Iterator[Record]:
+        """Stream the matching records of every dialect, failures included, in order of arrival.
+
+        With `top`, only the best so many of each workload and target, the pin first.
+        """
+        if top is None:
+            return queries.stream(self._database, retired, filters)
+        return queries.top(self._database, checked_count(top, "top", 1), filters)
+
+    def failures(self, **filters: Unpack[Filters]) -> list[Failure]:
+        """The failures among the matching records, by cause, the commonest first."""
+        return queries.failures(self._database, filters)
+
+    def workloads(self) -> list[Workload]:
+        """tunebook's own stored workloads. A damaged one is skipped with a warning."""
+        found = []
+        for stored in queries.stored_workloads(self._database, {"dialect": NATIVE}):
+            try:
+                found.append(parse_workload(stored.definition))
+            except TunebookError as error:
+                warnings.warn(f"skipping workload {stored.hash}: {error}", DamagedRecordWarning, 2)
+        return found
+
+    def definitions(
+        self, *, known: Container[str] = (), **filters: Unpack[Filters]
+    ) -> Iterator[StoredWorkload]:
+        """The unparsed rows of `workloads`, of every dialect, but for the `known` hashes."""
+        return queries.stored_workloads(self._database, filters, known)
+
+    def targets(self) -> list[Target]:
+        """The targets for which tunebook's own records were stored."""
+        tasks = queries.matching_tasks(self._database, {"dialect": NATIVE})
+        return [parse_target(name) for name in sorted({task["target"] for task in tasks})]
+
+    def runs(self) -> list[Run]:
+        return queries.stored_runs(self._database)
+
+    # Upkeep
+
+    def prune(
+        self,
+        keep: int,
+        *,
+        dry_run: bool = False,
+        workload: WorkloadLike | None = None,
+        target: TargetLike | None = None,
+        dialect: str | None = None,
+    ) -> upkeep.Pruned:
+        """Keep the best `keep` records of each workload and target, the pins and the demotions."""
+        filters = Filters(workload=workload, target=target, dialect=dialect)
+        result = upkeep.prune(self._database, checked_count(keep, "keep", 1), dry_run, filters)
+        if result.removed and not dry_run:
+            upkeep.vacuum(self._database)
+        return result
+
+    def check(self) -> list[str]:
+        """A sentence for each fault found. Replays every record that could be served."""
+        return list(upkeep.check(self._database))
+
+    def backup(self, path: Address) -> None:
+        """Write a consistent copy to a new SQLite file, even while others write."""
+        backup.write(self._database, Location.parse(path))
+
+    def _fetch(self, query: sa.Executable, values: dict[str, Any]) -> list[Record]:
+        return self._database.read(lambda connection: lookups.fetch(connection, query, values))
+
+    def _pins(self, workload: WorkloadLike, target: TargetLike) -> list[Record]:
+        digest, machine = hash_of(workload), _target(workload, target)
+        return self._database.read(lambda c: lookups.pins_for(c, digest, machine))
+
+    def _ranked(self, task: dict[str, Any]) -> Iterator[Record]:
+        """Ever longer runs from the top of the ranking: one record is nearly always enough."""
+        for limit in (8**power for power in itertools.count()):
+            found = self._fetch(lookups.RANKED, {**task, "limit": limit})
+            yield from found
+            if len(found) < limit:
+                return
+
+
+def _target(workload: WorkloadLike, target: TargetLike) -> Target:
+    """A task's own target stands unless another is asked for."""
+    if isinstance(workload, Task) and target == "cpu":
+        return workload.target
+    return Target.parse(target)
+
+
+def _task(workload: WorkloadLike, target: TargetLike) -> dict[str, Any]:
+    return lookups.task_key(hash_of(workload), _target(workload, target))
+
+
+def _as_trial(pair: tuple[Schedule, float]) -> Trial:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise ArgumentError(f"commit_many takes (schedule, seconds) pairs, not {pair!r}")
+    return Trial(*pair)
+
+
+def _replays(record: Record) -> bool:
+    damage = record.damage()
+    if damage is not None:
+        message = f"skipping damaged record {record.id} of {record.workload_name!r}: {damage}"
+        warnings.warn(message, DamagedRecordWarning, stacklevel=3)
+    return damage is None

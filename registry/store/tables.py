@@ -1,0 +1,123 @@
+"""The tables as queries see them. Only the revisions in `migrations/` create or change them."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+
+class UtcTime(sa.TypeDecorator[datetime]):
+    """An instant, which SQLite keeps as text in UTC."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+
+# Byte order on both databases, so that a prefix is a range of the index.
+Key = sa.String(64).with_variant(sa.String(64, collation="C"), "postgresql")
+# SQLite numbers rows by itself only in a column of type INTEGER.
+Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+metadata = sa.MetaData()
+
+workloads = sa.Table(
+    "workloads",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("dialect", sa.Text, nullable=False),
+    sa.Column("hash", Key, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("family_hash", Key),
+    sa.Column("anchor_hash", Key),
+    sa.Column("sizes", sa.Text),
+    sa.Column("anchor_sizes", sa.Text),
+    sa.Column("flops", sa.Double),
+    sa.Column("spec", sa.Text),
+    sa.Column("definition", sa.Text, nullable=False),
+    sa.UniqueConstraint("hash", "dialect", name="uq_workloads_hash"),
+    sa.Index("ix_workloads_family", "family_hash"),
+    sa.Index("ix_workloads_anchor", "anchor_hash"),
+)
+
+targets = sa.Table(
+    "targets",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("dialect", sa.Text, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("machine", sa.Text, nullable=False),
+    sa.UniqueConstraint("name", "dialect", name="uq_targets_name"),
+)
+
+tasks = sa.Table(
+    "tasks",
+    metadata,
+    sa.Column("workload_id", sa.Integer, sa.ForeignKey("workloads.id"), primary_key=True),
+    sa.Column("target_id", sa.Integer, sa.ForeignKey("targets.id"), primary_key=True),
+)
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("id", Key, primary_key=True),
+    sa.Column("target_id", sa.Integer, sa.ForeignKey("targets.id"), nullable=False),
+    sa.Column("compiler", sa.Text, nullable=False),
+    sa.Column("seed", sa.Text),
+    sa.Column("created", UtcTime, nullable=False),
+)
+
+records = sa.Table(
+    "records",
+    metadata,
+    sa.Column("seq", Serial, primary_key=True),
+    sa.Column("id", Key, nullable=False),
+    sa.Column("original_id", Key),
+    sa.Column("workload_id", sa.Integer, nullable=False),
+    sa.Column("target_id", sa.Integer, nullable=False),
+    sa.Column("run_id", Key, sa.ForeignKey("runs.id")),
+    sa.Column("compiler", sa.Text),
+    sa.Column("origin", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("retired", sa.Boolean, nullable=False),
+    sa.Column("seconds", sa.Double),
+    sa.Column("score", sa.Double),
+    sa.Column("created", UtcTime, nullable=False),
+    sa.Column("error", sa.Text),
+    sa.Column("trace", sa.Text, nullable=False),
+    sa.Column("decisions", sa.Text, nullable=False),
+    sa.ForeignKeyConstraint(["workload_id", "target_id"], ["tasks.workload_id", "tasks.target_id"]),
+    sa.UniqueConstraint("id", name="uq_records_id"),
+    sa.CheckConstraint(
+        "(seconds IS NULL AND score IS NULL) OR (status = 'ok'"
+        " AND coalesce(seconds, 0) > 0 AND seconds < 1e9"
+        " AND coalesce(score, 0) > 0 AND score < 1e9)",
+        name="ck_records_true_times",
+    ),
+    sa.Index("ix_records_rank", "workload_id", "target_id", "retired", "score", "seq"),
+    sa.Index("ix_records_recent", "target_id", "compiler", "seq"),
+    sa.Index(
+        "ix_records_original",
+        "original_id",
+        sqlite_where=sa.text("original_id IS NOT NULL"),
+        postgresql_where=sa.text("original_id IS NOT NULL"),
+    ),
+)
+
+pins = sa.Table(
+    "pins",
+    metadata,
+    sa.Column("workload_id", sa.Integer, primary_key=True),
+    sa.Column("target_id", sa.Integer, primary_key=True),
+    sa.Column("record_id", Key, sa.ForeignKey("records.id"), nullable=False),
+    sa.ForeignKeyConstraint(["workload_id", "target_id"], ["tasks.workload_id", "tasks.target_id"]),
+    sa.UniqueConstraint("record_id", name="uq_pins_record"),
+)

@@ -1,0 +1,129 @@
+"""Prune a registry, and check it for damage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from registry.errors import RegistryError, TunebookError
+from registry.store import lookups, queries, writes
+from registry.store.database import Database
+from registry.store.record import NATIVE, StoredWorkload, parse_target
+from registry.store.tables import pins, records, targets
+from registry.workload import Workload
+
+
+class Pruned(NamedTuple):
+    """How many records a prune removes, and how many of those it looked at stay."""
+
+    removed: int
+    kept: int
+
+
+def prune(database: Database, keep: int, dry_run: bool, filters: queries.Filters) -> Pruned:
+    removed = kept = 0
+    for task in queries.matching_tasks(database, filters):
+        work = partial(_prune_task, task=task, keep=keep, dry_run=dry_run)
+        result = database.read(work) if dry_run else database.write(work, exclusive=True)
+        removed, kept = removed + result.removed, kept + result.kept
+    return Pruned(removed, kept)
+
+
+def _prune_task(
+    connection: sa.Connection, task: dict[str, Any], keep: int, dry_run: bool
+) -> Pruned:
+    # Listed first, so that a record committed meanwhile is never taken for a loser.
+    listed = sa.select(*records.c["id", "original_id", "status", "retired"]).where(lookups.OF_TASK)
+    rows = connection.execute(listed, task).all()
+    staying = {record.id for record in lookups.fetch(connection, lookups.PIN_OF_TASK, task)}
+    staying |= _leaders(connection, task, keep)
+    # A demotion stays, or merging an old export would bring the bad record back.
+    staying |= {r.id for r in rows if r.original_id and r.status != "ok" and not r.retired}
+    leaving = [row.id for row in rows if row.id not in staying]
+    if not dry_run:
+        for chunk in writes.chunks(leaving):
+            connection.execute(records.delete().where(records.c.id.in_(chunk)))
+    return Pruned(len(leaving), len(rows) - len(leaving))
+
+
+def _leaders(connection: sa.Connection, task: dict[str, Any], keep: int) -> set[str]:
+    """The best `keep` records that replay, and any damaged ones ahead of them."""
+    limit = keep
+    while True:
+        ranked = lookups.fetch(connection, lookups.RANKED, {**task, "limit": limit})
+        needed = keep + sum(record.damage() is not None for record in ranked)
+        if len(ranked) < limit or needed <= limit:
+            return {record.id for record in ranked}
+        limit = needed
+
+
+def vacuum(database: Database) -> None:
+    """Give a SQLite file's free pages back to the file system."""
+    if database.location.path:
+        database.read(lambda connection: connection.exec_driver_sql("VACUUM"))
+
+
+def check(database: Database) -> Iterator[str]:
+    """Describe each fault: in the storage, the workloads, the pins and the servable records."""
+    steps = (_storage, _workloads, _targets, _pins, _records)
+    try:
+        for step in steps:
+            yield from step(database)
+    except RegistryError as error:
+        yield str(error)
+
+
+def _storage(database: Database) -> Iterator[str]:
+    views = database.read(lambda connection: sa.inspect(connection).get_view_names())
+    if "best_records" not in views:
+        yield "the view best_records is missing"
+    if database.location.url:
+        return
+    for (line,) in database.read(lambda c: c.exec_driver_sql("PRAGMA integrity_check").all()):
+        if line != "ok":
+            yield f"SQLite reports: {line}"
+    orphans = database.read(lambda c: c.exec_driver_sql("PRAGMA foreign_key_check").all())
+    for table, row, parent, _ in orphans:
+        yield f"row {row} of {table} refers to a missing row of {parent}"
+
+
+def _workloads(database: Database) -> Iterator[str]:
+    for stored in queries.stored_workloads(database, {"dialect": NATIVE}):
+        try:
+            fresh = StoredWorkload.of(Workload.from_json(stored.definition))
+        except TunebookError as error:
+            yield f"workload {stored.hash} cannot be read: {error}"
+            continue
+        for column in ("hash", "family_hash", "anchor_hash", "sizes", "anchor_sizes"):
+            if getattr(stored, column) != getattr(fresh, column):
+                yield f"workload {stored.hash} has a {column} that does not match its definition"
+
+
+def _targets(database: Database) -> Iterator[str]:
+    query = sa.select(targets.c.name).where(targets.c.dialect == NATIVE)
+    for name in database.read(lambda connection: connection.scalars(query).all()):
+        try:
+            parse_target(name)
+        except TunebookError as error:
+            yield f"target {name!r} cannot be read: {error}"
+
+
+def _pins(database: Database) -> Iterator[str]:
+    unfit = sa.or_(
+        records.c.retired,
+        records.c.status != "ok",
+        records.c.workload_id != pins.c.workload_id,
+        records.c.target_id != pins.c.target_id,
+    )
+    query = sa.select(records.c.id).join(pins, pins.c.record_id == records.c.id).where(unfit)
+    for record_id in database.read(lambda connection: connection.scalars(query).all()):
+        yield f"record {record_id} is pinned, but is retired, failed or another task's"
+
+
+def _records(database: Database) -> Iterator[str]:
+    for record in queries.stream(database, False, {"dialect": NATIVE, "status": "ok"}):
+        if damage := record.damage():
+            yield f"record {record.id} does not replay: {damage}"

@@ -1,0 +1,190 @@
+"""Append records, and keep retirement and pins consistent with them.
+
+Every function is one idempotent step of a transaction: ids are chosen before it begins, so work
+whose acknowledgement was lost can run again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from registry.errors import RegistryError
+from registry.store.record import NATIVE, Record, Run, StoredWorkload, machine_of, parse_target
+from registry.store.tables import pins, records, runs, targets, tasks, workloads
+
+T = TypeVar("T")
+# A dialect, and a workload's hash or a target's name.
+Key = tuple[str, str]
+# Under every database's limit on the parameters of one statement.
+CHUNK = 500
+
+_WORKLOADS = sa.select(workloads.c.dialect, workloads.c.hash, workloads.c.id).where(
+    workloads.c.hash.in_(sa.bindparam("keys", expanding=True))
+)
+_TARGETS = sa.select(targets.c.dialect, targets.c.name, targets.c.id).where(
+    targets.c.name.in_(sa.bindparam("keys", expanding=True))
+)
+
+
+def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+def add_workloads(connection: sa.Connection, rows: Iterable[StoredWorkload]) -> None:
+    """Store those that are new. The first definition stays, and so does the first name given."""
+    by_key = {(row.dialect, row.hash): row for row in rows}
+    known = _ids(connection, _WORKLOADS, by_key)
+    _insert(connection, workloads, [vars(row) for key, row in by_key.items() if key not in known])
+    for key, row in by_key.items():
+        if row.dialect != NATIVE and row.name and key in known:
+            nameless = workloads.update().where(
+                workloads.c.id == known[key], workloads.c.name == ""
+            )
+            connection.execute(nameless.values(name=row.name))
+
+
+def add_runs(connection: sa.Connection, rows: Sequence[Run]) -> None:
+    ids = _add_targets(connection, {(NATIVE, run.target) for run in rows})
+    values = [dataclasses.asdict(run) for run in rows]
+    for value in values:
+        value["target_id"] = ids[NATIVE, value.pop("target")]
+    _insert(connection, runs, values)
+
+
+def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
+    """Store records of stored workloads and runs, as live and unpinned."""
+    workload_ids = _ids(connection, _WORKLOADS, {(r.dialect, r.workload_hash) for r in rows})
+    target_ids = _add_targets(connection, {(r.dialect, r.target_name) for r in rows})
+    values: list[dict[str, Any]] = [
+        {
+            "id": row.id,
+            "original_id": row.original,
+            "workload_id": workload_ids[row.dialect, row.workload_hash],
+            "target_id": target_ids[row.dialect, row.target_name],
+            "run_id": row.run,
+            "compiler": row.compiler,
+            "origin": row.origin,
+            "status": row.status,
+            "retired": False,
+            "seconds": row.seconds,
+            "score": row.score,
+            "created": row.created,
+            "error": row.error,
+            "trace": row.trace_json,
+            "decisions": row.decisions_json,
+        }
+        for row in rows
+    ]
+    pairs = sorted({(value["workload_id"], value["target_id"]) for value in values})
+    _insert(connection, tasks, [{"workload_id": w, "target_id": t} for w, t in pairs])
+    _insert(connection, records, values)
+
+
+def stored_ids(connection: sa.Connection, ids: Iterable[str]) -> set[str]:
+    query = sa.select(records.c.id)
+    return {i for c in chunks(ids) for i in connection.scalars(query.where(records.c.id.in_(c)))}
+
+
+def versions(connection: sa.Connection, original: str) -> Sequence[Any]:
+    """A record and its retimings and demotions, oldest first."""
+    columns = records.c["id", "workload_id", "target_id", "status", "retired", "created"]
+    query = sa.select(*columns).where(
+        sa.or_(records.c.id == original, records.c.original_id == original)
+    )
+    return connection.execute(query.order_by(records.c.created, records.c.id)).all()
+
+
+def settle(connection: sa.Connection, originals: Iterable[str]) -> None:
+    """Retire all but the newest version of each record, and move its pin or drop it.
+
+    The outcome depends only on which rows exist, so merging in any order gives the same registry.
+    """
+    for chunk in chunks(originals):
+        revised = sa.select(records.c.original_id).where(records.c.original_id.in_(chunk))
+        for original in connection.scalars(revised.distinct()).all():
+            newest: dict[tuple[int, int], Any] = {}
+            # By task, so that an imported line cannot retire a record of another workload.
+            for row in versions(connection, original):
+                task = row.workload_id, row.target_id
+                if task in newest and not newest[task].retired:
+                    _retire(connection, newest[task].id)
+                if task in newest:
+                    _move_pin(connection, newest[task].id, row.id)
+                newest[task] = row
+            failed = [row.id for row in newest.values() if row.status != "ok"]
+            connection.execute(pins.delete().where(pins.c.record_id.in_(failed)))
+
+
+def pin(connection: sa.Connection, record: Record, *, replace: bool = True) -> str | None:
+    """Pin the live version of `record` and return its id, or None if another pin stays."""
+    found = versions(connection, record.original or record.id)
+    own = next((row for row in found if row.id == record.id), None)
+    if own is None:
+        raise RegistryError(f"record {record.id} is not in this registry: import it first")
+    task = {"workload_id": own.workload_id, "target_id": own.target_id}
+    live = [row for row in found if (row.workload_id, row.target_id) == tuple(task.values())][-1]
+    if live.status != "ok":
+        if not replace:
+            return None
+        raise RegistryError(
+            f"record {record.id} failed ({live.status}), so it cannot be pinned: choose another"
+        )
+    if replace:
+        connection.execute(pins.delete().filter_by(**task))
+    _insert(connection, pins, [{**task, "record_id": live.id}])
+    pinned = connection.scalar(sa.select(pins.c.record_id).filter_by(**task))
+    return str(live.id) if pinned == live.id else None
+
+
+def _retire(connection: sa.Connection, record_id: str) -> None:
+    connection.execute(records.update().where(records.c.id == record_id).values(retired=True))
+
+
+def _move_pin(connection: sa.Connection, old: str, new: str) -> None:
+    connection.execute(pins.update().where(pins.c.record_id == old).values(record_id=new))
+
+
+def _add_targets(connection: sa.Connection, keys: set[Key]) -> dict[Key, int]:
+    ids = _ids(connection, _TARGETS, keys)
+    missing = [
+        {
+            "dialect": dialect,
+            "name": name,
+            "machine": machine_of(parse_target(name)) if dialect == NATIVE else name,
+        }
+        for dialect, name in sorted(keys - ids.keys())
+    ]
+    if not missing:
+        return ids
+    _insert(connection, targets, missing)
+    return _ids(connection, _TARGETS, keys)
+
+
+def _ids(connection: sa.Connection, query: sa.Executable, keys: Iterable[Key]) -> dict[Key, int]:
+    return {
+        (dialect, key): number
+        for chunk in chunks(key for _, key in keys)
+        for dialect, key, number in connection.execute(query, {"keys": chunk})
+    }
+
+
+def _insert(connection: sa.Connection, table: sa.Table, values: list[dict[str, Any]]) -> None:
+    """Insert the rows that are not there yet; unique constraints settle races."""
+    if values:
+        connection.execute(_insert_new(connection.dialect.name, table), values)
+
+
+@functools.cache
+def _insert_new(dialect: str, table: sa.Table) -> sa.Executable:
+    if dialect == "postgresql":
+        return postgresql.insert(table).inline().on_conflict_do_nothing()
+    return sqlite.insert(table).inline().on_conflict_do_nothing()
