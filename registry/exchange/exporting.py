@@ -1,0 +1,182 @@
+"""Write records out: as JSON Lines, as a small registry, or in one of TVM's formats."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import itertools
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Unpack, cast
+
+from registry.errors import ArgumentError, RegistryError
+from registry.exchange import auto_scheduler, lines, meta_schedule, native
+from registry.exchange.importing import Importer
+from registry.store import DamagedRecordWarning, Registry, sqlite
+from registry.store.backup import appearing_whole
+from registry.store.location import is_url, without_password
+from registry.store.queries import Filters, checked_choice
+from registry.store.record import NATIVE, Record
+
+FORMATS = (NATIVE, "sqlite", auto_scheduler.DIALECT, meta_schedule.DIALECT)
+_SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+
+
+def export_records(
+    db: Registry,
+    destination: str | os.PathLike[str] | IO[str],
+    *,
+    format: str | None = None,
+    best: bool = False,
+    overwrite: bool = False,
+    **filters: Unpack[Filters],
+) -> int:
+    """Write the matching records and count them. A file appears whole or not at all.
+
+    Without a `format`, a name that ends in `.db` gets a registry and any other JSON Lines. With
+    `best`, each workload and target has one record. An earlier export in JSON Lines is replaced;
+    anything else that is in the way needs `overwrite`.
+    """
+    file = _file(destination) if isinstance(destination, str | os.PathLike) else None
+    format = format or ("sqlite" if file and file.suffix.lower() in _SQLITE_SUFFIXES else NATIVE)
+    everything = not best and all(value is None for value in filters.values())
+    if checked_choice(format, "format", FORMATS) not in (NATIVE, "sqlite"):
+        filters["dialect"] = format
+        if next(db.definitions(dialect=format), None) is None:
+            raise RegistryError(
+                f"{db.location} has no {format} records: only those that came from TVM can go "
+                "back to it. Leave the format out to export tunebook's own"
+            )
+    records = _Counted(_best(db, filters) if best else db.find(retired=True, **filters))
+    if format == auto_scheduler.DIALECT:
+        text: Iterable[str] = (record.trace_json for record in records)
+    else:
+        text = native.write(db, records, everything=everything)
+    if file is None:
+        if format in ("sqlite", meta_schedule.DIALECT) or not hasattr(destination, "writelines"):
+            raise ArgumentError(f"the {format} format needs a path, not {destination!r}")
+        _write_lines(cast(IO[str], destination), text)
+    elif format == meta_schedule.DIALECT:
+        _write_folder(db, records, file, everything, overwrite)
+    else:
+        _make_way(db, file, overwrite)
+        if format == "sqlite":
+            return _write_registry(text, file)
+        with _writing(file) as stream:
+            _write_lines(stream, text)
+    return records.count
+
+
+def _file(destination: str | os.PathLike[str]) -> Path:
+    name = os.fspath(destination)
+    if is_url(name) or not name:
+        raise ArgumentError(
+            f"an export goes to a file, not to {without_password(name)!r}: "
+            "to fill another database, import this one into it"
+        )
+    return Path(os.path.expanduser(name))
+
+
+class _Counted:
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._records = records
+        self.count = 0
+
+    def __iter__(self) -> Iterator[Record]:
+        for record in self._records:
+            self.count += 1
+            yield record
+
+
+def _best(db: Registry, filters: Filters) -> Iterator[Record]:
+    """What would be served: a damaged leader gives way to the next record."""
+    for leader in db.find(top=1, **filters):
+        if leader.damage() is None:
+            yield leader
+            continue
+        warnings.warn(f"skipping damaged record {leader.id}", DamagedRecordWarning, stacklevel=2)
+        task: Filters = {**filters, "workload": leader.workload_hash, "target": leader.target_name}
+        ranked = db.find(top=2**31, **task)
+        yield from itertools.islice((record for record in ranked if not record.damage()), 1)
+
+
+def _make_way(db: Registry, path: Path, overwrite: bool) -> None:
+    if os.path.isdir(path):
+        raise RegistryError(f"{path} is a folder: name a file to export to")
+    if not os.path.isfile(path) or not os.path.getsize(path):
+        return
+    if db.path and os.path.exists(db.path) and path.samefile(db.path):
+        raise RegistryError(f"{path} is the registry itself: export to another file")
+    if any(os.path.exists(f"{path.resolve()}{suffix}") for suffix in ("-wal", "-journal")):
+        raise RegistryError(f"{path} is a database in use: export to another file")
+    if not overwrite and (sqlite.is_database(path) or not _is_export(path)):
+        raise RegistryError(f"{path} exists: name another file, or replace it with --force")
+
+
+def _is_export(path: Path) -> bool:
+    first = next(lines.read(path), None)
+    return first is not None and native.recognises(first.value)
+
+
+def _write_registry(text: Iterable[str], path: Path) -> int:
+    with appearing_whole(path) as whole:
+        # Built beside it and then copied, which leaves one file with a rollback journal.
+        draft = whole.with_name(whole.name + "-draft")
+        try:
+            with Registry(draft) as copy:
+                importer = Importer(copy, str(path))
+                importer.read_lines(text)
+                copy.backup(whole)
+        finally:
+            draft.unlink(missing_ok=True)
+    for problem in importer.report.problems:
+        warnings.warn(f"left out of {path}: {problem.message}", DamagedRecordWarning, stacklevel=3)
+    return importer.report.added
+
+
+def _write_folder(
+    db: Registry, records: Iterable[Record], folder: Path, everything: bool, overwrite: bool
+) -> None:
+    if os.path.isfile(folder):
+        raise RegistryError(f"{folder} is a file, and MetaSchedule's format is a folder")
+    paths = folder / meta_schedule.WORKLOAD_FILE, folder / meta_schedule.RECORD_FILE
+    for path in paths:
+        _make_way(db, path, overwrite)
+    numbers: dict[str, int] = {}
+    with _writing(paths[1]) as record_file, _writing(paths[0]) as workload_file:
+
+        def define(digest: str | None) -> None:
+            for workload in db.definitions(dialect=meta_schedule.DIALECT, workload=digest):
+                numbers[workload.hash] = len(numbers)
+                _write_lines(workload_file, [workload.definition])
+
+        if everything:
+            define(None)
+        for record in records:
+            if record.workload_hash not in numbers:
+                define(record.workload_hash)
+            _write_lines(record_file, [meta_schedule.join(numbers[record.workload_hash], record)])
+        record_file.flush()  # A full disk must show before either file is replaced.
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[IO[str]]:
+    opener = gzip.open if path.suffix == ".gz" else open
+    # A pipe or a device is written in place: renaming would replace it.
+    special = os.path.exists(path) and not os.path.isfile(path)
+    try:
+        with (
+            contextlib.nullcontext(path) if special else appearing_whole(path) as scratch,
+            opener(scratch, "wt", encoding="utf-8", newline="\n") as stream,
+        ):
+            yield stream
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RegistryError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _write_lines(stream: IO[str], text: Iterable[str]) -> None:
+    stream.writelines(f"{line}\n" for line in text)

@@ -1,0 +1,290 @@
+"""Merge a file, a TVM folder or another registry into a registry, a batch at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from registry.errors import RegistryError, WorkloadError
+from registry.exchange import auto_scheduler, foreign, lines, meta_schedule, native
+from registry.exchange.lines import BadLine, Item
+from registry.store import Registry, sqlite
+from registry.store.location import is_url, without_password
+from registry.store.record import DIALECTS, NATIVE, Record, Run, StoredWorkload
+from registry.workload import Workload
+
+BATCH_ROWS = 2000
+BATCH_CHARACTERS = 8_000_000
+MAX_PROBLEMS = 10_000
+# With this many bad lines before a good one, the file is of some other kind.
+_PATIENCE = 100
+_FORMATS = "a tunebook export or registry, an auto_scheduler log or a MetaSchedule folder"
+
+
+class Problem(NamedTuple):
+    """Something wrong at a line. Unless `skipped`, its records came in all the same."""
+
+    source: str
+    line: int
+    message: str
+    skipped: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}: {self.message}"
+
+
+@dataclass
+class ImportReport:
+    """What an import did. `problems` lists the first `MAX_PROBLEMS`; `skipped` counts them all."""
+
+    source: str
+    added: int = 0
+    present: int = 0
+    skipped: int = 0
+    pins_declined: int = 0
+    problems: list[Problem] = field(default_factory=list)
+
+
+def import_records(db: Registry, source: Registry | str | os.PathLike[str]) -> ImportReport:
+    """Add to `db` the records of `source` that it lacks. A bad line costs only itself."""
+    if isinstance(source, Registry):
+        return _from_registry(db, source)
+    name = os.fspath(source)
+    path = Path(os.path.expanduser(name))
+    if is_url(name) or without_password(name) != name or _is_registry(path):
+        with Registry(name, readonly=True) as other:
+            return _from_registry(db, other)
+    importer = Importer(db, name)
+    if os.path.isdir(path):
+        importer.read_folder(path / meta_schedule.WORKLOAD_FILE, path / meta_schedule.RECORD_FILE)
+    elif pair := _meta_schedule_pair(path):
+        importer.read_folder(*pair)
+    else:
+        importer.read(lines.read(path))
+    return importer.report
+
+
+def _is_registry(path: Path) -> bool:
+    try:
+        return sqlite.is_database(path)
+    except (OSError, ValueError):
+        return False
+
+
+def _meta_schedule_pair(path: Path) -> tuple[Path, Path] | None:
+    """Either of MetaSchedule's two files stands for both."""
+    suffixes = "workload.json", "tuning_record.json"
+    for suffix in suffixes:
+        if path.name.endswith(suffix):
+            first, second = (path.with_name(path.name.removesuffix(suffix) + s) for s in suffixes)
+            if os.path.isfile(first) and os.path.isfile(second):
+                return first, second
+    return None
+
+
+def _from_registry(db: Registry, source: Registry) -> ImportReport:
+    # Through the export's text, so that a database gets the same checks and limits as a file.
+    importer = Importer(db, source.location)
+    try:
+        importer.read_lines(native.write(source, source.find(retired=True), everything=True))
+    except (ValueError, TypeError) as error:
+        raise RegistryError(f"{source.location} holds a value of the wrong type: {error}") from None
+    return importer.report
+
+
+class Importer:
+    """Reads one source. It keeps a little for each workload and run, and nothing for a record."""
+
+    def __init__(self, db: Registry, source: str) -> None:
+        self.report = ImportReport(source)
+        self._db = db
+        self._source = source
+        self._understood = False
+        self._workloads: dict[tuple[str, str], StoredWorkload] = {}
+        self._runs: list[Run] = []
+        self._records: list[Record] = []
+        self._characters = 0
+        # By the hash that the source uses, which is checked and may differ from ours.
+        self._cited: dict[tuple[str, str], StoredWorkload] = {}
+        self._run_ids: set[str] = set()
+        self._numbered: list[StoredWorkload | None] = []
+        self._since_header: int | None = None
+
+    def read_lines(self, text: Iterable[str]) -> None:
+        self.read(item for pair in enumerate(text, 1) for item in lines.parse(*pair))
+
+    def read(self, items: Iterable[Item]) -> None:
+        last = self._each(items, self._any_line)
+        if not self._understood and self.report.problems:
+            raise self._unknown_format()
+        self._expect_end(last)
+
+    def read_folder(self, workloads: Path, records: Path) -> None:
+        for path in (workloads, records):
+            if not os.path.isfile(path):
+                raise RegistryError(f"{self._source} has no {path.name}: import takes {_FORMATS}")
+        self._understood = True
+        self._source = str(workloads)
+        self._each(lines.read(workloads), self._numbered_workload)
+        self._source = str(records)
+        self._each(lines.read(records), self._numbered_record)
+
+    def _each(self, items: Iterable[Item], handle: Callable[[Item], None]) -> int:
+        """Handle every item, and return the number of the last line."""
+        line = noted = 0
+        try:
+            for item in items:
+                try:
+                    handle(item)
+                except BadLine as error:
+                    self._problem(item.line, str(error))
+                    noted = item.line
+                else:
+                    self._understood = True
+                    if item.line == line != noted:
+                        self._problem(line, "several records on one line; all were read", False)
+                        noted = line
+                line = item.line
+                self._characters += len(item.text)
+                if len(self._records) >= BATCH_ROWS or self._characters >= BATCH_CHARACTERS:
+                    self._flush()
+        finally:
+            # What was read before a fatal fault is good, and importing again adds only the rest.
+            self._flush()
+        return line
+
+    def _flush(self) -> None:
+        workloads, runs, records = list(self._workloads.values()), self._runs, self._records
+        self._workloads, self._runs, self._records, self._characters = {}, [], [], 0
+        if workloads or runs or records:
+            merged = self._db.merge(workloads, runs, records)
+            self.report.added += merged.added
+            self.report.present += len(records) - merged.added
+            self.report.pins_declined += merged.pins_declined
+
+    def _problem(self, line: int, message: str, skipped: bool = True) -> None:
+        self.report.skipped += skipped
+        if len(self.report.problems) < MAX_PROBLEMS:
+            self.report.problems.append(Problem(self._source, line, message[:500], skipped))
+        if not self._understood and self.report.skipped >= _PATIENCE:
+            raise self._unknown_format()
+
+    def _unknown_format(self) -> RegistryError:
+        first = self.report.problems[0]
+        return RegistryError(
+            f"nothing in {self._source} can be imported (line {first.line}: {first.message}). "
+            f"Import takes {_FORMATS}, with one record a line"
+        )
+
+    def _any_line(self, item: Item) -> None:
+        if item.fault:
+            raise BadLine(item.fault)
+        if native.recognises(item.value):
+            self._native_line(item)
+        elif auto_scheduler.recognises(item.value):
+            self._add(*auto_scheduler.read(item.value, item.text))
+        elif meta_schedule.recognises(item.value):
+            raise BadLine(
+                f"MetaSchedule's files are read together: name the folder that holds "
+                f"{meta_schedule.WORKLOAD_FILE} and {meta_schedule.RECORD_FILE}"
+            )
+        else:
+            raise BadLine("not a record of any format that tunebook reads")
+
+    def _add(self, workload: StoredWorkload, record: Record) -> None:
+        # A definition that is already queued stays; a later copy only brings a name.
+        key = workload.dialect, workload.hash
+        queued = self._workloads.setdefault(key, workload)
+        if not queued.name:
+            self._workloads[key] = dataclasses.replace(queued, name=workload.name)
+        self._records.append(record)
+
+    def _define(self, workload: StoredWorkload) -> StoredWorkload:
+        """Queue a workload, and return it without its definition, which may be large."""
+        self._workloads.setdefault((workload.dialect, workload.hash), workload)
+        return StoredWorkload(workload.dialect, workload.hash, workload.name, "")
+
+    def _numbered_workload(self, item: Item) -> None:
+        # A bad line keeps its number, or later records would be filed under the wrong workload.
+        self._numbered.append(None)
+        if item.fault:
+            raise BadLine(item.fault)
+        self._numbered[-1] = self._define(meta_schedule.read_workload(item.value, item.text))
+
+    def _numbered_record(self, item: Item) -> None:
+        if item.fault:
+            raise BadLine(item.fault)
+        number, value, text = meta_schedule.split(item.value, item.text)
+        workload = self._numbered[number] if 0 <= number < len(self._numbered) else None
+        if workload is None:
+            raise BadLine(f"its workload, number {number}, is missing or damaged")
+        named, record = meta_schedule.read_record(workload, value, text)
+        self._numbered[number] = named
+        self._add(named, record)
+
+    def _native_line(self, item: Item) -> None:
+        value = item.value
+        match value.get("type"):
+            case "workload":
+                key = native.text(value, "dialect"), native.text(value, "hash", 64)
+                self._cited[key] = self._define(_read_workload(value))
+            case "run":
+                self._runs.append(native.read_run(value))
+                self._run_ids.add(self._runs[-1].id)
+            case "record":
+                if self._since_header is not None:
+                    self._since_header += 1
+                self._native_record(value)
+            case "end":
+                seen, self._since_header = self._since_header, None
+                if seen is not None and seen != value.get("records") and not self.report.skipped:
+                    message = f"the export had {value.get('records')} records, and {seen} are here"
+                    self._problem(item.line, message, skipped=False)
+            case _:
+                native.check_header(value)
+                self._expect_end(item.line - 1)
+                self._since_header = 0
+
+    def _expect_end(self, line: int) -> None:
+        reported = any(problem.line == line for problem in self.report.problems[-1:])
+        if self._since_header is not None and not reported:
+            self._problem(line, "the export stops here, before its end: records may be missing")
+
+    def _native_record(self, value: dict[str, Any]) -> None:
+        key = native.text(value, "dialect"), native.text(value, "workload", 64)
+        if key not in self._cited:
+            raise BadLine(f"its workload {key[1][:12]!r} is not defined on an earlier line")
+        workload = self._cited[key]
+        if workload.dialect == NATIVE:
+            record = native.read_record(value, workload)
+            known = record.run is None or record.run in self._run_ids
+            self._records.append(record if known else dataclasses.replace(record, run=None))
+            return
+        # Everything else about a foreign record follows from its text.
+        inner = lines.only_value(native.text(value, "text"))
+        if workload.dialect == auto_scheduler.DIALECT:
+            workload, record = auto_scheduler.read(inner.value, inner.text)
+        else:
+            workload, record = meta_schedule.read_record(workload, inner.value, inner.text)
+        self._add(workload, dataclasses.replace(record, created=native.created(value)))
+
+
+def _read_workload(value: dict[str, Any]) -> StoredWorkload:
+    """Hashes are recomputed from the definition, never believed."""
+    dialect, definition = native.text(value, "dialect"), native.text(value, "definition")
+    if dialect not in DIALECTS:
+        raise BadLine(f"unknown dialect {dialect[:40]!r}: a newer tunebook may read it")
+    if dialect == auto_scheduler.DIALECT:
+        return auto_scheduler.read_workload(definition)
+    inner = lines.only_value(definition)
+    if dialect == meta_schedule.DIALECT:
+        workload = meta_schedule.read_workload(inner.value, inner.text)
+        return dataclasses.replace(workload, name=native.text(value, "name", foreign.MAX_NAME))
+    try:
+        return StoredWorkload.of(Workload.from_json(inner.text))
+    except WorkloadError as error:
+        raise BadLine(str(error)) from None

@@ -1,0 +1,200 @@
+"""tunebook's own export: a header, then workloads, runs and records, then a count of records."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from registry.errors import RegistryError, TunebookError
+from registry.exchange.lines import BadLine
+from registry.store import Registry
+from registry.store.commits import MAX_ERROR_LENGTH
+from registry.store.record import (
+    NATIVE,
+    ORIGINS,
+    STATUSES,
+    Record,
+    Run,
+    StoredWorkload,
+    compact_json,
+    is_time,
+    parse_target,
+    storable,
+)
+
+VERSION = 1
+HEADER = compact_json({"format": NATIVE, "version": VERSION})
+_ID = re.compile(r"[0-9a-f]{32}")
+_MAX_LABEL = 200
+
+
+def recognises(value: Any) -> bool:
+    return isinstance(value, dict) and (
+        value.get("format") == NATIVE or value.get("type") in ("workload", "run", "record", "end")
+    )
+
+
+def write(db: Registry, records: Iterable[Record], *, everything: bool) -> Iterator[str]:
+    """The lines of an export. A workload or a run comes before the first record that cites it."""
+    yield HEADER
+    runs = {run.id: run for run in db.runs()}
+    written: set[object] = set()
+    if everything:
+        for workload in db.definitions():
+            written.add((workload.dialect, workload.hash))
+            yield _workload_line(workload)
+        written.update(runs)
+        yield from map(_run_line, runs.values())
+    count = 0
+    for record in records:
+        if (record.dialect, record.workload_hash) not in written:
+            written.add((record.dialect, record.workload_hash))
+            found = db.definitions(workload=record.workload_hash, dialect=record.dialect)
+            yield from map(_workload_line, found)
+        if record.run and record.run not in written:
+            written.add(record.run)
+            runs = runs if record.run in runs else {run.id: run for run in db.runs()}
+            yield from (_run_line(runs[run]) for run in [record.run] if run in runs)
+        count += 1
+        yield _record_line(record)
+    yield compact_json({"type": "end", "records": count})
+
+
+def _workload_line(workload: StoredWorkload) -> str:
+    fields = {name: getattr(workload, name) for name in ("dialect", "hash", "name", "definition")}
+    return compact_json({"type": "workload", **fields})
+
+
+def _run_line(run: Run) -> str:
+    return compact_json({"type": "run", **vars(run), "created": run.created.isoformat()})
+
+
+def _record_line(record: Record) -> str:
+    line: dict[str, Any] = {
+        "type": "record",
+        "id": record.id,
+        "dialect": record.dialect,
+        "workload": record.workload_hash,
+        "target": record.target_name,
+        "created": record.created.isoformat(),
+    }
+    if record.dialect != NATIVE:
+        return compact_json({**line, "text": record.trace_json})
+    for name in ("origin", "status", "seconds", "score", "error", "run", "compiler", "original"):
+        line[name] = getattr(record, name)
+    line["pinned"] = record.pinned
+    line["trace"] = _embedded(record.trace_json)
+    line["decisions"] = _embedded(record.decisions_json)
+    return compact_json(line)
+
+
+def _embedded(text: str) -> Any:
+    """Damaged JSON is exported as a string, which an import declines."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError, TypeError):
+        return str(text)
+
+
+def check_header(value: dict[str, Any]) -> None:
+    version = value.get("version")
+    if type(version) is not int or version < 1:
+        raise BadLine("the header has no version")
+    if version > VERSION:
+        raise RegistryError(
+            f"the export has version {version}, and this tunebook reads up to {VERSION}: "
+            "install a newer tunebook"
+        )
+
+
+def read_run(value: dict[str, Any]) -> Run:
+    return Run(
+        _id(value, "id"),
+        _target(value),
+        text(value, "compiler", _MAX_LABEL),
+        _optional(value, "seed", _MAX_LABEL),
+        created(value),
+    )
+
+
+def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:
+    """One of tunebook's own records. Its trace stays data: only `replay` gives it a meaning."""
+    trace, decisions = value.get("trace"), value.get("decisions", {})
+    if not isinstance(trace, list) or not isinstance(decisions, dict):
+        raise BadLine("its trace must be a list and its decisions an object")
+    status = _choice(value, "status", STATUSES)
+    error = _optional(value, "error", MAX_ERROR_LENGTH)
+    seconds, score = value.get("seconds"), value.get("score")
+    score = seconds if score is None else score
+    if status == "ok" and seconds is not None and not (is_time(seconds) and is_time(score)):
+        status, error = "error", "its time is not a measurement"
+    measured = status == "ok" and seconds is not None
+    return Record(
+        id=_id(value, "id"),
+        dialect=NATIVE,
+        workload_hash=workload.hash,
+        workload_name=workload.name,
+        target_name=_target(value),
+        origin=_choice(value, "origin", ORIGINS),
+        status=status,
+        seconds=float(value["seconds"]) if measured else None,
+        score=float(score or 0) if measured else None,
+        created=created(value),
+        trace_json=compact_json(trace),
+        decisions_json=compact_json(decisions),
+        error=error,
+        run=_optional(value, "run", _MAX_LABEL),
+        compiler=_optional(value, "compiler", _MAX_LABEL),
+        original=None if value.get("original") is None else _id(value, "original"),
+        pinned=value.get("pinned") is True,
+    )
+
+
+def text(value: dict[str, Any], name: str, longest: int | None = None) -> str:
+    found = value.get(name)
+    if not isinstance(found, str):
+        raise BadLine(f"its {name!r} is missing or is not text")
+    if longest is not None and len(found) > longest:
+        raise BadLine(f"its {name!r} is longer than {longest:,} characters")
+    return storable(found)
+
+
+def created(value: dict[str, Any]) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text(value, "created"))
+    except ValueError:
+        moment = None
+    if moment is None or not 1900 < moment.year < 3000:
+        raise BadLine("its 'created' is not a time such as 2030-01-31T12:00:00+00:00")
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _optional(value: dict[str, Any], name: str, longest: int) -> str | None:
+    return None if value.get(name) is None else text(value, name, longest)
+
+
+def _id(value: dict[str, Any], name: str) -> str:
+    if not _ID.fullmatch(found := text(value, name)):
+        raise BadLine(f"its {name!r} is not 32 hexadecimal digits")
+    return found
+
+
+def _choice(value: dict[str, Any], name: str, choices: tuple[str, ...]) -> str:
+    if (found := text(value, name)) not in choices:
+        raise BadLine(f"its {name!r} is not one of {', '.join(choices)}")
+    return found
+
+
+def _target(value: dict[str, Any]) -> str:
+    name = text(value, "target", _MAX_LABEL)
+    try:
+        complete = str(parse_target(name)) == name
+    except TunebookError as error:
+        raise BadLine(str(error)) from None
+    if not complete:
+        # Otherwise "cpu" would come to mean the machine that imports it.
+        raise BadLine(f"its target {name!r} is not in full: 'cpu -mcpu=… -isa=… -threads=…'")
+    return name
