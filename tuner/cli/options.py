@@ -1,0 +1,115 @@
+"""Options that several commands share, and what their text refers to."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from registry.errors import RegistryError
+
+if TYPE_CHECKING:
+    from registry.store import Record, Registry
+    from registry.store.queries import Filters
+
+DEFAULT_DB = "tunebook.db"
+
+
+class Dialect(StrEnum):
+    tunebook = "tunebook"
+    auto_scheduler = "auto_scheduler"
+    meta_schedule = "meta_schedule"
+
+
+Db = Annotated[
+    str,
+    typer.Option("--db", envvar="TUNEBOOK_DB", metavar="PATH|URL", help="The registry."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AnyWorkload = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[WORKLOAD]", help="A name, a spec or the start of a hash. Default: every one."
+    ),
+]
+AnyTarget = Annotated[
+    str | None,
+    typer.Option("--target", help="Only this target: 'cpu' is this machine. Default: every one."),
+]
+AnyDialect = Annotated[Dialect | None, typer.Option("--dialect", help="Only this compiler's.")]
+Reference = Annotated[
+    str,
+    typer.Argument(
+        metavar="RECORD|WORKLOAD",
+        help="The start of a record's id, or a workload's name, spec or hash for its best record.",
+    ),
+]
+
+
+def reading(location: str) -> Registry:
+    from registry.store import Registry
+
+    return Registry(location, readonly=True)
+
+
+def changing(location: str) -> Registry:
+    """Open for writing, where a mistyped path should not become a new registry."""
+    from registry.store import Registry
+
+    return Registry(location, create=False)
+
+
+def workload_filter(db: Registry, text: str | None) -> Filters:
+    """Read `text` as a stored name, else as the start of a hash, else as a spec."""
+    from registry.store.queries import is_hash
+
+    if text is None:
+        return {}
+    if any(db.definitions(name=text)):
+        return {"name": text}
+    key = text.lower() if is_hash(text.lower()) else text
+    if (is_hash(key) or "[" in key) and any(db.definitions(workload=key)):
+        return {"workload": key}
+    raise RegistryError(f"nothing in {db.location} matches {text!r}: see `tunebook list`")
+
+
+def workload_hashes(db: Registry, text: str | None) -> list[str | None]:
+    """The hashes that `text` stands for, or `[None]` for all."""
+    if text is None:
+        return [None]
+    return [stored.hash for stored in db.definitions(**workload_filter(db, text))]
+
+
+def record_by_id(db: Registry, text: str) -> Record | None:
+    """The record that `text` names, or None if it may name a workload instead."""
+    from registry.store.queries import is_hash
+
+    if not is_hash(text.lower()) or any(db.definitions(name=text)):
+        return None
+    try:
+        return db.record(text)
+    except RegistryError:
+        if any(db.definitions(workload=text.lower())):
+            return None
+        raise
+
+
+def one_record(db: Registry, text: str, target: str | None) -> Record:
+    """A record by its id, or a workload's best: on `target`, its only target or this machine."""
+    if record := record_by_id(db, text):
+        return record
+    filters = workload_filter(db, text)
+    filters["target"] = target
+    leaders = list(db.find(top=1, **filters))
+    if not leaders:
+        where = f" on {target}" if target else ""
+        raise RegistryError(f"{text!r} has no good record{where}: see `tunebook list --history`")
+    if len({leader.workload_hash for leader in leaders}) == 1 and leaders[0].dialect == "tunebook":
+        wanted = leaders[0].target if len(leaders) == 1 else target or "cpu"
+        if record := db.best(leaders[0].workload_hash, wanted):
+            return record
+    if len(leaders) == 1:
+        return leaders[0]
+    choices = [f"\n  {r.id[:8]}  {r.workload_name}  on {r.target_name}" for r in leaders[:10]]
+    raise RegistryError(f"{text!r} has {len(leaders)} best records; give an id:{''.join(choices)}")

@@ -1,0 +1,109 @@
+"""Print tables, JSON and messages. Stored text is always shown as text, never obeyed."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from registry.store import Record
+
+# Control characters would let a stored name move the cursor or reorder the line.
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNBOUNDED_WIDTH = 10_000
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str = "") -> None:
+    print(plain(text))
+
+
+def note(text: str) -> None:
+    """Print to standard error, which keeps results apart from remarks."""
+    sys.stdout.flush()
+    print(plain(text), file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=_json_default))
+
+
+def print_json_list(values: Iterable[Any]) -> None:
+    """An array with an item a line, written as the items come."""
+    opening = "["
+    for value in values:
+        print(opening, json.dumps(value, default=_json_default), sep="\n  ", end="")
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
+def _json_default(value: object) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def print_table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    right: Collection[str] = (),
+    wrap: Collection[str] = (),
+) -> None:
+    """On a narrow terminal only the `wrap` columns give way. In a pipe, a row is one line."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(
+            header,
+            justify="right" if header in right else "left",
+            no_wrap=header not in wrap,
+            overflow="fold",
+        )
+    for row in rows:
+        table.add_row(*(Text(" ".join(plain(cell).split())) for cell in row))
+    Console(width=None if sys.stdout.isatty() else _UNBOUNDED_WIDTH).print(table)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size * 0.9995:
+            value = seconds / size
+            return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
+    return f"{seconds * 1e9:.3g} ns"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def gflops(record: Record) -> float | None:
+    from registry.errors import TunebookError
+
+    try:
+        return record.workload.flops / record.seconds / 1e9 if record.seconds else None
+    except TunebookError:
+        return None  # TVM's records and damaged ones do not say how much work they do.
+
+
+def record_json(record: Record) -> dict[str, Any]:
+    names = "origin", "status", "error", "seconds", "score", "pinned", "retired", "original"
+    return {
+        "id": record.id,
+        "dialect": record.dialect,
+        "workload": record.workload_name,
+        "workload_hash": record.workload_hash,
+        "target": record.target_name,
+        **{name: getattr(record, name) for name in (*names, "run", "compiler", "created")},
+        "gflops": gflops(record),
+    }

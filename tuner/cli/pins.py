@@ -1,0 +1,42 @@
+"""`tunebook pin` and `unpin`: prefer one record, whatever is measured later."""
+
+from __future__ import annotations
+
+from tuner.cli import options, output
+
+
+def pin(
+    reference: options.Reference,
+    db: options.Db = options.DEFAULT_DB,
+    target: options.AnyTarget = None,
+    json: options.Json = False,
+) -> None:
+    """Serve a record ahead of any faster one."""
+    with options.changing(db) as registry:
+        record = registry.pin(options.one_record(registry, reference, target))
+    if json:
+        output.print_json(output.record_json(record))
+    else:
+        output.say(f"Pinned {record.id[:8]} for {record.workload_name} on {record.target_name}.")
+
+
+def unpin(
+    reference: options.Reference,
+    db: options.Db = options.DEFAULT_DB,
+    target: options.AnyTarget = None,
+    json: options.Json = False,
+) -> None:
+    """Remove a record's pin, or a workload's pins."""
+    with options.changing(db) as registry:
+        if record := options.record_by_id(registry, reference):
+            released = registry.unpin(record)
+        else:
+            hashes = options.workload_hashes(registry, reference)
+            released = [r for digest in hashes if digest for r in registry.unpin(digest, target)]
+    if json:
+        output.print_json_list(map(output.record_json, released))
+        return
+    for record in released:
+        output.say(f"Unpinned {record.id[:8]} for {record.workload_name} on {record.target_name}.")
+    if not released:
+        output.say(f"{reference} was not pinned.")

@@ -1,0 +1,38 @@
+"""`tunebook prune`: drop all but the best records."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from tuner.cli import options, output
+
+
+def prune(
+    keep: Annotated[
+        int,
+        typer.Option(
+            "--keep", "--top", min=1, help="How many to keep for each workload and target."
+        ),
+    ],
+    workload: options.AnyWorkload = None,
+    db: options.Db = options.DEFAULT_DB,
+    target: options.AnyTarget = None,
+    dialect: options.AnyDialect = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count; remove nothing.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Delete all but the best records. Pins always stay."""
+    with (options.reading if dry_run else options.changing)(db) as registry:
+        results = [
+            registry.prune(keep, dry_run=dry_run, workload=digest, target=target, dialect=dialect)
+            for digest in options.workload_hashes(registry, workload)
+        ]
+    removed, kept = sum(r.removed for r in results), sum(r.kept for r in results)
+    if json:
+        output.print_json({"removed": removed, "kept": kept, "dry_run": dry_run})
+    elif dry_run:
+        output.say(f"Would remove {output.count(removed, 'record')} and keep {kept:,}.")
+    else:
+        output.say(f"Removed {output.count(removed, 'record')} and kept {kept:,}.")
