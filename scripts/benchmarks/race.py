@@ -1,0 +1,25 @@
+"""What the benchmarks share: the race itself, and a description of the machine that ran it."""
+
+from __future__ import annotations
+
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+from registry import Target
+from tuner.cpu.program import COMPILER
+from tuner.measure.contest import race, speedup
+
+__all__ = ["describe_machine", "race", "speedup"]
+
+
+def describe_machine(*packages: str) -> str:
+    """The CPU, the target, and the versions of these packages."""
+    cpus = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpus.read_text() if cpus.exists() else "")
+    versions = [f"{name} {metadata.version(name)}" for name in ("llvmlite", "numpy", *packages)]
+    return (
+        f"{model[1] if model else platform.machine()} ({Target.host()})\n"
+        f"Python {platform.python_version()}, compiler {COMPILER}, {', '.join(versions)}"
+    )

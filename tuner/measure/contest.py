@@ -1,0 +1,59 @@
+"""Race Python callables in this process: kernels against each other and against libraries."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from registry.errors import ArgumentError
+
+_SAMPLE_SECONDS = 200e-6  # Hides the clock's own cost.
+_NAP_SECONDS = 0.025
+_LONGEST_PAUSE = 0.5
+
+
+def race(
+    contestants: Mapping[str, Callable[[], object]], *, rounds: int = 9, turn: float = 0.04
+) -> dict[str, list[float]]:
+    """Each contestant's seconds a call, in each round. Compare them with `speedup`.
+
+    In its turn a contestant waits for the others' threads to stop spinning, warms up, and is
+    timed for about `turn` seconds. Every other round is reversed, which cancels steady drift.
+    """
+    if rounds < 1 or not 0 < turn < math.inf:
+        raise ArgumentError("a race needs at least one round, and a positive time for a turn")
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for number in range(rounds):
+        for name in reversed(times) if number % 2 else times:
+            _wait_for_idle_threads()
+            warm = _median_call(contestants[name], 1, turn / 2)
+            calls = math.ceil(_SAMPLE_SECONDS / max(warm, 1e-8))
+            times[name].append(_median_call(contestants[name], calls, turn))
+    return times
+
+
+def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """How many times faster `ours` is: the median of the ratios within each round."""
+    return statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
+
+
+def _median_call(function: Callable[[], object], calls: int, seconds: float) -> float:
+    samples: list[float] = []
+    end = time.perf_counter() + seconds
+    while not samples or time.perf_counter() < end:
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        samples.append((time.perf_counter() - start) / calls)
+    return statistics.median(samples)
+
+
+def _wait_for_idle_threads() -> None:
+    """Libraries spin for anything from microseconds to tenths of a second after their last call."""
+    for _ in range(round(_LONGEST_PAUSE / _NAP_SECONDS)):
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 10:
+            return

@@ -1,0 +1,1 @@
+"""Finds fast schedules: features, the cost model, evolution, and the budget across tasks."""

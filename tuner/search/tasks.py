@@ -1,0 +1,83 @@
+"""Turn whatever a caller hands to `tune` into tasks of fixed size."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+
+from registry.errors import ArgumentError, WorkloadError
+from registry.schedule import Task
+from registry.target import Target
+from registry.workload import Workload
+
+MAX_TASKS = 100_000
+
+Dims = Mapping[str, int | Iterable[int]]
+
+
+def gather(given: object, target: Target | str) -> list[Task]:
+    """The tasks of one or many workloads, tasks, specs or resolutions, or a context's misses."""
+    given = getattr(given, "misses", given)
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [Task.of(getattr(item, "task", item), target) for item in items]
+
+
+def sweep(tasks: Sequence[Task], dims: Dims | None, *, bind_all: bool = True) -> list[Task]:
+    """Each task at every combination of the sizes given for its dimensions."""
+    sizes = _checked(dims)
+    known = {name for task in tasks for name in task.workload.dims}
+    for name in sizes:
+        if name not in known:
+            raise ArgumentError(
+                f"sizes are given for {name!r}, but no workload has that dimension. "
+                f"Theirs are: {', '.join(sorted(known)) or 'none'}."
+            )
+    grids = [{name: sizes[name] for name in task.workload.dims if name in sizes} for task in tasks]
+    total = sum(math.prod(map(len, grid.values())) for grid in grids)
+    if total > MAX_TASKS:
+        raise ArgumentError(f"that makes {total:,} tasks, and the limit is {MAX_TASKS:,}: split it")
+    bound: list[Task] = []
+    mistakes: list[str] = []
+    for task, grid in zip(tasks, grids, strict=True):
+        missing = [name for name in task.workload.dims if name not in grid]
+        if missing and bind_all:
+            mistakes.append(
+                f"{task.name!r} needs sizes for {', '.join(missing)}: give them as "
+                f"--dim {missing[0]}=1,8 or, in Python, dims={{{missing[0]!r}: [1, 8]}}"
+            )
+            continue
+        try:
+            for point in itertools.product(*grid.values()):
+                bound.append(_bound(task, dict(zip(grid, point, strict=True))))
+        except WorkloadError as error:
+            mistakes.append(str(error))
+    if mistakes:
+        raise ArgumentError("\n".join(mistakes[:50]))
+    return bound
+
+
+def _bound(task: Task, sizes: dict[str, int]) -> Task:
+    if not sizes:
+        return task
+    workload: Workload = task.workload.bind(**sizes)
+    label = ",".join(f"{name}={size}" for name, size in sizes.items())
+    name = None if task.name == task.workload.name else f"{task.name}[{label}]"
+    return Task(workload, task.target, name=name, weight=task.weight)
+
+
+def _checked(dims: Dims | None) -> dict[str, list[int]]:
+    if dims is not None and not isinstance(dims, Mapping):
+        raise ArgumentError(f"dims maps names to sizes, as in {{'n': [1, 13]}}; it is not {dims!r}")
+    checked = {}
+    for name, given in (dims or {}).items():
+        many = given if isinstance(given, Iterable) else [given]
+        sizes = list(itertools.islice(many, MAX_TASKS + 1))
+        if not sizes:
+            raise ArgumentError(f"dimension {name!r} needs at least one size")
+        for size in sizes:
+            if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:
+                raise ArgumentError(f"sizes of {name!r} are whole numbers from 0 up, not {size!r}")
+        checked[name] = list(dict.fromkeys(map(int, sizes)))
+    return checked
