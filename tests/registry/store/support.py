@@ -1,0 +1,85 @@
+"""Fixtures and small builders for tests that need a registry."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from registry.schedule import Schedule
+from registry.store import Registry
+from registry.store.location import Location
+from registry.workload import Workload
+from tests.registry.store import postgres
+
+ROOT = Path(__file__).parents[3]
+AVX2 = "cpu -mcpu=haswell -isa=avx2 -threads=4"
+AVX2_ALONE = "cpu -mcpu=haswell -isa=avx2 -threads=1"
+AVX512 = "cpu -mcpu=icelake-server -isa=avx512 -threads=4"
+CUDA = "cuda -arch=sm_90"
+
+
+@functools.cache
+def dense(rows: int = 64, name: str | None = None) -> Workload:
+    return Workload.parse(f"dense(f32[{rows},32], const.f32[16,32])", name)
+
+
+def tiled(factor: int, workload: Workload | None = None, target: str = AVX2) -> Schedule:
+    schedule = Schedule(workload or dense(), target)
+    schedule.anchor.split(schedule.anchor.loops[0], factor)
+    return schedule
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, tmp_path):
+    """An address at which there is no registry yet."""
+    if request.param == "postgres":
+        return postgres.server().new_database()
+    return str(tmp_path / "registry.db")
+
+
+@pytest.fixture
+def db(location):
+    with Registry(location) as registry:
+        yield registry
+
+
+@contextlib.contextmanager
+def client(location):
+    """A connection such as any other SQL client has."""
+    where = Location.parse(location)
+    engine = sa.create_engine(where.url or f"sqlite:///{where.path}", poolclass=sa.NullPool)
+    with engine.begin() as connection:
+        yield connection
+
+
+def sql(location, statement: str, **values):
+    with client(location) as connection:
+        result = connection.execute(sa.text(statement), values)
+        return [tuple(row) for row in result] if result.returns_rows else None
+
+
+def fork(work) -> int:
+    """Run `work` in a child process, and return its id."""
+    pid = os.fork()
+    if pid:
+        return pid
+    status = 1
+    try:
+        work()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def wait(pid: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
