@@ -176,6 +176,11 @@ def _own_stage(name: str, source: _Reduction, guard: Expr) -> Load:
         except WorkloadError:
             if guard is TRUE:
                 raise
+    for axis in guard.vars.intersection(source.axes):
+        raise WorkloadError(
+            f"stage '{name}' reduces over '{axis}' under a condition on an outer '{axis}'; "
+            "give the inner reduction a te.reduce_axis of its own"
+        )
     return build(op("where", guard, source.body, cast(as_index(0), source.dtype)))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from registry.errors import WorkloadError
 from registry.workload.dtypes import ITEM_BYTES, SHORT_NAMES
-from registry.workload.expr import Expr, children
+from registry.workload.expr import Expr, children, loads
 from registry.workload.index import Atom, Extent, Index, as_extent
 from registry.workload.ranges import bounds
 from registry.workload.tensor import Tensor
@@ -55,6 +55,7 @@ def valid_extent(size: object) -> Extent:
     if isinstance(size, Index) and not size.is_const:
         if any(var.kind != "dim" for var in size.vars):
             raise WorkloadError(f"the size {size} depends on an axis; only te.dim may vary")
+        _check_magnitude(size, "a size")
         for atom in atoms(size):
             if atom.op in ("div", "mod") and bounds(atom.args[1])[0] < 1:
                 raise WorkloadError(f"the size {size} may divide by zero")
@@ -95,7 +96,7 @@ def check_size(body: Expr, name: str) -> None:
         )
     for node in seen:
         if isinstance(node, Index):
-            _check_magnitude(node, name)
+            _check_magnitude(node, f"an index expression of stage '{name}'")
 
 
 def check_domain(stage: Tensor) -> None:
@@ -119,6 +120,10 @@ def check_domain(stage: Tensor) -> None:
             f"stage '{stage.name}' takes the {stage.reducer} over an axis of extent 0, "
             "which has no value"
         )
+    for node in loads(stage.body) if 0 not in stage.extents else ():
+        for index, size in zip(node.indices, node.source.shape, strict=True):
+            if size == 0 and not isinstance(index, Index):
+                raise WorkloadError(f"stage '{stage.name}' picks elements from an empty axis")
 
 
 def atoms(index: Index) -> Iterator[Atom]:
@@ -138,14 +143,14 @@ def atoms(index: Index) -> Iterator[Atom]:
     )
 
 
-def _check_magnitude(index: Index, name: str) -> None:
+def _check_magnitude(index: Index, what: str) -> None:
     # Proofs about indices use exact integers, so they hold only where nothing wraps.
-    for part in (index, *(arg for atom in atoms(index) for arg in atom.args)):
+    for part in reversed((index, *(arg for atom in atoms(index) for arg in atom.args))):
         literals = (part.const, *part.terms.values())
         if any(not -(2**63) <= n < 2**63 for n in literals) or any(
             not -(2**63) <= n < 2**63 and abs(n) != math.inf for n in bounds(part)
         ):
-            raise WorkloadError(f"an index expression of stage '{name}' overflows 64 bits")
+            raise WorkloadError(f"{what} overflows 64 bits")
 
 
 def _static_count(extents: Iterable[Extent]) -> int:

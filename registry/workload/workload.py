@@ -167,7 +167,7 @@ class Workload:
 
 
 def _tensors(given: object, what: str) -> list[Tensor]:
-    items = list(given) if isinstance(given, Iterable) else [given]
+    items: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     for item in items:
         if not isinstance(item, Tensor):
             raise WorkloadError(

@@ -22,7 +22,7 @@ class Expected:
 
     def __init__(self, outputs: Outputs) -> None:
         self.arrays = _arrays(outputs)
-        self.scales = [_largest_finite(array) for array in self.arrays]
+        self.scales = [_scales(array) for array in self.arrays]
 
 
 def tolerance_for(workload: Workload) -> float:
@@ -51,7 +51,9 @@ def mismatch(
     return None
 
 
-def _fault(got: Array, want: Array, scale: float, tolerance: float | None) -> str | None:
+def _fault(
+    got: Array, want: Array, scales: dict[str, float], tolerance: float | None
+) -> str | None:
     if got.shape != want.shape:
         return f"has the shape {list(got.shape)} instead of {list(want.shape)}"
     is_float = got.dtype.kind == "f"
@@ -60,7 +62,7 @@ def _fault(got: Array, want: Array, scale: float, tolerance: float | None) -> st
     allowed = 0.0
     if is_float:
         relative = TOLERANCES[got.dtype.name] if tolerance is None else tolerance
-        allowed = relative * scale + float(np.finfo(got.dtype).tiny)
+        allowed = relative * scales[got.dtype.name] + float(np.finfo(got.dtype).tiny)
     flat_got, flat_want = got.reshape(-1), want.reshape(-1)
     for start in range(0, got.size, _CHUNK):
         a, b = flat_got[start : start + _CHUNK], flat_want[start : start + _CHUNK]
@@ -83,10 +85,12 @@ def _close(got: Array, want: Array, allowed: float) -> Array:
     return close
 
 
-def _largest_finite(array: Array) -> float:
+def _scales(array: Array) -> dict[str, float]:
+    """For each float type, the largest magnitude in `array` that is finite in that type."""
     if array.dtype.kind != "f":
-        return 0.0
-    return float(np.abs(array).max(initial=0.0, where=np.isfinite(array)))
+        return {}
+    sizes = np.abs(array)
+    return {t: float(sizes.max(initial=0.0, where=sizes <= np.finfo(t).max)) for t in TOLERANCES}
 
 
 def _arrays(outputs: Outputs) -> list[Array]:

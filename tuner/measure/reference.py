@@ -124,7 +124,8 @@ def _evaluate_stage(stage: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
         interpreter = _Interpreter(block, arrays)
         values = [interpreter.value(factor) for factor in factors]
         lengths = [len(span) for span in block.values()]
-        part = result[*(slice(block[axis].start, block[axis].stop) for axis in spatial), ...]
+        window: list[Any] = [slice(block[axis].start, block[axis].stop) for axis in spatial]
+        part = result[*window, ...]
         if stage.reducer is None:
             part[...] = values[0]
         elif len(factors) > 1:
@@ -258,7 +259,7 @@ class _Interpreter:
 
     def _view(self, source: Array, indices: tuple[Expr, ...]) -> Array | None:
         """The load without a copy, if its indices are linear and in range all over the block."""
-        first = []
+        first: list[Any] = []
         strides = dict.fromkeys(self.block, 0)
         for index, size, step in zip(indices, source.shape, source.strides, strict=True):
             if not isinstance(index, Index):

@@ -61,9 +61,10 @@ def axis_positions(op: str, x: Tensor, axes: object) -> list[int]:
         return list(range(rank))
     positions = []
     for axis in axes if isinstance(axes, list | tuple) else [axes]:
-        is_whole = isinstance(axis, numbers.Integral) and not isinstance(axis, bool)
-        if not is_whole or not -rank <= int(axis) < rank:
-            raise WorkloadError(f"{op}: {shown(x)} has no axis {axis!r}")
+        if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+            raise WorkloadError(f"{op}: an axis must be a whole number, not {axis!r}")
+        if not -rank <= int(axis) < rank:
+            raise WorkloadError(f"{op}: {shown(x)} has no axis {axis}")
         positions.append(int(axis) % rank)
     if len(set(positions)) < len(positions):
         raise WorkloadError(f"{op}: an axis is repeated in {axes}")

@@ -31,7 +31,7 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 def reshape(x: Tensor, shape: Extent | Sequence[Extent]) -> Tensor:
     """One size may be -1, for whatever is left."""
     check_tensors("reshape", x=x)
-    sizes = _completed(x, list(shape) if isinstance(shape, list | tuple) else [shape])
+    sizes = _completed(x, list(shape) if isinstance(shape, Sequence) else [shape])
 
     def element(*axes: Value) -> Value:
         flat = as_value(0)
@@ -97,8 +97,8 @@ def _factored(sizes: Sequence[Extent]) -> tuple[int, Counter[Index]]:
         else:
             ((term, coefficient),) = size.terms.items()
             scale *= coefficient
-            is_product = isinstance(term, Atom) and term.op == "mul"
-            factors.update(
-                term.args if isinstance(term, Atom) and is_product else [Index({term: 1})]
-            )
+            if isinstance(term, Atom) and term.op == "mul":
+                factors.update(term.args)
+            else:
+                factors[Index({term: 1})] += 1
     return scale, factors
