@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from registry.errors import ScheduleError
+from registry.target import Target
 from registry.workload import Tensor, Workload
-from registry.workload.expr import Expr, Load, load, loads, substitute, transform
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.expr import Expr, Load, load, loads, substitute, transform, walk
 from registry.workload.index import Index, Var
 
 
@@ -138,6 +140,17 @@ class Flow:
             self._reads[stage.key] = loads(self.expand(stage.body)) + self.epilogue_reads(stage)
         return self._reads[stage.key]
 
+    def lanes(self, stage: Definition, target: Target) -> int:
+        """How many of the stage's widest values a vector holds."""
+        values = [self.expand(e) for e in (stage.body, stage.epilogue) if e is not None]
+        return target.vector_bytes // max(map(_widest, values))
+
     def consumers(self, stage: Definition) -> list[Definition]:
         """The live stages that read this one, directly or through inlined stages."""
         return [s for s in self.live if any(r.source is stage.writes for r in self.reads(s))]
+
+
+@lru_cache(maxsize=1024)
+def _widest(expr: Expr) -> int:
+    values = (node for node in walk(expr) if not isinstance(node, Index) or node is expr)
+    return max(ITEM_BYTES[node.dtype] for node in values)

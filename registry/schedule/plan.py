@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from registry.schedule.box import Box, cover
 from registry.schedule.flow import Definition, Flow
-from registry.schedule.loops import Fuse, Loops
+from registry.schedule.loops import Fuse, Loops, Split
 from registry.workload.expr import Expr
 from registry.workload.index import Extent, Index, Var, as_index
 from registry.workload.ranges import bounds, simplify
@@ -35,6 +35,7 @@ class Plan:
         self.loops = loops
         self._boxes: dict[str, Box] = {}
         self._nests: dict[str, Nest] = {}
+        self._extents: dict[str, dict[str, Extent]] = {}
 
     @staticmethod
     def of(flow: Flow) -> Plan:
@@ -42,14 +43,18 @@ class Plan:
 
     def with_loops(self, key: str, loops: Loops) -> Plan:
         plan = Plan(self.flow, {**self.loops, key: loops})
-        # Boxes flow from consumers to producers, so later stages are as they were.
-        if self._boxes or self._nests:
-            keys = list(self.flow.stages)
-            later = keys[keys.index(key) + 1 :]
-            plan._nests = {k: self._nests[k] for k in later if k in self._nests}
-            if loops.attach == self.loops[key].attach:
-                later.append(key)
-            plan._boxes = {k: self._boxes[k] for k in later if k in self._boxes}
+        old = self.loops[key]
+        if (loops.relations, loops.order, loops.attach) == (old.relations, old.order, old.attach):
+            plan._boxes, plan._nests = dict(self._boxes), dict(self._nests)
+            plan._extents = dict(self._extents)
+            return plan
+        # Boxes flow from consumers to the producers that are placed in them.
+        keys = list(self.flow.stages)
+        placed = {k for k in keys[: keys.index(key)] if self.loops[k].attach}
+        moved = placed | {key} if loops.attach != old.attach else placed
+        plan._boxes = {k: box for k, box in self._boxes.items() if k not in moved}
+        plan._nests = {k: n for k, n in self._nests.items() if k != key and k not in placed}
+        plan._extents = {k: e for k, e in self._extents.items() if k != key and k not in placed}
         return plan
 
     def with_flow(self, flow: Flow) -> Plan:
@@ -78,9 +83,10 @@ class Plan:
         return found
 
     def extents(self, key: str) -> dict[str, Extent]:
-        reduce_axes = self.flow.stages[key].tensor.reduce_axes
-        reduced = [axis.extent for axis in reduce_axes if axis.extent is not None]
-        return self.loops[key].extents([*self.box(key).shape, *reduced])
+        if key not in self._extents:
+            reduced = self.flow.stages[key].tensor.extents[len(self.box(key).shape) :]
+            self._extents[key] = self.loops[key].extents([*self.box(key).shape, *reduced])
+        return self._extents[key]
 
     def box(self, key: str) -> Box:
         """The part of its spatial axes that a stage computes each time it runs."""
@@ -94,9 +100,9 @@ class Plan:
         return self._boxes[key]
 
     def _needs(self, stage: Definition) -> Iterator[list[Expr]]:
-        hosts = {host for host, _ in self.hosts(stage.key)}
+        hosts = dict(self.hosts(stage.key))
         for consumer in self.flow.consumers(stage):
-            axes = self.nest(consumer.key).axes if consumer.key in hosts else self._span(consumer)
+            axes = self._span(consumer, hosts.get(consumer.key))
             for read in self.flow.reads(consumer):
                 if read.source is stage.writes:
                     yield [
@@ -104,11 +110,37 @@ class Plan:
                         for i in read.indices
                     ]
 
-    def _span(self, stage: Definition) -> dict[Var, Index]:
-        """A stage's spatial axes over its box, without the overshoot of its splits."""
-        box = self.box(stage.key)
-        sides = zip(stage.tensor.axes, box.origin, box.shape, strict=True)
-        return {axis: start + Var(axis.name, extent).index for axis, start, extent in sides}
+    def _span(self, stage: Definition, at: str | None) -> dict[Var, Index]:
+        """A stage's axes during one iteration of its loop `at`, or during its whole run.
+
+        A loop that is split wholly inside `at` counts as unsplit, since guards cut off what
+        the split overshoots. So a box does not change when its consumer is tiled.
+        """
+        loops = self.loops[stage.key]
+        inner = set(loops.order[loops.depth(at) :])
+        relations = []
+        for relation in reversed(loops.relations):
+            if isinstance(relation, Fuse) and relation.child in inner:
+                inner.update(relation.parents)
+            elif isinstance(relation, Split) and inner.issuperset(relation.children):
+                inner.add(relation.parent)
+            else:
+                relations.append(relation)
+        extents = self.extents(stage.key)
+        values = {loop: Var(loops.name(loop), extents[loop]).index for loop in inner}
+        if at is not None:
+            outer = list(self.nest(stage.key).loops.items())[: loops.depth(at)]
+            values.update((loop, var.index) for loop, var in outer)
+        _undo(relations, extents, values)
+        return self._axes(stage, values)
+
+    def _axes(self, stage: Definition, values: Mapping[str, Index]) -> dict[Var, Index]:
+        handles = self.loops[stage.key].axes
+        axes = {a: simplify(values[x]) for a, x in zip(stage.axes, handles, strict=True)}
+        for axis, start in zip(stage.tensor.axes, self.box(stage.key).origin, strict=True):
+            if start.terms or start.const:
+                axes[axis] += start
+        return axes
 
     def nest(self, key: str) -> Nest:
         if key not in self._nests:
@@ -119,35 +151,40 @@ class Plan:
         extents = self.extents(stage.key)
         leaves = {x: Var(loops.name(x), extents[x], loops.labels[x].kind) for x in loops.order}
         values = {loop: var.index for loop, var in leaves.items()}
+        _undo(reversed(loops.relations), extents, values)
+        axes = self._axes(stage, values)
+
         guards: list[Index] = []
         term_guards: list[Index] = []
         for relation in reversed(loops.relations):
-            if isinstance(relation, Fuse):
-                rest = values[relation.child]
-                for parent in relation.parents[:0:-1]:
-                    extent = extents[parent] or 1
-                    values[parent], rest = simplify(rest % extent), simplify(rest // extent)
-                values[relation.parents[0]] = rest
-            else:
-                value = as_index(0)
-                for child in relation.children:
-                    value = value * extents[child] + values[child]
-                values[relation.parent] = value
+            if isinstance(relation, Split):
                 kept = term_guards if loops.reduces(relation.parent) else guards
-                kept.append(extents[relation.parent] - 1 - value)
-
-        axes = {a: simplify(values[x]) for a, x in zip(stage.axes, loops.axes, strict=True)}
-        if loops.attach is not None:
-            box = self.box(stage.key)
-            for axis, start, size in zip(
-                stage.tensor.axes, box.origin, stage.tensor.shape, strict=True
-            ):
-                axes[axis] += start
-                if start.terms or start.const:
-                    guards += [axes[axis], size - 1 - axes[axis]]
+                kept.append(extents[relation.parent] - 1 - values[relation.parent])
+        origin = self.box(stage.key).origin
+        for axis, start, size in zip(stage.tensor.axes, origin, stage.tensor.shape, strict=True):
+            if start.terms or start.const:
+                guards += [axes[axis], size - 1 - axes[axis]]
         guards += [guard.substitute(axes) for guard in stage.guards]
         term_guards += [guard.substitute(axes) for guard in stage.term_guards]
         return Nest(leaves, axes, undecided(guards), undecided(term_guards))
+
+
+def _undo(
+    relations: Iterable[Split | Fuse], extents: Mapping[str, Extent], values: dict[str, Index]
+) -> None:
+    """Add to `values` the loops that these relations, latest first, started from."""
+    for relation in relations:
+        if isinstance(relation, Fuse):
+            rest = values[relation.child]
+            for parent in relation.parents[:0:-1]:
+                extent = extents[parent] or 1
+                values[parent], rest = simplify(rest % extent), simplify(rest // extent)
+            values[relation.parents[0]] = rest
+        else:
+            value = as_index(0)
+            for child in relation.children:
+                value = value * extents[child] + values[child]
+            values[relation.parent] = value
 
 
 def undecided(guards: Iterable[Index]) -> tuple[Index, ...]:

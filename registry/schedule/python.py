@@ -30,7 +30,7 @@ schedule_fn(Task(workload, sch.target), sch)
 
 
 def to_python(workload: Workload, target: Target, trace: list[TraceStep]) -> str:
-    writer = _Writer(workload)
+    writer = _Writer(workload, target)
     for step in trace:
         writer.write(step)
     body = "\n".join(f"    {line}" for line in writer.lines)
@@ -49,8 +49,8 @@ def _definition(workload: Workload) -> str:
 class _Writer:
     """Names reach the program only as identifiers made here, so none can become code."""
 
-    def __init__(self, workload: Workload) -> None:
-        self.steps = Steps(Plan.of(Flow.of(workload)), [])
+    def __init__(self, workload: Workload, target: Target) -> None:
+        self.steps = Steps(Plan.of(Flow.of(workload)), [], target)
         self.names: dict[str, str] = {}
         self.lines = [f"{self._bind(list(self.steps.plan.loops))} = sch.stages"]
 

@@ -26,9 +26,10 @@ class Schedule:
         task = Task.of(workload, target)
         self.workload = task.workload
         self.target = task.target
-        self.steps = Steps(_plain_plan(self.workload.stages, self.workload), [])
-        # The rules' choices that led here, if the rules made this schedule.
+        self.steps = Steps(_plain_plan(self.workload.stages, self.workload), [], self.target)
+        # What the rules decided and what they were offered, if they made this schedule.
         self.decisions: dict[str, Any] = {}
+        self.choices: dict[str, tuple[Any, ...]] = {}
 
     @property
     def plan(self) -> Plan:
@@ -64,7 +65,7 @@ class Schedule:
 
     def copy(self) -> Schedule:
         other = copy.copy(self)
-        other.steps = Steps(self.plan, list(self.steps.trace))
+        other.steps = Steps(self.plan, list(self.steps.trace), self.target)
         other.decisions = dict(self.decisions)
         return other
 

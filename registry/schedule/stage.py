@@ -10,6 +10,7 @@ from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
 from registry.schedule.primitives import PRIMITIVES
 from registry.schedule.steps import Steps
+from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.index import Extent
 
@@ -64,6 +65,10 @@ class Stage:
     @property
     def name(self) -> str:
         return self.definition.name
+
+    @property
+    def target(self) -> Target:
+        return self.steps.target
 
     @property
     def inlined(self) -> bool:

@@ -9,6 +9,7 @@ from registry.schedule.flow import Definition
 from registry.schedule.plan import Plan
 from registry.schedule.primitives import PRIMITIVES
 from registry.schedule.primitives.step import Step
+from registry.target import Target
 
 MAX_STEPS = 10_000
 
@@ -18,7 +19,8 @@ TraceStep = dict[str, Any]
 class Steps:
     """A trace, and the plan that it has led to."""
 
-    def __init__(self, plan: Plan, trace: list[TraceStep]) -> None:
+    def __init__(self, plan: Plan, trace: list[TraceStep], target: Target) -> None:
+        self.target = target
         self.plan = plan
         self.trace = trace
 

@@ -10,8 +10,7 @@ from registry.schedule.primitives.nesting import MAX_UNROLLED
 from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.decide import decide, decide_node
-from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import Expr, Load, const, load, loads, op, substitute, transform, walk
+from registry.workload.expr import Expr, Load, const, load, loads, op, substitute, transform
 from registry.workload.index import Extent, Index, Var
 from tuner.lower.copies import copy_nest
 from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement, Store
@@ -51,11 +50,7 @@ class StageLowering:
         self.before: list[Block] = []
         self.packed: dict[Expr, Expr] = {}
 
-        values = [plan.flow.expand(e) for e in (stage.body, stage.epilogue) if e is not None]
-        widest = max(
-            ITEM_BYTES[n.dtype] for n in walk(*values) if not isinstance(n, Index) or n in values
-        )
-        self.lanes = target.vector_bytes // widest
+        self.lanes = plan.flow.lanes(stage, target)
         self.levels = self._levels()
 
     def build(self) -> Block:

@@ -1,0 +1,115 @@
+"""Arrange the loops around a register tile: blocks that fit the caches, shared among threads."""
+
+from __future__ import annotations
+
+import math
+
+from registry.rules.chooser import Chooser
+from registry.rules.threads import wants_threads
+from registry.rules.view import Access, View, block_sizes, extent, is_placed, view
+from registry.schedule import Loop, Stage
+
+
+def cache_blocks(stage: Stage, choose: Chooser) -> None:
+    """for io, jo, k  ->  parallel for j-block, i-block: for k-block: for jo, io, k
+
+    Any product of two operands is taken as a matrix product. Its *columns* are the loops that
+    move only the operand that fills the vectors, and its *rows* those that move only the other.
+    """
+    seen = view(stage)
+    outer = [n for n in seen.marked(None) if seen.loops[n].kind != "reduce"]
+    owns_threads = not is_placed(stage) and len(seen.loops) == len(stage.loops)
+    threaded = owns_threads and wants_threads(stage, [stage.definition], choose)
+    operands = _operands(seen)
+    if operands is None:
+        tasks = 1
+        for n in outer if threaded else ():
+            if tasks < 16 * stage.target.threads and seen.extents[n] > 1:
+                stage.parallel(seen.loops[n])
+                tasks *= seen.extents[n]
+            elif 1 < tasks < 16 * stage.target.threads:
+                stage.parallel(seen.loops[n])  # A unit loop must not break the region in two.
+    else:
+        _block_product(stage, seen, outer, operands, threaded, choose)
+
+
+def _operands(seen: View) -> tuple[Access, Access] | None:
+    """The operand that moves with the vector lanes and the other, if both are reused."""
+    reduces = any(loop.kind == "reduce" for loop in seen.loops)
+    if not reduces or len(seen.reads) != 2 or not all(map(seen.is_reused, seen.reads)):
+        return None
+    wide, other = sorted(seen.reads, key=lambda read: read.strides[-1] == 0)
+    return wide, other
+
+
+def _block_product(
+    stage: Stage,
+    seen: View,
+    outer: list[int],
+    operands: tuple[Access, Access],
+    threaded: bool,
+    choose: Chooser,
+) -> None:
+    wide, other = operands
+    moving = [n for n in outer if seen.extents[n] > 1]
+    row_loops = [seen.loops[n] for n in moving if wide.strides[n] == 0]
+    column_loops = [seen.loops[n] for n in moving if wide.strides[n] != 0 and other.strides[n] == 0]
+    batch = [seen.loops[n] for n in outer if seen.loops[n] not in (*row_loops, *column_loops)]
+    stage.reorder(*batch, *column_loops, *row_loops)
+    row, column = _joined(stage, row_loops), _joined(stage, column_loops)
+    rows, columns = (extent(loop) if loop else 1 for loop in (row, column))
+
+    # Bytes that one register tile reads of each operand, over the whole reduction.
+    inside = [n for n in range(len(seen.loops)) if n not in outer]
+    panel, strip = (_bytes(seen, access, inside) for access in operands)
+    caches = stage.target.caches
+    depth = next(
+        (seen.loops[n] for n in seen.marked(None) if n in inside and seen.extents[n] > 1), None
+    )
+    slab, share = [], 1.0
+    if depth and rows * columns > 1 and panel > caches.l1 // 2:
+        total = extent(depth)
+        sizes = [n for n in block_sizes(total) if panel * n >= total * caches.l1 // 8]
+        size = choose.size("depth_block", sizes, total * min(caches.l2 / 4 / panel, 1))
+        if size < total:
+            slab, share = [stage.split(depth, size)[0]], size / total
+
+    wanted = 4 * stage.target.threads / math.prod(map(extent, batch)) if threaded else 1
+    fitting = min(caches.l2 / 2 / (strip * share), rows * columns / wanted)
+    row_block, row_tile = _cut(stage, row, "row_block", fitting, choose)
+    column_block, column_tile = _cut(stage, column, "column_block", 1, choose)
+
+    blocks, tiles = [*column_block, *row_block], [*column_tile, *row_tile]
+    # The larger operand's blocks go outermost, so that each is fetched once.
+    if len(blocks) == 2 and choose.whether("rows_outside", strip * rows > panel * columns):
+        blocks.reverse()
+    if len(tiles) == 2 and choose.whether("rows_stay", False):
+        tiles.reverse()
+    front = [*batch, *blocks, *slab, *tiles]
+    stage.reorder(*front, *(x for x in stage.loops[-len(inside) :] if x not in front))
+    for loop in (*batch, *blocks) if threaded else ():
+        stage.parallel(loop)
+    if tiles and not slab and blocks and seen.write_back[0].strides[-1] not in (0, 1):
+        if choose.whether("cache_write", False):
+            stage.cache_write(blocks[-1])
+
+
+def _joined(stage: Stage, loops: list[Loop]) -> Loop | None:
+    return stage.fuse(*loops) if len(loops) > 1 else next(iter(loops), None)
+
+
+def _cut(
+    stage: Stage, loop: Loop | None, name: str, preferred: float, choose: Chooser
+) -> tuple[list[Loop], list[Loop]]:
+    """The loop over blocks and the loop within one, where there is such a loop."""
+    if loop is None:
+        return [], []
+    size = choose.size(name, block_sizes(extent(loop)), preferred)
+    if size == 1:
+        return [loop], []
+    block, tile = stage.split(loop, size)
+    return [block], [tile]
+
+
+def _bytes(seen: View, access: Access, loops: list[int]) -> int:
+    return access.item_bytes * math.prod(seen.extents[n] for n in loops if access.strides[n] != 0)

@@ -1,0 +1,131 @@
+"""Compute a stage's producers block by block inside it, so that what they make stays in cache."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from registry.rules.chooser import Chooser
+from registry.rules.threads import wants_threads
+from registry.rules.view import block_sizes, extent, is_placed, iterations, lanes, left_alone
+from registry.schedule import Stage
+from registry.schedule.flow import Definition, Flow
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.expr import Expr
+from registry.workload.index import Index, Var
+
+# For each axis of a producer, the positions of the consumer's axes that cut it into blocks.
+Carried = dict[Var, frozenset[int]]
+
+
+class Member(NamedTuple):
+    """`axes` are the consumer's axes that cut this producer and every one before it."""
+
+    stage: Definition
+    axes: tuple[int, ...]
+
+
+def compute_location(stage: Stage, choose: Chooser) -> None:
+    """for i: P[i]; for i: C[i]  ->  parallel for block: (for i: P[i]; for i: C[i])
+
+    Only axes that index every producer are cut, so nothing but a window's halo is computed twice.
+    """
+    if is_placed(stage) or not left_alone(stage):
+        return
+    flow, definition = stage.steps.plan.flow, stage.definition
+    group = _group(stage)
+    if not group:
+        return
+    everyone = [definition, *(member.stage for member in group)]
+    l2 = stage.target.caches.l2
+    # Each block reads all of an operand that the cut does not divide, such as weights.
+    heavy = _undivided_bytes(flow, everyone) > l2 // 2
+    counts = [len(group), 0] if not heavy else [0, len(group)]
+    count = choose.one_of("producers", [*counts, *range(len(group) - 1, 0, -1)])
+    if not count:
+        return
+    axes, members = group[count - 1].axes, [member.stage for member in group[:count]]
+
+    threaded = wants_threads(stage, [definition, *members], choose)
+    reuses = any(_is_product(flow, member) for member in everyone)
+    room = l2 // 4 if reuses else stage.target.caches.l1 // 2
+    held = sum(_elements(s) * ITEM_BYTES[s.writes.dtype] for s in members)
+    held += 0 if reuses else _elements(definition) * ITEM_BYTES[definition.writes.dtype]
+    blocks = max(held / room, 2 * stage.target.threads if threaded else 1)
+
+    loops = stage.loops
+    before = {a: math.prod(extent(loops[b]) for b in axes if b < a) for a in axes}
+    fitting = next((a for a in axes if before[a] * extent(loops[a]) >= blocks), axes[-1])
+    axis = choose.one_of("cut_axis", (fitting, *axes))
+    total = extent(loops[axis])
+    unit = 4 * lanes(stage) if axis == len(definition.tensor.axes) - 1 and total > 64 else 1
+    size = choose.size("cut", block_sizes(total, unit), total * before[axis] / blocks)
+
+    outer = [loops[a] for a in axes if a < axis] + [stage.split(loops[axis], size)[0]]
+    stage.reorder(*outer, *(loop for loop in stage.loops if loop not in outer))
+    for loop in outer if threaded else ():
+        stage.parallel(loop)
+    for member in members:
+        Stage(stage.steps, member.key).compute_at(outer[-1])
+
+
+def _group(stage: Stage) -> list[Member]:
+    flow = stage.steps.plan.flow
+    handles = (Stage(stage.steps, other.key) for other in flow.live)
+    free = frozenset(s.handle for s in handles if left_alone(s) and not is_placed(s))
+    return _members(flow, stage.handle, free)
+
+
+def _members(flow: Flow, key: str, free: frozenset[str]) -> list[Member]:
+    """The producers that can move in, nearest first."""
+    host = flow.stages[key]
+    axes = {n for n, axis in enumerate(host.tensor.axes) if extent(axis) > 1}
+    carried: dict[str, Carried] = {key: {host.tensor.axes[n]: frozenset((n,)) for n in axes}}
+    group: list[Member] = []
+    for producer in reversed(flow.live[: flow.live.index(host)]):
+        consumers = flow.consumers(producer)
+        inside = consumers and all(consumer.key in carried for consumer in consumers)
+        if not inside or producer.key not in free or flow.is_output(producer):
+            continue
+        if producer.writes.constant or not producer.stores_in_place or producer.term_guards:
+            continue
+        reads = [(c, r) for c in consumers for r in flow.reads(c) if r.source is producer.writes]
+        own = {
+            axis: functools.reduce(
+                frozenset.intersection, (_cut_by(r.indices[d], carried[c.key]) for c, r in reads)
+            )
+            for d, axis in enumerate(producer.tensor.axes)
+        }
+        common = axes & frozenset().union(*own.values())
+        if common:
+            axes, carried[producer.key] = common, own
+            group.append(Member(producer, tuple(sorted(common))))
+    return group
+
+
+def _cut_by(index: Expr, carried: Carried) -> frozenset[int]:
+    terms = index.terms if isinstance(index, Index) else {}
+    return frozenset().union(*(carried.get(term, ()) for term in terms if isinstance(term, Var)))
+
+
+def _elements(stage: Definition) -> int:
+    return math.prod(map(extent, stage.tensor.axes))
+
+
+def _is_product(flow: Flow, stage: Definition) -> bool:
+    """Whether it is a long reduction in which each operand serves several results."""
+    wide = {axis for axis in stage.tensor.axes if extent(axis) > 1}
+    long = iterations(stage) > 16 * _elements(stage)
+    return long and all(wide - read.vars for read in stage.operands)
+
+
+def _undivided_bytes(flow: Flow, stages: list[Definition]) -> int:
+    """The size of the operands that a reduction reads again for each of its leading indices."""
+    total = 0
+    for stage in stages:
+        leading = next((axis for axis in stage.tensor.axes if extent(axis) > 1), None)
+        for read in flow.reads(stage) if stage.tensor.reducer else ():
+            if read.source.constant or leading not in read.vars:
+                total += math.prod(read.source.shape) * ITEM_BYTES[read.dtype]
+    return total

@@ -1,0 +1,54 @@
+"""Keep elementwise stages out of memory: in a producer's write-back, or in their consumers."""
+
+from __future__ import annotations
+
+from registry.rules.chooser import Chooser
+from registry.rules.view import body, is_placed, iterations, left_alone, operations
+from registry.schedule import Stage
+from registry.schedule.primitives.placement import can_merge
+from registry.workload.expr import Expr, Load, Op, loads, walk
+
+_MOST_NODES = 120
+_MOST_REPEATS = 1.6
+
+
+def inline(stage: Stage, choose: Chooser) -> None:
+    """A stage is inlined where that repeats little or no work."""
+    definition, flow = stage.definition, stage.steps.plan.flow
+    if definition.tensor.reducer or not definition.stores_in_place:
+        return
+    if not left_alone(stage) or is_placed(stage):
+        return
+    value, consumers = body(stage), flow.consumers(definition)
+    readers = [(c, r) for c in consumers for r in flow.reads(c) if r.source is definition.writes]
+    # A constant stage that stays apart from the others is computed once, not at every call.
+    movable = not flow.is_output(definition) and all(
+        consumer.writes.constant == definition.writes.constant for consumer in consumers
+    )
+    repeats = sum(iterations(consumer) for consumer, _ in readers) / iterations(definition)
+    is_view = isinstance(value, Load) and len(loads(value)) == 1
+    if movable and is_view and len(readers) <= len(consumers):
+        stage.inline()
+        return
+
+    for read in flow.reads(definition):
+        producer = flow.producers.get(read.source)
+        alike = producer is not None and producer.writes.constant == definition.writes.constant
+        if producer and alike and _size(producer.epilogue) < _MOST_NODES:
+            if can_merge(flow, definition, producer):
+                stage.inline(Stage(stage.steps, producer.key))
+                return
+
+    if not movable or _size(value) > _MOST_NODES:
+        return
+    if repeats <= _MOST_REPEATS:
+        stage.inline()
+    elif len(readers) == len(consumers) and repeats <= 10 and len(loads(value)) <= 2:
+        pads = any(isinstance(node, Op) and node.op == "where" for node in walk(value))
+        cheap = not pads and operations(value) * repeats <= 6
+        if (pads or operations(value) <= 4) and choose.whether("inline", cheap):
+            stage.inline()
+
+
+def _size(expr: Expr | None) -> int:
+    return 0 if expr is None else sum(1 for _ in walk(expr))

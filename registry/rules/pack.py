@@ -1,0 +1,82 @@
+"""Copy a reduction's operands into the order in which its loops read them."""
+
+from __future__ import annotations
+
+import math
+
+from registry.rules.chooser import Chooser
+from registry.rules.view import Access, View, is_placed, view
+from registry.schedule import Loop, Stage
+
+_LEAST_REUSE = 8
+
+
+def pack(stage: Stage, choose: Chooser) -> None:
+    """A constant is packed once, for nothing. Any other operand is packed where it is then read
+    often enough to pay for the copy."""
+    if stage.definition.tensor.reducer is None:
+        return
+    seen = view(stage, whole=True)
+    packed = set(stage.steps.plan.loops[stage.handle].packs)
+    for read in seen.reads:
+        if read.slot is None or read.slot in packed or not seen.loops:
+            continue
+        packed.add(read.slot)
+        operand = stage.operands[read.slot]
+        if read.from_data:
+            continue
+        if operand.tensor.constant and not stage.definition.writes.constant:
+            # Windows that overlap would be stored many times over.
+            if seen.size(read) <= 4 * math.prod(n for n in operand.tensor.shape if type(n) is int):
+                stage.pack(operand)
+        elif places := _places(stage, seen, read):
+            options = [*places, "no"] if _needs_packing(stage, seen, read) else ["no", *places]
+            place = choose.one_of(f"pack{read.slot}", options)
+            if place != "no":
+                stage.pack(operand, places[place])
+
+
+def _places(stage: Stage, seen: View, read: Access) -> dict[str, Loop | None]:
+    """Where a copy would be reused enough, innermost first."""
+    plan = stage.steps.plan
+    own = plan.loops[stage.handle]
+    hosts = [x.attach[1] for x in plan.loops.values() if x.attach and x.attach[0] == stage.handle]
+    first = max(map(own.depth, hosts), default=0)
+    tile = seen.marked("unroll", "vectorize")
+    still = [n for n, stride in enumerate(read.strides) if stride == 0 and seen.extents[n] > 1]
+    places: dict[str, Loop | None] = {}
+    # Just outside a loop that reads it again; further in, the same copy would be made again.
+    for depth in reversed([n for n in still if n not in tile and n >= first]):
+        reuse = math.prod(seen.extents[n] for n in still if n >= depth)
+        size = math.prod(
+            e for e, s in zip(seen.extents[depth:], read.strides[depth:], strict=True) if s != 0
+        )
+        inside_region = seen.loops[depth].mark == "parallel"
+        if (
+            reuse >= _LEAST_REUSE
+            and not inside_region
+            and size * read.item_bytes <= 4 * stage.target.caches.l2
+        ):
+            places[f"{len(places)} out"] = seen.loops[depth - 1] if depth else None
+    whole = not hosts and not is_placed(stage) and None not in places.values()
+    if whole and math.prod(seen.extents[n] for n in still) >= _LEAST_REUSE:
+        if seen.size(read) * read.item_bytes <= 4 * stage.target.caches.l3:
+            places["whole"] = None
+    return places
+
+
+def _needs_packing(stage: Stage, seen: View, read: Access) -> bool:
+    """Whether its vectors must be gathered, or lie so far apart that they evict each other."""
+    if read.strides[-1] not in (0, 1):
+        return True
+    steps = [
+        abs(s or 0)
+        for loop, s in zip(seen.loops, read.strides, strict=True)
+        if loop.kind == "reduce"
+    ]
+    large = seen.size(read) * read.item_bytes > 2 * stage.target.caches.l1
+    return (
+        read.strides[-1] == 1
+        and large
+        and min(filter(None, steps), default=0) * read.item_bytes >= 1024
+    )

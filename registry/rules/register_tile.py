@@ -1,0 +1,114 @@
+"""Choose the innermost tile: which loop fills the vectors, and which are unrolled around it."""
+
+from __future__ import annotations
+
+import math
+
+from registry.rules.chooser import Chooser
+from registry.rules.tile_cost import Problem, Tile, ranked_tiles
+from registry.rules.view import View, body, extent, lanes, operations, view
+from registry.schedule import Loop, Stage
+from registry.workload.expr import Op, walk
+from registry.workload.index import Index
+
+# Tiles that are counted this much slower than the best are not worth a trial.
+_MOST_SLOWDOWN = 2.0
+_MOST_STATEMENTS = 200
+
+
+def register_tile(stage: Stage, choose: Chooser) -> None:
+    """for i, j, k  ->  for io, jo, k, unroll ii, vectorize ji
+
+    The tile fits the registers, and need not divide the extents.
+    """
+    seen = view(stage)
+    if not seen.loops or seen.marked("unroll", "vectorize"):
+        return
+    fixed = _selectors(stage, seen)
+    value = body(stage)
+    problem = Problem(
+        seen.extents,
+        tuple(
+            loop.kind == "reduce" and size > 1
+            for loop, size in zip(seen.loops, seen.extents, strict=True)
+        ),
+        fixed,
+        seen.reads,
+        seen.write_back,
+        max(operations(value), 1),
+        lanes(stage),
+        stage.target.registers,
+    )
+    tile = _choose_tile(problem, choose)
+
+    loops = dict(enumerate(seen.loops))
+    unrolled = [loops.pop(n) for n in fixed]
+    vector: list[Loop] = []
+    if tile is not None:
+        for position, size in ((tile.row, tile.rows), (tile.layer, tile.layers)):
+            if position >= 0:
+                loops[position], inner = stage.split(loops[position], size)
+                unrolled.append(inner)
+        loops[tile.vector], *vector = stage.split(loops[tile.vector], tile.vectors * problem.lanes)
+    spatial = [loop for loop in loops.values() if loop.kind != "reduce"]
+    reduced = [loop for loop in loops.values() if loop.kind == "reduce"]
+    held = tile.vectors * tile.rows * tile.layers if tile else 1
+    reduced, taps = _reduction_order(stage, reduced, held, choose)
+
+    stage.reorder(*spatial, *reduced, *taps, *unrolled, *vector)
+    for loop in (*taps, *unrolled):
+        stage.unroll(loop)
+    for loop in vector:
+        stage.vectorize(loop)
+
+
+def _selectors(stage: Stage, seen: View) -> tuple[int, ...]:
+    """Short loops that pick among expressions: once they are unrolled, the picking folds away."""
+    nest = stage.steps.plan.nest(stage.handle)
+    tests = [n.args for n in walk(body(stage)) if isinstance(n, Op) and n.op == "eq"]
+    sides = {side for args in tests for side in args if isinstance(side, Index) and side.var}
+    picking = {side.substitute(nest.axes).var for side in sides}
+    found = [
+        n
+        for n, loop in enumerate(seen.loops)
+        if nest.loops[loop.handle] in picking and loop.kind != "reduce" and seen.extents[n] <= 8
+    ]
+    return tuple(found[:2])
+
+
+def _choose_tile(problem: Problem, choose: Chooser) -> Tile | None:
+    """One field at a time, each ordered by the best tile that it still allows."""
+    ranked = ranked_tiles(problem)
+    if not ranked:
+        return None
+    tiles = [tile for cycles, tile in ranked if cycles <= _MOST_SLOWDOWN * ranked[0][0]]
+    for field, name in enumerate(Tile._fields):
+        # A loop's position is a label, not a size to be rounded to the nearest.
+        if field % 2 == 0:
+            chosen = int(choose.one_of(name, (str(tile[field]) for tile in tiles)))
+        else:
+            chosen = choose.one_of(name, (tile[field] for tile in tiles))
+        tiles = [tile for tile in tiles if tile[field] == chosen]
+    return tiles[0]
+
+
+def _reduction_order(
+    stage: Stage, loops: list[Loop], held: int, choose: Chooser
+) -> tuple[list[Loop], list[Loop]]:
+    """The reduction loops that stay loops, and the short ones to unroll inside them."""
+    unit = [loop for loop in loops if extent(loop) == 1]
+    wide = [loop for loop in loops if extent(loop) > 1]
+    terms = math.prod(map(extent, wide))
+    depths = [
+        n
+        for n in range(len(wide) + 1)
+        if held * math.prod(map(extent, wide[len(wide) - n :])) <= _MOST_STATEMENTS
+        and all(extent(loop) <= 8 for loop in wide[len(wide) - n :])
+    ]
+    depth = choose.one_of("unrolled_taps", map(str, reversed(depths) if terms <= 49 else depths))
+    cut = len(wide) - int(depth)
+    rolled, taps = wide[:cut], wide[cut:]
+    longest = max(rolled, key=extent, default=None)
+    if longest and longest != rolled[-1] and choose.whether("longest_last", False):
+        rolled = [*(loop for loop in rolled if loop != longest), longest]
+    return [*rolled, *unit], taps

@@ -1,0 +1,108 @@
+"""Runs the rules: with preferred choices, random ones, or those of an earlier schedule."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from registry.errors import ScheduleError
+from registry.rules.cache_blocks import cache_blocks
+from registry.rules.cache_read import cache_read
+from registry.rules.chooser import Chooser, Rule, leaning
+from registry.rules.coalesce import coalesce
+from registry.rules.compute_location import compute_location
+from registry.rules.inline import inline
+from registry.rules.pack import pack
+from registry.rules.prefetch import prefetch
+from registry.rules.register_tile import register_tile
+from registry.rules.rfactor import rfactor
+from registry.rules.stride_phases import stride_phases
+from registry.rules.view import left_alone
+from registry.rules.winograd import winograd
+from registry.schedule import Schedule, Stage
+from registry.target import Target
+from registry.workload import Workload
+
+# Each rule visits every stage before the next rule starts.
+RULES: tuple[Rule, ...] = (
+    stride_phases,
+    winograd,
+    rfactor,
+    inline,
+    compute_location,
+    coalesce,
+    register_tile,
+    cache_blocks,
+    pack,
+    cache_read,
+    prefetch,
+)
+# A chain of elementwise stages joins a write-back link by link, from its head.
+_PRODUCERS_FIRST = (inline,)
+
+Rules = Sequence[Rule] | None
+
+
+def default_schedule(workload: Workload, target: Target | str = "cpu") -> Schedule:
+    return derive(workload, target, {})
+
+
+def derive(
+    workload: Workload, target: Target | str, decisions: Mapping[str, Any], rules: Rules = None
+) -> Schedule:
+    """The schedule with these decisions. One that is not on offer takes the nearest that is."""
+    return _run(Schedule(workload, target), Chooser(decisions), rules)
+
+
+def sample(
+    workload: Workload, target: Target | str, rng: random.Random, rules: Rules = None
+) -> Schedule:
+    return _run(Schedule(workload, target), Chooser({}, rng), rules)
+
+
+def mutate(schedule: Schedule, rng: random.Random, rules: Rules = None) -> Schedule | None:
+    """The schedule with one decision changed, or None if the rules offer no choice."""
+    workload, target = schedule.workload, schedule.target
+    parent = schedule if schedule.choices else derive(workload, target, schedule.decisions, rules)
+    if not parent.choices:
+        return None
+    name = rng.choice(list(parent.choices))
+    others = tuple(option for option in parent.choices[name] if option != parent.decisions[name])
+    return derive(workload, target, {**parent.decisions, name: leaning(others, rng)}, rules)
+
+
+def complete(schedule: Schedule) -> Schedule:
+    """A copy in which the stages that were left alone have their default schedules."""
+    completed = _run(schedule.copy(), Chooser({}), None)
+    if schedule.steps.trace:
+        completed.decisions, completed.choices = dict(schedule.decisions), schedule.choices
+    return completed
+
+
+def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
+    taken = {stage.handle for stage in schedule.stages if not left_alone(stage)}
+    if schedule.target.kind != "cpu" or len(taken) == len(schedule.plan.loops):
+        return schedule
+    for rule in RULES if rules is None else rules:
+        keys = [key for key in schedule.plan.flow.stages if key not in taken]
+        for key in keys if rule in _PRODUCERS_FIRST else reversed(keys):
+            _apply(rule, Stage(schedule.steps, key), chooser)
+    schedule.decisions, schedule.choices = chooser.decisions, chooser.choices
+    return schedule
+
+
+def _apply(rule: Rule, stage: Stage, chooser: Chooser) -> None:
+    """A rule whose steps turn out illegal for this stage leaves it as it was."""
+    definition, steps = stage.definition, stage.steps
+    if not definition.live or not all(type(e) is int and e for e in definition.tensor.extents):
+        return
+    # What depends only on constants runs once, so the search has nothing to gain there.
+    once = definition.writes.constant and not steps.plan.flow.is_output(definition)
+    chooser.scope = None if once else stage.handle
+    plan, length = steps.plan, len(steps.trace)
+    try:
+        rule(stage, chooser)
+    except ScheduleError:
+        steps.plan = plan
+        del steps.trace[length:]

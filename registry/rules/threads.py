@@ -1,0 +1,18 @@
+"""Whether some work is worth sharing among the threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from registry.rules.chooser import Chooser
+from registry.rules.view import PARALLEL_FROM, lanes, work
+from registry.schedule import Stage
+from registry.schedule.flow import Definition
+
+
+def wants_threads(stage: Stage, stages: Sequence[Definition], choose: Chooser) -> bool:
+    """Near the threshold it is left to the search."""
+    amount = work(stage.steps.plan.flow, stages, lanes(stage))
+    if stage.target.threads == 1 or amount < PARALLEL_FROM / 4:
+        return False
+    return amount > PARALLEL_FROM * 8 or choose.whether("parallel", amount >= PARALLEL_FROM)

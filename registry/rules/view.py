@@ -1,0 +1,157 @@
+"""What a rule sees of a stage: its loops, and how each one moves through memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from registry.schedule import Loop, Stage
+from registry.schedule.flow import Definition, Flow
+from registry.schedule.plan import Plan
+from registry.workload.decide import decide
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, load, loads, walk
+from registry.workload.index import Index, Var, as_index
+from registry.workload.ranges import simplify
+
+# Below this many vector operations, waking another thread costs more than it saves.
+PARALLEL_FROM = 4000
+
+
+class Access(NamedTuple):
+    """`strides` has, for each loop, the step in elements: 0 if it stands still, None if uneven.
+
+    `slot` is the operand that makes the read.
+    """
+
+    slot: int | None
+    strides: tuple[int | None, ...]
+    constant: bool
+    item_bytes: int
+    from_data: bool
+
+
+class View(NamedTuple):
+    loops: list[Loop]
+    extents: tuple[int, ...]
+    reads: tuple[Access, ...]
+    write_back: tuple[Access, ...]  # The store, then what the epilogue reads.
+
+    def size(self, access: Access) -> int:
+        """Elements that these loops touch, counting overlapping windows apart."""
+        return math.prod(e for e, s in zip(self.extents, access.strides, strict=True) if s != 0)
+
+    def is_reused(self, access: Access) -> bool:
+        return self.size(access) < math.prod(self.extents)
+
+    def marked(self, *marks: str | None) -> list[int]:
+        return [n for n, loop in enumerate(self.loops) if loop.mark in marks]
+
+
+def view(stage: Stage, whole: bool = False) -> View:
+    """Unless `whole`, it has only the loops inside any that are parallel or hold other stages."""
+    plan, definition = stage.steps.plan, stage.definition
+    nest = plan.nest(stage.handle)
+    loops = stage.loops[0 if whole else _fixed_depth(stage) :]
+    variables = [nest.loops[loop.handle] for loop in loops]
+
+    def access(read: Load, slot: int | None = None) -> Access:
+        offset, from_data = _offset(plan, read, nest.axes)
+        strides = tuple(None if var in from_data else offset.stride(var) for var in variables)
+        return Access(slot, strides, read.source.constant, ITEM_BYTES[read.dtype], bool(from_data))
+
+    reads = [
+        access(read, slot)
+        for slot, operand in enumerate(definition.operands)
+        for read in loads(plan.flow.expand(operand))
+    ]
+    written = (load(definition.writes, definition.store), *plan.flow.epilogue_reads(definition))
+    extents = tuple(map(extent, variables))
+    return View(loops, extents, tuple(dict.fromkeys(reads)), tuple(map(access, written)))
+
+
+def _fixed_depth(stage: Stage) -> int:
+    plan = stage.steps.plan
+    own = plan.loops[stage.handle]
+    fixed = [loop for loop, mark in own.marks.items() if mark == "parallel"]
+    fixed += [x.attach[1] for x in plan.loops.values() if x.attach and x.attach[0] == stage.handle]
+    return max(map(own.depth, fixed), default=0)
+
+
+def _offset(plan: Plan, read: Load, axes: dict[Var, Index]) -> tuple[Index, frozenset[Var]]:
+    producer = plan.flow.producers.get(read.source)
+    placed = producer is not None and plan.loops[producer.key].attach
+    shape = plan.box(producer.key).shape if producer and placed else read.source.shape
+    offset, from_data = _flat(read, shape)
+    moved = frozenset().union(*(axes[var].vars for var in from_data if var in axes))
+    return simplify(offset.substitute(axes)), moved
+
+
+@functools.lru_cache(maxsize=4096)
+def _flat(read: Load, shape: tuple[int, ...]) -> tuple[Index, frozenset[Var]]:
+    offset, from_data = as_index(0), frozenset[Var]()
+    for index, size in zip(read.indices, shape, strict=True):
+        offset *= size
+        if isinstance(index, Index):
+            offset += index
+        else:
+            from_data |= index.vars
+    return simplify(offset), from_data
+
+
+def extent(of: Loop | Var) -> int:
+    assert isinstance(of.extent, int), "rules visit only stages of static size"
+    return of.extent
+
+
+def left_alone(stage: Stage) -> bool:
+    """Whether the stage has its plain loops, with nothing marked or placed in them."""
+    loops = stage.steps.plan.loops[stage.handle]
+    plain = loops.order == loops.axes and not (loops.marks or loops.packs or loops.prefetches)
+    return plain and loops.tile_at is None and not stage.inlined and not _fixed_depth(stage)
+
+
+def is_placed(stage: Stage) -> bool:
+    return stage.steps.plan.loops[stage.handle].attach is not None
+
+
+def body(stage: Stage) -> Expr:
+    """What the innermost statement computes, without the conditions that always hold."""
+    return decide(stage.steps.plan.flow.expand(stage.definition.body))
+
+
+@functools.lru_cache(maxsize=1024)
+def operations(expr: Expr) -> int:
+    """Roughly how many instructions an expression takes."""
+    weights = dict.fromkeys(TRANSCENDENTAL, 14) | {"div": 6, "sqrt": 6}
+    return sum(weights.get(node.op, 1) for node in walk(expr) if isinstance(node, Op))
+
+
+def iterations(stage: Definition) -> int:
+    return math.prod(e for e in stage.tensor.extents if isinstance(e, int))
+
+
+def lanes(stage: Stage) -> int:
+    return stage.steps.plan.flow.lanes(stage.definition, stage.target)
+
+
+def work(flow: Flow, stages: Sequence[Definition], width: int) -> float:
+    """Roughly how many vector operations these stages take."""
+    total = 0
+    for stage in stages:
+        total += iterations(stage) * (operations(flow.expand(stage.body)) + 1)
+        if stage.epilogue is not None:
+            total += math.prod(map(extent, stage.tensor.axes)) * operations(stage.epilogue)
+    return total / width
+
+
+def block_sizes(total: int, multiple_of: int = 1) -> list[int]:
+    """Round sizes, and those that cut `total` into a round number of nearly equal parts."""
+    units = -(-total // multiple_of)
+    round_numbers = [n << shift for shift in range(units.bit_length()) for n in (1, 3)]
+    sizes = {-(-units // parts) for parts in round_numbers} | {
+        n for n in round_numbers if n < units
+    }
+    return [min(size * multiple_of, total) for size in sorted(sizes)]
