@@ -6,11 +6,14 @@ Each name is imported on first use, so that a program pays only for what it touc
 from __future__ import annotations
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from registry.errors import ScheduleError, TunebookError
 
 if TYPE_CHECKING:
+    from registry.dispatch import Resolution, dispatch, resolve
     from registry.schedule import Schedule, Task
     from registry.store import Record, Registry
     from registry.target import Target
@@ -19,24 +22,30 @@ if TYPE_CHECKING:
 __all__ = [
     "Record",
     "Registry",
+    "Resolution",
     "Schedule",
     "ScheduleError",
     "Target",
     "Task",
     "TunebookError",
     "Workload",
+    "dispatch",
     "ops",
+    "resolve",
     "te",
 ]
 
 _HOMES = {
     "Record": "store",
     "Registry": "store",
+    "Resolution": "dispatch",
     "Schedule": "schedule",
     "Target": "target",
     "Task": "schedule",
     "Workload": "workload",
+    "dispatch": "dispatch",
     "ops": "workload",
+    "resolve": "dispatch",
     "te": "workload",
 }
 
@@ -50,3 +59,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+class _Package(ModuleType):
+    """Importing the subpackage `dispatch` would otherwise put it in the function's place."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name in _HOMES and value is sys.modules.get(f"{__name__}.{name}")):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

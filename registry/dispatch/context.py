@@ -1,0 +1,192 @@
+"""The `dispatch` block, and `resolve`, which answers a task under the blocks that are open."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Literal, Self, TypeAlias
+
+from registry.dispatch.nearest import nearest_record
+from registry.dispatch.resolution import Resolution
+from registry.dispatch.sharing import compete
+from registry.dispatch.sources import Source, SourceLike, StoredSource, adopt, as_source
+from registry.errors import ArgumentError, DispatchError
+from registry.rules import default_schedule
+from registry.schedule import Schedule, Task
+from registry.target import Target
+from registry.workload import Workload
+from registry.workload.files import write_workloads
+
+MissHandler: TypeAlias = Callable[[Task], Schedule | None]
+OnMiss: TypeAlias = Literal["default", "warn", "error"] | MissHandler
+
+# Outermost first. A tuple, so that an asyncio task's copy is not changed by its parent.
+_open: ContextVar[tuple[Context, ...]] = ContextVar("dispatch_contexts", default=())
+_handling_miss: ContextVar[bool] = ContextVar("dispatch_handling_miss", default=False)
+
+
+class MissWarning(UserWarning):
+    """No source had a schedule for a task, and the default is used."""
+
+
+class Context:
+    """Made by `dispatch`. It may be entered again, and from several threads at once."""
+
+    def __init__(self, sources: Sequence[Source], share: bool, on_miss: OnMiss) -> None:
+        self._sources, self._share, self._on_miss = tuple(sources), share, on_miss
+        self._log: list[Resolution] = []
+
+    def __enter__(self) -> Self:
+        _open.set((*_open.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # Not a reset to the state at entry: generators can leave their blocks in any order.
+        blocks = list(_open.get())
+        if self in blocks:
+            del blocks[len(blocks) - 1 - blocks[::-1].index(self)]
+            _open.set(tuple(blocks))
+
+    @property
+    def resolutions(self) -> list[Resolution]:
+        """Every answer given inside this block or one nested in it, oldest first."""
+        return list(self._log)
+
+    @property
+    def misses(self) -> list[Task]:
+        """The tasks that no source answered, each once."""
+        return _tasks(r for r in self.resolutions if r.missed)
+
+    @property
+    def shared(self) -> list[Task]:
+        """The tasks that got a schedule made for something else, each once."""
+        return _tasks(r for r in self.resolutions if r.kind == "shared")
+
+    @property
+    def untuned(self) -> list[Task]:
+        """The misses and the shared answers: what `tuner.tune` could improve."""
+        return _tasks(r for r in self.resolutions if r.missed or r.kind == "shared")
+
+    def write_untuned(self, path: str | os.PathLike[str]) -> None:
+        """Write the workloads of `untuned` as a file that `tunebook tune` reads."""
+        named = {task.workload: _under_its_name(task) for task in reversed(self.untuned)}
+        write_workloads(path, reversed(named.values()))
+
+    def __repr__(self) -> str:
+        sources = "".join(f"{source}, " for source in self._sources)
+        return f"<dispatch {sources}share={self._share}, on_miss={self._on_miss!r}>"
+
+
+def dispatch(*sources: SourceLike, share: bool = True, on_miss: OnMiss = "default") -> Context:
+    """A `with` block in which `resolve` and `tuner.compile` take their schedules from `sources`.
+
+    A source is a `Registry`, the path or URL of one, or a `schedule_fn(task, sch)`. Nested blocks
+    pool their sources, the inner ones first; `share` and `on_miss` are the innermost block's.
+    """
+    if not isinstance(share, bool):
+        raise ArgumentError(f"share must be True or False, not {share!r}")
+    is_policy = isinstance(on_miss, str) and on_miss in ("default", "warn", "error")
+    if not (is_policy or callable(on_miss)):
+        raise ArgumentError(
+            "on_miss must be 'default', 'warn', 'error' or a function from a task to a schedule, "
+            f"not {on_miss!r}"
+        )
+    return Context([as_source(source) for source in sources], share, on_miss)
+
+
+def resolve(workload: Workload | Task | str, target: Target | str = "cpu") -> Resolution:
+    """The schedule that `tuner.compile` would use here, and why. Nothing is compiled."""
+    task = Task.of(workload, target)
+    _ = task.workload.sizes  # Refuses a dynamic workload, and says how to bind it.
+    blocks = list(dict.fromkeys(reversed(_open.get())))
+    if not blocks:
+        note = "No dispatch block is open, so no source was asked."
+        return Resolution("default", task, _default(task), missed=True, notes=(note,))
+
+    sources = [source for block in blocks for source in block._sources]
+    answer = _ask(task, sources, blocks[0]._share)
+    if _handling_miss.get():
+        return answer  # A handler may compile the very task that it was called for.
+    try:
+        if answer.missed:
+            answer = _after_miss(answer, blocks[0]._on_miss, sources)
+        return answer
+    finally:
+        for block in blocks:
+            block._log.append(answer)
+
+
+def _ask(task: Task, sources: Sequence[Source], share: bool) -> Resolution:
+    notes = [] if sources else ["The dispatch block has no sources."]
+    for source in sources:
+        answer = source.answer(task, notes)
+        if answer is not None:
+            return dataclasses.replace(answer, notes=tuple(notes))
+
+    stores = [source for source in sources if isinstance(source, StoredSource)]
+    ranked = compete(task, stores, notes) if share else ()
+    if stores and not share:
+        notes.append("Sharing is turned off.")
+    if ranked and (best := ranked[0]).record is not None:
+        return Resolution(
+            "shared", task, best.schedule, best.record, best.source, ranked, notes=tuple(notes)
+        )
+    borrowed = [each.record for each in ranked if each.record is not None]
+    nearest = borrowed[0] if borrowed else nearest_record(task, stores)
+    if stores and nearest is None:
+        notes.append("There is no other record to compare it with.")
+    schedule = ranked[0].schedule if ranked else _default(task)
+    return Resolution(
+        "default", task, schedule, None, None, ranked, nearest, missed=True, notes=tuple(notes)
+    )
+
+
+def _after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) -> Resolution:
+    if on_miss == "error":
+        raise DispatchError(
+            f"{miss.explain_miss()}\nTune it, or pass on_miss='default' to use the default."
+        )
+    if on_miss == "warn":
+        message = f"{miss.explain_miss()}\nThe default schedule is used."
+        warnings.warn(message, MissWarning, stacklevel=3)
+    if not callable(on_miss):
+        return miss
+
+    task, handling = miss.task, _handling_miss.set(True)
+    try:
+        given = on_miss(task)
+    finally:
+        _handling_miss.reset(handling)
+    if given is None:
+        return dataclasses.replace(miss, notes=(*miss.notes, "on_miss returned no schedule."))
+    schedule = adopt(task, given, "what on_miss returned")
+    notes = (*miss.notes, "That was a miss, so on_miss was called.")
+    for source in sources:
+        # A handler that tunes leaves a record behind, and the answer should name it.
+        stored = source.answer(task, []) if isinstance(source, StoredSource) else None
+        if stored is not None and stored.schedule.trace == schedule.trace:
+            return dataclasses.replace(stored, missed=True, notes=notes)
+    return dataclasses.replace(
+        miss, kind="manual", schedule=schedule, source="on_miss", notes=notes
+    )
+
+
+def _default(task: Task) -> Schedule:
+    return default_schedule(task.workload, task.target)
+
+
+def _tasks(resolutions: Iterable[Resolution]) -> list[Task]:
+    first: dict[tuple[Workload, Target], Task] = {}
+    for resolution in resolutions:
+        first.setdefault((resolution.task.workload, resolution.task.target), resolution.task)
+    return list(first.values())
+
+
+def _under_its_name(task: Task) -> Workload:
+    workload = task.workload
+    if task.name == workload.name:
+        return workload
+    return Workload(workload.inputs, workload.outputs, task.name, spec=workload.spec)

@@ -1,0 +1,88 @@
+"""Says in words how a stored record's workload and target differ from a task's."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from registry.errors import ScheduleError
+from registry.schedule import Task
+from registry.target import Target
+from registry.workload import Tensor, Workload
+from registry.workload.expr import Op, walk
+from registry.workload.printing import format_type
+
+if TYPE_CHECKING:
+    from registry.store import Record
+
+
+def differences(task: Task, record: Record) -> list[str]:
+    """One phrase for each way in which the record differs. None if it is an exact match."""
+    found = list(_of_targets(task.target, record.target))
+    if record.workload_hash == task.workload.hash:
+        return found
+    try:
+        return [*_of_workloads(task.workload, record.workload), *found]
+    except ScheduleError:
+        return ["its stored workload cannot be read", *found]
+
+
+def signature(workload: Workload) -> str:
+    inputs, outputs = (", ".join(map(_type, side)) for side in (workload.inputs, workload.outputs))
+    return f"({inputs}) -> {outputs}"
+
+
+def _of_targets(asked: Target, stored: Target) -> Iterator[str]:
+    if asked.kind != stored.kind:
+        yield f"its target is {stored.kind}, not {asked.kind}"
+        return
+    if (asked.name, asked.isa) != (stored.name, stored.isa):
+        theirs, ours = (f"{t.name} ({t.isa})" if t.isa else t.name for t in (stored, asked))
+        yield f"its machine is {theirs}, not {ours}"
+    if asked.threads != stored.threads:
+        yield f"its thread count is {stored.threads}, not {asked.threads}"
+
+
+def _of_workloads(asked: Workload, stored: Workload) -> list[str]:
+    found = []
+    ours, theirs = _operations(asked), _operations(stored)
+    if theirs - ours:
+        found.append(f"it also computes {', '.join(theirs - ours)}")
+    if ours - theirs:
+        found.append(f"it does not compute {', '.join(ours - theirs)}")
+    if len(asked.inputs) != len(stored.inputs):
+        found.append(f"its input count is {len(stored.inputs)}, not {len(asked.inputs)}")
+    found += _of_tensors("input", asked.inputs, stored.inputs)
+    if not found:
+        found += _of_tensors("output", asked.outputs, stored.outputs)
+    if found:
+        return found
+    if asked.family_hash == stored.family_hash:
+        return ["it has the same form, with other literals, strides, offsets or inner extents"]
+    return ["it has the same operations, with other indices or in other stages"]
+
+
+def _of_tensors(what: str, asked: tuple[Tensor, ...], stored: tuple[Tensor, ...]) -> list[str]:
+    return [
+        f"its {what} {ours.name} is {_type(theirs)}, not {_type(ours)}"
+        for ours, theirs in zip(asked, stored, strict=False)
+        if _type(ours) != _type(theirs)
+    ]
+
+
+def _operations(workload: Workload) -> Counter[str]:
+    found: Counter[str] = Counter()
+    for stage in workload.stages:
+        assert stage.body is not None
+        # Conditions come and go with a padding's size, and would only be noise.
+        nodes = (node for node in walk(stage.body) if isinstance(node, Op))
+        found.update(node.op for node in nodes if node.dtype != "bool" and node.op != "where")
+        if stage.reducer:
+            found[f"a {stage.reducer} reduction"] += 1
+    return found
+
+
+def _type(tensor: Tensor) -> str:
+    prefix = "const." if tensor.constant and tensor.body is None else ""
+    return prefix + format_type(tensor.dtype, tensor.shape)

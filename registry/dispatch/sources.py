@@ -1,0 +1,123 @@
+"""The two sources of manual and exact answers: a schedule function, and a registry."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeAlias
+
+from registry.dispatch.resolution import Resolution
+from registry.errors import ArgumentError, ScheduleError
+from registry.rules import ScheduleFn, apply_manual, complete
+from registry.schedule import Schedule, Task, replay
+from registry.target import Target
+
+if TYPE_CHECKING:
+    from registry.store import Record, Registry
+
+SourceLike: TypeAlias = "Registry | str | os.PathLike[str] | ScheduleFn"
+
+
+class FunctionSource:
+    def __init__(self, function: ScheduleFn) -> None:
+        self.function = function
+
+    def __str__(self) -> str:
+        return f"the function {getattr(self.function, '__name__', type(self.function).__name__)}"
+
+    def answer(self, task: Task, notes: list[str]) -> Resolution | None:
+        schedule = apply_manual(self.function, task)
+        if schedule is None:
+            notes.append(f"Asked {self}: it declined.")
+            return None
+        return Resolution("manual", task, schedule, source=str(self))
+
+
+class StoredSource:
+    """Nothing is cached: a record committed a moment ago answers the next request."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+    def __str__(self) -> str:
+        return f"the registry {self.registry.location}"
+
+    def answer(self, task: Task, notes: list[str]) -> Resolution | None:
+        pin = self.registry.pinned(task.workload, task.target)
+        ranked = self.ranked(task.workload.hash, task.target)
+        others = (record for record in ranked if pin is None or record.id != pin.id)
+        for record in itertools.chain([pin] if pin else [], others):
+            try:
+                # On the caller's workload, whose names may differ from the stored one's.
+                replayed = replay(task.workload, task.target, record.trace, record.decisions)
+                schedule = complete(replayed)
+            except ScheduleError as error:
+                skip_damaged(record, error, notes)
+                continue
+            if record.pinned:
+                return Resolution("manual", task, schedule, record, str(self))
+            beaten = tuple(itertools.islice(others, 2))
+            return Resolution("exact", task, schedule, record, str(self), runners_up=beaten)
+        notes.append(f"Asked {self}: it has no usable record of this workload for this target.")
+        return None
+
+    def ranked(self, workload_hash: str, target: Target) -> Iterator[Record]:
+        """The pin, then the records by score. More are fetched only if the first few won't do."""
+        seen: set[str] = set()
+        for limit in (3 * 8**power for power in itertools.count()):
+            found = self.registry.records(workload_hash, target, limit=limit)
+            yield from (record for record in found if record.id not in seen)
+            if len(found) < limit:
+                return
+            seen.update(record.id for record in found)
+
+
+Source: TypeAlias = FunctionSource | StoredSource
+
+
+def as_source(given: SourceLike) -> Source:
+    if callable(given):
+        return FunctionSource(given)
+    from sqlalchemy import URL  # Only here: a program that uses no registry loads no SQL.
+
+    from registry.store import Registry
+
+    if isinstance(given, Registry):
+        return StoredSource(given)
+    if not isinstance(given, str | os.PathLike | URL):
+        raise ArgumentError(
+            "a source of dispatch is a Registry, its path or URL, or a schedule_fn(task, sch), "
+            f"not a {type(given).__name__}; pass several as separate arguments"
+        )
+    source = StoredSource(Registry(given, readonly=True))
+    # Not at the end of the block, which may be entered again.
+    weakref.finalize(source, source.registry.close)
+    return source
+
+
+def adopt(task: Task, schedule: object, what: str) -> Schedule:
+    """A caller's schedule, rebuilt on the task's own workload and target, and completed."""
+    if not isinstance(schedule, Schedule):
+        raise ArgumentError(
+            f"{what} must be a Schedule, not a {type(schedule).__name__}. A record's is "
+            "record.schedule, and a schedule_fn goes to dispatch()"
+        )
+    if schedule.workload != task.workload:
+        raise ScheduleError(
+            f"{what} was made for {schedule.workload.name!r}, which is not the same workload as "
+            f"{task.name!r}.\nSchedule this workload, or commit that schedule and let dispatch "
+            "share it."
+        )
+    return complete(replay(task.workload, task.target, schedule.trace, schedule.decisions))
+
+
+def skip_damaged(record: Record, error: Exception, notes: list[str]) -> None:
+    from registry.store import DamagedRecordWarning
+
+    cause = " ".join(str(error).split())
+    notes.append(f"Skipped record {record.id[:8]}, which is damaged: {cause}")
+    message = f"skipping damaged record {record.id} of {record.workload_name!r}: {cause}"
+    warnings.warn(message, DamagedRecordWarning, stacklevel=2)
