@@ -31,23 +31,21 @@ def check_accesses(stage: Tensor) -> None:
         return
     domain = _domain_facts(stage)
     _check_divisors(stage, domain)
-    doubtful = {
-        node
-        for node in loads(stage.body)
-        if not all(bounds(goal)[0] >= 0 for i, n in _direct(node) for goal in (i, n - 1 - i))
-    }
+    doubtful = {node for node in loads(stage.body) if any(_doubtful(node))}
     for node, guards in _guarded(stage, doubtful) if doubtful else ():
         facts = (*guards, *domain)
-        for index, size in _direct(node):
+        for index, size in _doubtful(node):
             if not (proves(index, facts) and proves(size - 1 - index, facts)):
                 _check_by_trying(stage, node, index, size, facts)
 
 
-def _direct(node: Load) -> Iterator[tuple[Index, Index]]:
-    """Each index that does not come from data, with the extent that it must stay below."""
+def _doubtful(node: Load) -> Iterator[tuple[Index, Index]]:
+    """Each index, with its extent, that neither its bounds nor a run-time check keeps in range."""
     for index, size in zip(node.indices, node.source.shape, strict=True):
         if isinstance(index, Index):
-            yield index, as_index(size)
+            low, high = bounds(index)
+            if low < 0 or not isinstance(size, int) or high >= size:
+                yield index, as_index(size)
 
 
 def _domain_facts(stage: Tensor) -> Facts:

@@ -227,7 +227,8 @@ def _decode_index(data: Any, axes: Sequence[Var], depth: int = 0) -> Index:
     total = as_index(_integer(constant))
     for pair in terms:
         scale, term = _list(pair, "a term", 2, least=2)
-        total += _decode_term(term, axes, depth) * _integer(scale)
+        part = _decode_term(term, axes, depth)
+        total += part if _integer(scale) == 1 else part * scale
     return total
 
 

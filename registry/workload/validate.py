@@ -95,7 +95,7 @@ def check_size(body: Expr, name: str) -> None:
             "use a reduction, or several stages"
         )
     for node in seen:
-        if isinstance(node, Index):
+        if isinstance(node, Index) and node.var is None:
             _check_magnitude(node, f"an index expression of stage '{name}'")
 
 
