@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ from registry.store.record import Record, StoredWorkload, compact_json, storable
 
 DIALECT = "auto_scheduler"
 _YEAR_3000 = 32_503_680_000
+_HASH = re.compile(r"[0-9a-f]{32}")
 _MAX_KEY = 20_000
 # TVM's MeasureErrorNo.
 _FAILURES = {
@@ -57,6 +59,7 @@ def read_workload(key: str) -> StoredWorkload:
         parts = key
     match parts:
         case [str(function), *arguments]:
+            function = function[:8] if _HASH.fullmatch(function) else function
             name = f"{function}({compact_json(arguments)[1:-1]})"
         case _:
             name = key

@@ -71,7 +71,7 @@ def commit(
                 "id": new_id(),
                 "workload_hash": digest,
                 "target_name": str(schedule.target),
-                "trace_json": compact_json(schedule.trace),
+                "trace_json": compact_json(schedule.steps.trace),  # Skips the defensive copy.
                 "decisions_json": compact_json(schedule.decisions),
                 **(_UNMEASURED if manual else outcome(*_facts(trial))),
             }

@@ -110,7 +110,7 @@ def matching_tasks(database: Database, filters: Filters) -> list[dict[str, Any]]
         sa.select(workloads.c.hash, targets.c.name, workloads.c.dialect)
         .select_from(lookups.TASKS)
         .where(*_where(filters).on_task)
-        .order_by(workloads.c.id, targets.c.id)
+        .order_by(workloads.c.id, targets.c.name)
     )
     return [lookups.task_key(*row) for row in database.read(lambda c: c.execute(query).all())]
 

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from registry.errors import TunebookError
-from tuner.cli import database, exchange, listing, output, pins, prune, show
+from tuner.cli import database, exchange, listing, output, pins, prune, show, verify
 
 app = typer.Typer(
     help="Find and remember the fastest way to run each tensor computation.",
@@ -27,6 +27,7 @@ app.command("list")(listing.list_records)
 app.command("show")(show.show)
 app.command("pin")(pins.pin)
 app.command("unpin")(pins.unpin)
+app.command("verify")(verify.verify)
 app.command("prune")(prune.prune)
 app.command("import")(exchange.import_files)
 app.command("export")(exchange.export)

@@ -30,7 +30,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AnyWorkload = Annotated[
     str | None,
     typer.Argument(
-        metavar="[WORKLOAD]", help="A name, a spec or the start of a hash. Default: every one."
+        metavar="WORKLOAD", help="A name, a spec or the start of a hash. Default: every one."
     ),
 ]
 AnyTarget = Annotated[

@@ -86,7 +86,7 @@ def _print_facts(record: Record) -> None:
         "failed": None if record.status == "ok" else f"{record.status}: {record.error}",
         "origin": ", ".join([record.origin, *flags]),
         "created": f"{record.created:%Y-%m-%d %H:%M:%S} UTC",
-        "run": record.run and f"{record.run[:8]}, {record.compiler}",
+        "run": record.run and f"{record.run[:8]}, compiler {record.compiler}",
         "revises": record.original,
         "damaged": record.damage(),
     }

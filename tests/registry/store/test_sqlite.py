@@ -154,3 +154,15 @@ def test_lookups_neither_scan_nor_sort_the_records(path):
         db.recent(AVX2, "1", 4)
     assert any("ix_records_rank" in step for step in plans)
     assert [step for step in plans if "SCAN" in step or "TEMP B-TREE" in step] == []
+
+
+def test_looking_at_an_open_registry_keeps_its_locks(path):
+    visit = "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); "
+    visit += "c.execute('SELECT * FROM runs').fetchall(); c.close()"
+    with Registry(path, readonly=True) as reader, Registry(path) as db:
+        db.commit(tiled(2), seconds=1)
+        assert sqlite.is_database(path)
+        reader.close()
+        # Had this process lost its locks, the visitor would think itself last, and delete the log.
+        subprocess.run([sys.executable, "-c", visit, path], check=True)
+        assert Path(f"{path}-wal").exists()

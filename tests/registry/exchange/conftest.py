@@ -1,0 +1,3 @@
+from tests.registry.store.support import db, location
+
+__all__ = ["db", "location"]

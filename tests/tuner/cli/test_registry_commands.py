@@ -1,0 +1,182 @@
+"""The commands that read and change a registry, run as a user runs them."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from registry.schedule import Schedule
+from registry.store import Registry, Trial
+from tests.registry.exchange.logs import ansor
+from tests.registry.store import postgres
+from tests.registry.store.support import AVX2, AVX512, ROOT, dense, sql, tiled
+from tuner.cli import main, output
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TUNEBOOK_DB", raising=False)
+
+    def run(*arguments, status=0):
+        code = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        assert code == status, captured.err
+        if "--json" in arguments:
+            return json.loads(captured.out)
+        return captured.out + captured.err
+
+    return run
+
+
+@pytest.fixture
+def stored(cli):
+    with Registry("tunebook.db") as db:
+        run = db.start_run(AVX2, compiler="1")
+        ffn = dense(name="ffn")
+        trials = [Trial(tiled(2, ffn), 2e-3), Trial(tiled(4, ffn), 1e-3)]
+        hung = Trial(tiled(8, ffn), status="timeout", error="no answer")
+        slow, fast, hung = db.commit_trials(run, [*trials, hung])
+        other = db.commit(tiled(2, dense(7, "[red]seven"), AVX512), seconds=5e-6)
+    return SimpleNamespace(run=run, slow=slow.id, fast=fast.id, hung=hung.id, other=other.id)
+
+
+def test_help_loads_nothing_heavy():
+    script = "import sys; from tuner.cli import main; main(['--help']); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert "Usage: tunebook" in done.stdout
+    assert not {"sqlalchemy", "alembic", "numpy", "llvmlite"} & set(done.stdout.split())
+
+
+def test_list_shows_the_best_of_each_workload_under_its_target(cli, stored):
+    lines = cli("list").splitlines()
+    assert (lines[0], lines[4]) == (AVX2, AVX512)
+    assert lines[2].split()[:6] == [stored.fast[:8], "ffn", "1.00", "ms", "0.1", "tuned"]
+    assert "[red]seven" in lines[6]
+    assert "Only the first 1 are shown" in cli("list", "--limit", 1)
+    assert "no answer" in cli("list", "--failures")
+    assert stored.run[:8] in cli("list", "--runs")
+
+
+def test_list_by_each_condition(cli, stored):
+    def ids(*arguments):
+        return [record["id"] for record in cli("list", "--json", *arguments)]
+
+    for workload in ("ffn", "f*", dense().spec, dense().hash[:8]):
+        assert ids(workload) == [stored.fast]
+    assert ids("--name", "ffn", "--top", 5) == [stored.fast, stored.slow]
+    assert ids("--hash", dense().hash[:8], "--history") == [stored.slow, stored.fast, stored.hung]
+    assert ids("--family", "ffn") == ids("--since", "2001-01-01") == [stored.fast, stored.other]
+    assert ids("--target", AVX512) == ids("--origin", "user") == [stored.other]
+    assert ids("--run", stored.run[:8]) == [stored.fast]
+    assert ids("--until", "2001-01-01T10:00") == ids("--dialect", "meta_schedule") == []
+    failure = {"status": "timeout", "error": "no answer", "records": 1}
+    assert cli("list", "--failures", "--json") == [failure]
+
+
+def test_show_gives_loops_python_and_code(cli, stored):
+    schedule = tiled(4)
+    assert str(schedule).strip() in cli("show", "ffn")
+    assert cli("show", stored.fast[:8], "--json")["trace"] == schedule.trace
+    assert cli("show", dense().spec, "--as", "python").startswith("from registry import")
+    assert "define" in cli("show", "ffn", "--as", "code")
+    assert "timeout: no answer" in cli("show", stored.hung)
+    assert "2 best records" in cli("show", "*", status=1)
+
+
+def test_a_damaged_record_is_reported_and_passed_over(cli, stored):
+    sql("tunebook.db", "UPDATE records SET trace = '[' WHERE id = :id", id=stored.fast)
+    text = cli("show", "ffn")
+    assert f"record    {stored.slow}" in text
+    assert f"warning: skipping damaged record {stored.fast}" in text
+    assert "damaged" in cli("show", stored.fast)
+    assert stored.fast in cli("db", "check", status=1)
+
+
+def test_pin_unpin_and_prune(cli, stored):
+    assert cli("pin", stored.slow[:8], "--json")["pinned"]
+    assert cli("prune", "--keep", 1, "--dry-run") == "Would remove 1 record and keep 3.\n"
+    assert cli("prune", "ffn", "--keep", 1, "--json") == {"removed": 1, "kept": 2, "dry_run": False}
+    assert cli("show", "ffn", "--json")["id"] == stored.slow
+    assert stored.slow[:8] in cli("unpin", "ffn")
+    assert "was not pinned" in cli("unpin", stored.slow)
+    assert cli("show", "ffn", "--json")["id"] == stored.fast
+
+
+def test_export_import_and_backup(cli, stored, tmp_path, monkeypatch):
+    assert cli("export", "-o", "all.jsonl") == "Wrote 4 records to all.jsonl.\n"
+    assert cli("export", "-o", "-") == (tmp_path / "all.jsonl").read_text()
+    assert cli("export", "--best", "-o", "best.db", "--json")["records"] == 2
+    cli("db", "backup", "copy.db")
+    monkeypatch.setenv("TUNEBOOK_DB", "second.db")
+    reports = cli("import", "best.db", "all.jsonl", "copy.db", "--json")
+    assert [(report["added"], report["present"]) for report in reports] == [(2, 0), (2, 2), (0, 4)]
+    assert cli("db", "check") == "second.db: no problems.\n"
+    assert "up to date" in cli("db", "upgrade")
+
+
+def test_import_names_bad_lines_and_goes_on_to_the_next_file(cli, tmp_path):
+    (tmp_path / "log.json").write_text(f"{ansor([0.5])}\n{ansor([0.1])[:-9]}")
+    text = cli("import", "absent.json", "log.json", status=1)
+    assert "error: cannot read absent.json" in text
+    assert "log.json:2: cut short" in text
+    assert "added 1 record, skipped 1 bad line" in text
+    assert cli("export", "--format", "auto_scheduler", "-o", "-") == f"{ansor([0.5])}\n"
+    assert "cannot compile" in cli("show", "matmul*", "--as", "python", status=1)
+
+
+def test_stored_text_cannot_drive_the_terminal(cli):
+    with Registry("tunebook.db") as db:
+        failed = Trial(tiled(2), status="error", error="\x1b[2J[bold]")
+        [record] = db.commit_trials(db.start_run(AVX2, compiler="1"), [failed])
+    for text in (cli("list", "--failures"), cli("show", record.id)):
+        assert r"\x1b[2J[bold]" in text
+
+
+def test_verify_demotes_a_bad_leader_and_retimes_its_successor(cli):
+    with Registry("tunebook.db") as db:
+        bad, good = db.commit_many([(tiled(2, target="cpu"), 1), (Schedule(dense()), 2)])
+    sql("tunebook.db", "UPDATE records SET trace = '[{}]' WHERE id = :id", id=bad.id)
+    verdicts = cli("verify", "--json", status=1)
+    assert [(v["record"]["id"], v["status"]) for v in verdicts] == [
+        (bad.id, "error"),
+        (good.id, "ok"),
+    ]
+    assert cli("show", dense().spec, "--json")["seconds"] == verdicts[1]["seconds"] != 2
+    assert cli("verify", "--dry-run").endswith("1 good, 0 bad, 0 skipped.\n")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["list", "show x", "pin x", "unpin x", "verify", "prune --keep 1", "export -o x", "db check"],
+)
+def test_a_missing_registry_is_one_message_and_is_not_created(cli, command, tmp_path):
+    [message] = cli(*command.split(), status=1).splitlines()
+    assert message.startswith("error: there is no registry at tunebook.db")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["frob", "list --top 0", "list --since May", "list --history --top 2", "prune", "db backup"],
+)
+def test_wrong_usage_is_status_2(cli, command):
+    assert "Usage:" in cli(*command.split(), status=2)
+
+
+def test_postgres_is_served_and_its_password_is_never_printed(cli, stored):
+    url = postgres.server().new_database()
+    text = cli("db", "upgrade", "--db", url) + cli("import", "tunebook.db", "--db", url)
+    text += cli("import", url) + str(cli("import", url + "x", "--json", status=1))
+    text += cli("db", "check", "--db", url) + cli("db", "backup", "-o", "copy.db", "--db", url)
+    text += cli("show", "absent", "--db", url, status=1) + cli("export", "-o", url, status=1)
+    assert text.count("tester:***@") >= 7
+    assert postgres.PASSWORD not in text
+    assert cli("list", "--db", "copy.db", "--json") == cli("list", "--json")
+
+
+def test_durations_keep_three_digits_across_units():
+    times = [12.345, 0.99996, 0.0123, 9.996e-6, 2e-7]
+    assert list(map(output.duration, times)) == ["12.3 s", "1.00 s", "12.3 ms", "10.0 µs", "200 ns"]
