@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from registry.errors import ScheduleError
+from registry.errors import ScheduleError, WorkloadError
 from registry.rules.cache_blocks import cache_blocks
 from registry.rules.cache_read import cache_read
 from registry.rules.chooser import Chooser, Rule, leaning
@@ -20,7 +21,7 @@ from registry.rules.rfactor import rfactor
 from registry.rules.stride_phases import stride_phases
 from registry.rules.view import left_alone
 from registry.rules.winograd import winograd
-from registry.schedule import Schedule, Stage
+from registry.schedule import Schedule, Stage, replay
 from registry.target import Target
 from registry.workload import Workload
 
@@ -40,6 +41,7 @@ RULES: tuple[Rule, ...] = (
 )
 # A chain of elementwise stages joins a write-back link by link, from its head.
 _PRODUCERS_FIRST = (inline,)
+_TYPICAL_SIZES = (64, 64, 1024)
 
 Rules = Sequence[Rule] | None
 
@@ -52,13 +54,13 @@ def derive(
     workload: Workload, target: Target | str, decisions: Mapping[str, Any], rules: Rules = None
 ) -> Schedule:
     """The schedule with these decisions. One that is not on offer takes the nearest that is."""
-    return _run(Schedule(workload, target), Chooser(decisions), rules)
+    return _build(workload, target, Chooser(decisions), rules)
 
 
 def sample(
     workload: Workload, target: Target | str, rng: random.Random, rules: Rules = None
 ) -> Schedule:
-    return _run(Schedule(workload, target), Chooser({}, rng), rules)
+    return _build(workload, target, Chooser({}, rng), rules)
 
 
 def mutate(schedule: Schedule, rng: random.Random, rules: Rules = None) -> Schedule | None:
@@ -74,10 +76,31 @@ def mutate(schedule: Schedule, rng: random.Random, rules: Rules = None) -> Sched
 
 def complete(schedule: Schedule) -> Schedule:
     """A copy in which the stages that were left alone have their default schedules."""
-    completed = _run(schedule.copy(), Chooser({}), None)
+    completed = _complete(schedule, Chooser({}), None)
     if schedule.steps.trace:
         completed.decisions, completed.choices = dict(schedule.decisions), schedule.choices
     return completed
+
+
+def _build(workload: Workload, target: Target | str, chooser: Chooser, rules: Rules) -> Schedule:
+    return _complete(Schedule(workload, target), chooser, rules)
+
+
+def _complete(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
+    """The rules need numbers, so a dynamic workload gets the steps made for a typical size."""
+    workload, target = schedule.workload, schedule.target
+    if not workload.dims:
+        return _run(schedule.copy(), chooser, rules)
+    for size in _TYPICAL_SIZES:
+        with contextlib.suppress(ScheduleError, WorkloadError):
+            typical = workload.bind(**dict.fromkeys(workload.dims, size))
+            made = _run(replay(typical, target, schedule.steps.trace), chooser, rules)
+            completed = replay(workload, target, made.steps.trace, made.decisions)
+            completed.choices = made.choices
+            return completed
+        # The rewrites take a dynamic batch, but no other dynamic axis.
+        rules = [rule for rule in rules or RULES if rule not in (stride_phases, winograd)]
+    return schedule.copy()
 
 
 def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from registry.schedule.flow import Definition
 from registry.schedule.plan import Plan
+from registry.workload.decide import decide
 from registry.workload.expr import Expr, load, substitute
 from registry.workload.index import Index
 from registry.workload.printing import format_expr
@@ -24,7 +25,7 @@ def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
     loops, nest = plan.loops[stage.key], plan.nest(stage.key)
 
     def text(expr: Expr) -> str:
-        written = format_expr(substitute(plan.flow.expand(expr), nest.axes))
+        written = format_expr(substitute(decide(plan.flow.expand(expr)), nest.axes))
         return written if len(written) <= _LONGEST else written[:_LONGEST] + "…"
 
     def line(depth: int, content: str) -> str:

@@ -109,6 +109,11 @@ def _divmod(index: Index, divisor: int) -> tuple[Index, Index]:
 
 def _rejoin(index: Index) -> Index:
     for term, coefficient in index.terms.items():
+        if isinstance(term, Atom) and term.op == "mod" and not term.args[1].is_const:
+            whole, size = term.args
+            joined = index + (whole - whole // size * size - Index({term: 1})) * coefficient
+            if _count_atoms(joined, "div") < _count_atoms(index, "div"):
+                return _rejoin(joined)
         if isinstance(term, Atom) and term.op == "mod" and _positive(term.args[1]):
             whole, divisor = term.args[0], term.args[1].const
             quotient = _divmod(whole, divisor)[0]
@@ -118,6 +123,11 @@ def _rejoin(index: Index) -> Index:
                     index + (whole - quotient * divisor - Index({term: 1})) * coefficient
                 )
     return index
+
+
+def _count_atoms(index: Index, op: str) -> int:
+    atoms = [term for term in index.terms if isinstance(term, Atom)]
+    return sum((a.op == op) + sum(_count_atoms(arg, op) for arg in a.args) for a in atoms)
 
 
 def _positive(index: Index) -> bool:

@@ -1,4 +1,4 @@
-"""Index arithmetic and addresses, in 64 bits, each computed in the outermost loop that it can be."""
+"""Index arithmetic and addresses in 64 bits, each computed as far out of the loops as can be."""
 
 from __future__ import annotations
 

@@ -7,14 +7,13 @@ passes are not run: they would double the time to compile and gain nothing.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from registry.errors import TargetError
 from registry.schedule import Schedule
 from registry.target import Target
-from registry.workload.index import Var
+from registry.workload.index import Var, as_index, product
 from registry.workload.ranges import bounds
 from tuner.cpu.addressing import Addressing
 from tuner.cpu.program import Argument, Function, Program
@@ -22,6 +21,7 @@ from tuner.cpu.straight import Registers, Straight, register_of
 from tuner.cpu.text import FunctionText, Scope
 from tuner.cpu.workspace import Workspace
 from tuner.lower import ir, lower
+from tuner.lower.layouts import layouts
 from tuner.lower.levels import Level
 
 
@@ -36,7 +36,10 @@ def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
     names = _Names(lowered.run.inputs + (lowered.prepare.inputs if lowered.prepare else ()))
     run = module.define("run", lowered.run, names)
     prepare = module.define("prepare", lowered.prepare, names) if lowered.prepare else None
-    return Program("\n".join([*module.definitions, *module.declarations, ""]), run, prepare)
+    source = "\n".join([*module.definitions, *module.declarations, ""])
+    # Variants of a dynamic kernel compare their layouts; no other program needs them.
+    packed = layouts(lowered.prepare) if lowered.prepare and run.dims else {}
+    return Program(source, run, prepare, {names.of(b): digest for b, digest in packed.items()})
 
 
 class _Names:
@@ -46,9 +49,9 @@ class _Names:
         self.names = {buffer: buffer.name for buffer in inputs}
 
     def describe(self, buffers: Iterable[ir.Buffer]) -> tuple[Argument, ...]:
-        return tuple(Argument(self._name(b), b.shape, b.dtype) for b in buffers)
+        return tuple(Argument(self.of(b), b.shape, b.dtype) for b in buffers)
 
-    def _name(self, buffer: ir.Buffer) -> str:
+    def of(self, buffer: ir.Buffer) -> str:
         if buffer not in self.names:
             name = buffer.name
             while buffer.scope != "argument" and name in self.names.values():
@@ -66,14 +69,16 @@ class _Module:
     def define(self, symbol: str, function: ir.Function, names: _Names) -> Function:
         workspace = Workspace(function, self.target.threads)
         writer = _Writer(self, workspace, worker="0")
+        writer.text.scope.vars = workspace.sizes(writer.text)
         writer.text.line("store i32 0, ptr %workspace")
         for nest in function.nests:
             writer.block(nest)
         writer.text.line(f"ret i32 {writer.text.value('load i32, ptr %workspace')}")
         writer.finish(f"i32 @{symbol}(ptr %args, ptr %workspace, ptr %parallel_for)")
+        dims = tuple(var.name for var in function.dims)
         sides = (function.inputs, function.outputs, function.bound)
         inputs, outputs, bound = map(names.describe, sides)
-        return Function(symbol, inputs, outputs, bound, workspace.bytes)
+        return Function(symbol, inputs, outputs, bound, workspace.bytes, dims)
 
 
 class _Writer:
@@ -82,8 +87,11 @@ class _Writer:
     def __init__(self, module: _Module, workspace: Workspace, worker: str) -> None:
         self.module, self.workspace = module, workspace
         self.text = FunctionText(module.target, module.declarations)
-        self.addressing = Addressing(self.text, lambda b: workspace.base(b, self.text, worker))
+        self.addressing = Addressing(self.text, lambda b: self._base(b, worker))
         self.registers: Registers = {}
+
+    def _base(self, buffer: ir.Buffer, worker: str) -> str:
+        return self.workspace.base(buffer, self.addressing, worker)
 
     def finish(self, signature: str) -> None:
         body = "\n".join(self.text.scope.lines)
@@ -143,10 +151,10 @@ class _Writer:
             text.line(f"br i1 {runs}, label %{head}, label %{done}")
         text.label(head)
         text.line(f"{counter} = phi i64 [{start}, %{entry}], [{following}, %{inner.block}]")
-        choices = {
-            key: f"phi {before[key][0]} [{before[key][1]}, %{entry}], [{after[key][1]}, %{inner.block}]"
-            for key in carried
-        }
+        choices = {}
+        for key in carried:
+            kind, first = before[key]
+            choices[key] = f"phi {kind} [{first}, %{entry}], [{after[key][1]}, %{inner.block}]"
         for key, choice in choices.items():
             text.line(f"{entering[key][1]} = {choice}")
         text.scope.lines += inner.lines
@@ -190,14 +198,14 @@ class _Writer:
 
     def _parallel(self, region: ir.Parallel) -> None:
         text = self.text
-        captured = {var: value for scope in text.scopes for var, value in scope.vars.items()}
+        captured = {var: value for scope in text.scopes[1:] for var, value in scope.vars.items()}
         symbol = self._task(region, list(captured))
         slots = [("ptr", "%args"), ("ptr", "%workspace"), *(("i64", v) for v in captured.values())]
         closure = text.hoisted(symbol, 0, lambda: text.value(f"alloca i64, i64 {len(slots)}"))
         for slot, (kind, value) in enumerate(slots):
             place = text.value(f"getelementptr i64, ptr {closure}, i64 {slot}")
             text.line(f"store {kind} {value}, ptr {place}")
-        count = math.prod(Level(var).extent for var in region.vars)
+        count = self.addressing.scalar(as_index(product(Level(var).extent for var in region.vars)))
         threads = self.module.target.threads
         text.line(
             f"call void %parallel_for(ptr @{symbol}, ptr {closure}, i64 {count}, i64 {threads})"
@@ -211,14 +219,15 @@ class _Writer:
         )
         text.line(f"%args = load ptr, ptr {next(places)}")
         text.line(f"%workspace = load ptr, ptr {next(places)}")
-        # The outermost scope holds no variable: it is where what depends on none is hoisted to.
+        text.scope.vars = self.workspace.sizes(text)
         text.scopes.append(Scope("entry"))
         text.scope.vars = {var: text.value(f"load i64, ptr {next(places)}") for var in captured}
 
         def body(flat: str) -> None:
             for var in region.vars[:0:-1]:
-                text.scope.vars[var] = text.value(f"urem i64 {flat}, {var.extent}")
-                flat = text.value(f"udiv i64 {flat}, {var.extent}")
+                extent = task.addressing.scalar(as_index(Level(var).extent))
+                text.scope.vars[var] = text.value(f"urem i64 {flat}, {extent}")
+                flat = text.value(f"udiv i64 {flat}, {extent}")
             text.scope.vars[region.vars[0]] = flat
             task.block(region.body)
 

@@ -15,7 +15,11 @@ The code names no outside symbol but C's memory and maths functions.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from registry.workload.index import Extent, as_index, dim
 
 # Stored times and failures are trusted only under the same version: raise it whenever the
 # generated code changes enough to change them.
@@ -27,19 +31,34 @@ BAD_INDEX = 1  # An index that was read from data is out of range.
 @dataclass(frozen=True)
 class Argument:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # Integers, or indices over dimensions.
     dtype: str
 
 
 @dataclass(frozen=True)
 class Function:
-    """Its `args` are `inputs`, `outputs`, then `bound`."""
+    """Its `args` are `inputs`, `outputs`, `bound`, then a vector of the sizes of any `dims`."""
 
     symbol: str
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
     bound: tuple[Argument, ...]
-    workspace_bytes: int
+    workspace_bytes: Any  # An integer, or an index over dimensions.
+    dims: tuple[str, ...] = ()
+
+    def at(self, sizes: Mapping[str, int]) -> Function:
+        """The static description for these sizes. Their vector is its last bound argument."""
+        values = {dim(name): int(sizes[name]) for name in self.dims}
+
+        def size(extent: Extent) -> int:
+            return as_index(extent).substitute(values).const
+
+        def fixed(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+            return tuple(Argument(a.name, tuple(map(size, a.shape)), a.dtype) for a in arguments)
+
+        vector = (Argument("sizes", (len(self.dims),), "int64"),) if self.dims else ()
+        inputs, outputs, bound = map(fixed, (self.inputs, self.outputs, self.bound))
+        return Function(self.symbol, inputs, outputs, bound + vector, size(self.workspace_bytes))
 
 
 @dataclass(frozen=True)
@@ -53,3 +72,5 @@ class Program:
     source: str
     run: Function
     prepare: Function | None
+    # For a dynamic workload, a digest of each output of `prepare`: equal digests, equal bytes.
+    layouts: Mapping[str, str] = field(default_factory=dict)

@@ -143,11 +143,14 @@ class Straight:
             return self.registers[register_of(node)][1]
         if buffer.size == 0:
             return literal(0, buffer.dtype, width)
+        if isinstance(buffer.size, Index) and not isinstance(offset, Index):
+            # A bad index is replaced by 0, which an empty buffer does not have either.
+            mask = op("and", mask, op("lt", Index({}), buffer.size))
         memory = Memory(self.addressing, buffer, width)
         start, stride = self._along_lanes(offset)
         if width == 1 and start is not None:
-            low, high = bounds(start)
-            needed = None if low >= 0 and high < buffer.size else self._mask(mask, 1)
+            inside = min(bounds(start)[0], bounds(buffer.size - 1 - start)[0]) >= 0
+            needed = None if inside else self._mask(mask, 1)
             value = memory.load(memory.pointer(start), needed)
         elif start is not None and stride == 1:
             value = memory.load(memory.pointer(start), self._mask(mask, width))

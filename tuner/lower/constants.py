@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from registry.workload.expr import loads
-from tuner.lower.ir import Block, Buffer, Function, Hint, expressions, leaves
+from registry.workload.expr import Expr, loads
+from registry.workload.index import as_index
+from tuner.lower.ir import Block, Buffer, For, Function, Hint, If, Parallel, expressions, leaves
 
 
 def separate_constants(whole: Function, names: set[str]) -> tuple[Function, Function | None]:
@@ -17,7 +18,11 @@ def separate_constants(whole: Function, names: set[str]) -> tuple[Function, Func
     for nest in whole.nests:
         written = {s.target.source: None for s in leaves(nest) if not isinstance(s, Hint)}
         fixed = all(buffer in known or buffer in written for buffer in touched([nest]))
-        if fixed and not any(buffer in written for buffer in whole.outputs):
+        if (
+            fixed
+            and not _is_dynamic(nest)
+            and not any(buffer in written for buffer in whole.outputs)
+        ):
             once.append(nest)
             known |= written
         else:
@@ -25,9 +30,28 @@ def separate_constants(whole: Function, names: set[str]) -> tuple[Function, Func
 
     bound = tuple(buffer for buffer in touched(always) if buffer in known)
     free = tuple(buffer for buffer in whole.inputs if buffer not in given)
-    run = Function(free, whole.outputs, bound, tuple(always))
+    run = Function(free, whole.outputs, bound, tuple(always), whole.dims)
     made = tuple(buffer for buffer in bound if buffer not in given)
     return run, Function(tuple(given), made, (), tuple(once)) if made else None
+
+
+def _is_dynamic(block: Block) -> bool:
+    parts: list[Expr] = []
+    for statement in block:
+        match statement:
+            case For(_, extent, _, body):
+                parts.append(extent)
+            case Parallel(variables, body):
+                parts += [as_index(var.extent or 0) for var in variables]
+            case If(condition, then, otherwise):
+                parts.append(condition)
+                body = (*then, *otherwise)
+            case _:
+                parts += expressions(statement)
+                body = ()
+        if _is_dynamic(body):
+            return True
+    return any(var.kind == "dim" for part in parts for var in part.vars)
 
 
 def touched(nests: Iterable[Block]) -> list[Buffer]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from registry.schedule.plan import undecided
 from registry.workload.decide import decide
 from registry.workload.expr import Expr, Load, loads, substitute, walk
-from registry.workload.index import Index, Var, as_index
+from registry.workload.index import Index, Var, as_index, ceil_div, product
+from registry.workload.ranges import bounds
 from tuner.lower.ir import Block, Store
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level
 
@@ -36,7 +37,7 @@ class _Copy:
             pairs = [(n.stride(outer), n.stride(inner)) for n in nodes if isinstance(n, Index)]
             extent = Level(inner).extent
             if all(b is not None and a == b * extent for a, b in pairs):
-                joined = Var(inner.name, Level(outer).extent * extent)
+                joined = Var(inner.name, product((Level(outer).extent, extent)))
                 self.replace([outer, inner], [joined], {outer: as_index(0), inner: joined.index})
                 return self.coalesce()
 
@@ -44,8 +45,8 @@ class _Copy:
         """Split off up to `most` iterations, and take that loop out of the list."""
         extent = Level(var).extent
         inner = var
-        if extent > most:
-            outer, inner = Var(var.name, -(-extent // most)), Var(var.name, most)
+        if bounds(extent)[1] > most or not isinstance(extent, int):
+            outer, inner = Var(var.name, ceil_div(extent, most)), Var(var.name, most)
             self.guards += (extent - 1 - var.index,)
             self.replace([var], [outer, inner], {var: outer.index * most + inner.index})
         self.loops.remove(inner)
@@ -67,7 +68,7 @@ def copy_nest(
     tile: list[Level] = []
     if copy.loops:
         last = copy.loops[-1]
-        rows = [v for v in copy.loops if copy.reads_along(v) and Level(v).extent >= 4]
+        rows = [v for v in copy.loops if copy.reads_along(v) and bounds(Level(v).extent)[1] >= 4]
         if rows and not copy.reads_along(last):
             # Whole vectors are read along the source's rows, and transposed as they are stored.
             column = copy.take_inner(last, _TRANSPOSED_ROWS)
@@ -76,12 +77,12 @@ def copy_nest(
             tile = [vector_level(copy.take_inner(last, lanes * (4 if rows else 1)), lanes)]
 
     levels = [Level(var) for var in copy.loops]
-    if may_fork and target.source.bytes >= _PARALLEL_FROM_BYTES:
-        tasks = 1
+    if may_fork and bounds(target.source.bytes)[1] >= _PARALLEL_FROM_BYTES:
+        tasks = 1.0
         for position, level in enumerate(levels):
             if tasks < 16:
                 levels[position] = level._replace(kind="parallel")
-                tasks *= level.extent
+                tasks *= level.extent if isinstance(level.extent, int) else 1
     place = copy.target
     assert isinstance(place, Load)
     return nest([*levels, *tile], copy.guards, lambda left: [Store(place, copy.value, holds(left))])

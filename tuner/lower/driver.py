@@ -4,32 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from registry.errors import WorkloadError
 from registry.schedule import Schedule
+from registry.workload.index import dim
 from tuner.lower.constants import separate_constants
 from tuner.lower.ir import Block, Buffer, Function, Module
-from tuner.lower.stages import StageLowering, static
+from tuner.lower.stages import StageLowering
 from tuner.lower.unroll import unroll
 
 
 def lower(schedule: Schedule, constants: Iterable[str] = ()) -> Module:
     """`constants` names the inputs whose values will be given once, ahead of the calls."""
     workload, plan = schedule.workload, schedule.plan
-    if workload.dims:
-        sizes = ", ".join(f"{name}=…" for name in workload.dims)
-        raise WorkloadError(
-            f"workload {workload.name!r} has dimensions without a size: use bind({sizes}) first."
-        )
     arguments = (*workload.inputs, *workload.outputs)
-    buffers = {t: Buffer(t.name, static(t.shape), t.dtype, "argument") for t in arguments}
+    buffers = {t: Buffer(t.name, t.shape, t.dtype, "argument") for t in arguments}
 
     nests: list[Block] = []
     for stage in plan.flow.live:
         if plan.loops[stage.key].attach is None:
             tensor = stage.writes
-            buffers.setdefault(
-                tensor, Buffer(tensor.name, static(tensor.shape), tensor.dtype, "shared")
-            )
+            buffers.setdefault(tensor, Buffer(tensor.name, tensor.shape, tensor.dtype, "shared"))
             lowering = StageLowering(plan, stage, schedule.target, buffers)
             block = lowering.build()
             nests += [*lowering.before, block]
@@ -37,7 +30,8 @@ def lower(schedule: Schedule, constants: Iterable[str] = ()) -> Module:
     inputs, outputs = (
         tuple(buffers[t] for t in side) for side in (workload.inputs, workload.outputs)
     )
-    run, prepare = separate_constants(Function(inputs, outputs, (), tuple(nests)), set(constants))
+    whole = Function(inputs, outputs, (), tuple(nests), tuple(map(dim, workload.dims)))
+    run, prepare = separate_constants(whole, set(constants))
     return Module(_unrolled(run), prepare and _unrolled(prepare))
 
 

@@ -5,7 +5,6 @@ Expressions are the workload's own nodes, except that a load reads a `Buffer` at
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import TRUE, Expr, Load, load, op
-from registry.workload.index import Index, Var, as_index
+from registry.workload.index import Extent, Index, Var, as_index, product
 from registry.workload.ranges import simplify
 
 # An argument comes from the caller. A shared buffer lasts for the call, and a thread buffer for
@@ -27,17 +26,17 @@ class Buffer:
     """`origin` is where its first element lies in the tensor of which it holds a box."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Extent, ...]
     dtype: str
     scope: Scope
     origin: tuple[Index, ...] | None = None
 
     @cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Extent:
+        return product(self.shape)
 
     @property
-    def bytes(self) -> int:
+    def bytes(self) -> Extent:
         return self.size * ITEM_BYTES[self.dtype]
 
     def local(self, indices: Sequence[Expr]) -> list[Expr]:
@@ -45,13 +44,13 @@ class Buffer:
         return [i - s if isinstance(i, Index) else i for i, s in zip(indices, starts, strict=True)]
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
-        regular, stride = as_index(0), 1
+        regular, stride = as_index(0), as_index(1)
         from_data: list[Expr] = []
         for index, size in zip(self.local(indices)[::-1], self.shape[::-1], strict=True):
             if isinstance(index, Index):
                 regular = index * stride + regular
             else:
-                from_data.append(op("mul", index, as_index(stride)))
+                from_data.append(op("mul", index, stride))
             stride *= size
         total: Expr = simplify(regular)
         for part in from_data:
@@ -130,12 +129,16 @@ Block: TypeAlias = Sequence[Statement]
 
 
 class Function(NamedTuple):
-    """Each of `nests` is one root stage or whole pack: on a GPU, one launch."""
+    """Each of `nests` is one root stage or whole pack: on a GPU, one launch.
+
+    Extents and indices may name `dims`, whose sizes come with each call.
+    """
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     bound: tuple[Buffer, ...]
     nests: tuple[Block, ...]
+    dims: tuple[Var, ...] = ()
 
 
 class Module(NamedTuple):

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 from registry.workload.decide import at_least_zero
 from registry.workload.expr import FALSE, TRUE, Expr, all_of, op
-from registry.workload.index import Index, Var, as_index, minimum
+from registry.workload.index import Extent, Index, Var, as_index, minimum
 from registry.workload.ranges import bounds, simplify
 from tuner.lower.ir import Block, For, If, LoopKind, Parallel
 
@@ -24,6 +24,7 @@ Guards: TypeAlias = tuple[Index, ...]
 Body: TypeAlias = Callable[[Guards], Block]
 
 _MOST_TAILS = 2
+_MOST_DYNAMIC_TAILS = 15
 _MOST_VERSIONED_GUARDS = 3
 
 
@@ -36,7 +37,13 @@ class Level(NamedTuple):
     lane: Var | None = None
 
     @property
-    def extent(self) -> int:
+    def extent(self) -> Extent:
+        assert self.var.extent is not None
+        return self.var.extent
+
+    @property
+    def copies(self) -> int:
+        """The extent of a loop that is known to be static."""
         assert isinstance(self.var.extent, int)
         return self.var.extent
 
@@ -52,9 +59,9 @@ class Level(NamedTuple):
 def vector_level(var: Var, lanes: int) -> Level:
     """A loop in vectors of `lanes`, or of the least power of two that holds it."""
     level = Level(var, "unroll")
-    if level.extent <= 1:
+    if level.copies <= 1:
         return level
-    width = min(lanes, 1 << (level.extent - 1).bit_length())
+    width = min(lanes, 1 << (level.copies - 1).bit_length())
     return Level(var, "vectorize", lane=Var("lane", width, var.kind))
 
 
@@ -107,8 +114,11 @@ def _clamp(level: Level, guards: Guards, inner: set[Var]) -> tuple[Index, Guards
     for guard in guards:
         outer, deeper = guard.partition(inner)
         step = -(outer.stride(level.var) or 0)
+        most = bounds(deeper)[1]
+        if math.isinf(most):
+            step = 0
         if step > 0:
-            room = outer + level.var.index * step + int(bounds(deeper)[1])
+            room = outer + level.var.index * step + int(most)
             extent = simplify(minimum(extent, room // step + 1))
         if step <= 0 or deeper.terms:
             kept.append(guard)
@@ -119,6 +129,8 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body) -> Block:
     """`body` for the full tile and for each tail. The guards name no loop that is not yet open,
     but for those of the tile."""
     inner = {level.var for level in tile}
+    lanes = {level.var for level in tile if level.lane}
+    rows_guard = next((g for g in guards if g.vars.isdisjoint(lanes) and _is_dynamic(g)), None)
 
     def choose(pending: Guards, settled: Guards, budget: int) -> Block:
         if not pending:
@@ -128,13 +140,14 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body) -> Block:
         if not budget or outer.is_const or not within.vars <= inner:
             return choose(rest, (*settled, guard), budget)
         least, most = map(int, bounds(within))
-        low, high = map(int, bounds(outer))
+        low, high = bounds(outer)
         step = math.gcd(*outer.terms.values())
-        first = max(low, -most)
-        tails = range(first + (outer.const - first) % step, min(high + 1, -least), step)
+        first = int(max(low, -most))
+        tails = range(first + (outer.const - first) % step, int(min(high + 1, -least)), step)
 
         tail: Block = ()
-        if len(tails) > _MOST_TAILS:
+        # A dynamic size can leave any tail. Rows cannot be masked, so each count gets its copy.
+        if len(tails) > (_MOST_DYNAMIC_TAILS if guard is rows_guard else _MOST_TAILS):
             tail = choose(rest, (*settled, guard), budget - 1)
         else:
             for value in tails:
@@ -143,6 +156,10 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body) -> Block:
         return _when(at_least_zero(outer + least), lambda: choose(rest, settled, budget - 1), tail)
 
     return choose(guards, (), _MOST_VERSIONED_GUARDS)
+
+
+def _is_dynamic(guard: Index) -> bool:
+    return any(var.kind == "dim" for var in guard.vars)
 
 
 def _when(condition: Expr, then: Callable[[], Block], otherwise: Block = ()) -> Block:

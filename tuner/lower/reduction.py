@@ -115,7 +115,7 @@ class Reduction:
         assert across.lane is not None
         width = _width(across)
         place = [level.var.index for level in spatial]
-        starts = range(0, across.extent, width)
+        starts = range(0, across.copies, width)
         parts: list[Expr] = [registers.at([*place, across.lane.index + at]) for at in starts]
         scalar = Buffer("total", (1,), self.term.dtype, "register").at([as_index(0)])
         total = functools.reduce(self._combine, parts)
@@ -154,8 +154,8 @@ def _rolled(level: Level) -> Level:
 
 
 def _width(level: Level) -> int:
-    return Level(level.lane).extent if level.lane else 1
+    return Level(level.lane).copies if level.lane else 1
 
 
 def _padded(level: Level) -> int:
-    return -(-level.extent // _width(level)) * _width(level)
+    return -(-level.copies // _width(level)) * _width(level)

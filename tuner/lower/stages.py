@@ -11,19 +11,13 @@ from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.decide import decide, decide_node
 from registry.workload.expr import Expr, Load, const, load, loads, op, substitute, transform
-from registry.workload.index import Extent, Index, Var
+from registry.workload.index import Extent, Index, Var, ceil_div
 from tuner.lower.copies import copy_nest
 from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement, Store
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level
 from tuner.lower.reduction import Reduction
 
 _MOST_VECTORS = 32
-
-
-def static(shape: Sequence[Extent]) -> tuple[int, ...]:
-    sizes = tuple(size for size in shape if isinstance(size, int))
-    assert len(sizes) == len(shape), "dimensions are bound before lowering"
-    return sizes
 
 
 class StageLowering:
@@ -98,13 +92,13 @@ class StageLowering:
             if mark == "vectorize":
                 levels += self._vector_levels(var)
                 continue
-            if mark == "parallel" and level.extent > 1 and not forked:
+            if mark == "parallel" and level.extent != 1 and not forked:
                 level = Level(var, "parallel")
             elif not hosts and (mark == "unroll" or level.extent == 1):
                 # A box may have grown since the loop was marked.
-                fits = copies * level.extent <= MAX_UNROLLED
-                level = Level(var, "unroll") if fits else level
-                copies *= level.extent if fits else 1
+                if isinstance(level.extent, int) and copies * level.extent <= MAX_UNROLLED:
+                    level = Level(var, "unroll")
+                    copies *= level.copies
             levels.append(level)
             # Only adjacent parallel loops make one region.
             if any(x.kind == "parallel" for x in levels) and (hosts or level.kind != "parallel"):
@@ -113,10 +107,13 @@ class StageLowering:
 
     def _vector_levels(self, var: Var) -> list[Level]:
         extent = Level(var).extent
-        if extent <= _MOST_VECTORS * self.lanes:
+        if isinstance(extent, int) and extent <= _MOST_VECTORS * self.lanes:
             return [vector_level(var, self.lanes)]
         step = 4 * self.lanes
-        outer, inner = Var(var.name, -(-extent // step), var.kind), Var(var.name, step, var.kind)
+        outer, inner = (
+            Var(var.name, ceil_div(extent, step), var.kind),
+            Var(var.name, step, var.kind),
+        )
         values = {var: outer.index * step + inner.index}
         edge = (extent - 1 - var.index,)
         self.axes = {axis: index.substitute(values) for axis, index in self.axes.items()}
@@ -143,7 +140,7 @@ class StageLowering:
                 box = self.plan.box(producer.key)
                 self.buffers[producer.writes] = Buffer(
                     producer.name,
-                    static(box.shape),
+                    box.shape,
                     producer.writes.dtype,
                     self._scope(depth),
                     box.origin,

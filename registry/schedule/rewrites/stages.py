@@ -54,9 +54,12 @@ def size(var: Var) -> int:
 
 
 def factor_pairs(stage: Definition) -> Iterator[tuple[Load, Load]]:
-    """Both orders of the two reads, if the stage is a static sum of their products."""
+    """Both orders of the two reads, if the stage is a sum of their products.
+
+    Only its first axis, the batch, may be dynamic or empty.
+    """
     body = stage.body
-    static = all(isinstance(axis.extent, int) and axis.extent > 0 for axis in stage.axes)
+    static = all(isinstance(axis.extent, int) and axis.extent > 0 for axis in stage.axes[1:])
     if stage.tensor.reducer != "sum" or stage.term_guards or not static:
         return
     if isinstance(body, Op) and body.op == "mul":
@@ -72,6 +75,8 @@ def windows(data: Load) -> dict[int, tuple[Var, Var]]:
         if isinstance(index, Index) and index.const == 0 and list(index.terms.values()) == [1, 1]:
             kinds = {term.kind: term for term in index.terms if isinstance(term, Var)}
             others = (i for d, i in enumerate(data.indices) if d != dimension)
-            if set(kinds) == {"spatial", "reduce"} and not any(i.vars & index.vars for i in others):
+            static = all(isinstance(var.extent, int) and var.extent > 0 for var in index.vars)
+            alone = not any(i.vars & index.vars for i in others)
+            if set(kinds) == {"spatial", "reduce"} and static and alone:
                 found[dimension] = kinds["spatial"], kinds["reduce"]
     return found

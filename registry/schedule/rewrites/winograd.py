@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 
 from registry.schedule.flow import Definition, Flow
@@ -26,7 +25,7 @@ from registry.schedule.rewrites.stages import (
 from registry.workload import Tensor
 from registry.workload.dtypes import is_float
 from registry.workload.expr import Expr, Load, const, op, substitute
-from registry.workload.index import Index, Var, as_index
+from registry.workload.index import Index, Var, as_index, product
 
 Matrix = Sequence[Sequence[float]]
 
@@ -120,7 +119,7 @@ def _convolve(
 ) -> Replacement:
     (y, x, o), (ry, rx, c) = spatial, reduced
     rows, columns = -(-size(y) // m), -(-size(x) // m)
-    count = math.prod(map(size, images))
+    count = product(axis.extent or 0 for axis in images)
 
     def unravel(flat: Index) -> dict[Var, Index]:
         places = {}
@@ -129,7 +128,7 @@ def _convolve(
         return places | dict.fromkeys(images[:1], flat)
 
     def tile_axes(side: int, last: Var) -> tuple[Var, Var, Var, Var]:
-        tiles = Var("p", count * rows * columns)
+        tiles = Var("p", product((count, rows, columns)))
         return tiles, Var("a", side), Var("b", side), Var(last.name, last.extent)
 
     def corner(p: Var) -> tuple[Index, Index, Index]:
