@@ -12,6 +12,16 @@
 
 @workspace_key = internal global i32 0
 
+; entry.py gives these their addresses when the code is loaded.
+@python.ndarray = external global i8
+@python.tuple = external global i8
+@python.memory_error = external global i8
+@python.out = external global i8
+@python.uint8 = external global i8
+declare ptr @numpy.new_from_descr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
+declare i32 @numpy.set_base_object(ptr, ptr)
+declare void @pool.parallel_for(ptr, ptr, i64, i64)
+
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyErr_Format(ptr, ptr, ...)
 declare void @PyEval_RestoreThread(ptr)
@@ -75,7 +85,7 @@ keyword:
   br i1 %one.keyword, label %keyword_name, label %slow
 keyword_name:
   %name = call ptr @PyTuple_GetItem(ptr %keywords, i64 0)
-  %is.out = icmp eq ptr %name, $out
+  %is.out = icmp eq ptr %name, @python.out
   br i1 %is.out, label %given_out, label %slow
 given_out:
   %out.at = getelementptr ptr, ptr %args, i64 %given
@@ -131,7 +141,7 @@ entry:
 launch:
   %workspace = getelementptr i8, ptr %block, i64 64
   %thread = call ptr @PyEval_SaveThread()
-  %status = call i32 %function(ptr %data, ptr %workspace, ptr $parallel_for)
+  %status = call i32 %function(ptr %data, ptr %workspace, ptr @pool.parallel_for)
   %huge = icmp ugt i64 %bytes, $retained_bytes
   br i1 %huge, label %give_back, label %resume
 give_back:
@@ -148,7 +158,7 @@ raise:
   call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %fail, ptr @int_format, i32 %status)
   ret i1 false
 exhausted:
-  call ptr (ptr, ptr, ...) @PyErr_Format(ptr $memory_error, ptr @no_workspace, i64 %bytes)
+  call ptr (ptr, ptr, ...) @PyErr_Format(ptr @python.memory_error, ptr @no_workspace, i64 %bytes)
   ret i1 false
 }
 
@@ -203,7 +213,7 @@ define internal i1 @take(ptr %object, ptr %specs, ptr %data, i64 %n, i32 %needs)
 entry:
   %type.at = getelementptr %Array, ptr %object, i64 0, i32 1
   %type = load ptr, ptr %type.at
-  %is.array = icmp eq ptr %type, $ndarray
+  %is.array = icmp eq ptr %type, @python.ndarray
   br i1 %is.array, label %fields, label %no
 fields:
   %rank.at = getelementptr %Array, ptr %object, i64 0, i32 3
@@ -259,7 +269,7 @@ alone:
 several:
   %type.at = getelementptr %Array, ptr %out, i64 0, i32 1
   %type = load ptr, ptr %type.at
-  %is.tuple = icmp eq ptr %type, $tuple
+  %is.tuple = icmp eq ptr %type, @python.tuple
   br i1 %is.tuple, label %length, label %no
 length:
   %size = call i64 @PyTuple_Size(ptr %out)
@@ -371,7 +381,7 @@ plain:
 reserve:
   %length = add i64 %bytes, 64
   store i64 %length, ptr %length.at
-  %block = call ptr @new_array(ptr $uint8, i64 1, ptr %length.at, ptr null)
+  %block = call ptr @new_array(ptr @python.uint8, i64 1, ptr %length.at, ptr null)
   %no.block = icmp eq ptr %block, null
   br i1 %no.block, label %failed, label %carve
 carve:
@@ -382,7 +392,7 @@ carve:
   %no.view = icmp eq ptr %view, null
   br i1 %no.view, label %release, label %adopt
 adopt:                                      ; This cannot fail for a new view of a new block.
-  call i32 $set_base_object(ptr %view, ptr %block)
+  call i32 @numpy.set_base_object(ptr %view, ptr %block)
   br label %done
 done:
   %array = phi ptr [%owner, %plain], [%view, %adopt]
@@ -402,8 +412,8 @@ define internal ptr @new_array(ptr %dtype, i64 %rank, ptr %shape, ptr %memory) n
   %narrow = trunc i64 %rank to i32
   %own = icmp eq ptr %memory, null
   %flags = select i1 %own, i32 0, i32 $writable
-  %array = call ptr $new_from_descr(ptr $ndarray, ptr %dtype, i32 %narrow, ptr %shape, ptr null,
-                                    ptr %memory, i32 %flags, ptr null)
+  %array = call ptr @numpy.new_from_descr(ptr @python.ndarray, ptr %dtype, i32 %narrow, ptr %shape,
+                                          ptr null, ptr %memory, i32 %flags, ptr null)
   ret ptr %array
 }
 

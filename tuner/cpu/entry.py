@@ -80,20 +80,8 @@ def bind(
 
 
 def source() -> str:
-    """The entry's IR, which holds addresses in this process."""
-    api = _numpy_api()
-    addresses = {
-        "ndarray": id(np.ndarray),
-        "tuple": id(tuple),
-        "memory_error": id(MemoryError),
-        "out": id(_OUT),
-        "uint8": id(np.dtype("uint8")),
-        "new_from_descr": api[_NEW_FROM_DESCR],
-        "set_base_object": api[_SET_BASE_OBJECT],
-        "parallel_for": pool.parallel_for(),
-    }
+    """The entry's IR, which is the same in every process."""
     return Template(Path(__file__).with_suffix(".ll").read_text()).substitute(
-        {name: f"inttoptr (i64 {address} to ptr)" for name, address in addresses.items()},
         type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
         readable=_CONTIGUOUS | _ALIGNED,
         writable=_CONTIGUOUS | _ALIGNED | _WRITEABLE,
@@ -102,6 +90,20 @@ def source() -> str:
         huge_page=HUGE_PAGE,
         half_huge_page=HUGE_PAGE // 2,
     )
+
+
+def _addresses() -> dict[str, int]:
+    api = _numpy_api()
+    return {
+        "python.ndarray": id(np.ndarray),
+        "python.tuple": id(tuple),
+        "python.memory_error": id(MemoryError),
+        "python.out": id(_OUT),
+        "python.uint8": id(np.dtype("uint8")),
+        "numpy.new_from_descr": api[_NEW_FROM_DESCR],
+        "numpy.set_base_object": api[_SET_BASE_OBJECT],
+        "pool.parallel_for": pool.parallel_for(),
+    }
 
 
 def _numpy_api() -> Any:
@@ -114,7 +116,7 @@ def _numpy_api() -> Any:
 
 @functools.cache
 def _method() -> _MethodDef:
-    library = jit.load_forever(source())
+    library = jit.load_forever(source(), _addresses())
     if ctypes.CFUNCTYPE(ctypes.c_int)(library.address("start"))():
         raise MemoryError("this process has no thread-local key left for kernels' workspaces")
     method = _MethodDef(b"kernel", library.address("call"), _METH_FASTCALL | _METH_KEYWORDS, None)

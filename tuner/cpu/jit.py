@@ -13,13 +13,14 @@ import os
 import re
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llvmlite import binding as llvm
 
 from registry.errors import TargetError
 from registry.target import ISAS, Target
+from tuner.cpu import cache
 
 # Each instruction set switches off the next wider one, which the CPU's name may imply.
 _WIDER = {"avx2": "avx512f", "sse2": "avx", "neon": "sve"}
@@ -71,13 +72,22 @@ def assembly(source: str, target: Target) -> str:
         return str(machine.emit_assembly(module))
 
 
-def load(code: bytes, target: Target) -> Library:
-    """Make the result of `compile_object` callable."""
+def machine_key(target: Target) -> tuple[str, str, str]:
+    """All that `compile_object` takes from a target, with the features that it has here."""
+    _require_cpu(target)
+    return target.machine, target.name, _features(target)
+
+
+def load(code: bytes, target: Target, addresses: Mapping[str, int] | None = None) -> Library:
+    """Make the result of `compile_object` callable. It may need C's symbols and `addresses`."""
     require_runnable(target)
     defined, needed = _symbols(code)
     with _lock:
         for symbol in needed:
-            _resolve(symbol)
+            if addresses and symbol in addresses:
+                llvm.add_symbol(symbol, addresses[symbol])
+            else:
+                _resolve(symbol)
         # The engine takes the machine over, so each needs its own. Its memory manager keeps code
         # and data together, as the small code model requires.
         empty = llvm.parse_assembly("")
@@ -89,10 +99,11 @@ def load(code: bytes, target: Target) -> Library:
     return Library(engine, defined)
 
 
-def load_forever(source: str) -> Library:
+def load_forever(source: str, addresses: Mapping[str, int] | None = None) -> Library:
     """Compile for this machine and never unload: for code that threads may be in at exit."""
     host = Target.host()
-    library = load(compile_object(source, host), host)
+    key = cache.key("runtime", source, machine_key(host))
+    library = load(cache.fetch(key, lambda: compile_object(source, host)), host, addresses)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
 

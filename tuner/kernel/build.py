@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
 from registry.errors import ArgumentError
-from registry.target import Target
 from tuner.cpu import jit
-from tuner.cpu.codegen import generate
 from tuner.cpu.memory import Array, aligned_copy, aligned_empty
 from tuner.cpu.program import Argument, Program
 from tuner.kernel.arguments import as_array
+from tuner.kernel.code import code_of
 from tuner.kernel.kernel import Kernel, as_callable
 
 if TYPE_CHECKING:
@@ -30,16 +28,9 @@ def build(
     arguments."""
     jit.require_runnable(schedule.target)
     arrays = _checked(schedule.workload, {} if constants is None else constants)
-    program = generate(schedule, list(arrays))
-    library = _load(program.source, schedule.target)
+    program, library = code_of(schedule, arrays)
     call = as_callable(library, program.run, _bound(library, program, arrays))
     return Kernel(schedule, program, call, resolution)
-
-
-# Keyed by the code itself, so it can never hide a new record or another schedule.
-@functools.lru_cache(maxsize=64)
-def _load(source: str, target: Target) -> jit.Library:
-    return jit.load(jit.compile_object(source, target), target)
 
 
 def _checked(workload: Workload, constants: Mapping[str, object]) -> dict[str, Array]:

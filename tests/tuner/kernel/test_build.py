@@ -14,6 +14,7 @@ from tests.tuner.programs import ADD, elementwise
 from tuner.cpu import jit, memory
 from tuner.cpu.program import Argument, Function, Program
 from tuner.kernel import build as building
+from tuner.kernel import code
 from tuner.kernel.build import build
 
 DENSE = "dense(f32[3,8], const.f32[5,8]) + const.f32[5]"
@@ -37,7 +38,7 @@ def test_constants_are_copied_and_those_left_out_stay_arguments(schedule):
     np.testing.assert_allclose(results, [X @ W.T + B] * 3, rtol=1e-5)
 
 
-def test_prepare_runs_once_and_its_result_goes_with_the_kernel(monkeypatch):
+def test_prepare_runs_once_and_its_result_goes_with_the_kernel(monkeypatch, empty_cache):
     x, w, p, y = (Argument(name, (4,), "float32") for name in ("x0", "x1", "packed", "y"))
     accumulate = "%w = load float, ptr %p0\n%old = atomicrmw fadd ptr %p1, float %w monotonic"
     add = ADD.replace("%p1", "%out").replace("%p2", "%p1").replace("%out", "%p2")
@@ -49,7 +50,7 @@ def test_prepare_runs_once_and_its_result_goes_with_the_kernel(monkeypatch):
         buffers.append(weakref.ref(array := np.zeros(shape, dtype)))
         return array
 
-    monkeypatch.setattr(building, "generate", lambda *_: Program(source, run, prepare))
+    monkeypatch.setattr(code, "generate", lambda *_: Program(source, run, prepare))
     monkeypatch.setattr(building, "aligned_empty", zeros)
     kernel = build(Schedule("f32[4] + const.f32[4]"), {"x1": B[:4]})
     np.testing.assert_array_equal([kernel(B[1:]), kernel(B[1:])], [B[1:] + B[:4]] * 2)
@@ -65,7 +66,7 @@ def test_code_is_compiled_once_and_outlives_the_cache(monkeypatch):
     first = build(packed(), {"x1": W, "x2": B})
     monkeypatch.delattr(jit, "compile_object")
     second = build(packed(), {"x1": 2 * W, "x2": B})
-    building._load.cache_clear()
+    code._loaded.cache_clear()
     gc.collect()
     np.testing.assert_allclose([first(X), second(X)], [X @ W.T + B, 2 * X @ W.T + B], rtol=1e-5)
 

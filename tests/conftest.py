@@ -1,0 +1,25 @@
+"""Keeps the tests, and the processes that they start, out of the user's cache of compiled code."""
+
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    # Not a fixture: some modules compile as they are imported.
+    folder, patch = tempfile.TemporaryDirectory(prefix="tunebook-cache-"), pytest.MonkeyPatch()
+    patch.setenv("TUNEBOOK_CACHE_DIR", folder.name)
+    patch.delenv("TUNEBOOK_CACHE_MB", raising=False)
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(patch.undo)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """The folder of a cache that is this test's alone, as a test that alters the compiler needs."""
+    from tuner.kernel import code
+
+    monkeypatch.setenv("TUNEBOOK_CACHE_DIR", str(tmp_path / "cache"))
+    code._loaded.cache_clear()
+    yield tmp_path / "cache"
+    code._loaded.cache_clear()
