@@ -23,7 +23,8 @@ class _Describer:
     """Variables and new buffers go by their order of appearance, never by name."""
 
     def __init__(self, digests: dict[Buffer, str]) -> None:
-        self.known: dict[object, str] = {buffer: digest for buffer, digest in digests.items()}
+        self.known: dict[object, str] = {}
+        self.known.update(digests.items())
         self.count = 0
 
     def describe(self, item: object) -> str:

@@ -40,7 +40,7 @@ class StageLowering:
         self.axes = geometry.axes
         self.guards, self.term_guards = geometry.guards, geometry.term_guards
         self.vars = geometry.loops
-        self.forked = forked or target.threads == 1
+        self.forked = forked
         self.before: list[Block] = []
         self.packed: dict[Expr, Expr] = {}
 
@@ -85,7 +85,7 @@ class StageLowering:
 
     def _levels(self) -> list[Level]:
         levels: list[Level] = []
-        copies, forked = 1, self.forked
+        copies, forked = 1, self.forked or self.target.threads == 1
         for loop, var in self.vars.items():
             level, mark = Level(var), self.loops.marks.get(loop)
             hosts = loop in self.loops.packs.values() or self.plan.attached(self.stage.key, loop)
@@ -94,11 +94,9 @@ class StageLowering:
                 continue
             if mark == "parallel" and level.extent != 1 and not forked:
                 level = Level(var, "parallel")
-            elif not hosts and (mark == "unroll" or level.extent == 1):
-                # A box may have grown since the loop was marked.
-                if isinstance(level.extent, int) and copies * level.extent <= MAX_UNROLLED:
-                    level = Level(var, "unroll")
-                    copies *= level.copies
+            elif not hosts and (mark == "unroll" or level.extent == 1) and _fits(level, copies):
+                level = Level(var, "unroll")
+                copies *= level.copies
             levels.append(level)
             # Only adjacent parallel loops make one region.
             if any(x.kind == "parallel" for x in levels) and (hosts or level.kind != "parallel"):
@@ -183,7 +181,7 @@ class StageLowering:
             self._flatten(value, clip=True),
             edges,
             self.lanes,
-            not self._is_forked(depth),
+            self.target.threads > 1 and not self._is_forked(depth),
         )
 
     def _hints(self) -> Block:
@@ -214,6 +212,11 @@ class StageLowering:
             return op("where", inside, read, const(0, read.dtype))
 
         return transform(expr, visit)
+
+
+def _fits(level: Level, copies: int) -> bool:
+    """A stage's box, and with it a loop, may have grown since the loop was marked to unroll."""
+    return isinstance(level.extent, int) and copies * level.extent <= MAX_UNROLLED
 
 
 def _edges(indices: Sequence[Expr], shape: Sequence[Extent]) -> Guards:
