@@ -12,7 +12,19 @@ from typing import Annotated
 import typer
 
 from registry.errors import TunebookError
-from tuner.cli import database, exchange, listing, output, pins, prune, show, verify
+from tuner.cli import (
+    bench,
+    database,
+    exchange,
+    explain,
+    listing,
+    output,
+    pins,
+    prune,
+    show,
+    tune,
+    verify,
+)
 
 app = typer.Typer(
     help="Find and remember the fastest way to run each tensor computation.",
@@ -23,6 +35,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+app.command("tune")(tune.tune)
+app.command("bench")(bench.bench)
+app.command("explain")(explain.explain)
 app.command("list")(listing.list_records)
 app.command("show")(show.show)
 app.command("pin")(pins.pin)

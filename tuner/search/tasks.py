@@ -6,6 +6,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.schedule import Task
@@ -18,8 +19,9 @@ Dims = Mapping[str, int | Iterable[int]]
 
 
 def gather(given: object, target: Target | str) -> list[Task]:
-    """The tasks of one or many workloads, tasks, specs or resolutions, or a context's misses."""
-    given = getattr(given, "misses", given)
+    """The tasks of one or many workloads, tasks, specs or resolutions, or a dispatch context."""
+    given = getattr(given, "untuned", given)
+    items: Iterable[Any]
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [Task.of(getattr(item, "task", item), target) for item in items]
 

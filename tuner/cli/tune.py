@@ -1,0 +1,109 @@
+"""`tunebook tune`: search for fast schedules, and store them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tuner.cli import inputs, options, output
+
+if TYPE_CHECKING:
+    from tuner.search.result import TuneResult
+
+
+def tune(
+    sources: inputs.Sources,
+    db: options.Db = options.DEFAULT_DB,
+    trials: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The total for each workload, counting those stored. Default: 256."
+        ),
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(min=0.001, help="A time limit that all the workloads share.")
+    ] = None,
+    target: inputs.OneTarget = "cpu",
+    dim: inputs.Dims = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the proposals repeatable.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="The relative error to allow in outputs.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0.001, help="Seconds after which a kernel counts as hung.")
+    ] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Search for fast schedules, and store every trial.
+
+    The same command again resumes. The exit status is 1 if any workload failed.
+    """
+    from tuner.search.tune import tune as search
+
+    tasks = inputs.read_tasks(sources, dim, target)
+    try:
+        results = search(
+            tasks,
+            db,
+            trials=trials,
+            seconds=seconds,
+            seed=seed,
+            tolerance=tolerance,
+            timeout=timeout,
+            progress=not quiet,
+        )
+    except (KeyboardInterrupt, SystemExit) as stop:
+        output.note("Stopped. Every finished trial is stored, and the same command resumes.")
+        raise SystemExit(getattr(stop, "code", 130)) from None
+    if json:
+        output.print_json_list(map(_as_json, results))
+    else:
+        _print(results)
+    for result in results:
+        if result.error:
+            output.note(f"error: {result.task.name}: {result.error}")
+    if any(result.error for result in results):
+        raise typer.Exit(1)
+
+
+def _print(results: Sequence[TuneResult]) -> None:
+    headers = "workload", "trials", "default", "best", "gain", "GFLOP/s", "record", "note"
+    output.print_table(headers, map(_row, results), right=headers[1:6], wrap=("workload", "note"))
+
+
+def _row(result: TuneResult) -> list[str]:
+    best = result.best
+    rate = best and output.gflops(best)
+    notes = [
+        result.stop in ("converged", "exhausted") and result.reason,
+        result.error and "failed",
+        result.stop == "trials" and not result.new_trials and "already tuned",
+        result.failures and output.count(result.failures, "failed trial"),
+        result.pinned not in (None, best) and "a pinned record is served instead",
+    ]
+    return [
+        result.task.name,
+        str(result.trials),
+        output.duration(result.default_seconds),
+        output.duration(best.seconds if best else None),
+        f"{result.speedup:.2f}×" if result.speedup else "-",
+        f"{rate:.1f}" if rate else "-",
+        best.id[:8] if best else "-",
+        "; ".join(note for note in notes if isinstance(note, str)),
+    ]
+
+
+def _as_json(result: TuneResult) -> dict[str, Any]:
+    names = "trials", "new_trials", "failures", "default_seconds", "speedup", "stop", "error"
+    return {
+        "workload": result.task.name,
+        "workload_hash": result.task.workload.hash,
+        "target": str(result.task.target),
+        **{name: getattr(result, name) for name in names},
+        "reason": result.reason,
+        "best": result.best and output.record_json(result.best),
+        "pinned": result.pinned and result.pinned.id,
+    }

@@ -1,0 +1,203 @@
+"""The search for one task, a round at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from registry.schedule import Task
+from registry.store import Record
+from registry.store.record import compact_json
+from registry.target import Target
+from tuner.cpu.program import COMPILER
+from tuner.search import relatives
+from tuner.search.evolution import Evolution
+from tuner.search.model import Predictor
+from tuner.search.result import Stop, TuneResult
+from tuner.search.space import Candidate, Space
+from tuner.search.standings import Standings, is_unmeasured
+from tuner.search.station import Station
+
+DESCENT_FROM = 0.75  # Of the budget.
+_HOPELESS = 16  # So many failures in a row, with nothing that works, end the search.
+_TRIALS_A_SECOND = 12  # Only to guess how much preparation a budget in seconds is worth.
+_MOST_STUDIED = 384
+
+
+class Campaign:
+    """`curve` has this call's trials, its seconds and the best score, after each round."""
+
+    def __init__(self, task: Task, station: Station, seconds: float | None = None) -> None:
+        """`seconds` is about how long the task can expect to get."""
+        self.task, self._station = task, station
+        self._space = Space(task, station.settings.rules)
+        self._default = self._space.default()
+        self._standings = standings = Standings(self._space, station)
+        self._limit = station.settings.trials
+        guesses = [(self._limit or 0) - standings.trials] if self._limit else []
+        self._expected = min(guesses + ([int(seconds * _TRIALS_A_SECOND)] if seconds else []))
+        rng = random.Random(f"{station.settings.seed} {task.workload.hash} {standings.trials}")
+        self._evolution = Evolution(self._space, standings, rng)
+        self._opened = False
+        self._failures: list[Record] = []
+        self.new_trials = 0
+        self.curve: list[tuple[int, float, float]] = []
+        self._seconds = 0.0
+
+    def round(self, deadline: float | None, *, finishing: bool = False) -> Stop | None:
+        """Propose and measure a batch. Returns why to stop, if there is a reason."""
+        started = time.monotonic()
+        stop = self._round(deadline, finishing)
+        self._seconds += time.monotonic() - started
+        if ranked := self._standings.ranked():
+            self.curve.append((self.new_trials, self._seconds, ranked[0].score))
+        return stop
+
+    def finish(self, deadline: float | None) -> None:
+        self._standings.close(self._default.fingerprint, deadline)
+        self.share()
+
+    def share(self) -> None:
+        """Pass on what was learned, before other tasks have their turn."""
+        if self.new_trials > 1:
+            self._station.experience.add(self.task.workload.hash, self._standings.examples())
+
+    def shed(self) -> None:
+        self._evolution.shed()
+
+    def result(self, stop: Stop | None = None, error: str | None = None) -> TuneResult:
+        standings = self._standings
+        ranked = standings.ranked()
+        default = next(
+            (e.record for e in ranked if e.fingerprint == self._default.fingerprint), None
+        )
+        result = _result(
+            self.task,
+            [entry.record for entry in standings.entries if not entry.withdrawn],
+            default,
+            standings.trials,
+            stop,
+        )
+        return dataclasses.replace(result, new_trials=self.new_trials, error=error or result.error)
+
+    def _round(self, deadline: float | None, finishing: bool) -> Stop | None:
+        standings = self._standings
+        standings.refresh()
+        if self._default.fingerprint not in standings.tried and self._left():
+            self._station.measurer.start()
+            _ = self._seeds  # Read the registry while the workers start.
+            self._try([self._default], deadline)
+            self._open(deadline)
+            return None if self._left() else "trials"
+        if any(is_unmeasured(entry.record) for entry in standings.entries):
+            self._open(deadline)
+        if not self._left():
+            return "trials"
+        batch = self._propose(finishing)
+        if not batch:
+            return "exhausted"
+        self._open(deadline)
+        self._try(batch, deadline)
+        if not standings.has_incumbent:
+            standings.open(self._default.fingerprint, deadline)
+        if len(self._failures) >= _HOPELESS and not standings.ranked():
+            return "failed"
+        return None if self._left() else "trials"
+
+    def _open(self, deadline: float | None) -> None:
+        if not self._opened:
+            self._opened = True
+            self._standings.open(self._default.fingerprint, deadline)
+
+    def _left(self) -> int:
+        return 2**62 if self._limit is None else max(self._limit - self._standings.trials, 0)
+
+    def _propose(self, finishing: bool) -> list[Candidate]:
+        standings = self._standings
+        seeds = [seed for seed in self._seeds if seed.fingerprint not in standings.tried]
+        shared = self._station.experience.trees()
+        model = Predictor(shared, standings.examples(), self._default.features)
+        # Small batches while each trial still teaches much, but enough to keep all cores compiling.
+        size = max(8 if standings.trials < 64 else 16, min(2 * Target.host().threads, 32))
+        late = self._limit is not None and standings.trials >= DESCENT_FROM * self._limit
+        return self._evolution.propose(
+            min(size, self._left()), model, seeds, descend=finishing or late
+        )
+
+    @functools.cached_property
+    def _seeds(self) -> list[Candidate]:
+        """Schedules of relatives and of older compilers. Finding them also trains the model."""
+        station, db = self._station, self._station.db
+        near = relatives.nearest(db, self.task)
+        rows = min(2 * self._expected, _MOST_STUDIED)
+        if rows >= 32:
+            relatives.study_relatives(db, station.experience, self.task, near, rows)
+            if not station.has_studied:
+                station.has_studied = True
+                relatives.study_recent(db, station.experience, self.task, rows)
+        older = [entry for entry in self._standings.ranked(trusted=False) if not entry.trusted]
+        again = [self._space.derive(entry.record.decisions) for entry in older[:8]]
+        return [*filter(None, again), *relatives.seeds(db, self._space, near)]
+
+    def _try(self, batch: list[Candidate], deadline: float | None) -> None:
+        before = self._standings.trials
+        try:
+            records = self._standings.try_out(batch, deadline)
+        finally:
+            self.new_trials += self._standings.trials - before
+        self._failures += [record for record in records if record.status != "ok"]
+
+
+def is_spent(task: Task, station: Station) -> bool:
+    """Whether the registry already holds the task's trials, and nothing waits to be measured."""
+    db, limit = station.db, station.settings.trials
+    if limit is None or db.trial_count(task.workload, task.target, COMPILER) < limit:
+        return False
+    records = db.history(task.workload, task.target)
+    return not any(is_unmeasured(record) and record.damage() is None for record in records)
+
+
+def stored_result(task: Task, station: Station, stop: Stop) -> TuneResult:
+    """The result as the registry has it, found without replaying the task's history."""
+    records = station.db.history(task.workload, task.target)
+    if not records:
+        return _result(task, [], None, 0, stop)
+    trials = station.db.trial_count(task.workload, task.target, COMPILER)
+    trace = compact_json(Space(task, station.settings.rules).default().schedule.trace)
+    timed = [record for record in records if record.score and record.compiler == COMPILER]
+    default = next((record for record in timed if record.trace_json == trace), None)
+    return _result(task, records, default, trials, stop, check=True)
+
+
+def _result(
+    task: Task,
+    records: Sequence[Record],
+    default: Record | None,
+    trials: int,
+    stop: Stop | None,
+    check: bool = False,
+) -> TuneResult:
+    current = [record for record in records if record.compiler == COMPILER]
+    timed = sorted((record for record in current if record.score), key=lambda r: r.score or 0)
+    best = next((record for record in timed if not check or record.damage() is None), None)
+    failures = [record for record in current if record.status != "ok"]
+    default_seconds = error = None
+    if best and best.seconds and best.score and default and default.score:
+        default_seconds = best.seconds * (default.score / best.score)
+    if best is None and stop is not None:
+        error = _why_none(failures, stop)
+    pinned = next((record for record in records if record.pinned), None)
+    return TuneResult(task, best, default_seconds, trials, 0, len(failures), pinned, stop, error)
+
+
+def _why_none(failures: Sequence[Record], stop: Stop) -> str:
+    if not failures:
+        late = "the time ran out before its first trial: allow more seconds"
+        return late if stop == "seconds" else "no record of it works here: allow more trials"
+    ((status, count),) = Counter(record.status for record in failures).most_common(1)
+    example = next(record.error for record in failures if record.status == status)
+    return f"no candidate worked: {count} of {len(failures)} ended as '{status}' ({example})"

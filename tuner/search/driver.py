@@ -1,0 +1,153 @@
+"""Runs the searches of one call, and keeps one task's failure from stopping the others."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+
+from registry.errors import RegistryError, TunebookError
+from registry.schedule import Task
+from registry.store import Registry
+from registry.target import Target
+from tuner.search import budget
+from tuner.search.campaign import DESCENT_FROM, Campaign, is_spent, stored_result
+from tuner.search.interrupts import exit_on_sigterm
+from tuner.search.result import Progress, Stop, TuneResult
+from tuner.search.station import Settings, Station
+
+_WARM_TASKS = 8  # How many keep their pools of candidates while others have their turn.
+_MOST_FOR_FINALS = 0.3  # Of the time.
+
+
+class Driver:
+    """Under `trials` alone, tasks go one after another. Under `seconds`, they take turns."""
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        db: Registry,
+        settings: Settings,
+        progress: Callable[[Progress], object] | None = None,
+        started: float | None = None,
+    ) -> None:
+        """`seconds` counts from `started`, a value of `time.monotonic()`."""
+        self._tasks, self._db, self._settings, self._progress = tasks, db, settings, progress
+        self._results = [TuneResult(task) for task in tasks]
+        self._stations: dict[Target, Station] = {}
+        self._open: OrderedDict[int, Campaign] = OrderedDict()
+        self._started = time.monotonic() if started is None else started
+        self._end = None if settings.seconds is None else self._started + settings.seconds
+        self._trials_made = 0
+
+    def run(self) -> list[TuneResult]:
+        with exit_on_sigterm(), contextlib.ExitStack() as self._cleanup:
+            for number, task in enumerate(self._tasks):
+                with self._isolated(number):
+                    if is_spent(task, self._station(task)):
+                        self._results[number] = stored_result(task, self._station(task), "trials")
+            waiting = [n for n, result in enumerate(self._results) if result.stop is None]
+            if self._end is None:
+                self._one_by_one(waiting)
+            else:
+                self._in_turns(waiting, self._end)
+        return self._results
+
+    def _one_by_one(self, waiting: list[int]) -> None:
+        for number in waiting:
+            while self._results[number].stop is None:
+                self._round(number, None)
+
+    def _in_turns(self, waiting: list[int], end: float) -> None:
+        seconds = end - self._started
+        tasks = self._tasks
+        waiting.sort(key=lambda n: tasks[n].weight * tasks[n].workload.flops)
+        share = seconds / max(len(waiting), 1)
+        while waiting or self._open:
+            finals = sum(budget.final_seconds(c.curve) for c in self._open.values())
+            deadline = end - min(finals, _MOST_FOR_FINALS * seconds)
+            if time.monotonic() >= deadline:
+                break
+            number = waiting.pop() if waiting else max(self._open, key=self._priority)
+            self._round(number, deadline, share)
+        for number in sorted(self._open, key=self._priority, reverse=True):
+            with self._isolated(number):
+                self._finish(number, "seconds")
+        for number in waiting:
+            with self._isolated(number):
+                self._results[number] = stored_result(
+                    tasks[number], self._station(tasks[number]), "seconds"
+                )
+
+    def _priority(self, number: int) -> float:
+        """A task with nothing that works comes first: it soon has a result, or fails for good."""
+        curve, weight = self._open[number].curve, self._tasks[number].weight
+        return budget.expected_gain(curve, weight) if curve else float("inf")
+
+    def _round(self, number: int, deadline: float | None, share: float | None = None) -> None:
+        task = self._tasks[number]
+        with self._isolated(number):
+            if number not in self._open:
+                self._open[number] = Campaign(task, self._station(task), share)
+            campaign = self._turn_to(number)
+            before = campaign.new_trials
+            stop = campaign.round(deadline, finishing=self._is_late(campaign, deadline))
+            self._trials_made += campaign.new_trials - before
+            if not stop and self._settings.trials is None and budget.has_converged(campaign.curve):
+                stop = "converged"
+            if stop:
+                self._finish(number, stop)
+            else:
+                self._results[number] = campaign.result()
+
+    def _turn_to(self, number: int) -> Campaign:
+        if (latest := next(reversed(self._open))) != number:
+            self._open[latest].share()
+            self._open.move_to_end(number)
+        if len(self._open) > _WARM_TASKS:
+            list(self._open.values())[-1 - _WARM_TASKS].shed()
+        return self._open[number]
+
+    def _is_late(self, campaign: Campaign, deadline: float | None) -> bool:
+        if deadline is None:
+            return False
+        used = (time.monotonic() - self._started) / (deadline - self._started)
+        return used >= DESCENT_FROM or budget.is_converging(campaign.curve)
+
+    def _finish(self, number: int, stop: Stop) -> None:
+        self._open[number].finish(self._end)
+        self._results[number] = self._open.pop(number).result(stop)
+
+    def _station(self, task: Task) -> Station:
+        if task.target not in self._stations:
+            station = self._stations[task.target] = Station(self._db, task.target, self._settings)
+            self._cleanup.callback(station.close)
+        return self._stations[task.target]
+
+    @contextlib.contextmanager
+    def _isolated(self, number: int) -> Iterator[None]:
+        """Work on one task, and then report on it. Without the registry, no task can go on."""
+        before = self._results[number]
+        try:
+            yield
+        except RegistryError:
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, TunebookError) else repr(error)
+            campaign = self._open.pop(number, None)
+            nothing = TuneResult(self._tasks[number], stop="failed", error=cause)
+            self._results[number] = campaign.result("failed", cause) if campaign else nothing
+        if self._progress is not None and self._results[number] is not before:
+            elapsed = time.monotonic() - self._started
+            self._progress(
+                Progress(self._results[number], self._results, elapsed, self._remaining(elapsed))
+            )
+
+    def _remaining(self, elapsed: float) -> float | None:
+        trials, seconds = self._settings.trials, self._settings.seconds
+        guesses = [] if seconds is None else [max(seconds - elapsed, 0)]
+        if trials is not None and self._trials_made > 1:
+            left = sum(max(trials - r.trials, 0) for r in self._results if r.stop is None)
+            guesses.append(left * elapsed / self._trials_made)
+        return min(guesses, default=None)

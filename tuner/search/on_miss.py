@@ -1,0 +1,42 @@
+"""An answer to dispatch's misses: tune briefly, and keep the result."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable
+
+from registry.schedule import Schedule, Task, replay
+from registry.store import Registry
+from registry.store.location import Address
+from tuner.search.tune import checked_number, checked_trials, tune, writable
+
+DEFAULT_TRIALS = 32
+
+# Two searches at once would time each other's kernels.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def tune_on_miss(
+    db: Registry | Address, *, trials: int | None = None, seconds: float | None = None
+) -> Callable[[Task], Schedule | None]:
+    """For `dispatch(db, on_miss=tune_on_miss(db))`. The budget is for each miss: 32 trials.
+
+    If tuning fails, there is a warning and the default schedule is used.
+    """
+    seconds = checked_number(seconds, "seconds")
+    trials = DEFAULT_TRIALS if trials is None and seconds is None else checked_trials(trials)
+    with writable(db):
+        pass  # A registry that cannot be written is better found now than at the first miss.
+
+    def on_miss(task: Task) -> Schedule | None:
+        if task.workload.dims:
+            return None
+        with _ONE_AT_A_TIME:
+            (result,) = tune(task, db, trials=trials, seconds=seconds, progress=False)
+        if result.best is None:
+            warnings.warn(f"cannot tune {task.name!r}: {result.reason}", stacklevel=2)
+            return None
+        return replay(task.workload, task.target, result.best.trace, result.best.decisions)
+
+    return on_miss

@@ -1,0 +1,233 @@
+"""A task's records and their scores: measures candidates, retimes leaders, and stores both.
+
+Machines drift, so times taken apart are never compared. A candidate is timed beside the
+*incumbent*, and its score is the incumbent's times their ratio.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from registry.schedule import Schedule
+from registry.store import Record, Trial
+from tuner.cpu.program import COMPILER
+from tuner.measure.measurer import Measurement
+from tuner.measure.runner import Inputs
+from tuner.search.features import Rows, features
+from tuner.search.interrupts import uninterrupted
+from tuner.search.model import Examples
+from tuner.search.relatives import spread
+from tuner.search.space import Candidate, Space
+from tuner.search.station import Station
+
+FINALISTS = 4
+_CLEAR_WIN = 0.95  # A smaller lead may be noise, and waits for the final.
+_MOST_EXAMPLES = 512
+# These say something about the schedule. A timeout or a lack of memory may be the machine's.
+_FAULTS = ("wrong", "crash", "error")
+
+
+@dataclass(eq=False)
+class Entry:
+    """A record that replays. It keeps no schedule, since a long run has many entries."""
+
+    record: Record
+    fingerprint: bytes
+    space: Space
+    known_features: Rows | None = None
+    withdrawn: bool = False  # It failed in this run, though not in a way that demotes it.
+
+    @property
+    def schedule(self) -> Schedule:
+        candidate = self.space.replay(self.record.trace, self.record.decisions)
+        assert candidate is not None
+        return candidate.schedule
+
+    @property
+    def features(self) -> Rows:
+        if self.known_features is None:
+            self.known_features = features(self.schedule)
+        return self.known_features
+
+    @property
+    def trusted(self) -> bool:
+        return self.record.compiler == COMPILER
+
+    @property
+    def score(self) -> float:
+        return self.record.score or math.inf
+
+
+class Standings:
+    def __init__(self, space: Space, station: Station) -> None:
+        self._space, self._station, self._db = space, station, station.db
+        self._task = space.task
+        self._read: set[str] = set()
+        self._incumbent: Entry | None = None
+        self._unsettled = False
+        self.entries: list[Entry] = []
+        self.tried: set[bytes] = set()
+        self.trials = -1
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in the stored records, and later those that other processes add."""
+        count = self._db.trial_count(self._task.workload, self._task.target, COMPILER)
+        if count == self.trials:
+            return
+        self.trials = count
+        for record in self._db.history(self._task.workload, self._task.target):
+            if (first := record.original or record.id) not in self._read:
+                self._read.add(first)
+                if candidate := self._space.stored(record):
+                    self._enter(Entry(record, candidate.fingerprint, self._space))
+
+    def ranked(self, *, trusted: bool = True) -> list[Entry]:
+        """The working records, best first."""
+        usable = (e for e in self.entries if e.record.score and not e.withdrawn)
+        return sorted((e for e in usable if e.trusted or not trusted), key=lambda e: e.score)
+
+    def examples(self) -> Examples:
+        known = [e for e in self.entries if e.trusted and not e.withdrawn]
+        known = spread(sorted(known, key=lambda entry: entry.score), _MOST_EXAMPLES)
+        return Examples.of([e.features for e in known], [e.record.score for e in known])
+
+    def try_out(self, candidates: Sequence[Candidate], deadline: float | None) -> list[Record]:
+        """Measure and store each candidate in turn, until the deadline."""
+        incumbent, made = self._incumbent, []
+        measurements = self._station.measurer.measure(
+            [candidate.schedule for candidate in candidates],
+            incumbent=incumbent.schedule if incumbent else None,
+            inputs=self._inputs,
+            tolerance=self._station.settings.tolerance,
+            deadline=deadline,
+        )
+        doubtful = False
+        for candidate, result in zip(candidates, measurements, strict=False):
+            with uninterrupted():
+                score = _score(result, incumbent)
+                trial = Trial(
+                    candidate.schedule, result.seconds, score, result.status, result.error
+                )
+                (record,) = self._db.commit_trials(self._station.run, [trial])
+                self._read.add(record.id)
+                self._enter(Entry(record, candidate.fingerprint, self._space))
+                self.trials += 1
+            self.entries[-1].known_features = candidate.features
+            self._unsettled |= record.status == "ok" and len(self.entries) > 1
+            doubtful |= record.status == "ok" and result.ratio is None
+            made.append(record)
+        if incumbent is not None:
+            self._challenge(incumbent, doubtful, deadline)
+        return made
+
+    def open(self, default: bytes, deadline: float | None) -> None:
+        """Retime the stored leaders together, and make the winner the incumbent."""
+        waiting = [e for e in self.entries if e.record.pinned or is_unmeasured(e.record)]
+        field = [
+            *self._of(default),
+            *self.ranked()[:2],
+            *self.ranked(trusted=False)[:FINALISTS],
+            *waiting[-8:],
+        ]
+        if len(set(field)) == 1 and field[0].record.run == self._station.run:
+            self._incumbent = field[0]
+        elif field:
+            self._race(field, deadline, decisive=True)
+
+    def close(self, default: bytes, deadline: float | None) -> None:
+        """Retime the finalists together, so that no lucky measurement keeps first place."""
+        if self._unsettled:
+            incumbent = [self._incumbent] if self._incumbent else []
+            field = [*self._of(default), *incumbent, *self.ranked()[:FINALISTS]]
+            self._race(field, deadline, decisive=True)
+
+    @property
+    def has_incumbent(self) -> bool:
+        return self._incumbent is not None
+
+    @functools.cached_property
+    def _inputs(self) -> Inputs | None:
+        return self._station.settings.inputs_for(self._task)
+
+    def _of(self, fingerprint: bytes) -> list[Entry]:
+        return [entry for entry in self.ranked() if entry.fingerprint == fingerprint][:1]
+
+    def _enter(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if entry.trusted:
+            self.tried.add(entry.fingerprint)
+
+    def _challenge(self, incumbent: Entry, doubtful: bool, deadline: float | None) -> None:
+        """Later scores rest on the incumbent's, so a new one must win twice."""
+        best = self.ranked()[0]
+        if doubtful or best.score < _CLEAR_WIN * incumbent.score:
+            self._race([incumbent, best], deadline, decisive=False)
+
+    def _race(self, entries: Iterable[Entry], deadline: float | None, *, decisive: bool) -> None:
+        """After a `decisive` race, its winner also ranks ahead of every record that sat out."""
+        field = [e for e in dict.fromkeys(entries) if e.record.status == "ok" and not e.withdrawn]
+        programs = {entry.fingerprint: entry.schedule for entry in field}
+        measurements = self._station.measurer.race(
+            list(programs.values()),
+            inputs=self._inputs,
+            tolerance=self._station.settings.tolerance,
+            deadline=deadline,
+        )
+        if not measurements:
+            return
+        results = dict(zip(programs, measurements, strict=True))
+        ratios = {e: ratio for e in field if (ratio := results[e.fingerprint].ratio)}
+        scale = self._scale(ratios, results, decisive) if ratios else 0.0
+        with uninterrupted():
+            for entry in field:
+                self._revise(entry, results[entry.fingerprint], scale)
+        self._incumbent = min(ratios, key=ratios.__getitem__, default=None)
+        self._unsettled &= not decisive
+
+    def _scale(
+        self, ratios: dict[Entry, float], results: dict[bytes, Measurement], decisive: bool
+    ) -> float:
+        """The score for a ratio of 1."""
+        anchors = [self._incumbent] if self._incumbent in ratios else list(ratios)
+        scores = [e.score / ratios[e] for e in anchors if e and e.trusted and e.record.score]
+        first = next(iter(ratios))
+        observed = (results[first.fingerprint].seconds or 0) / ratios[first]
+        scale = statistics.median(scores) if scores else observed
+        if not decisive:
+            return scale
+        faulty = {key for key, result in results.items() if result.status in _FAULTS}
+        rest = [e for e in self.entries if e not in ratios and e.fingerprint not in faulty]
+        floor = min((entry.score for entry in rest), default=math.inf)
+        return min(scale, 0.999 * floor / min(ratios.values()))
+
+    def _revise(self, entry: Entry, result: Measurement, scale: float) -> None:
+        record, run = entry.record, self._station.run
+        if result.seconds and result.ratio:
+            score = scale * result.ratio
+            entry.record = self._db.retime(record, seconds=result.seconds, score=score, run=run)
+        elif result.status in _FAULTS:
+            entry.record = self._db.demote(
+                record, status=result.status, error=result.error, run=run
+            )
+            if record.pinned:
+                what = f"the pinned record {record.id[:8]} of {self._task.name!r}"
+                warnings.warn(f"{what} is no longer served: {result.error}", stacklevel=1)
+        else:
+            entry.withdrawn = True
+        self.tried.add(entry.fingerprint)
+
+
+def is_unmeasured(record: Record) -> bool:
+    return record.status == "ok" and record.seconds is None
+
+
+def _score(result: Measurement, incumbent: Entry | None) -> float | None:
+    if incumbent is None or result.seconds is None:
+        return result.seconds
+    return incumbent.score * (result.ratio or result.seconds / (incumbent.record.seconds or 1))

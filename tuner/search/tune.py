@@ -1,0 +1,133 @@
+"""`tune`: check the arguments, then search for each task's fastest schedule."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import numbers
+import secrets
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from registry.errors import ArgumentError, RegistryError
+from registry.rules import Rule
+from registry.schedule import Task
+from registry.store import Registry
+from registry.store.location import Address
+from registry.target import Target
+from registry.workload import Workload
+from tuner.measure.measurer import Measurer
+from tuner.measure.runner import Inputs, Subject
+from tuner.search.driver import Driver
+from tuner.search.progress import reporter
+from tuner.search.result import Progress, TuneResult
+from tuner.search.station import Settings
+from tuner.search.tasks import Dims, gather, sweep
+
+if TYPE_CHECKING:
+    from registry.dispatch import Context, Resolution
+
+    Tunable = Workload | Task | str | Resolution
+
+DEFAULT_TRIALS = 256
+
+
+def tune(
+    workloads: Tunable | Iterable[Tunable] | Context,
+    db: Registry | Address,
+    *,
+    trials: int | None = None,
+    seconds: float | None = None,
+    target: Target | str = "cpu",
+    dims: Dims | None = None,
+    seed: int | None = None,
+    progress: Callable[[Progress], object] | bool | None = None,
+    inputs: Inputs | Callable[[Task], Inputs | None] | None = None,
+    tolerance: float | None = None,
+    timeout: float | None = None,
+    rules: Sequence[Rule] | None = None,
+) -> list[TuneResult]:
+    """Search for fast schedules, store every trial in `db`, and return a result for each task.
+
+    `trials` is the total for each task, counting those that this compiler version has stored, and
+    `seconds` bounds the call. With neither, each task gets 256 trials. A task that fails has an
+    `error` in its result, and the others go on.
+
+    `dims` gives sizes for dynamic workloads: `{"n": [1, 13]}`. `progress` is a function to call
+    after each round, or whether to print; by default a terminal shows a table. `inputs` are sample
+    arrays, in order or by name, or a function from a task to them. `tolerance` is the error allowed
+    relative to the largest output, `timeout` the seconds allowed for one call of a candidate, and
+    `rules` replaces the built-in list.
+    """
+    started = time.monotonic()
+    settings = Settings(
+        measurer=functools.partial(Measurer, timeout=checked_number(timeout, "timeout")),
+        trials=DEFAULT_TRIALS if trials is None and seconds is None else checked_trials(trials),
+        seconds=checked_number(seconds, "seconds"),
+        seed=secrets.randbits(32) if seed is None else _checked_seed(seed),
+        inputs=inputs,
+        tolerance=checked_number(tolerance, "tolerance", zero=True),
+        rules=None if rules is None else _checked_rules(rules),
+    )
+    tasks = sweep(gather(workloads, target), dims)
+    if inputs is not None and not callable(inputs):
+        for task in tasks:
+            Subject.of(task.workload, inputs)
+    merged = _merged(tasks)
+    with reporter(progress, settings.trials) as report, writable(db) as registry:
+        results = Driver(list(merged.values()), registry, settings, report, started).run()
+    by_key = dict(zip(merged, results, strict=True))
+    return [dataclasses.replace(by_key[task.workload, task.target], task=task) for task in tasks]
+
+
+def writable(db: Registry | Address) -> contextlib.AbstractContextManager[Registry]:
+    """The registry, to be closed afterwards only if it is opened here."""
+    if not isinstance(db, Registry):
+        return Registry(db)
+    if db.readonly:
+        raise RegistryError(f"cannot tune into {db.location}: it was opened with readonly=True")
+    return contextlib.nullcontext(db)
+
+
+def checked_trials(trials: int | None) -> int | None:
+    if trials is None:
+        return None
+    if isinstance(trials, bool) or not isinstance(trials, numbers.Integral | int) or trials < 1:
+        raise ArgumentError(f"trials must be a whole number from 1 up, not {trials!r}")
+    return int(trials)
+
+
+def checked_number(value: float | None, name: str, *, zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    real = isinstance(value, numbers.Real | float | int) and not isinstance(value, bool)
+    if not real or not (0 < value < 1e9 or (zero and value == 0)):
+        raise ArgumentError(f"{name} must be a finite, positive number, not {value!r}")
+    return float(value)
+
+
+def _checked_seed(seed: int) -> int:
+    if not isinstance(seed, numbers.Integral | int):
+        raise ArgumentError(f"seed must be a whole number, not {seed!r}")
+    return int(seed)
+
+
+def _checked_rules(rules: Sequence[Rule]) -> tuple[Rule, ...]:
+    if not isinstance(rules, Sequence) or not all(map(callable, rules)):
+        raise ArgumentError(f"rules must be functions, as in (my_rule, *RULES), not {rules!r}")
+    return tuple(rules)
+
+
+def _merged(tasks: Iterable[Task]) -> dict[tuple[Workload, Target], Task]:
+    """A task that is asked for twice is searched once, with both weights."""
+    merged: dict[tuple[Workload, Target], Task] = {}
+    for task in tasks:
+        key = task.workload, task.target
+        if first := merged.get(key):
+            task = Task(
+                first.workload, task.target, name=first.name, weight=first.weight + task.weight
+            )
+        merged[key] = task
+    return merged
