@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from registry.rules.chooser import Chooser
-from registry.rules.threads import wants_threads
-from registry.rules.view import Access, View, block_sizes, extent, is_placed, view
+from registry.rules.threads import may_fork, wants_threads
+from registry.rules.view import Access, View, block_sizes, extent, view
 from registry.schedule import Loop, Stage
 
 
@@ -18,19 +18,16 @@ def cache_blocks(stage: Stage, choose: Chooser) -> None:
     """
     seen = view(stage)
     outer = [n for n in seen.marked(None) if seen.loops[n].kind != "reduce"]
-    owns_threads = not is_placed(stage) and len(seen.loops) == len(stage.loops)
-    threaded = owns_threads and wants_threads(stage, [stage.definition], choose)
+    threaded = may_fork(stage) and wants_threads(stage, [stage.definition], choose)
     operands = _operands(seen)
-    if operands is None:
-        tasks = 1
-        for n in outer if threaded else ():
-            if tasks < 16 * stage.target.threads and seen.extents[n] > 1:
-                stage.parallel(seen.loops[n])
-                tasks *= seen.extents[n]
-            elif 1 < tasks < 16 * stage.target.threads:
-                stage.parallel(seen.loops[n])  # A unit loop must not break the region in two.
-    else:
+    if operands is not None:
         _block_product(stage, seen, outer, operands, threaded, choose)
+        return
+    tasks = 1
+    for n in outer if threaded else ():
+        if tasks < 16 * stage.target.threads:
+            stage.parallel(seen.loops[n])
+            tasks *= seen.extents[n]
 
 
 def _operands(seen: View) -> tuple[Access, Access] | None:
@@ -89,9 +86,10 @@ def _block_product(
     stage.reorder(*front, *(x for x in stage.loops[-len(inside) :] if x not in front))
     for loop in (*batch, *blocks) if threaded else ():
         stage.parallel(loop)
-    if tiles and not slab and blocks and seen.write_back[0].strides[-1] not in (0, 1):
-        if choose.whether("cache_write", False):
-            stage.cache_write(blocks[-1])
+    # A larger tile lets a transposing write-back finish each cache line while it is at hand.
+    transposes = seen.write_back[0].strides[-1] not in (0, 1)
+    if transposes and tiles and blocks and not slab and choose.whether("cache_write", False):
+        stage.cache_write(blocks[-1])
 
 
 def _joined(stage: Stage, loops: list[Loop]) -> Loop | None:

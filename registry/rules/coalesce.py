@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 
 from registry.rules.chooser import Chooser
-from registry.rules.view import body, view
+from registry.rules.view import body, operations_in, view
 from registry.schedule import Stage
-from registry.workload.expr import Op, walk
 from registry.workload.index import Index
 
 
@@ -19,8 +18,8 @@ def coalesce(stage: Stage, choose: Chooser) -> None:
     seen, nest = view(stage), plan.nest(stage.handle)
     # An axis that is tested or used as a value would have to be divided out again.
     values = [body(stage), *([definition.epilogue] if definition.epilogue else [])]
-    used = [a for node in walk(*values) if isinstance(node, Op) for a in node.args]
-    tested = [i.substitute(nest.axes) for i in used if isinstance(i, Index)]
+    used = [a for value in values for node in operations_in(value) for a in node.args]
+    tested = [i.substitute(nest.axes) for i in set(used) if isinstance(i, Index)]
     apart = frozenset().union(*(i.vars for i in (*tested, *nest.guards, *nest.term_guards)))
 
     runs: list[list[int]] = []

@@ -39,8 +39,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         return
     everyone = [definition, *(member.stage for member in group)]
     l2 = stage.target.caches.l2
-    # Each block reads all of an operand that the cut does not divide, such as weights.
-    heavy = _undivided_bytes(flow, everyone) > l2 // 2
+    heavy = _undivided_bytes(flow, definition, group) > l2 * 3 // 4
     counts = [len(group), 0] if not heavy else [0, len(group)]
     count = choose.one_of("producers", [*counts, *range(len(group) - 1, 0, -1)])
     if not count:
@@ -120,12 +119,9 @@ def _is_product(flow: Flow, stage: Definition) -> bool:
     return long and all(wide - read.vars for read in stage.operands)
 
 
-def _undivided_bytes(flow: Flow, stages: list[Definition]) -> int:
-    """The size of the operands that a reduction reads again for each of its leading indices."""
-    total = 0
-    for stage in stages:
-        leading = next((axis for axis in stage.tensor.axes if extent(axis) > 1), None)
-        for read in flow.reads(stage) if stage.tensor.reducer else ():
-            if read.source.constant or leading not in read.vars:
-                total += math.prod(read.source.shape) * ITEM_BYTES[read.dtype]
-    return total
+def _undivided_bytes(flow: Flow, host: Definition, group: list[Member]) -> int:
+    """The size of the operands that every block reads whole, such as weights."""
+    cut = {host.tensor.axes[n] for n in group[-1].axes}
+    whole = [read for read in flow.reads(host) if cut.isdisjoint(read.vars)]
+    whole += [r for member in group for r in flow.reads(member.stage) if r.source.constant]
+    return sum(math.prod(read.source.shape) * ITEM_BYTES[read.dtype] for read in whole)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from registry.rules.chooser import Chooser
-from registry.rules.view import body, is_placed, iterations, left_alone, operations
+from registry.rules.view import body, is_placed, iterations, left_alone, operations, operations_in
 from registry.schedule import Stage
 from registry.schedule.primitives.placement import can_merge
-from registry.workload.expr import Expr, Load, Op, loads, walk
+from registry.workload.expr import Expr, Load, loads
 
-_MOST_NODES = 120
+_MOST_NODES = 80
 _MOST_REPEATS = 1.6
 
 
@@ -31,24 +31,24 @@ def inline(stage: Stage, choose: Chooser) -> None:
         stage.inline()
         return
 
-    for read in flow.reads(definition):
-        producer = flow.producers.get(read.source)
-        alike = producer is not None and producer.writes.constant == definition.writes.constant
-        if producer and alike and _size(producer.epilogue) < _MOST_NODES:
-            if can_merge(flow, definition, producer):
-                stage.inline(Stage(stage.steps, producer.key))
-                return
+    for source in dict.fromkeys(read.source for read in flow.reads(definition)):
+        producer = flow.producers.get(source)
+        if producer is None or producer.writes.constant != definition.writes.constant:
+            continue
+        if _size(producer.epilogue) < _MOST_NODES and can_merge(flow, definition, producer):
+            stage.inline(Stage(stage.steps, producer.key))
+            return
 
     if not movable or _size(value) > _MOST_NODES:
         return
     if repeats <= _MOST_REPEATS:
         stage.inline()
     elif len(readers) == len(consumers) and repeats <= 10 and len(loads(value)) <= 2:
-        pads = any(isinstance(node, Op) and node.op == "where" for node in walk(value))
+        pads = any(node.op == "where" for node in operations_in(value))
         cheap = not pads and operations(value) * repeats <= 6
         if (pads or operations(value) <= 4) and choose.whether("inline", cheap):
             stage.inline()
 
 
 def _size(expr: Expr | None) -> int:
-    return 0 if expr is None else sum(1 for _ in walk(expr))
+    return 0 if expr is None else len(operations_in(expr))

@@ -59,9 +59,9 @@ def _places(stage: Stage, seen: View, read: Access) -> dict[str, Loop | None]:
         ):
             places[f"{len(places)} out"] = seen.loops[depth - 1] if depth else None
     whole = not hosts and not is_placed(stage) and None not in places.values()
-    if whole and math.prod(seen.extents[n] for n in still) >= _LEAST_REUSE:
-        if seen.size(read) * read.item_bytes <= 4 * stage.target.caches.l3:
-            places["whole"] = None
+    fits = seen.size(read) * read.item_bytes <= 4 * stage.target.caches.l3
+    if whole and fits and math.prod(seen.extents[n] for n in still) >= _LEAST_REUSE:
+        places["whole"] = None
     return places
 
 

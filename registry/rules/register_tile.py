@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 
 from registry.rules.chooser import Chooser
+from registry.rules.threads import may_fork
 from registry.rules.tile_cost import Problem, Tile, ranked_tiles
-from registry.rules.view import View, body, extent, lanes, operations, view
+from registry.rules.view import View, body, extent, lanes, operations, operations_in, view
 from registry.schedule import Loop, Stage
-from registry.workload.expr import Op, walk
 from registry.workload.index import Index
 
-# Tiles that are counted this much slower than the best are not worth a trial.
-_MOST_SLOWDOWN = 2.0
 _MOST_STATEMENTS = 200
 
 
@@ -38,6 +36,7 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
         max(operations(value), 1),
         lanes(stage),
         stage.target.registers,
+        stage.target.threads if may_fork(stage) else 1,
     )
     tile = _choose_tile(problem, choose)
 
@@ -53,7 +52,9 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
     spatial = [loop for loop in loops.values() if loop.kind != "reduce"]
     reduced = [loop for loop in loops.values() if loop.kind == "reduce"]
     held = tile.vectors * tile.rows * tile.layers if tile else 1
-    reduced, taps = _reduction_order(stage, reduced, held, choose)
+    # The loop over vectors grows with the size, so a schedule that unrolled it could not be shared.
+    growing = loops[tile.vector] if tile else None
+    reduced, taps = _reduction_order(reduced, growing, held, choose)
 
     stage.reorder(*spatial, *reduced, *taps, *unrolled, *vector)
     for loop in (*taps, *unrolled):
@@ -65,7 +66,7 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
 def _selectors(stage: Stage, seen: View) -> tuple[int, ...]:
     """Short loops that pick among expressions: once they are unrolled, the picking folds away."""
     nest = stage.steps.plan.nest(stage.handle)
-    tests = [n.args for n in walk(body(stage)) if isinstance(n, Op) and n.op == "eq"]
+    tests = [n.args for n in operations_in(body(stage)) if n.op == "eq"]
     sides = {side for args in tests for side in args if isinstance(side, Index) and side.var}
     picking = {side.substitute(nest.axes).var for side in sides}
     found = [
@@ -78,10 +79,9 @@ def _selectors(stage: Stage, seen: View) -> tuple[int, ...]:
 
 def _choose_tile(problem: Problem, choose: Chooser) -> Tile | None:
     """One field at a time, each ordered by the best tile that it still allows."""
-    ranked = ranked_tiles(problem)
-    if not ranked:
+    tiles = ranked_tiles(problem)
+    if not tiles:
         return None
-    tiles = [tile for cycles, tile in ranked if cycles <= _MOST_SLOWDOWN * ranked[0][0]]
     for field, name in enumerate(Tile._fields):
         # A loop's position is a label, not a size to be rounded to the nearest.
         if field % 2 == 0:
@@ -93,7 +93,7 @@ def _choose_tile(problem: Problem, choose: Chooser) -> Tile | None:
 
 
 def _reduction_order(
-    stage: Stage, loops: list[Loop], held: int, choose: Chooser
+    loops: list[Loop], growing: Loop | None, held: int, choose: Chooser
 ) -> tuple[list[Loop], list[Loop]]:
     """The reduction loops that stay loops, and the short ones to unroll inside them."""
     unit = [loop for loop in loops if extent(loop) == 1]
@@ -103,7 +103,7 @@ def _reduction_order(
         n
         for n in range(len(wide) + 1)
         if held * math.prod(map(extent, wide[len(wide) - n :])) <= _MOST_STATEMENTS
-        and all(extent(loop) <= 8 for loop in wide[len(wide) - n :])
+        and all(extent(loop) <= 8 and loop != growing for loop in wide[len(wide) - n :])
     ]
     depth = choose.one_of("unrolled_taps", map(str, reversed(depths) if terms <= 49 else depths))
     cut = len(wide) - int(depth)
@@ -111,4 +111,4 @@ def _reduction_order(
     longest = max(rolled, key=extent, default=None)
     if longest and longest != rolled[-1] and choose.whether("longest_last", False):
         rolled = [*(loop for loop in rolled if loop != longest), longest]
-    return [*rolled, *unit], taps
+    return [*unit, *rolled], taps

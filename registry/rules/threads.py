@@ -5,9 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from registry.rules.chooser import Chooser
-from registry.rules.view import PARALLEL_FROM, lanes, work
+from registry.rules.view import PARALLEL_FROM, fixed_depth, is_placed, lanes, work
 from registry.schedule import Stage
 from registry.schedule.flow import Definition
+
+
+def may_fork(stage: Stage) -> bool:
+    """Whether the stage runs outside any parallel loop, and is large enough to want one."""
+    if is_placed(stage) or fixed_depth(stage):
+        return False
+    return work(stage.steps.plan.flow, [stage.definition], lanes(stage)) >= PARALLEL_FROM / 4
 
 
 def wants_threads(stage: Stage, stages: Sequence[Definition], choose: Chooser) -> bool:

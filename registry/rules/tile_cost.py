@@ -1,6 +1,7 @@
 """Every register tile that fits the machine, ranked by a rough count of cycles.
 
-The count only orders the options: measurements choose among them.
+The count only orders the options: measurements choose among them. There are thousands of tiles,
+so each quantity here is an array with one entry for each.
 """
 
 from __future__ import annotations
@@ -9,13 +10,20 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from registry.rules.view import Access
+
+Array = NDArray[Any]
 
 _LATENCY = 4
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
+# A tile that is counted this much slower than the best is not worth a trial.
+_MOST_SLOWDOWN = 1.8
 
 
 class Tile(NamedTuple):
@@ -41,119 +49,134 @@ class Problem(NamedTuple):
     operations: int
     lanes: int
     registers: int
+    threads: int
 
 
 @functools.lru_cache(maxsize=512)
-def ranked_tiles(problem: Problem) -> list[tuple[float, Tile]]:
-    return sorted((_cycles(problem, tile), tile) for tile in _tiles(problem))
+def ranked_tiles(problem: Problem) -> list[Tile]:
+    """The tiles that are worth trying, best first."""
+    table = np.array(list(_shapes(problem)), np.int64).reshape(-1, len(Tile._fields))
+    table = table[_Tiles(problem, table).fit()]
+    cycles = _Tiles(problem, table).cycles()
+    order = np.argsort(cycles, kind="stable")
+    worthwhile = order[cycles[order] <= _MOST_SLOWDOWN * cycles.min(initial=math.inf)]
+    return list(map(Tile._make, table[worthwhile].tolist()))
 
 
-def _tiles(p: Problem) -> Iterator[Tile]:
+def _shapes(p: Problem) -> Iterator[tuple[int, ...]]:
     wide = [n for n, extent in enumerate(p.extents) if extent > 1 and n not in p.fixed]
-    spatial = [n for n in wide if not p.reduces[n]]
     for vector in wide:
-        most = 1 if p.fixed else min(_MOST_VECTORS, -(-p.extents[vector] // p.lanes))
-        others = [] if p.fixed else [n for n in spatial if n != vector][-4:]
-        shapes = [(-1, 1, -1, 1)]
-        for row in others:
+        others = [] if p.fixed else [n for n in wide if n != vector and not p.reduces[n]][-4:]
+        around = [(-1, 1, -1, 1)]
+        for row in reversed(others):
             for rows in range(2, min(_MOST_ROWS, p.extents[row]) + 1):
-                shapes.append((row, rows, -1, 1))
-                shapes += [
+                around.append((row, rows, -1, 1))
+                # A third side helps only when a loop is too short, or lanes hold partial sums.
+                short = rows == p.extents[row] or p.reduces[vector]
+                around += [
                     (row, rows, layer, layers)
                     for layer in others
                     for layers in range(2, min(4, rows, p.extents[layer]) + 1)
-                    if layer != row and any(p.reduces)
+                    if layer != row and any(p.reduces) and (short or layers == p.extents[layer])
                 ]
-        tiles = (Tile(vector, n, *shape) for n in range(1, most + 1) for shape in shapes)
-        yield from (tile for tile in tiles if _fits(p, tile))
+        most = 1 if p.fixed else min(_MOST_VECTORS, -(-p.extents[vector] // p.lanes))
+        for vectors in range(1, most + 1):
+            yield from (
+                (vector, vectors, *a) for a in around if vectors * a[1] * a[3] < p.registers
+            )
 
 
-def _fits(p: Problem, tile: Tile) -> bool:
-    held = tile.vectors * tile.rows * tile.layers
-    if not any(p.reduces):
-        transposes = p.write_back[0].strides[tile.vector] != 1
-        return held <= (p.lanes if transposes else 8 if p.operations < 12 else 4)
-    counts = [_count(read, tile, tile.vectors, tile.rows, tile.layers) for read in p.reads]
-    # What is loaded again for each row is gone before the next; the rest must stay.
-    kept = [
-        n
-        for n, read in zip(counts, p.reads, strict=True)
-        if tile.rows > 1 and read.strides[tile.row] == 0
-    ]
-    scratch = 1 if p.operations <= 3 else 6
-    return held + sum(kept) + scratch <= p.registers and held * p.operations <= 128
+class _Tiles:
+    def __init__(self, problem: Problem, table: Array) -> None:
+        self.p = problem
+        self.loops, self.sizes = table.T[0::2], table.T[1::2]
+        self.vector = self.loops[0]
+        self.across = np.array(problem.reduces, bool)[self.vector]
+        self.extents = np.array([*problem.extents, 1], float)[self.loops]
+        self.iterations = float(math.prod(problem.extents))
 
+    def strides(self, access: Access) -> Array:
+        """Along each side of each tile; NaN where uneven."""
+        return np.array([*access.strides, 0], float)[self.loops]
 
-def _count(access: Access, tile: Tile, vectors: int, rows: int, layers: int) -> int:
-    sides = ((tile.vector, vectors), (tile.row, rows), (tile.layer, layers))
-    return math.prod(count for loop, count in sides if loop >= 0 and access.strides[loop] != 0)
+    def count(self, access: Access, sizes: Array) -> Array:
+        counts: Array = np.where(self.strides(access) != 0, sizes, 1).prod(axis=0)
+        return counts
 
+    def fit(self) -> Array:
+        p, held = self.p, self.sizes.prod(axis=0)
+        modest = 8 if p.operations < 12 else 4
+        if not any(p.reduces):
+            transposes = self.strides(p.write_back[0])[0] != 1
+            fits: Array = held <= np.where(transposes, p.lanes, modest)
+            return fits
+        # What is loaded again for each row is gone before the next; the rest must stay.
+        shared = [(self.sizes[1] > 1) & (self.strides(read)[1] == 0) for read in p.reads]
+        kept = sum(self.count(r, self.sizes) * s for r, s in zip(p.reads, shared, strict=True))
+        scratch = 1 if p.operations <= 3 else 6
+        most = np.where(sum(shared), 128 // p.operations, modest)
+        fits = (held + kept + scratch <= p.registers) & (held <= np.maximum(most, 1))
+        fits |= held == 1
+        return fits
 
-def _cycles(p: Problem, tile: Tile) -> float:
-    chunks = -(-p.extents[tile.vector] // p.lanes)
-    sides = [(chunks, tile.vectors)]
-    sides += [(p.extents[n], size) if n >= 0 else (1, 1) for n, size in (tile[2:4], tile[4:6])]
-    tiled = (tile.vector, tile.row, tile.layer)
-    rest = [
-        (e, r) for n, (e, r) in enumerate(zip(p.extents, p.reduces, strict=True)) if n not in tiled
-    ]
-    repeats, steps = (math.prod(e for e, r in rest if r == reduces) for reduces in (False, True))
-    prices = [_price(p, read, tile.vector) for read in p.reads]
+    def cycles(self) -> Array:
+        p = self.p
+        lengths = np.array([np.ceil(self.extents[0] / p.lanes), *self.extents[1:]])
+        terms = float(math.prod(e for e, r in zip(p.extents, p.reduces, strict=True) if r))
+        steps = terms / np.where(self.across, self.extents[0], 1)
+        repeats = self.iterations / self.extents.prod(axis=0) / steps
+        prices, packing = zip(*map(self._price, p.reads), strict=True) if p.reads else ((), ())
+        moves = [self.strides(read) != 0 for read in p.reads]
+        writing = self._write_price()
 
-    total, versions = 0.0, 0
-    for parts in itertools.product(*(_pieces(*side) for side in sides)):
-        (vectors, rows, layers), times = zip(*parts, strict=True)
-        held = vectors * rows * layers
-        loading = sum(
-            price * _count(read, tile, vectors, rows, layers)
-            for (price, _), read in zip(prices, p.reads, strict=True)
-        )
-        step = (
-            max(held * p.operations / 2, loading, _LATENCY * any(p.reduces)) + 0.2 * loading + 0.5
-        )
-        if p.reduces[tile.vector]:
-            finish = rows * layers * (8 + vectors) * vectors / chunks
-        else:
-            finish = held * _write_price(p, tile, rows, layers)
-        total += math.prod(times) * (steps * step + finish + 2)
-        versions += 1
-    # Among equals, the tile with less code compiles sooner.
-    size = 1 + 0.002 * versions + 0.01 * (tile.layers > 1)
-    return (repeats * total + sum(once for _, once in prices)) * size
+        total, versions = np.zeros(len(self.vector)), np.zeros(len(self.vector))
+        whole, tails = np.divmod(lengths, self.sizes)
+        for is_tail in itertools.product(([False], [True]), repeat=3):
+            sizes = np.where(is_tail, tails, self.sizes)
+            times = np.where(is_tail, tails > 0, whole).prod(axis=0)
+            held = sizes.prod(axis=0)
+            loading = sum(
+                price * np.where(moving, sizes, 1).prod(axis=0)
+                for price, moving in zip(prices, moves, strict=True)
+            )
+            busy = np.maximum(held * p.operations / 2, loading)
+            step = np.maximum(busy, _LATENCY * any(p.reduces)) + 0.2 * loading + 0.5
+            finish = held * np.where(self.across, (8 + sizes[0]) / lengths[0], writing)
+            total += times * (steps * step + finish)
+            versions += times > 0
 
+        blocks = np.ceil(lengths / self.sizes)
+        tasks = repeats * np.where(self.across, 1, blocks[0]) * blocks[1] * blocks[2]
+        waiting = np.ceil(tasks / p.threads) * p.threads / tasks
+        # Among equals, prefer less code, and fewer streams through memory.
+        streams = 0.0 if any(p.reduces) else 0.04 * np.log2(self.sizes[1])
+        clutter = 1 + 0.002 * versions + 0.01 * (self.sizes[2] > 1) + streams
+        cycles: Array = (repeats * total + sum(packing)) * waiting * clutter
+        return cycles
 
-def _pieces(extent: int, size: int) -> list[tuple[int, int]]:
-    """The full tile and the tail, each with how often it comes."""
-    return [(size, extent // size), *([(extent % size, 1)] if extent % size else [])]
+    def _price(self, read: Access) -> tuple[Array, Array]:
+        """Cycles for each load, and for packing the operand first where that is cheaper."""
+        p, stride = self.p, self.strides(read)[0]
+        awkward = (stride != 0) & (stride != 1)
+        direct = np.where((stride > 1) & (stride <= 4), 1.5 * stride, 1.5 * p.lanes)
+        size = math.prod(e for e, s in zip(p.extents, read.strides, strict=True) if s != 0)
+        packed = any(p.reduces) and (read.constant or self.iterations >= 16 * size)
+        price = np.where(awkward, 1 if packed else direct, np.where(stride == 0, 0.5, 1))
+        transposable = ~np.isnan(stride) & (1 in read.strides)
+        copying = np.where(transposable, np.minimum(direct, 8), direct)
+        return price, (awkward & packed & (not read.constant)) * (copying + 2) * (size / p.lanes)
 
-
-def _price(p: Problem, read: Access, vector: int) -> tuple[float, float]:
-    """Cycles for each load, and for packing the operand first where that is cheaper."""
-    stride = read.strides[vector]
-    if stride in (0, 1):
-        return (1.0 if stride else 0.5), 0
-    direct = 1.5 * stride if stride is not None and 1 < stride <= 4 else 1.5 * p.lanes
-    size = math.prod(e for e, s in zip(p.extents, read.strides, strict=True) if s != 0)
-    if not any(p.reduces):
-        return direct, 0
-    if read.constant:
-        return 1, 0
-    reuse = math.prod(p.extents) / size
-    packing = 8 if 1 in read.strides and stride is not None else direct
-    return (1, size / p.lanes * (packing + 2)) if reuse >= 16 else (direct, 0)
-
-
-def _write_price(p: Problem, tile: Tile, rows: int, layers: int) -> float:
-    store, *reads = p.write_back
-    gathers = sum(1.5 * p.lanes for read in reads if read.strides[tile.vector] not in (0, 1))
-    stride = store.strides[tile.vector]
-    if stride == 1:
-        return 1.5 + gathers
-    unrolled = [(tile.row, rows), (tile.layer, layers), *((n, p.extents[n]) for n in p.fixed)]
-    run = 1
-    for step, count in sorted((store.strides[n] or 0, count) for n, count in unrolled if n >= 0):
-        run *= count if step == run else 1
-    if stride is None:
-        return 4 * p.lanes + gathers
-    stores = 1 if run == stride else p.lanes / min(run, p.lanes)
-    return 2 * stores + math.log2(run) + gathers
+    def _write_price(self) -> Array:
+        """Cycles for each vector. Strided ones are transposed in runs of neighbours."""
+        p, (store, *reads) = self.p, self.p.write_back
+        gathers = sum(1.5 * p.lanes * ~np.isin(self.strides(r)[0], (0, 1)) for r in reads)
+        along, *strides = self.strides(store)
+        sides = [*zip(strides, self.sizes[1:], strict=True)]
+        sides += [(store.strides[n], p.extents[n]) for n in p.fixed]
+        run = np.ones(len(along))
+        for stride, size in sides * 2:
+            run = np.where(stride == run, run * size, run)
+        stores = np.where(run == along, 1, p.lanes / np.minimum(run, p.lanes))
+        price = np.where(np.isnan(along), 4 * p.lanes, 2 * stores + np.log2(run))
+        prices: Array = np.where(along == 1, 1.5, price) + gathers
+        return prices

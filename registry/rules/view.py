@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
-from registry.schedule.plan import Plan
+from registry.schedule.plan import Nest
 from registry.workload.decide import decide
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, load, loads, walk
@@ -54,12 +54,15 @@ def view(stage: Stage, whole: bool = False) -> View:
     """Unless `whole`, it has only the loops inside any that are parallel or hold other stages."""
     plan, definition = stage.steps.plan, stage.definition
     nest = plan.nest(stage.handle)
-    loops = stage.loops[0 if whole else _fixed_depth(stage) :]
-    variables = [nest.loops[loop.handle] for loop in loops]
+    first = 0 if whole else fixed_depth(stage)
+    variables = list(nest.loops.values())[first:]
 
     def access(read: Load, slot: int | None = None) -> Access:
-        offset, from_data = _offset(plan, read, nest.axes)
-        strides = tuple(None if var in from_data else offset.stride(var) for var in variables)
+        producer = plan.flow.producers.get(read.source)
+        placed = producer is not None and plan.loops[producer.key].attach
+        shape = plan.box(producer.key).shape if producer and placed else read.source.shape
+        offset, from_data = _flat(read, shape)
+        strides = _strides(offset, from_data, nest)[first:]
         return Access(slot, strides, read.source.constant, ITEM_BYTES[read.dtype], bool(from_data))
 
     reads = [
@@ -69,10 +72,12 @@ def view(stage: Stage, whole: bool = False) -> View:
     ]
     written = (load(definition.writes, definition.store), *plan.flow.epilogue_reads(definition))
     extents = tuple(map(extent, variables))
+    loops = stage.loops[first:]
     return View(loops, extents, tuple(dict.fromkeys(reads)), tuple(map(access, written)))
 
 
-def _fixed_depth(stage: Stage) -> int:
+def fixed_depth(stage: Stage) -> int:
+    """How many loops are settled: they are parallel, hold other stages, or enclose such loops."""
     plan = stage.steps.plan
     own = plan.loops[stage.handle]
     fixed = [loop for loop, mark in own.marks.items() if mark == "parallel"]
@@ -80,13 +85,11 @@ def _fixed_depth(stage: Stage) -> int:
     return max(map(own.depth, fixed), default=0)
 
 
-def _offset(plan: Plan, read: Load, axes: dict[Var, Index]) -> tuple[Index, frozenset[Var]]:
-    producer = plan.flow.producers.get(read.source)
-    placed = producer is not None and plan.loops[producer.key].attach
-    shape = plan.box(producer.key).shape if producer and placed else read.source.shape
-    offset, from_data = _flat(read, shape)
-    moved = frozenset().union(*(axes[var].vars for var in from_data if var in axes))
-    return simplify(offset.substitute(axes)), moved
+@functools.lru_cache(maxsize=256)
+def _strides(offset: Index, from_data: frozenset[Var], nest: Nest) -> tuple[int | None, ...]:
+    uneven = frozenset().union(*(nest.axes[var].vars for var in from_data if var in nest.axes))
+    moved = simplify(offset.substitute(nest.axes))
+    return tuple(None if var in uneven else moved.stride(var) for var in nest.loops.values())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,7 +101,7 @@ def _flat(read: Load, shape: tuple[int, ...]) -> tuple[Index, frozenset[Var]]:
             offset += index
         else:
             from_data |= index.vars
-    return simplify(offset), from_data
+    return Index(simplify(offset).terms), from_data
 
 
 def extent(of: Loop | Var) -> int:
@@ -110,11 +113,16 @@ def left_alone(stage: Stage) -> bool:
     """Whether the stage has its plain loops, with nothing marked or placed in them."""
     loops = stage.steps.plan.loops[stage.handle]
     plain = loops.order == loops.axes and not (loops.marks or loops.packs or loops.prefetches)
-    return plain and loops.tile_at is None and not stage.inlined and not _fixed_depth(stage)
+    return plain and loops.tile_at is None and not stage.inlined and not fixed_depth(stage)
 
 
 def is_placed(stage: Stage) -> bool:
     return stage.steps.plan.loops[stage.handle].attach is not None
+
+
+@functools.lru_cache(maxsize=1024)
+def operations_in(expr: Expr) -> tuple[Op, ...]:
+    return tuple(node for node in walk(expr) if isinstance(node, Op))
 
 
 def body(stage: Stage) -> Expr:
@@ -126,7 +134,7 @@ def body(stage: Stage) -> Expr:
 def operations(expr: Expr) -> int:
     """Roughly how many instructions an expression takes."""
     weights = dict.fromkeys(TRANSCENDENTAL, 14) | {"div": 6, "sqrt": 6}
-    return sum(weights.get(node.op, 1) for node in walk(expr) if isinstance(node, Op))
+    return sum(weights.get(node.op, 1) for node in operations_in(expr))
 
 
 def iterations(stage: Definition) -> int:
@@ -148,10 +156,10 @@ def work(flow: Flow, stages: Sequence[Definition], width: int) -> float:
 
 
 def block_sizes(total: int, multiple_of: int = 1) -> list[int]:
-    """Round sizes, and those that cut `total` into a round number of nearly equal parts."""
+    """Sizes that cut `total` into nearly equal parts, about three to each doubling."""
     units = -(-total // multiple_of)
     round_numbers = [n << shift for shift in range(units.bit_length()) for n in (1, 3)]
-    sizes = {-(-units // parts) for parts in round_numbers} | {
-        n for n in round_numbers if n < units
-    }
+    sizes = {-(-units // parts) for parts in round_numbers}
+    sizes |= {n for n in round_numbers if n * 8 <= units}
+    sizes |= {n for n in range(1, min(units, 32)) if units % n == 0}
     return [min(size * multiple_of, total) for size in sorted(sizes)]

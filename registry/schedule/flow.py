@@ -147,7 +147,15 @@ class Flow:
 
     def consumers(self, stage: Definition) -> list[Definition]:
         """The live stages that read this one, directly or through inlined stages."""
-        return [s for s in self.live if any(r.source is stage.writes for r in self.reads(s))]
+        return self._readers.get(stage.writes, [])
+
+    @cached_property
+    def _readers(self) -> dict[Tensor, list[Definition]]:
+        readers: dict[Tensor, list[Definition]] = {}
+        for stage in self.live:
+            for source in dict.fromkeys(read.source for read in self.reads(stage)):
+                readers.setdefault(source, []).append(stage)
+        return readers
 
 
 @lru_cache(maxsize=1024)

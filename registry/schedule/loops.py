@@ -63,6 +63,13 @@ class Loops:
     def reduces(self, loop: str) -> bool:
         return self.labels[loop].kind == "reduce"
 
+    def is_fused(self, loop: str) -> bool:
+        """Whether the loop is, or is a part of, several loops joined."""
+        for relation in reversed(self.relations):
+            if isinstance(relation, Split) and loop in relation.children:
+                loop = relation.parent
+        return any(isinstance(r, Fuse) and r.child == loop for r in self.relations)
+
     def depth(self, loop: str | None) -> int:
         """How many loops enclose the body of `loop`; None stands for outside them all."""
         return 0 if loop is None else self.order.index(loop) + 1

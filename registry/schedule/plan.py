@@ -13,7 +13,7 @@ from registry.workload.index import Extent, Index, Var, as_index
 from registry.workload.ranges import bounds, simplify
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Nest:
     """A stage's loops as variables, outermost first.
 

@@ -18,6 +18,7 @@ A `checked` index counts from the end if it is negative, and out of range is an 
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -146,7 +147,12 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 
 def loads(*roots: Expr) -> list[Load]:
-    return [node for node in walk(*roots) if isinstance(node, Load)]
+    return list(_loads_of(*roots) if len(roots) == 1 else _loads_of.__wrapped__(*roots))
+
+
+@functools.lru_cache(maxsize=2048)
+def _loads_of(*roots: Expr) -> tuple[Load, ...]:
+    return tuple(node for node in walk(*roots) if isinstance(node, Load))
 
 
 def transform(

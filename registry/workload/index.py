@@ -125,6 +125,8 @@ class Index:
         for term, coefficient in self.terms.items():
             if isinstance(term, Var):
                 value = values.get(term)
+            elif all(arg.vars.isdisjoint(values) for arg in term.args):
+                value = None
             else:
                 value = apply(term.op, [arg.substitute(values) for arg in term.args])
             if value is None:

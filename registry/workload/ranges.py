@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from registry.workload.index import Atom, Index, Term, Var, apply, as_index
@@ -62,12 +63,19 @@ def simplify(index: Index) -> Index:
     """Drop unit variables, resolve divisions by range, and rejoin `x // d * d + x % d`."""
     if all(isinstance(term, Var) and term.extent != 1 for term in index.terms):
         return index
-    total = as_index(index.const)
+    return _simplify_terms(Index(index.terms)) + index.const
+
+
+# The statements of an unrolled tile differ only in their constants.
+@functools.lru_cache(maxsize=4096)
+def _simplify_terms(index: Index) -> Index:
+    total = as_index(0)
     for term, coefficient in index.terms.items():
         total += _simplify_term(term) * coefficient
     return _rejoin(total)
 
 
+@functools.lru_cache(maxsize=4096)
 def _simplify_term(term: Term) -> Index:
     if isinstance(term, Var):
         return as_index(0) if term.extent == 1 else term.index

@@ -49,7 +49,9 @@ class _Names:
         self.names = {buffer: buffer.name for buffer in inputs}
 
     def describe(self, buffers: Iterable[ir.Buffer]) -> tuple[Argument, ...]:
-        return tuple(Argument(self.of(b), b.shape, b.dtype) for b in buffers)
+        return tuple(
+            Argument(self.of(b), (b.size,) if b.skewed else b.shape, b.dtype) for b in buffers
+        )
 
     def of(self, buffer: ir.Buffer) -> str:
         if buffer not in self.names:

@@ -8,7 +8,7 @@ from registry.schedule import Schedule
 from registry.workload.index import dim
 from tuner.lower.constants import separate_constants
 from tuner.lower.ir import Block, Buffer, Function, Module
-from tuner.lower.stages import StageLowering
+from tuner.lower.stages import StageLowering, buffer_for
 from tuner.lower.unroll import unroll
 
 
@@ -21,8 +21,8 @@ def lower(schedule: Schedule, constants: Iterable[str] = ()) -> Module:
     nests: list[Block] = []
     for stage in plan.flow.live:
         if plan.loops[stage.key].attach is None:
-            tensor = stage.writes
-            buffers.setdefault(tensor, Buffer(tensor.name, tensor.shape, tensor.dtype, "shared"))
+            if not plan.flow.is_output(stage):
+                buffers[stage.writes] = buffer_for(plan, stage, "shared")
             lowering = StageLowering(plan, stage, schedule.target, buffers)
             block = lowering.build()
             nests += [*lowering.before, block]

@@ -23,17 +23,40 @@ LoopKind: TypeAlias = Literal["serial", "parallel", "unroll", "vectorize"]
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """`origin` is where its first element lies in the tensor of which it holds a box."""
+    """`origin` is where its first element lies in the tensor of which it holds a box.
+
+    With `skewed`, rows that would be a multiple of 2 KiB apart get a cache line between them, or
+    they would all compete for the same few sets of the cache.
+    """
 
     name: str
     shape: tuple[Extent, ...]
     dtype: str
     scope: Scope
     origin: tuple[Index, ...] | None = None
+    skewed: bool = False
 
     @cached_property
+    def strides(self) -> tuple[Extent, ...]:
+        """The size of the whole, then the step along each dimension."""
+        strides: list[Extent] = [1]
+        item = ITEM_BYTES[self.dtype]
+        for size in reversed(self.shape):
+            step = strides[0]
+            if (
+                self.skewed
+                and size != 1
+                and isinstance(step, int)
+                and step
+                and not step * item % 2048
+            ):
+                strides[0] = step + 64 // item
+            strides.insert(0, product((strides[0], size)))
+        return tuple(strides)
+
+    @property
     def size(self) -> Extent:
-        return product(self.shape)
+        return self.strides[0]
 
     @property
     def bytes(self) -> Extent:
@@ -44,14 +67,13 @@ class Buffer:
         return [i - s if isinstance(i, Index) else i for i, s in zip(indices, starts, strict=True)]
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
-        regular, stride = as_index(0), as_index(1)
+        regular = as_index(0)
         from_data: list[Expr] = []
-        for index, size in zip(self.local(indices)[::-1], self.shape[::-1], strict=True):
+        for index, stride in zip(self.local(indices), self.strides[1:], strict=True):
             if isinstance(index, Index):
-                regular = index * stride + regular
+                regular += index * stride
             else:
-                from_data.append(op("mul", index, stride))
-            stride *= size
+                from_data.append(op("mul", index, as_index(stride)))
         total: Expr = simplify(regular)
         for part in from_data:
             total = op("add", part, total)

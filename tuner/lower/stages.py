@@ -20,6 +20,17 @@ from tuner.lower.reduction import Reduction
 _MOST_VECTORS = 32
 
 
+def buffer_for(plan: Plan, stage: Definition, scope: Scope) -> Buffer:
+    """The buffer of a stage that is not an output."""
+    tensor, box = stage.writes, plan.box(stage.key)
+    users = [plan.loops[user.key] for user in (stage, *plan.flow.consumers(stage))]
+    # A vector that runs on from one row into the next needs the rows to touch.
+    skewed = not tensor.constant and not any(u.order and u.is_fused(u.order[-1]) for u in users)
+    if plan.loops[stage.key].attach is None:
+        return Buffer(tensor.name, tensor.shape, tensor.dtype, scope, skewed=skewed)
+    return Buffer(tensor.name, box.shape, tensor.dtype, scope, box.origin, skewed)
+
+
 class StageLowering:
     """One stage, with everything that is computed inside it.
 
@@ -135,14 +146,7 @@ class StageLowering:
         for depth, loop in enumerate((None, *self.loops.order)):
             head: list[Statement] = []
             for producer in self.plan.attached(self.stage.key, loop) if loop else ():
-                box = self.plan.box(producer.key)
-                self.buffers[producer.writes] = Buffer(
-                    producer.name,
-                    box.shape,
-                    producer.writes.dtype,
-                    self._scope(depth),
-                    box.origin,
-                )
+                self.buffers[producer.writes] = buffer_for(self.plan, producer, self._scope(depth))
                 inner = StageLowering(
                     self.plan, producer, self.target, self.buffers, self._is_forked(depth)
                 )

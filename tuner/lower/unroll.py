@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from registry.workload.decide import conjuncts, decide_node
-from registry.workload.expr import FALSE, TRUE, Expr, Load, Op, all_of, transform
+from registry.workload.expr import FALSE, TRUE, Const, Expr, Load, Op, all_of, load, op
 from registry.workload.index import Index, Var
+from registry.workload.ranges import simplify
 from tuner.lower.ir import Block, Fold, For, Hint, If, Lanes, Parallel, Statement, Store
 
 Values = dict[Var, Index | int]
@@ -79,9 +81,19 @@ def _place(target: Load, values: Values) -> Load:
 
 
 def _fix(expr: Expr, values: Values) -> Expr:
-    def before(node: Expr) -> Expr | None:
-        if node.vars.isdisjoint(values):
-            return node
-        return decide_node(node.substitute(values)) if isinstance(node, Index) else None
+    used = tuple([pair for pair in values.items() if pair[0] in expr.vars])
+    return _fixed(expr, used) if used else expr
 
-    return transform(expr, decide_node, before)
+
+# Most of a tile's statement depends on only some of the tile's loops, and so recurs.
+@functools.lru_cache(maxsize=2048)
+def _fixed(expr: Expr, pairs: tuple[tuple[Var, Index | int], ...]) -> Expr:
+    values = dict(pairs)
+    if isinstance(expr, Index):
+        return simplify(expr.substitute(values))
+    if isinstance(expr, Load):
+        return load(expr.source, tuple([_fix(index, values) for index in expr.indices]))
+    assert isinstance(expr, Op)
+    if expr.op == "where" and isinstance(condition := _fix(expr.args[0], values), Const):
+        return _fix(expr.args[1 if condition.value else 2], values)
+    return decide_node(op(expr.op, *[_fix(arg, values) for arg in expr.args], dtype=expr.dtype))
