@@ -1,0 +1,238 @@
+"""Does the cost model earn its place? Race the search against random sampling, over several seeds.
+
+Each program is measured once and its time is shared by every arm, so that luck favours none. An arm
+*reaches* random search when its best is within 1% of the best of that seed's random trials.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import random
+import statistics
+import time
+import tracemalloc
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from registry import Registry, Schedule, Task
+from scripts.benchmarks.race import describe_machine
+from tuner.measure.measurer import Measurement, Measurer
+from tuner.search import relatives
+from tuner.search.driver import Driver
+from tuner.search.evolution import Evolution
+from tuner.search.fingerprint import fingerprint
+from tuner.search.model import Examples, Experience, Predictor
+from tuner.search.space import Candidate, Space
+from tuner.search.standings import Standings
+from tuner.search.station import Settings, Station
+
+# A workload, and the relatives that the registry holds in the third arm.
+PROBLEMS = {
+    "dense": (
+        "dense(f32[127,509], const.f32[769,509])",
+        ["dense(f32[64,768], const.f32[512,768])", "dense(f32[200,256], const.f32[1000,256])"],
+    ),
+    "conv2d": (
+        "conv2d(f32[1,128,28,28], const.f32[128,128,3,3], padding=1)",
+        [
+            "conv2d(f32[1,64,56,56], const.f32[64,64,3,3], padding=1)",
+            "conv2d(f32[1,256,14,14], const.f32[256,256,3,3], padding=1)",
+        ],
+    ),
+}
+WITHIN = 1.01
+
+
+class Memo:
+    """A measurer that times each program once, beside the best one yet, on one scale."""
+
+    def __init__(self, measurer: Measurer) -> None:
+        self._measurer = measurer
+        self._known: dict[tuple[str, bytes], Measurement] = {}
+        self._best: dict[str, Measurement] = {}
+        self.asked: list[Schedule] = []
+
+    def start(self) -> None:
+        self._measurer.start()
+
+    def close(self) -> None:
+        """The workers outlive each run."""
+
+    def measure(
+        self, schedules: Iterable[Schedule], *, incumbent: Schedule | None = None, **_: object
+    ) -> Iterator[Measurement]:
+        schedules = list(schedules)
+        self.asked += schedules
+        return iter(self._beside(incumbent, schedules))
+
+    def race(self, schedules: Iterable[Schedule], **_: object) -> list[Measurement]:
+        schedules = list(schedules)
+        return self._beside(schedules[0], schedules) if schedules else []
+
+    def seconds(self, schedules: Sequence[Schedule]) -> list[float]:
+        return [result.seconds or math.inf for result in self._recall(schedules)]
+
+    def _beside(self, rival: Schedule | None, schedules: list[Schedule]) -> list[Measurement]:
+        unit = rival and self._recall([rival])[0].seconds
+        return [
+            dataclasses.replace(m, schedule=s, ratio=m.seconds and unit and m.seconds / unit)
+            for s, m in zip(schedules, self._recall(schedules), strict=True)
+        ]
+
+    def _recall(self, schedules: Sequence[Schedule]) -> list[Measurement]:
+        keys = [(schedule.workload.hash, fingerprint(schedule)) for schedule in schedules]
+        new = [
+            (k, s)
+            for k, s in dict(zip(keys, schedules, strict=True)).items()
+            if k not in self._known
+        ]
+        for start in range(0, len(new), 32):
+            self._time(dict(new[start : start + 32]))
+        return [self._known[key] for key in keys]
+
+    def _time(self, batch: dict[tuple[str, bytes], Schedule]) -> None:
+        first = next(iter(batch.values()))
+        workload = first.workload
+        if workload.hash not in self._best:
+            default = Space(Task(workload, first.target)).default().schedule
+            (self._best[workload.hash],) = self._measurer.race([default])
+        best = self._best[workload.hash]
+        results = list(self._measurer.measure(batch.values(), incumbent=best.schedule))
+        for key, result in zip(batch, results, strict=True):
+            # A lucky time would decide the comparison, so a would-be leader is timed again.
+            if result.ratio and result.ratio * best.seconds < self._best[workload.hash].seconds:
+                result = self._measurer.race([best.schedule, result.schedule])[1]
+            seconds = result.ratio and result.ratio * best.seconds
+            self._known[key] = result = dataclasses.replace(result, seconds=seconds)
+            if seconds and seconds < self._best[workload.hash].seconds:
+                self._best[workload.hash] = result
+
+
+def main() -> None:
+    args = _arguments()
+    print(describe_machine("lightgbm"))
+    for name in args.only or PROBLEMS:
+        with Measurer() as measurer:
+            _compare(*PROBLEMS[name], Memo(measurer), args)
+    _cost_of_proposing(args.trials // 4)
+
+
+def _compare(spec: str, related: list[str], memo: Memo, args: argparse.Namespace) -> None:
+    task, half = Task(spec), args.trials // 2
+    print(f"\n{spec}\ntrials to reach the best of {args.trials} random ones, of {half} allowed:")
+    print(
+        "seed  random gain  search gain  trials  with relatives  rank correlation  from relatives"
+    )
+    with Registry(":memory:") as stock:
+        for other in related:
+            _search(Task(other), stock, memo, half, seed=0)
+        rows = [_one_seed(task, stock, memo, args.trials, seed) for seed in range(args.seeds)]
+    _show("median", [statistics.median(column) for column in zip(*rows, strict=True)])
+
+
+def _one_seed(task: Task, stock: Registry, memo: Memo, trials: int, seed: int) -> list[float]:
+    sampled = _random_search(task, trials, seed)
+    times = memo.seconds([candidate.schedule for candidate in sampled])
+    with Registry(":memory:") as empty, Registry(":memory:") as stocked:
+        stocked.merge(list(stock.definitions()), stock.runs(), list(stock.find(retired=True)))
+        cold, warm = (_search(task, db, memo, trials // 2, seed) for db in (empty, stocked))
+    cold_times, warm_times = memo.seconds(cold), memo.seconds(warm)
+
+    seen = [Candidate(schedule) for schedule in cold]
+    own = Examples.of([c.features for c in seen], [t if t < math.inf else None for t in cold_times])
+    experience = Experience()
+    relatives.study_relatives(stock, experience, task, relatives.nearest(stock, task), trials)
+    trained = Predictor(None, own, seen[0].features)
+    borrowed = Predictor(experience.trees(), Examples.of([], []), seen[0].features)
+    tried = {candidate.fingerprint for candidate in seen}
+    unseen = {c: t for c, t in zip(sampled, times, strict=True) if c.fingerprint not in tried}
+    row = [
+        times[0] / min(times),
+        times[0] / min(cold_times),
+        *(_trials_to_reach(min(times), arm) for arm in (cold_times, warm_times)),
+        *(_rank_correlation(model, unseen) for model in (trained, borrowed)),
+    ]
+    _show(str(seed), row)
+    return row
+
+
+def _show(label: str, row: list[float]) -> None:
+    cold, warm = (f"{count:.0f}" if count < math.inf else "never" for count in row[2:4])
+    line = f"{label:6}{row[0]:10.2f}×{row[1]:12.2f}×{cold:>8}{warm:>16}{row[4]:18.2f}{row[5]:16.2f}"
+    print(line, flush=True)
+
+
+def _random_search(task: Task, trials: int, seed: int) -> list[Candidate]:
+    """The default, then distinct samples of the rules."""
+    space, rng = Space(task), random.Random(seed)
+    found = {(default := space.default()).fingerprint: default}
+    for _ in range(20 * trials):
+        if len(found) < trials and (candidate := space.sample(rng)):
+            found.setdefault(candidate.fingerprint, candidate)
+    return list(found.values())
+
+
+def _search(task: Task, db: Registry, memo: Memo, trials: int, seed: int) -> list[Schedule]:
+    memo.asked = []
+    (result,) = Driver([task], db, Settings(lambda _: memo, trials, seed=seed)).run()
+    if result.error:
+        raise SystemExit(f"{task.name}: {result.error}")
+    return memo.asked
+
+
+def _trials_to_reach(goal: float, times: list[float]) -> float:
+    return next((n for n, seconds in enumerate(times, 1) if seconds <= WITHIN * goal), math.inf)
+
+
+def _rank_correlation(model: Predictor, times: dict[Candidate, float]) -> float:
+    if len(times) < 3:
+        return math.nan
+    predicted = model(np.array([candidate.features for candidate in times]))
+    ranks = [np.argsort(np.argsort(values)) for values in (-predicted, list(times.values()))]
+    return float(np.corrcoef(*ranks)[0, 1])
+
+
+def _cost_of_proposing(count: int) -> None:
+    print(f"\nproposing and scoring {count} candidates, without measuring them:")
+    for size in (512, 8192):
+        task = Task(f"dense(f32[128,{size}], const.f32[{size},{size}])")
+        seconds = statistics.median(_propose(task, count, seed) for seed in range(3))
+        tracemalloc.start()
+        _propose(task, count, 0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        weights = f"{4 * size * size >> 20} MB of weights"
+        print(
+            f"  {weights:>18}: {seconds / count * 1e3:5.1f} ms each, {peak / 2**20:.1f} MB at most"
+        )
+
+
+def _propose(task: Task, count: int, seed: int) -> float:
+    with Registry(":memory:") as db:
+        space = Space(task)
+        standings = Standings(space, Station(db, task.target, Settings(Measurer, count)))
+        started, default = time.perf_counter(), space.default()
+        model = Predictor(None, standings.examples(), default.features)
+        evolution = Evolution(space, standings, random.Random(seed))
+        evolution.propose(count, model, [default], descend=False)
+        return time.perf_counter() - started
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts/bench search", description=__doc__)
+    parser.add_argument(
+        "--trials", type=int, default=256, help="random search's; the model gets half"
+    )
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--only", choices=PROBLEMS, action="append")
+    args = parser.parse_args()
+    if args.trials < 4 or args.seeds < 1:
+        parser.error("give at least 4 trials and one seed")
+    return args
+
+
+if __name__ == "__main__":
+    main()
