@@ -12,7 +12,9 @@ from registry.store import schema, tables
 
 
 def migrate(connection: Connection) -> None:
-    context.configure(connection, target_metadata=tables.metadata, render_as_batch=True)
+    context.configure(
+        connection, target_metadata=tables.metadata, render_as_batch=True, transactional_ddl=True
+    )
     context.run_migrations()
 
 

@@ -129,8 +129,11 @@ def _write_registry(text: Iterable[str], path: Path) -> int:
                 importer = Importer(copy, str(path))
                 importer.read_lines(text)
                 copy.backup(whole)
+        except RegistryError as error:
+            raise RegistryError(str(error).replace(str(draft), str(path))) from None
         finally:
-            draft.unlink(missing_ok=True)
+            for suffix in ("", "-wal", "-shm"):
+                Path(f"{draft}{suffix}").unlink(missing_ok=True)
     for problem in importer.report.problems:
         warnings.warn(f"left out of {path}: {problem.message}", DamagedRecordWarning, stacklevel=3)
     return importer.report.added

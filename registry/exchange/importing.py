@@ -112,6 +112,7 @@ class Importer:
         self._cited: dict[tuple[str, str], StoredWorkload] = {}
         self._run_ids: set[str] = set()
         self._numbered: list[StoredWorkload | None] = []
+        self._lost_count = False
         self._since_header: int | None = None
 
     def read_lines(self, text: Iterable[str]) -> None:
@@ -121,6 +122,8 @@ class Importer:
         last = self._each(items, self._any_line)
         if not self._understood and self.report.problems:
             raise self._unknown_format()
+        if not last:
+            self._problem(1, "the file is empty", skipped=False)
         self._expect_end(last)
 
     def read_folder(self, workloads: Path, records: Path) -> None:
@@ -209,11 +212,18 @@ class Importer:
         return StoredWorkload(workload.dialect, workload.hash, workload.name, "")
 
     def _numbered_workload(self, item: Item) -> None:
-        # A bad line keeps its number, or later records would be filed under the wrong workload.
+        """Records cite workloads by position, so a miscount would file them under wrong ones."""
+        if self._lost_count:
+            raise BadLine("its number is in doubt: mend or remove the bad line above it")
         self._numbered.append(None)
-        if item.fault:
-            raise BadLine(item.fault)
-        self._numbered[-1] = self._define(meta_schedule.read_workload(item.value, item.text))
+        try:
+            if item.fault:
+                raise BadLine(item.fault)
+            self._numbered[-1] = self._define(meta_schedule.read_workload(item.value, item.text))
+        except BadLine:
+            # A cut workload keeps its number. Anything else may or may not have been one.
+            self._lost_count = not meta_schedule.starts_like_a_workload(item.text)
+            raise
 
     def _numbered_record(self, item: Item) -> None:
         if item.fault:

@@ -15,13 +15,14 @@ from typing import IO, Any, NamedTuple
 
 from registry.errors import RegistryError
 
-MAX_LINE = 16_000_000
-MAX_VALUES = 500_000
+MAX_LINE = 8_000_000
+MAX_VALUES = 250_000
 MAX_NESTING = 64
 # A line this long is no accident, and may have no end.
 _HOPELESS_LINE = 8 * MAX_LINE
 # Each search for the next record rereads the line, so their number is bounded.
 _MAX_RESTARTS = 8
+_EXCERPT = 40
 _RECORD_START = re.compile(
     r'\{ ?"(?:i|type|format)" ?:|\[ ?\d{1,9}, ?\[ ?\[ ?\[|\[ ?"\d{1,20}", ?"'
 )
@@ -44,7 +45,7 @@ class BadLine(RegistryError):
 
 
 class Item(NamedTuple):
-    """One JSON value and its text, or with `fault`, a stretch of a line that is not one."""
+    """One JSON value and its text, or with `fault`, the start of a stretch that is not one."""
 
     line: int
     value: Any = None
@@ -53,7 +54,7 @@ class Item(NamedTuple):
 
 
 def read(path: Path) -> Iterator[Item]:
-    """Every value in a file. Blank lines and `#` comments are passed over."""
+    """Every value in a file. Blank lines and comments are passed over."""
     try:
         with _open_text(path) as stream:
             for number, line in enumerate(_lines(stream, path), 1):
@@ -68,19 +69,19 @@ def parse(number: int, line: str) -> Iterator[Item]:
     """The values on one line: several if a newline was lost, and those after a cut record too."""
     position = _skip(line, 0)
     if len(line) > MAX_LINE:
-        yield Item(number, fault=f"longer than {MAX_LINE:,} characters")
+        yield Item(number, None, line[:_EXCERPT], f"longer than {MAX_LINE:,} characters")
         return
-    if line.startswith("#", position):
+    if line.startswith(("#", "//"), position):
         return
     if len(line) > MAX_VALUES and sum(map(line.count, ",[{")) > MAX_VALUES:
-        yield Item(number, fault=f"more than {MAX_VALUES:,} values")
+        yield Item(number, None, line[:_EXCERPT], f"more than {MAX_VALUES:,} values")
         return
     restarts = 0
     while position < len(line):
         try:
             value, end = _value_at(line, position)
         except BadLine as error:
-            yield Item(number, fault=str(error))
+            yield Item(number, None, line[position : position + _EXCERPT], str(error))
             restarts += 1
             following = _RECORD_START.search(line, position + 1)
             if following is None or restarts > _MAX_RESTARTS or str(error) == _TOO_DEEP:
@@ -107,6 +108,8 @@ def _value_at(line: str, position: int) -> tuple[Any, int]:
     except RecursionError:
         raise BadLine(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
+        if line.strip() in ("[", "{"):
+            raise BadLine("JSON that is spread over several lines") from None
         if error.pos >= len(line.rstrip()) or error.msg.startswith("Unterminated"):
             raise BadLine("cut short: it ends inside a record") from None
         raise BadLine(f"not valid JSON at column {error.pos + 1}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any
 
 from registry.exchange import foreign
@@ -19,6 +20,10 @@ def recognises(value: Any) -> bool:
         case [str(), str()] | [int(), [_, _, _, _]]:
             return True
     return False
+
+
+def starts_like_a_workload(text: str) -> bool:
+    return re.match(r'\[ ?"\d', text) is not None
 
 
 def read_workload(value: Any, text: str) -> StoredWorkload:

@@ -62,9 +62,9 @@ class Database:
         with _open_lock:
             _open.add(self)
 
-    def read(self, work: Work[T]) -> T:
+    def read(self, work: Work[T], *, verb: str = "read") -> T:
         """Run `work` outside a transaction: each statement sees the latest commit."""
-        return self._retry("read", work)
+        return self._retry(verb, work)
 
     def write(self, work: Work[T], *, exclusive: bool = False) -> T:
         """Run `work` as one durable transaction.

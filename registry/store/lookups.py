@@ -59,12 +59,15 @@ PIN_OF_TASK = RECORDS.where(
 )
 RANKED = RECORDS.where(OF_TASK, LIVE, MEASURED).order_by(*BY_SCORE).limit(_LIMIT)
 HISTORY = RECORDS.where(OF_TASK, LIVE).order_by(records.c.seq)
-RECENT = (
-    RECORDS.where(records.c.target_id == TARGET_ID, records.c.compiler == sa.bindparam("compiler"))
+_NEWEST = (
+    sa.select(records.c.seq)
+    .where(records.c.target_id == TARGET_ID, records.c.compiler == sa.bindparam("compiler"))
     .where(LIVE, MEASURED)
     .order_by(records.c.seq.desc())
     .limit(_LIMIT)
+    .correlate(None)
 )
+RECENT = RECORDS.where(records.c.seq.in_(_NEWEST)).order_by(records.c.seq.desc())
 TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
     OF_TASK,
     records.c.compiler == sa.bindparam("compiler"),
@@ -74,13 +77,17 @@ TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
 _PINS = RECORDS.where(records.c.id.in_(_PINNED_IDS))
 
 TASKS = tasks.join(workloads).join(targets)
+# Not EXISTS, for which PostgreSQL bets on finding a match early in a scan of the whole table.
+_BEST_SCORE = (
+    sa.select(records.c.score)
+    .where(records.c.workload_id == tasks.c.workload_id, records.c.target_id == tasks.c.target_id)
+    .where(LIVE, MEASURED)
+    .order_by(records.c.score)
+    .limit(1)
+    .scalar_subquery()
+)
 _SERVABLE = sa.or_(
-    sa.exists().where(
-        records.c.workload_id == tasks.c.workload_id,
-        records.c.target_id == tasks.c.target_id,
-        LIVE,
-        MEASURED,
-    ),
+    _BEST_SCORE.is_not(None),
     sa.exists().where(
         pins.c.workload_id == tasks.c.workload_id, pins.c.target_id == tasks.c.target_id
     ),

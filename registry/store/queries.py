@@ -181,7 +181,10 @@ def _where(filters: Filters) -> _Where:
     for unknown in filters.keys() - Filters.__annotations__.keys():
         checked_choice(unknown, "filter", tuple(Filters.__annotations__))
     on_task, on_record = _on_workload(filters), []
-    if (target := filters.get("target")) is not None:
+    workload, target = filters.get("workload"), filters.get("target")
+    if target is None and isinstance(workload, Task):
+        target = workload.target
+    if target is not None:
         on_task.append(_on_target(target))
     if (origin := filters.get("origin")) is not None:
         on_record.append(records.c.origin == checked_choice(origin, "origin", ORIGINS))

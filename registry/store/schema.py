@@ -132,7 +132,7 @@ def copy_file(database: Database, path: Path) -> None:
             destination.execute("PRAGMA journal_mode = DELETE")
 
     try:
-        database.read(copy)
+        database.read(copy, verb="make a copy of")
     except BaseException:
         path.unlink(missing_ok=True)
         raise

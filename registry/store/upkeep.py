@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,8 +63,12 @@ def _leaders(connection: sa.Connection, task: dict[str, Any], keep: int) -> set[
 
 def vacuum(database: Database) -> None:
     """Give a SQLite file's free pages back to the file system."""
-    if database.location.path:
-        database.read(lambda connection: connection.exec_driver_sql("VACUUM"))
+    if not database.location.path:
+        return
+    try:
+        database.read(lambda connection: connection.exec_driver_sql("VACUUM"), verb="shrink")
+    except RegistryError as error:  # It needs room for a copy, and the prune itself is done.
+        warnings.warn(str(error), stacklevel=3)
 
 
 def check(database: Database) -> Iterator[str]:

@@ -18,7 +18,7 @@ SAVED = {
     "utf-16-be": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "gzip": gzip.compress(CLEAN.encode()),
-    "padded": CLEAN.replace("\n", " \t\n\n  # remark\n\ufeff").encode() + b"\0\0\x1a",
+    "padded": CLEAN.replace("\n", " \t\n\n  # remark\n// more\n\ufeff").encode() + b"\0\0\x1a",
     "no-last-newline": CLEAN.strip().encode(),
 }
 
@@ -52,10 +52,10 @@ def test_bytes_that_are_not_text_cost_only_their_line(read):
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
-        (lambda: '["' + "x" * lines.MAX_LINE + '"]', "longer than 16,000,000 characters"),
-        (lambda: "[" + "[]," * lines.MAX_VALUES + "0]", "more than 500,000 values"),
+        (lambda: '["' + "x" * lines.MAX_LINE + '"]', "longer than 8,000,000 characters"),
+        (lambda: "[" + "[]," * lines.MAX_VALUES + "0]", "more than 250,000 values"),
         (lambda: "[" * 65 + "]" * 65, "nested more than 64 deep"),
-        (lambda: '{"i":' * 100_000, "nested more than 64 deep"),
+        (lambda: '{"i":' * 50_000, "nested more than 64 deep"),
         (lambda: "[" + "9" * 10_000 + "]", "a number has too many digits"),
     ],
 )

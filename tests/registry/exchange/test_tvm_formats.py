@@ -116,6 +116,20 @@ def test_a_damaged_workload_line_misfiles_no_record(db, tmp_path):
     assert next(db.definitions(workload=record.workload_hash)).definition == WORKLOADS[2]
 
 
+def test_a_stray_line_among_the_workloads_misfiles_no_record(tmp_path):
+    db, workloads = Registry(":memory:"), [WORKLOADS[0], "```", *WORKLOADS[1:]]
+    records = [meta_record(number, [number + 1.0]) for number in range(3)]
+    report = import_records(db, meta_folder(tmp_path / "work", workloads, records))
+    assert [record.seconds for record in db.find()] == [1.0]
+    assert "in doubt" in report.problems[1].message
+
+
+def test_an_empty_file_is_remarked_on(tmp_path):
+    (tmp_path / "log").touch()
+    report = import_records(Registry(":memory:"), tmp_path / "log")
+    assert ([p.message for p in report.problems], report.skipped) == (["the file is empty"], 0)
+
+
 def test_a_very_long_target_is_stored(db, tmp_path):
     flags = ",".join(f"+{n * 7919 % 10007}é" for n in range(3000))
     (tmp_path / "log").write_text("\n".join(ansor([1.0], target=f"llvm {flags}{n}") for n in "12"))
@@ -126,9 +140,11 @@ def test_a_very_long_target_is_stored(db, tmp_path):
 def test_what_is_no_log_is_refused_by_name(folder, tmp_path):
     db = Registry(":memory:")
     (tmp_path / "notes.txt").write_text("hello\n" * 500)
+    (tmp_path / "indented.json").write_text(json.dumps([json.loads(ANSOR[0])], indent=1))
     (folder / WORKLOAD_FILE).unlink()
     causes = {
         tmp_path / "notes.txt": "nothing in .* can be imported",
+        tmp_path / "indented.json": "spread over several lines",
         tmp_path / "absent": "No such file",
         folder: f"has no {WORKLOAD_FILE}",
         folder / RECORD_FILE: "read together",

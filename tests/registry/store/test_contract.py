@@ -236,6 +236,7 @@ def test_find_by_each_condition(db, monkeypatch):
 
     assert find() == [a, b, c, d]
     assert find(top=1) == [b, c, d]
+    assert find(workload=Task(odd, AVX2)) == []
     assert find(name="FF*") == find(workload=dense().hash[:6]) == find(run=run[:6]) == [a, b]
     assert find(name="50%*") == find(name=odd.name) == find(target=AVX2_ALONE) == [c]
     assert find(family=dense(100)) == find(family=odd.hash[:8]) == [a, b, c]
