@@ -117,7 +117,7 @@ class _Tiles:
         most = np.where(sum(shared), 128 // p.operations, modest)
         fits = (held + kept + scratch <= p.registers) & (held <= np.maximum(most, 1))
         fits |= held == 1
-        return fits
+        return np.asarray(fits)
 
     def cycles(self) -> Array:
         p = self.p

@@ -1,0 +1,115 @@
+"""The space of schedules: what it prefers, what it offers, and how it is walked."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from registry import Schedule, Workload, te
+from registry.rules import RULES, complete, default_schedule, derive, mutate, sample
+
+TARGET = "cpu -mcpu=x86-64-v4 -threads=4"
+GOLDEN = {
+    "dense": "gelu(dense(f32[127,509], const.f32[769,509]) + const.f32[769])",
+    "convolution": "relu(conv2d(f32[1,64,28,28], const.f32[64,64,3,3], padding=1))",
+    "transposed": "conv2d_transpose(f32[2,64,14,14], const.f32[64,64,4,4], stride=2, padding=1)",
+    "softmax": "softmax(f32[1536,128])",
+    "sum": "sum(f32[1024,1024])",
+}
+
+
+def steps(schedule, op):
+    return [step for step in schedule.trace if step["op"] == op]
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_default_loop_nests(name):
+    """Set TUNEBOOK_REFRESH_GOLDEN=1 to accept a change."""
+    path = Path(__file__).parent / "golden" / f"{name}.txt"
+    printed = f"{default_schedule(Workload.parse(GOLDEN[name]), TARGET)}\n"
+    if os.environ.get("TUNEBOOK_REFRESH_GOLDEN"):
+        path.write_text(printed)
+    assert printed == path.read_text()
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_decisions_rebuild_a_sample_and_completing_it_adds_nothing(name):
+    workload, rng = Workload.parse(GOLDEN[name]), random.Random(0)
+    for _ in range(10):
+        schedule = sample(workload, TARGET, rng)
+        assert derive(workload, TARGET, schedule.decisions).trace == schedule.trace
+        assert complete(schedule).trace == schedule.trace
+
+
+def test_a_seed_reproduces_its_samples_and_a_mutation_changes_a_decision():
+    workload = Workload.parse(GOLDEN["dense"])
+    first, second = (sample(workload, TARGET, random.Random(3)) for _ in range(2))
+    assert first.trace == second.trace
+    rng = random.Random(0)
+    assert all(mutate(first, rng).decisions != first.decisions for _ in range(20))
+
+
+def test_a_workload_without_choices_has_no_mutation():
+    schedule = default_schedule(Workload.parse("matmul(f32[1,1], f32[1,1])"), TARGET)
+    assert mutate(schedule, random.Random(0)) is None
+
+
+@pytest.mark.parametrize(("cpu", "lanes", "registers"), [("haswell", 8, 16), ("x86-64-v4", 16, 32)])
+def test_register_tiles_fit_the_machine(cpu, lanes, registers):
+    workload, rng = Workload.parse(GOLDEN["dense"]), random.Random(0)
+    for _ in range(40):
+        loops = sample(workload, f"cpu -mcpu={cpu} -threads=4", rng).anchor.loops
+        held = -(-loops[-1].extent // lanes)
+        for loop in loops:
+            held *= loop.extent if loop.mark == "unroll" and loop.kind == "spatial" else 1
+        assert held < registers
+
+
+def test_an_invented_computation_is_tiled_like_a_product():
+    a = te.placeholder((256, 300), "float32", name="a")
+    b = te.placeholder((512, 300), "float32", name="b", constant=True)
+    k = te.reduce_axis(300)
+    shortest = te.compute((256, 512), lambda i, j: te.min(a[i, k] + b[j, k], axis=k))
+    schedule = default_schedule(Workload([a, b], [shortest]), TARGET)
+    assert all(steps(schedule, op) for op in ("vectorize", "unroll", "parallel", "pack"))
+
+
+def test_winograd_is_offered_for_3x3_filters_but_is_not_the_default():
+    default = default_schedule(Workload.parse(GOLDEN["convolution"]), TARGET)
+    assert not steps(default, "rewrite")
+    assert default.choices["s1.winograd"] == ("direct", "tile 4", "tile 2")
+    strided = Workload.parse("conv2d(f32[1,64,28,28], const.f32[64,64,3,3], stride=2)")
+    assert "s1.winograd" not in default_schedule(strided, TARGET).choices
+
+
+def test_rfactor_is_offered_only_when_results_are_few():
+    assert steps(default_schedule(Workload.parse(GOLDEN["sum"]), TARGET), "rfactor")
+    rows = default_schedule(Workload.parse("sum(f32[1024,1024], axis=1)"), TARGET)
+    assert not any("rfactor" in name for name in rows.choices)
+
+
+def test_attention_runs_in_one_parallel_region():
+    spec = "matmul(softmax(matmul(f32[12,128,64], f32[12,64,128]) * 0.125), f32[12,128,64])"
+    schedule = default_schedule(Workload.parse(spec), TARGET)
+    live = [stage for stage in schedule.stages if not stage.inlined]
+    assert len(steps(schedule, "compute_at")) == len(live) - 1
+
+
+def test_a_users_rule_joins_the_space():
+    def unroll_rows(stage, choose):
+        _, rows = stage.split(stage.loops[0], choose.one_of("mine", (2, 3)))
+        stage.unroll(rows)
+
+    workload = Workload.parse("exp(f32[512,512])")
+    schedule = derive(workload, TARGET, {"s0.mine": 3}, rules=(unroll_rows, *RULES))
+    assert steps(schedule, "split")[0]["factors"] == [3]
+    assert schedule.choices["s0.mine"] == (2, 3)
+    assert steps(schedule, "parallel")
+
+
+def test_completing_leaves_a_scheduled_stage_as_it_is():
+    schedule = Schedule(Workload.parse("relu(dense(f32[64,64], f32[64,64]))"), TARGET)
+    schedule.anchor.parallel(schedule.anchor.loops[0])
+    assert [step["op"] for step in complete(schedule).trace] == ["parallel", "inline"]
+    assert len(schedule.trace) == 1
