@@ -9,14 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tuner.kernel.compile import compile
+    from tuner.graph.compile import compile
+    from tuner.graph.load import load_onnx
     from tuner.search.on_miss import tune_on_miss
     from tuner.search.tune import tune
 
-__all__ = ["compile", "tune", "tune_on_miss"]
+__all__ = ["compile", "load_onnx", "tune", "tune_on_miss"]
 
 _HOMES = {
-    "compile": "kernel.compile",
+    "compile": "graph.compile",
+    "load_onnx": "graph.load",
     "tune": "search.tune",
     "tune_on_miss": "search.on_miss",
 }

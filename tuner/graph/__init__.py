@@ -1,0 +1,1 @@
+"""Whole models: ONNX import, layouts, fusion into workloads, and running them."""

@@ -1,0 +1,59 @@
+"""The public `compile`: a workload becomes a kernel, and a model a kernel for each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, overload
+
+from registry.errors import ArgumentError, TargetError
+from registry.schedule import Schedule, Task
+from registry.target import Target
+from registry.workload import Workload
+from tuner.graph.executor import CompiledModel
+from tuner.graph.model import Model
+from tuner.graph.tensors import Weight
+from tuner.kernel.compile import compile as compile_workload
+
+
+@overload
+def compile(workload: Model, target: Target | str = "cpu") -> CompiledModel: ...
+
+
+@overload
+def compile(
+    workload: Workload | Task | str,
+    target: Target | str = "cpu",
+    *,
+    constants: Mapping[str, object] | None = None,
+    schedule: Schedule | None = None,
+) -> Any: ...
+
+
+def compile(
+    workload: Model | Workload | Task | str,
+    target: Target | str = "cpu",
+    *,
+    constants: Mapping[str, object] | None = None,
+    schedule: Schedule | None = None,
+) -> Any:
+    """A kernel for a workload, or a function for a model, scheduled as the open `dispatch` says.
+
+    `constants` maps constant inputs' names to their values, which are copied; one that is left out
+    stays an argument. A `schedule` bypasses dispatch, and keeps its target unless one is named.
+    """
+    if not isinstance(workload, Model):
+        return compile_workload(workload, target, constants=constants, schedule=schedule)
+    if constants is not None or schedule is not None:
+        raise ArgumentError(
+            "a model has its own constants and a schedule for each task: "
+            "give schedules through dispatch or commit_manual"
+        )
+    if Target.parse(target).kind != "cpu":
+        raise TargetError("whole models run on the CPU only: compile model.tasks one by one")
+    kernels = []
+    for layer in workload.layers:
+        pairs = zip(layer.workload.inputs, layer.sources, strict=True)
+        # Only one layer's weights are in memory unpacked at a time.
+        weights = {x.name: source.read() for x, source in pairs if isinstance(source, Weight)}
+        kernels.append(compile_workload(layer.workload, target, constants=weights))
+    return CompiledModel(workload, kernels)

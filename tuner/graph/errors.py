@@ -1,0 +1,7 @@
+"""The errors of reading a model."""
+
+from registry.errors import TunebookError
+
+
+class ModelError(TunebookError, ValueError):
+    """A model's file cannot be read, or holds something that is not supported."""

@@ -1,0 +1,172 @@
+"""Reads an ONNX file as plain nodes and constants. Nothing else imports the `onnx` package."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from registry.workload import Tensor, te
+from registry.workload.index import Extent
+from tuner.cpu.memory import Array
+from tuner.graph.errors import ModelError
+from tuner.graph.node import SMALL, Data, Node, dtype_named
+from tuner.graph.tensors import weight
+from tuner.graph.view import View
+from tuner.graph.weights import Span, WeightFile, without_weights
+
+OLDEST_OPSET = 11
+_STANDARD = ("", "ai.onnx")
+
+
+@dataclass(frozen=True)
+class Network:
+    """`refused` has the inputs and constants that cannot be held, each with the reason."""
+
+    opset: int
+    inputs: dict[str, Tensor]
+    outputs: list[str]
+    constants: dict[str, Data]
+    nodes: list[Node]
+    refused: dict[str, str]
+
+
+def read_network(path: Path) -> Network:
+    file = WeightFile(path)
+    message, spans = without_weights(file)
+    try:
+        model = onnx.ModelProto.FromString(message)
+    except DecodeError:
+        raise ModelError("it is damaged, or is not an ONNX model") from None
+    if not model.ir_version or not model.graph.output:
+        raise ModelError("it is not an ONNX model: it has no graph with outputs")
+    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
+    if not model.opset_import:
+        raise ModelError("it is cut short: it names no opset")
+    opset = versions[0] if versions else OLDEST_OPSET
+    if opset < OLDEST_OPSET:
+        raise ModelError(
+            f"it has opset {opset}, and the oldest supported is {OLDEST_OPSET}: "
+            "export it again, or convert it with onnx.version_converter"
+        )
+    placed = {model.graph.initializer[n].name: span for n, span in spans.items()}
+    if model.functions:
+        from onnx.inliner import inline_local_functions
+
+        model = inline_local_functions(model)
+
+    graph, reader = model.graph, _Reader(file)
+    network = Network(opset, {}, [output.name for output in graph.output], {}, [], {})
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
+            tensors.update(dict.fromkeys(node.output, node.attribute[0].t))
+        else:
+            network.nodes.append(_node(node, reader))
+    for name, tensor in tensors.items():
+        try:
+            dtype = dtype_named(tensor.data_type)
+        except ModelError as error:
+            network.refused[name] = str(error)
+        else:
+            network.constants[name] = reader.constant(tensor, dtype, placed.get(name))
+    for value in graph.input:
+        try:
+            if value.name not in tensors:
+                network.inputs[value.name] = _input(value)
+        except ModelError as error:
+            network.refused[value.name] = str(error)
+    return network
+
+
+def dim_name(text: str) -> str:
+    """A dimension's name in the file, as an identifier."""
+    return re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+
+
+def _input(value: onnx.ValueInfoProto) -> Tensor:
+    kind = value.type.tensor_type
+    if not kind.HasField("shape"):
+        raise ModelError("an input must be a tensor with a known number of axes")
+    shape: list[Extent] = [
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else te.dim(dim_name(size.dim_param.strip("?") or f"{value.name}_{axis}"))
+        for axis, size in enumerate(kind.shape.dim)
+    ]
+    return te.placeholder(shape, dtype_named(kind.elem_type))
+
+
+def _node(node: onnx.NodeProto, reader: _Reader) -> Node:
+    attributes: dict[str, Any] = {}
+    for attribute in node.attribute:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, bytes):
+            value = value.decode(errors="replace")
+        elif isinstance(value, onnx.TensorProto):
+            value = reader.inline(value)
+        attributes[attribute.name] = value
+    op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+    name = node.name or next(iter(node.output), op)
+    return Node(_label(op), _label(name), tuple(node.input), tuple(node.output), attributes)
+
+
+def _label(text: object) -> str:
+    return "".join(c if c.isprintable() else "?" for c in str(text)[-120:]) or "?"
+
+
+class _Reader:
+    def __init__(self, file: WeightFile) -> None:
+        self.file = file
+        self.external: dict[Path, WeightFile] = {}
+
+    def constant(self, tensor: onnx.TensorProto, dtype: str, span: Span | None) -> Data:
+        shape = tuple(tensor.dims)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            file, span = self._beside(tensor, size)
+        elif span is not None:
+            file = self.file
+        else:
+            return self.inline(tensor)
+        if span[1] - span[0] != size or min(shape, default=0) < 0:
+            raise ModelError(f"the data of {tensor.name!r} does not fit its shape {list(shape)}")
+        read = functools.partial(file.read, span[0], shape, dtype)
+        return read() if math.prod(shape) <= SMALL else View.of(weight(shape, dtype, read))
+
+    def inline(self, tensor: onnx.TensorProto) -> Array:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            dtype = dtype_named(tensor.data_type)
+            file, span = self._beside(tensor, math.prod(tensor.dims) * np.dtype(dtype).itemsize)
+            return file.read(span[0], tuple(tensor.dims), dtype)
+        try:
+            return onnx.numpy_helper.to_array(tensor)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelError(f"the data of {tensor.name!r} is damaged: {error}") from None
+
+    def _beside(self, tensor: onnx.TensorProto, size: int) -> tuple[WeightFile, Span]:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = Path(entries.get("location", ""))
+        # Links are followed: a download cache keeps a model's files as links to other folders.
+        if location.is_absolute() or ".." in location.parts:
+            raise ModelError(f"its external data {str(location)!r} is outside the model's folder")
+        path = self.file.path.parent / location
+        if path not in self.external:
+            if not path.is_file():
+                raise ModelError(
+                    f"its external data {str(path)!r} is missing: keep that file beside the model"
+                )
+            self.external[path] = WeightFile(path)
+        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
+        if not (offset.isdecimal() and length.isdecimal()):
+            raise ModelError(f"the place of {tensor.name!r} in its external data is damaged")
+        if int(offset) + int(length) > self.external[path].size:
+            raise ModelError(f"its external data {str(path)!r} is cut short: copy it again")
+        return self.external[path], (int(offset), int(offset) + int(length))

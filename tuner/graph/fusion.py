@@ -1,0 +1,91 @@
+"""Cuts a graph of stages into groups, each of which becomes a kernel with one output.
+
+A stage's *origin* is the last reduction that it depends on. A convolution, a pool or a product
+with weights takes the stages of its own origin, which the compiler puts in its write-back. Other
+reductions share leading axes with their neighbours and are computed block by block, so any run of
+them is one group: a normalisation, or attention with its mask.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from registry.workload import Tensor
+from registry.workload.dtypes import is_float
+from tuner.graph.tensors import Alias, producers_first, storage
+
+# Stages by the names that the operators give them.
+_ALONE = frozenset(
+    {"conv1d", "conv2d", "conv3d", "conv2d_transpose", "pool", "matmul", "einsum"}
+    | {"concat", "resize"}
+)
+_PREPARING = frozenset({"pad", "dilate", "view"})
+_MOST_STAGES = 48
+
+
+def partition(outputs: Sequence[Tensor]) -> list[list[Tensor]]:
+    """The groups in an order in which they can run. Each ends with its output."""
+    tensors = producers_first(outputs)
+    stages = [tensor for tensor in tensors if tensor.body is not None]
+    stored = {storage(tensor) for tensor in tensors if isinstance(tensor, Alias)}
+    readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for stage in stages:
+        for producer in stage.producers:
+            readers[producer].append(stage)
+    origins = _origins(tensors)
+
+    roots: dict[Tensor, Tensor] = {}
+    sizes: Counter[Tensor] = Counter()
+
+    def host(stage: Tensor) -> Tensor | None:
+        """The group of all its readers, if there is one and it has room."""
+        found = {roots[reader] for reader in readers[stage]}
+        root = found.pop() if len(found) == 1 and stage not in stored else None
+        return root if root and (sizes[root] < _MOST_STAGES or stage.name in _PREPARING) else None
+
+    for stage in reversed(stages):
+        root = host(stage)
+        roots[stage] = root if root and _belongs(stage, origins[stage], origins[root]) else stage
+        sizes[roots[stage]] += 1
+
+    # What could not join a reduction before it is better computed by its reader than on its own.
+    for root, members in reversed(_groups(stages, roots).items()):
+        if (reader := host(root)) and all(map(_is_light, members)):
+            roots.update(dict.fromkeys(members, reader))
+            sizes[reader] += len(members)
+    return list(_groups(stages, roots).values())
+
+
+def _groups(stages: Sequence[Tensor], roots: dict[Tensor, Tensor]) -> dict[Tensor, list[Tensor]]:
+    groups: dict[Tensor, list[Tensor]] = {stage: [] for stage in stages if roots[stage] is stage}
+    for stage in stages:
+        groups[roots[stage]].append(stage)
+    return groups
+
+
+def _origins(tensors: Sequence[Tensor]) -> dict[Tensor, Tensor | None]:
+    origins: dict[Tensor, Tensor | None] = {}
+    depths: dict[Tensor, int] = {}
+    for tensor in tensors:
+        reads = (tensor.of,) if isinstance(tensor, Alias) else tensor.producers
+        depths[tensor] = 1 + max((depths[read] for read in reads), default=0)
+        before = [origin for read in tensor.producers if (origin := origins[read])]
+        own = tensor.reducer or tensor.name in _ALONE
+        origins[tensor] = tensor if own else max(before, key=depths.__getitem__, default=None)
+    return origins
+
+
+def _belongs(stage: Tensor, origin: Tensor | None, wanted: Tensor | None) -> bool:
+    """Whether a stage of this origin joins a group whose output has the origin `wanted`."""
+    if stage.name in _PREPARING or origin is wanted:
+        return True
+    if origin is None:
+        # A mask made from integers stays apart: made-up integers would overflow it while tuning.
+        return wanted is None or wanted.name != "batch_matmul"
+    return wanted is not None and origin.name not in _ALONE and wanted.name not in _ALONE
+
+
+def _is_light(stage: Tensor) -> bool:
+    plain = not stage.reducer and stage.name not in _ALONE
+    return plain and all(is_float(producer.dtype) for producer in stage.producers)

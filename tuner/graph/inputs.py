@@ -1,0 +1,68 @@
+"""Checks the inputs of a call to a model, and reads its sizes from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from registry.errors import ArgumentError
+from registry.workload.index import as_index
+from registry.workload.printing import format_type
+from tuner.cpu.memory import Array
+from tuner.cpu.program import Argument
+from tuner.graph.model import Model
+from tuner.graph.sizes import bound
+from tuner.kernel.arguments import plain, typed_array
+
+
+def checked_inputs(model: Model, given: object) -> list[Array]:
+    """The arrays, in the model's order, each of the right dtype and in plain layout."""
+    if not isinstance(given, Mapping):
+        raise ArgumentError(
+            f"pass a dict of named inputs, not a {type(given).__name__}: {_takes(model)}"
+        )
+    if given.keys() != model.inputs.keys():
+        mistakes = [f"input {name!r} is missing" for name in model.inputs if name not in given]
+        mistakes += [f"there is no input {name!r}" for name in given if name not in model.inputs]
+        raise ArgumentError(f"{'; '.join(mistakes)}: {_takes(model)}")
+    arrays = []
+    for name, tensor in model.inputs.items():
+        value = given[name]
+        dtype = getattr(getattr(value, "dtype", None), "name", tensor.dtype)
+        if dtype != tensor.dtype:
+            raise ArgumentError(
+                f"input {name!r} must have dtype {tensor.dtype}, not {dtype}: "
+                f"convert it with .astype({tensor.dtype!r})"
+            )
+        arrays.append(plain(typed_array(value, Argument(name, tensor.shape, dtype), "input")))
+    return arrays
+
+
+def sizes_of(model: Model, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """Every dimension's size, those fixed at loading included."""
+    sizes: dict[str, int] = {}
+    for (name, tensor), shape in zip(model.inputs.items(), shapes, strict=True):
+        earlier = [f"{var.name} = {sizes[var.name]}" for var in tensor.dims if var.name in sizes]
+        for size, given in zip(tensor.shape, shape, strict=False):
+            if var := as_index(size).var:
+                sizes.setdefault(var.name, given)
+        if tuple(bound(size, sizes) for size in tensor.shape) != shape:
+            where = (
+                f" with {', '.join(sorted(earlier))} as in the inputs before it" if earlier else ""
+            )
+            raise ArgumentError(
+                f"input {name!r} must have shape {list(tensor.shape)}{where}, not {list(shape)}"
+            )
+    sizes |= model.wiring.sizes
+    for need in model.wiring.requirements:
+        if not need.holds(sizes):
+            values = ", ".join(f"{name} = {sizes[name]}" for name in model.dims)
+            raise ArgumentError(
+                f"the model cannot run with {values}: "
+                f"its node {need.node!r} needs {need.small} <= {need.large}"
+            )
+    return sizes
+
+
+def _takes(model: Model) -> str:
+    listed = (f"{name}: {format_type(x.dtype, x.shape)}" for name, x in model.inputs.items())
+    return f"the model takes ({', '.join(listed)})"

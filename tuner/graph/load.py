@@ -1,0 +1,111 @@
+"""From an ONNX file to a model: read, simplify, convert, fuse, and bind dimensions."""
+
+from __future__ import annotations
+
+import importlib.util
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from registry.errors import ArgumentError, WorkloadError
+from registry.workload import Tensor, Workload
+from tuner.graph.errors import ModelError
+from tuner.graph.fusion import partition
+from tuner.graph.model import Layer, Model, Wiring
+from tuner.graph.sizes import Sizes, bound
+from tuner.graph.tensors import extract
+
+if TYPE_CHECKING:
+    from tuner.graph.file import Network
+    from tuner.graph.importer import Graph
+
+
+def load_onnx(path: str | os.PathLike[str], dims: Mapping[str, int] | None = None) -> Model:
+    """The model in an ONNX file. `dims` fixes named dimensions; the others stay dynamic.
+
+    Weights stay in their files until `compile` packs them.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"load_onnx takes the path of a file, not a {type(path).__name__}")
+    if importlib.util.find_spec("onnx") is None:
+        raise ModelError("reading ONNX needs the onnx package: pip install 'tunebook[onnx]'")
+    from tuner.graph.file import read_network
+    from tuner.graph.patterns import simplified
+
+    file = Path(path)
+    try:
+        network = simplified(read_network(file))
+        return _model(file.stem, network, _checked(network, {} if dims is None else dims))
+    except (ModelError, WorkloadError) as error:
+        raise ModelError(f"cannot load {str(file)!r}: {error}") from None
+    except OSError as error:
+        raise ModelError(f"cannot load {str(file)!r}: {error.strerror}") from None
+
+
+def _checked(network: Network, dims: Mapping[str, int]) -> dict[str, int]:
+    from tuner.graph.file import dim_name
+
+    if not isinstance(dims, Mapping):
+        raise ArgumentError(f"dims maps names to sizes, as in {{'batch': 1}}; it is not {dims!r}")
+    known = sorted({var.name for x in network.inputs.values() for var in x.dims})
+    for name, size in dims.items():
+        if dim_name(str(name)) not in known:
+            raise ArgumentError(
+                f"the model has no dimension {name!r}. It has: {', '.join(known) or 'none'}."
+            )
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 0:
+            raise ArgumentError(
+                f"{name} must be one whole number from 0 up, not {size!r}. To tune at several "
+                "sizes, leave it dynamic and give them to tune."
+            )
+    return {dim_name(name): int(size) for name, size in dims.items()}
+
+
+def _model(name: str, network: Network, sizes: Sizes) -> Model:
+    from tuner.graph.importer import convert
+
+    # Binding last gives the very workloads that the dynamic model has at these sizes, so records
+    # serve both. Only what cannot be followed symbolically is bound from the start.
+    try:
+        graph = convert(network, {})
+        merged = {graph.same.get(dim, dim): size for dim, size in sizes.items()}
+        agreed = all(merged[graph.same.get(dim, dim)] == size for dim, size in sizes.items())
+        if agreed and all(need.holds(merged) for need in graph.requirements):
+            return _assembled(name, graph, merged)
+    except (ModelError, WorkloadError):
+        if not sizes:
+            raise
+    return _assembled(name, convert(network, sizes), {})
+
+
+def _assembled(name: str, graph: Graph, sizes: Sizes) -> Model:
+    layers = []
+    distinct: dict[tuple[Workload, tuple[str, ...]], Workload] = {}
+    for stages in partition(list(graph.outputs.values())):
+        workload, sources = extract(stages)
+        key = (workload, workload.dims)
+        main = stages[-1] if not workload.anchor.reducer else _heaviest(stages)
+        label = graph.nodes.get(main, main.name)
+        if key not in distinct:
+            own = workload.bind(**{dim: sizes[dim] for dim in workload.dims if dim in sizes})
+            distinct[key] = Workload(own.inputs, own.outputs, f"{_printable(name)}:{label}")
+        layers.append(Layer(label, distinct[key], tuple(sources), stages[-1]))
+    inputs, outputs = (
+        {
+            label: Tensor("", tuple(bound(size, sizes) for size in x.shape), x.dtype)
+            for label, x in group.items()
+        }
+        for group in (graph.inputs, graph.outputs)
+    )
+    wiring = Wiring(graph.inputs, graph.outputs, sizes, tuple(dict.fromkeys(graph.requirements)))
+    return Model(name, inputs, outputs, tuple(layers), wiring)
+
+
+def _heaviest(stages: Sequence[Tensor]) -> Tensor:
+    return max((stage for stage in stages if stage.reducer), key=lambda stage: len(stage.extents))
+
+
+def _printable(name: str) -> str:
+    return "".join(filter(str.isprintable, name))[:80]

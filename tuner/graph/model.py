@@ -1,0 +1,68 @@
+"""A model as a sequence of layers, each of which is one workload."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from registry.schedule import Task
+from registry.workload import Tensor, Workload
+from tuner.graph.sizes import Requirement
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`sources` are the graph's tensors for the workload's inputs, and `result` for its output."""
+
+    name: str
+    workload: Workload
+    sources: tuple[Tensor, ...]
+    result: Tensor
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Wiring:
+    """How layers connect, in shapes that still hold the dimensions which `sizes` binds."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    sizes: Mapping[str, int]
+    requirements: tuple[Requirement, ...]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Model:
+    """What `load_onnx` returns. It stands for its tasks wherever several are accepted.
+
+    `inputs` and `outputs` map names to tensors with a `shape` and a `dtype`.
+    """
+
+    name: str
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    layers: tuple[Layer, ...]
+    wiring: Wiring
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The dimensions that were left dynamic."""
+        found = (var.name for x in self.inputs.values() for var in sorted(x.dims, key=str))
+        return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """One for each distinct workload, weighted by the number of layers that it serves."""
+        counts = Counter((layer.workload, layer.workload.dims) for layer in self.layers)
+        return [Task(workload, weight=count) for (workload, _), count in counts.items()]
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self.tasks)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {tensor!r}" for name, tensor in group.items())
+            for group in (self.inputs, self.outputs)
+        )
+        return f"<Model {self.name}({inputs}) -> ({outputs}), {len(self.layers)} layers>"

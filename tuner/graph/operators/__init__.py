@@ -1,0 +1,13 @@
+"""ONNX's operators, each as a function from a call to its results."""
+
+from tuner.graph.node import Converter
+from tuner.graph.operators import indexing, movement, pointwise, products, reductions, windows
+
+OPERATORS: dict[str, Converter] = {
+    **indexing.OPERATORS,
+    **movement.OPERATORS,
+    **pointwise.OPERATORS,
+    **products.OPERATORS,
+    **reductions.OPERATORS,
+    **windows.OPERATORS,
+}

@@ -1,0 +1,233 @@
+"""Operators that copy elements from computed positions: joins, gathers, pads and resizes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from registry.workload import ops, te
+from registry.workload.index import Extent, as_extent
+from registry.workload.ranges import bounds
+from registry.workload.value import Operand, Value, as_value
+from tuner.graph.errors import ModelError
+from tuner.graph.node import Call, Converter, Data, as_array, as_view, axis_in, dtype_of
+from tuner.graph.operators.movement import reshaped, sliced
+from tuner.graph.sizes import agree, fixed
+from tuner.graph.tensors import weight
+from tuner.graph.view import View, compute, inverse
+
+
+def _concat(call: Call) -> Data:
+    given = call.all
+    axis = axis_in(call.attribute("axis"), given[0].ndim)
+    arrays = [x for x in given if not isinstance(x, View)]
+    if len(arrays) == len(given):
+        return np.concatenate(arrays, axis)
+    shape: list[Extent] = list(given[0].shape)
+    for x in given:
+        for position, (a, b) in enumerate(zip(shape, x.shape, strict=True)):
+            if position != axis:
+                agree(a, b, f"the sizes of axis {position}")
+    parts = [as_view(x).simple() for x in given if x.shape[axis] != 0] or [call.view(0)]
+    starts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
+    shape[axis] = starts[-1]
+    if len(parts) == 1:
+        return parts[0]
+    if all(x.base.constant and x.shape == y.shape for x, y in zip(parts, given, strict=False)):
+        if all(isinstance(size, int) for size in shape):
+            dtype = parts[0].dtype
+            joined = weight(shape, dtype, lambda: np.concatenate(list(map(as_array, parts)), axis))
+            return View.of(joined)
+
+    def pick(at: list[Value], low: int, high: int) -> Value:
+        if high - low == 1:
+            return parts[low][[*at[:axis], at[axis] - starts[low], *at[axis + 1 :]]]
+        middle = (low + high) // 2
+        return te.where(at[axis] < starts[middle], pick(at, low, middle), pick(at, middle, high))
+
+    lead = next((x for x in parts if not x.base.constant), parts[0])
+    return compute(shape, lambda at: pick(at, 0, len(parts)), "concat", lead.order)
+
+
+def _gather(call: Call) -> Data:
+    x, indices = call.data(0), call.data(1)
+    axis = axis_in(call.attribute("axis", 0), x.ndim)
+    if not isinstance(indices, View) and indices.size == 1:
+        (place,) = call.needed(1)
+        place = as_extent(place + x.shape[axis]) if bounds(place)[1] < 0 else place
+        call.require(0, place)
+        call.require(place + 1, x.shape[axis])
+        shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
+        return reshaped(sliced(x, axis, place, 1), shape)
+    if not isinstance(x, View) and not isinstance(indices, View) and indices.dtype != object:
+        return x.take(indices, axis)
+    return View.of(ops.take(call.view(0).tensor(), call.view(1).tensor(), axis))
+
+
+def _gather_elements(call: Call) -> View:
+    x, indices = call.view(0).tensor(), call.view(1).simple()
+    axis = axis_in(call.attribute("axis", 0), indices.ndim)
+
+    def element(at: list[Value]) -> Value:
+        # Read as data, a position that cannot be proved in range is checked at run time.
+        places = [
+            i if a == b or isinstance(a - b, int) else te.cast(te.cast(i, "int32"), "int64")
+            for i, a, b in zip(at, x.shape, indices.shape, strict=True)
+        ]
+        return x[*places[:axis], indices[at], *places[axis + 1 :]]
+
+    return compute(indices.shape, element, "gather")
+
+
+def _gather_nd(call: Call) -> View:
+    x, indices = call.view(0).tensor(), call.view(1).simple()
+    batch, (depth,) = call.attribute("batch_dims", 0), fixed(indices.shape[-1:])
+    outer = indices.ndim - 1
+
+    def element(at: list[Value]) -> Value:
+        return x[*at[:batch], *(indices[[*at[:outer], n]] for n in range(depth)), *at[outer:]]
+
+    return compute([*indices.shape[:-1], *x.shape[batch + depth :]], element, "gather")
+
+
+def padded(x: View, pads: Sequence[Sequence[Extent]], fill: Operand, order: Sequence[int]) -> View:
+    """`x` with `fill` around it. `pads` has a pair for each axis."""
+
+    def element(at: list[Value]) -> Value:
+        places = [i - before for i, (before, _) in zip(at, pads, strict=True)]
+        inside = as_value(True)
+        for place, size, pair in zip(places, x.shape, pads, strict=True):
+            if any(n != 0 for n in pair):
+                inside = inside & (place >= 0) & (place < size)
+        return te.where(inside, x[places], te.cast(fill, x.dtype))
+
+    shape = [as_extent(size + a + b) for size, (a, b) in zip(x.shape, pads, strict=True)]
+    return compute(shape, element, "pad", order)
+
+
+def _pad(call: Call) -> View:
+    x, amounts = call.view(0).simple(), call.needed(1)
+    axes = call.sizes(3) or range(x.ndim)
+    pads: list[Sequence[Extent]] = [(0, 0)] * x.ndim
+    for axis, *pair in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
+        pads[axis_in(axis, x.ndim)] = pair
+    mode = call.only("mode", "constant", "edge", "reflect", "wrap")
+    if mode == "constant":
+        given = call.data(2) if call.has(2) else np.zeros((), x.dtype)
+        fill = given.reshape(()).simple()[[]] if isinstance(given, View) else given.item()
+        return padded(x, pads, fill, x.order)
+
+    def source(i: Value, size: Extent, pair: Sequence[Extent]) -> Value:
+        if all(n == 0 for n in pair):
+            return i
+        call.require(1, size)
+        i = i - pair[0]
+        if mode == "wrap":
+            return i % te.maximum(size, 1)
+        if mode == "reflect":
+            period = te.maximum(2 * size - 2, 1)
+            i = te.minimum(i % period, period - i % period)
+        return te.minimum(te.maximum(i, 0), size - 1)
+
+    def element(at: list[Value]) -> Value:
+        return _unless_empty(x, x[list(map(source, at, x.shape, pads))])
+
+    shape = [as_extent(size + a + b) for size, (a, b) in zip(x.shape, pads, strict=True)]
+    return compute(shape, element, "pad", x.order)
+
+
+def _unless_empty(x: View, value: Value) -> Value:
+    """A clamped position is in range only if the axis has an element."""
+    filled = as_value(True)
+    for size in x.shape:
+        filled &= as_value(size) > 0
+    return te.where(filled, value, te.cast(0, value.dtype))
+
+
+def _trilu(call: Call) -> View:
+    x, (k,) = call.view(0).simple(), call.sizes(1) or [0]
+
+    def element(at: list[Value]) -> Value:
+        kept = at[-1] - at[-2] >= k if call.attribute("upper", 1) else at[-1] - at[-2] <= k
+        return te.where(kept, x[at], te.cast(0, x.dtype))
+
+    return compute(x.shape, element, "trilu", x.order)
+
+
+def _resize(call: Call) -> View:
+    x = call.view(0)
+    mode = call.only("mode", "nearest", "linear")
+    call.only("antialias", 0)
+    call.only("keep_aspect_ratio_policy", "stretch")
+    shape, scales = list(x.shape), dict[int, Any]()
+    axes = [axis_in(axis, x.ndim) for axis in call.attribute("axes", range(x.ndim))]
+    factors = call.sizes(2)
+    for axis, given in zip(axes, factors or call.needed(3), strict=True):
+        size = x.shape[axis]
+        if not factors:
+            shape[axis] = given
+        elif given == int(given):
+            shape[axis] = size * int(given)
+        else:
+            shape[axis] = int(np.float32(fixed([size])[0]) * np.float32(given))
+        if shape[axis] != size or (factors and given != 1):
+            scales[axis] = given if factors else _real(given) / _real(size)
+    order = x.order
+    source, back = x.transpose(order).tensor(), inverse(order)
+
+    def sample(at: list[Value], todo: list[int]) -> Value:
+        if not todo:
+            return source[tuple(at[back.index(n)] for n in range(x.ndim))]
+        axis, size = todo[0], x.shape[todo[0]]
+
+        def near(place: Value) -> Value:
+            clamped = te.minimum(te.maximum(te.cast(place, "int64"), 0), size - 1)
+            return sample([*at[:axis], clamped, *at[axis + 1 :]], todo[1:])
+
+        place = _coordinate(call, _real(at[axis]), _real(size), _real(shape[axis]), scales[axis])
+        if mode == "nearest":
+            return near(_rounded(call, place))
+        below = te.floor(place)
+        return near(below) * (below + 1 - place) + near(below + 1) * (place - below)
+
+    dtype = dtype_of(x)
+    return compute(shape, lambda at: te.cast(sample(at, list(scales)), dtype), "resize", order)
+
+
+def _real(value: Operand) -> Value:
+    return te.cast(value, "float32")
+
+
+def _coordinate(call: Call, i: Value, size: Value, resized: Value, scale: Operand) -> Value:
+    """Where in the input an element of the output lies."""
+    match mode := call.attribute("coordinate_transformation_mode", "half_pixel"):
+        case "asymmetric":
+            return i / scale
+        case "half_pixel":
+            return (i + 0.5) / scale - 0.5
+        case "pytorch_half_pixel":
+            return te.where(resized > 1, (i + 0.5) / scale - 0.5, 0)
+        case "align_corners":
+            return i * (size - 1) / te.maximum(resized - 1, 1)
+    raise ModelError(f"coordinate_transformation_mode={mode!r} is not supported")
+
+
+def _rounded(call: Call, place: Value) -> Value:
+    mode = call.only("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    half = 0.5 if mode.startswith("round") else 0.0
+    up = mode in ("ceil", "round_prefer_floor")
+    return -te.floor(half - place) if up else te.floor(place + half)
+
+
+OPERATORS: dict[str, Converter] = {
+    "Concat": _concat,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "Pad": _pad,
+    "Resize": _resize,
+    "Trilu": _trilu,
+}

@@ -1,0 +1,236 @@
+"""Operators that map elements, broadcasting their operands."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from registry.workload import te
+from registry.workload.dtypes import is_float
+from registry.workload.expr import const
+from registry.workload.index import Index, product
+from registry.workload.value import Operand, Value
+from tuner.graph.errors import ModelError
+from tuner.graph.node import Call, Converter, Data, as_view, dtype_named, dtype_of
+from tuner.graph.sizes import broadcast
+from tuner.graph.view import View, compute
+
+Function = Callable[..., Operand]
+
+
+def pointwise(function: Function, *operands: Data, name: str) -> View:
+    """The result lies in memory as its newest operand of full size does, so they can fuse."""
+    shape = broadcast(*(operand.shape for operand in operands))
+    given = [_literal(x) if _is_scalar(x) else _squeezed(x).expand(shape) for x in operands]
+    full = [
+        x
+        for x in given
+        if isinstance(x, View)
+        and not x.base.constant
+        and all(digit.axis is not None for digits in x.axes for digit in digits)
+    ]
+    lead = max(full, key=lambda x: max((a.serial for a in x.base.axes), default=0), default=None)
+    parts = lead.split_digits() if lead and 0 not in shape else None
+    sizes = parts.shape if parts else shape
+    read = [x.reshape(sizes).simple() if isinstance(x, View) else x for x in given]
+
+    def element(at: list[Value]) -> Operand:
+        return function(*(x[at] if isinstance(x, View) else x for x in read))
+
+    return compute(sizes, element, name, parts.order if parts else None).reshape(shape)
+
+
+def _is_scalar(data: Data) -> bool:
+    return not isinstance(data, View) and data.size == 1
+
+
+def _literal(data: Data) -> Value:
+    assert not isinstance(data, View)
+    item = data.item()
+    return Value(item if isinstance(item, Index) else const(item, dtype_of(data)))
+
+
+def _squeezed(data: Data) -> View:
+    """A constant without its unit axes, so that a bias is the same however it was written."""
+    return as_view(data if isinstance(data, View) else data.squeeze()).reshape(data.shape)
+
+
+def _map(function: Function, **defaults: float) -> Converter:
+    """`function` takes an element of each input, then the attributes."""
+
+    def convert(call: Call) -> View:
+        settings = [call.attribute(name, default) for name, default in defaults.items()]
+        return pointwise(lambda *xs: function(*xs, *settings), *call.all, name=call.node.op.lower())
+
+    return convert
+
+
+def _fold(function: Callable[[Value, Value], Value]) -> Converter:
+    return _map(lambda *xs: functools.reduce(function, xs))
+
+
+def _sigmoid(x: Value) -> Value:
+    return 1 / (te.exp(-x) + 1)
+
+
+def _softplus(x: Value) -> Value:
+    return te.maximum(x, 0) + te.log(te.exp(-abs(x)) + 1)
+
+
+def _elu(x: Value, alpha: float) -> Value:
+    return te.where(x < 0, (te.exp(x) - 1) * alpha, x)
+
+
+def _hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
+    return te.minimum(te.maximum(x * alpha + beta, 0), 1)
+
+
+def _sign(x: Value) -> Value:
+    return te.cast(te.cast(x > 0, "int8") - te.cast(x < 0, "int8"), x.dtype)
+
+
+def _is_inf(x: Value, negative: int, positive: int) -> Value:
+    return ((x == -math.inf) & bool(negative)) | ((x == math.inf) & bool(positive))
+
+
+def _truncated(a: Value, b: Value) -> Value:
+    """Integer division toward zero."""
+    return a // b + te.cast((a % b != 0) & ((a < 0) != (b < 0)), a.dtype)
+
+
+def _mod(a: Value, b: Value, fmod: int) -> Value:
+    if not fmod:
+        return a % b
+    return te.where(a < 0, -(-a % abs(b)), a % abs(b))
+
+
+def _gelu(call: Call) -> View:
+    def exact(x: Value) -> Value:
+        return x * 0.5 * (te.erf(x * math.sqrt(0.5)) + 1)
+
+    def rough(x: Value) -> Value:
+        return x * 0.5 * (te.tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+    form = rough if call.only("approximate", "none", "tanh") == "tanh" else exact
+    return pointwise(form, call.data(0), name="gelu")
+
+
+def _div(call: Call) -> View:
+    a, b = call.data(0), call.data(1)
+    if not is_float(dtype_of(a)):
+        return pointwise(_truncated, a, b, name="div")
+    # Dividing is slow. These two kinds of divisor have a reciprocal that cannot overflow.
+    if isinstance(b, View):
+        if b.base.name == "sqrt" and product(b.shape) != product(a.shape):
+            scale = pointwise(lambda x: 1 / x, b, name="reciprocal")
+            return pointwise(operator.mul, a, scale, name="mul")
+    elif b.size == 1 and 1e-18 < abs(b.item()) < 1e18:
+        return pointwise(operator.mul, a, np.asarray(1 / b), name="mul")
+    return pointwise(operator.truediv, a, b, name="div")
+
+
+def _pow(call: Call) -> View:
+    base, exponent = call.data(0), call.data(1)
+    dtype = dtype_of(base)
+    power = None if isinstance(exponent, View) or exponent.size != 1 else exponent.item()
+
+    def element(x: Value, y: Value) -> Value:
+        if power in range(1, 17):
+            return x ** int(power)
+        if power in (0.5, -0.5) and is_float(dtype):
+            return te.sqrt(x) if power > 0 else 1 / te.sqrt(x)
+        real = dtype if is_float(dtype) else "float64"
+        x, y = te.cast(x, real), te.cast(y, real)
+        size = te.exp(y * te.log(abs(x)))
+        half = te.floor(y * 0.5) * 2
+        negative = te.where(y == half, size, te.where(y == half + 1, -size, math.nan))
+        value = te.where((y == 0) | (x == 1), 1, te.where(x < 0, negative, size))
+        # The nudge keeps a whole result from being truncated to the number below it.
+        return value if is_float(dtype) else te.cast(value * (1 + 1e-14), dtype)
+
+    return pointwise(element, base, exponent, name="pow")
+
+
+def _clip(call: Call) -> View:
+    limits = {n: limit for n, limit in ((1, te.maximum), (2, te.minimum)) if call.has(n)}
+
+    def element(x: Value, *ends: Value) -> Value:
+        for limit, end in zip(limits.values(), ends, strict=True):
+            x = limit(x, end)
+        return x
+
+    return pointwise(element, call.data(0), *map(call.data, limits), name="clip")
+
+
+def _cast(call: Call) -> Data:
+    x = call.data(0)
+    like = call.node.op == "CastLike"
+    dtype = dtype_of(call.data(1)) if like else dtype_named(call.attribute("to"))
+    if dtype == dtype_of(x):
+        return x
+    return pointwise(lambda value: te.cast(value, dtype), x, name="cast")
+
+
+def _dropout(call: Call) -> list[Data]:
+    if call.has(2) and call.known(2).any():
+        raise ModelError("training mode is not supported: export the model for inference")
+    x = call.data(0)
+    return [x, as_view(np.array(True)).expand(x.shape)]
+
+
+OPERATORS: dict[str, Converter] = {
+    "Abs": _map(te.abs),
+    "Add": _map(operator.add),
+    "And": _map(operator.and_),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Ceil": _map(lambda x: -te.floor(-x)),
+    "Clip": _clip,
+    "Div": _div,
+    "Dropout": _dropout,
+    "Elu": _map(_elu, alpha=1.0),
+    "Equal": _map(operator.eq),
+    "Erf": _map(te.erf),
+    "Exp": _map(te.exp),
+    "Floor": _map(te.floor),
+    "Gelu": _gelu,
+    "Greater": _map(operator.gt),
+    "GreaterOrEqual": _map(operator.ge),
+    "HardSigmoid": _map(_hard_sigmoid, alpha=0.2, beta=0.5),
+    "HardSwish": _map(lambda x: x * _hard_sigmoid(x)),
+    "IsInf": _map(_is_inf, detect_negative=1, detect_positive=1),
+    "IsNaN": _map(lambda x: x != x),
+    "LeakyRelu": _map(lambda x, alpha: te.where(x < 0, x * alpha, x), alpha=0.01),
+    "Less": _map(operator.lt),
+    "LessOrEqual": _map(operator.le),
+    "Log": _map(te.log),
+    "Max": _fold(te.maximum),
+    "Mean": _map(lambda *xs: functools.reduce(operator.add, xs) / len(xs)),
+    "Min": _fold(te.minimum),
+    "Mish": _map(lambda x: x * te.tanh(_softplus(x))),
+    "Mod": _map(_mod, fmod=0),
+    "Mul": _map(operator.mul),
+    "Neg": _map(operator.neg),
+    "Not": _map(operator.invert),
+    "Or": _map(operator.or_),
+    "PRelu": _map(lambda x, slope: te.where(x < 0, x * slope, x)),
+    "Pow": _pow,
+    "Reciprocal": _map(lambda x: 1 / x),
+    "Relu": _map(lambda x: te.maximum(x, 0)),
+    "Round": _map(te.round),
+    "Selu": _map(lambda x, a, gamma: _elu(x, a) * gamma, alpha=1.67326319, gamma=1.05070102),
+    "Sigmoid": _map(_sigmoid),
+    "Sign": _map(_sign),
+    "Softplus": _map(_softplus),
+    "Sqrt": _map(te.sqrt),
+    "Sub": _map(operator.sub),
+    "Sum": _fold(operator.add),
+    "Swish": _map(lambda x, alpha: x * _sigmoid(x * alpha), alpha=1.0),
+    "Tanh": _map(te.tanh),
+    "Where": _map(te.where),
+    "Xor": _map(operator.ne),
+}

@@ -1,0 +1,103 @@
+"""Arithmetic on sizes that may hold dimensions, and what a model requires of those."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from registry.workload import index
+from registry.workload.index import Atom, Extent, Index, as_extent, as_index, product
+from tuner.graph.errors import ModelError
+
+Shape = tuple[Extent, ...]
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`small <= large`, which the import of `node` took for granted."""
+
+    small: Extent
+    large: Extent
+    node: str
+
+    def holds(self, sizes: Sizes) -> bool:
+        """True unless these sizes refute it."""
+        slack = bound(self.large - self.small, sizes)
+        return not isinstance(slack, int) or slack >= 0
+
+
+class SameSize(ModelError):
+    """Two dimensions meet where sizes must agree, so the import starts again with them as one."""
+
+    def __init__(self, kept: str, dropped: str) -> None:
+        super().__init__(f"the dimensions {kept} and {dropped} must be equal")
+        self.kept, self.dropped = kept, dropped
+
+
+def bound(size: Extent, sizes: Sizes) -> Extent:
+    if isinstance(size, int):
+        return size
+    return as_extent(size.substitute({index.dim(name): n for name, n in sizes.items()}))
+
+
+def fixed(shape: Sequence[Extent], sizes: Sizes | None = None) -> tuple[int, ...]:
+    values = [bound(size, sizes or {}) for size in shape]
+    for value in values:
+        if not isinstance(value, int):
+            raise ModelError(f"it needs a fixed size in place of {value}")
+    return tuple(as_index(value).const for value in values)
+
+
+def typical(size: Extent) -> int:
+    """A stand-in by which to order sizes."""
+    return fixed([size], {var.name: 64 for var in as_index(size).vars})[0]
+
+
+def agree(a: Extent, b: Extent, what: str) -> None:
+    if a == b:
+        return
+    first, second = as_index(a).var, as_index(b).var
+    if first and second:
+        raise SameSize(first.name, second.name)
+    raise ModelError(f"{what} differ: {a} and {b}")
+
+
+def broadcast(*shapes: Sequence[Extent]) -> Shape:
+    result: list[Extent] = []
+    for position in range(-max(map(len, shapes)), 0):
+        wide = [s[position] for s in shapes if len(s) >= -position and s[position] != 1]
+        for size in wide[1:]:
+            agree(wide[0], size, f"the sizes of axis {position} of its operands")
+        result.append(wide[0] if wide else 1)
+    return tuple(result)
+
+
+def quotient(a: Extent, b: Extent) -> Extent | None:
+    """`a / b` if that is whole at every size, by long division of polynomials."""
+    if b == 0:
+        return None
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
+    rest, result = as_index(a), as_index(0)
+    under, scale = _leading(as_index(b))
+    while rest != as_index(0):
+        over, coefficient = _leading(rest)
+        if under - over or coefficient % scale:
+            return None
+        step = as_index(product((over - under).elements())) * (coefficient // scale)
+        rest, result = rest - step * b, result + step
+    return as_extent(result)
+
+
+def _leading(size: Index) -> tuple[Counter[Index], int]:
+    """The factors and the coefficient of the term of highest degree."""
+    terms = [
+        (term.args if isinstance(term, Atom) and term.op == "mul" else (Index({term: 1}),), n)
+        for term, n in size.terms.items()
+    ]
+    factors, coefficient = max(
+        terms, key=lambda term: (len(term[0]), sorted(map(str, term[0]))), default=((), size.const)
+    )
+    return Counter(factors), coefficient
