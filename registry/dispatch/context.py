@@ -134,8 +134,7 @@ def _ask(task: Task, sources: Sequence[Source], share: bool) -> Resolution:
         return Resolution(
             "shared", task, best.schedule, best.record, best.source, ranked, notes=tuple(notes)
         )
-    borrowed = [each.record for each in ranked if each.record is not None]
-    nearest = borrowed[0] if borrowed else nearest_record(task, stores)
+    nearest = nearest_record(task, stores)
     if stores and nearest is None:
         notes.append("There is no other record to compare it with.")
     schedule = ranked[0].schedule if ranked else _default(task)

@@ -27,8 +27,8 @@ _MOST_SHUFFLED_STRIDE = 4
 _PARALLEL_COPY_BYTES = 64 << 10
 # Bytes a cycle that one core draws from L2, L3 and memory.
 _BANDWIDTHS = (40.0, 16.0, 6.0)
-# The part of the shorter of computing and fetching that does not hide behind the longer.
-_EXPOSED, _EXPOSED_IF_PREFETCHED = 0.35, 0.2
+# Computing and fetching add up as a norm of this order: the shorter mostly hides behind the longer.
+_OVERLAP, _OVERLAP_IF_PREFETCHED = 2.5, 3.5
 
 
 def estimate(schedule: Schedule) -> float:
@@ -42,10 +42,11 @@ def estimate(schedule: Schedule) -> float:
 
 def _stage(stage: StageSummary, target: Target, resident: int) -> float:
     compute = sum(tile.steps * _step(stage, tile, target) for tile in stage.tiles)
-    compute += _finishing(stage)
+    compute += _finishing(stage, target)
     memory = _fetching(stage, target, resident)
-    exposed = _EXPOSED_IF_PREFETCHED if any(a.prefetched for a in stage.accesses) else _EXPOSED
-    cycles = max(compute, memory) + exposed * min(compute, memory)
+    order = _OVERLAP_IF_PREFETCHED if any(a.prefetched for a in stage.accesses) else _OVERLAP
+    longer, shorter = max(compute, memory, 1), min(compute, memory)
+    cycles = longer * math.pow(1 + (shorter / longer) ** order, 1 / order)
 
     regions, tasks, busy = stage.parallelism
     forks = next((d for d, x in enumerate(stage.levels) if x.mark == "parallel"), 0)
@@ -63,7 +64,7 @@ def _step(stage: StageSummary, tile: Tile, target: Target) -> float:
     latency = 0.0
     if stage.reduces:
         # A tail is compiled apart, and needs only its own share of the registers.
-        needed = stage.registers * vectors / stage.tiles[0].vectors
+        needed = stage.registers * vectors / max(stage.tiles[0].vectors, 1)
         loads += max(needed - target.registers, 0) * _SPILL * _LOAD_PORTS
         latency = _LATENCY * min(stage.chain / _WINDOW, 1)
     limits = (
@@ -73,7 +74,7 @@ def _step(stage: StageSummary, tile: Tile, target: Target) -> float:
         latency,
     )
     # No core overlaps them perfectly: of two tiles at the arithmetic limit, fewer loads wins.
-    return max(limits) + 0.05 * sum(limits)
+    return max(limits) + 0.04 * sum(limits)
 
 
 def _instructions(count: Operations) -> float:
@@ -91,7 +92,7 @@ def _load(access: Access, lanes: int) -> float:
     return 2.5 * lanes
 
 
-def _finishing(stage: StageSummary) -> float:
+def _finishing(stage: StageSummary, target: Target) -> float:
     """What happens outside the reduction: emptying the registers, the epilogue and the store."""
     across = stage.lanes > 1 and stage.levels[-1].reduces
     lanes = 1 if across else stage.lanes
@@ -107,7 +108,10 @@ def _finishing(stage: StageSummary) -> float:
         return results * (cycles - 0.5)
     chain = max(stage.chain, 1)
     entries = sum(tile.steps for tile in stage.tiles) / chain
-    each = 2 * math.log2(stage.lanes) * across + (2.5 if stage.tile_bytes else 0.25)
+    each = 0.25 + 2 * math.log2(stage.lanes) * across
+    if stage.tile_bytes:  # Each register is added to a tile in memory, wherever that fits.
+        each += 3.5 + 3 * (stage.tile_bytes > target.caches.l1) * (stage.lanes > 1)
+        each += 8 * (stage.tile_bytes > target.caches.l2) * (stage.lanes > 1)
     return results * cycles + stage.vectors / chain * each + entries * min(_LOOP_ENTRY, chain)
 
 

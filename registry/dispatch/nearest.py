@@ -25,40 +25,35 @@ _STRANGERS_COMPARED = 3
 
 
 class Neighbour(NamedTuple):
-    """`tier` is `Target.tier`'s. Without `same_family`, it has only the anchor in common."""
+    """`tier` is `Target.tier`'s. `same_stages` is that it has as many extents, as a family does."""
 
     tier: int
     distance: float
-    same_family: bool
+    same_stages: bool
     relative: Relative
     source: StoredSource
 
 
 def neighbours(task: Task, stores: Sequence[StoredSource]) -> list[Neighbour]:
-    """By tier, then by distance in the anchor's log extents; then the family, then source order."""
-    workload, found = task.workload, []
-    tier_of = functools.cache(task.target.tier)
+    """Those with the task's anchor: by tier, then by distance in the anchor's log extents."""
+    workload, target, found = task.workload, task.target, []
     for source in stores:
-        relatives = source.registry.relatives(workload, by="anchor")
-        if not relatives:
-            continue
-        family = {each.workload_hash for each in source.registry.relatives(workload, by="family")}
-        for relative in relatives:
-            tier = tier_of(relative.target)
+        for relative in source.registry.relatives(workload, by="anchor"):
+            tier = target.tier(relative.target)
             apart = distance(workload.anchor_sizes, relative.anchor_sizes)
-            kin = relative.workload_hash in family
-            if math.isfinite(apart):
+            alike = len(relative.sizes) == len(workload.sizes)
+            if apart != math.inf:
                 found.append(
-                    Neighbour(OTHER_KIND if tier is None else tier, apart, kin, relative, source)
+                    Neighbour(OTHER_KIND if tier is None else tier, apart, alike, relative, source)
                 )
     return sorted(
         found,
         key=lambda n: (
             n.tier,
             n.distance,
-            not n.same_family,
             n.relative.workload_hash != workload.hash,
-            abs(n.relative.target.threads - task.target.threads),
+            not n.same_stages,
+            abs(n.relative.target.threads - target.threads),
         ),
     )
 
@@ -79,7 +74,7 @@ def _logs(sizes: tuple[int, ...]) -> tuple[float, ...]:
 def nearest_record(task: Task, stores: Sequence[StoredSource]) -> Record | None:
     """What a miss is compared with: the most alike workload, on whatever target."""
     related = neighbours(task, stores)
-    for near in sorted(related, key=lambda n: (n.distance, not n.same_family)):
+    for near in sorted(related, key=lambda n: (n.distance, not n.same_stages)):
         for record in near.source.ranked(near.relative.workload_hash, near.relative.target):
             return record
     strangers = [record for source in stores for record in _strangers(task, source)]

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from registry.store import Record
 
 Kind: TypeAlias = Literal["manual", "exact", "shared", "default"]
-Adaptation: TypeAlias = Literal["replayed", "anchor", "refitted", "default"]
+Adaptation: TypeAlias = Literal["replayed", "anchor", "refitted", "resized", "default"]
 
 _ADAPTATIONS = {
     "replayed": "its steps replayed",
     "anchor": "its anchor's steps replayed",
     "refitted": "its decisions refitted",
+    "resized": "its structure with new sizes",
 }
 
 

@@ -1,35 +1,34 @@
-"""Adapts the best records of a task's nearest relatives to it, and ranks them with the default."""
+"""Shortlists a task's nearest relatives, and ranks what their records become with the default.
+
+Resolving has to cost less than compiling, so each costly step is taken only where it can matter.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import functools
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from registry.dispatch.adapt import Lender, at_home, refitted, replayed
 from registry.dispatch.estimate import estimate
 from registry.dispatch.nearest import OTHER_KIND, Neighbour, neighbours
 from registry.dispatch.resolution import Adaptation, Candidate
 from registry.dispatch.sources import StoredSource, skip_damaged
 from registry.errors import ScheduleError
-from registry.rules import complete, default_schedule, derive
-from registry.schedule import Schedule, Task, replay, replay_anchor
-from registry.target import Target
-from registry.workload import Workload
-
-if TYPE_CHECKING:
-    from registry.store import Record
+from registry.rules import complete, default_schedule
+from registry.schedule import Schedule, Task
 
 SHORTLIST = 3
 # The default was never measured, so its estimate must be lower by this factor.
-MARGIN = 1.15
+MARGIN = 1.12
+# The further a schedule is from what was measured, the less the measurement vouches for it.
+_DOUBT_BY_ADAPTATION = {"replayed": 1.0, "anchor": 1.0, "refitted": 1.02, "resized": 1.06}
+_DOUBT_BY_DISTANCE = 0.015  # For each e-fold of size.
 # What a score says about the estimate's error holds only in part at another size.
 _TRUST = 0.5
-# The further a record has come, the less its tuning vouches for: cost for each e-fold of size.
-_DOUBT = 0.02
+# Scores choose among the offers whose estimates are within this factor of the lowest.
+_USUAL_ERROR = 1.25
 _MOST_ASKED = 8
 _TIERS = (
     "this target",
@@ -39,34 +38,109 @@ _TIERS = (
 )
 
 
-class _Lender(NamedTuple):
-    """A record, what it becomes on the task, and how its score compares with its own estimate."""
+class _Offer(NamedTuple):
+    lender: Lender
+    adaptation: Adaptation
+    schedule: Schedule
+    seconds: float
 
-    neighbour: Neighbour
-    record: Record
-    adapted: list[tuple[Adaptation, Schedule]]
-    error: float | None
+    @property
+    def cost(self) -> float:
+        doubt = 1 + _DOUBT_BY_DISTANCE * self.lender.neighbour.distance
+        return self.seconds * doubt * _DOUBT_BY_ADAPTATION[self.adaptation]
+
+
+class _Contest:
+    """The offers for one task. Relatives often lend the same steps, which are estimated once."""
+
+    def __init__(self, task: Task, notes: list[str]) -> None:
+        self.task, self.notes = task, notes
+        self.lenders: list[Lender] = []
+        self.offers: list[_Offer] = []
+
+    def ask(self, near: Neighbour) -> None:
+        """Replay the relative's best record that is not damaged."""
+        relative, workload = near.relative, self.task.workload
+        if (relative.workload_hash, relative.target) == (workload.hash, self.task.target):
+            return  # Its records were just found damaged, or there would be an exact answer.
+        same_family = near.source.family_of(relative.workload_hash) == workload.family_hash
+        for record in near.source.ranked(relative.workload_hash, relative.target):
+            lender = Lender(near, record, same_family)
+            try:
+                adapted = replayed(self.task, lender)
+            except ScheduleError as error:
+                skip_damaged(record, error, self.notes)
+                continue
+            if adapted is None:
+                self.notes.append(f"The steps of record {record.id[:8]} do not fit this workload.")
+            else:
+                self._offer(lender, *adapted)
+            if adapted is not None or record.decisions:
+                self.lenders.append(lender)
+            return
+
+    def refit(self) -> None:
+        """Refit the record that replays best, and resize the nearest."""
+        derived = [lender for lender in self.lenders if lender.record.decisions]
+        if not derived:
+            return
+        ranking = (offer.lender for offer in sorted(self.offers, key=lambda offer: offer.cost))
+        leader = next((lender for lender in ranking if lender in derived), derived[0])
+        for lender, keep_sizes in ((leader, True), (derived[0], False)):
+            schedule = refitted(self.task, lender, keep_sizes=keep_sizes)
+            if schedule is not None and _with_steps(schedule, self.offers) is None:
+                self._offer(lender, "refitted" if keep_sizes else "resized", schedule)
+
+    def ranked(self) -> tuple[Candidate, ...]:
+        errors = _calibration(self.offers)
+        costs = [offer.cost * errors.get(offer.lender, 1.0) for offer in self.offers]
+        order = sorted(zip(costs, self.offers, strict=True), key=lambda pair: pair[0])
+        least, best = order[0]
+
+        default = default_schedule(self.task.workload, self.task.target)
+        ratio = self._estimate(default) / best.seconds
+        if ratio * MARGIN < 1:
+            ratio *= _flattery(best.lender)
+        wins = ratio * MARGIN < 1
+        unit = least * ratio if wins else least
+        shared = [
+            Candidate(o.schedule, o.adaptation, cost / unit, o.lender.record, _source(o.lender))
+            for cost, o in order
+        ]
+        plain = Candidate(default, "default", least * ratio / unit)
+        if wins:
+            return (plain, *shared)
+        return (shared[0], *sorted([*shared[1:], plain], key=lambda candidate: candidate.cost))
+
+    def _offer(self, lender: Lender, adaptation: Adaptation, schedule: Schedule) -> None:
+        self.offers.append(_Offer(lender, adaptation, schedule, self._estimate(schedule)))
+
+    def _estimate(self, schedule: Schedule) -> float:
+        twin = _with_steps(schedule, self.offers)
+        return estimate(schedule) if twin is None else twin.seconds
 
 
 def compete(task: Task, stores: Sequence[StoredSource], notes: list[str]) -> tuple[Candidate, ...]:
     """The winner, then the others by cost. Empty if there is nothing to share."""
     usable = [near for near in neighbours(task, stores) if near.tier != OTHER_KIND]
     for tier, members in itertools.groupby(usable, lambda near: near.tier):
-        found = list(members)
-        asked = (_lender(task, near, notes) for near in _shortlist(found))
-        lenders = list(itertools.islice(filter(None, asked), SHORTLIST))
-        if lenders:
+        found, contest = list(members), _Contest(task, notes)
+        for near in _shortlist(found):
+            if len(contest.lenders) < SHORTLIST:
+                contest.ask(near)
+        contest.refit()
+        if contest.offers:
             notes.append(
-                f"Tried the nearest {len(lenders)} of {len(found):,} related workloads "
+                f"Tried the nearest {len(contest.lenders)} of {len(found):,} related workloads "
                 f"stored for {_TIERS[tier]}."
             )
-            return _ranked(task, lenders)
+            return contest.ranked()
     return ()
 
 
 def _shortlist(found: list[Neighbour]) -> list[Neighbour]:
-    """Nearest first, but with a place for the family: only its traces cover every stage."""
-    kin = next((near for near in found if near.same_family), None)
+    """Nearest first, but with a place for one whose trace may cover every stage."""
+    kin = next((near for near in found if near.same_stages), None)
     first = found[:_MOST_ASKED]
     if kin is None or kin in first[:SHORTLIST]:
         return first
@@ -74,99 +148,48 @@ def _shortlist(found: list[Neighbour]) -> list[Neighbour]:
     return [*others[: SHORTLIST - 1], kin, *others[SHORTLIST - 1 :]]
 
 
-def _lender(task: Task, near: Neighbour, notes: list[str]) -> _Lender | None:
-    relative = near.relative
-    if (relative.workload_hash, relative.target) == (task.workload.hash, task.target):
-        return None  # Its records were just found damaged, or there would be an exact answer.
-    for record in near.source.ranked(relative.workload_hash, relative.target):
-        try:
-            own, seconds = _at_home(record, record.definition)
-        except ScheduleError as error:
-            skip_damaged(record, error, notes)
-            continue
-        adapted = list(_adaptations(task, own, near.same_family))
-        if not adapted:
-            notes.append(f"Record {record.id[:8]} of {record.workload_name} does not fit.")
-            return None
-        return _Lender(near, record, adapted, record.score and record.score / seconds)
-    return None
+def _calibration(offers: list[_Offer]) -> dict[Lender, float]:
+    """Above 1 for a record that scored worse, for its estimate, than its rivals on its target."""
+    ceiling = min(offer.cost for offer in offers) * _USUAL_ERROR
+    close = [o for o in offers if o.cost <= ceiling and o.lender.record.score is not None]
+    rivals = list(dict.fromkeys(offer.lender for offer in close))
+    if len(rivals) < 2 or all(_with_steps(offer.schedule, close[:1]) for offer in close):
+        return {}
+    errors = {}
+    for lender in rivals:
+        if (seconds := _home_estimate(lender)) and lender.record.score:
+            errors[lender] = lender.record.score / seconds
+    factors = {}
+    for lender, error in errors.items():
+        target = lender.record.target_name
+        peers = [theirs for other, theirs in errors.items() if other.record.target_name == target]
+        factors[lender] = (error / statistics.geometric_mean(peers)) ** _TRUST
+    return factors
 
 
-# A record compares by its contents, but for its definition, so a changed row is never mistaken.
-@functools.lru_cache(maxsize=256)
-def _at_home(record: Record, definition: str | None) -> tuple[Schedule, float]:
-    """A record's schedule on its own workload and target, and its estimate there."""
-    own = replay(record.workload, record.target, record.trace, record.decisions)
-    return own, estimate(complete(own))
+def _flattery(lender: Lender) -> float:
+    """How much the estimate overrates the default, judging by the record's own size.
 
-
-def _adaptations(
-    task: Task, own: Schedule, same_family: bool
-) -> Iterator[tuple[Adaptation, Schedule]]:
-    """Replaying keeps the tiles that were measured. Refitting fits them to the new sizes."""
-    workload, target = task.workload, task.target
-    kept = None
-    if same_family:
-        with contextlib.suppress(ScheduleError):
-            kept = complete(replay(workload, target, own.trace))
-            yield "replayed", kept
-    if kept is None:
-        with contextlib.suppress(ScheduleError):
-            kept = complete(replay_anchor(workload, target, own))
-            yield "anchor", kept
-    if own.decisions:
-        with contextlib.suppress(ScheduleError):
-            refitted = derive(workload, target, own.decisions)
-            if kept is None or refitted.trace != kept.trace:
-                yield "refitted", refitted
-
-
-def _ranked(task: Task, lenders: list[_Lender]) -> tuple[Candidate, ...]:
-    shared = [
-        Candidate(
-            schedule,
-            adaptation,
-            estimate(schedule) * _calibration(lender, lenders),
-            lender.record,
-            str(lender.neighbour.source),
-        )
-        for lender in lenders
-        for adaptation, schedule in lender.adapted
-    ]
-    shared.sort(key=lambda candidate: candidate.cost)
-    best = shared[0]
-
-    plain = default_schedule(task.workload, task.target)
-    default = Candidate(plain, "default", estimate(plain))
-    if default.cost * MARGIN < estimate(best.schedule):
-        default = dataclasses.replace(default, cost=default.cost * _flattery(best.record))
-    # Calibration chooses among the records; against the default, both estimates are raw.
-    scale = best.cost / estimate(best.schedule)
-    default = dataclasses.replace(default, cost=default.cost * scale)
-    winner = default if default.cost * MARGIN < best.cost else best
-    others = sorted((c for c in (*shared, default) if c is not winner), key=lambda c: c.cost)
-    return tuple(dataclasses.replace(c, cost=c.cost / winner.cost) for c in (winner, *others))
-
-
-def _calibration(lender: _Lender, lenders: list[_Lender]) -> float:
-    """Above 1 for a record that is slower for its estimate than the others from its target."""
-    doubt = 1 + _DOUBT * lender.neighbour.distance
-    if lender.error is None:
-        return doubt
-    target = lender.neighbour.relative.target
-    peers = [each.error for each in lenders if each.neighbour.relative.target == target]
-    return doubt * float((lender.error / statistics.geometric_mean(filter(None, peers))) ** _TRUST)
-
-
-def _flattery(record: Record | None) -> float:
-    """A tuned record is no slower than the default at its own size, where both were measured. If
-    the estimate says otherwise there, it flatters the default by at least that much."""
-    if record is None or record.origin != "tuned" or record.pinned:
+    A tuned record was measured beside the default there, and is no slower. Any other was only
+    preferred to it by someone, which counts for no more than the estimate's usual error.
+    """
+    record, seconds = lender.record, _home_estimate(lender)
+    if seconds is None:
         return 1.0
-    seconds = _at_home(record, record.definition)[1]
-    return max(seconds / _default_estimate(record.workload, record.target), 1.0)
+    gap = max(seconds / estimate(default_schedule(record.workload, record.target)), 1.0)
+    return gap if record.origin == "tuned" and not record.pinned else min(gap, _USUAL_ERROR)
 
 
-@functools.lru_cache(maxsize=256)
-def _default_estimate(workload: Workload, target: Target) -> float:
-    return estimate(default_schedule(workload, target))
+def _home_estimate(lender: Lender) -> float | None:
+    try:
+        return estimate(complete(at_home(lender.record)))
+    except ScheduleError:
+        return None  # Its stored workload is damaged, but its steps replayed, so they are sound.
+
+
+def _with_steps(schedule: Schedule, offers: list[_Offer]) -> _Offer | None:
+    return next((o for o in offers if o.schedule.steps.trace == schedule.steps.trace), None)
+
+
+def _source(lender: Lender) -> str:
+    return str(lender.neighbour.source)

@@ -31,7 +31,7 @@ class FunctionSource:
     def answer(self, task: Task, notes: list[str]) -> Resolution | None:
         schedule = apply_manual(self.function, task)
         if schedule is None:
-            notes.append(f"Asked {self}: it declined.")
+            notes.append(f"It was declined by {self}.")
             return None
         return Resolution("manual", task, schedule, source=str(self))
 
@@ -61,8 +61,12 @@ class StoredSource:
                 return Resolution("manual", task, schedule, record, str(self))
             beaten = tuple(itertools.islice(others, 2))
             return Resolution("exact", task, schedule, record, str(self), runners_up=beaten)
-        notes.append(f"Asked {self}: it has no usable record of this workload for this target.")
+        notes.append(f"No usable record of this workload and target is in {self}.")
         return None
+
+    def family_of(self, workload_hash: str) -> str | None:
+        rows = self.registry.definitions(workload=workload_hash, dialect="tunebook")
+        return next((row.family_hash for row in rows), None)
 
     def ranked(self, workload_hash: str, target: Target) -> Iterator[Record]:
         """The pin, then the records by score. More are fetched only if the first few won't do."""

@@ -202,8 +202,6 @@ class _Summarizer:
         accumulators = tiles[0].vectors if reduces else 0
         if reduces and self._is_long(lanes):
             accumulators = accumulators // tiles[0].copies[len(levels) - 1] * _VECTORS_A_STEP
-        # One operand streams through a register or two, while the others' values are held.
-        counts = sorted(tiles[0].accesses(a) for a in accesses if a.role == "read")
         box = math.prod(map(fixed, self.plan.box(stage.key).shape))
         terms = math.prod(fixed(axis.extent) for axis in stage.tensor.reduce_axes)
         inside = levels[self.enclosing + self.loops.tile_depth :]
@@ -222,7 +220,7 @@ class _Summarizer:
             lanes=lanes,
             tiles=tiles,
             accumulators=accumulators,
-            registers=accumulators + sum(counts[:-1]) + 1,
+            registers=accumulators + _operand_registers(levels, tiles[0], accesses),
             chain=math.prod(x.extent for d, x in enumerate(levels) if d >= start and d not in held),
             tile_bytes=spills
             * math.prod(x.extent for x in inside if not x.reduces)
@@ -383,6 +381,22 @@ class _Summarizer:
 
     def _placed(self, indices: Sequence[Expr]) -> list[Expr]:
         return [_in_loops(index, self.nest.axes) for index in indices]
+
+
+def _operand_registers(levels: Sequence[Level], tile: Tile, accesses: list[Access]) -> int:
+    """One operand streams through a register while the others' values are held. But a window that
+    slides along unrolled reduction loops is loaded once, so all of it is held."""
+    taps = [d for d, x in enumerate(levels) if x.reduces and x.mark == "unroll" and x.extent > 1]
+    counts, windows = [], 0
+    for read in (access for access in accesses if access.role == "read"):
+        moves, elements, _ = read.walk
+        first = taps[0] if taps else len(levels)
+        touches = math.prod(x.extent for d, x in enumerate(levels) if d >= first and moves[d])
+        if read.stride == 0 and touches > elements[first]:
+            windows += tile.accesses(read)
+        else:
+            counts.append(tile.accesses(read))
+    return windows + sum(counts) - max(counts, default=0) + 1
 
 
 def _in_loops(index: Expr, axes: dict[Var, Index]) -> Expr:
