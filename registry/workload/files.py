@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 from registry.errors import SpecError, WorkloadError
 from registry.workload.workload import Workload
@@ -27,6 +28,12 @@ _MARKS = (
 _INVISIBLE = str.maketrans("", "", "\ufeff\u200b\x1a")
 
 
+class ListedWorkload(Workload):
+    """A workload that knows its `file:line`, for mistakes that show only once it has sizes."""
+
+    place = ""
+
+
 def read_workloads(path: str | os.PathLike[str]) -> list[Workload]:
     """Every workload in the file, in order. One `SpecError` lists the mistakes by line."""
     lines = [line.translate(_INVISIBLE).strip() for line in re.split(r"\r\n|\r|\n", _text(path))]
@@ -40,7 +47,8 @@ def read_workloads(path: str | os.PathLike[str]) -> list[Workload]:
             mistakes.append(f"{path}:{number}: too many mistakes; the rest is not checked")
             break
         try:
-            workloads.append(_read_line(line))
+            workloads.append(workload := _read_line(line))
+            workload.place = f"{path}:{number}"
         except WorkloadError as error:
             mistakes.append(f"{path}:{number}: {error}")
     if mistakes:
@@ -57,7 +65,7 @@ def write_workloads(path: str | os.PathLike[str], workloads: Iterable[Workload])
         raise SpecError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _read_line(line: str) -> Workload:
+def _read_line(line: str) -> ListedWorkload:
     if line.startswith("{"):
         try:
             fields, end = json.JSONDecoder().raw_decode(line)
@@ -65,13 +73,13 @@ def _read_line(line: str) -> Workload:
             raise SpecError(f"this is not one whole JSON object: {error}") from None
         if line[end:].lstrip()[:1] not in ("", "#"):
             raise SpecError("something follows the JSON object; give each workload its own line")
-        return Workload.from_json(fields)
+        return cast("ListedWorkload", ListedWorkload.from_json(fields))
     name, colon, spec = line.partition("#")[0].rpartition(":")
     if name.count("[") > name.count("]"):  # The colon is a slice, which the spec's reader explains.
-        return Workload.parse(name + colon + spec)
+        return cast("ListedWorkload", ListedWorkload.parse(name + colon + spec))
     if any("\udc80" <= character <= "\udcff" for character in name + spec):
         raise SpecError("this line is not UTF-8; save the file as UTF-8 or UTF-16")
-    return Workload.parse(spec, " ".join(name.split()) or None)
+    return cast("ListedWorkload", ListedWorkload.parse(spec, " ".join(name.split()) or None))
 
 
 def _line(workload: Workload) -> str:

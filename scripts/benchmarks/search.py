@@ -24,6 +24,7 @@ from tuner.search import relatives
 from tuner.search.driver import Driver
 from tuner.search.evolution import Evolution
 from tuner.search.fingerprint import fingerprint
+from tuner.search.kin import Kin
 from tuner.search.model import Examples, Experience, Predictor
 from tuner.search.space import Candidate, Space
 from tuner.search.standings import Standings
@@ -144,7 +145,7 @@ def _one_seed(task: Task, stock: Registry, memo: Memo, trials: int, seed: int) -
     seen = [Candidate(schedule) for schedule in cold]
     own = Examples.of([c.features for c in seen], [t if t < math.inf else None for t in cold_times])
     experience = Experience()
-    relatives.study_relatives(stock, experience, task, relatives.nearest(stock, task), trials)
+    relatives.study_relatives(stock, experience, task, Kin(stock).nearest(task), trials)
     trained = Predictor(None, own, seen[0].features)
     borrowed = Predictor(experience.trees(), Examples.of([], []), seen[0].features)
     tried = {candidate.fingerprint for candidate in seen}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import random
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from registry.target import Target
 from tuner.cpu.program import COMPILER
 from tuner.search import relatives
 from tuner.search.evolution import Evolution
+from tuner.search.kin import Kin
 from tuner.search.model import Predictor
 from tuner.search.result import Stop, TuneResult
 from tuner.search.space import Candidate, Space
@@ -31,8 +31,13 @@ _MOST_STUDIED = 384
 class Campaign:
     """`curve` has this call's trials, its seconds and the best score, after each round."""
 
-    def __init__(self, task: Task, station: Station, seconds: float | None = None) -> None:
-        """`seconds` is about how long the task can expect to get."""
+    def __init__(
+        self, task: Task, station: Station, seconds: float | None = None, kin: Kin | None = None
+    ) -> None:
+        """`seconds` is about how long the task can expect to get. Tasks should share a `kin`."""
+        self._kin = kin or Kin(station.db)
+        self._seeds: list[Candidate] | None = None
+        self._seeded_at = 0
         self.task, self._station = task, station
         self._space = Space(task, station.settings.rules)
         self._default = self._space.default()
@@ -65,9 +70,15 @@ class Campaign:
         """Pass on what was learned, before other tasks have their turn."""
         if self.new_trials > 1:
             self._station.experience.add(self.task.workload.hash, self._standings.examples())
+        if self._standings.ranked():
+            self._kin.add(self.task)
+        # Its relatives may have moved on by its next turn.
+        if self._standings.trials >= 2 * self._seeded_at:
+            self._seeds = None
 
     def shed(self) -> None:
         self._evolution.shed()
+        self._seeds = None if self._seeds is None else []
 
     def result(self, stop: Stop | None = None, error: str | None = None) -> TuneResult:
         standings = self._standings
@@ -89,11 +100,11 @@ class Campaign:
         standings.refresh()
         if self._default.fingerprint not in standings.tried and self._left():
             self._station.measurer.start()
-            _ = self._seeds  # Read the registry while the workers start.
+            self._untried_seeds()  # Read the registry while the workers start.
             self._try([self._default], deadline)
             self._open(deadline)
             return None if self._left() else "trials"
-        if any(is_unmeasured(entry.record) for entry in standings.entries):
+        if _needs_race([entry.record for entry in standings.entries], self._left()):
             self._open(deadline)
         if not self._left():
             return "trials"
@@ -118,7 +129,7 @@ class Campaign:
 
     def _propose(self, finishing: bool) -> list[Candidate]:
         standings = self._standings
-        seeds = [seed for seed in self._seeds if seed.fingerprint not in standings.tried]
+        seeds = self._untried_seeds()
         shared = self._station.experience.trees()
         model = Predictor(shared, standings.examples(), self._default.features)
         # Small batches while each trial still teaches much, but enough to keep all cores compiling.
@@ -128,11 +139,16 @@ class Campaign:
             min(size, self._left()), model, seeds, descend=finishing or late
         )
 
-    @functools.cached_property
-    def _seeds(self) -> list[Candidate]:
+    def _untried_seeds(self) -> list[Candidate]:
+        if self._seeds is None:
+            self._seeds, self._seeded_at = self._find_seeds(), self._standings.trials
+        self._seeds = [s for s in self._seeds if s.fingerprint not in self._standings.tried]
+        return self._seeds
+
+    def _find_seeds(self) -> list[Candidate]:
         """Schedules of relatives and of older compilers. Finding them also trains the model."""
         station, db = self._station, self._station.db
-        near = relatives.nearest(db, self.task)
+        near = self._kin.nearest(self.task)
         rows = min(2 * self._expected, _MOST_STUDIED)
         if rows >= 32:
             relatives.study_relatives(db, station.experience, self.task, near, rows)
@@ -157,8 +173,23 @@ def is_spent(task: Task, station: Station) -> bool:
     db, limit = station.db, station.settings.trials
     if limit is None or db.trial_count(task.workload, task.target, COMPILER) < limit:
         return False
-    records = db.history(task.workload, task.target)
-    return not any(is_unmeasured(record) and record.damage() is None for record in records)
+    return not _needs_race(db.history(task.workload, task.target), trials_left=0)
+
+
+def _needs_race(records: Sequence[Record], trials_left: int) -> bool:
+    """Whether a record has no time, or a run was cut short between its last trial and its final."""
+    if any(is_unmeasured(record) and _replays(record) for record in records):
+        return True
+    timed = [record for record in records if record.score and record.compiler == COMPILER]
+    if trials_left or len(timed) < 2:
+        return False
+    leader = min(timed, key=lambda record: record.score or 0)
+    return leader.original is None and _replays(leader)
+
+
+def _replays(record: Record) -> bool:
+    """Asks a copy, since a record keeps its schedule and a long run keeps many records."""
+    return dataclasses.replace(record).damage() is None
 
 
 def stored_result(task: Task, station: Station, stop: Stop) -> TuneResult:
@@ -183,7 +214,7 @@ def _result(
 ) -> TuneResult:
     current = [record for record in records if record.compiler == COMPILER]
     timed = sorted((record for record in current if record.score), key=lambda r: r.score or 0)
-    best = next((record for record in timed if not check or record.damage() is None), None)
+    best = next((record for record in timed if not check or _replays(record)), None)
     failures = [record for record in current if record.status != "ok"]
     default_seconds = error = None
     if best and best.seconds and best.score and default and default.score:

@@ -14,8 +14,10 @@ from registry.target import Target
 from tuner.search import budget
 from tuner.search.campaign import DESCENT_FROM, Campaign, is_spent, stored_result
 from tuner.search.interrupts import exit_on_sigterm
+from tuner.search.kin import Kin
 from tuner.search.result import Progress, Stop, TuneResult
 from tuner.search.station import Settings, Station
+from tuner.search.tasks import require_memory
 
 _WARM_TASKS = 8  # How many keep their pools of candidates while others have their turn.
 _MOST_FOR_FINALS = 0.3  # Of the time.
@@ -40,6 +42,8 @@ class Driver:
         self._started = time.monotonic() if started is None else started
         self._end = None if settings.seconds is None else self._started + settings.seconds
         self._trials_made = 0
+        self._trials_left = sum(map(self._owed, self._results))
+        self._kin = Kin(db)
 
     def run(self) -> list[TuneResult]:
         with exit_on_sigterm(), contextlib.ExitStack() as self._cleanup:
@@ -47,12 +51,18 @@ class Driver:
                 with self._isolated(number):
                     if is_spent(task, self._station(task)):
                         self._results[number] = stored_result(task, self._station(task), "trials")
+                    else:
+                        self._vet(task)
             waiting = [n for n, result in enumerate(self._results) if result.stop is None]
             if self._end is None:
                 self._one_by_one(waiting)
             else:
                 self._in_turns(waiting, self._end)
         return self._results
+
+    def _vet(self, task: Task) -> None:
+        """What cannot be measured here fails now, rather than when its turn comes hours later."""
+        require_memory(task)
 
     def _one_by_one(self, waiting: list[int]) -> None:
         for number in waiting:
@@ -89,7 +99,7 @@ class Driver:
         task = self._tasks[number]
         with self._isolated(number):
             if number not in self._open:
-                self._open[number] = Campaign(task, self._station(task), share)
+                self._open[number] = Campaign(task, self._station(task), share, self._kin)
             campaign = self._turn_to(number)
             before = campaign.new_trials
             stop = campaign.round(deadline, finishing=self._is_late(campaign, deadline))
@@ -138,6 +148,7 @@ class Driver:
             campaign = self._open.pop(number, None)
             nothing = TuneResult(self._tasks[number], stop="failed", error=cause)
             self._results[number] = campaign.result("failed", cause) if campaign else nothing
+        self._trials_left += self._owed(self._results[number]) - self._owed(before)
         if self._progress is not None and self._results[number] is not before:
             elapsed = time.monotonic() - self._started
             self._progress(
@@ -148,6 +159,8 @@ class Driver:
         trials, seconds = self._settings.trials, self._settings.seconds
         guesses = [] if seconds is None else [max(seconds - elapsed, 0)]
         if trials is not None and self._trials_made > 1:
-            left = sum(max(trials - r.trials, 0) for r in self._results if r.stop is None)
-            guesses.append(left * elapsed / self._trials_made)
+            guesses.append(self._trials_left * elapsed / self._trials_made)
         return min(guesses, default=None)
+
+    def _owed(self, result: TuneResult) -> int:
+        return 0 if result.stop else max((self._settings.trials or 0) - result.trials, 0)

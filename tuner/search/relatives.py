@@ -12,7 +12,6 @@ from registry.rules import complete
 from registry.schedule import Task, replay_anchor
 from registry.store import Record, Registry
 from registry.store.record import Relative
-from registry.target import Target
 from tuner.cpu.program import COMPILER
 from tuner.search.features import features
 from tuner.search.model import Examples, Experience
@@ -20,31 +19,7 @@ from tuner.search.space import Candidate, Space
 
 T = TypeVar("T")
 
-_NEAREST = {"family": 3, "anchor": 2}
 _RECORDS_READ = 512  # Of one workload. Reading a record costs far less than making its features.
-
-
-def nearest(db: Registry, task: Task) -> list[Relative]:
-    """The few stored tasks of its family, and then of its anchor's, that are most like `task`."""
-    workload = task.workload
-    found: dict[tuple[str, Target], Relative] = {}
-
-    def distance(relative: Relative) -> tuple[int, float, str, str]:
-        pairs = zip(relative.anchor_sizes, workload.anchor_sizes, strict=False)
-        apart = sum(abs(math.log((a + 1) / (b + 1))) for a, b in pairs)
-        tier = task.target.tier(relative.target) or 0
-        return tier, apart, relative.workload_hash, str(relative.target)
-
-    for relation, count in _NEAREST.items():
-        usable = [
-            relative
-            for relative in db.relatives(workload, by=relation)
-            if task.target.tier(relative.target) is not None
-            and (relative.workload_hash, relative.target) != (workload.hash, task.target)
-            and (relative.workload_hash, relative.target) not in found
-        ]
-        found |= {(r.workload_hash, r.target): r for r in sorted(usable, key=distance)[:count]}
-    return list(found.values())
 
 
 def seeds(db: Registry, space: Space, relatives: Sequence[Relative]) -> list[Candidate]:

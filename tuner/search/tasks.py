@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
-from registry.errors import ArgumentError, WorkloadError
+from registry.errors import ArgumentError, TuningError, WorkloadError
 from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Workload
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.files import ListedWorkload
 
 MAX_TASKS = 100_000
 
@@ -44,9 +47,10 @@ def sweep(tasks: Sequence[Task], dims: Dims | None, *, bind_all: bool = True) ->
     mistakes: list[str] = []
     for task, grid in zip(tasks, grids, strict=True):
         missing = [name for name in task.workload.dims if name not in grid]
+        place = f"{task.workload.place}: " if isinstance(task.workload, ListedWorkload) else ""
         if missing and bind_all:
             mistakes.append(
-                f"{task.name!r} needs sizes for {', '.join(missing)}: give them as "
+                f"{place}{task.name!r} needs sizes for {', '.join(missing)}: give them as "
                 f"--dim {missing[0]}=1,8 or, in Python, dims={{{missing[0]!r}: [1, 8]}}"
             )
             continue
@@ -54,10 +58,22 @@ def sweep(tasks: Sequence[Task], dims: Dims | None, *, bind_all: bool = True) ->
             for point in itertools.product(*grid.values()):
                 bound.append(_bound(task, dict(zip(grid, point, strict=True))))
         except WorkloadError as error:
-            mistakes.append(str(error))
+            mistakes.append(f"{place}{error}")
     if mistakes:
         raise ArgumentError("\n".join(mistakes[:50]))
     return bound
+
+
+def require_memory(task: Task) -> None:
+    """Measuring holds each tensor at least twice: for the candidate, and for the reference."""
+    tensors = (*task.workload.inputs, *task.workload.stages)
+    needed = 2 * sum(math.prod(cast("tuple[int]", t.shape)) * ITEM_BYTES[t.dtype] for t in tensors)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise TuningError(
+            f"measuring it needs at least {needed / 2**30:,.1f} GiB of memory, and this machine "
+            f"has {memory / 2**30:,.1f}: tune a smaller size, whose schedule dispatch will share"
+        )
 
 
 def _bound(task: Task, sizes: dict[str, int]) -> Task:
