@@ -70,8 +70,10 @@ class Definition:
     @cached_property
     def stores_in_place(self) -> bool:
         """Whether the axes are the written tensor's own."""
-        same = self.store == tuple(axis.index for axis in self.tensor.axes)
-        return same and self.writes.shape == self.tensor.shape
+        return self.writes.shape == self.tensor.shape and all(
+            place == axis.index or axis.extent == 1
+            for place, axis in zip(self.store, self.tensor.axes, strict=True)
+        )
 
 
 class Flow:

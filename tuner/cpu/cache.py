@@ -26,8 +26,11 @@ from tuner.cpu.program import COMPILER
 DEFAULT_MEGABYTES = 512
 
 _ROOT = Path(__file__).resolve().parents[2]
-# Whatever has a say in the code that a workload and a trace become.
-_SOURCES = ("registry/workload", "registry/schedule", "tuner/lower", "tuner/cpu", "tuner/cuda")
+# Whatever has a say in an entry. The rules have one in which variants a dynamic kernel keeps.
+_SOURCES = (
+    *(f"registry/{name}" for name in ("workload", "schedule", "rules")),
+    *(f"tuner/{name}" for name in ("lower", "cpu", "cuda", "kernel")),
+)
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
 _CHECKSUM_BYTES = 32
 _SLACK = 8  # Trimming frees this fraction of the limit, so that it need not follow every write.

@@ -22,7 +22,9 @@ def convert_and_call(
     out = keywords.pop("out", None)
     read = {
         f"input {argument.name!r}": as_array(value, argument, "input")
-        for argument, value in zip(function.inputs, _inputs(function, args, keywords), strict=True)
+        for argument, value in zip(
+            function.inputs, ordered_inputs(function, args, keywords), strict=True
+        )
     }
     given = _outputs(function, out)
     written: list[Array] = []
@@ -45,6 +47,16 @@ def convert_and_call(
 
 def as_array(value: object, argument: Argument, role: str) -> Array:
     """A view of `value`, which must have the dtype and shape of `argument` but any layout."""
+    array = typed_array(value, argument, role)
+    if array.shape != argument.shape:
+        raise ArgumentError(
+            f"{role} {argument.name!r} must have shape {argument.shape}, not {array.shape}"
+        )
+    return array
+
+
+def typed_array(value: object, argument: Argument, role: str) -> Array:
+    """A view of `value`, which must have the dtype of `argument`."""
     label = f"{role} {argument.name!r}"
     if isinstance(value, np.ndarray | np.generic):
         if hasattr(value, "mask"):
@@ -62,8 +74,6 @@ def as_array(value: object, argument: Argument, role: str) -> Array:
             f"{label} must have dtype {argument.dtype}, not {array.dtype.name}: "
             f"convert it, or compile the workload for {array.dtype.name}"
         )
-    if array.shape != argument.shape:
-        raise ArgumentError(f"{label} must have shape {argument.shape}, not {array.shape}")
     return array
 
 
@@ -84,7 +94,7 @@ def _describe(argument: Argument) -> str:
     return f"{argument.dtype}[{','.join(map(str, argument.shape))}]"
 
 
-def _inputs(
+def ordered_inputs(
     function: Function, args: Sequence[object], keywords: Mapping[str, object]
 ) -> list[object]:
     names = [argument.name for argument in function.inputs]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from registry.errors import ArgumentError
 from tuner.cpu import jit
 from tuner.cpu.memory import Array, aligned_copy, aligned_empty
-from tuner.cpu.program import Argument, Program
+from tuner.cpu.program import Argument
 from tuner.kernel.arguments import as_array
-from tuner.kernel.code import code_of
+from tuner.kernel.code import Code, code_of
 from tuner.kernel.kernel import Kernel, as_callable
 
 if TYPE_CHECKING:
@@ -27,13 +27,16 @@ def build(
     """Compile `schedule`. The kernel keeps no reference to `constants`; those left out of it stay
     arguments."""
     jit.require_runnable(schedule.target)
-    arrays = _checked(schedule.workload, {} if constants is None else constants)
-    program, library = code_of(schedule, arrays)
-    call = as_callable(library, program.run, _bound(library, program, arrays))
-    return Kernel(schedule, program, call, resolution)
+    arrays = checked_constants(schedule.workload, constants)
+    code = code_of(schedule, arrays)
+    call = as_callable(code.library, code.program.run, bound_arrays(code, arrays, {}))
+    return Kernel(schedule, code.program, call, resolution)
 
 
-def _checked(workload: Workload, constants: Mapping[str, object]) -> dict[str, Array]:
+def checked_constants(
+    workload: Workload, constants: Mapping[str, object] | None
+) -> dict[str, Array]:
+    constants = {} if constants is None else constants
     if not isinstance(constants, Mapping):
         raise ArgumentError(
             f"constants must map input names to arrays, not be a {type(constants).__name__}"
@@ -53,19 +56,33 @@ def _checked(workload: Workload, constants: Mapping[str, object]) -> dict[str, A
                 f"input {name!r} is not a constant: pass it when you call the kernel, or declare "
                 "it with constant=True (in a spec, with 'const.')"
             )
-        shape = cast("tuple[int, ...]", tensor.shape)
-        arrays[name] = as_array(value, Argument(name, shape, tensor.dtype), "constant")
+        if tensor.dims:
+            raise ArgumentError(
+                f"constant {name!r} has the dynamic shape {tensor.shape}, so one array cannot "
+                "serve every size: pass it when you call the kernel, or bind the dimension"
+            )
+        arrays[name] = as_array(value, Argument(name, tensor.shape, tensor.dtype), "constant")
     return arrays
 
 
-def _bound(library: jit.Library, program: Program, constants: Mapping[str, Array]) -> list[Array]:
-    """Pack the constants, and copy those that the kernel reads as they are."""
-    packed = {}
-    if prepare := program.prepare:
-        packed = {out.name: aligned_empty(out.shape, out.dtype) for out in prepare.outputs}
-        inputs = [constants[argument.name] for argument in prepare.inputs]
-        as_callable(library, prepare, ())(*inputs, out=tuple(packed.values()))
-    return [
-        packed[name] if name in packed else aligned_copy(constants[name])
-        for name in (argument.name for argument in program.run.bound)
-    ]
+def bound_arrays(
+    code: Code, constants: Mapping[str, Array], held: dict[tuple[str, str], Array]
+) -> list[Array]:
+    """Pack the constants, and copy those that the kernel reads as they are.
+
+    `held` has what other variants of the kernel already keep, and gains what this one adds.
+    """
+    program, prepare = code.program, code.program.prepare
+    keys = {argument.name: ("given", argument.name) for argument in program.run.bound}
+    if prepare:
+        keys |= {a.name: ("packed", program.layouts.get(a.name, a.name)) for a in prepare.outputs}
+        if any(keys[argument.name] not in held for argument in prepare.outputs):
+            packed = tuple(aligned_empty(out.shape, out.dtype) for out in prepare.outputs)
+            inputs = [constants[argument.name] for argument in prepare.inputs]
+            as_callable(code.library, prepare, ())(*inputs, out=packed)
+            for argument, array in zip(prepare.outputs, packed, strict=True):
+                held.setdefault(keys[argument.name], array)
+    for name, key in keys.items():
+        if key not in held:
+            held[key] = aligned_copy(constants[name])
+    return [held[keys[argument.name]] for argument in program.run.bound]

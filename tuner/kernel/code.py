@@ -17,6 +17,8 @@ from tuner.cpu.program import Argument, Function, Program
 
 if TYPE_CHECKING:
     from registry.schedule import Schedule
+    from registry.target import Target
+    from registry.workload import Workload
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Program, Function, Argument, Atom)}
 
@@ -35,12 +37,16 @@ class _Request:
 
 def code_of(schedule: Schedule, constants: Iterable[str]) -> Code:
     """The loaded code for `schedule`, with the inputs of these names bound ahead of time."""
-    workload, target, names = schedule.workload, schedule.target, sorted(constants)
+    names = sorted(constants)
+    key = cache.key("kernel", identity(schedule.workload, schedule.target), names, schedule.trace)
+    return _loaded(_Request(key, schedule, names))
+
+
+def identity(workload: Workload, target: Target) -> object:
+    """All that a program takes from its workload and target, as JSON data."""
     # More than the workload's hash: callers find a program's arguments by their names.
     definition = serialize.encode(workload.inputs, workload.stages, workload.outputs)
-    machine = (jit.machine_key(target), target.threads, dataclasses.astuple(target.caches))
-    key = cache.key("kernel", definition, names, schedule.trace, machine)
-    return _loaded(_Request(key, schedule, names))
+    return definition, jit.machine_key(target), target.threads, dataclasses.astuple(target.caches)
 
 
 # Keyed by the trace itself, so it can never hide a new record or another schedule.

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 
 from registry.dispatch import Resolution, resolve
 from registry.dispatch.sources import adopt
-from registry.schedule import Schedule, Task
+from registry.schedule import Schedule, Task, replay
 from registry.target import Target
 from registry.workload import Workload
 from tuner.cpu.jit import require_runnable
 from tuner.kernel.build import build
+from tuner.kernel.dynamic import DynamicKernel, build_dynamic
 from tuner.kernel.kernel import Kernel
+from tuner.kernel.samples import is_binding
 
 
 def compile(
@@ -20,7 +22,7 @@ def compile(
     *,
     constants: Mapping[str, object] | None = None,
     schedule: Schedule | None = None,
-) -> Kernel:
+) -> Kernel | DynamicKernel:
     """A kernel for `workload`, scheduled as the open `dispatch` blocks say.
 
     `constants` maps constant inputs' names to their values, which are copied; one that is left out
@@ -29,10 +31,21 @@ def compile(
     task = Task.of(workload, target)
     if schedule is None:
         require_runnable(task.target)  # Before dispatch, which might go on to tune.
+        if task.workload.dims:
+            return build_dynamic(task, constants)
         resolution = resolve(task)
     else:
         if isinstance(schedule, Schedule) and target == "cpu" and task.target == Target.host():
             task = Task.of(task, schedule.target)
-        own = adopt(task, schedule, "the schedule")
+        own = adopt(task, _for_every_size(task.workload, schedule), "the schedule")
         resolution = Resolution("manual", task, own, source="the caller of compile")
+        if task.workload.dims:
+            return build_dynamic(task, constants, resolution)
     return build(resolution.schedule, constants, resolution)
+
+
+def _for_every_size(workload: Workload, schedule: Schedule) -> Schedule:
+    """A schedule that was made for one size of a dynamic workload serves them all."""
+    if workload.dims and isinstance(schedule, Schedule) and is_binding(workload, schedule.workload):
+        return replay(workload, schedule.target, schedule.trace, schedule.decisions)
+    return schedule

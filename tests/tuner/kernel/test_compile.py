@@ -5,7 +5,7 @@ import pytest
 
 import tuner
 from registry import Registry, Schedule, Target, Task, Workload, dispatch, te
-from registry.errors import ArgumentError, ScheduleError, TargetError, WorkloadError
+from registry.errors import ArgumentError, ScheduleError, TargetError
 from registry.rules import default_schedule
 from tests.registry.dispatch.support import dense, factors, tiled, tiling
 
@@ -101,7 +101,5 @@ def test_wrong_arguments_are_named():
         tuner.compile(dense(), schedule=tiling(6))
     with pytest.raises(ArgumentError, match="Workload"):
         tuner.compile(dense().outputs[0])
-    with pytest.raises(WorkloadError, match="bind"):
-        tuner.compile("relu(f32[n])")
     with dispatch(on_miss="error"), pytest.raises(TargetError):
         tuner.compile(dense(), "cuda -arch=sm_90")

@@ -1,0 +1,174 @@
+"""One kernel for every size of a workload: a few compiled variants, chosen by the call's shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from registry.dispatch import Resolution
+from registry.schedule import Task, replay
+from registry.workload import Workload
+from tuner.cpu import jit
+from tuner.cpu.memory import Array
+from tuner.kernel import sizes as sizing
+from tuner.kernel.arguments import ordered_inputs, signature, typed_array
+from tuner.kernel.build import bound_arrays, checked_constants
+from tuner.kernel.code import Code, code_of
+from tuner.kernel.kernel import Kernel, as_callable
+from tuner.kernel.samples import Sample, at_sizes, resolve_samples
+from tuner.kernel.sizes import Sizes, label
+from tuner.kernel.variants import Choice, reconcile
+
+_REMEMBERED_SIZES = 2048
+_T = TypeVar("_T")
+
+
+class _Variant(NamedTuple):
+    """The code that serves the sizes nearest to its sample's. `origin` lent it its steps."""
+
+    sample: Sample
+    origin: Sample
+    choice: Choice
+    code: Code
+    bound: list[Array]
+
+
+class DynamicKernel:
+    """Called as a `Kernel` is. The inputs' shapes give the sizes, and no call compiles."""
+
+    def __init__(self, task: Task, variants: Sequence[_Variant]) -> None:
+        self._task, self._variants = task, variants
+        self._run = variants[0].code.program.run
+        self._calls: dict[object, Callable[..., Any]] = {}
+        self._kernels: dict[object, Kernel] = {}
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        try:
+            call = self._calls[tuple([array.shape for array in inputs])]
+        except (AttributeError, KeyError, TypeError):
+            call = None
+        return (call or self._call_for(inputs, keywords))(*inputs, **keywords)
+
+    def at(self, /, **sizes: int) -> Kernel:
+        """An ordinary kernel for these sizes, which shares this one's code and constants."""
+        key = tuple((name, type(size), size) for name, size in sizes.items())
+        if all(kind is int for _, kind, _ in key) and (known := self._kernels.get(key)):
+            return known
+        resolution = self.resolution_for(**sizes)
+        variant = self._nearest(sizes)
+        program = dataclasses.replace(variant.code.program, run=variant.code.program.run.at(sizes))
+        kernel = Kernel(resolution.schedule, program, self._bind(sizes), resolution)
+        return _remember(self._kernels, key, kernel)
+
+    def resolution_for(self, /, **sizes: int) -> Resolution:
+        """The schedule that runs at these sizes, and where it came from."""
+        workload = sizing.bind(self.workload, sizes)
+        sizes = {name: int(sizes[name]) for name in self.workload.dims}
+        variant = self._nearest(sizes)
+        answer = variant.origin.resolution
+        task = at_sizes(self._task, workload, sizes)
+        schedule = replay(workload, task.target, variant.choice.trace)
+        if variant.choice.how == "kept" and answer.task.workload == workload:
+            return answer
+        kind = answer.kind
+        if answer.record is not None and not answer.task.workload.dims:
+            kind = "shared"
+        elif variant.choice.how == "refitted":
+            kind = "default"
+        notes = (*_provenance(variant), *(answer.notes if answer.missed else ()))
+        record, source = (None, None) if kind == "default" else (answer.record, answer.source)
+        missed = kind == "default"
+        return Resolution(
+            kind, task, schedule, record, source, nearest=answer.nearest, missed=missed, notes=notes
+        )
+
+    @property
+    def workload(self) -> Workload:
+        return self._task.workload
+
+    @property
+    def samples(self) -> list[dict[str, int]]:
+        """The sizes that the variants were made for. Empty if one schedule serves them all."""
+        return [dict(variant.sample.sizes) for variant in self._variants if variant.sample.sizes]
+
+    @property
+    def source(self) -> str:
+        """The LLVM IR of each variant."""
+        serving: dict[str, list[str]] = {}
+        for variant in self._variants:
+            sizes = label(variant.sample.sizes) or "every size"
+            serving.setdefault(variant.code.program.source, []).append(sizes)
+        return "\n".join(f"; For {'; '.join(sizes)}\n{text}" for text, sizes in serving.items())
+
+    @property
+    def resolution(self) -> NoReturn:
+        example = ", ".join(f"{name}=..." for name in self.workload.dims)
+        raise AttributeError(
+            f"a dynamic kernel has one for each size: use resolution_for({example})"
+        )
+
+    def __repr__(self) -> str:
+        sides = f"({signature(self._run.inputs)}) -> ({signature(self._run.outputs)})"
+        return f"<DynamicKernel {self.workload.name}{sides} for '{self._task.target}'>"
+
+    __reduce__ = Kernel.__reduce__
+
+    def _call_for(
+        self, args: Sequence[object], keywords: Mapping[str, object]
+    ) -> Callable[..., Any]:
+        run = self._run
+        named = {name: value for name, value in keywords.items() if name != "out"}
+        values = zip(ordered_inputs(run, args, named), run.inputs, strict=True)
+        shapes = tuple(typed_array(value, argument, "input").shape for value, argument in values)
+        if call := self._calls.get(shapes):
+            return call
+        sizes = sizing.infer(run.dims, run.inputs, shapes)
+        sizing.require_defined(self.workload, sizes)
+        return _remember(self._calls, shapes, self._bind(sizes))
+
+    def _bind(self, sizes: Sizes) -> Callable[..., Any]:
+        variant = self._nearest(sizes)
+        run = variant.code.program.run
+        vector = np.array([sizes[name] for name in run.dims], np.int64)
+        return as_callable(variant.code.library, run.at(sizes), [*variant.bound, vector])
+
+    def _nearest(self, sizes: Sizes) -> _Variant:
+        return min(self._variants, key=lambda variant: sizing.distance(variant.sample.sizes, sizes))
+
+
+def build_dynamic(
+    task: Task, constants: Mapping[str, object] | None, resolution: Resolution | None = None
+) -> DynamicKernel:
+    """Compile the variants that dispatch suggests, or only the schedule of `resolution`."""
+    jit.require_runnable(task.target)
+    arrays = checked_constants(task.workload, constants)
+    samples = resolve_samples(task) if resolution is None else [Sample({}, resolution)]
+    held: dict[tuple[str, str], Array] = {}
+    variants = []
+    for sample, choice in zip(samples, reconcile(task, samples, arrays), strict=True):
+        code = code_of(replay(task.workload, task.target, choice.trace), arrays)
+        bound = bound_arrays(code, arrays, held)
+        variants.append(_Variant(sample, samples[choice.origin], choice, code, bound))
+    return DynamicKernel(task, variants)
+
+
+def _provenance(variant: _Variant) -> list[str]:
+    if not variant.sample.sizes:
+        return []
+    notes = [f"The dynamic kernel's variant for {label(variant.sample.sizes)} runs at this size."]
+    origin = f"the schedule for {label(variant.origin.sizes)}"
+    if variant.choice.how == "borrowed":
+        notes.append(f"It is {origin}, since the variants share one packed layout.")
+    elif variant.choice.how == "refitted":
+        notes.append(f"It is {origin}, refitted to hold at every size with one packed layout.")
+    return notes
+
+
+def _remember(known: dict[object, _T], key: object, value: _T) -> _T:
+    if len(known) >= _REMEMBERED_SIZES:
+        known.clear()  # Atomic, unlike dropping the oldest, so callers need no lock.
+    known[key] = value
+    return value

@@ -1,0 +1,224 @@
+"""Dispatch for a dynamic workload: the sizes that are worth asking about, and their answers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from registry.dispatch import Resolution, context
+from registry.dispatch.sources import Source, StoredSource
+from registry.errors import DispatchError, ScheduleError, WorkloadError
+from registry.schedule import Task, replay
+from registry.workload import Workload
+from registry.workload.index import Extent
+from tuner.kernel.sizes import Sizes, distance, evaluate, label, solve
+
+MOST_STORED, MOST_BORROWED = 8, 4
+_MOST_BOUND = 64  # Only binding tells our own records from those of a workload of the same extents.
+# A stored size covers a typical one that is within this distance.
+_REACH = math.log(12)
+_LARGE, _LARGE_STEPS = 256, 1 << 22
+
+
+class Sample(NamedTuple):
+    """An answer for these sizes. Without any, it is for the dynamic workload as a whole."""
+
+    sizes: Sizes
+    resolution: Resolution
+
+
+class _Match(NamedTuple):
+    """A stored workload whose extents, or at least whose anchor's, are ours at `sizes`."""
+
+    tier: int
+    anchor_only: bool
+    sizes: Sizes
+    workload_hash: str
+
+
+def resolve_samples(task: Task) -> list[Sample]:
+    """The answers of the open blocks. If there is none, they see one miss: `task` itself."""
+    blocks = list(dict.fromkeys(reversed(context._open.get())))
+    sources = [source for block in blocks for source in block._sources]
+    share = bool(blocks) and blocks[0]._share
+    samples = _ask(task, sources, share)
+    if not blocks or context._handling_miss.get():
+        return samples
+
+    logged = _answers(samples) or [_miss(task, samples)]
+    try:
+        if logged[0].missed:
+            logged = [context._after_miss(logged[0], blocks[0]._on_miss, sources)]
+            if logged[0].kind != "default":
+                return [Sample({}, logged[0])]
+            if callable(blocks[0]._on_miss):  # It may have tuned some sizes.
+                return _ask(task, sources, share)
+        return samples
+    finally:
+        for block in blocks:
+            block._log.extend(logged)
+
+
+def at_sizes(task: Task, workload: Workload, sizes: Sizes) -> Task:
+    """The task for `workload`, which is the dynamic one of `task` bound to `sizes`."""
+    named = task.name != task.workload.name
+    name = f"{task.name}[{label(sizes).replace(' ', '')}]" if named else None
+    return Task(workload, task.target, name=name, weight=task.weight)
+
+
+def is_binding(workload: Workload, other: Workload) -> bool:
+    """Whether `other` is `workload` at some sizes."""
+    sizes = not other.dims and _fitting(workload, _extents(workload), other.sizes)
+    with contextlib.suppress(WorkloadError):
+        return bool(sizes and workload.bind(**sizes) == other)
+    return False
+
+
+def _ask(task: Task, sources: Sequence[Source], share: bool) -> list[Sample]:
+    """A source that answers for the whole workload gets every size that none before it claims."""
+    whole, failure = None, None
+    for position, source in enumerate(sources):
+        try:
+            whole = source.answer(task, [])
+        except DispatchError as error:
+            failure = failure or error  # A function that needs numbers gets them below.
+        if whole is not None:
+            sources = sources[:position]
+            break
+
+    stored = _stored_sizes(task, sources, share)
+    typical = [s for s in typical_sizes(task.workload) if _gap(stored, s) > _REACH]
+    samples = []
+    for sizes in sorted([*stored, *typical], key=lambda sizes: math.prod(sizes.values())):
+        with contextlib.suppress(WorkloadError):
+            bound = at_sizes(task, task.workload.bind(**sizes), sizes)
+            answer = context._ask(bound, sources, share and whole is None)
+            samples.append(Sample(sizes, whole if whole and answer.missed else answer))
+
+    if failure and not any(_is_by_function(task, sample.resolution) for sample in samples):
+        raise failure
+    if whole and all(sample.resolution is whole for sample in samples):
+        return [Sample({}, whole)]
+    if not samples:
+        return [Sample({}, Resolution("default", task, context._default(task), missed=True))]
+    return samples
+
+
+def _is_by_function(task: Task, answer: Resolution) -> bool:
+    """Whether a function scheduled this sample, with steps that hold for every size."""
+    if answer.kind != "manual" or answer.record is not None or answer.task.workload.dims:
+        return False
+    try:
+        replay(task.workload, task.target, answer.schedule.trace)
+    except ScheduleError:
+        return False
+    return True
+
+
+def _answers(samples: Sequence[Sample]) -> list[Resolution]:
+    """Sizes that only fill the gaps between tuned ones are nothing that the caller asked for."""
+    given = list(dict.fromkeys(s.resolution for s in samples if not s.resolution.missed))
+    return [answer for answer in given if answer.kind != "shared"] or given
+
+
+def _miss(task: Task, samples: Sequence[Sample]) -> Resolution:
+    sizes, middle = samples[len(samples) // 2]
+    example = {name: [s.sizes[name] for s in samples if s.sizes] for name in task.workload.dims}
+    details = middle.explain_miss().split("\n  ")[1:]
+    notes = (
+        *([f"At {label(sizes)}:", *(f"  {line}" for line in details)] if sizes else []),
+        f"Its sizes are dynamic, so tune it at samples, such as dims={example}.",
+    )
+    return Resolution("default", task, context._default(task), missed=True, notes=notes)
+
+
+def typical_sizes(workload: Workload) -> list[Sizes]:
+    """A small, a middle and a large size. Large is where there is work for every thread."""
+
+    def steps(size: int) -> int:
+        sizes = dict.fromkeys(workload.dims, size)
+        return sum(math.prod(evaluate(e, sizes) for e in s.extents) for s in workload.stages)
+
+    def is_filled(size: int) -> bool:
+        sizes = dict.fromkeys(workload.dims, size)
+        return all(evaluate(e, sizes) > 0 for e in _extents(workload) if not isinstance(e, int))
+
+    small = next((1 << n for n in range(20) if is_filled(1 << n)), 1)
+    growing = (max(_LARGE, 16 * small) * 4**n for n in range(8))
+    large = next((size for size in growing if steps(size) >= _LARGE_STEPS), _LARGE)
+    return [dict.fromkeys(workload.dims, n) for n in (small, math.isqrt(small * large), large)]
+
+
+def _stored_sizes(task: Task, sources: Sequence[Source], share: bool) -> list[Sizes]:
+    """A spread of the stored sizes: this workload's own on this target, before any other's."""
+    matches = list(_matches(task, sources, share))
+    hashes = {(match.tier, match.workload_hash) for match in matches}
+    own: list[Sizes] = []
+    kin: list[Sizes] = []
+    for tier, anchor_only in sorted({(m.tier, m.anchor_only) for m in matches}):
+        if tier > 1 and (own or kin):  # Pins ignore the thread count, so tier 1 is always asked.
+            break
+        group = [m.sizes for m in matches if (m.tier, m.anchor_only) == (tier, anchor_only)]
+        for sizes in _spread(group):
+            if len(own) == MOST_STORED:
+                return own
+            with contextlib.suppress(WorkloadError):
+                found = own if (tier, task.workload.bind(**sizes).hash) in hashes else kin
+                if sizes not in found:
+                    found.append(sizes)
+    return own or (kin[:MOST_BORROWED] if share else [])
+
+
+def _spread(candidates: Sequence[Sizes]) -> Iterator[Sizes]:
+    """The largest, then each time the one that those before it cover worst."""
+    gaps = dict.fromkeys(range(len(candidates)), math.inf)
+    for _ in range(min(len(candidates), _MOST_BOUND)):
+        chosen = max(gaps, key=lambda n: (gaps[n], math.prod(candidates[n].values())))
+        yield candidates[chosen]
+        del gaps[chosen]
+        gaps = {n: min(gap, distance(candidates[chosen], candidates[n])) for n, gap in gaps.items()}
+
+
+def _matches(task: Task, sources: Sequence[Source], share: bool) -> Iterator[_Match]:
+    workload, extents = task.workload, _extents(task.workload)
+    stores = [source.registry for source in sources if isinstance(source, StoredSource)]
+    member = _any_member(workload) if stores else workload
+    for relative in (each for store in stores for each in store.relatives(member, by="anchor")):
+        tier = task.target.tier(relative.target)
+        if tier is None or (tier > 1 and not share):
+            continue
+        if sizes := _fitting(workload, extents, relative.sizes):
+            yield _Match(tier, False, sizes, relative.workload_hash)
+        elif sizes := _fitting(workload, workload.anchor.extents, relative.anchor_sizes):
+            yield _Match(tier, True, sizes, relative.workload_hash)
+
+
+def _any_member(workload: Workload) -> Workload:
+    """Relatives are stored under the hashes of bound sizes."""
+    for sizes in typical_sizes(workload)[1:]:
+        with contextlib.suppress(WorkloadError):
+            return workload.bind(**sizes)
+    return workload
+
+
+def _fitting(workload: Workload, extents: Sequence[Extent], stored: Sequence[int]) -> Sizes | None:
+    if len(extents) != len(stored) or not all(type(size) is int for size in stored):
+        return None
+    pairs = list(zip(extents, stored, strict=True))
+    if any(isinstance(extent, int) and extent != size for extent, size in pairs):
+        return None
+    sizes = solve(pairs)
+    if len(sizes) < len(workload.dims) or any(evaluate(e, sizes) != n for e, n in pairs):
+        return None
+    # What was made for no work at all is no schedule for the sizes beside it.
+    return {name: sizes[name] for name in workload.dims} if all(sizes.values()) else None
+
+
+def _extents(workload: Workload) -> list[Extent]:
+    return [extent for stage in workload.stages for extent in stage.extents]
+
+
+def _gap(covering: Sequence[Sizes], sizes: Sizes) -> float:
+    return min((distance(each, sizes) for each in covering), default=math.inf)

@@ -1,0 +1,167 @@
+"""Makes the schedules of several sizes agree on one packed layout of the constants."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from registry.dispatch.estimate import estimate
+from registry.errors import ScheduleError
+from registry.rules import RULES, default_schedule, derive
+from registry.rules.stride_phases import stride_phases
+from registry.rules.winograd import winograd
+from registry.schedule import Schedule, Task, replay
+from tuner.cpu import cache
+from tuner.cpu.memory import Array
+from tuner.kernel.code import identity
+from tuner.kernel.samples import Sample
+from tuner.kernel.sizes import evaluate
+from tuner.lower import lower
+from tuner.lower.layouts import layouts
+
+SPARE_BYTES = 256 << 10  # Layouts may differ where the copies cost no more than this in all.
+
+_MOST_LEADERS = 4
+# The decisions that shape a packed operand, and what stands for one that the rules did not ask.
+_SHAPING: dict[str, int | None] = {
+    **dict.fromkeys(("winograd", "rfactor", "parts")),
+    **dict.fromkeys(("vector", "vectors", "unrolled_taps", "longest_last")),
+    "depth_block": 1 << 40,
+    "column_block": 1,
+}
+# How much it matters to keep an answer as it is.
+_WEIGHTS = {"manual": 10.0, "exact": 1.0, "shared": 0.3, "default": 0.3}
+# An estimate cannot show a change to be better than what was measured or asked for.
+_LEAST_SLOWDOWN = {"manual": 1.2, "exact": 1.05, "shared": 0.95, "default": 0.95}
+
+
+class Choice(NamedTuple):
+    """The steps for a sample. They come from the sample at position `origin`."""
+
+    trace: list[Any]
+    origin: int
+    how: Literal["kept", "refitted", "borrowed"]
+
+
+def reconcile(
+    task: Task, samples: Sequence[Sample], constants: Mapping[str, Array]
+) -> list[Choice]:
+    """A choice for each sample, all of which replay on the dynamic workload."""
+    own = [_portable(task, sample, position) for position, sample in enumerate(samples)]
+    size = sum(array.nbytes for array in constants.values())
+    if all(choice.trace == own[0].trace for choice in own) or 8 * size <= SPARE_BYTES:
+        return own
+
+    def decide() -> bytes:
+        return json.dumps(_Election(task, samples, own, list(constants)).result()).encode()
+
+    # Comparing layouts takes lowering, so the outcome is cached as code is.
+    facts = [(s.sizes, s.resolution.kind, s.resolution.schedule.decisions) for s in samples]
+    key = cache.key("variants", identity(task.workload, task.target), sorted(constants), own, facts)
+    return [Choice(*choice) for choice in json.loads(cache.fetch(key, decide))]
+
+
+def _portable(task: Task, sample: Sample, position: int) -> Choice:
+    """Some steps need a fixed size, as the rewrites do along any axis but the batch."""
+    made = sample.resolution.schedule
+    with contextlib.suppress(ScheduleError):
+        return Choice(replay(task.workload, task.target, made.trace).trace, position, "kept")
+    rules = [rule for rule in RULES if rule not in (stride_phases, winograd)]
+    try:
+        trace = derive(made.workload, task.target, made.decisions, rules).trace
+        replay(task.workload, task.target, trace)
+    except ScheduleError:
+        trace = default_schedule(task.workload, task.target).trace
+    return Choice(trace, position, "refitted")
+
+
+class _Election:
+    """Each layout is tried as the leader's; the one under which the other sizes lose least wins."""
+
+    def __init__(
+        self, task: Task, samples: Sequence[Sample], own: list[Choice], constants: list[str]
+    ) -> None:
+        self.task, self.samples, self.own, self.constants = task, samples, own, constants
+        self._holdings: dict[str, dict[str, int]] = {}
+
+    def result(self) -> list[Choice]:
+        by_rank = sorted(range(len(self.own)), key=lambda n: (-self._weight(n), -n))
+        distinct: dict[frozenset[str], int] = {}
+        for position in by_rank:
+            distinct.setdefault(frozenset(self._held(self.own[position])), position)
+        least, best = math.inf, self.own
+        for leader in list(distinct.values())[:_MOST_LEADERS]:
+            held = dict(self._held(self.own[leader]))
+            allowed = sum(held.values()) + SPARE_BYTES
+            loss, chosen = 0.0, list(self.own)
+            for position in by_rank:
+                cost, chosen[position] = self._follow(position, leader, held, allowed)
+                held |= self._held(chosen[position])
+                loss += cost
+                if loss >= least:
+                    break
+            else:
+                least, best = loss, chosen
+        return best
+
+    def _follow(
+        self, position: int, leader: int, held: dict[str, int], allowed: int
+    ) -> tuple[float, Choice]:
+        """The best steps for a sample that need little beyond what is `held`, and their loss."""
+
+        def fits(choice: Choice) -> bool:
+            return sum((held | self._held(choice)).values()) <= allowed
+
+        if fits(self.own[position]):
+            return 0.0, self.own[position]
+        borrowed = [
+            Choice(choice.trace, choice.origin, "borrowed") for choice in self.own if fits(choice)
+        ]
+        offers = [*borrowed, *self._refits(position, leader)]
+        before = self._seconds(position, self.own[position])
+        timed = sorted(((self._seconds(position, c), c) for c in offers), key=lambda pair: pair[0])
+        seconds, choice = next(pair for pair in timed if fits(pair[1]))
+        least = _LEAST_SLOWDOWN[self.samples[position].resolution.kind]
+        return self._weight(position) * math.log(max(seconds / before, least)), choice
+
+    def _refits(self, position: int, leader: int) -> Iterator[Choice]:
+        """The rules at the sample's size, with the leader's layout and various other decisions."""
+        ours, theirs = (self.samples[n].resolution.schedule for n in (position, leader))
+        stages = {name.rpartition(".")[0] for name in (*ours.decisions, *theirs.decisions)}
+        unasked = {f"{s}.{name}": v for s in stages for name, v in _SHAPING.items() if v}
+        shape = unasked | {k: v for k, v in theirs.decisions.items() if _is_shaping(k)}
+        rest = {k: v for k, v in ours.decisions.items() if not _is_shaping(k)}
+        for decisions, origin in [(rest, position), ({}, leader), (theirs.decisions, leader)]:
+            with contextlib.suppress(ScheduleError):
+                trace = derive(ours.workload, self.task.target, decisions | shape).trace
+                self._dynamic(trace)
+                yield Choice(trace, origin, "refitted")
+
+    def _held(self, choice: Choice) -> dict[str, int]:
+        """The bytes of each constant array that these steps need, by its layout."""
+        key = json.dumps(choice.trace)
+        if key not in self._holdings:
+            module = lower(self._dynamic(choice.trace), self.constants)
+            packed = layouts(module.prepare) if module.prepare else {}
+            self._holdings[key] = {
+                packed.get(buffer, buffer.name): evaluate(buffer.bytes, {})
+                for buffer in module.run.bound
+            }
+        return self._holdings[key]
+
+    def _seconds(self, position: int, choice: Choice) -> float:
+        workload = self.task.workload.bind(**self.samples[position].sizes)
+        return estimate(replay(workload, self.task.target, choice.trace))
+
+    def _weight(self, position: int) -> float:
+        return _WEIGHTS[self.samples[position].resolution.kind]
+
+    def _dynamic(self, trace: list[Any]) -> Schedule:
+        return replay(self.task.workload, self.task.target, trace)
+
+
+def _is_shaping(decision: str) -> bool:
+    return decision.rpartition(".")[2] in _SHAPING
