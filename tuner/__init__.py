@@ -9,18 +9,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tuner.cli.report.page import write_report
     from tuner.graph.compile import compile
     from tuner.graph.load import load_onnx
     from tuner.search.on_miss import tune_on_miss
     from tuner.search.tune import tune
 
-__all__ = ["compile", "load_onnx", "tune", "tune_on_miss"]
+__all__ = ["compile", "load_onnx", "tune", "tune_on_miss", "write_report"]
 
 _HOMES = {
     "compile": "graph.compile",
     "load_onnx": "graph.load",
     "tune": "search.tune",
     "tune_on_miss": "search.on_miss",
+    "write_report": "cli.report.page",
 }
 
 

@@ -25,6 +25,7 @@ from tuner.cli import (
     tune,
     verify,
 )
+from tuner.cli.report.command import report
 
 app = typer.Typer(
     help="Find and remember the fastest way to run each tensor computation.",
@@ -46,6 +47,7 @@ app.command("verify")(verify.verify)
 app.command("prune")(prune.prune)
 app.command("import")(exchange.import_files)
 app.command("export")(exchange.export)
+app.command("report")(report)
 app.add_typer(database.app, name="db")
 
 

@@ -1,0 +1,1 @@
+"""One HTML page that says what a registry holds, and what tuning bought."""

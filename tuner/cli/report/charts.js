@@ -1,0 +1,117 @@
+// The three charts. Horizontal positions are percentages, so text keeps its size at any width.
+
+const percent = (fraction) => `${(100 * fraction).toFixed(2)}%`;
+const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
+const rule = (y, kind) => svg("line", { class: kind, x1: 0, x2: "100%", y1: y, y2: y });
+
+const BINS = [
+  [1.05, "none"], [1.1, "1.05×"], [1.25, "1.1×"], [1.5, "1.25×"], [2, "1.5×"], [4, "2×"],
+  [Infinity, "4×+"],
+];
+
+function histogram(speedups) {
+  const counts = BINS.map(() => 0);
+  for (const speedup of speedups) counts[BINS.findIndex(([below]) => speedup < below)] += 1;
+  const most = largest(counts, 1);
+  const description = counts.map((n, i) => `${BINS[i][1]}: ${n}`).join(", ");
+  return svg("svg", { height: 62, role: "img", "aria-label": description },
+    counts.map((number, i) => {
+      const height = number && Math.max(2, (30 * number) / most);
+      const [x, middle] = [0.1, 0.5].map((offset) => percent((i + offset) / BINS.length));
+      const width = percent(0.8 / BINS.length);
+      return [
+        svg("rect", { class: "bin", x, y: 45 - height, width, height, rx: 2 }),
+        number > 0 && label(middle, 42 - height, "middle", whole(number)),
+        label(middle, 58, "middle", BINS[i][1]),
+      ];
+    }),
+    rule(45, "grid"));
+}
+
+// Round values for a logarithmic axis: the finest set that leaves at most five.
+function logTicks(low, high) {
+  const fine = [1, 1.2, 1.4, 1.6, 1.8, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 9];
+  let ticks = [];
+  for (const leads of [fine, [1, 1.5, 2, 3, 5, 7], [1, 2, 5], [1, 3], [1]]) {
+    ticks = [];
+    for (let power = Math.floor(Math.log10(low)); 10 ** power <= high; power++) {
+      ticks.push(...leads.map((lead) => lead * 10 ** power).filter((t) => t >= low && t <= high));
+    }
+    if (ticks.length <= 5) break;
+  }
+  return ticks.filter((_, i) => i % Math.ceil(ticks.length / 5) === 0);
+}
+
+function tuningCurve(row) {
+  const height = 130;
+  const best = row.steps.at(-1)[1];
+  const slowest = largest([...row.dots, ...row.steps].map(([, score]) => score ?? 0), 0);
+  // A few dreadful candidates must not flatten the part that matters.
+  const ceiling = Math.max(Math.min(slowest, 4 * best), row.steps[0][1], row.default ?? 0);
+  const [low, high] = [Math.max(best / 1.12, 1e-300), ceiling * 1.12];
+  const x = (trial) => (trial - 0.5) / row.trials;
+  const y = (score) => height * (1 - Math.log(Math.min(score, high) / low) / Math.log(high / low));
+  const path = row.steps
+    .map(([trial, score], i) => (i ? `H${x(trial)}V${y(score)}` : `M${x(trial)},${y(score)}`))
+    .join("");
+  const dot = ([trial, score]) => {
+    const at = percent(x(trial));
+    const title = svg("title", {}, `Trial ${trial}: ${score ? duration(score) : "failed"}`);
+    return score
+      ? svg("circle", { class: "trial", cx: at, cy: y(score), r: 2.5 }, title)
+      : svg("line", { class: "failed", x1: at, x2: at, y1: height - 6, y2: height }, title);
+  };
+  const short = (value) => String(+value.toPrecision(2));
+  const marks = [...new Set([0.25, 0.5, 0.75, 1].map((part) => Math.ceil(part * row.trials)))];
+  const description = `From ${duration(row.steps[0][1])} to ${duration(best)}`;
+  const chart = svg("svg", { class: "curve", height, role: "img", "aria-label": description },
+    logTicks(low, high).map((t) => [
+      rule(y(t), "grid"), label(-8, y(t) + 4, "end", duration(t, short)),
+    ]),
+    rule(height, "grid"),
+    marks.map((trial) => label(percent(x(trial)), height + 15, "middle", whole(trial))),
+    label(0, height + 15, "end", "trial"),
+    row.default && [rule(y(row.default), "default"), side(y(row.default))],
+    row.dots.map(dot),
+    svg("svg", { viewBox: `0 0 1 ${height}`, preserveAspectRatio: "none", height },
+      svg("path", { class: "best", d: `${path}H1`, "vector-effect": "non-scaling-stroke" })));
+  return html("div", { class: "plot" }, chart);
+
+  function side(at) {
+    return svg("text", { x: "100%", dx: 6, y: at + 4 }, "default");
+  }
+}
+
+// One dot for each stored size, on a logarithmic axis from 1 to `most`.
+function sizeStrip(points, most, rows, select) {
+  const x = (n) => Math.log(Math.max(n, 1)) / Math.log(most);
+  let labelled = -1;
+  let drawn = -1;
+  return svg("svg", { height: 36, "aria-hidden": "true" },
+    rule(11, "grid"),
+    points.map(([n, place]) => {
+      const row = rows[place];
+      if (row.record && x(n) - drawn < 0.002) return null; // It would lie under its neighbour.
+      drawn = x(n);
+      const roomy = x(n) - labelled > 0.012 * (1.5 + String(n).length);
+      if (roomy) labelled = x(n);
+      const result = row.record ? duration(row.seconds) : "nothing works";
+      const kind = row.record ? "size" : "size unserved";
+      return [
+        svg("circle", { class: kind, cx: percent(x(n)), cy: 11, r: 5.5, click: () => select(row) },
+          svg("title", {}, `n = ${n}: ${result}`)),
+        roomy && label(percent(x(n)), 31, "middle", String(n)),
+      ];
+    }));
+}
+
+// 1, 2, 3, 5 as "1–3, 5".
+function sizeList(sizes) {
+  const runs = [];
+  for (const n of sizes) {
+    if (runs.length && n - runs.at(-1)[1] <= 1) runs.at(-1)[1] = n;
+    else runs.push([n, n]);
+  }
+  const texts = runs.map(([a, b]) => (a === b ? `${a}` : `${a}${b - a > 1 ? "–" : ", "}${b}`));
+  return (texts.length > 16 ? [...texts.slice(0, 14), "…", texts.at(-1)] : texts).join(", ");
+}

@@ -1,0 +1,83 @@
+// Builds elements and formats numbers. Stored text only ever becomes a text node.
+
+const byId = (id) => document.getElementById(id);
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name, value);
+    else if (value != null && value !== false) element.setAttribute(name, value);
+  }
+  return show(element, children);
+}
+
+function show(element, ...children) {
+  element.replaceChildren();
+  for (const child of children.flat(Infinity)) if (child) element.append(child);
+  return element;
+}
+
+const html = (tag, attributes = {}, ...children) =>
+  fill(document.createElement(tag), attributes, children);
+
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const button = (attributes, ...children) =>
+  html("button", { type: "button", ...attributes }, children);
+
+const NOTHING = "–";
+const whole = (number) => number.toLocaleString("en-US");
+const count = (number, noun, nouns = `${noun}s`) =>
+  `${whole(number)} ${number === 1 ? noun : nouns}`;
+const figure = (value) => value.toFixed(value < 9.995 ? 2 : value < 99.95 ? 1 : 0);
+const times = (ratio) => (ratio == null ? NOTHING : `${figure(ratio)}×`);
+const total = (items, of) => items.reduce((sum, item) => sum + of(item), 0);
+const largest = (values, least) => values.reduce((a, b) => Math.max(a, b), least);
+
+function duration(seconds, format = figure) {
+  if (seconds == null) return NOTHING;
+  const units = [["s", 1], ["ms", 1e-3], ["µs", 1e-6]];
+  const [unit, size] = units.find(([, size]) => seconds >= size * 0.9995) ?? ["ns", 1e-9];
+  return `${format(seconds / size)} ${unit}`;
+}
+
+// Only one page of a list is ever in the document, which keeps thousands of rows quick.
+function pager(length, size, page, turn) {
+  if (length <= size) return null;
+  const last = Math.ceil(length / size) - 1;
+  const end = Math.min(length, (page + 1) * size);
+  const to = (label, wanted) => {
+    const disabled = wanted === page || wanted < 0 || wanted > last;
+    return button({ disabled, "data-focus": label, click: () => turn(wanted) }, label);
+  };
+  return html("div", { class: "pager" },
+    html("span", {}, `${whole(page * size + 1)}–${whole(end)} of ${whole(length)}`),
+    to("First", 0), to("Previous", page - 1), to("Next", page + 1), to("Last", last));
+}
+
+function paged(element, items, size, draw, page = 0) {
+  const turn = (wanted) => keepingFocus(element, () => paged(element, items, size, draw, wanted));
+  const shown = items.slice(page * size, (page + 1) * size);
+  return show(element, draw(shown), pager(items.length, size, page, turn));
+}
+
+// Redrawing replaces the focused button, which would send the keyboard back to the top.
+function keepingFocus(element, redraw) {
+  const name = document.activeElement?.dataset.focus;
+  redraw();
+  if (name) [...element.querySelectorAll(`[data-focus="${name}"]`)].at(-1)?.focus();
+}
+
+function loopNest(text) {
+  return html("pre", { tabindex: 0 }, text.split("\n").map((line) => {
+    if (/^\s*#/.test(line)) return html("span", { class: "comment" }, `${line}\n`);
+    const loop = /^(\s*)(\S+ )?(for)( \S+ )(in)( .*)$/.exec(line);
+    const step = /^(\s*)(pack|prefetch)( .*)$/.exec(line);
+    const mark = (word) => word && html("span", { class: "mark" }, word);
+    const keyword = (word) => html("span", { class: "keyword" }, word);
+    if (loop) {
+      return [loop[1], mark(loop[2]), keyword(loop[3]), loop[4], keyword(loop[5]), `${loop[6]}\n`];
+    }
+    return step ? [step[1], mark(step[2]), `${step[3]}\n`] : `${line}\n`;
+  }));
+}

@@ -1,0 +1,143 @@
+"""Gather everything that the report shows, as plain data for its script."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from registry.errors import TunebookError
+from registry.store import Record, Registry
+from registry.store.queries import Filters
+from registry.store.record import NATIVE, parse_workload
+from tuner.cli import output
+from tuner.cli.report import coverage
+from tuner.cli.report.history import History, Outcome, histories
+
+# These keep a row's share of the page to a few kilobytes, however long it was tuned.
+MOST_DOTS = 96
+LONGEST_TEXT = 12_000
+LONGEST_CAUSE = 400
+_NUMBER = re.compile(r"(?<![\w.])(?:0x[0-9a-f]+|[0-9][0-9.,]*(?:e[-+]?[0-9]+)?)")
+
+
+def survey(db: Registry, filters: Filters) -> dict[str, Any]:
+    """A row is one workload on one target. Other lists refer to rows by their place."""
+    found = histories(db.find(retired=True, **filters))
+    targets: dict[tuple[str, str], int] = {}
+    rows, members = [], []
+    for place, history in enumerate(found):
+        newest = history.newest
+        target = targets.setdefault((newest.dialect, newest.target_name), len(targets))
+        row = {"target": target, **_row(db, history)}
+        if newest.dialect == NATIVE:
+            try:
+                workload = parse_workload(newest.definition or "")
+            except TunebookError as error:
+                row["note"] = _text(f"The stored workload is damaged: {error}")
+            else:
+                row["spec"] = _text(coverage.describe(workload))
+                if not workload.dims:
+                    members.append(
+                        coverage.Member(place, workload.family_hash, target, row["spec"])
+                    )
+        rows.append({key: value for key, value in row.items() if value is not None})
+    return {
+        # A page gets passed around, and need not say where on the disk its registry lies.
+        "registry": _text(db.path.name if db.path else db.location),
+        "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "targets": [
+            _text(name if dialect == NATIVE else f"{name} (TVM {dialect})")
+            for dialect, name in targets
+        ],
+        "rows": rows,
+        "families": coverage.families(members),
+        "causes": _causes(found),
+    }
+
+
+def _row(db: Registry, history: History) -> dict[str, Any]:
+    newest, trials = history.newest, history.trials
+    row: dict[str, Any] = {
+        "name": _text(newest.workload_name or newest.workload_hash[:12]),
+        "hash": newest.workload_hash[:12],
+        "updated": f"{newest.created:%Y-%m-%d %H:%M}",
+        "trials": len(trials),
+        "failed": history.failures.total(),
+        **_curve(trials),
+    }
+    best = history.best
+    if best and (damage := best.damage()):
+        row["note"] = _text(f"Record {best.id[:8]} is damaged, and is passed over: {damage}")
+        best = _next_best(db, best)
+    if best is None:
+        return row
+    row |= {
+        "record": best.id[:8],
+        "origin": _text(best.origin),
+        "pinned": best.pinned or None,
+        "seconds": _rounded(best.seconds),
+        "gflops": _rounded(output.gflops(best)),
+    }
+    if best.dialect != NATIVE:
+        return row | {"note": "This record is TVM's. `tunebook export` hands it back to TVM."}
+    if best.score and (default := history.default_score(best)):
+        row |= {"default": _rounded(default), "speedup": _rounded(default / best.score)}
+    return row | {"loops": _text(str(best.schedule))}
+
+
+def _next_best(db: Registry, damaged: Record) -> Record | None:
+    try:
+        ranked = db.records(damaged.workload.hash, damaged.target)
+    except TunebookError:
+        return None
+    return next((record for record in ranked if record.damage() is None), None)
+
+
+def _curve(trials: Sequence[Outcome]) -> dict[str, Any]:
+    """Each improvement, and an even sample of all trials, as `[trial, score or None]`."""
+    steps: list[list[Any]] = []
+    least = math.inf
+    for number, trial in enumerate(trials, 1):
+        if trial.score and trial.score < least:
+            least = trial.score
+            steps.append([number, _rounded(least)])
+    dots = [[number, _rounded(trial.score)] for number, trial in enumerate(trials, 1)]
+    return {"steps": _thinned(steps), "dots": _thinned(dots)}
+
+
+def _thinned(points: list[list[Any]]) -> list[list[Any]]:
+    if len(points) <= MOST_DOTS:
+        return points
+    return [points[i * (len(points) - 1) // (MOST_DOTS - 1)] for i in range(MOST_DOTS)]
+
+
+def _causes(found: Sequence[History]) -> list[dict[str, Any]]:
+    """Messages that differ only in their numbers are one cause, shown by its first message."""
+    examples: dict[tuple[str, str], str] = {}
+    counts: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
+    for place, history in enumerate(found):
+        for (status, error), number in history.failures.items():
+            key = status, _NUMBER.sub("0", error[:LONGEST_CAUSE])
+            examples.setdefault(key, error)
+            counts[key][place] += number
+    return [
+        {
+            "status": _text(key[0]),
+            "error": _text(examples[key], LONGEST_CAUSE),
+            "records": rows.total(),
+            "rows": rows.most_common(),
+        }
+        for key, rows in sorted(counts.items(), key=lambda item: -item[1].total())
+    ]
+
+
+def _text(text: str, longest: int = LONGEST_TEXT) -> str:
+    return output.plain(text if len(text) <= longest else text[:longest] + "…")
+
+
+def _rounded(value: float | None) -> float | None:
+    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None
