@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from registry.errors import TargetError
+from registry.gpu import DeviceLimits, limits_of, local_gpu
 
 MAX_THREADS = 1024
+# Ends the name of a stand-in GPU, so that its times are never taken for a real one's.
+_EMULATED = "-emulated"
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Target:
 
     @staticmethod
     def parse(text: Target | str) -> Target:
-        """Read `cpu`, `cpu -threads=1`, `cpu -mcpu=haswell` or `cuda -arch=sm_90`."""
+        """Read `cpu`, `cpu -threads=1`, `cpu -mcpu=haswell`, `cuda` or `cuda -arch=sm_90`."""
         if isinstance(text, Target):
             return text
         if not isinstance(text, str):
@@ -78,10 +81,7 @@ class Target:
         if kind == "cpu":
             return _cpu(_options(text, words, ("mcpu", "isa", "threads")))
         if kind == "cuda":
-            arch = _options(text, words, ("arch",)).get("arch", "")
-            if not re.fullmatch(r"sm_\d{2,3}[a-z]?", arch):
-                raise TargetError(f"target {text!r} needs an architecture: 'cuda -arch=sm_90'")
-            return Target("cuda", arch)
+            return _cuda(text, _options(text, words, ("arch",)))
         raise TargetError(f"unknown target {text!r}: it must start with 'cpu' or 'cuda'")
 
     def __str__(self) -> str:
@@ -111,12 +111,27 @@ class Target:
     def caches(self) -> Caches:
         return _host_caches() if self.is_host else Caches()
 
+    @property
+    def arch(self) -> str:
+        """A GPU's architecture, as NVRTC names it."""
+        return self.name.removesuffix(_EMULATED)
+
+    @property
+    def emulated(self) -> bool:
+        return self.kind == "cuda" and self.name.endswith(_EMULATED)
+
+    @property
+    def limits(self) -> DeviceLimits:
+        if self.kind != "cuda":
+            raise TargetError(f"'{self}' is not a GPU, so it has no device limits")
+        return limits_of(self.arch)
+
     def tier(self, other: Target) -> int | None:
         """How far `other` is as a source of schedules, or None if its schedules are no use.
 
         0 is the same target, 1 another thread count, 2 the same vector width, 3 the same kind.
         """
-        if self.kind != other.kind:
+        if self.kind != other.kind or self.emulated != other.emulated:
             return None
         if (self.name, self.isa) == (other.name, other.isa):
             return 0 if self.threads == other.threads else 1
@@ -143,6 +158,21 @@ def _cpu(options: dict[str, str]) -> Target:
     if not threads.isdigit() or not 1 <= int(threads) <= MAX_THREADS:
         raise TargetError(f"-threads must be from 1 to {MAX_THREADS}, not {threads!r}")
     return Target("cpu", name, isa, int(threads))
+
+
+def _cuda(text: str, options: dict[str, str]) -> Target:
+    if "arch" not in options:
+        try:
+            gpu = local_gpu()
+        except TargetError as error:
+            raise TargetError(
+                f"target {text!r} is read from the GPU, but {error}. To compile without one, "
+                "name an architecture: 'cuda -arch=sm_90'"
+            ) from None
+        return Target("cuda", gpu.arch + _EMULATED * gpu.emulated)
+    if not re.fullmatch(rf"sm_\d{{2,3}}[a-z]?({_EMULATED})?", options["arch"]):
+        raise TargetError(f"target {text!r} needs an architecture: 'cuda -arch=sm_90'")
+    return Target("cuda", options["arch"])
 
 
 def _isa_of(name: str) -> str:

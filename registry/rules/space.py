@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from registry.errors import ScheduleError, WorkloadError
+from registry.rules import gpu
 from registry.rules.cache_blocks import cache_blocks
 from registry.rules.cache_read import cache_read
 from registry.rules.chooser import Chooser, Rule, leaning
@@ -22,6 +23,7 @@ from registry.rules.stride_phases import stride_phases
 from registry.rules.view import left_alone
 from registry.rules.winograd import winograd
 from registry.schedule import Schedule, Stage, replay
+from registry.schedule.launch import check_launches
 from registry.target import Target
 from registry.workload import Workload
 
@@ -38,6 +40,12 @@ RULES: tuple[Rule, ...] = (
     pack,
     cache_read,
     prefetch,
+)
+GPU_RULES: tuple[Rule, ...] = (
+    stride_phases,
+    winograd,
+    inline,
+    gpu.auto_bind,
 )
 # A chain of elementwise stages joins a write-back link by link, from its head.
 _PRODUCERS_FIRST = (inline,)
@@ -105,14 +113,26 @@ def _complete(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
 
 def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
     taken = {stage.handle for stage in schedule.stages if not left_alone(stage)}
-    if schedule.target.kind != "cpu" or len(taken) == len(schedule.plan.loops):
+    if schedule.target.kind == "cpu" and len(taken) == len(schedule.plan.loops):
         return schedule
-    for rule in RULES if rules is None else rules:
-        keys = [key for key in schedule.plan.flow.stages if key not in taken]
+    for rule in _rules_for(schedule.target, rules):
+        # A stage that nobody bound would run on one thread, however it was scheduled otherwise.
+        keys = [k for k in schedule.plan.flow.stages if k not in taken or rule is gpu.auto_bind]
         for key in keys if rule in _PRODUCERS_FIRST else reversed(keys):
             _apply(rule, Stage(schedule.steps, key), chooser)
     schedule.decisions, schedule.choices = chooser.decisions, chooser.choices
+    if schedule.target.kind == "cuda":
+        check_launches(schedule.plan, schedule.target.limits)
     return schedule
+
+
+def _rules_for(target: Target, rules: Rules) -> Sequence[Rule]:
+    """On a GPU, `(mine, *RULES)` means the caller's own rules and then the GPU's."""
+    if rules is None:
+        return GPU_RULES if target.kind == "cuda" else RULES
+    if target.kind == "cuda" and any(rule in RULES and rule not in GPU_RULES for rule in rules):
+        return (*(rule for rule in rules if rule not in RULES), *GPU_RULES)
+    return rules
 
 
 def _apply(rule: Rule, stage: Stage, chooser: Chooser) -> None:

@@ -9,6 +9,9 @@ from typing import NamedTuple
 from registry.schedule.flow import Definition
 from registry.workload.index import Extent, Kind, as_extent, ceil_div, product
 
+BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+
 
 class Split(NamedTuple):
     parent: str
@@ -62,6 +65,22 @@ class Loops:
 
     def reduces(self, loop: str) -> bool:
         return self.labels[loop].kind == "reduce"
+
+    def is_bound(self, loop: str) -> bool:
+        """Whether a GPU's blocks or threads run the loop."""
+        return self.marks.get(loop) in (*BLOCK_AXES, *THREAD_AXES)
+
+    def by_significance(self) -> list[str]:
+        """The loops in the order that they would have if none had been reordered."""
+        order = list(self.axes)
+        for relation in self.relations:
+            if isinstance(relation, Split):
+                at = order.index(relation.parent)
+                order[at : at + 1] = relation.children
+            else:
+                order[order.index(relation.parents[-1])] = relation.child
+                order = [loop for loop in order if loop not in relation.parents]
+        return order
 
     def is_fused(self, loop: str) -> bool:
         """Whether the loop is, or is a part of, several loops joined."""

@@ -28,7 +28,7 @@ class Loop:
 
     @property
     def mark(self) -> str | None:
-        """`parallel`, `vectorize`, `unroll` or None."""
+        """`parallel`, `vectorize`, `unroll`, the GPU axis that it is bound to, or None."""
         return self.stage.steps.plan.loops[self.stage.handle].marks.get(self.handle)
 
     def __repr__(self) -> str:
@@ -106,6 +106,10 @@ class Stage:
     def parallel(self, loop: Loop) -> None:
         """Share a spatial loop among the threads. Inside another parallel loop it runs in turn."""
         self._step("parallel", loop)
+
+    def bind(self, loop: Loop, axis: str) -> None:
+        """Run a loop on a GPU's blocks or threads: `blockIdx.x`, `threadIdx.y` and so on."""
+        self._step("bind", loop, axis)
 
     def vectorize(self, loop: Loop) -> None:
         """Run the innermost loop, spatial or reduction, in vector lanes."""

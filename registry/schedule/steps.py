@@ -6,6 +6,7 @@ from typing import Any
 
 from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
+from registry.schedule.launch import for_target
 from registry.schedule.plan import Plan
 from registry.schedule.primitives import PRIMITIVES
 from registry.schedule.primitives.step import Step
@@ -44,7 +45,8 @@ class Steps:
                 args[param] = [self._decode(op, stage, kind[:-1], item) for item in value]
             else:
                 raise ScheduleError(f"the {param} of a {op} step must be a list.")
-        self.plan, made = primitive.apply(Step(self.plan, stage, f"r{len(self.trace)}"), **args)
+        plan, made = primitive.apply(Step(self.plan, stage, f"r{len(self.trace)}"), **args)
+        self.plan = for_target(plan, op, self.target)
         self.trace.append(step)
         return made
 

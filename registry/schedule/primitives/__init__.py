@@ -25,6 +25,7 @@ PRIMITIVES = {
     "fuse": Primitive(nesting.fuse, {"loops": "loop*"}),
     "reorder": Primitive(nesting.reorder, {"loops": "loop*"}),
     "parallel": Primitive(nesting.parallel, {"loop": "loop"}),
+    "bind": Primitive(nesting.bind, {"loop": "loop", "axis": "value"}),
     "vectorize": Primitive(nesting.vectorize, {"loop": "loop"}),
     "unroll": Primitive(nesting.unroll, {"loop": "loop"}),
     "compute_at": Primitive(placement.compute_at, {"loop": "any_loop"}),

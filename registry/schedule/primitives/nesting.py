@@ -12,7 +12,7 @@ from registry.schedule.legality import (
     require_bare,
     require_count,
 )
-from registry.schedule.loops import Fuse, Label, Split
+from registry.schedule.loops import BLOCK_AXES, THREAD_AXES, Fuse, Label, Split
 from registry.schedule.primitives.step import Outcome, Step
 
 MAX_LOOPS = 64
@@ -96,6 +96,29 @@ def parallel(step: Step, loop: str) -> Outcome:
             + (f", or parallelise one of: {spatial}." if spatial else ".")
         )
     return _mark(step, loop, "parallel")
+
+
+def bind(step: Step, loop: str, axis: str) -> Outcome:
+    """for i in 128  ->  i = threadIdx.x, in a block of 128 threads
+
+    Each thread of a reduction loop keeps a partial result, and they are combined at the end.
+    """
+    plan, stage, _ = step
+    loops, axes = step.loops, (*BLOCK_AXES, *THREAD_AXES)
+    holder = next((x for x, mark in loops.marks.items() if mark == axis and x != loop), None)
+    if axis not in axes:
+        why = f"{axis!r:.40} is not an axis of a launch.\nUse one of {', '.join(axes)}."
+    elif holder is not None:
+        why = f"loop {loops.name(holder)!r} has {axis} already.\nFuse the two, or use another axis."
+    elif loops.reduces(loop) and axis != THREAD_AXES[0]:
+        why = (
+            "it is a reduction loop, and only the threads along x can combine results.\n"
+            f"Bind it to threadIdx.x, or use rfactor({loops.name(loop)}) first."
+        )
+    else:
+        _require_static(step, "bind", loop)
+        return _mark(step, loop, axis)
+    raise refusal(plan, stage, "bind", loop, why)
 
 
 def vectorize(step: Step, loop: str) -> Outcome:

@@ -1,0 +1,89 @@
+"""Facts about NVIDIA GPUs: each architecture's limits, and what the driver says of this one."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from registry.errors import TargetError
+
+WARP = 32
+
+# Shared memory that a block may ask for, in KiB, and the multiprocessors of a typical device.
+_ARCHITECTURES = {
+    75: (64, 40),
+    80: (163, 108),
+    86: (99, 82),
+    87: (163, 16),
+    89: (99, 128),
+    90: (227, 132),
+    100: (227, 148),
+    103: (227, 148),
+    120: (99, 170),
+}
+_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
+
+
+@dataclass(frozen=True)
+class DeviceLimits:
+    """What one launch may use. `threads`, `shared_bytes` and `registers` are for a block."""
+
+    shared_bytes: int = 48 << 10
+    multiprocessors: int = 80
+    threads: int = 1024
+    block: tuple[int, int, int] = (1024, 1024, 64)
+    grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
+    registers: int = 64 << 10
+
+    def block_sizes(self, up_to: int) -> list[int]:
+        """The powers of two from a warp to the most threads, that `up_to` elements can fill."""
+        sizes = (WARP << shift for shift in range((self.threads // WARP).bit_length()))
+        return [size for size in sizes if size <= up_to] or [up_to]
+
+
+class Gpu(NamedTuple):
+    """An `emulated` one is a test's stand-in for the driver, which says so in its name."""
+
+    name: str
+    arch: str
+    emulated: bool
+    limits: DeviceLimits
+
+
+def limits_of(arch: str) -> DeviceLimits:
+    """Those of this machine's GPU once it has been read, else the architecture's usual ones."""
+    if local_gpu.cache_info().currsize and local_gpu().arch == arch:
+        return local_gpu().limits
+    known = _ARCHITECTURES.get(int("".join(filter(str.isdigit, arch))))
+    return DeviceLimits(known[0] << 10, known[1]) if known else DeviceLimits()
+
+
+@functools.cache
+def local_gpu() -> Gpu:
+    """The first GPU that `CUDA_VISIBLE_DEVICES` leaves. Reading it makes no context."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise TargetError(
+            "this machine has no NVIDIA driver (libcuda.so.1 was not found): install one, "
+            "or in a container pass the GPU through with --gpus all"
+        ) from None
+    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    if status := driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        raise TargetError(
+            f"the NVIDIA driver finds no usable GPU (CUDA error {status}): "
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+
+    def attribute(number: int) -> int:
+        value = ctypes.c_int()
+        if status := driver.cuDeviceGetAttribute(ctypes.byref(value), number, device):
+            raise TargetError(f"the NVIDIA driver cannot describe the GPU (CUDA error {status})")
+        return value.value
+
+    driver.cuDeviceGetName(name, len(name), device)
+    label = name.value.decode(errors="replace")
+    limits = DeviceLimits(attribute(_SHARED_BYTES), attribute(_MULTIPROCESSORS))
+    return Gpu(label, f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}", "emulated" in label, limits)

@@ -1,0 +1,204 @@
+"""How a plan runs on a GPU, and the checks that it can.
+
+Each stage that is not placed in another is one launch. Whatever is placed in it, by `compute_at`,
+`cache_read` or `pack`, lives in shared memory and is computed by the whole block together.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from registry.errors import ScheduleError
+from registry.gpu import WARP, DeviceLimits
+from registry.schedule.flow import Definition
+from registry.schedule.legality import check_placements, refusal
+from registry.schedule.loops import BLOCK_AXES, THREAD_AXES
+from registry.schedule.plan import Plan
+from registry.target import Target
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.expr import loads, substitute
+from registry.workload.index import Extent, Var
+
+MOST_TILE_BYTES = 32 << 10
+_PLACING = frozenset({"bind", "parallel", "reorder", "compute_at", "cache_read", "pack", "inline"})
+
+
+class Geometry(NamedTuple):
+    """`stages` are the launch's root and those placed in it. Sizes are in x, y, z order."""
+
+    stages: list[Definition]
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+
+def for_target(plan: Plan, op: str, target: Target) -> Plan:
+    """The plan that a step has made, as the target will run it."""
+    if target.kind != "cuda":
+        if op == "bind":
+            raise ScheduleError(
+                f"cannot bind a loop for '{target}': only a GPU has blocks and threads.\n"
+                "Use parallel(loop), or schedule for the target 'cuda'."
+            )
+        return plan
+    if op in _PLACING:
+        for host in dict.fromkeys(x.attach[0] for x in plan.loops.values() if x.attach):
+            plan = _with_threads_inside(plan, plan.flow.stages[host])
+        check_steps(plan, target.limits)
+    return plan
+
+
+def _with_threads_inside(plan: Plan, host: Definition) -> Plan:
+    """for tx, ko: (copy; ..)  ->  for ko: (copy; for tx: ..)
+
+    A bound loop runs the same wherever it stands, and a block's copy must serve all its threads.
+    """
+    loops = plan.loops[host.key]
+    threads = [x for x in loops.order if loops.marks.get(x) in THREAD_AXES]
+    guests = {k: x.attach[1] for k, x in plan.loops.items() if x.attach and x.attach[0] == host.key}
+    depth = max(map(loops.depth, guests.values()))
+    if not any(loop in threads for loop in loops.order[:depth]):
+        return plan
+    for key, at in guests.items():
+        around = [x for x in loops.order[: loops.depth(at)] if x not in threads]
+        if not around:
+            why = (
+                f"stage {plan.flow.stages[key].name!r} is computed at it, by a whole block.\n"
+                "Split it, bind the outer loop to blockIdx.x, and compute the stage there."
+            )
+            raise refusal(plan, host, "give threads", at, why)
+        plan = plan.with_loops(key, plan.loops[key].but(attach=(host.key, around[-1])))
+    outer = sorted(loops.order[:depth], key=lambda loop: loop in threads)
+    plan = plan.with_loops(host.key, loops.but(order=(*outer, *loops.order[depth:])))
+    check_placements(plan)
+    return plan
+
+
+def roots(plan: Plan) -> list[Definition]:
+    return [stage for stage in plan.flow.live if plan.loops[stage.key].attach is None]
+
+
+def geometry(plan: Plan, root: Definition) -> Geometry:
+    """A block is as large as its widest stage needs; the other stages leave some threads idle."""
+    stages = [root, *(s for s in plan.flow.live if root.key in dict(plan.hosts(s.key)))]
+    sizes = dict.fromkeys((*BLOCK_AXES, *THREAD_AXES), 1)
+    shuffles = False
+    for stage in stages:
+        loops = plan.loops[stage.key]
+        for loop, axis in loops.marks.items():
+            if axis in sizes:
+                sizes[axis] = max(sizes[axis], size_of(plan.extents(stage.key)[loop]))
+                shuffles |= loops.reduces(loop)
+    if shuffles:  # A row of threads is then whole warps, or an even share of one.
+        row = sizes["threadIdx.x"]
+        sizes["threadIdx.x"] = -(-row // WARP) * WARP if row > WARP else 1 << (row - 1).bit_length()
+    grid, block = (tuple(sizes[axis] for axis in axes) for axes in (BLOCK_AXES, THREAD_AXES))
+    return Geometry(stages, grid, block)
+
+
+def packed_loops(plan: Plan, stage: Definition, slot: int) -> list[Var]:
+    """The loops that span a packed operand: the threads', and those inside the pack."""
+    loops, nest = plan.loops[stage.key], plan.nest(stage.key)
+    used = substitute(stage.operands[slot], nest.axes).vars
+    inside = loops.order[loops.depth(loops.packs[slot]) :]
+    return [
+        nest.loops[loop]
+        for loop in loops.by_significance()
+        if nest.loops[loop] in used and loops.marks.get(loop) not in BLOCK_AXES
+        if loop in inside or loops.marks.get(loop) in THREAD_AXES
+    ]
+
+
+def shared_bytes(plan: Plan, launch: Geometry) -> int:
+    """Before padding and double buffering, which the compiler drops if they do not fit."""
+    total = 0
+    for stage in launch.stages:
+        loops = plan.loops[stage.key]
+        if loops.attach:
+            elements = math.prod(map(size_of, plan.box(stage.key).shape))
+            total += _aligned(elements * ITEM_BYTES[stage.writes.dtype])
+        for slot in loops.packs:
+            elements = math.prod(size_of(var.extent) for var in packed_loops(plan, stage, slot))
+            total += _aligned(elements * ITEM_BYTES[stage.operands[slot].dtype])
+        across = any(loops.reduces(x) and mark in THREAD_AXES for x, mark in loops.marks.items())
+        if across and launch.block[0] > WARP:
+            total += _aligned(tile_bytes(plan, stage) * launch.threads // WARP)
+    return total
+
+
+def tile_bytes(plan: Plan, stage: Definition) -> int:
+    """The accumulators of one thread."""
+    loops, extents = plan.loops[stage.key], plan.extents(stage.key)
+    inside = loops.order[loops.tile_depth :] if stage.tensor.reducer else ()
+    held = [x for x in inside if not loops.reduces(x) and not loops.is_bound(x)]
+    return math.prod(size_of(extents[x]) for x in held) * ITEM_BYTES[stage.body.dtype]
+
+
+def check_steps(plan: Plan, limits: DeviceLimits) -> None:
+    """What no later step could mend."""
+    for stage in plan.flow.live:
+        _check_stage(plan, stage)
+    for root in roots(plan):
+        launch = geometry(plan, root)
+        sizes = zip((*launch.grid, *launch.block), (*limits.grid, *limits.block), strict=True)
+        for axis, (size, most) in zip((*BLOCK_AXES, *THREAD_AXES), sizes, strict=True):
+            _require(root, size, most, f"values of {axis}", "Split the loop and bind one part.")
+        _require(root, launch.threads, limits.threads, "threads a block", "Bind shorter loops.")
+
+
+def check_launches(plan: Plan, limits: DeviceLimits) -> None:
+    """Whether a finished plan fits the device."""
+    check_steps(plan, limits)
+    for root in roots(plan):
+        launch = geometry(plan, root)
+        advice = "Use smaller tiles, or place its copies at a loop further in."
+        needed = shared_bytes(plan, launch)
+        _require(root, needed, limits.shared_bytes, "bytes of shared memory", advice)
+        for stage in launch.stages:
+            advice = "Bind more of its spatial loops, or move them outside the reduction."
+            held = tile_bytes(plan, stage)
+            _require(stage, held, MOST_TILE_BYTES, "bytes of accumulators a thread", advice)
+
+
+def size_of(extent: Extent | None) -> int:
+    if not isinstance(extent, int):
+        raise ScheduleError(
+            f"a GPU schedule needs static sizes, not {extent}: bind the workload's dimensions."
+        )
+    return extent
+
+
+def _check_stage(plan: Plan, stage: Definition) -> None:
+    loops = plan.loops[stage.key]
+    for loop, mark in loops.marks.items():
+        if mark == "parallel":
+            why = "a GPU has blocks and threads.\nUse bind(loop, 'blockIdx.x') or 'threadIdx.x'."
+            raise refusal(plan, stage, "parallelise", loop, why)
+        if mark in BLOCK_AXES and loops.attach:
+            why = f"a stage computed inside another cannot have {mark}.\nBind it to threads only."
+            raise refusal(plan, stage, "bind", loop, why)
+    for slot, at in loops.packs.items():
+        operand = stage.operands[slot]
+        sources = (plan.flow.producers.get(r.source) for r in loads(plan.flow.expand(operand)))
+        if at is None:
+            why = "on a GPU a pack lives in shared memory.\nName the loop to pack it at."
+        elif any(source and plan.loops[source.key].attach for source in sources):
+            why = "it is in shared memory already."
+        else:
+            continue
+        raise ScheduleError(f"cannot pack {operand.source.name!r} in stage {stage.name!r}: {why}")
+
+
+def _require(stage: Definition, needed: int, most: int, what: str, advice: str) -> None:
+    if needed > most:
+        raise ScheduleError(
+            f"stage {stage.name!r} needs {needed:,} {what}, and the limit is {most:,}.\n{advice}"
+        )
+
+
+def _aligned(size: int) -> int:
+    return -(-max(size, 1) // 16) * 16

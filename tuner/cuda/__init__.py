@@ -1,0 +1,1 @@
+"""The CUDA back end: CUDA C from loop IR, NVRTC, and a runtime on pycuda."""

@@ -1,0 +1,72 @@
+"""Puts a barrier wherever threads could otherwise race on shared memory, and nowhere else."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from registry.workload.expr import TRUE, loads
+from tuner.lower.gpu.places import IN_BLOCK, DoubleBuffer
+from tuner.lower.ir import Block, Buffer, For, If, Statement, expressions, leaves
+
+
+class Barrier(If):
+    """No thread goes on until all have come. To every other pass it is an empty branch."""
+
+
+class Uses(NamedTuple):
+    """Buffers in shared memory. Two writes of one never meet: they are to different elements."""
+
+    reads: frozenset[Buffer] = frozenset()
+    writes: frozenset[Buffer] = frozenset()
+
+    def joined(self, other: Uses) -> Uses:
+        return Uses(self.reads | other.reads, self.writes | other.writes)
+
+    def races_with(self, other: Uses) -> bool:
+        return bool(self.reads & other.writes or self.writes & other.reads)
+
+
+def with_barriers(block: Block) -> Block:
+    return _place(block, Uses())[0]
+
+
+def _place(block: Block, pending: Uses) -> tuple[Block, Uses]:
+    """`pending` is what some thread may have done since the last barrier."""
+    placed: list[Statement] = []
+    for statement in block:
+        uses = _uses(statement)
+        if pending.races_with(uses):
+            placed.append(Barrier(TRUE, ()))
+            pending = Uses()
+        if uses.races_with(uses):
+            assert isinstance(statement, For), "only uniform loops both fill and read a buffer"
+            statement, pending = _place_in_loop(statement, pending)
+        else:
+            pending = pending.joined(uses)
+        placed.append(statement)
+    return placed, pending
+
+
+def _place_in_loop(loop: For, entering: Uses) -> tuple[For, Uses]:
+    """An iteration starts with what was pending before the loop, or after the last iteration."""
+    # The next iteration writes the other half of these, and a barrier comes before the one after.
+    alternating = {
+        leaf.target.source
+        for leaf in leaves(loop.body)
+        if isinstance(leaf.target.source, DoubleBuffer) and leaf.target.source.turn is loop.var
+    }
+    while True:
+        body, leaving = _place(loop.body, entering)
+        carried = entering.joined(leaving._replace(reads=leaving.reads - alternating))
+        if carried == entering:
+            return loop._replace(body=body), leaving
+        entering = carried
+
+
+def _uses(statement: Statement) -> Uses:
+    reads, writes = set(), set()
+    for leaf in leaves([statement]):
+        _, *rest = expressions(leaf)
+        writes.add(leaf.target.source)
+        reads.update(read.source for read in loads(*rest))
+    return Uses(*(frozenset(b for b in side if b.scope == IN_BLOCK) for side in (reads, writes)))

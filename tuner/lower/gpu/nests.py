@@ -1,0 +1,106 @@
+"""Builds one thread's loops.
+
+Every thread must reach every barrier, so loops that hold a block's common work are `uniform`: they
+carry no guard. Guards go in the `guarded` loops inside them, which hold one statement.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from registry.schedule.launch import size_of
+from registry.schedule.plan import undecided
+from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.expr import FALSE, Expr, Load, loads
+from registry.workload.index import Index, Var, as_index
+from tuner.lower.ir import Block, For, If, Lanes, LoopKind, Store
+from tuner.lower.levels import holds
+
+VECTOR_BYTES = 16
+MOST_LANES = 4
+
+
+class Loop(NamedTuple):
+    """`before` runs ahead of the loop and `head` first in each iteration. A loop of kind
+    `parallel` is bound, so each thread runs one iteration; one of kind `vectorize` is the lanes."""
+
+    var: Var
+    kind: LoopKind = "serial"
+    before: Block = ()
+    head: Block = ()
+
+    @property
+    def extent(self) -> int:
+        return size_of(self.var.extent)
+
+    @property
+    def reduces(self) -> bool:
+        return self.var.kind == "reduce"
+
+    def around(self, body: Block) -> Block:
+        if self.kind == "parallel" or self.extent == 1:
+            return body
+        return [For(self.var, as_index(self.extent), self.kind, body)] if self.extent else ()
+
+
+def uniform(loops: Sequence[Loop], body: Block) -> Block:
+    for loop in reversed(loops):
+        body = [*loop.before, *loop.around([*loop.head, *body])]
+    return body
+
+
+def guarded(loops: Sequence[Loop], guards: Iterable[Index], target: Load, value: Expr) -> Block:
+    """`target = value` over the loops, with each guard as far out as it can go."""
+    loops = [loop for loop in loops if loop.kind != "parallel"]
+    left = undecided(guards)
+    lanes = None
+    if loops and loops[-1].kind == "vectorize":
+        last = loops.pop()
+        lanes = Lanes(last.var, last.extent)
+        left = undecided(_for_all_lanes(guard, lanes) for guard in left)
+    mask = tuple(guard for guard in left if lanes and lanes.var in guard.vars)
+    left = tuple(guard for guard in left if guard not in mask)
+    body: Block = [Store(target, value, holds(mask), lanes=lanes)]
+    for loop in reversed(loops):
+        own = tuple(guard for guard in left if loop.var in guard.vars)
+        left = tuple(guard for guard in left if guard not in own)
+        body = loop.around(when(own, body))
+    return when(left, body)
+
+
+def when(guards: Iterable[Index], body: Block) -> Block:
+    left = undecided(guards)
+    if not left:
+        return body
+    return () if holds(left) is FALSE else [If(holds(left), body)]
+
+
+def most_lanes(*values: Expr) -> int:
+    """How many elements one access can move, of the widest that these read."""
+    widest = max((ITEM_BYTES[read.dtype] for read in loads(*values)), default=1)
+    return min(MOST_LANES, VECTOR_BYTES // widest)
+
+
+def is_vector(access: Load, lanes: Lanes) -> bool:
+    """Whether the lanes touch one aligned vector in memory. Buffers are aligned to 16 bytes."""
+    (offset,) = access.indices
+    if access.source.scope == "register" or access.dtype == "bool":
+        return False
+    if not isinstance(offset, Index) or offset.stride(lanes.var) != 1:
+        return False
+    fits = lanes.width * ITEM_BYTES[access.dtype] <= VECTOR_BYTES
+    return fits and _is_multiple(offset - lanes.var.index, lanes.width)
+
+
+def _for_all_lanes(guard: Index, lanes: Lanes) -> Index:
+    """An edge that falls between two vectors need not be tested lane by lane."""
+    step = guard.stride(lanes.var)
+    if step not in (1, -1):
+        return guard
+    least = guard.substitute({lanes.var: 0 if step == 1 else lanes.width - 1})
+    return least if _is_multiple(least, lanes.width) else guard
+
+
+def _is_multiple(index: Index, factor: int) -> bool:
+    return all(number % factor == 0 for number in (index.const, *index.terms.values()))

@@ -1,0 +1,224 @@
+"""Turns a stage, with all that is placed in it, into the program of one thread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from registry.schedule.box import Box
+from registry.schedule.flow import Definition
+from registry.schedule.launch import packed_loops, size_of
+from registry.schedule.loops import THREAD_AXES
+from registry.schedule.plan import Plan
+from registry.schedule.primitives.nesting import MAX_UNROLLED
+from registry.workload import Tensor
+from registry.workload.decide import decide, decide_node
+from registry.workload.expr import Expr, Load, load, loads, substitute, transform
+from registry.workload.index import Index, Var, as_index
+from tuner.lower.gpu.fetch import MOST_ROUNDS_UNROLLED, Fetch, Steps, fetch, memory_order
+from tuner.lower.gpu.nests import Loop, guarded, most_lanes, uniform
+from tuner.lower.gpu.places import IN_BLOCK, Place, contiguous_side, shared_place, with_overshoot
+from tuner.lower.gpu.reduction import Reduction
+from tuner.lower.gpu.threads import Threads
+from tuner.lower.ir import Block, Buffer
+
+
+class Context(NamedTuple):
+    """What the stages of a launch share. Unless `roomy`, no shared memory is spent on speed."""
+
+    plan: Plan
+    threads: Threads
+    places: dict[Tensor, Place]
+    roomy: bool
+
+
+class ThreadProgram:
+    def __init__(self, context: Context, stage: Definition) -> None:
+        self.context, self.stage = context, stage
+        self.plan, self.threads = context.plan, context.threads
+        self.state, self.nest = self.plan.loops[stage.key], self.plan.nest(stage.key)
+        self.packed: dict[Expr, Expr] = {}
+        # The stage's loops in the thread's own variables, and the guards that this adds.
+        self.values: dict[Var, Index] = {}
+        self.guards, self.term_guards = list(self.nest.guards), list(self.nest.term_guards)
+
+    def build(self) -> Block:
+        stage = self.stage
+        loops = self._loops()
+        outside, inside = loops[: self.state.tile_depth], loops[self.state.tile_depth :]
+        if any(mark in THREAD_AXES for mark in self.state.marks.values()) or not self.state.attach:
+            self._bind()
+        else:
+            outside = self._share(outside, inside)
+        last = inside or outside
+        if last and last[-1].kind == "vectorize":
+            last[-1:] = self._vectorize(last[-1].var)
+
+        target, term = self._target(), self._flat(stage.body)
+        guards, term_guards = (
+            tuple(guard.substitute(self.values) for guard in group)
+            for group in (self.guards, self.term_guards)
+        )
+        if stage.tensor.reducer is None:
+            common = _common_depth(outside)
+            own = guarded(outside[common:], guards, target, self._finish(term))
+            return uniform(outside[:common], own)
+        reducer = stage.tensor.reducer
+        reduction = Reduction(
+            inside, reducer, term, guards, term_guards, target, self._finish, self.threads
+        )
+        return uniform(outside, reduction.build())
+
+    @property
+    def is_fetch(self) -> bool:
+        """Whether the compiler is free to order the loops and deal them out."""
+        state = self.state
+        hosts = any(self.plan.attached(self.stage.key, loop) for loop in state.order)
+        bound = any(map(state.is_bound, state.order))
+        return not (self.stage.tensor.reducer or hosts or bound or state.packs)
+
+    def as_fetch(self) -> Fetch:
+        value = self._finish(self._flat(self.stage.body))
+        return Fetch(list(self.nest.loops.values()), self._target(), value, self.nest.guards)
+
+    def _loops(self) -> list[Loop]:
+        loops, copies = [], 1
+        for handle, var in self.nest.loops.items():
+            mark, loop = self.state.marks.get(handle), Loop(var)
+            if self.state.is_bound(handle):
+                loop = Loop(var, "parallel")
+            elif mark == "vectorize":
+                loop = Loop(var, "vectorize")
+            elif mark == "unroll" and copies * loop.extent <= MAX_UNROLLED:
+                loop, copies = Loop(var, "unroll"), copies * loop.extent
+            steps = [self._produce(p, handle) for p in self.plan.attached(self.stage.key, handle)]
+            steps += [self._pack(n, handle) for n, at in self.state.packs.items() if at == handle]
+            before, head, after = (
+                [statement for step in steps for statement in step[part]] for part in range(3)
+            )
+            loops.append(loop._replace(before=before, head=[*head, *after]))
+        return loops
+
+    def _bind(self) -> None:
+        """Threads beyond a bound loop's extent sit out, as do those along an axis with no loop."""
+        bound = {mark: self.nest.loops[loop] for loop, mark in self.state.marks.items()}
+        for axis, thread in self.threads.axes.items():
+            var = bound.get(axis, Var("idle", 1))
+            self.values[var] = thread.index
+            guards = self.term_guards if var.kind == "reduce" else self.guards
+            guards.append(size_of(var.extent) - 1 - thread.index)
+
+    def _share(self, outside: list[Loop], inside: list[Loop]) -> list[Loop]:
+        """Deal out the plain spatial loops of a placed stage that binds none itself."""
+        common = len(outside) if _common_depth(inside) else _common_depth(outside)
+        dealt = [loop for loop in outside[common:] if loop.kind == "serial"]
+        rounds, values, in_range = self.threads.share([loop.var for loop in dealt])
+        self.values |= values
+        self.guards.append(in_range)
+        return [*outside[:common], Loop(rounds), *(x for x in outside[common:] if x not in dealt)]
+
+    def _vectorize(self, var: Var) -> list[Loop]:
+        extent, stage = size_of(var.extent), self.stage
+        accesses = (*self.plan.flow.reads(stage), load(stage.writes, stage.store))
+        width = math.gcd(extent, most_lanes(*accesses))
+        outer, lane = Var(var.name, extent // width, var.kind), Var("lane", width, var.kind)
+        self.values[var] = outer.index * width + lane.index
+        vectors = Loop(outer, "unroll" if extent <= MOST_ROUNDS_UNROLLED else "serial")
+        return [vectors, Loop(lane, "vectorize" if width > 1 else "unroll")]
+
+    def _produce(self, producer: Definition, handle: str) -> Steps:
+        inner, box = ThreadProgram(self.context, producer), self.plan.box(producer.key)
+        reads = [
+            [decide(substitute(index, self.nest.axes)) for index in read.indices]
+            for read in loads(self.plan.flow.expand(self.stage.body))
+            if read.source is producer.writes
+        ]
+        sources = (self.context.places.get(r.source) for r in self.plan.flow.reads(producer))
+        from_global = all(place and place.buffer.scope != IN_BLOCK for place in sources)
+        slots = [n for n, read in enumerate(self.stage.operands) if read.source is producer.writes]
+        ahead = self._ahead(slots, handle, box) if inner.is_fetch and from_global else None
+
+        last = contiguous_side(reads, self._neighbours()) if self.stage.tensor.reducer else None
+        roomy = self.context.roomy
+        transposed = last is not None and any(size != 1 for size in box.shape[last + 1 :])
+        box = with_overshoot(box, reads) if roomy else box
+        self.context.places[producer.writes] = shared_place(
+            producer.name, producer.writes.dtype, box, last, roomy and transposed, ahead
+        )
+        if inner.is_fetch:
+            return fetch(inner.as_fetch(), self.threads, ahead)
+        return Steps((), inner.build(), ())
+
+    def _pack(self, slot: int, handle: str) -> Steps:
+        """A row for each step of the reduction. The copy is guarded by the operand's own edges."""
+        operand = self.stage.operands[slot]
+        tensor: Tensor = operand.source
+        indices = [i.substitute(self.nest.axes) for i in operand.indices if isinstance(i, Index)]
+        own = [Var("i", size) for size in tensor.shape]
+        element = decide(self.plan.flow.expand(load(tensor, tuple(var.index for var in own))))
+        value = self._addressed(substitute(element, dict(zip(own, indices, strict=True))))
+        sides = zip(indices, tensor.shape, strict=True)
+        edges = tuple(edge for index, size in sides for edge in (index, size - 1 - index))
+
+        loops = packed_loops(self.plan, self.stage, slot)
+        groups = [[var for var in loops if var.kind == kind] for kind in ("reduce", "spatial")]
+        box = Box.whole(tuple(math.prod(size_of(v.extent) for v in group) for group in groups))
+        transposed = any(var.kind == "reduce" for var in memory_order(loops, value)[-1:])
+        ahead, pad = self._ahead([slot], handle, box), self.context.roomy and transposed
+        place = shared_place(f"{tensor.name}_packed", tensor.dtype, box, None, pad, ahead)
+        self.packed[operand] = target = place.at([_ravelled(group) for group in groups])
+        return fetch(Fetch(loops, target, value, edges), self.threads, ahead)
+
+    def _ahead(self, slots: Sequence[int], handle: str, box: Box) -> Var | None:
+        """The loop, if a prefetch asks for this copy and it is small enough for registers."""
+        var = self.nest.loops[handle]
+        asked = any(p.slot in slots and p.loop == handle for p in self.state.prefetches)
+        small = 0 < math.prod(map(size_of, box.shape)) <= MOST_ROUNDS_UNROLLED * self.threads.count
+        runs = size_of(var.extent) > 1 and not self.state.is_bound(handle)
+        return var if asked and small and runs and self.context.roomy else None
+
+    def _neighbours(self) -> list[Var]:
+        """The loops whose steps should be contiguous: the register tile's, then the threads'."""
+        state = self.state
+        tile = [x for x in state.order[state.tile_depth :] if state.marks.get(x) is not None]
+        tile = [x for x in tile if not (state.reduces(x) or state.is_bound(x))]
+        threads = [x for axis in THREAD_AXES for x, mark in state.marks.items() if mark == axis]
+        return [self.nest.loops[x] for x in (*reversed(tile), *threads)]
+
+    def _target(self) -> Load:
+        placed = substitute(load(self.stage.writes, self.stage.store), self.nest.axes)
+        target = self._addressed(substitute(placed, self.values))
+        assert isinstance(target, Load)
+        return target
+
+    def _finish(self, value: Expr) -> Expr:
+        marker = load(Buffer("value", (), value.dtype, "register"), ())
+        epilogue = self._flat(self.stage.epilogue_for(marker, {}), packs=False)
+        return transform(epilogue, lambda node: node, {marker: value}.get)
+
+    def _flat(self, expr: Expr, packs: bool = True) -> Expr:
+        expr = transform(expr, lambda node: node, self.packed.get) if packs else expr
+        # Deciding before substituting uses the axes' true extents, which the loops overshoot.
+        placed = substitute(decide(self.plan.flow.expand(expr)), self.nest.axes)
+        return self._addressed(substitute(placed, self.values))
+
+    def _addressed(self, expr: Expr) -> Expr:
+        def visit(node: Expr) -> Expr:
+            if isinstance(node, Load) and not isinstance(node.source, Buffer):
+                return self.context.places[node.source].at(node.indices)
+            return decide_node(node)
+
+        return transform(expr, visit)
+
+
+def _common_depth(loops: Sequence[Loop]) -> int:
+    """How many of the loops hold work that the block does together."""
+    return max((depth + 1 for depth, loop in enumerate(loops) if loop.head), default=0)
+
+
+def _ravelled(loops: Sequence[Var]) -> Index:
+    flat = as_index(0)
+    for var in loops:
+        flat = flat * size_of(var.extent) + var.index
+    return flat

@@ -1,0 +1,52 @@
+"""The threads of a block, and how loops are dealt out to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from registry.schedule.launch import size_of
+from registry.schedule.loops import THREAD_AXES
+from registry.workload.index import Index, Var
+from registry.workload.ranges import simplify
+
+
+class Share(NamedTuple):
+    """In each of `rounds` a thread takes the iteration `values`, if `guard` is at least 0."""
+
+    rounds: Var
+    values: dict[Var, Index]
+    guard: Index
+
+
+class Threads(NamedTuple):
+    """`axes` has a variable for each of threadIdx.x, y and z; `rank` counts through all three."""
+
+    axes: dict[str, Var]
+    rank: Var
+
+    @staticmethod
+    def of(block: Sequence[int]) -> Threads:
+        sizes = zip(THREAD_AXES, block, strict=True)
+        axes = {axis: Var(f"t{axis[-1]}", size) for axis, size in sizes}
+        return Threads(axes, Var("rank", math.prod(block)))
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return tuple(size_of(var.extent) for var in self.axes.values())
+
+    @property
+    def count(self) -> int:
+        return size_of(self.rank.extent)
+
+    def share(self, loops: Sequence[Var]) -> Share:
+        """Neighbouring threads take neighbouring iterations of the last loop."""
+        total = math.prod(size_of(var.extent) for var in loops)
+        rounds = Var("round", -(-total // self.count))
+        flat = rest = simplify(rounds.index * self.count + self.rank.index)
+        values = {}
+        for var in loops[:0:-1]:
+            extent = size_of(var.extent) or 1
+            values[var], rest = simplify(rest % extent), simplify(rest // extent)
+        return Share(rounds, values | dict.fromkeys(loops[:1], rest), total - 1 - flat)
