@@ -33,7 +33,8 @@ def reporter(progress: Report | bool | None, trials: int | None) -> Iterator[Rep
         with _table(trials) as show:
             yield show
     else:
-        yield _lines(trials) if progress else None
+        in_notebook = progress is None and "ipykernel" in sys.modules
+        yield _lines(trials) if progress or in_notebook else None
 
 
 def _lines(trials: int | None) -> Report:
@@ -49,7 +50,8 @@ def _lines(trials: int | None) -> Report:
         line = f"[{_clock(update.elapsed)}] {name}: {count} trials"
         line += f", best {best}" if best else ""
         line += f", {gain} the default" if gain else ""
-        line += f"; {_printable(result.reason)}" if result.stop else ""
+        if result.stop:
+            line += f"; {'failed: ' if result.error else ''}{_printable(result.reason)}"
         line += f"; {_clock(update.remaining)} left" if update.remaining else ""
         print(line, file=sys.stderr, flush=True)
 

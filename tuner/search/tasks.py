@@ -7,26 +7,41 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from registry.errors import ArgumentError, TuningError, WorkloadError
 from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Workload
 from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.files import ListedWorkload
+from registry.workload.files import ListedWorkload, read_workloads
 
 MAX_TASKS = 100_000
 
 Dims = Mapping[str, int | Iterable[int]]
 
 
+class HasTasks(Protocol):
+    """Such as a model."""
+
+    @property
+    def tasks(self) -> Iterable[Task]: ...
+
+
 def gather(given: object, target: Target | str) -> list[Task]:
-    """The tasks of one or many workloads, tasks, specs or resolutions, or a dispatch context."""
-    given = getattr(given, "untuned", given)
-    items: Iterable[Any]
-    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return [Task.of(getattr(item, "task", item), target) for item in items]
+    """The tasks of one or many workloads, tasks, specs, paths, models, resolutions or contexts."""
+    many = isinstance(given, Iterable) and not isinstance(given, str)
+    items = cast("Iterable[object]", given) if many else [given]
+    return [Task.of(part, target) for item in items for part in _parts(item)]
+
+
+def _parts(item: object) -> Iterable[Any]:
+    if isinstance(item, os.PathLike):
+        return read_workloads(item)
+    for name in ("untuned", "tasks"):
+        if hasattr(item, name):
+            return cast("Iterable[Any]", getattr(item, name))
+    return [getattr(item, "task", item)]
 
 
 def sweep(tasks: Sequence[Task], dims: Dims | None, *, bind_all: bool = True) -> list[Task]:

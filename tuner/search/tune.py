@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import numbers
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -24,12 +25,12 @@ from tuner.search.driver import Driver
 from tuner.search.progress import reporter
 from tuner.search.result import Progress, TuneResult
 from tuner.search.station import Settings
-from tuner.search.tasks import Dims, gather, sweep
+from tuner.search.tasks import Dims, HasTasks, gather, sweep
 
 if TYPE_CHECKING:
     from registry.dispatch import Context, Resolution
 
-    Tunable = Workload | Task | str | Resolution
+    Tunable = Workload | Task | str | os.PathLike[str] | Resolution | HasTasks
 
 DEFAULT_TRIALS = 256
 
