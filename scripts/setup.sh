@@ -39,6 +39,14 @@ prepare() {
     export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }
 
+# pycuda has no wheels, and pip alone cannot build it without a driver. Call `prepare` first.
+prepare_pycuda() {
+    local wheel
+    python -c 'import pycuda' 2>/dev/null && return
+    wheel=$("$root/scripts/build-pycuda" python) &&
+        python -m pip install --quiet --disable-pip-version-check "$wheel"
+}
+
 # These can hold NumPy to the kernels of an older CPU, and a peer should race at its best.
 free_numpy() {
     unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
