@@ -5,6 +5,8 @@ A command imports what it needs inside its function, so that `--help` answers at
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import warnings
 from collections.abc import Sequence
 from typing import Annotated
@@ -17,11 +19,13 @@ from tuner.cli import (
     database,
     exchange,
     explain,
+    help,
     listing,
     output,
     pins,
     prune,
     show,
+    streams,
     tune,
     verify,
 )
@@ -29,6 +33,7 @@ from tuner.cli.report.command import report
 
 app = typer.Typer(
     help="Find and remember the fastest way to run each tensor computation.",
+    epilog="`tunebook COMMAND --help` lists a command's options.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # Specs are full of square brackets.
@@ -49,6 +54,7 @@ app.command("import")(exchange.import_files)
 app.command("export")(exchange.export)
 app.command("report")(report)
 app.add_typer(database.app, name="db")
+help.use_for(app)
 
 
 def _print_version(asked: bool) -> None:
@@ -75,6 +81,23 @@ def _options(
 
 
 def run(argv: Sequence[str] | None = None) -> int:
+    streams.prepare()
+    fault: OSError | None = None
+    try:
+        status = _status(argv)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        status, fault = 1, error
+    fault = streams.flush() or fault
+    # A reader that has seen enough, as `head` has, needs no message.
+    if fault and fault.errno != errno.EPIPE:
+        with contextlib.suppress(OSError):
+            output.note(f"error: cannot write {fault.filename or 'the output'}: {fault.strerror}")
+    return status or int(fault is not None)
+
+
+def _status(argv: Sequence[str] | None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.note(f"warning: {message}")
         try:
