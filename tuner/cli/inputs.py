@@ -1,26 +1,30 @@
-"""Read the `SPEC|FILE…` arguments and `--dim` sweeps of a command as tasks."""
+"""Read the `SPEC|FILE|MODEL.onnx…` arguments and `--dim` sweeps of a command as tasks."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from registry.errors import SpecError, WorkloadError
+from registry.errors import ArgumentError, SpecError, WorkloadError
+from tuner.graph.errors import ModelError
 
 if TYPE_CHECKING:
     from registry.schedule import Task
     from registry.target import Target
     from registry.workload import Workload
+    from tuner.graph.model import Model
 
 Sources = Annotated[
     list[str],
     typer.Argument(
-        metavar="SPEC|FILE...",
-        help="A spec such as 'dense(f32[8,64], const.f32[32,64])', or a file with one a line.",
+        metavar="SPEC|FILE|MODEL.onnx...",
+        help="A spec such as 'dense(f32[8,64], const.f32[32,64])', a file with one a line, "
+        "or an ONNX model.",
     ),
 ]
 Dims = Annotated[
@@ -48,18 +52,65 @@ def read_tasks(
     from tuner.search.tasks import sweep
 
     sizes, machine = _sizes(dims or ()), Target.parse(target)
-    workloads: list[Workload] = []
+    tasks: list[Task] = []
     mistakes: list[str] = []
+    bound: set[str] = set()
     for argument in arguments:
         try:
-            workloads += _read(argument)
-        except WorkloadError as error:
+            if not is_model(argument):
+                tasks += [Task(workload, machine) for workload in _read(argument)]
+                continue
+            for point, model in _models(argument, sizes, bind_all):
+                bound.update(point)
+                tasks += [
+                    Task(task.workload, machine, name=task.name + suffix(point), weight=task.weight)
+                    for task in model.tasks
+                ]
+        except (WorkloadError, ModelError) as error:
             mistakes.append(str(error))
     if mistakes:
         raise SpecError("\n".join(mistakes))
-    if not workloads:
+    if not tasks:
         raise SpecError(f"there is no workload in {', '.join(arguments) or 'the arguments'}")
-    return sweep([Task(workload, machine) for workload in workloads], sizes, bind_all=bind_all)
+    done = bound - {name for task in tasks for name in task.workload.dims}
+    return sweep(tasks, {k: v for k, v in sizes.items() if k not in done}, bind_all=bind_all)
+
+
+def is_model(argument: str) -> bool:
+    return argument.lower().endswith(".onnx")
+
+
+def read_models(
+    paths: Sequence[str], dims: Iterable[str] | None
+) -> list[tuple[str, dict[str, int], Model]]:
+    """Each model at every combination of the sizes given for its dimensions."""
+    sizes = _sizes(dims or ())
+    models = [(path, *each) for path in paths for each in _models(path, sizes, True)]
+    if unknown := sizes.keys() - {name for _, point, _ in models for name in point}:
+        raise ArgumentError(
+            f"sizes are given for {min(unknown)!r}, but no model has that dimension"
+        )
+    return models
+
+
+def suffix(point: Mapping[str, int]) -> str:
+    return f"[{','.join(f'{name}={size}' for name, size in point.items())}]" if point else ""
+
+
+def _models(
+    path: str, sizes: Mapping[str, list[int]], bind_all: bool
+) -> Iterator[tuple[dict[str, int], Model]]:
+    from tuner.graph.load import OnnxFile
+
+    file = OnnxFile(path)
+    own = {name: dict.fromkeys(sizes[name]) for name in file.dims if name in sizes}
+    for values in itertools.product(*own.values()):
+        point = dict(zip(own, values, strict=True))
+        model = file.model(point)
+        if model.dims and bind_all:
+            example = " ".join(f"--dim {name}=1,8" for name in model.dims)
+            raise ModelError(f"{path} needs sizes for {', '.join(model.dims)}, as in {example}")
+        yield point, model
 
 
 def _read(argument: str) -> list[Workload]:

@@ -10,8 +10,8 @@ from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
 from tuner.graph.executor import CompiledModel
+from tuner.graph.kernels import kernels_for
 from tuner.graph.model import Model
-from tuner.graph.tensors import Weight
 from tuner.kernel.compile import compile as compile_workload
 
 
@@ -50,10 +50,4 @@ def compile(
         )
     if Target.parse(target).kind != "cpu":
         raise TargetError("whole models run on the CPU only: compile model.tasks one by one")
-    kernels = []
-    for layer in workload.layers:
-        pairs = zip(layer.workload.inputs, layer.sources, strict=True)
-        # Only one layer's weights are in memory unpacked at a time.
-        weights = {x.name: source.read() for x, source in pairs if isinstance(source, Weight)}
-        kernels.append(compile_workload(layer.workload, target, constants=weights))
-    return CompiledModel(workload, kernels)
+    return CompiledModel(workload, kernels_for(workload, target))

@@ -1,26 +1,28 @@
-"""Runs a model's kernels in order, over buffers that are planned once for each set of sizes."""
+"""Runs a model's kernels in order on the CPU, over buffers planned once for each set of sizes."""
 
 from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from registry.dispatch import Resolution
 from registry.errors import ArgumentError
-from registry.workload import Tensor
 from tuner.cpu.memory import Array, aligned_empty
-from tuner.graph.buffers import Arena, Buffer, place
-from tuner.graph.inputs import checked_inputs, sizes_of
-from tuner.graph.model import Layer, Model
-from tuner.graph.sizes import fixed
-from tuner.graph.tensors import Weight, storage
+from tuner.graph.inputs import checked_inputs
+from tuner.graph.model import Model
+from tuner.graph.plan import Plan, Slot, plan_for
 from tuner.kernel.dynamic import DynamicKernel
 from tuner.kernel.kernel import Kernel
+from tuner.kernel.sizes import require_defined
 
 _REMEMBERED_SIZES = 512
+
+_Shapes = tuple[tuple[int, ...], ...]
+_Call = tuple[Callable[..., Any], tuple[int, ...], int]  # A native entry and its step's slots
 
 
 class LayerTime(NamedTuple):
@@ -31,24 +33,34 @@ class LayerTime(NamedTuple):
     resolution: Resolution
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """A slot is a buffer in one shape. Those of inputs and outputs are filled at each call."""
+class _Bound(NamedTuple):
+    """A plan with its kernels. The slots in `outer` are filled at each call."""
 
-    sizes: dict[str, int]
-    calls: list[Callable[..., Any]]
-    arena_bytes: int
-    inner: list[tuple[int, int, tuple[int, ...], str]]  # slot, offset, shape, dtype
-    outer: list[tuple[int, int, tuple[int, ...]]]  # slot, which input or output, shape
-    outputs: list[tuple[tuple[int, ...], str]]
+    plan: Plan
+    calls: list[_Call]
+    outer: list[tuple[int, Slot]]
 
 
-@dataclass
 class _Frame:
-    """What one call has to itself."""
+    """What one call has to itself: an arena that grows to the largest sizes that it has served."""
 
-    arena: Arena = field(default_factory=Arena)
-    slots: dict[object, list[Any]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self._arena = aligned_empty((0,), "uint8")
+        self._arrays: dict[_Shapes, list[Any]] = {}
+
+    def arrays(self, shapes: _Shapes, plan: Plan) -> list[Any]:
+        """An array for each slot in the arena."""
+        if shapes not in self._arrays:
+            if plan.arena_bytes > self._arena.size:
+                self._arrays.clear()
+                self._arena = aligned_empty((plan.arena_bytes,), "uint8")
+            elif len(self._arrays) >= _REMEMBERED_SIZES:
+                self._arrays.clear()
+            self._arrays[shapes] = [
+                np.ndarray(shape, dtype, self._arena.data, at) if region == "arena" else None
+                for region, at, shape, dtype in plan.slots
+            ]
+        return self._arrays[shapes].copy()
 
 
 class CompiledModel:
@@ -57,28 +69,29 @@ class CompiledModel:
     def __init__(self, model: Model, kernels: Sequence[Kernel | DynamicKernel]) -> None:
         self.model = model
         self.kernels = tuple(kernels)
-        self._slots: dict[Tensor, int] = {}
-        self._steps = [
-            ([self._slot(x) for x in _arguments(layer)], self._slot(layer.result))
-            for layer in model.layers
-        ]
-        self._plans: dict[object, _Plan] = {}
+        self._bound: dict[_Shapes, _Bound] = {}
         self._idle: list[_Frame] = []
 
     def __call__(self, inputs: Mapping[str, object], /) -> dict[str, Array]:
-        return self._run(inputs, lambda plan: plan.calls)
+        given = checked_inputs(self.model, inputs)
+        shapes = tuple([array.shape for array in given])
+        return self._run(given, shapes, self._bound.get(shapes) or self._bind(shapes))
 
     def profile(self, inputs: Mapping[str, object], /, *, runs: int = 10) -> list[LayerTime]:
         """Each layer's median time within whole runs, so with the caches as a call leaves them."""
         if not isinstance(runs, int) or runs < 1:
             raise ArgumentError(f"runs must be a whole number from 1 up, not {runs!r}")
+        given = checked_inputs(self.model, inputs)
+        shapes = tuple(array.shape for array in given)
+        bound = self._bind(shapes)
         times: list[list[float]] = [[] for _ in self.kernels]
+        timed = bound._replace(calls=list(map(_timed, bound.calls, times)))
         for _ in range(runs + 1):
-            self._run(inputs, lambda plan: list(map(_timed, plan.calls, times)))
-        sizes = sizes_of(self.model, [x.shape for x in checked_inputs(self.model, inputs)])
+            self._run(given, shapes, timed)
+        rows = zip(self.model.layers, times, self.kernels, bound.plan.steps, strict=True)
         return [
-            LayerTime(layer.name, statistics.median(seconds[1:]), _resolution(kernel, sizes))
-            for layer, kernel, seconds in zip(self.model.layers, self.kernels, times, strict=True)
+            LayerTime(layer.name, statistics.median(seconds[1:]), _resolution(kernel, step.sizes))
+            for layer, seconds, kernel, step in rows
         ]
 
     def __repr__(self) -> str:
@@ -86,99 +99,55 @@ class CompiledModel:
 
     __reduce__ = Kernel.__reduce__
 
-    def _run(
-        self, inputs: object, calls: Callable[[_Plan], list[Callable[..., Any]]]
-    ) -> dict[str, Array]:
-        given = checked_inputs(self.model, inputs)
-        shapes = tuple([array.shape for array in given])
-        plan = self._plans.get(shapes) or self._plan(shapes)
-        outputs = [aligned_empty(shape, dtype) for shape, dtype in plan.outputs]
-        outer = given + outputs
+    def _run(self, given: list[Array], shapes: _Shapes, bound: _Bound) -> dict[str, Array]:
+        outputs = [np.empty(shape, dtype) for shape, dtype in bound.plan.outputs]
         try:
             frame = self._idle.pop()  # Atomic, as is putting it back, so no lock is held in a fork.
         except IndexError:
             frame = _Frame()
         try:
-            slots = (frame.slots.get(shapes) or self._lay_out(frame, plan, shapes)).copy()
-            for slot, which, shape in plan.outer:
-                slots[slot] = outer[which].reshape(shape)
-            read = slots.__getitem__
-            for call, (arguments, result) in zip(calls(plan), self._steps, strict=True):
-                call(*map(read, arguments), out=slots[result])
+            arrays = frame.arrays(shapes, bound.plan)
+            for position, (region, which, shape, _) in bound.outer:
+                arrays[position] = (given if region == "input" else outputs)[which].reshape(shape)
+            read = arrays.__getitem__
+            for call, arguments, result in bound.calls:
+                call(*map(read, arguments), out=arrays[result])
         finally:
             self._idle.append(frame)
         return dict(zip(self.model.outputs, outputs, strict=True))
 
-    def _slot(self, tensor: Tensor) -> int:
-        return self._slots.setdefault(tensor, len(self._slots))
-
-    def _plan(self, shapes: tuple[tuple[int, ...], ...]) -> _Plan:
-        model, wiring = self.model, self.model.wiring
-        sizes = sizes_of(model, shapes)
-        ends = (*wiring.inputs.values(), *wiring.outputs.values())
-        outside = {storage(tensor): which for which, tensor in enumerate(ends)}
-        buffers: dict[Tensor, Buffer] = {}
-        for position, layer in enumerate(model.layers):
-            for source in map(storage, _arguments(layer)):
-                if source in buffers:
-                    buffers[source] = buffers[source]._replace(last=position)
-            if (result := layer.result) not in outside:
-                shape = fixed(result.shape, sizes)
-                buffers[result] = Buffer(shape, result.dtype, position, position)
-        places, arena_bytes = place(list(buffers.values()))
-        offsets = dict(zip(buffers, places, strict=True))
-
-        calls = [_entry(*pair, sizes) for pair in zip(model.layers, self.kernels, strict=True)]
-        outputs = [(fixed(x.shape, sizes), x.dtype) for x in wiring.outputs.values()]
-        plan = _Plan(sizes, calls, arena_bytes, [], [], outputs)
-        for tensor, slot in self._slots.items():
-            home, shape = storage(tensor), fixed(tensor.shape, sizes)
-            if home in outside:
-                plan.outer.append((slot, outside[home], shape))
-            else:
-                plan.inner.append((slot, offsets[home], shape, tensor.dtype))
-        if len(self._plans) >= _REMEMBERED_SIZES:
-            self._plans.clear()
-        self._plans[shapes] = plan
-        return plan
-
-    def _lay_out(self, frame: _Frame, plan: _Plan, key: object) -> list[Any]:
-        if frame.arena.reserve(plan.arena_bytes) or len(frame.slots) >= _REMEMBERED_SIZES:
-            frame.slots.clear()
-        slots: list[Any] = [None] * len(self._slots)
-        for slot, offset, shape, dtype in plan.inner:
-            slots[slot] = frame.arena.array(offset, shape, dtype)
-        frame.slots[key] = slots
-        return slots
+    def _bind(self, shapes: _Shapes) -> _Bound:
+        plan = plan_for(self.model, shapes)
+        calls = [
+            (_entry(kernel, step.sizes), step.arguments, step.result)
+            for kernel, step in zip(self.kernels, plan.steps, strict=True)
+        ]
+        outer = [(n, slot) for n, slot in enumerate(plan.slots) if slot.region != "arena"]
+        if len(self._bound) >= _REMEMBERED_SIZES:
+            self._bound.clear()
+        self._bound[shapes] = bound = _Bound(plan, calls, outer)
+        return bound
 
 
-def _arguments(layer: Layer) -> Iterator[Tensor]:
-    return (source for source in layer.sources if not isinstance(source, Weight))
-
-
-def _own(kernel: DynamicKernel, sizes: Mapping[str, int]) -> dict[str, int]:
-    return {name: sizes[name] for name in kernel.workload.dims}
-
-
-def _entry(
-    layer: Layer, kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]
-) -> Callable[..., Any]:
+def _entry(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Callable[..., Any]:
     if not isinstance(kernel, DynamicKernel):
         return kernel.__call__
-    return kernel.at(**_own(kernel, sizes)).__call__
+    # Not `at`, which also replays the schedule: that would cost more than a call of the model.
+    require_defined(kernel.workload, sizes)
+    return kernel._bind(sizes)
 
 
 def _resolution(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Resolution:
     if isinstance(kernel, DynamicKernel):
-        return kernel.resolution_for(**_own(kernel, sizes))
+        return kernel.resolution_for(**sizes)
     assert kernel.resolution is not None
     return kernel.resolution
 
 
-def _timed(call: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
+def _timed(call: _Call, times: list[float]) -> _Call:
     def timed(*arguments: Array, out: Array) -> None:
         start = time.perf_counter()
-        call(*arguments, out=out)
+        call[0](*arguments, out=out)
         times.append(time.perf_counter() - start)
 
-    return timed
+    return (timed, *call[1:])

@@ -1,4 +1,4 @@
-"""Reads an ONNX file as plain nodes and constants. Nothing else imports the `onnx` package."""
+"""Reads an ONNX file as plain nodes and constants."""
 
 from __future__ import annotations
 
@@ -7,20 +7,22 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
 from registry.workload import Tensor, te
 from registry.workload.index import Extent
 from tuner.cpu.memory import Array
 from tuner.graph.errors import ModelError
+from tuner.graph.messages import attribute_value, elements, misfit, parsed
 from tuner.graph.node import SMALL, Data, Node, dtype_named
 from tuner.graph.tensors import weight
 from tuner.graph.view import View
 from tuner.graph.weights import Span, WeightFile, without_weights
+
+if TYPE_CHECKING:
+    import onnx
 
 OLDEST_OPSET = 11
 _STANDARD = ("", "ai.onnx")
@@ -41,10 +43,7 @@ class Network:
 def read_network(path: Path) -> Network:
     file = WeightFile(path)
     message, spans = without_weights(file)
-    try:
-        model = onnx.ModelProto.FromString(message)
-    except DecodeError:
-        raise ModelError("it is damaged, or is not an ONNX model") from None
+    model = parsed(message)
     if not model.ir_version or not model.graph.output:
         raise ModelError("it is not an ONNX model: it has no graph with outputs")
     versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
@@ -107,11 +106,12 @@ def _input(value: onnx.ValueInfoProto) -> Tensor:
 def _node(node: onnx.NodeProto, reader: _Reader) -> Node:
     attributes: dict[str, Any] = {}
     for attribute in node.attribute:
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, bytes):
-            value = value.decode(errors="replace")
-        elif isinstance(value, onnx.TensorProto):
-            value = reader.inline(value)
+        value = attribute_value(attribute)
+        if attribute.type == attribute.TENSOR:
+            try:
+                value = reader.inline(value)
+            except ModelError as error:
+                value = error  # Listed with the other problems, if the node's converter asks.
         attributes[attribute.name] = value
     op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
     name = node.name or next(iter(node.output), op)
@@ -130,26 +130,23 @@ class _Reader:
     def constant(self, tensor: onnx.TensorProto, dtype: str, span: Span | None) -> Data:
         shape = tuple(tensor.dims)
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if tensor.data_location == tensor.EXTERNAL:
             file, span = self._beside(tensor, size)
         elif span is not None:
             file = self.file
         else:
             return self.inline(tensor)
         if span[1] - span[0] != size or min(shape, default=0) < 0:
-            raise ModelError(f"the data of {tensor.name!r} does not fit its shape {list(shape)}")
+            raise misfit(tensor)
         read = functools.partial(file.read, span[0], shape, dtype)
         return read() if math.prod(shape) <= SMALL else View.of(weight(shape, dtype, read))
 
     def inline(self, tensor: onnx.TensorProto) -> Array:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            dtype = dtype_named(tensor.data_type)
+        dtype = dtype_named(tensor.data_type)
+        if tensor.data_location == tensor.EXTERNAL:
             file, span = self._beside(tensor, math.prod(tensor.dims) * np.dtype(dtype).itemsize)
             return file.read(span[0], tuple(tensor.dims), dtype)
-        try:
-            return onnx.numpy_helper.to_array(tensor)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ModelError(f"the data of {tensor.name!r} is damaged: {error}") from None
+        return elements(tensor, dtype)
 
     def _beside(self, tensor: onnx.TensorProto, size: int) -> tuple[WeightFile, Span]:
         entries = {entry.key: entry.value for entry in tensor.external_data}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from registry.errors import ArgumentError
 from registry.workload.index import as_index
 from registry.workload.printing import format_type
@@ -27,6 +29,9 @@ def checked_inputs(model: Model, given: object) -> list[Array]:
     arrays = []
     for name, tensor in model.inputs.items():
         value = given[name]
+        if type(value) is np.ndarray and value.dtype == tensor.dtype:
+            arrays.append(plain(value))
+            continue
         dtype = getattr(getattr(value, "dtype", None), "name", tensor.dtype)
         if dtype != tensor.dtype:
             raise ArgumentError(

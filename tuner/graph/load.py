@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.workload import Tensor, Workload
 from tuner.graph.errors import ModelError
+from tuner.graph.file import Network, dim_name, read_network
 from tuner.graph.fusion import partition
+from tuner.graph.importer import Graph, convert
 from tuner.graph.model import Layer, Model, Wiring
+from tuner.graph.patterns import simplified
 from tuner.graph.sizes import Sizes, bound
 from tuner.graph.tensors import extract
-
-if TYPE_CHECKING:
-    from tuner.graph.file import Network
-    from tuner.graph.importer import Graph
 
 
 def load_onnx(path: str | os.PathLike[str], dims: Mapping[str, int] | None = None) -> Model:
@@ -27,29 +25,37 @@ def load_onnx(path: str | os.PathLike[str], dims: Mapping[str, int] | None = Non
 
     Weights stay in their files until `compile` packs them.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"load_onnx takes the path of a file, not a {type(path).__name__}")
-    if importlib.util.find_spec("onnx") is None:
-        raise ModelError("reading ONNX needs the onnx package: pip install 'tunebook[onnx]'")
-    from tuner.graph.file import read_network
-    from tuner.graph.patterns import simplified
-
-    file = Path(path)
-    try:
-        network = simplified(read_network(file))
-        return _model(file.stem, network, _checked(network, {} if dims is None else dims))
-    except (ModelError, WorkloadError) as error:
-        raise ModelError(f"cannot load {str(file)!r}: {error}") from None
-    except OSError as error:
-        raise ModelError(f"cannot load {str(file)!r}: {error.strerror}") from None
+    return OnnxFile(path).model({} if dims is None else dims)
 
 
-def _checked(network: Network, dims: Mapping[str, int]) -> dict[str, int]:
-    from tuner.graph.file import dim_name
+class OnnxFile:
+    """A file that has been read, and gives its model at any sizes."""
 
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"load_onnx takes the path of a file, not a {type(path).__name__}")
+        self.path = Path(path)
+        with self._naming_the_file():
+            self._network = simplified(read_network(self.path))
+        self.dims = sorted({var.name for x in self._network.inputs.values() for var in x.dims})
+
+    def model(self, dims: Mapping[str, int]) -> Model:
+        with self._naming_the_file():
+            return _model(self.path.stem, self._network, _checked(self.dims, dims))
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (ModelError, WorkloadError) as error:
+            raise ModelError(f"cannot load {str(self.path)!r}: {error}") from None
+        except OSError as error:
+            raise ModelError(f"cannot load {str(self.path)!r}: {error.strerror}") from None
+
+
+def _checked(known: Sequence[str], dims: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(dims, Mapping):
         raise ArgumentError(f"dims maps names to sizes, as in {{'batch': 1}}; it is not {dims!r}")
-    known = sorted({var.name for x in network.inputs.values() for var in x.dims})
     for name, size in dims.items():
         if dim_name(str(name)) not in known:
             raise ArgumentError(
@@ -64,8 +70,6 @@ def _checked(network: Network, dims: Mapping[str, int]) -> dict[str, int]:
 
 
 def _model(name: str, network: Network, sizes: Sizes) -> Model:
-    from tuner.graph.importer import convert
-
     # Binding last gives the very workloads that the dynamic model has at these sizes, so records
     # serve both. Only what cannot be followed symbolically is bound from the start.
     try:

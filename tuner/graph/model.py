@@ -9,7 +9,9 @@ from functools import cached_property
 
 from registry.schedule import Task
 from registry.workload import Tensor, Workload
+from tuner.cpu.memory import Array
 from tuner.graph.sizes import Requirement
+from tuner.graph.tensors import Weight
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,16 @@ class Layer:
     workload: Workload
     sources: tuple[Tensor, ...]
     result: Tensor
+
+    @cached_property
+    def arguments(self) -> tuple[Tensor, ...]:
+        """The sources that its kernel takes at each call."""
+        return tuple(source for source in self.sources if not isinstance(source, Weight))
+
+    def weights(self) -> dict[str, Array]:
+        """The workload's constants by name, read afresh."""
+        pairs = zip(self.workload.inputs, self.sources, strict=True)
+        return {x.name: source.read() for x, source in pairs if isinstance(source, Weight)}
 
 
 @dataclass(frozen=True, repr=False, eq=False)

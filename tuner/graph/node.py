@@ -69,7 +69,10 @@ class Call:
     def attribute(self, name: str, default: Any = ...) -> Any:
         if default is ... and name not in self.node.attributes:
             raise ModelError(f"it lacks the attribute {name!r}")
-        return self.node.attributes.get(name, default)
+        value = self.node.attributes.get(name, default)
+        if isinstance(value, ModelError):
+            raise value
+        return value
 
     def only(self, name: str, *supported: object) -> Any:
         """An attribute that must have one of these values. The first is its default."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,11 +38,10 @@ def _concat(call: Call) -> Data:
     shape[axis] = starts[-1]
     if len(parts) == 1:
         return parts[0]
-    if all(x.base.constant and x.shape == y.shape for x, y in zip(parts, given, strict=False)):
-        if all(isinstance(size, int) for size in shape):
-            dtype = parts[0].dtype
-            joined = weight(shape, dtype, lambda: np.concatenate(list(map(as_array, parts)), axis))
-            return View.of(joined)
+    if all(x.base.constant and all(isinstance(size, int) for size in x.shape) for x in parts):
+        dtype = parts[0].dtype
+        joined = weight(shape, dtype, lambda: np.concatenate(list(map(as_array, parts)), axis))
+        return View.of(joined)
 
     def pick(at: list[Value], low: int, high: int) -> Value:
         if high - low == 1:
@@ -119,6 +120,12 @@ def _pad(call: Call) -> View:
         given = call.data(2) if call.has(2) else np.zeros((), x.dtype)
         fill = given.reshape(()).simple()[[]] if isinstance(given, View) else given.item()
         return padded(x, pads, fill, x.order)
+    for axis, (first, last) in enumerate(
+        pads
+    ):  # Negative amounts crop before anything is repeated.
+        before, after = (-n if isinstance(n, int) and n < 0 else 0 for n in (first, last))
+        x = x.slice(axis, before, x.shape[axis] - before - after)
+        pads[axis] = (first + before, last + after)
 
     def source(i: Value, size: Extent, pair: Sequence[Extent]) -> Value:
         if all(n == 0 for n in pair):
@@ -159,7 +166,7 @@ def _trilu(call: Call) -> View:
 
 def _resize(call: Call) -> View:
     x = call.view(0)
-    mode = call.only("mode", "nearest", "linear")
+    mode = call.only("mode", "nearest", "linear", "cubic")
     call.only("antialias", 0)
     call.only("keep_aspect_ratio_policy", "stretch")
     shape, scales = list(x.shape), dict[int, Any]()
@@ -191,10 +198,28 @@ def _resize(call: Call) -> View:
         if mode == "nearest":
             return near(_rounded(call, place))
         below = te.floor(place)
-        return near(below) * (below + 1 - place) + near(below + 1) * (place - below)
+        if mode == "linear":
+            return near(below) * (below + 1 - place) + near(below + 1) * (place - below)
+        weights = _cubic_weights(call, place, _real(size))
+        return functools.reduce(operator.add, (near(below + n) * w for n, w in weights.items()))
 
     dtype = dtype_of(x)
     return compute(shape, lambda at: te.cast(sample(at, list(scales)), dtype), "resize", order)
+
+
+def _cubic_weights(call: Call, place: Value, size: Value) -> dict[int, Value]:
+    """Keys' kernel at the four elements around `place`, by their offsets from its floor."""
+    a, below = call.attribute("cubic_coeff_a", -0.75), te.floor(place)
+    weights = {}
+    for offset in (-1, 0, 1, 2):
+        d = abs(below + offset - place)
+        inner, outer = (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        weights[offset] = inner if offset in (0, 1) else outer
+    if not call.attribute("exclude_outside", 0):
+        return weights
+    weights = {n: te.where((below + n >= 0) & (below + n < size), w, 0) for n, w in weights.items()}
+    total = functools.reduce(operator.add, weights.values())
+    return {n: w / total for n, w in weights.items()}
 
 
 def _real(value: Operand) -> Value:
@@ -208,6 +233,8 @@ def _coordinate(call: Call, i: Value, size: Value, resized: Value, scale: Operan
             return i / scale
         case "half_pixel":
             return (i + 0.5) / scale - 0.5
+        case "half_pixel_symmetric":
+            return (size - resized / scale) * 0.5 + (i + 0.5) / scale - 0.5
         case "pytorch_half_pixel":
             return te.where(resized > 1, (i + 0.5) / scale - 0.5, 0)
         case "align_corners":

@@ -139,7 +139,7 @@ def _pow(call: Call) -> View:
     power = None if isinstance(exponent, View) or exponent.size != 1 else exponent.item()
 
     def element(x: Value, y: Value) -> Value:
-        if power in range(1, 17):
+        if power is not None and power in range(1, 17):
             return x ** int(power)
         if power in (0.5, -0.5) and is_float(dtype):
             return te.sqrt(x) if power > 0 else 1 / te.sqrt(x)
@@ -226,6 +226,7 @@ OPERATORS: dict[str, Converter] = {
     "Sigmoid": _map(_sigmoid),
     "Sign": _map(_sign),
     "Softplus": _map(_softplus),
+    "Softsign": _map(lambda x: x / (abs(x) + 1)),
     "Sqrt": _map(te.sqrt),
     "Sub": _map(operator.sub),
     "Sum": _fold(operator.add),

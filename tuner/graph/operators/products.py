@@ -13,16 +13,16 @@ from tuner.graph.sizes import agree, broadcast
 from tuner.graph.view import View, compute
 
 
-def _product(a: View, b: View) -> View:
+def product(a: View, b: View) -> View:
     if not a.ndim or not b.ndim:
         raise ModelError("an operand has no axes")
     agree(a.shape[-1], b.shape[-2:][0], "the inner sizes")
     if b.ndim == 1:
-        return _product(a, b.reshape([*b.shape, 1])).reshape(a.shape[:-1])
+        return product(a, b.reshape([*b.shape, 1])).reshape(a.shape[:-1])
     if b.ndim == 2:
         return _by_matrix(a, b.simple())
     if a.ndim == 1:
-        return _product(a.reshape([1, *a.shape]), b).reshape([*b.shape[:-2], b.shape[-1]])
+        return product(a.reshape([1, *a.shape]), b).reshape([*b.shape[:-2], b.shape[-1]])
     batch = broadcast(a.shape[:-2], b.shape[:-2])
     left, right = (x.simple().expand([*batch, *x.shape[-2:]]) for x in (a, b))
     k = te.reduce_axis(a.shape[-1])
@@ -49,11 +49,12 @@ def _by_matrix(a: View, b: View) -> View:
 
 
 def _gemm(call: Call) -> View:
-    a, b = (
-        call.view(n).transpose([1, 0]) if call.attribute(flag, 0) else call.view(n)
-        for n, flag in enumerate(("transA", "transB"))
-    )
-    result = _product(a, b)
+    def operand(x: View, flag: str) -> View:
+        swapped = call.attribute(flag, 0) and x.ndim > 1
+        return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) if swapped else x
+
+    a, b = operand(call.view(0), "transA"), operand(call.view(1), "transB")
+    result = product(a, b)
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     if alpha != 1:
         result = pointwise(lambda x: te.cast(x * alpha, x.dtype), result, name="mul")
@@ -71,5 +72,5 @@ def _einsum(call: Call) -> View:
 OPERATORS: dict[str, Converter] = {
     "Einsum": _einsum,
     "Gemm": _gemm,
-    "MatMul": lambda call: _product(call.view(0), call.view(1)),
+    "MatMul": lambda call: product(call.view(0), call.view(1)),
 }

@@ -20,7 +20,12 @@ Reduction = Callable[[View, Sequence[int]], View]
 
 def _reduced(x: View, axes: Iterable[int], reducer: Reducer, name: str) -> View:
     """The reduced axes stay, with one element each."""
-    x, over = x.simple(), set(axes)
+    over = set(axes)
+    shape = [1 if axis in over else size for axis, size in enumerate(x.shape)]
+    if any(len(digits) > 1 for digits in x.axes):
+        # Axes that a reshape merged are taken one by one, as they lie, rather than copied.
+        owners = [axis for axis, digits in enumerate(x.axes) for _ in digits]
+        x, over = x.split_digits(), {n for n, axis in enumerate(owners) if axis in over}
     ks = {axis: te.reduce_axis(x.shape[axis]) for axis in x.order if axis in over}
     kept = [axis for axis in range(x.ndim) if axis not in over]
 
@@ -31,8 +36,7 @@ def _reduced(x: View, axes: Iterable[int], reducer: Reducer, name: str) -> View:
         return te.cast(reducer(x[[places[a] for a in range(x.ndim)]], list(ks.values())), x.dtype)
 
     order = [kept.index(axis) for axis in x.order if axis not in over]
-    result = compute([x.shape[axis] for axis in kept], element, name, order)
-    return result.reshape([1 if axis in over else size for axis, size in enumerate(x.shape)])
+    return compute([x.shape[axis] for axis in kept], element, name, order).reshape(shape)
 
 
 def _map(function: Callable[[Value], Value], x: View, name: str) -> View:
@@ -60,6 +64,14 @@ def _squares(x: View) -> View:
     return _map(lambda value: value * value, x, "square")
 
 
+def _l1(x: View, axes: Sequence[int]) -> View:
+    return _sum(_map(te.abs, x, "abs"), axes)
+
+
+def _l2(x: View, axes: Sequence[int]) -> View:
+    return _map(te.sqrt, _sum(_squares(x), axes), "sqrt")
+
+
 def _reduction(reduce: Reduction) -> Converter:
     def convert(call: Call) -> View:
         x, given = call.view(0), call.sizes(1, "axes")
@@ -74,6 +86,21 @@ def _kept(call: Call, result: View, axes: Sequence[int]) -> View:
     if call.attribute("keepdims", 1):
         return result
     return result.reshape([size for axis, size in enumerate(result.shape) if axis not in axes])
+
+
+def _log_sum_exp(x: View, axes: Sequence[int]) -> View:
+    # An infinite largest element is left out of the shift, where it would make a NaN.
+    shift = _map(lambda top: te.where(top - top == 0, top, 0), _max(x, axes), "shift")
+    total = _sum(pointwise(lambda v, by: te.exp(v - by), x, shift, name="exp"), axes)
+    return pointwise(lambda v, by: te.log(v) + by, total, shift, name="log")
+
+
+def _lp_normalization(call: Call) -> View:
+    x = call.view(0)
+    norm = (_l2 if call.only("p", 2, 1) == 2 else _l1)(
+        x, [axis_in(call.attribute("axis", -1), x.ndim)]
+    )
+    return pointwise(lambda v, size: te.where(size == 0, 0, v / size), x, norm, name="normalize")
 
 
 def _global(reduce: Reduction) -> Converter:
@@ -112,6 +139,12 @@ def _cumulative_sum(call: Call) -> View:
     return compute(x.shape, element, "cumsum", x.order)
 
 
+def softmax(x: View, axis: int) -> View:
+    order = x.order
+    result = View.of(ops.softmax(x.transpose(order).tensor(), order.index(axis)))
+    return result.transpose(inverse(order))
+
+
 def _softmax(call: Call) -> View:
     given = call.view(0)
     axis = axis_in(call.attribute("axis", -1 if call.opset >= 13 else 1), given.ndim)
@@ -119,9 +152,7 @@ def _softmax(call: Call) -> View:
     if call.opset < 13:  # It then ran over every axis from this one on.
         x = given.reshape([*given.shape[:axis], product(given.shape[axis:])])
     if call.node.op == "Softmax":
-        order = x.order
-        result = View.of(ops.softmax(x.transpose(order).tensor(), order.index(axis)))
-        return result.transpose(inverse(order)).reshape(given.shape)
+        return softmax(x, axis).reshape(given.shape)
     shifted = pointwise(operator.sub, x, _max(x, [axis]), name="sub")
     total = _map(te.log, _sum(_map(te.exp, shifted, "exp"), [axis]), "log")
     return pointwise(operator.sub, shifted, total, name="log_softmax").reshape(given.shape)
@@ -186,9 +217,11 @@ OPERATORS: dict[str, Converter] = {
     "InstanceNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
     "LogSoftmax": _softmax,
+    "LpNormalization": _lp_normalization,
     "RMSNormalization": _layer_norm,
-    "ReduceL1": _reduction(lambda x, axes: _sum(_map(te.abs, x, "abs"), axes)),
-    "ReduceL2": _reduction(lambda x, axes: _map(te.sqrt, _sum(_squares(x), axes), "sqrt")),
+    "ReduceL1": _reduction(_l1),
+    "ReduceL2": _reduction(_l2),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceMax": _reduction(_max),
     "ReduceMean": _reduction(_mean),
     "ReduceMin": _reduction(_min),

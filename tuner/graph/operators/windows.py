@@ -9,7 +9,7 @@ from typing import NamedTuple
 from registry.workload import Tensor, ops, te
 from registry.workload.dtypes import limits
 from registry.workload.index import Extent, as_extent, ceil_div
-from registry.workload.value import Operand, Value
+from registry.workload.value import Operand, Value, as_value
 from tuner.graph.errors import ModelError
 from tuner.graph.node import Call, Converter
 from tuner.graph.operators.indexing import padded
@@ -17,6 +17,8 @@ from tuner.graph.operators.pointwise import pointwise
 from tuner.graph.operators.reductions import by_channel
 from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute, inverse
+
+_CONVOLUTIONS = (ops.conv1d, ops.conv2d, ops.conv3d)
 
 
 class _Window(NamedTuple):
@@ -77,7 +79,7 @@ def _with_bias(call: Call, result: Tensor) -> View:
 def _conv(call: Call) -> View:
     x, w = call.view(0), call.view(1)
     windows = _sliding(call, x, fixed(w.shape[2:]))
-    result = (ops.conv1d, ops.conv2d, ops.conv3d)[len(windows) - 1](
+    result = _CONVOLUTIONS[len(windows) - 1](
         x.transpose(_channels_last(x)).tensor(),
         w.tensor(),
         stride=[window.stride for window in windows],
@@ -92,9 +94,6 @@ def _conv(call: Call) -> View:
 def _conv_transpose(call: Call) -> View:
     x, w = call.view(0), call.view(1)
     windows = _windows(call, x, fixed(w.shape[2:]))
-    call.only("group", 1)
-    if len(windows) > 2 or any(window.dilation != 1 for window in windows):
-        raise ModelError("dilation and three spatial axes are not supported")
     extras = list(call.attribute("output_padding", [0] * len(windows)))
     wanted = call.attribute("output_shape", None)
     for axis, window in enumerate(windows):
@@ -104,7 +103,9 @@ def _conv_transpose(call: Call) -> View:
                 total += fixed(x.shape[2:])[axis] * window.stride - wanted[axis - len(windows)]
             windows[axis] = _shared_out(call, window, max(total, 0))
             extras[axis] += max(-total, 0)
-    rank = x.ndim
+    rank, groups = x.ndim, call.attribute("group", 1)
+    if rank > 4 or groups > 1 or any(window.dilation > 1 for window in windows):
+        return _with_bias(call, _spread_and_convolved(x, w, windows, extras, groups))
     if rank == 3:
         x, w = (t.reshape([*t.shape[:2], 1, t.shape[2]]) for t in (x, w))
         windows, extras = [_Window(1, 1, 1, 0, 0), *windows], [0, *extras]
@@ -118,6 +119,38 @@ def _conv_transpose(call: Call) -> View:
     )
     y = _with_bias(call, result)
     return y.reshape([*y.shape[:2], *y.shape[2 - rank :]])
+
+
+def _spread_and_convolved(
+    x: View, w: View, windows: Sequence[_Window], extras: Sequence[int], groups: int
+) -> Tensor:
+    """Any transposed convolution: zeros go between the elements, and the kernel is mirrored."""
+    x = x.simple()
+    lengths = [
+        as_extent((size - 1) * v.stride + 2 * v.span - 1 - v.before - v.after + extra)
+        for size, v, extra in zip(x.shape[2:], windows, extras, strict=True)
+    ]
+
+    def element(at: list[Value]) -> Value:
+        inside, places = as_value(True), []
+        for i, v, size in zip(at[1:-1], windows, x.shape[2:], strict=True):
+            i = i - (v.span - 1 - v.before)
+            inside &= (i >= 0) & (i < size * v.stride) & (i % v.stride == 0)
+            places.append(i // v.stride)
+        return te.where(inside, x[[at[0], at[-1], *places]], te.cast(0, x.dtype))
+
+    spread = compute([x.shape[0], *lengths, x.shape[1]], element, "dilate")
+    ins, outs, *taps = fixed(w.shape)
+    for axis, count in enumerate(taps, 2):
+        w = w.slice(axis, count - 1, count, -1)
+    w = w.reshape([groups, ins // groups, outs, *taps]).transpose([0, 2, 1, *range(3, w.ndim + 1)])
+    return _CONVOLUTIONS[len(taps) - 1](
+        spread.tensor(),
+        w.reshape([groups * outs, ins // groups, *taps]).tensor(),
+        dilation=[window.dilation for window in windows],
+        groups=groups,
+        layout="NHWC",
+    )
 
 
 def _pool(call: Call) -> View:

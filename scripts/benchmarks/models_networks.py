@@ -1,0 +1,126 @@
+"""The networks of the model benchmark: as ONNX files, and as PyTorch functions of their weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+_HEADS = 12
+
+
+class _Block(nn.Module):
+    def __init__(self, before: int, width: int) -> None:
+        super().__init__()
+        stride = width // before
+        self.conv1 = nn.Conv2d(before, width, 3, stride, 1, bias=False)
+        self.conv2 = nn.Conv2d(width, width, 3, 1, 1, bias=False)
+        self.bn1, self.bn2 = nn.BatchNorm2d(width), nn.BatchNorm2d(width)
+        self.downsample = nn.Sequential()
+        if stride > 1:
+            shortcut = nn.Conv2d(before, width, 1, stride, bias=False)
+            self.downsample.extend([shortcut, nn.BatchNorm2d(width)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
+        return (y + self.downsample(x)).relu()
+
+
+class _ResNet18(nn.Module):
+    """Its parts have the names that the checkpoint uses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            nn.Sequential(_Block(max(width // 2, 64), width), _Block(width, width))
+            for width in (64, 128, 256, 512)
+        )
+        self.fc = nn.Linear(512, 1000)
+
+    def forward(self, image: Tensor) -> Tensor:
+        x = functional.max_pool2d(self.bn1(self.conv1(image)).relu(), 3, 2, 1)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.fc(functional.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
+def resnet18() -> nn.Module:
+    network = _ResNet18().eval()
+    network.load_state_dict(
+        load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    )
+    return network
+
+
+def resnet18_file() -> Path:
+    """Exported once, with a dynamic batch, into the user's cache."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = cache / "tunebook-models" / "resnet18.onnx"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}.onnx")
+        torch.onnx.export(
+            resnet18(),
+            (torch.zeros(2, 3, 224, 224),),
+            partial,
+            output_names=["logits"],
+            dynamic_shapes=({0: "batch"},),
+            external_data=False,
+            verbose=False,
+        )
+        partial.rename(path)
+    return path
+
+
+def resnet18_functions() -> list[Callable[..., Tensor]]:
+    """With batch norm folded, in each of PyTorch's two layouts."""
+    from torch.fx.experimental.optimization import fuse
+
+    plain, last = fuse(resnet18()), fuse(resnet18()).to(memory_format=torch.channels_last)
+    return [plain, lambda image: last(image.contiguous(memory_format=torch.channels_last))]
+
+
+def minilm_file() -> Path:
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def minilm_functions() -> list[Callable[..., Tensor]]:
+    """The checkpoint that the ONNX file was exported from, with PyTorch's fused attention."""
+    weights = load_file(
+        hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    )
+    return [lambda **inputs: _bert(weights, **inputs)]
+
+
+def _bert(
+    weights: Mapping[str, Tensor], input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor
+) -> Tensor:
+    def linear(x: Tensor, name: str) -> Tensor:
+        return functional.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    def norm(x: Tensor, name: str) -> Tensor:
+        scale, shift = (weights[f"{name}.LayerNorm.{part}"] for part in ("weight", "bias"))
+        return functional.layer_norm(x, scale.shape, scale, shift, 1e-12)
+
+    words, kinds, places = (
+        weights[f"embeddings.{table}_embeddings.weight"]
+        for table in ("word", "token_type", "position")
+    )
+    x = norm(words[input_ids] + kinds[token_type_ids] + places[: input_ids.shape[1]], "embeddings")
+    mask = attention_mask[:, None, None, :].bool()
+    for layer in (f"encoder.layer.{number}" for number in range(6)):
+        q, k, v = (
+            linear(x, f"{layer}.attention.self.{part}").unflatten(2, (_HEADS, -1)).transpose(1, 2)
+            for part in ("query", "key", "value")
+        )
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        x = norm(linear(mixed, f"{layer}.attention.output.dense") + x, f"{layer}.attention.output")
+        wide = functional.gelu(linear(x, f"{layer}.intermediate.dense"))
+        x = norm(linear(wide, f"{layer}.output.dense") + x, f"{layer}.output")
+    return x
