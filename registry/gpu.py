@@ -10,6 +10,7 @@ from typing import NamedTuple
 from registry.errors import TargetError
 
 WARP = 32
+THREAD_REGISTERS = 255
 
 # Shared memory that a block may ask for, in KiB, and the multiprocessors of a typical device.
 _ARCHITECTURES = {

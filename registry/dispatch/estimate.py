@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 
+from registry.dispatch.gpu_estimate import estimate_launches
+from registry.dispatch.launch_profile import profile
 from registry.schedule import Schedule
 from registry.schedule.summary import Access, Operations, Pack, StageSummary, Tile, summarize
 from registry.target import Target
@@ -34,6 +36,8 @@ _OVERLAP, _OVERLAP_IF_PREFETCHED = 2.5, 3.5
 def estimate(schedule: Schedule) -> float:
     """Roughly the seconds that one call takes, with its constants prepared. Always positive."""
     target = schedule.target
+    if target.kind == "cuda":
+        return estimate_launches(profile(schedule.plan), target.limits)
     stages = [s for s in summarize(schedule.plan, target) if not s.constant and s.outputs]
     touched = {a.name: a.walk.bytes[0] for s in stages for a in s.accesses if not a.local}
     resident = sum(touched.values())

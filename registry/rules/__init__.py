@@ -2,9 +2,18 @@
 
 from registry.rules.chooser import Chooser, Rule
 from registry.rules.manual import ScheduleFn, apply_manual
-from registry.rules.space import RULES, complete, default_schedule, derive, mutate, sample
+from registry.rules.space import (
+    GPU_RULES,
+    RULES,
+    complete,
+    default_schedule,
+    derive,
+    mutate,
+    sample,
+)
 
 __all__ = [
+    "GPU_RULES",
     "RULES",
     "Chooser",
     "Rule",

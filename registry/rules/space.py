@@ -45,10 +45,17 @@ GPU_RULES: tuple[Rule, ...] = (
     stride_phases,
     winograd,
     inline,
+    gpu.recompute,
+    gpu.split_reduction,
+    gpu.fuse_rows,
+    gpu.cross_thread,
+    gpu.multi_level_tiling,
+    gpu.cache_reads,
+    gpu.transpose,
     gpu.auto_bind,
 )
 # A chain of elementwise stages joins a write-back link by link, from its head.
-_PRODUCERS_FIRST = (inline,)
+_PRODUCERS_FIRST = (inline, gpu.recompute)
 _TYPICAL_SIZES = (64, 64, 1024)
 
 Rules = Sequence[Rule] | None

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from registry.errors import ScheduleError
-from registry.gpu import WARP, DeviceLimits
+from registry.gpu import THREAD_REGISTERS, WARP, DeviceLimits
 from registry.schedule.flow import Definition
 from registry.schedule.legality import check_placements, refusal
 from registry.schedule.loops import BLOCK_AXES, THREAD_AXES
@@ -100,11 +100,11 @@ def geometry(plan: Plan, root: Definition) -> Geometry:
     return Geometry(stages, grid, block)
 
 
-def packed_loops(plan: Plan, stage: Definition, slot: int) -> list[Var]:
+def packed_loops(plan: Plan, stage: Definition, slot: int, at: str | None) -> list[Var]:
     """The loops that span a packed operand: the threads', and those inside the pack."""
     loops, nest = plan.loops[stage.key], plan.nest(stage.key)
     used = substitute(stage.operands[slot], nest.axes).vars
-    inside = loops.order[loops.depth(loops.packs[slot]) :]
+    inside = loops.order[loops.depth(at) :]
     return [
         nest.loops[loop]
         for loop in loops.by_significance()
@@ -121,8 +121,8 @@ def shared_bytes(plan: Plan, launch: Geometry) -> int:
         if loops.attach:
             elements = math.prod(map(size_of, plan.box(stage.key).shape))
             total += _aligned(elements * ITEM_BYTES[stage.writes.dtype])
-        for slot in loops.packs:
-            elements = math.prod(size_of(var.extent) for var in packed_loops(plan, stage, slot))
+        for slot, at in loops.packs.items():
+            elements = math.prod(size_of(v.extent) for v in packed_loops(plan, stage, slot, at))
             total += _aligned(elements * ITEM_BYTES[stage.operands[slot].dtype])
         across = any(loops.reduces(x) and mark in THREAD_AXES for x, mark in loops.marks.items())
         if across and launch.block[0] > WARP:
@@ -162,6 +162,10 @@ def check_launches(plan: Plan, limits: DeviceLimits) -> None:
             advice = "Bind more of its spatial loops, or move them outside the reduction."
             held = tile_bytes(plan, stage)
             _require(stage, held, MOST_TILE_BYTES, "bytes of accumulators a thread", advice)
+            if _is_unrolled(plan, stage):
+                most = min(THREAD_REGISTERS, limits.registers // launch.threads)
+                advice = "Use fewer threads, or unroll a smaller tile."
+                _require(stage, held // 4, most, "registers a thread for accumulators", advice)
 
 
 def size_of(extent: Extent | None) -> int:
@@ -170,6 +174,12 @@ def size_of(extent: Extent | None) -> int:
             f"a GPU schedule needs static sizes, not {extent}: bind the workload's dimensions."
         )
     return extent
+
+
+def _is_unrolled(plan: Plan, stage: Definition) -> bool:
+    """Whether the whole accumulator tile is meant for registers, and not for local memory."""
+    loops = plan.loops[stage.key]
+    return all(x in loops.marks or loops.reduces(x) for x in loops.order[loops.tile_depth :])
 
 
 def _check_stage(plan: Plan, stage: Definition) -> None:

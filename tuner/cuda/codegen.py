@@ -78,7 +78,7 @@ def _kernel(symbol: str, launch: gpu.Launch) -> Iterator[str]:
     ]
     parameters += ["int* status"] * _checks_indices(launch)
     yield f"// grid {launch.grid}, block {launch.threads.block}"
-    yield f'extern "C" __global__ void __launch_bounds__({launch.threads.count}) {symbol}('
+    yield f'extern "C" __global__ void __launch_bounds__({launch.threads.size}) {symbol}('
     yield f"    {', '.join(parameters)}) {{"
     body = list(Statements(names).block(launch.body))
     yield from indented(_buffers(launch, names))

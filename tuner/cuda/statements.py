@@ -108,7 +108,8 @@ class Statements:
             parts.append(_bare(values.text(values.root)))
             yield from values.lines
         kind = f"{VECTOR_TYPES[store.target.dtype]}{lanes.width}"
-        yield f"*({kind}*)&{self._element(store.target, each[0])} = make_{kind}({', '.join(parts)});"
+        first = self._element(store.target, each[0])
+        yield f"*({kind}*)&{first} = make_{kind}({', '.join(parts)});"
 
     def _shuffle(self, fold: Fold) -> Iterator[str]:
         """A butterfly, which leaves the result in every lane."""

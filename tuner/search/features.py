@@ -16,6 +16,8 @@ import numpy as np
 import numpy.typing as npt
 
 from registry.dispatch.estimate import estimate
+from registry.dispatch.gpu_estimate import estimate_launches, limits, resident_blocks
+from registry.dispatch.launch_profile import profile
 from registry.schedule import Schedule
 from registry.schedule.summary import Access, StageSummary, summarize
 from registry.target import Caches
@@ -24,24 +26,46 @@ Rows: TypeAlias = npt.NDArray[np.float32]
 
 ESTIMATE = 0  # The column of the analytic estimate.
 _WHOLE, _STAGE, _ACCESS, _DECISIONS = 16, 22, 11, 128
-_STAGES_KEPT, _READS_KEPT = 2, 2
+_STAGES_KEPT, _READS_KEPT, _LAUNCHES_KEPT = 2, 2, 3
 _EACH_STAGE = _STAGE + (_READS_KEPT + 1) * _ACCESS
 DECISIONS = slice(-_DECISIONS, None)  # The columns that `decision_features` gives.
 WIDTH = _WHOLE + _STAGES_KEPT * _EACH_STAGE + _DECISIONS
 
 
 def features(schedule: Schedule) -> Rows:
-    """The whole kernel, then its busiest stages, then the rules' decisions."""
+    """The whole kernel, then its busiest stages or launches, then the rules' decisions."""
+    on_gpu = schedule.target.kind == "cuda"
+    values = _gpu_values(schedule) if on_gpu else _cpu_values(schedule)
+    row = np.zeros(WIDTH, np.float32)
+    row[: len(values)] = values
+    row[DECISIONS] = decision_features([schedule.decisions])[0]
+    return row
+
+
+def _gpu_values(schedule: Schedule) -> list[float]:
+    device, work = schedule.target.limits, max(schedule.workload.flops, 1)
+    launches = [launch for launch in profile(schedule.plan) if not launch.constant]
+    launches.sort(key=lambda launch: -max(limits(launch, device)))
+    values = [_log(estimate_launches(launches, device) / work * 1e12), _log(work), len(launches)]
+    for x in launches[:_LAUNCHES_KEPT]:
+        resident, share = resident_blocks(x, device), x.blocks * x.warps / work
+        waves = x.blocks / (resident * device.multiprocessors)
+        sizes = (x.blocks, x.threads, x.shared_bytes, x.accumulators, x.registers, resident, waves)
+        counts = (x.arithmetic, x.accesses, x.wavefronts, x.sectors, x.barriers, x.shuffles)
+        values += [*map(_log, sizes), *(_log(count * share) for count in counts)]
+        values += [_log(cycles / work) for cycles in limits(x, device)]
+        values += [_log(x.waits), resident * x.warps, waves / math.ceil(waves), x.threads / x.warps]
+    return values
+
+
+def _cpu_values(schedule: Schedule) -> list[float]:
     everything = summarize(schedule.plan, schedule.target)
     stages = sorted((s for s in everything if not s.constant), key=lambda s: -s.points)
     work, caches = max(schedule.workload.flops, 1), schedule.target.caches
     values = _whole(stages, estimate(schedule), work, caches)
     for stage in stages[:_STAGES_KEPT]:
         values += _stage(stage, work, caches)
-    row = np.zeros(WIDTH, np.float32)
-    row[: len(values)] = values
-    row[DECISIONS] = decision_features([schedule.decisions])[0]
-    return row
+    return values
 
 
 def decision_features(decisions: Sequence[Mapping[str, object]]) -> Rows:

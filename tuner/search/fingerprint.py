@@ -10,6 +10,7 @@ import hashlib
 
 from registry.schedule import Schedule
 from registry.schedule.flow import Definition
+from registry.schedule.launch import roots
 from registry.schedule.plan import Plan
 from registry.workload.expr import Expr
 from registry.workload.index import Index, Var
@@ -20,6 +21,9 @@ def fingerprint(schedule: Schedule) -> bytes:
     plan = schedule.plan
     rewrites = [(s["name"], s["params"]) for s in schedule.steps.trace if s["op"] == "rewrite"]
     stages = [_stage(plan, stage, schedule.target.threads > 1) for stage in plan.flow.live]
+    if schedule.target.kind == "cuda":
+        # Even at a loop of one iteration, a placed stage is no launch of its own.
+        stages.append([root.name for root in roots(plan)])
     return hashlib.blake2b(repr((rewrites, stages)).encode(), digest_size=16).digest()
 
 

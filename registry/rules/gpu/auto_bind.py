@@ -6,9 +6,10 @@ import itertools
 import math
 
 from registry.rules.chooser import Chooser
-from registry.rules.gpu.shape import fused, is_bound, require_fit
+from registry.rules.gpu.shape import fused, if_it_fits, is_bound
 from registry.rules.view import body, extent, is_placed, left_alone, operations_in
 from registry.schedule import Loop, Stage
+from registry.schedule.loops import BLOCK_AXES
 from registry.workload.index import Index
 
 _STRIDE_FROM = 256 * 1024
@@ -25,23 +26,45 @@ def auto_bind(stage: Stage, choose: Chooser) -> None:
     """
     if is_placed(stage) or is_bound(stage):
         return
-    plain = left_alone(stage)
-    if plain:
-        _unroll_short_loops(stage)
-    leading = list(itertools.takewhile(_is_free, stage.loops))
-    if not leading:
-        first = stage.loops[:1]
-        if first and first[0].kind == "spatial" and not first[0].mark:
-            stage.bind(first[0], "blockIdx.x")  # Something is placed at it.
+    if not left_alone(stage):
+        _bind_around_steps(stage, choose)
         return
+    _unroll_short_loops(stage)
+    if leading := _free(stage.loops):
+        _spread(stage, fused(stage, leading), choose)
 
-    device = stage.target.limits
-    flat = fused(stage, leading)
-    total = extent(flat)
+
+def _bind_around_steps(stage: Stage, choose: Chooser) -> None:
+    """For a stage that somebody scheduled, but did not bind. Its buffers stay where they are."""
+    leading = _free(stage.loops)
+    spatial = itertools.takewhile(lambda x: x.kind == "spatial" and not x.mark, stage.loops)
+    holder = next((loop for loop in spatial if loop not in leading), None)
+    if leading and holder is None:
+        with if_it_fits(stage):
+            _spread(stage, fused(stage, leading), choose)
+    if is_bound(stage) or not (leading or holder):
+        return
+    inside = _free(stage.loops[len(leading) + 1 :]) if holder else []
+    outer = [fused(stage, leading)] if leading else []
+    blocks = sorted([*outer, *filter(None, [holder])], key=extent, reverse=True)
+    for loop, axis in zip(blocks, BLOCK_AXES, strict=False):
+        stage.bind(loop, axis)
+    if inside:
+        with if_it_fits(stage):
+            flat = fused(stage, inside)
+            stage.bind(stage.split(flat, _block_size(flat, choose))[1], "threadIdx.x")
+
+
+def _block_size(loop: Loop, choose: Chooser) -> int:
+    device, total = loop.stage.target.limits, extent(loop)
     roomy = total >= 256 * device.multiprocessors
-    threads = choose.size("block_size", device.block_sizes(up_to=total), 256 if roomy else 128)
-    lanes = 1
-    if plain and flat == stage.loops[-1]:
+    return choose.size("block_size", device.block_sizes(up_to=total), 256 if roomy else 128)
+
+
+def _spread(stage: Stage, flat: Loop, choose: Chooser) -> None:
+    device, total = stage.target.limits, extent(flat)
+    threads, lanes = _block_size(flat, choose), 1
+    if flat == stage.loops[-1]:
         widths = [n for n in (1, 2, 4) if total % n == 0 and total >= n * threads]
         lanes = choose.size("lanes", widths, 4 if total >= 512 * device.multiprocessors else 1)
     if lanes > 1:
@@ -53,8 +76,11 @@ def auto_bind(stage: Stage, choose: Chooser) -> None:
         stage.reorder(block, thread, rounds)
     stage.bind(block, "blockIdx.x")
     stage.bind(thread, "threadIdx.x")
-    if not plain:
-        require_fit(stage)
+
+
+def _free(loops: list[Loop]) -> list[Loop]:
+    """The leading spatial loops that carry nothing, and so can be fused and split."""
+    return list(itertools.takewhile(_is_free, loops))
 
 
 def _is_free(loop: Loop) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from registry.errors import ScheduleError
-from registry.rules.view import extent
+from registry.rules.view import extent, is_placed, left_alone, view
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches
+
+_MOST_ROUNDS_UNROLLED = 8
 
 
 def results(stage: Definition) -> int:
@@ -49,13 +51,48 @@ def require_fit(stage: Stage) -> None:
 
 
 @contextlib.contextmanager
-def if_it_fits(stage: Stage) -> Iterator[None]:
-    """Undoes the steps taken inside, if one is illegal or the device has no room for them."""
+def if_it_fits(stage: Stage) -> Iterator[Callable[[], None]]:
+    """Undoes the steps taken inside, if one is illegal or the device has no room for them.
+
+    It gives a function that undoes them anyway.
+    """
     steps = stage.steps
     plan, length = steps.plan, len(steps.trace)
-    try:
-        yield
-        require_fit(stage)
-    except ScheduleError:
+
+    def undo() -> None:
         steps.plan = plan
         del steps.trace[length:]
+
+    try:
+        yield undo
+        require_fit(stage)
+    except ScheduleError:
+        undo()
+
+
+def is_unclaimed(stage: Stage) -> bool:
+    """Whether it is a launch of its own that no rule has scheduled yet."""
+    return left_alone(stage) and not is_placed(stage)
+
+
+def widest_step(stage: Stage, loop: Loop) -> float:
+    """The elements between neighbouring iterations, in the read that the loop moves furthest."""
+    seen = view(stage, whole=True)
+    steps = (read.strides[seen.loops.index(loop)] for read in seen.reads)
+    return max((math.inf if step is None else abs(step) for step in steps), default=0)
+
+
+def bind_threads(stage: Stage, loop: Loop, threads: int, lanes: int) -> Loop:
+    """Deal out the innermost loop to a block, `lanes` neighbours at a time. Returns the rounds."""
+    rounds, thread, *vector = stage.split(loop, threads, *([lanes] if lanes > 1 else []))
+    stage.bind(thread, "threadIdx.x")
+    if vector:
+        stage.vectorize(vector[0])
+    if 1 < extent(rounds) <= _MOST_ROUNDS_UNROLLED:
+        stage.unroll(rounds)
+    return rounds
+
+
+def lane_counts(total: int, threads: int) -> list[int]:
+    """The vector widths that leave every thread a whole vector, widest first."""
+    return [n for n in (4, 2) if total % n == 0 and total >= n * threads] + [1]

@@ -64,7 +64,8 @@ def _place_in_loop(loop: For, entering: Uses) -> tuple[For, Uses]:
 
 
 def _uses(statement: Statement) -> Uses:
-    reads, writes = set(), set()
+    reads: set[Buffer] = set()
+    writes: set[Buffer] = set()
     for leaf in leaves([statement]):
         _, *rest = expressions(leaf)
         writes.add(leaf.target.source)

@@ -3,12 +3,13 @@ are aligned, and if asked, an iteration ahead of its use."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from registry.schedule.launch import size_of
 from registry.workload.decide import decide
-from registry.workload.expr import Expr, Load, loads, substitute
+from registry.workload.expr import Expr, Load, loads, substitute, walk
 from registry.workload.index import Index, Var
 from tuner.lower.gpu.nests import Loop, guarded, is_vector, most_lanes
 from tuner.lower.gpu.threads import Threads
@@ -75,9 +76,23 @@ def memory_order(loops: Sequence[Var], value: Expr) -> list[Var]:
     return sorted((var for var in loops if var.extent != 1), key=step, reverse=True)
 
 
+def _joined(whole: Fetch) -> Fetch:
+    """Neighbouring loops that walk every index as one become one: short rows, such as a filter's,
+    then fill vectors, and no thread divides to find its place in them."""
+    indices = [n for n in walk(whole.target, whole.value, *whole.guards) if isinstance(n, Index)]
+    for at, (outer, inner) in enumerate(itertools.pairwise(whole.loops)):
+        steps = [(index.stride(outer), index.stride(inner)) for index in indices]
+        if all(step is not None and row == step * size_of(inner.extent) for row, step in steps):
+            both = Var(inner.name, size_of(outer.extent) * size_of(inner.extent))
+            moved = whole.moved({outer: 0, inner: both.index})
+            return _joined(moved._replace(loops=[*whole.loops[:at], both, *whole.loops[at + 2 :]]))
+    return whole
+
+
 def _dealt(whole: Fetch, threads: Threads) -> tuple[list[Loop], Fetch, Index]:
     """One thread's loops, what it does in them, and the guard for the last round."""
-    order = memory_order(whole.loops, whole.value)
+    whole = _joined(whole._replace(loops=memory_order(whole.loops, whole.value)))
+    order = list(whole.loops)
     vector: list[Loop] = []
     for width in (4, 2) if order else ():
         last, extent = order[-1], size_of(order[-1].extent)

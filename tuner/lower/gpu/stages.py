@@ -139,8 +139,7 @@ class ThreadProgram:
         slots = [n for n, read in enumerate(self.stage.operands) if read.source is producer.writes]
         ahead = self._ahead(slots, handle, box) if inner.is_fetch and from_global else None
 
-        last = contiguous_side(reads, self._neighbours()) if self.stage.tensor.reducer else None
-        roomy = self.context.roomy
+        last, roomy = contiguous_side(reads, self._neighbours()), self.context.roomy
         transposed = last is not None and any(size != 1 for size in box.shape[last + 1 :])
         box = with_overshoot(box, reads) if roomy else box
         self.context.places[producer.writes] = shared_place(
@@ -161,7 +160,7 @@ class ThreadProgram:
         sides = zip(indices, tensor.shape, strict=True)
         edges = tuple(edge for index, size in sides for edge in (index, size - 1 - index))
 
-        loops = packed_loops(self.plan, self.stage, slot)
+        loops = packed_loops(self.plan, self.stage, slot, handle)
         groups = [[var for var in loops if var.kind == kind] for kind in ("reduce", "spatial")]
         box = Box.whole(tuple(math.prod(size_of(v.extent) for v in group) for group in groups))
         transposed = any(var.kind == "reduce" for var in memory_order(loops, value)[-1:])
@@ -174,7 +173,7 @@ class ThreadProgram:
         """The loop, if a prefetch asks for this copy and it is small enough for registers."""
         var = self.nest.loops[handle]
         asked = any(p.slot in slots and p.loop == handle for p in self.state.prefetches)
-        small = 0 < math.prod(map(size_of, box.shape)) <= MOST_ROUNDS_UNROLLED * self.threads.count
+        small = 0 < math.prod(map(size_of, box.shape)) <= MOST_ROUNDS_UNROLLED * self.threads.size
         runs = size_of(var.extent) > 1 and not self.state.is_bound(handle)
         return var if asked and small and runs and self.context.roomy else None
 
@@ -183,6 +182,7 @@ class ThreadProgram:
         state = self.state
         tile = [x for x in state.order[state.tile_depth :] if state.marks.get(x) is not None]
         tile = [x for x in tile if not (state.reduces(x) or state.is_bound(x))]
+        tile = tile if self.stage.tensor.reducer else []
         threads = [x for axis in THREAD_AXES for x, mark in state.marks.items() if mark == axis]
         return [self.nest.loops[x] for x in (*reversed(tile), *threads)]
 
@@ -195,7 +195,9 @@ class ThreadProgram:
     def _finish(self, value: Expr) -> Expr:
         marker = load(Buffer("value", (), value.dtype, "register"), ())
         epilogue = self._flat(self.stage.epilogue_for(marker, {}), packs=False)
-        return transform(epilogue, lambda node: node, {marker: value}.get)
+        return transform(
+            epilogue, lambda node: node, lambda node: value if node is marker else None
+        )
 
     def _flat(self, expr: Expr, packs: bool = True) -> Expr:
         expr = transform(expr, lambda node: node, self.packed.get) if packs else expr

@@ -37,14 +37,14 @@ class Threads(NamedTuple):
         return tuple(size_of(var.extent) for var in self.axes.values())
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return size_of(self.rank.extent)
 
     def share(self, loops: Sequence[Var]) -> Share:
         """Neighbouring threads take neighbouring iterations of the last loop."""
         total = math.prod(size_of(var.extent) for var in loops)
-        rounds = Var("round", -(-total // self.count))
-        flat = rest = simplify(rounds.index * self.count + self.rank.index)
+        rounds = Var("round", -(-total // self.size))
+        flat = rest = simplify(rounds.index * self.size + self.rank.index)
         values = {}
         for var in loops[:0:-1]:
             extent = size_of(var.extent) or 1

@@ -1,0 +1,54 @@
+"""Tile a reduction with reuse over blocks, threads and registers."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from registry.rules.chooser import Chooser
+from registry.rules.gpu.shape import fused, has_reuse, is_unclaimed, of_kind
+from registry.rules.gpu.tile_sizes import depths, spatial_cuts
+from registry.schedule import Loop, Stage
+
+_MOST_COPIES = 512  # Of the innermost statement.
+
+
+class _Levels(NamedTuple):
+    block: Loop
+    stride: Loop
+    thread: Loop
+    run: Loop
+
+
+def multi_level_tiling(stage: Stage, choose: Chooser) -> None:
+    """for i, j, k  ->  for blockIdx.x, threadIdx.x, ko, km, ki, strides, runs
+
+    A thread's results lie in short runs, a block's width apart: a run is one vector, and
+    neighbouring threads touch neighbouring vectors. TVM calls the strides virtual threads.
+    """
+    if not has_reuse(stage.definition) or not is_unclaimed(stage):
+        return
+    cuts = spatial_cuts(stage, choose)
+    slices = depths(stage, cuts, choose)
+    spatial, reduced = of_kind(stage, "spatial"), of_kind(stage, "reduce")
+    levels = [_Levels(*stage.split(loop, *cut)) for loop, cut in zip(spatial, cuts, strict=True)]
+    blocks, strides, threads, runs = map(list, zip(*levels, strict=True))
+
+    room = _MOST_COPIES // math.prod(cut.results for cut in cuts)
+    parts = []
+    for loop, depth in zip(reduced[::-1], slices[::-1], strict=True):
+        unrolled = max(n for n in range(1, min(depth, room) + 1) if depth % n == 0)
+        parts.append(stage.split(loop, depth // unrolled, unrolled))
+        room //= unrolled
+    outer, middle, inner = (list(level) for level in zip(*parts[::-1], strict=True))
+
+    stage.reorder(*blocks, *threads, *outer, *middle, *inner, *strides, *runs)
+    block, thread = fused(stage, blocks), fused(stage, threads)
+    fused(stage, outer)
+    stage.bind(block, "blockIdx.x")
+    stage.bind(thread, "threadIdx.x")
+    # Loops of one iteration are marked too, so that the steps suit other sizes.
+    for loop in (*inner, *strides, *runs[:-1]):
+        stage.unroll(loop)
+    stage.vectorize(runs[-1])
+    stage.cache_write(block)
