@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,6 +36,10 @@ def tune(
     timeout: Annotated[
         float | None, typer.Option(min=0.001, help="Seconds after which a kernel counts as hung.")
     ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster: HOST:PORT or 'auto'."),
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     json: options.Json = False,
 ) -> None:
@@ -43,18 +49,21 @@ def tune(
     """
     from tuner.search.tune import tune as search
 
-    tasks = inputs.read_tasks(sources, dim, target)
+    tasks = inputs.read_tasks(sources, dim, target if ray is None else "cpu")
     try:
-        results = search(
-            tasks,
-            db,
-            trials=trials,
-            seconds=seconds,
-            seed=seed,
-            tolerance=tolerance,
-            timeout=timeout,
-            progress=not quiet,
-        )
+        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
+            results = search(
+                tasks,
+                db,
+                trials=trials,
+                seconds=seconds,
+                seed=seed,
+                tolerance=tolerance,
+                timeout=timeout,
+                target=target,
+                ray=ray,
+                progress=not quiet,
+            )
     except (KeyboardInterrupt, SystemExit) as stop:
         output.note("Stopped. Every finished trial is stored, and the same command resumes.")
         raise SystemExit(getattr(stop, "code", 130)) from None
@@ -71,7 +80,12 @@ def tune(
 
 def _print(results: Sequence[TuneResult]) -> None:
     headers = "workload", "trials", "default", "best", "gain", "GFLOP/s", "record", "note"
-    output.print_table(headers, map(_row, results), right=headers[1:6], wrap=("workload", "note"))
+    targets = dict.fromkeys(result.task.target for result in results)
+    for target in targets:  # A mixed fleet has several.
+        if len(targets) > 1:
+            print(f"\n{target}")
+        rows = (_row(result) for result in results if result.task.target == target)
+        output.print_table(headers, rows, right=headers[1:6], wrap=("workload", "note"))
 
 
 def _row(result: TuneResult) -> list[str]:

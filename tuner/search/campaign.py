@@ -136,7 +136,7 @@ class Campaign:
         size = max(8 if standings.trials < 64 else 16, min(2 * Target.host().threads, 32))
         late = self._limit is not None and standings.trials >= DESCENT_FROM * self._limit
         return self._evolution.propose(
-            min(size, self._left()), model, seeds, descend=finishing or late
+            min(self._station.batch(size), self._left()), model, seeds, descend=finishing or late
         )
 
     def _untried_seeds(self) -> list[Candidate]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 
 from registry.errors import RegistryError, TunebookError
 from registry.schedule import Task
 from registry.store import Registry
 from registry.target import Target
+from tuner.measure.fleet import Fleet
 from tuner.search import budget
 from tuner.search.campaign import DESCENT_FROM, Campaign, is_spent, stored_result
 from tuner.search.interrupts import exit_on_sigterm
@@ -21,10 +23,15 @@ from tuner.search.tasks import require_memory
 
 _WARM_TASKS = 8  # How many keep their pools of candidates while others have their turn.
 _MOST_FOR_FINALS = 0.3  # Of the time.
+_LANES_FOR_EACH_MACHINE = 2  # It measures for one task while the driver proposes for the other.
 
 
 class Driver:
-    """Under `trials` alone, tasks go one after another. Under `seconds`, they take turns."""
+    """Under `trials` alone, tasks go one after another. Under `seconds`, they take turns.
+
+    With a fleet, each target has several lanes that do so side by side. Only one runs at any
+    moment, and others run only while it measures, so the state here needs no lock.
+    """
 
     def __init__(
         self,
@@ -39,6 +46,7 @@ class Driver:
         self._results = [TuneResult(task) for task in tasks]
         self._stations: dict[Target, Station] = {}
         self._open: OrderedDict[int, Campaign] = OrderedDict()
+        self._held: set[int] = set()  # The tasks that some lane is working on.
         self._started = time.monotonic() if started is None else started
         self._end = None if settings.seconds is None else self._started + settings.seconds
         self._trials_made = 0
@@ -54,41 +62,66 @@ class Driver:
                     else:
                         self._vet(task)
             waiting = [n for n, result in enumerate(self._results) if result.stop is None]
-            if self._end is None:
-                self._one_by_one(waiting)
+            if self._settings.fleet is None:
+                self._lane(waiting, 1)()
             else:
-                self._in_turns(waiting, self._end)
+                self._spread(waiting, self._settings.fleet)
         return self._results
 
     def _vet(self, task: Task) -> None:
         """What cannot be measured here fails now, rather than when its turn comes hours later."""
-        require_memory(task)
+        if self._settings.fleet is None:
+            require_memory(task)
 
-    def _one_by_one(self, waiting: list[int]) -> None:
-        for number in waiting:
+    def _spread(self, waiting: list[int], fleet: Fleet) -> None:
+        # Under a time limit, spare lanes would take from the tasks that most deserve a machine.
+        depth = _LANES_FOR_EACH_MACHINE if self._end is None else 1
+        jobs = []
+        for target in self._stations:
+            if numbers := [n for n in waiting if self._tasks[n].target == target]:
+                lanes = min(len(numbers), depth * len(fleet.of_kind(target)))
+                jobs += [(target, self._lane(numbers, lanes))] * lanes
+        fleet.run(jobs)
+
+    def _lane(self, numbers: list[int], lanes: int) -> Callable[[], None]:
+        """The work of each of the lanes that share these tasks."""
+        if self._end is None:
+            return functools.partial(self._one_by_one, deque(numbers))
+        tasks = self._tasks
+        waiting = sorted(numbers, key=lambda n: tasks[n].weight * tasks[n].workload.flops)
+        return functools.partial(self._in_turns, set(numbers), waiting, lanes, self._end)
+
+    def _one_by_one(self, waiting: deque[int]) -> None:
+        while waiting:
+            number = waiting.popleft()
             while self._results[number].stop is None:
                 self._round(number, None)
 
-    def _in_turns(self, waiting: list[int], end: float) -> None:
-        seconds = end - self._started
-        tasks = self._tasks
-        waiting.sort(key=lambda n: tasks[n].weight * tasks[n].workload.flops)
-        share = seconds / max(len(waiting), 1)
-        while waiting or self._open:
-            finals = sum(budget.final_seconds(c.curve) for c in self._open.values())
+    def _in_turns(self, numbers: set[int], waiting: list[int], lanes: int, end: float) -> None:
+        seconds, number = end - self._started, None
+        share = seconds * lanes / max(len(numbers), 1)
+        while (free := self._free(numbers)) or waiting:
+            curves = (campaign.curve for n, campaign in self._open.items() if n in numbers)
+            finals = sum(map(budget.final_seconds, curves)) / lanes
             deadline = end - min(finals, _MOST_FOR_FINALS * seconds)
             if time.monotonic() >= deadline:
                 break
-            number = waiting.pop() if waiting else max(self._open, key=self._priority)
+            previous, number = number, waiting.pop() if waiting else max(free, key=self._priority)
+            if previous is not None and previous != number and previous in free:
+                with self._isolated(previous):
+                    self._open[previous].share()
             self._round(number, deadline, share)
-        for number in sorted(self._open, key=self._priority, reverse=True):
+        for number in sorted(free, key=self._priority, reverse=True):
+            if number in self._open and number not in self._held:
+                with self._isolated(number):
+                    self._finish(number, "seconds")
+        while waiting:
+            task = self._tasks[number := waiting.pop()]
             with self._isolated(number):
-                self._finish(number, "seconds")
-        for number in waiting:
-            with self._isolated(number):
-                self._results[number] = stored_result(
-                    tasks[number], self._station(tasks[number]), "seconds"
-                )
+                self._results[number] = stored_result(task, self._station(task), "seconds")
+
+    def _free(self, numbers: set[int]) -> list[int]:
+        return [n for n in self._open if n in numbers and n not in self._held]
 
     def _priority(self, number: int) -> float:
         """A task with nothing that works comes first: it soon has a result, or fails for good."""
@@ -112,11 +145,10 @@ class Driver:
                 self._results[number] = campaign.result()
 
     def _turn_to(self, number: int) -> Campaign:
-        if (latest := next(reversed(self._open))) != number:
-            self._open[latest].share()
-            self._open.move_to_end(number)
-        if len(self._open) > _WARM_TASKS:
-            list(self._open.values())[-1 - _WARM_TASKS].shed()
+        self._open.move_to_end(number)
+        resting = [campaign for n, campaign in self._open.items() if n not in self._held]
+        if len(resting) >= _WARM_TASKS:
+            resting[-_WARM_TASKS].shed()
         return self._open[number]
 
     def _is_late(self, campaign: Campaign, deadline: float | None) -> bool:
@@ -139,6 +171,7 @@ class Driver:
     def _isolated(self, number: int) -> Iterator[None]:
         """Work on one task, and then report on it. Without the registry, no task can go on."""
         before = self._results[number]
+        self._held.add(number)
         try:
             yield
         except RegistryError:
@@ -148,6 +181,8 @@ class Driver:
             campaign = self._open.pop(number, None)
             nothing = TuneResult(self._tasks[number], stop="failed", error=cause)
             self._results[number] = campaign.result("failed", cause) if campaign else nothing
+        finally:
+            self._held.discard(number)
         self._trials_left += self._owed(self._results[number]) - self._owed(before)
         if self._progress is not None and self._results[number] is not before:
             elapsed = time.monotonic() - self._started

@@ -12,9 +12,13 @@ from registry.schedule import Schedule, Task
 from registry.store import Registry
 from registry.target import Target
 from tuner.cpu.program import COMPILER
+from tuner.measure.fleet import Fleet
 from tuner.measure.measurer import Measurement
 from tuner.measure.runner import Inputs
 from tuner.search.model import Experience
+
+_TRIALS_FOR_EACH_MACHINE = 4
+_LARGEST_BATCH = 64  # The model learns only between rounds.
 
 
 class Measuring(Protocol):
@@ -55,6 +59,7 @@ class Settings:
     inputs: Inputs | Callable[[Task], Inputs | None] | None = None
     tolerance: float | None = None
     rules: Sequence[Rule] | None = None
+    fleet: Fleet | None = None
 
     def inputs_for(self, task: Task) -> Inputs | None:
         return self.inputs(task) if callable(self.inputs) else self.inputs
@@ -74,6 +79,11 @@ class Station:
         if self._measurer is None:
             self._measurer = self.settings.measurer(self.target)
         return self._measurer
+
+    def batch(self, usual: int) -> int:
+        """The size of a round. It grows when several machines serve the task that asks."""
+        machines = self.settings.fleet.share(self.target) if self.settings.fleet else 1
+        return max(usual, min(_TRIALS_FOR_EACH_MACHINE * machines, _LARGEST_BATCH))
 
     @functools.cached_property
     def run(self) -> str:

@@ -22,6 +22,7 @@ from registry.workload import Workload
 from tuner.measure.measurer import Measurer
 from tuner.measure.runner import Inputs, Subject
 from tuner.search.driver import Driver
+from tuner.search.fleet import on_ray
 from tuner.search.progress import reporter
 from tuner.search.result import Progress, TuneResult
 from tuner.search.station import Settings
@@ -49,6 +50,7 @@ def tune(
     tolerance: float | None = None,
     timeout: float | None = None,
     rules: Sequence[Rule] | None = None,
+    ray: str | None = None,
 ) -> list[TuneResult]:
     """Search for fast schedules, store every trial in `db`, and return a result for each task.
 
@@ -61,6 +63,9 @@ def tune(
     arrays, in order or by name, or a function from a task to them. `tolerance` is the error allowed
     relative to the largest output, `timeout` the seconds allowed for one call of a candidate, and
     `rules` replaces the built-in list.
+
+    `ray` is the address of a Ray cluster to measure on. Each node then reads `target` as its own,
+    and a task has a result for each kind of machine that fits.
     """
     started = time.monotonic()
     settings = Settings(
@@ -72,10 +77,23 @@ def tune(
         tolerance=checked_number(tolerance, "tolerance", zero=True),
         rules=None if rules is None else _checked_rules(rules),
     )
-    tasks = sweep(gather(workloads, target), dims)
+    tasks = sweep(gather(workloads, target if ray is None else "cpu"), dims)
     if inputs is not None and not callable(inputs):
         for task in tasks:
             Subject.of(task.workload, inputs)
+    if ray is None:
+        return _search(tasks, db, settings, progress, started)
+    with on_ray(ray, tasks, target, settings, timeout) as (theirs, settings):
+        return _search(theirs, db, settings, progress, started)
+
+
+def _search(
+    tasks: Sequence[Task],
+    db: Registry | Address,
+    settings: Settings,
+    progress: Callable[[Progress], object] | bool | None,
+    started: float,
+) -> list[TuneResult]:
     merged = _merged(tasks)
     with reporter(progress, settings.trials) as report, writable(db) as registry:
         results = Driver(list(merged.values()), registry, settings, report, started).run()

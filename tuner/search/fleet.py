@@ -1,0 +1,55 @@
+"""Turn the tasks of one call into tasks for each kind of machine in a fleet."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from registry.errors import ArgumentError
+from registry.schedule import Task
+from registry.target import Target
+from tuner.measure import cluster
+from tuner.measure.fleet import Fleet
+from tuner.search.station import Settings
+
+
+@contextlib.contextmanager
+def on_ray(
+    address: str,
+    tasks: Sequence[Task],
+    target: Target | str,
+    settings: Settings,
+    timeout: float | None,
+) -> Iterator[tuple[Sequence[Task], Settings]]:
+    """The tasks and settings for the driver, while the cluster's machines are held."""
+    cluster.checked_address(address)
+    if target != "cuda":  # Which GPU that is, only a node can say.
+        Target.parse(target)
+    wanted = list(dict.fromkeys(_wanted(task, target) for task in tasks))
+    kinds = {text.split()[0] for text in wanted}
+    if len(kinds) > 1:
+        raise ArgumentError("a fleet measures either CPUs or GPUs: tune each in a call of its own")
+    if not tasks:
+        yield tasks, settings
+        return
+    with cluster.joined(address, gpus=kinds == {"cuda"}) as discover:
+        yield spread(Fleet(discover, wanted, timeout), tasks, target, settings)
+
+
+def spread(
+    fleet: Fleet, tasks: Sequence[Task], target: Target | str, settings: Settings
+) -> tuple[list[Task], Settings]:
+    """Each task once for each kind of machine that fits it, and settings that measure there."""
+    kinds = {text: fleet.targets(text) for text in {_wanted(task, target) for task in tasks}}
+    theirs = [
+        Task(task.workload, kind, name=task.name, weight=task.weight)
+        for task in tasks
+        for kind in kinds[_wanted(task, target)]
+    ]
+    return theirs, dataclasses.replace(settings, measurer=fleet.measurer, fleet=fleet)
+
+
+def _wanted(task: Task, target: Target | str) -> str:
+    """Text for each node to read as its own. The driver's CPU is what a task has by default."""
+    return str(target if task.target == Target.host() else task.target)
