@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from registry.errors import TunebookError, TuningError
-from tuner.cli import inputs, options, output
+from tuner.cli import bench_model, inputs, options, output
 
 if TYPE_CHECKING:
     from registry.schedule import Task
@@ -48,10 +48,13 @@ def bench(
 ) -> None:
     """Time the kernel that dispatch gives, beside the default schedule and NumPy.
 
-    Every result is checked first. Nothing is stored.
+    Every result is checked first. Nothing is stored. On a GPU the times are the device's, without
+    copies, and NumPy is left out.
     """
     from registry.dispatch import dispatch
 
+    if any(map(inputs.is_model, sources)):
+        return bench_model.bench_models(sources, db, target, dim, rounds, json)
     tasks = inputs.read_tasks(sources, dim, target)
     with contextlib.ExitStack() as stack:
         if db == options.DEFAULT_DB and not os.path.exists(db):
@@ -82,6 +85,12 @@ def ready_to_call(
     return kernel, functools.partial(kernel, *(a for t, a in given if not t.constant))
 
 
+def device_timer(call: Any) -> Callable[[int], float]:
+    """Times on the GPU what a function from `ready_to_call` runs there."""
+    run: Callable[[int], float] = call.func.stopwatch(*call.args).run
+    return run
+
+
 def _standing(task: Task, rounds: int) -> Standing:
     try:
         return _race(task, rounds)
@@ -93,10 +102,13 @@ def _race(task: Task, rounds: int) -> Standing:
     from registry.rules import default_schedule
     from tuner.cli.numpy_peer import numpy_equivalent
     from tuner.measure.compare import mismatch, tolerance_for
-    from tuner.measure.contest import race, speedup
+    from tuner.measure.contest import race, race_on_device, speedup
+    from tuner.measure.measurer import require_measurable
     from tuner.measure.reference import evaluate
     from tuner.measure.samples import sample_inputs
 
+    if task.target.kind == "cuda":
+        require_measurable(task.target)
     workload = task.workload
     arrays = sample_inputs(workload)
     expected, usual = evaluate(workload, arrays), tolerance_for(workload)
@@ -107,12 +119,16 @@ def _race(task: Task, rounds: int) -> Standing:
         if fault := mismatch(call(), expected, max(usual, compiled.schedule.tolerance or 0)):
             raise TuningError(f"the {name} kernel is wrong: {fault}. Run `tunebook verify`.")
         contestants[name] = call
-    # NumPy's rules differ in corners, such as casts that overflow. It is then no equivalent.
-    with contextlib.suppress(ValueError, TypeError, KeyError):
-        peer = numpy_equivalent(workload, arrays)
-        if peer and not mismatch(peer(), expected, usual):
-            contestants["numpy"] = peer
-    times = race(contestants, rounds=rounds)
+    if task.target.kind == "cuda":
+        watches = {name: device_timer(call) for name, call in contestants.items()}
+        times = race_on_device(watches, rounds=rounds)
+    else:
+        # NumPy's rules differ in corners, such as casts that overflow. It is then no equivalent.
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            peer = numpy_equivalent(workload, arrays)
+            if peer and not mismatch(peer(), expected, usual):
+                contestants["numpy"] = peer
+        times = race(contestants, rounds=rounds)
     seconds = {name: statistics.median(turns) for name, turns in times.items()}
     gains = {name: speedup(times["dispatched"], turns) for name, turns in times.items()}
     resolution = kernel.resolution

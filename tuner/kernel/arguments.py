@@ -26,14 +26,14 @@ def convert_and_call(
             function.inputs, ordered_inputs(function, args, keywords), strict=True
         )
     }
-    given = _outputs(function, out)
+    given = given_outputs(function, out)
     written: list[Array] = []
     seen = dict(read)
     for argument, value in zip(function.outputs, given, strict=True):
         if value is None:
             written.append(np.empty(argument.shape, argument.dtype))
         else:
-            written.append(_as_output(value, argument, seen))
+            written.append(as_output(value, argument, seen))
             seen[f"output {argument.name!r}"] = written[-1]
 
     buffers = tuple(plain(array) for array in written)
@@ -114,7 +114,7 @@ def ordered_inputs(
     return [*args, *(keywords[name] for name in names[len(args) :])]
 
 
-def _outputs(function: Function, out: object) -> Sequence[object]:
+def given_outputs(function: Function, out: object) -> Sequence[object]:
     if out is None:
         return [None] * len(function.outputs)
     given = out if isinstance(out, tuple | list) else [out]
@@ -126,7 +126,7 @@ def _outputs(function: Function, out: object) -> Sequence[object]:
     return given
 
 
-def _as_output(value: object, argument: Argument, others: Mapping[str, Array]) -> Array:
+def as_output(value: object, argument: Argument, others: Mapping[str, Array]) -> Array:
     array = as_array(value, argument, "output")
     label = f"output {argument.name!r}"
     repeats = array.size and any(

@@ -30,18 +30,33 @@ def compile(
     """
     task = Task.of(workload, target)
     if schedule is None:
-        require_runnable(task.target)  # Before dispatch, which might go on to tune.
+        _require_back_end(task)  # Before dispatch, which might go on to tune.
         if task.workload.dims:
             return build_dynamic(task, constants)
         resolution = resolve(task)
     else:
         if isinstance(schedule, Schedule) and target == "cpu" and task.target == Target.host():
             task = Task.of(task, schedule.target)
+        if task.target.kind == "cuda":
+            _require_back_end(task)
         own = adopt(task, _for_every_size(task.workload, schedule), "the schedule")
         resolution = Resolution("manual", task, own, source="the caller of compile")
         if task.workload.dims:
             return build_dynamic(task, constants, resolution)
+    if task.target.kind == "cuda":
+        from tuner.kernel.cuda import build_for_cuda
+
+        return build_for_cuda(resolution.schedule, constants, resolution)
     return build(resolution.schedule, constants, resolution)
+
+
+def _require_back_end(task: Task) -> None:
+    if task.target.kind == "cuda":
+        from tuner.kernel.cuda import require_compilable  # The CPU does not pay for this import.
+
+        require_compilable(task.workload, task.target)
+    else:
+        require_runnable(task.target)
 
 
 def _for_every_size(workload: Workload, schedule: Schedule) -> Schedule:

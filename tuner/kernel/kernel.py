@@ -49,7 +49,7 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        """The LLVM IR."""
+        """The LLVM IR, or for a GPU the CUDA C."""
         return self._program.source
 
     @property
@@ -77,16 +77,16 @@ def as_callable(
 ) -> Callable[..., Any]:
     """The native entry of `function`, with the Python conversions behind it."""
     # Two entries, so that nothing refers to itself and constants are freed with their kernel.
-    converted = entry.bind(library, function, bound, fallback=_declined, fail=_failed)
+    converted = entry.bind(library, function, bound, fallback=_declined, fail=failed)
     fallback = functools.partial(convert_and_call, function, converted)
-    return entry.bind(library, function, bound, fallback=fallback, fail=_failed)
+    return entry.bind(library, function, bound, fallback=fallback, fail=failed)
 
 
 def _declined(*args: object, **keywords: object) -> NoReturn:
     raise ArgumentError("an array changed while it was being passed to the kernel")
 
 
-def _failed(status: int) -> NoReturn:
+def failed(status: int) -> NoReturn:
     if status == BAD_INDEX:
         raise ArgumentError(
             "an index in the kernel's data is out of range for the axis that it selects from: "

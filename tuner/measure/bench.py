@@ -7,8 +7,9 @@ import math
 import re
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -29,14 +30,22 @@ KEPT_BYTES = 512 << 20
 SEED = 0
 
 
-class Bench:
+class Checkable(Protocol):
+    def check(self, tolerance: float) -> float: ...
+
+
+_C = TypeVar("_C", bound=Checkable)
+
+
+class Bench(Generic[_C]):
+    """What is the same on any device. A subclass adds `load`."""
+
+    problem_kind = Problem
+
     def __init__(self) -> None:
         self._problems: OrderedDict[str, Problem] = OrderedDict()
-        self._candidates: dict[str, tuple[Candidate, Contender]] = {}
-        self._spare: list[Array] = []  # Fresh memory costs more in page faults than a trial does.
+        self._candidates: dict[str, tuple[_C, Contender]] = {}
         self._timer = Timer(time.monotonic)
-        pool.parallel_for()
-        stopwatch()
 
     def select(self, *, key: str) -> Message:
         """Turn to a problem that was opened before, if it is still here."""
@@ -62,12 +71,58 @@ class Bench:
         else:
             known = zip(blocks[len(given) :], answers, parsed.outputs, strict=True)
             expected = [np.frombuffer(b, dtype).reshape(_shape(t)) for b, dtype, t in known]
-        self._problems[key] = Problem(parsed, inputs, expected)
+        self._problems[key] = self.problem_kind(parsed, inputs, expected)
         fields: dict[str, Any] = {"bytes": self._problem.nbytes}
         if answers is not None or sum(output.nbytes for output in expected) > KEPT_BYTES // 2:
             return Message(fields)
         fields["answers"] = [output.dtype.name for output in expected]
         return Message(fields, [output.tobytes() for output in expected])
+
+    def check(self, *, key: str, tolerance: float) -> Message:
+        return Message({"seconds": self._candidates[key][0].check(tolerance)})
+
+    def challenge(self, *, key: str, rival: str | None) -> Message:
+        against = None if rival is None else self._candidates[rival][1]
+        timing = self._timer.challenge(self._candidates[key][1], against)
+        return Message({"timings": [[timing.seconds, timing.ratio]]})
+
+    def race(self, *, keys: list[str]) -> Message:
+        timings = self._timer.race([self._candidates[key][1] for key in keys])
+        return Message({"timings": [[timing.seconds, timing.ratio] for timing in timings]})
+
+    @property
+    def _problem(self) -> Problem:
+        return next(reversed(self._problems.values()))
+
+    def _enter(
+        self, key: str, candidate: _C, run: Callable[[int], float], tolerance: float
+    ) -> Message:
+        contender = Contender(run, math.inf)
+        self._candidates[key] = candidate, contender
+        contender.seconds = candidate.check(tolerance)
+        return Message({"seconds": contender.seconds})
+
+    def _keep_only(self, keys: list[str]) -> list[_C]:
+        """Returns the others."""
+        return [self._candidates.pop(key)[0] for key in list(self._candidates) if key not in keys]
+
+    def _make_room(self, workload: Workload) -> None:
+        tensors = (*workload.inputs, *workload.outputs)
+        size = sum(math.prod(_shape(tensor)) * ITEM_BYTES[tensor.dtype] for tensor in tensors)
+        while self._problems and (
+            len(self._problems) >= KEPT_PROBLEMS
+            or size + sum(problem.nbytes for problem in self._problems.values()) > KEPT_BYTES
+        ):
+            self._problems.popitem(last=False)
+        _require_memory(2 * size)
+
+
+class CpuBench(Bench[Candidate]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._spare: list[Array] = []  # Fresh memory costs more in page faults than a trial does.
+        pool.parallel_for()
+        stopwatch()
 
     def load(
         self,
@@ -86,31 +141,12 @@ class Bench:
         library = jit.load(bytes(code), Target.parse(target))
         block = self._block(block_bytes(*functions))
         candidate = Candidate(library, *functions, self._problem, block)
-        contender = Contender(candidate.run, math.inf)
-        self._candidates[key] = candidate, contender
-        contender.seconds = candidate.check(tolerance)
-        return Message({"seconds": contender.seconds})
+        return self._enter(key, candidate, candidate.run, tolerance)
 
-    def check(self, *, key: str, tolerance: float) -> Message:
-        return Message({"seconds": self._candidates[key][0].check(tolerance)})
-
-    def challenge(self, *, key: str, rival: str | None) -> Message:
-        against = None if rival is None else self._candidates[rival][1]
-        timing = self._timer.challenge(self._candidates[key][1], against)
-        return Message({"timings": [[timing.seconds, timing.ratio]]})
-
-    def race(self, *, keys: list[str]) -> Message:
-        timings = self._timer.race([self._candidates[key][1] for key in keys])
-        return Message({"timings": [[timing.seconds, timing.ratio] for timing in timings]})
-
-    @property
-    def _problem(self) -> Problem:
-        return next(reversed(self._problems.values()))
-
-    def _keep_only(self, keys: list[str]) -> None:
-        for key in [key for key in self._candidates if key not in keys]:
-            self._spare.append(self._candidates.pop(key)[0].block)
-        self._spare = self._spare[-2:]
+    def _keep_only(self, keys: list[str]) -> list[Candidate]:
+        dropped = super()._keep_only(keys)
+        self._spare = [*self._spare, *(candidate.block for candidate in dropped)][-2:]
+        return dropped
 
     def _block(self, size: int) -> Array:
         for n, block in enumerate(self._spare):
@@ -123,14 +159,7 @@ class Bench:
 
     def _make_room(self, workload: Workload) -> None:
         self._spare.clear()
-        tensors = (*workload.inputs, *workload.outputs)
-        size = sum(math.prod(_shape(tensor)) * ITEM_BYTES[tensor.dtype] for tensor in tensors)
-        while self._problems and (
-            len(self._problems) >= KEPT_PROBLEMS
-            or size + sum(problem.nbytes for problem in self._problems.values()) > KEPT_BYTES
-        ):
-            self._problems.popitem(last=False)
-        _require_memory(2 * size)
+        super()._make_room(workload)
 
 
 def _inputs(workload: Workload, given: dict[int, Block]) -> list[Array]:

@@ -19,6 +19,10 @@ class Compiler:
     def compile(self, *, workload: str, target: str, trace: str) -> Message:
         schedule = replay(_parse(workload), target, json.loads(trace))
         constants = [tensor.name for tensor in schedule.workload.inputs if tensor.constant]
+        if schedule.target.kind == "cuda":
+            from tuner.cuda.code import compiled
+
+            return Message({}, [compiled(schedule, constants).to_bytes()])
         program = generate(schedule, constants)
         functions = {
             "run": dataclasses.asdict(program.run),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from registry.errors import ArgumentError
 
 _SAMPLE_SECONDS = 200e-6  # Hides the clock's own cost.
+_DEVICE_TURN_SECONDS = 5e-3
 _NAP_SECONDS = 0.025
 _LONGEST_PAUSE = 0.5
 
@@ -31,6 +32,18 @@ def race(
             warm = _median_call(contestants[name], 1, turn / 2)
             calls = math.ceil(_SAMPLE_SECONDS / max(warm, 1e-8))
             times[name].append(_median_call(contestants[name], calls, turn))
+    return times
+
+
+def race_on_device(
+    stopwatches: Mapping[str, Callable[[int], float]], *, rounds: int = 9
+) -> dict[str, list[float]]:
+    """As `race`, for contestants that time themselves: from a count of calls to seconds."""
+    times: dict[str, list[float]] = {name: [] for name in stopwatches}
+    for number in range(rounds):
+        for name in reversed(times) if number % 2 else times:
+            calls = math.ceil(_DEVICE_TURN_SECONDS / stopwatches[name](1))
+            times[name].append(stopwatches[name](calls) / calls)
     return times
 
 

@@ -17,6 +17,7 @@ from registry.errors import ArgumentError
 from registry.schedule import Schedule
 from registry.target import Target
 from tuner.cpu import jit
+from tuner.cuda import device, nvrtc
 from tuner.measure.channel import Failure
 from tuner.measure.compare import tolerance_for
 from tuner.measure.farm import Farm, Job
@@ -58,7 +59,7 @@ class Measurer:
         compile_timeout: float = COMPILE_SECONDS,
     ) -> None:
         self.target = Target.parse(target)
-        jit.require_runnable(self.target)
+        require_measurable(self.target)
         self._timeout = None if timeout is None else _checked(timeout, "timeout")
         self._farm = Farm(self.worker_module, _checked(compile_timeout, "compile_timeout"))
         self._runner = Runner(self.worker_module, str(self.target))
@@ -237,6 +238,15 @@ class Measurer:
             if failure := self._enter(subject, entrant, field):
                 return {entrant.key: failure}
         return {}
+
+
+def require_measurable(target: Target) -> None:
+    """Raise a TargetError unless this machine can compile and time `target`'s kernels."""
+    if target.kind == "cuda":
+        device.require_measurable(target)
+        nvrtc.library(target.arch)
+    else:
+        jit.require_runnable(target)
 
 
 def _measurement(schedule: Schedule, outcome: Timing | Failure) -> Measurement:

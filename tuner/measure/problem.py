@@ -31,11 +31,13 @@ class Problem:
             for n, (tensor, array) in enumerate(zip(workload.inputs, inputs, strict=True))
         }
         self.outputs: list[Array] = []
+        self.blocks: list[Array] = []  # Each output between its two margins
         self._margins: list[Array] = []
         for tensor, answer in zip(workload.outputs, expected, strict=True):
             size = answer.size * np.dtype(tensor.dtype).itemsize
             block = aligned_empty((size + 2 * _MARGIN,), "uint8")
             self.outputs.append(block[_MARGIN:-_MARGIN].view(tensor.dtype).reshape(answer.shape))
+            self.blocks.append(block)
             self._margins += [block[:_MARGIN], block[-_MARGIN:]]
         self.nbytes = sum(a.nbytes for a in (*inputs, *expected, *self.outputs))
 

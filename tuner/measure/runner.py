@@ -69,7 +69,7 @@ class Entrant:
 
 class Runner:
     def __init__(self, module: str, target: str) -> None:
-        self.worker = Worker(module, "time")
+        self.worker = Worker(module, "time-cuda" if target.startswith("cuda") else "time")
         self.deadline = math.inf
         self._target = target
         self._open: str | None = None

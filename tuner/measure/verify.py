@@ -11,7 +11,7 @@ from registry.errors import ScheduleError, TunebookError, TuningError
 from registry.target import Target
 from tuner.cpu import jit
 from tuner.cpu.program import COMPILER
-from tuner.measure.measurer import Measurement, Measurer
+from tuner.measure.measurer import Measurement, Measurer, require_measurable
 
 if TYPE_CHECKING:
     from registry.schedule import Task
@@ -66,6 +66,9 @@ def verify(
 def _obstacle(record: Record, asked: bool) -> str | None:
     try:
         target = record.target
+        if target.kind == "cuda":
+            require_measurable(target)
+            return None
     except TunebookError as error:
         return str(error)
     if not jit.can_run(target):

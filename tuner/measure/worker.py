@@ -38,9 +38,13 @@ def _service(role: str) -> object:
         from tuner.measure.compiler import Compiler
 
         return Compiler()
-    from tuner.measure.bench import Bench
+    if role == "time-cuda":
+        from tuner.measure.cuda import DeviceBench
 
-    return Bench()
+        return DeviceBench()
+    from tuner.measure.bench import CpuBench
+
+    return CpuBench()
 
 
 def _reply(service: object, message: Message) -> Message:
@@ -53,6 +57,9 @@ def _reply(service: object, message: Message) -> Message:
     except MemoryError as error:
         status, text = "memory", str(error) or "out of memory"
     except TunebookError as error:
+        if getattr(error, "sticky", False):  # Only a new process can use the GPU again.
+            print(error.__cause__, file=sys.stderr, flush=True)
+            os._exit(1)
         status, text = "error", str(error)
     except Exception as error:
         status, text = "error", f"{type(error).__name__}: {error}"

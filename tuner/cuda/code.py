@@ -1,0 +1,50 @@
+"""A schedule's program and cubin, as bytes for the disk cache or for another process."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from registry.schedule import Schedule
+from registry.workload import serialize
+from tuner.cpu import cache
+from tuner.cuda import nvrtc
+from tuner.cuda.codegen import generate
+from tuner.cuda.program import Program, Routine
+
+
+class Code(NamedTuple):
+    program: Program
+    cubin: bytes
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self.program)).encode() + b"\n" + self.cubin
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Code:
+        header, _, cubin = data.partition(b"\n")
+        fields = json.loads(header)
+        prepare = Routine.from_json(fields["prepare"]) if fields["prepare"] else None
+        return Code(Program(fields["source"], Routine.from_json(fields["run"]), prepare), cubin)
+
+
+def compiled(schedule: Schedule, constants: Iterable[str]) -> Code:
+    """`constants` names the inputs that are bound ahead of time."""
+    program = generate(schedule, constants)
+    return Code(program, nvrtc.compile_program(program, schedule.target).cubin)
+
+
+def cached(schedule: Schedule, constants: Iterable[str]) -> Code:
+    names, workload, target = sorted(constants), schedule.workload, schedule.target
+    key = cache.key(
+        "cubin",
+        serialize.encode(workload.inputs, workload.stages, workload.outputs),
+        str(target),
+        dataclasses.astuple(target.limits),
+        nvrtc.library(target.arch).nvrtcVersion()[1:],
+        names,
+        schedule.trace,
+    )
+    return Code.from_bytes(cache.fetch(key, lambda: compiled(schedule, names).to_bytes()))
