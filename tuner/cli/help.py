@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperGroup
 
 # Typer's contexts, parameters and formatters are Click's classes or its own, by version.
 _PLACEHOLDERS = {"int": "N", "integer": "N", "float": "NUMBER"}
-_WIDEST_TERM = 22
+_WIDEST_TERM = 24
 
 
 def use_for(app: typer.Typer) -> None:

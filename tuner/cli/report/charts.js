@@ -5,8 +5,7 @@ const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor 
 const rule = (y, kind) => svg("line", { class: kind, x1: 0, x2: "100%", y1: y, y2: y });
 
 const BINS = [
-  [1.05, "none"], [1.1, "1.05×"], [1.25, "1.1×"], [1.5, "1.25×"], [2, "1.5×"], [4, "2×"],
-  [Infinity, "4×+"],
+  [1.05, "none"], [1.2, "5%+"], [1.5, "20%+"], [2, "50%+"], [4, "2×+"], [Infinity, "4×+"],
 ];
 
 function histogram(speedups) {
@@ -47,18 +46,22 @@ function tuningCurve(row) {
   const best = row.steps.at(-1)[1];
   const slowest = largest([...row.dots, ...row.steps].map(([, score]) => score ?? 0), 0);
   // A few dreadful candidates must not flatten the part that matters.
-  const ceiling = Math.max(Math.min(slowest, 4 * best), row.steps[0][1], row.default ?? 0);
-  const [low, high] = [Math.max(best / 1.12, 1e-300), ceiling * 1.12];
+  const ceiling = Math.max(Math.min(slowest, 2.5 * best), row.steps[0][1], row.default ?? 0);
+  const [low, high] = [best / 1.08, ceiling * 1.08];
   const x = (trial) => (trial - 0.5) / row.trials;
   const y = (score) => height * (1 - Math.log(Math.min(score, high) / low) / Math.log(high / low));
-  const path = row.steps
-    .map(([trial, score], i) => (i ? `H${x(trial)}V${y(score)}` : `M${x(trial)},${y(score)}`))
-    .join("");
+  const corners = row.steps.flatMap(([trial, score], i) => {
+    const until = row.steps[i + 1] ? x(row.steps[i + 1][0]) : 1;
+    return [x(trial), until].map((across) => [percent(across), y(score)]);
+  });
+  const stair = corners.slice(1).map(([x2, y2], i) =>
+    svg("line", { class: "best", x1: corners[i][0], y1: corners[i][1], x2, y2 }));
   const dot = ([trial, score]) => {
     const at = percent(x(trial));
     const title = svg("title", {}, `Trial ${trial}: ${score ? duration(score) : "failed"}`);
+    const kind = score > high ? "trial beyond" : "trial";
     return score
-      ? svg("circle", { class: "trial", cx: at, cy: y(score), r: 2.5 }, title)
+      ? svg("circle", { class: kind, cx: at, cy: y(score), r: 2.5 }, title)
       : svg("line", { class: "failed", x1: at, x2: at, y1: height - 6, y2: height }, title);
   };
   const short = (value) => String(+value.toPrecision(2));
@@ -70,16 +73,13 @@ function tuningCurve(row) {
     ]),
     rule(height, "grid"),
     marks.map((trial) => label(percent(x(trial)), height + 15, "middle", whole(trial))),
-    label(0, height + 15, "end", "trial"),
-    row.default && [rule(y(row.default), "default"), side(y(row.default))],
-    row.dots.map(dot),
-    svg("svg", { viewBox: `0 0 1 ${height}`, preserveAspectRatio: "none", height },
-      svg("path", { class: "best", d: `${path}H1`, "vector-effect": "non-scaling-stroke" })));
+    label(-8, height + 15, "end", "trial"),
+    row.default && [
+      rule(y(row.default), "default"),
+      svg("text", { x: "100%", dx: 6, y: y(row.default) + 4 }, "default"),
+    ],
+    stair, row.dots.map(dot));
   return html("div", { class: "plot" }, chart);
-
-  function side(at) {
-    return svg("text", { x: "100%", dx: 6, y: at + 4 }, "default");
-  }
 }
 
 // One dot for each stored size, on a logarithmic axis from 1 to `most`.
@@ -88,19 +88,22 @@ function sizeStrip(points, most, rows, select) {
   let labelled = -1;
   let drawn = -1;
   return svg("svg", { height: 36, "aria-hidden": "true" },
-    rule(11, "grid"),
+    rule(13, "grid"),
     points.map(([n, place]) => {
       const row = rows[place];
       if (row.record && x(n) - drawn < 0.002) return null; // It would lie under its neighbour.
-      drawn = x(n);
+      if (row.record) drawn = x(n);
       const roomy = x(n) - labelled > 0.012 * (1.5 + String(n).length);
       if (roomy) labelled = x(n);
       const result = row.record ? duration(row.seconds) : "nothing works";
-      const kind = row.record ? "size" : "size unserved";
+      // Above the line and smaller, so that a few failures never hide their many neighbours.
+      const look = row.record
+        ? { class: "size", cy: 13, r: 5 }
+        : { class: "size unserved", cy: 3, r: 2.5 };
       return [
-        svg("circle", { class: kind, cx: percent(x(n)), cy: 11, r: 5.5, click: () => select(row) },
+        svg("circle", { ...look, cx: percent(x(n)), click: () => select(row) },
           svg("title", {}, `n = ${n}: ${result}`)),
-        roomy && label(percent(x(n)), 31, "middle", String(n)),
+        roomy && label(percent(x(n)), 32, "middle", String(n)),
       ];
     }));
 }

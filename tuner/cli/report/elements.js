@@ -68,16 +68,25 @@ function keepingFocus(element, redraw) {
   if (name) [...element.querySelectorAll(`[data-focus="${name}"]`)].at(-1)?.focus();
 }
 
+// A long statement wraps under itself, so that the nesting stays visible.
 function loopNest(text) {
-  return html("pre", { tabindex: 0 }, text.split("\n").map((line) => {
-    if (/^\s*#/.test(line)) return html("span", { class: "comment" }, `${line}\n`);
-    const loop = /^(\s*)(\S+ )?(for)( \S+ )(in)( .*)$/.exec(line);
-    const step = /^(\s*)(pack|prefetch)( .*)$/.exec(line);
-    const mark = (word) => word && html("span", { class: "mark" }, word);
-    const keyword = (word) => html("span", { class: "keyword" }, word);
-    if (loop) {
-      return [loop[1], mark(loop[2]), keyword(loop[3]), loop[4], keyword(loop[5]), `${loop[6]}\n`];
-    }
-    return step ? [step[1], mark(step[2]), `${step[3]}\n`] : `${line}\n`;
+  return html("pre", {}, text.split("\n").map((line) => {
+    const statement = line.trimStart();
+    const indent = line.length - statement.length;
+    const element = html("span", { class: "line" }, " ".repeat(indent), highlighted(statement));
+    element.style.paddingLeft = `${indent + 4}ch`;
+    element.style.textIndent = `${-indent - 4}ch`;
+    return element;
   }));
+}
+
+function highlighted(line) {
+  const span = (kind, word) => word && html("span", { class: kind }, word);
+  const loop = /^(\S+ )?for( \S+ )in( .*)$/.exec(line);
+  const step = /^(pack|prefetch)( .*)$/.exec(line);
+  if (loop) {
+    return [span("mark", loop[1]), span("keyword", "for"), loop[2], span("keyword", "in"), loop[3]];
+  }
+  if (step) return [span("mark", step[1]), step[2]];
+  return line.startsWith("#") ? span("comment", line) : line;
 }

@@ -8,7 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from registry.errors import TunebookError
+from registry.rules import default_schedule
 from registry.store import Record
+from registry.store.record import compact_json
 
 
 class Outcome(NamedTuple):
@@ -70,10 +73,6 @@ class History:
 
     def _by_rules(self, best: Record) -> Outcome | None:
         """Pruning removes a search's opening, though a retiming of it may stay."""
-        from registry.errors import TunebookError
-        from registry.rules import default_schedule
-        from registry.store.record import compact_json
-
         try:
             trace = hash(compact_json(default_schedule(best.workload, best.target).trace))
         except TunebookError:

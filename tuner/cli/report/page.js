@@ -95,7 +95,7 @@ function prose(text) {
 
 function nameCell(row) {
   return [
-    button({ class: "plain", title: row.name, "data-focus": `row${row.order}` },
+    button({ class: "plain name", title: row.name, "data-focus": `row${row.order}` },
       row.pinned && html("span", { class: "tag muted" }, "pinned"), row.name),
     targets.length > 1 && html("small", {}, targets[row.target]),
   ];
@@ -116,6 +116,7 @@ function heading(column) {
   const sorted = column === state.column;
   const click = () => keepingFocus(byId("table"), () => {
     Object.assign(state, { column, rising: sorted ? !state.rising : Boolean(column.rising) });
+    state.selected = null;
     update();
   });
   return html("th", { "aria-sort": sorted && (state.rising ? "ascending" : "descending") },
@@ -160,27 +161,26 @@ function select(row) {
 function detail(row) {
   const fact = (name, value) => value !== NOTHING
     && html("div", {}, html("dt", {}, name), html("dd", {}, value));
-  const record = row.record && `${row.origin} record ${row.record}`;
-  const origin = [targets[row.target], record, `${row.updated} UTC`].filter(Boolean);
-  const own = causes.flatMap((cause) =>
-    cause.rows.filter(([place]) => rows[place] === row).map(([, number]) => [cause, number]));
+  const record = row.record && `record ${row.record}`;
+  const origin = [targets[row.target], record, row.origin].filter(Boolean);
   return [
     html("h2", {}, row.name),
     row.spec !== row.name && html("code", {}, row.spec),
     html("p", { class: "muted" }, origin.join(" · ")),
     html("dl", {},
       fact(row.pinned ? "Pinned" : "Best", timeCell(row)),
-      fact("Default", duration(row.speedup && row.seconds * row.speedup)),
+      fact("Default", duration(row.default)),
       fact("Gain", times(row.speedup)),
       fact("GFLOP/s", COLUMNS[2].cell(row)),
-      fact("Trials", whole(row.trials))),
+      fact("Trials", whole(row.trials)),
+      fact("Updated", html("span", { title: `${row.updated} UTC` }, row.updated.slice(0, 10)))),
     row.note && html("p", {}, prose(row.note)),
     row.trials > 1 && row.steps.length > 0
       && [html("h3", {}, "Each trial's time, and the best so far"), tuningCurve(row)],
     row.loops && [html("h3", {}, "Schedule"), loopNest(row.loops)],
-    own.length > 0 && html("h3", {}, "Failures"),
-    own.slice(0, 10).map(([cause, number]) => html("p", {},
-      html("span", { class: "bad" }, `${whole(number)} × ${cause.status} `), cause.error)),
+    row.failed > 0 && html("h3", {}, "Failures"),
+    row.causes.map(([number, status, error]) => html("p", {},
+      html("span", { class: "bad" }, `${whole(number)} × ${status} `), error)),
   ];
 }
 
@@ -196,7 +196,7 @@ function drawFamilies() {
     return;
   }
   const legend = "A family is one computation at different sizes. Each dot is a stored size, and "
-    + "other sizes borrow from the nearest. A ring is a size at which nothing works.";
+    + "other sizes borrow from the nearest. At a small red dot, nothing works.";
   paged(byId("families"), visible, 20, (page) => [
     html("p", { class: "muted" }, legend), page.map(familyCard),
   ]);
@@ -224,7 +224,7 @@ function familyCard(family) {
 function drawFailures() {
   const visible = causes.map((cause) => {
     const hit = cause.rows.filter(([place]) => rows[place].shown);
-    return { ...cause, rows: hit, records: total(hit, ([, number]) => number) };
+    return { ...cause, all: cause.rows, rows: hit, records: total(hit, ([, number]) => number) };
   }).filter((cause) => cause.records).sort((a, b) => b.records - a.records);
   const link = ([place]) =>
     button({ class: "plain link", click: () => select(rows[place]) }, rows[place].name);
@@ -233,8 +233,8 @@ function drawFailures() {
     html("td", { class: "left bad" }, cause.status),
     html("td", { class: "left" }, html("code", {}, cause.error || "No message was stored.")),
     html("td", { class: "left" }, cause.rows.slice(0, 3).map(link),
-      cause.rows.length > 3
-        && html("span", { class: "muted" }, `and ${whole(cause.rows.length - 3)} more`)));
+      cause.rows.length > 3 && button({ class: "plain link", click: () => listHit(cause) },
+        `All ${whole(cause.rows.length)} workloads`)));
   const titles = ["Trials", "Status", "Cause", "Workloads"]
     .map((title, i) => html("th", { class: i > 0 && "left" }, title));
   const card = html("div", { class: "card scroll" });
@@ -242,6 +242,17 @@ function drawFailures() {
     ? paged(card, visible, PAGE, (page) => html("table", {},
       html("thead", {}, html("tr", {}, titles)), html("tbody", {}, page.map(line))))
     : show(card, nothing("No trial failed.")));
+}
+
+// The cause becomes one more choice of state, so that it shows, and is undone like the others.
+function listHit(cause) {
+  const hit = new Set(cause.all.map(([place]) => rows[place]));
+  STATES.cause = (row) => hit.has(row);
+  byId("state").querySelector("[value=cause]")?.remove();
+  byId("state").append(html("option", { value: "cause" }, `${cause.status}: ${cause.error}`));
+  byId("state").value = "cause";
+  state.view = "workloads";
+  update();
 }
 
 function offerThemes() {

@@ -19,6 +19,7 @@ from tuner.cli.report.history import History, Outcome, histories
 
 # These keep a row's share of the page to a few kilobytes, however long it was tuned.
 MOST_DOTS = 96
+MOST_CAUSES = 5
 LONGEST_TEXT = 12_000
 LONGEST_CAUSE = 400
 _NUMBER = re.compile(r"(?<![\w.])(?:0x[0-9a-f]+|[0-9][0-9.,]*(?:e[-+]?[0-9]+)?)")
@@ -67,12 +68,14 @@ def _row(db: Registry, history: History) -> dict[str, Any]:
         "updated": f"{newest.created:%Y-%m-%d %H:%M}",
         "trials": len(trials),
         "failed": history.failures.total(),
-        **_curve(trials),
+        "causes": _own_causes(history),
     }
     best = history.best
     if best and (damage := best.damage()):
         row["note"] = _text(f"Record {best.id[:8]} is damaged, and is passed over: {damage}")
         best = _next_best(db, best)
+    # Scores compare fairly where times drift. Scaled, they agree with the time in the table.
+    row |= _curve(trials, best.seconds / best.score if best and best.seconds and best.score else 1)
     if best is None:
         return row
     row |= {
@@ -84,8 +87,9 @@ def _row(db: Registry, history: History) -> dict[str, Any]:
     }
     if best.dialect != NATIVE:
         return row | {"note": "This record is TVM's. `tunebook export` hands it back to TVM."}
-    if best.score and (default := history.default_score(best)):
-        row |= {"default": _rounded(default), "speedup": _rounded(default / best.score)}
+    if best.seconds and best.score and (default := history.default_score(best)):
+        speedup = default / best.score
+        row |= {"default": _rounded(best.seconds * speedup), "speedup": _rounded(speedup)}
     return row | {"loops": _text(str(best.schedule))}
 
 
@@ -97,15 +101,15 @@ def _next_best(db: Registry, damaged: Record) -> Record | None:
     return next((record for record in ranked if record.damage() is None), None)
 
 
-def _curve(trials: Sequence[Outcome]) -> dict[str, Any]:
+def _curve(trials: Sequence[Outcome], scale: float) -> dict[str, Any]:
     """Each improvement, and an even sample of all trials, as `[trial, score or None]`."""
     steps: list[list[Any]] = []
     least = math.inf
     for number, trial in enumerate(trials, 1):
         if trial.score and trial.score < least:
             least = trial.score
-            steps.append([number, _rounded(least)])
-    dots = [[number, _rounded(trial.score)] for number, trial in enumerate(trials, 1)]
+            steps.append([number, _rounded(scale * least)])
+    dots = [[n, _rounded(t.score and scale * t.score)] for n, t in enumerate(trials, 1)]
     return {"steps": _thinned(steps), "dots": _thinned(dots)}
 
 
@@ -116,12 +120,12 @@ def _thinned(points: list[list[Any]]) -> list[list[Any]]:
 
 
 def _causes(found: Sequence[History]) -> list[dict[str, Any]]:
-    """Messages that differ only in their numbers are one cause, shown by its first message."""
+    """Each cause, the commonest first, shown by its first message."""
     examples: dict[tuple[str, str], str] = {}
     counts: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
     for place, history in enumerate(found):
         for (status, error), number in history.failures.items():
-            key = status, _NUMBER.sub("0", error[:LONGEST_CAUSE])
+            key = _cause(status, error)
             examples.setdefault(key, error)
             counts[key][place] += number
     return [
@@ -133,6 +137,19 @@ def _causes(found: Sequence[History]) -> list[dict[str, Any]]:
         }
         for key, rows in sorted(counts.items(), key=lambda item: -item[1].total())
     ]
+
+
+def _own_causes(history: History) -> list[list[Any]]:
+    found: dict[tuple[str, str], list[Any]] = {}
+    for (status, error), number in history.failures.items():
+        shown = [0, _text(status), _text(error, LONGEST_CAUSE)]
+        found.setdefault(_cause(status, error), shown)[0] += number
+    return sorted(found.values(), reverse=True)[:MOST_CAUSES]
+
+
+def _cause(status: str, error: str) -> tuple[str, str]:
+    """Messages that differ only in their numbers are one cause."""
+    return status, _NUMBER.sub("0", error[:LONGEST_CAUSE])
 
 
 def _text(text: str, longest: int = LONGEST_TEXT) -> str:

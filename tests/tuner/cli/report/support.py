@@ -1,0 +1,28 @@
+"""A small registry with one of everything that the report shows."""
+
+from registry import Workload
+from registry.store import Trial
+from tests.registry.store.support import AVX2, AVX512, dense, tiled
+
+SCRIPT = "<script>window.hit=1</script><img src=x onerror=window.hit=1>"
+CAUSE = "</script><!--<script> $data `x` \u2028 µ 形"
+
+
+def search(db, workload, times, target=AVX2, compiler="1"):
+    """Store trials as the tuner would: the default first. A text stands for a failure."""
+    trials = [
+        Trial(schedule, status="timeout", error=time)
+        if isinstance(time, str)
+        else Trial(schedule, time)
+        for factor, time in enumerate(times, 1)
+        for schedule in [tiled(factor, workload, target)]
+    ]
+    return db.commit_trials(db.start_run(target, compiler=compiler), trials)
+
+
+def fill(db):
+    search(db, dense(64, "ffn"), [4e-3, 8e-3, "no answer in 2.5 s", 2e-3, 1e-3])
+    search(db, dense(64, "ffn"), [3e-4, 2e-4], AVX512)
+    search(db, dense(8, SCRIPT), [2e-5, CAUSE, 1e-5])
+    search(db, dense(9, "stuck"), ["no answer in 10 s", "no answer in 11 s"])
+    search(db, Workload.parse("softmax(f32[16,128])", "softmax"), [5e-6, 6e-6])

@@ -1,0 +1,74 @@
+"""docs/cli.md and `--help` describe the commands that there are."""
+
+import re
+import shlex
+
+import pytest
+import typer
+
+from tests.registry.store.support import ROOT
+from tuner.cli import main
+from tuner.cli.app import app
+
+MANUAL = (ROOT / "docs" / "cli.md").read_text("utf-8")
+
+
+def leaves(command, path=()):
+    if not getattr(command, "commands", None):
+        return {" ".join(path): command}
+    nested = (leaves(child, (*path, name)) for name, child in command.commands.items())
+    return {name: leaf for found in nested for name, leaf in found.items()}
+
+
+COMMANDS = leaves(typer.main.get_command(app))
+
+
+def options_of(name):
+    found = (p for p in COMMANDS[name].params if p.param_type_name == "option" and not p.hidden)
+    return {option for p in found for option in (*p.opts, *p.secondary_opts)}
+
+
+def test_the_manual_has_a_row_for_every_command_and_names_only_real_options():
+    rows = dict(re.findall(r"^\| `tunebook ([a-z ]*[a-z])[^`]*` \|(.*)$", MANUAL, re.MULTILINE))
+    assert rows.keys() == COMMANDS.keys()
+    for name, row in rows.items():
+        assert {"--db", "--json", *re.findall(r"`(-[-\w]+)`", row)} <= options_of(name), name
+
+
+def test_the_manuals_links_lead_somewhere():
+    links = re.findall(r"\]\((\w+\.md)#?([-\w]*)\)", MANUAL)
+    assert links
+    for page, anchor in links:
+        headings = re.findall(r"^#+ (.*)", (ROOT / "docs" / page).read_text("utf-8"), re.MULTILINE)
+        assert anchor in {"", *(heading.lower().replace(" ", "-") for heading in headings)}, page
+
+
+def test_the_tour_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TUNEBOOK_DB", raising=False)
+    [tour] = re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)
+    for line in tour.splitlines():
+        assert main(shlex.split(line)[1:]) == 0, line
+    assert {"report.html", "best.db"} <= {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize("name", ["", "db", *COMMANDS])
+def test_help_fits_80_columns_in_whole_sentences_without_type_names(name, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert main([*name.split(), "--help"]) == 0
+    text = capsys.readouterr().out
+    usage, *lines = text.splitlines()
+    assert usage.startswith(f"Usage: tunebook {name}")
+    assert max(map(len, [usage, *lines])) <= 80
+    assert not [line for line in lines if re.search(r"[a-z]\.\.\.$|<(str|int|float|list)", line)]
+    if name in COMMANDS:
+        assert options_of(name) <= set(re.findall(r"-[-\w]+", text))
+        assert all(parameter.help for parameter in COMMANDS[name].params)
+
+
+def test_help_gives_choices_and_defaults_in_words(capsys):
+    main(["list", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--db PATH|URL The registry. Default: $TUNEBOOK_DB, else tunebook.db." in text
+    assert "One of: tuned, manual, user, imported." in text
+    assert "--top N " in text
