@@ -1,4 +1,4 @@
-"""Run by models.py: prints the seconds until ResNet-18 is ready, and the peak MB after ten calls."""
+"""Run by models.py: the seconds until ResNet-18 is ready, and the peak MB after ten calls."""
 
 import re
 import sys

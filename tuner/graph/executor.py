@@ -110,8 +110,14 @@ class CompiledModel:
             for position, (region, which, shape, _) in bound.outer:
                 arrays[position] = (given if region == "input" else outputs)[which].reshape(shape)
             read = arrays.__getitem__
-            for call, arguments, result in bound.calls:
-                call(*map(read, arguments), out=arrays[result])
+            try:
+                for call, arguments, result in bound.calls:
+                    call(*map(read, arguments), out=arrays[result])
+            except ArgumentError as error:
+                failed = [step.result for step in bound.plan.steps].index(result)
+                raise ArgumentError(
+                    f"in layer {self.model.layers[failed].name!r}, {error}"
+                ) from None
         finally:
             self._idle.append(frame)
         return dict(zip(self.model.outputs, outputs, strict=True))

@@ -73,6 +73,8 @@ def without_weights(file: WeightFile) -> tuple[bytes, dict[int, Span]]:
         return b"".join(kept)
 
     with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
+        if data[:24] == b"version https://git-lfs.":
+            raise ModelError("it is only a Git LFS pointer: fetch the model with `git lfs pull`")
         return stripped((0, file.size), (_GRAPH, _INITIALIZER, _RAW_DATA)), spans
 
 

@@ -17,7 +17,7 @@ from registry.workload.value import Operand, Value, as_value
 from tuner.graph.errors import ModelError
 from tuner.graph.node import Call, Converter, Data, as_array, as_view, axis_in, dtype_of
 from tuner.graph.operators.movement import reshaped, sliced
-from tuner.graph.sizes import agree, fixed
+from tuner.graph.sizes import agree, fixed, quotient
 from tuner.graph.tensors import weight
 from tuner.graph.view import View, compute, inverse
 
@@ -194,6 +194,8 @@ def _resize(call: Call) -> View:
             clamped = te.minimum(te.maximum(te.cast(place, "int64"), 0), size - 1)
             return sample([*at[:axis], clamped, *at[axis + 1 :]], todo[1:])
 
+        if mode == "nearest" and (times := _repeats(call, size, shape[axis], scales[axis])):
+            return sample([*at[:axis], at[axis] // times, *at[axis + 1 :]], todo[1:])
         place = _coordinate(call, _real(at[axis]), _real(size), _real(shape[axis]), scales[axis])
         if mode == "nearest":
             return near(_rounded(call, place))
@@ -205,6 +207,17 @@ def _resize(call: Call) -> View:
 
     dtype = dtype_of(x)
     return compute(shape, lambda at: te.cast(sample(at, list(scales)), dtype), "resize", order)
+
+
+def _repeats(call: Call, size: Extent, resized: Extent, scale: Operand) -> int | None:
+    """How often each element is repeated, if the nearest element comes to just that."""
+    times = quotient(resized, size)
+    rounding = call.attribute("nearest_mode", "round_prefer_floor")
+    mode = call.attribute("coordinate_transformation_mode", "half_pixel")
+    centred = mode in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
+    even = centred or (mode, rounding) == ("asymmetric", "floor")
+    whole = isinstance(scale, Value) or scale == times
+    return times if even and whole and isinstance(times, int) else None
 
 
 def _cubic_weights(call: Call, place: Value, size: Value) -> dict[int, Value]:
