@@ -8,7 +8,7 @@ import os
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -82,7 +82,8 @@ def ready_to_call(
 
     given = list(zip(task.workload.inputs, arrays, strict=True))
     kernel = compile(task, constants={t.name: a for t, a in given if t.constant}, **keywords)
-    return kernel, functools.partial(kernel, *(a for t, a in given if not t.constant))
+    call = functools.partial(kernel, *(a for t, a in given if not t.constant))
+    return cast("Kernel", kernel), call  # A task to time has fixed sizes.
 
 
 def device_timer(call: Any) -> Callable[[int], float]:
