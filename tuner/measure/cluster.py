@@ -107,7 +107,7 @@ class _Places:
         import ray
 
         new: list[Link] = []
-        for node in ray.nodes():
+        for node in ray.nodes():  # type: ignore[no-untyped-call,unused-ignore]
             resources = node["Resources"] if node["Alive"] else {}
             cores = int(resources.get("CPU", 0))
             count = int(resources.get("GPU", 0)) if self._gpus else min(cores, 1)
