@@ -15,29 +15,31 @@ from tuner.cpu.memory import aligned_empty
 _CHAINS = 12  # Enough independent sums to hide the latency of each.
 
 
-def fma_peak() -> float:
-    """Float32 operations a second, on all cores."""
+def fma_peak(threads: int | None = None) -> float:
+    """Float32 operations a second, by default on all cores."""
+    threads = threads or Target.host().threads
     host, steps, block = Target.host(), 10_000_000, aligned_empty((1024,), "float32")
     block.fill(0.5)
-    seconds = _on_all_cores(lambda _: _loop("multiply")(block.ctypes.data, steps, 1))
-    return host.threads * steps * _CHAINS * host.vector_bytes / 4 * 2 / seconds
+    seconds = _on_cores(threads, lambda _: _loop("multiply")(block.ctypes.data, steps, 1))
+    return threads * steps * _CHAINS * host.vector_bytes / 4 * 2 / seconds
 
 
-def bandwidth(size: int) -> float:
-    """Bytes a second when all cores read `size` bytes over and over, from wherever those fit."""
+def bandwidth(size: int, threads: int | None = None) -> float:
+    """Bytes a second when the cores read `size` bytes over and over, from wherever those fit."""
     host = Target.host()
+    threads = threads or host.threads
     stride = _CHAINS * host.vector_bytes
-    steps = max(size // host.threads // stride, 1)
-    block = aligned_empty((host.threads, steps * stride // 4), "float32")
+    steps = max(size // threads // stride, 1)
+    block = aligned_empty((threads, steps * stride // 4), "float32")
     block.fill(0)
     passes = max(10**9 // (steps * stride), 1)
-    seconds = _on_all_cores(lambda core: _loop("read")(block[core].ctypes.data, steps, passes))
+    seconds = _on_cores(threads, lambda core: _loop("read")(block[core].ctypes.data, steps, passes))
     return block.nbytes * passes / seconds
 
 
-def _on_all_cores(work: Callable[[int], None]) -> float:
+def _on_cores(threads: int, work: Callable[[int], None]) -> float:
     times = []
-    with ThreadPoolExecutor(threads := Target.host().threads) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         for _ in range(5):
             start = time.perf_counter()
             list(pool.map(work, range(threads)))

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 import tuner
 from registry import Registry, Task, TunebookError, dispatch
@@ -37,7 +38,10 @@ COLUMNS = ("tuning", "tuned", *PEERS, "tuned ×", "default ×", "GFLOP/s", "of t
 
 def main() -> int:
     args = _arguments()
-    tasks = read_tasks(args.files, args.dim)
+    tasks = read_tasks(args.files, args.dim, args.target)
+    target = tasks[0].target
+    if target.kind != "cpu":
+        sys.exit("the libraries here run on the CPU: use `tunebook bench` for other targets")
     if unknown := set(args.only) - {task.name for task in tasks}:
         sys.exit(f"no line is named {', '.join(sorted(unknown))}")
     tasks = [task for task in tasks if not args.only or task.name in args.only]
@@ -46,9 +50,11 @@ def main() -> int:
     def show(name: str, cells: Any) -> None:
         print(plain(name).ljust(width), *(cell.rjust(10) for cell in cells), flush=True)
 
-    torch.set_num_threads(tasks[0].target.threads)
+    torch.set_num_threads(target.threads)
+    threadpool_limits(target.threads, user_api="blas")
     print(describe_machine("torch", "onnxruntime"))
-    print(f"FMA peak {roofline.fma_peak() / 1e9:.0f} GFLOP/s, {args.trials} trials a line\n")
+    peak = roofline.fma_peak(target.threads) / 1e9
+    print(f"{target}: FMA peak {peak:.0f} GFLOP/s, {args.trials} trials a line\n")
     show("", COLUMNS)
     ratios: list[tuple[float, float]] = []
     with Registry(args.db) as db:
@@ -109,7 +115,7 @@ def _line(
         f"{tuned:.2f}",
         f"{default:.2f}",
         f"{flops / seconds['tuned'] / 1e9:.0f}" if flops else "-",
-        _share_of_roof(seconds["tuned"], flops, size),
+        _share_of_roof(seconds["tuned"], flops, size, task.target.threads),
     ], (tuned, default)
 
 
@@ -130,9 +136,12 @@ def _fastest(variants: list[Callable[[], Any]]) -> Callable[[], Any]:
     return variants[int(min(times, key=lambda n: statistics.median(times[n])))]
 
 
-def _share_of_roof(seconds: float, flops: int, size: int) -> str:
+def _share_of_roof(seconds: float, flops: int, size: int, threads: int) -> str:
     # Measured now, since the machine's speed drifts.
-    least = {"FMA": flops / roofline.fma_peak(), "mem": size / roofline.bandwidth(size)}
+    least = {
+        "FMA": flops / roofline.fma_peak(threads),
+        "mem": size / roofline.bandwidth(size, threads),
+    }
     limit = max(least, key=least.__getitem__)
     return f"{least[limit] / seconds:.0%} {limit}"
 
@@ -144,6 +153,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--trials", type=int, default=256, help="0 races what --db already holds")
     parser.add_argument("--only", type=lambda text: text.split(","), action="extend", default=[])
     parser.add_argument("--db", default=":memory:", help="keep the records here, and reuse them")
+    parser.add_argument("--target", default="cpu", help="the libraries get as many threads")
     parser.add_argument("--dim", action="append", metavar="NAME=SIZES")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seed", type=int, default=0)
