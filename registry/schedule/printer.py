@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from registry.schedule.flow import Definition
-from registry.schedule.plan import Plan
+from registry.schedule.plan import Nest, Plan
 from registry.workload.decide import decide
 from registry.workload.expr import Expr, load, substitute
-from registry.workload.index import Index
+from registry.workload.index import Index, Var
 from registry.workload.printing import format_expr
 from registry.workload.ranges import simplify
 
@@ -22,7 +22,7 @@ def loop_nest(plan: Plan) -> str:
 
 
 def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
-    loops, nest = plan.loops[stage.key], plan.nest(stage.key)
+    loops, nest = plan.loops[stage.key], _told_apart(plan, stage)
 
     def text(expr: Expr) -> str:
         written = format_expr(substitute(decide(plan.flow.expand(expr)), nest.axes))
@@ -35,7 +35,8 @@ def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
     for depth, loop in enumerate((None, *loops.order)):
         if loop is not None:
             mark = f"{loops.marks[loop]} " if loop in loops.marks else ""
-            yield line(depth - 1, f"{mark}for {loops.name(loop)} in {nest.loops[loop].extent}:")
+            var = nest.loops[loop]
+            yield line(depth - 1, f"{mark}for {var.name} in {var.extent}:")
             for producer in plan.attached(stage.key, loop):
                 yield from _stage(plan, producer, indent + depth)
         for slot in (slot for slot, at in loops.packs.items() if at == loop):
@@ -43,9 +44,8 @@ def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
         for slot, _, distance in (p for p in loops.prefetches if p.loop == loop):
             yield line(depth, f"prefetch {stage.operands[slot].source.name}, {distance} ahead")
         if stage.tensor.reducer and depth == loops.tile_depth:
-            inside = [
-                str(nest.loops[x].extent) for x in loops.order[depth:] if not loops.reduces(x)
-            ]
+            held = [x for x in loops.order[depth:] if not (loops.reduces(x) or loops.is_bound(x))]
+            inside = [str(nest.loops[x].extent) for x in held]
             yield line(depth, f"acc = tile[{', '.join(inside)}]")
 
     depth = len(loops.order)
@@ -61,6 +61,24 @@ def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
     yield line(depth, f"acc {_ASSIGN[stage.tensor.reducer]} {text(stage.body)}")
     written = text(stage.epilogue_for(stage.value, {})).replace(f"{stage.tensor.name}[]", "acc")
     yield line(loops.tile_depth, f"{target} = {written}")
+
+
+def _told_apart(plan: Plan, stage: Definition) -> Nest:
+    """In a GPU launch, a placed stage's loop gets a prime if one around it has the same name."""
+    nest, hosts = plan.nest(stage.key), [plan.loops[key] for key, _ in plan.hosts(stage.key)]
+    if not any(host.is_bound(loop) for host in hosts for loop in host.order):
+        return nest
+    taken = {var.name for var in plan.enclosing(stage.key)}
+    loops = {
+        loop: Var(var.name + "'" * (var.name in taken), var.extent, var.kind)
+        for loop, var in nest.loops.items()
+    }
+    values = {nest.loops[loop]: var.index for loop, var in loops.items()}
+    axes = {axis: index.substitute(values) for axis, index in nest.axes.items()}
+    guards, term_guards = (
+        tuple(guard.substitute(values) for guard in own) for own in (nest.guards, nest.term_guards)
+    )
+    return Nest(loops, axes, guards, term_guards)
 
 
 def _guard(guard: Index) -> str:

@@ -97,7 +97,11 @@ def _preferred(stage: Definition, multiprocessors: int, words: int) -> dict[Var,
     batch = sides.pop((True,) * len(reads), [])
     across, down = (*sides.values(), [])[:2]
 
-    for rows, columns, high, wide in _SHAPES[2 * (words - 1) :]:
+    # A matrix that is streamed along its rows, as by a vector, wants deep slices of few of them.
+    streamed = not down and any(
+        set(across) <= read.vars and read.indices[-1].vars.isdisjoint(across) for read in reads
+    )
+    for rows, columns, high, wide in _SHAPES[-1 if streamed else 2 * (words - 1) :]:
         wanted = dict.fromkeys(axes, (1, 1))
         threads = _spread(across, columns, wide, wanted)
         threads *= _spread(down, rows, high * wide / threads, wanted)

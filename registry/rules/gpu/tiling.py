@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from registry.rules.chooser import Chooser
 from registry.rules.gpu.shape import fused, has_reuse, is_unclaimed, of_kind
-from registry.rules.gpu.tile_sizes import depths, spatial_cuts
+from registry.rules.gpu.tile_sizes import Cut, depths, spatial_cuts
 from registry.schedule import Loop, Stage
 
 _MOST_COPIES = 512  # Of the innermost statement.
@@ -42,6 +42,11 @@ def multi_level_tiling(stage: Stage, choose: Chooser) -> None:
         room //= unrolled
     outer, middle, inner = (list(level) for level in zip(*parts[::-1], strict=True))
 
+    paired = _pairable(cuts)
+    if paired is not None and choose.whether("pair_rows", True):
+        threads[paired], pair = stage.split(threads[paired], 2)
+        threads.append(pair)
+
     stage.reorder(*blocks, *threads, *outer, *middle, *inner, *strides, *runs)
     block, thread = fused(stage, blocks), fused(stage, threads)
     fused(stage, outer)
@@ -52,3 +57,13 @@ def multi_level_tiling(stage: Stage, choose: Chooser) -> None:
         stage.unroll(loop)
     stage.vectorize(runs[-1])
     stage.cache_write(block)
+
+
+def _pairable(cuts: list[Cut]) -> int | None:
+    """The axis along which neighbouring threads could alternate, rather than all share one row.
+
+    Shared memory serves a warp's vector loads in half the passes when threads want the same vector
+    in pairs. In a zigzag they do so for both operands.
+    """
+    *rows, _ = [n for n, cut in enumerate(cuts) if cut.threads > 1] or [0]
+    return next((n for n in rows if cuts[n].threads % 2 == 0 and cuts[n].run % 4 == 0), None)
