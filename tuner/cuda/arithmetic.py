@@ -59,6 +59,12 @@ template <class T> __device__ inline T tb_fmod(T a, T b) {
 template <class T, class F> __device__ inline T tb_saturate(F a, T least, T most) {
   return a != a ? (T)0 : a <= (F)least ? least : a >= (F)most ? most : (T)a;
 }""",
+    "tb_lane2": """\
+template <class V> __device__ inline auto tb_lane2(V v, int i) { return i ? v.y : v.x; }""",
+    "tb_lane4": """\
+template <class V> __device__ inline auto tb_lane4(V v, int i) {
+  return i < 2 ? (i ? v.y : v.x) : (i == 2 ? v.z : v.w);
+}""",
     "tb_checked": """\
 __device__ inline long long tb_checked(long long i, long long n, int* status) {
   if (i >= -n && i < n) return i < 0 ? i + n : i;

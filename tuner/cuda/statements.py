@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 
+from registry.schedule.launch import size_of
 from registry.workload.decide import conjuncts, decide
-from registry.workload.expr import FALSE, TRUE, Expr, Load, Op, all_of, children, substitute, walk
+from registry.workload.expr import (
+    FALSE,
+    TRUE,
+    Expr,
+    Load,
+    Op,
+    all_of,
+    children,
+    loads,
+    substitute,
+    walk,
+)
 from registry.workload.index import Index, Var
 from tuner.cuda.arithmetic import TYPES, VECTOR_TYPES, operation
 from tuner.cuda.values import INT_MAX, Names, Values
 from tuner.lower.gpu.barriers import Barrier
 from tuner.lower.gpu.nests import is_vector
+from tuner.lower.gpu.places import IN_BLOCK
 from tuner.lower.ir import Block, Fold, For, If, Lanes, Store, expressions, leaves
 
 Fixed = dict[Var, Index | int]
@@ -20,6 +34,7 @@ class Statements:
     def __init__(self, names: Names) -> None:
         self.names = names
         self._fixed: Fixed = {}  # The loops that are being unrolled here rather than by NVRTC.
+        self._unrolled: list[Var] = []
 
     def block(self, block: Block) -> Iterator[str]:
         for statement in block:
@@ -54,7 +69,10 @@ class Statements:
         if extent > INT_MAX:
             kind = "long long"
         yield f"for ({kind} {name} = 0; {name} < {extent}; ++{name}) {{"
+        outer = self._unrolled
+        self._unrolled = [*outer, loop.var] if loop.kind == "unroll" else outer
         yield from indented(self.block(loop.body))
+        self._unrolled = outer
         yield "}"
 
     def _if(self, test: Expr, then: Iterable[str], otherwise: Iterable[str] = ()) -> Iterator[str]:
@@ -71,11 +89,28 @@ class Statements:
 
     def _scalar(self, store: Store, lane: Fixed, known: dict[Expr, str]) -> Iterator[str]:
         def assignment() -> Iterator[str]:
-            values = Values(self.names, self._fix(store.value, lane), known)
+            value = self._fix(store.value, lane)
+            values = Values(self.names, value, self._parts_of_vectors(value) | known)
             text = _bare(values.text(values.root))
             yield from (*values.lines, f"{self._element(store.target, lane)} = {text};")
 
         return self._if(self._fix(store.mask, lane), assignment())
+
+    def _parts_of_vectors(self, value: Expr) -> dict[Expr, str]:
+        """Reads of shared memory that an unrolled loop takes through one aligned vector.
+
+        NVRTC loads it once for all iterations. Left to itself, it often misses the alignment.
+        """
+        parts: dict[Expr, str] = {}
+        for read, var in itertools.product(loads(value), self._unrolled):
+            width = size_of(var.extent)
+            if read.source.scope != IN_BLOCK or width not in (2, 4):
+                continue
+            if is_vector(read, Lanes(var, width)) and read.source.size % width == 0:
+                kind, first = f"{VECTOR_TYPES[read.dtype]}{width}", self._element(read, {var: 0})
+                vector = f"*(const {kind}*)&{first}"
+                parts[read] = f"tb_lane{width}({vector}, {self.names.of(var, var.name)})"
+        return parts
 
     def _lanes(self, store: Store, lanes: Lanes) -> Iterator[str]:
         """Whole vectors where every lane is active and they are aligned; else lane by lane."""

@@ -12,10 +12,10 @@ from registry.rules.gpu.shape import (
     of_kind,
     results,
     terms,
-    widest_step,
+    terms_are_adjacent,
 )
 from registry.rules.view import extent, is_placed, left_alone
-from registry.schedule import Loop, Stage
+from registry.schedule import Stage
 from registry.schedule.launch import geometry
 
 _TERMS_A_THREAD = 16
@@ -34,8 +34,7 @@ def cross_thread(stage: Stage, choose: Chooser) -> None:
     reuse = has_reuse(definition)
     if not (count < length and count <= device.threads if reuse else length > WARP):
         return
-    reduced = of_kind(stage, "reduce")
-    contiguous = widest_step(stage, next(x for x in reversed(reduced) if extent(x) > 1)) <= 1
+    contiguous = terms_are_adjacent(stage)
     if is_placed(stage):
         _reduce(stage, _block_of_host(stage), contiguous, choose)
         return
@@ -59,7 +58,7 @@ def cross_thread(stage: Stage, choose: Chooser) -> None:
 
 
 def _reduce(stage: Stage, threads: int, contiguous: bool, choose: Chooser) -> None:
-    loop: Loop = fused(stage, of_kind(stage, "reduce"))
+    loop = fused(stage, of_kind(stage, "reduce"))
     lanes = choose.one_of("lanes", lane_counts(extent(loop), threads)) if contiguous else 1
     bind_threads(stage, loop, threads, lanes)
 

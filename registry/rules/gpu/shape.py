@@ -82,6 +82,12 @@ def widest_step(stage: Stage, loop: Loop) -> float:
     return max((math.inf if step is None else abs(step) for step in steps), default=0)
 
 
+def terms_are_adjacent(stage: Stage) -> bool:
+    """Whether neighbouring terms of its reduction, which has several, are neighbours in memory."""
+    last = next(loop for loop in reversed(of_kind(stage, "reduce")) if extent(loop) > 1)
+    return widest_step(stage, last) <= 1
+
+
 def bind_threads(stage: Stage, loop: Loop, threads: int, lanes: int) -> Loop:
     """Deal out the innermost loop to a block, `lanes` neighbours at a time. Returns the rounds."""
     rounds, thread, *vector = stage.split(loop, threads, *([lanes] if lanes > 1 else []))

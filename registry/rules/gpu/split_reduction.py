@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from registry.rules.chooser import Chooser
-from registry.rules.gpu.shape import has_reuse, is_unclaimed, of_kind, results, terms
+from registry.rules.gpu.shape import (
+    has_reuse,
+    is_unclaimed,
+    of_kind,
+    results,
+    terms,
+    terms_are_adjacent,
+)
 from registry.rules.view import extent
 from registry.schedule import Stage
 
@@ -22,8 +29,9 @@ def split_reduction(stage: Stage, choose: Chooser) -> None:
     loops = of_kind(stage, "reduce")
     loop = next((x for x in loops if extent(x) >= _LEAST_SHARE), max(loops, key=extent))
     options = [1 << n for n in range(1, 11) if 1 << n <= min(extent(loop), length // _LEAST_SHARE)]
-    # A tiled result takes about a thread; any other can take a block.
-    busy = count if has_reuse(definition) else count * min(length // 16, device.threads // 2)
+    # A result takes about one thread, unless a block can read its terms as a row.
+    in_rows = not has_reuse(definition) and terms_are_adjacent(stage)
+    busy = count * min(length // 16, device.threads // 2) if in_rows else count
     wanted = count * length >= _LEAST_WORK and 4 * busy < full
     if options and choose.whether("split_reduction", wanted):
         parts = choose.size("parts", options, min(full / busy, length / 256))

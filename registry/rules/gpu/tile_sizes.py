@@ -16,7 +16,7 @@ from registry.workload.index import Index, Var
 
 _MOST_RESULTS = 128
 _SPARE_REGISTERS = 32  # For operands and addresses.
-_SLICE_BYTES = 20 << 10  # Doubled and padded, two such blocks still share any multiprocessor.
+_SLICE_BYTES = 22 << 10  # Doubled and padded, two such blocks still fit in 100 KiB.
 _MOST_DEPTH = 128
 _LEAST_FILL = 0.9  # Blocks for each multiprocessor.
 # Largest first: a thread's results down and across, then the threads down and across.

@@ -127,6 +127,12 @@ def test_a_large_matmul_moves_only_vectors_and_stays_in_registers():
     assert "[2, 8, 132]" in program.source  # The transposed operand is padded.
 
 
+def test_a_convolution_reads_its_weights_from_shared_memory_in_vectors():
+    spec = "conv2d(f32[32,128,28,28], const.f32[128,128,3,3], padding=1)"
+    program = generate(default_schedule(Workload.parse(spec), TARGET), ["x1"])
+    assert nvrtc.compile_program(program, TARGET).ptx.count("ld.shared.v4") >= 2 * 9
+
+
 def test_more_than_48_kib_of_shared_memory_is_dynamic():
     program, _ = prove(decided("matmul(f32[129,70], f32[70,132])", **SQUARE, depth0=32))
     assert program.run.launches[0].shared_bytes > 48 << 10
