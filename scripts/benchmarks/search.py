@@ -7,6 +7,7 @@ Each program is measured once and its time is shared by every arm, so that luck 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import math
 import random
@@ -26,6 +27,7 @@ from tuner.search.evolution import Evolution
 from tuner.search.fingerprint import fingerprint
 from tuner.search.kin import Kin
 from tuner.search.model import Examples, Experience, Predictor
+from tuner.search.result import Progress
 from tuner.search.space import Candidate, Space
 from tuner.search.standings import Standings
 from tuner.search.station import Settings, Station
@@ -115,7 +117,11 @@ class Memo:
 def main() -> None:
     args = _arguments()
     print(describe_machine("lightgbm"))
-    for name in args.only or PROBLEMS:
+    started = time.monotonic()
+    for done, name in enumerate(args.only or PROBLEMS):
+        if done and (time.monotonic() - started) / done * (done + 1) > 60 * args.minutes:
+            print(f"\nno time for {name} in {args.minutes:g} minutes: run it with --only {name}")
+            continue
         with Measurer() as measurer:
             _compare(*PROBLEMS[name], Memo(measurer), args)
     _cost_of_proposing(args.trials // 4)
@@ -139,7 +145,8 @@ def _one_seed(task: Task, stock: Registry, memo: Memo, trials: int, seed: int) -
     times = memo.seconds([candidate.schedule for candidate in sampled])
     with Registry(":memory:") as empty, Registry(":memory:") as stocked:
         stocked.merge(list(stock.definitions()), stock.runs(), list(stock.find(retired=True)))
-        cold, warm = (_search(task, db, memo, trials // 2, seed) for db in (empty, stocked))
+        cold = _search(task, empty, memo, trials // 2, seed)
+        warm = _search(task, stocked, memo, trials // 2, seed, goal=min(times))
     cold_times, warm_times = memo.seconds(cold), memo.seconds(warm)
 
     seen = [Candidate(schedule) for schedule in cold]
@@ -176,11 +183,22 @@ def _random_search(task: Task, trials: int, seed: int) -> list[Candidate]:
     return list(found.values())
 
 
-def _search(task: Task, db: Registry, memo: Memo, trials: int, seed: int) -> list[Schedule]:
+class _Reached(Exception):
+    """More trials would not change the figure."""
+
+
+def _search(
+    task: Task, db: Registry, memo: Memo, trials: int, seed: int, goal: float = 0
+) -> list[Schedule]:
+    def watch(update: Progress) -> None:
+        if update.current.error:
+            raise SystemExit(f"{task.name}: {update.current.error}")
+        if _trials_to_reach(goal, memo.seconds(memo.asked)) < math.inf:
+            raise _Reached
+
     memo.asked = []
-    (result,) = Driver([task], db, Settings(lambda _: memo, trials, seed=seed)).run()
-    if result.error:
-        raise SystemExit(f"{task.name}: {result.error}")
+    with contextlib.suppress(_Reached):
+        Driver([task], db, Settings(lambda _: memo, trials, seed=seed), watch).run()
     return memo.asked
 
 
@@ -228,6 +246,9 @@ def _arguments() -> argparse.Namespace:
         "--trials", type=int, default=256, help="random search's; the model gets half"
     )
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument(
+        "--minutes", type=float, default=8, help="skip a problem that would overrun"
+    )
     parser.add_argument("--only", choices=PROBLEMS, action="append")
     args = parser.parse_args()
     if args.trials < 4 or args.seeds < 1:
