@@ -124,6 +124,10 @@ class CompiledModel:
 
     def _bind(self, shapes: _Shapes) -> _Bound:
         plan = plan_for(self.model, shapes)
+        pairs = zip(self.model.layers, plan.steps, strict=True)
+        for workload, sizes in {id(x.workload): (x.workload, s.sizes) for x, s in pairs}.values():
+            if sizes:
+                require_defined(workload, sizes)
         calls = [
             (_entry(kernel, step.sizes), step.arguments, step.result)
             for kernel, step in zip(self.kernels, plan.steps, strict=True)
@@ -139,7 +143,6 @@ def _entry(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Callable
     if not isinstance(kernel, DynamicKernel):
         return kernel.__call__
     # Not `at`, which also replays the schedule: that would cost more than a call of the model.
-    require_defined(kernel.workload, sizes)
     return kernel._bind(sizes)
 
 

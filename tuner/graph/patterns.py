@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tuner.cpu.memory import Array
 from tuner.graph.file import Network
 from tuner.graph.node import Data, Node, as_array, dtype_of
+from tuner.graph.sizes import fixed
 from tuner.graph.tensors import weight
 from tuner.graph.view import View
 
@@ -82,39 +84,59 @@ def _scaled(w: Data, scale: Array) -> View:
     return View.of(weight(w.shape, dtype_of(w), lambda: as_array(w) * column))
 
 
+class _Projection(NamedTuple):
+    """`last` adds the bias, or is the product itself if there is none."""
+
+    product: Node
+    last: Node
+    bias: str | None
+
+
 def _merge_siblings(network: Network) -> list[Node]:
     """x @ q + a, x @ k + b, x @ v + c  ->  split(x @ [q k v] + [a b c])
 
     Only results that go on to be reshaped into heads: others would lose their fused consumers.
     """
     uses, constants = _Uses(network), network.constants
-    families: dict[str, list[tuple[Node, Node, str]]] = defaultdict(list)
+    families: dict[str, list[_Projection]] = defaultdict(list)
     for node in network.nodes:
-        add = uses.only(node, "Add") if node.op == "MatMul" and len(node.inputs) == 2 else None
+        if node.op != "MatMul" or len(node.inputs) != 2 or node.inputs[1] not in constants:
+            continue
+        shape, add = constants[node.inputs[1]].shape, uses.only(node, "Add")
         bias = next((name for name in add.inputs if name in constants), None) if add else None
-        if add and bias and node.inputs[1] in constants:
-            shape = constants[node.inputs[1]].shape
-            into_heads = {n.op for n in uses.readers[add.outputs[0]]} - {"Shape"} == {"Reshape"}
-            if into_heads and len(shape) == 2 and constants[bias].shape == shape[1:]:
-                families[node.inputs[0]].append((node, add, bias))
+        last = add if add and bias and constants[bias].shape == shape[1:] else node
+        into_heads = {n.op for n in uses.readers[last.outputs[0]]} - {"Shape"} == {"Reshape"}
+        if into_heads and len(shape) == 2:
+            families[node.inputs[0]].append(_Projection(node, last, None if last is node else bias))
 
     replaced: dict[int, list[Node]] = {}
-    for x, family in families.items():
-        if len(family) < 2:
-            continue
-        products, adds, biases = zip(*family, strict=True)
-        name = products[0].name
-        w, b, y, z = (f"{products[0].outputs[0]}\0{part}" for part in "wbyz")
-        parts = {"axis": -1, "split": [constants[bias].shape[0] for bias in biases]}
-        replaced |= {id(node): [] for node in (*products, *adds)}
-        replaced[id(products[0])] = [
-            Node("Concat", name, tuple(node.inputs[1] for node in products), (w,), {"axis": 1}),
-            Node("Concat", name, biases, (b,), {"axis": 0}),
-            Node("MatMul", name, (x, w), (y,)),
-            Node("Add", name, (y, b), (z,)),
-            Node("Split", name, (z,), tuple(add.outputs[0] for add in adds), parts),
-        ]
+    for family in families.values():
+        if len(family) > 1:
+            replaced |= {id(node): [] for each in family for node in (each.product, each.last)}
+            replaced[id(family[0].product)] = _merged(family, constants)
     return _with(network.nodes, replaced)
+
+
+def _merged(family: Sequence[_Projection], constants: dict[str, Data]) -> list[Node]:
+    first = family[0].product
+    name, matrices = first.name, tuple(each.product.inputs[1] for each in family)
+    w, b, y, z = (f"{first.outputs[0]}\0{part}" for part in "wbyz")
+    widths = fixed([constants[matrix].shape[1] for matrix in matrices])
+    nodes = [
+        Node("Concat", name, matrices, (w,), {"axis": 1}),
+        Node("MatMul", name, (first.inputs[0], w), (y,)),
+    ]
+    if any(each.bias for each in family):
+        dtype = dtype_of(constants[matrices[0]])
+        constants[b] = np.concatenate(
+            [
+                as_array(constants[each.bias]) if each.bias else np.zeros(width, dtype)
+                for each, width in zip(family, widths, strict=True)
+            ]
+        )
+        nodes.append(Node("Add", name, (y, b), (z,)))
+    results = tuple(each.last.outputs[0] for each in family)
+    return [*nodes, Node("Split", name, nodes[-1].outputs, results, {"axis": -1, "split": widths})]
 
 
 def _with(nodes: Sequence[Node], replaced: dict[int, list[Node]]) -> list[Node]:

@@ -66,6 +66,19 @@ def test_attention_is_one_kernel_after_one_product(bert):
     assert model.dims == ("batch", "length")  # The mask's own names turn out to be the same.
 
 
+@pytest.mark.parametrize("second", ["Add (p, bias)", "Reshape (p, heads)"])
+def test_projections_merge_without_their_biases(second, tmp_path):
+    text = f"""net (float[3, 8] x) => (q, k) {{
+        o = MatMul (x, u)  q = Reshape (o, heads)
+        p = MatMul (x, v)  r = {second}  k = Reshape (r, heads)
+    }}"""
+    weights = {"u": (8, 4), "v": (8, 6), "bias": (6,), "heads": [3, 2, -1]}
+    path = save(tmp_path / "m.onnx", text, weights=weights)
+    model = tuner.load_onnx(path)
+    assert sum("matmul" in names for names in _stages(model)) == 1
+    assert_right(tuner.compile(model), path, {"x": floats(3, 8)})
+
+
 def test_every_size_runs_without_compiling(bert, monkeypatch):
     path, run = bert
     monkeypatch.setattr(jit, "compile_object", None)

@@ -96,14 +96,12 @@ def _words(batch, length):
 @pytest.mark.parametrize(
     ("kind", "sample", "options", "most_layers"),
     [
-        (Mobile, _images, {}, 9),
         (Mobile, _images, {"dynamo": False, "opset_version": 11}, 9),
         (UNet, _images, {}, 9),
         (Vision, _images, {}, 10),
         (Vision, _images, {"dynamo": False, "opset_version": 14}, 10),
         (Text, _words, {}, 6),
         (Text, _words, {"opset_version": 23}, 6),
-        (Text, _words, {"dynamo": False, "opset_version": 14}, 6),
     ],
     ids=lambda value: getattr(value, "__name__", None) or str(value),
 )

@@ -1,0 +1,22 @@
+"""The example in docs/models.md runs, and its list of operators is the importer's."""
+
+import re
+from pathlib import Path
+
+from tests.tuner.graph.networks import residual
+from tuner.graph.operators import OPERATORS
+
+MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
+
+
+def test_the_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    residual(tmp_path / "model.onnx")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)), names := {})
+    assert names["logits"].shape == (4, 5)
+    assert "exact" in capsys.readouterr().out
+
+
+def test_every_operator_is_listed():
+    table = MANUAL.split("| Group | Operators |")[1].split("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(OPERATORS)
