@@ -25,7 +25,8 @@ def test_the_estimate_prefers_register_tiles_full_devices_and_coalesced_reads():
 
     def rows(axis, across):
         workload = Workload.parse(f"sum(f32[32768,32768], axis={axis})")
-        return estimate(derive(workload, CUDA, {"s0.cross_thread": across}))
+        decisions = {"s0.split_reduction": False, "s0.cross_thread": across}
+        return estimate(derive(workload, CUDA, decisions))
 
     assert rows(1, True) < rows(1, False)
     assert rows(0, False) < rows(0, True)
