@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, overload
 
-from registry.errors import ArgumentError, TargetError
+from registry.errors import ArgumentError
 from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
@@ -48,6 +48,8 @@ def compile(
             "a model has its own constants and a schedule for each task: "
             "give schedules through dispatch or commit_manual"
         )
-    if Target.parse(target).kind != "cpu":
-        raise TargetError("whole models run on the CPU only: compile model.tasks one by one")
+    if Target.parse(target).kind == "cuda":
+        from tuner.graph.cuda_executor import compile_for_cuda
+
+        return compile_for_cuda(workload, target)
     return CompiledModel(workload, kernels_for(workload, target))

@@ -186,6 +186,20 @@ def test_a_bad_index_is_an_error_that_passes():
     np.testing.assert_array_equal(take(A, np.array([5, 0])), A[[5, 0]])
 
 
+def test_a_model_keeps_its_layers_results_on_the_device(tmp_path):
+    networks = pytest.importorskip("tests.tuner.graph.networks")
+    path = networks.residual(tmp_path / "residual.onnx")
+    with pytest.raises(TargetError, match=r"dims=\{'batch': \.\.\.\}"):
+        tuner.compile(tuner.load_onnx(path), "cuda")
+    model = tuner.load_onnx(path, dims={"batch": 2})
+    run, inputs = tuner.compile(model, "cuda"), {"image": networks.floats(2, 3, 8, 8)}
+    networks.assert_right(run, path, inputs)
+    before = copies()
+    networks.assert_right(run, path, {"image": -inputs["image"]})
+    assert copies() == before + 2
+    assert [layer.name for layer in run.profile(inputs, runs=1)] == [x.name for x in model.layers]
+
+
 def test_large_shared_memory_is_asked_for():
     source = """extern "C" __global__ void far(float* out) {
         extern __shared__ float4 pool[];
