@@ -26,14 +26,17 @@ class Isa:
     vector_bytes: int
     registers: int
     features: tuple[str, ...]
+    extensions: tuple[str, ...] = ()
 
 
 # Widest first: the host gets the first whose features it has.
 ISAS = {
-    "avx512": Isa("x86_64", 64, 32, ("avx512f", "avx512vl", "avx512bw", "avx512dq", "fma")),
-    "avx2": Isa("x86_64", 32, 16, ("avx2", "fma")),
+    "avx512": Isa(
+        "x86_64", 64, 32, ("avx512f", "avx512vl", "avx512bw", "avx512dq", "fma"), ("avx512vnni",)
+    ),
+    "avx2": Isa("x86_64", 32, 16, ("avx2", "fma"), ("avxvnni",)),
     "sse2": Isa("x86_64", 16, 16, ("sse2",)),
-    "neon": Isa("aarch64", 16, 32, ("neon",)),
+    "neon": Isa("aarch64", 16, 32, ("neon",), ("dotprod", "i8mm")),
 }
 
 _CPU_NAMES = {
@@ -43,6 +46,16 @@ _CPU_NAMES = {
     r"|sierraforest|znver[123]",
     "sse2": r"x86-64(-v2)?|core2|nehalem|westmere|sandybridge|ivybridge",
     "neon": r"generic|cortex-[ax]\d+\w*|neoverse-[nve]\d\w*|apple-[am]\d+|ampere1\w?",
+}
+
+# Optional instructions that kernels use, by LLVM's name, with the CPUs that have them.
+_EXTENSIONS = {
+    "avx512vnni": r"cascadelake|cooperlake|icelake-\w+|tigerlake|rocketlake|\w+rapids|znver[45]",
+    "avxvnni": r"(alder|raptor|meteor|arrow|lunar|panther)lake|sierraforest|\w+rapids|znver5",
+    "dotprod": r"cortex-(a[57]5|a7[678]|a[57]\d\d|x\d+)\w*|neoverse-\w+|ampere1\w?"
+    r"|apple-(m\d+|a1[3-9])",
+    "i8mm": r"cortex-(a[57]\d\d|x[2-9]\d*)|neoverse-(n[23]|v\d)\w*|ampere1\w?"
+    r"|apple-(m[2-9]|a1[5-9])",
 }
 
 
@@ -106,6 +119,11 @@ class Target:
     def is_host(self) -> bool:
         """Whether this is the host's own CPU, at any thread count."""
         return self.kind == "cpu" and (self.name, self.isa) == _host_cpu()
+
+    @property
+    def extensions(self) -> frozenset[str]:
+        """Which of the optional instruction sets that kernels can use it has."""
+        return _extensions(self.name, self.isa) if self.kind == "cpu" else frozenset()
 
     @property
     def caches(self) -> Caches:
@@ -185,6 +203,18 @@ def _isa_of(name: str) -> str:
         f"unknown CPU {name!r}: use LLVM's name for it (haswell, icelake-server, znver4, "
         f"neoverse-n1, …), or state its vectors with -isa={'|'.join(ISAS)}"
     )
+
+
+@functools.cache
+def _extensions(name: str, isa: str) -> frozenset[str]:
+    from llvmlite import binding
+
+    if name == _host_cpu()[0]:
+        features = binding.get_host_cpu_features()
+        has = {extension for extension in _EXTENSIONS if features.get(extension)}
+    else:
+        has = {extension for extension, cpus in _EXTENSIONS.items() if re.fullmatch(cpus, name)}
+    return frozenset(has & set(ISAS[isa].extensions))
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from registry.rules.prefetch import prefetch
 from registry.rules.register_tile import register_tile
 from registry.rules.rfactor import rfactor
 from registry.rules.stride_phases import stride_phases
+from registry.rules.tensorize import tensorize
 from registry.rules.view import left_alone
 from registry.rules.winograd import winograd
 from registry.schedule import Schedule, Stage, replay
@@ -31,6 +32,7 @@ from registry.workload import Workload
 RULES: tuple[Rule, ...] = (
     stride_phases,
     winograd,
+    tensorize,
     rfactor,
     inline,
     compute_location,

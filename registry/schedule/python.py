@@ -68,7 +68,7 @@ class _Writer:
         call = f"{self.names[step['stage']]}.{op}({', '.join(args)})"
         made = list(self.steps.apply(step))
         if made:
-            call = f"{self._bind(made, unpack=op in ('split', 'rewrite'))} = {call}"
+            call = f"{self._bind(made, unpack=op in ('split', 'rewrite', 'tensorize'))} = {call}"
         self.lines.append(call)
 
     def _argument(self, stage: str, kind: str, value: Any) -> str:

@@ -155,6 +155,11 @@ class Stage:
         made = self._step("rewrite", name, {key: _plain(value) for key, value in params.items()})
         return [Stage(self.steps, key) for key in made]
 
+    def tensorize(self, loop: Loop, instruction: str | None = None) -> list[Stage]:
+        """Sum 8-bit products along a reduction loop with a dot-product instruction: the one that
+        is named, or the target's best. Returns the stages that prepare its operands."""
+        return [Stage(self.steps, key) for key in self._step("tensorize", loop, instruction)]
+
     def __repr__(self) -> str:
         return f"<stage {self.name}>"
 
@@ -171,7 +176,7 @@ class Stage:
         return self.steps.apply(step)
 
     def _encode(self, op: str, kind: str, arg: Any) -> Any:
-        if kind == "value" or (arg is None and kind.endswith("?")):
+        if kind.startswith("value") or (arg is None and kind.endswith("?")):
             return arg
         wanted = Loop if "loop" in kind else Operand if kind == "operand" else Stage
         if not isinstance(arg, wanted):

@@ -45,13 +45,15 @@ class Steps:
                 args[param] = [self._decode(op, stage, kind[:-1], item) for item in value]
             else:
                 raise ScheduleError(f"the {param} of a {op} step must be a list.")
-        plan, made = primitive.apply(Step(self.plan, stage, f"r{len(self.trace)}"), **args)
+        plan, made = primitive.apply(
+            Step(self.plan, stage, f"r{len(self.trace)}", self.target), **args
+        )
         self.plan = for_target(plan, op, self.target)
         self.trace.append(step)
         return made
 
     def _decode(self, op: str, stage: Definition, kind: str, value: Any) -> Any:
-        if kind == "value" or (value is None and kind.endswith("?")):
+        if kind.startswith("value") or (value is None and kind.endswith("?")):
             return value
         if kind.startswith("stage"):
             return self._stage(op, value).key

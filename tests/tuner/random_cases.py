@@ -28,11 +28,12 @@ def _product(rng, n):
     dense = f"dense({t}[{m},{k}], {_const(rng)}{t}[{j},{k}])"
     specs = [dense, f"matmul({t}[{b},{m},{k}], {_const(rng)}{t}[{k},{j}])", f"transpose({dense})"]
     if t[0] == "f":
+        scores = f"matmul({t}[{b},{m},{k}], {t}[{b},{k},{j or 1}])"
         specs += [
             f"gelu({dense} + const.{t}[{j}])",
             f"relu({dense} + {t}[{m},{j}]) * {t}[{m},1]",
             f"dense(tanh({dense}), const.{t}[{n()},{j}])",
-            f"matmul(softmax(matmul({t}[{b},{m},{k}], {t}[{b},{k},{j or 1}])), {t}[{b},{j or 1},9])",
+            f"matmul(softmax({scores}), {t}[{b},{j or 1},9])",
         ]
     return Workload.parse(rng.choice(specs))
 
@@ -159,6 +160,7 @@ _RESHAPING = (
     lambda stage, rng: stage.rfactor(rng.choice(stage.loops)),
     lambda stage, rng: stage.rewrite("winograd", tile=rng.choice((2, 4))),
     lambda stage, rng: stage.rewrite("stride_phases"),
+    lambda stage, rng: stage.tensorize(rng.choice(stage.loops)),
 )
 _PLACING = (
     *(_unroll, _compute_at, lambda stage, rng: stage.vectorize(stage.loops[-1])) * 3,

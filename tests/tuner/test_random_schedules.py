@@ -8,6 +8,7 @@ import pytest
 from registry import Target
 from registry.rules import complete, sample
 from registry.schedule import replay
+from tests.tuner.foreign import portable
 from tests.tuner.guarded import Guarded
 from tests.tuner.random_cases import random_steps, random_workload
 from tuner.cpu import jit
@@ -25,7 +26,11 @@ def run_guarded(schedule, inputs, rng, sizes=None):
     """The outputs, with every argument, packed constant and output between guard pages."""
     tensors = schedule.workload.inputs
     program = generate(schedule, [t.name for t in tensors if t.constant and rng.random() < 0.9])
-    library = jit.load(jit.compile_object(program.source, schedule.target), schedule.target)
+    source, target = program.source, schedule.target
+    if not jit.can_run(target):
+        jit.compile_object(source, target)
+        source, target = portable(source), Target.host()
+    library = jit.load(jit.compile_object(source, target), target)
     guards = []
 
     def place(shape, dtype, values=None):
@@ -46,9 +51,9 @@ def run_guarded(schedule, inputs, rng, sizes=None):
     return list(outputs)
 
 
-def check_seed(seed):
+def check_seed(seed, targets=TARGETS):
     rng = random.Random(seed)
-    workload, target = random_workload(rng), rng.choice(TARGETS)
+    workload, target = random_workload(rng), rng.choice(targets)
     inputs = sample_inputs(workload, seed)
     expected = evaluate(workload, inputs)
     by_hand = random_steps(workload, target, rng)

@@ -19,6 +19,7 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from registry.errors import TargetError
+from registry.schedule.instructions import INSTRUCTIONS, available
 from registry.target import ISAS, Target
 from tuner.cpu import cache
 
@@ -110,15 +111,15 @@ def load_forever(source: str, addresses: Mapping[str, int] | None = None) -> Lib
 
 def can_run(target: Target) -> bool:
     """Whether this machine has the instruction set of `target`."""
-    return target.kind == "cpu" and not _missing(target.isa)
+    return target.kind == "cpu" and not _missing(target)
 
 
 def require_runnable(target: Target) -> None:
     _require_cpu(target)
-    if missing := _missing(target.isa):
+    if missing := _missing(target):
         raise TargetError(
             f"kernels for '{target}' cannot run here: this machine lacks {', '.join(missing)}. "
-            f"Use the target 'cpu', or run on a machine that has {target.isa}."
+            f"Use the target 'cpu', or run on such a machine."
         )
 
 
@@ -128,13 +129,12 @@ def _require_cpu(target: Target) -> None:
 
 
 @functools.cache
-def _missing(isa: str) -> tuple[str, ...]:
-    host = Target.host()
+def _missing(target: Target) -> tuple[str, ...]:
+    host, isa = Target.host(), target.isa
     if ISAS[isa].machine != host.machine:
         return (f"the {ISAS[isa].machine} architecture",)
-    if isa == host.isa:
-        return ()
-    return tuple(f for f in ISAS[isa].features if not _host_features().get(f))
+    needed = (*(() if isa == host.isa else ISAS[isa].features), *sorted(target.extensions))
+    return tuple(feature for feature in needed if not _host_features().get(feature))
 
 
 @functools.cache
@@ -151,7 +151,7 @@ def _features(target: Target) -> str:
     if can_run(target):
         # A CPU's name implies extensions that this machine, or its hypervisor, may not offer.
         features += [f"-{name}" for name, has in _host_features().items() if not has]
-    features += [f"+{name}" for name in ISAS[target.isa].features]
+    features += [f"+{name}" for name in (*ISAS[target.isa].features, *sorted(target.extensions))]
     if target.isa in _WIDER:
         features.append(f"-{_WIDER[target.isa]}")
     if target.machine == "x86_64":
@@ -186,9 +186,9 @@ _compiling_machine = functools.lru_cache(maxsize=8)(_machine)
 @contextlib.contextmanager
 def _module(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
     _require_cpu(target)
-    for prefix, isas in _INTRINSICS.items():
-        if target.isa not in isas and (use := re.search(rf"@llvm\.{prefix}[\w.]*", source)):
-            raise CompileError(f"'{target}' does not have {use[0]}")
+    for name in set(re.findall(r"@llvm\.((?:x86|aarch64)\.[\w.]*)", source)):
+        if not _has_intrinsic(target, name):
+            raise CompileError(f"'{target}' does not have @llvm.{name}")
     # A context keeps every constant and type that it has seen, so each module gets its own.
     with _lock, llvm.create_context() as context:
         machine, x86 = _compiling_machine(target), target.machine == "x86_64"
@@ -207,6 +207,12 @@ def _module(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
             except RuntimeError as error:
                 raise CompileError(str(error)) from None
             yield machine, module
+
+
+def _has_intrinsic(target: Target, name: str) -> bool:
+    if any(instruction.intrinsic == name for instruction in INSTRUCTIONS):
+        return any(instruction.intrinsic == name for instruction in available(target))
+    return all(target.isa in isas for start, isas in _INTRINSICS.items() if name.startswith(start))
 
 
 def _symbols(code: bytes) -> tuple[frozenset[str], list[str]]:

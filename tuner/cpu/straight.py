@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from registry.schedule.instructions import SWAPPED, of_operation
+from registry.workload.decide import conjuncts
 from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import COMPARISONS, TRUE, Const, Expr, Load, Op, children, loads, op
+from registry.workload.expr import (
+    COMPARISONS,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    children,
+    const,
+    load,
+    loads,
+    op,
+)
 from registry.workload.index import Index
 from registry.workload.ranges import bounds
 from tuner.cpu.access import Memory, leading
 from tuner.cpu.addressing import Addressing, fits
 from tuner.cpu.arithmetic import Arithmetic
+from tuner.cpu.dot import dot, word, words_of
 from tuner.cpu.program import BAD_INDEX
-from tuner.cpu.text import literal, type_of
+from tuner.cpu.text import literal, type_of, vector_literal
 from tuner.lower.ir import Buffer, Fold, Hint, Lanes, Store
 
 # The type and present value of each register, by its buffer and offset.
@@ -97,13 +113,24 @@ class Straight:
         first = node.args[0]
         if node.op == "where":
             then = self.value(node.args[1], op("and", mask, first), width)
+            if node.args[2] is const(0, node.dtype) and self._is_vector_load(node.args[1]):
+                return then  # Its mask has already put zeros in the other lanes.
             otherwise = self.value(node.args[2], op("and", mask, op("not", first)), width)
             condition = self.value(first, mask)
             return Arithmetic(self.text, node.dtype, width).select(
                 condition, then, otherwise, self._width(first)
             )
+        if node.op == "and" and width > 1 and (signs := self._signs(node)):
+            return self._all_nonnegative(signs, width)
         if node.op == "checked":
             return self._checked(node, mask, width)
+        if node.op == "word":
+            return self._word(node, mask, width)
+        total, last = node.args if node.op == "add" else (const(0, node.dtype), node)
+        if isinstance(last, Op) and (instruction := of_operation(last.op, self.text.target)):
+            factors = last.args[::-1] if last.op.endswith(SWAPPED) else last.args
+            start, a, b = (self.value(arg, mask, width) for arg in (total, *factors))
+            return dot(self.text, instruction, start, a, b, width)
         indices = [arg for arg in node.args if isinstance(arg, Index) and fits(arg)]
         if width > 1 and node.op in COMPARISONS and len(indices) == 2:
             args = [self._index(index, "int32", width) for index in indices]
@@ -112,13 +139,57 @@ class Straight:
         args = [self.value(arg, mask, width) for arg in node.args]
         return math.cast(args[0], node.dtype) if node.op == "cast" else math.apply(node.op, args)
 
+    def _word(self, node: Op, mask: Expr, width: int) -> str:
+        """Bytes that lie in order in memory are one load."""
+        first, terms = node.args[0], len(node.args)
+        whole = mask is TRUE and self.lanes and self.lanes.active == width
+        if whole and isinstance(first, Load) and isinstance(offset := first.indices[0], Index):
+            start, stride = self._along_lanes(offset)
+            following = (load(first.source, (offset + n,)) for n in range(terms))
+            if start is not None and stride == terms and node.args == tuple(following):
+                memory = Memory(self.addressing, first.source, terms * width)
+                run = memory.load(memory.pointer(start), None)
+                return words_of(self.text, run, first.dtype, terms, width)
+        fields = [self.value(arg, mask, width) for arg in node.args]
+        return word(self.text, fields, first.dtype, width)
+
     def _condition(self, mask: Expr, width: int) -> str:
         """A mask is a chain of `and`s, and each link is only read where those before it hold."""
-        if not (isinstance(mask, Op) and mask.op == "and"):
+        if not (isinstance(mask, Op) and mask.op == "and") or self._signs(mask):
             return self.value(mask, TRUE, width)
         before, last = mask.args
         sides = self._condition(before, width), self.value(last, before, width)
         return Arithmetic(self.text, "bool", width).instruction("and", *sides)
+
+    def _is_vector_load(self, expr: Expr) -> bool:
+        in_memory = isinstance(expr, Load) and expr.source.scope != "register"
+        return in_memory and self._width(expr) > 1
+
+    def _signs(self, condition: Expr) -> list[Index] | None:
+        """The indices of a condition that asks only for each of them to be at least 0."""
+        found = []
+        for test in conjuncts(condition):
+            match test:
+                case Op("le", (Index(const=0) as zero, Index() as index)) if zero.is_const:
+                    found.append(index)
+                case _:
+                    return None
+        return found if condition.dtype == "bool" and all(map(fits, found)) else None
+
+    def _all_nonnegative(self, indices: list[Index], width: int, count: int | None = None) -> str:
+        """One test of all their signs. Without mask registers, joining tests is far slower.
+
+        With `count`, it also fails in the lanes from there on.
+        """
+        scalar, vector = Arithmetic(self.text, "int64", 1), Arithmetic(self.text, "int32", width)
+        parts = [self._index(i, "int32", width) for i in indices if self._width(i) > 1]
+        if fixed := [self.addressing.scalar(i) for i in indices if self._width(i) == 1]:
+            joined = functools.reduce(functools.partial(scalar.instruction, "or"), fixed)
+            parts.append(self.text.splat(scalar.cast(joined, "int32"), "int32", width))
+        if count is not None and count < width:
+            parts.append(vector_literal("i32", (-(lane >= count) for lane in range(width))))
+        joined = functools.reduce(functools.partial(vector.instruction, "or"), parts)
+        return vector.compare("le", vector.number(0), joined)
 
     def _mask(self, mask: Expr, width: int) -> str | None:
         """The mask for an access of this width, or None if it is always made in full."""
@@ -130,8 +201,11 @@ class Straight:
         if mask is TRUE:
             return prefix
         logic = Arithmetic(self.text, "bool", full)
-        lanes = self._condition(mask, full)
-        lanes = logic.instruction("and", lanes, prefix) if prefix else lanes
+        if signs := self._signs(mask):
+            lanes = self._all_nonnegative(signs, full, count)
+        else:
+            lanes = self._condition(mask, full)
+            lanes = logic.instruction("and", lanes, prefix) if prefix else lanes
         if width > 1:
             return lanes
         return self.text.call("i1", f"llvm.vector.reduce.or.v{full}i1", (logic.type, lanes))

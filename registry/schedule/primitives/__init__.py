@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from registry.schedule.primitives import buffers, nesting, placement, restructure
+from registry.schedule.primitives import buffers, nesting, placement, restructure, tensorize
 from registry.schedule.primitives.step import Outcome
 
 
@@ -38,4 +38,5 @@ PRIMITIVES = {
     ),
     "rfactor": Primitive(restructure.rfactor, {"loop": "loop"}),
     "rewrite": Primitive(restructure.rewrite, {"name": "value", "params": "value"}),
+    "tensorize": Primitive(tensorize.tensorize, {"loop": "loop", "instruction": "value?"}),
 }

@@ -53,7 +53,7 @@ def cache_read(step: Step, operand: int, at: str | None) -> Outcome:
 
     The copy is a new stage in the tensor's own layout, and serves this stage alone.
     """
-    plan, stage, handle = step
+    plan, stage, handle, _ = step
     source: Tensor = stage.operands[operand].source
     axes = tuple(Var(f"i{d}", size) for d, size in enumerate(source.shape))
     name = plan.flow.fresh_name(f"{source.name}_for_{stage.name}")

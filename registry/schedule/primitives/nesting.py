@@ -21,7 +21,7 @@ MAX_UNROLLED = 512
 
 def split(step: Step, loop: str, factors: list[int]) -> Outcome:
     """for i in 20  ->  for io in 4, ii in 6, if io * 6 + ii < 20"""
-    plan, stage, handle = step
+    plan, stage, handle, _ = step
     loops = step.loops
     if not factors:
         raise refusal(plan, stage, "split", loop, "give at least one inner factor.")
@@ -45,7 +45,7 @@ def split(step: Step, loop: str, factors: list[int]) -> Outcome:
 
 def fuse(step: Step, loops: list[str]) -> Outcome:
     """for i in 4, j in 5  ->  for i_j in 20, with i = i_j // 5 and j = i_j % 5"""
-    plan, stage, handle = step
+    plan, stage, handle, _ = step
     state, parents = step.loops, tuple(loops)
     if not parents:
         raise ScheduleError(f"cannot fuse loops of stage {stage.name!r}: give at least one.")
@@ -103,7 +103,7 @@ def bind(step: Step, loop: str, axis: str) -> Outcome:
 
     Each thread of a reduction loop keeps a partial result, and they are combined at the end.
     """
-    plan, stage, _ = step
+    plan, stage, *_ = step
     loops, axes = step.loops, (*BLOCK_AXES, *THREAD_AXES)
     holder = next((x for x, mark in loops.marks.items() if mark == axis and x != loop), None)
     if axis not in axes:

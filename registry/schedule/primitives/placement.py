@@ -16,7 +16,7 @@ from registry.workload.ranges import bounds, simplify
 
 def compute_at(step: Step, loop: str) -> Outcome:
     """for i: P[i]; for io, ii: C[..] = P[io * 8 + ii]  ->  for io: (for 8: P; for ii: C)"""
-    plan, stage, _ = step
+    plan, stage, *_ = step
     host = next(plan.flow.stages[key] for key, loops in plan.loops.items() if loop in loops.order)
     keys = list(plan.flow.stages)
     if keys.index(host.key) <= keys.index(stage.key):
@@ -35,7 +35,7 @@ def inline(step: Step, into: str | None) -> Outcome:
 
     An output, or a stage given its producer as `into`, moves into that producer's write-back.
     """
-    plan, stage, _ = step
+    plan, stage, *_ = step
     flow = plan.flow
     if stage.tensor.reducer is not None:
         raise ScheduleError(

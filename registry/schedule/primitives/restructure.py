@@ -19,7 +19,7 @@ def rfactor(step: Step, loop: str) -> Outcome:
 
     In the new stage the loop is spatial, and comes first. Both stages start with plain loops.
     """
-    plan, stage, _ = step
+    plan, stage, *_ = step
     if not step.loops.reduces(loop):
         raise refusal(plan, stage, "rfactor", loop, "it is not a reduction loop.")
     require_unplaced(plan, stage, "rfactor")
@@ -49,7 +49,7 @@ def rfactor(step: Step, loop: str) -> Outcome:
 
 def rewrite(step: Step, name: str, params: dict[str, int]) -> Outcome:
     """Replace the stage with equivalent ones. The last of them takes over this stage's handle."""
-    plan, stage, handle = step
+    plan, stage, handle, _ = step
     if not isinstance(name, str) or name not in REWRITES:
         raise ScheduleError(f"unknown rewrite {name!r}: use one of {', '.join(REWRITES)}.")
     known = REWRITES[name]
@@ -72,7 +72,7 @@ def rewrite(step: Step, name: str, params: dict[str, int]) -> Outcome:
 
 
 def _replace(step: Step, producers: list[Definition], replacement: Replacement) -> Outcome:
-    plan, stage, handle = step
+    plan, stage, handle, _ = step
     last, axes = replacement.last, replacement.axes
     assert last.body is not None
     final = replace(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from registry.schedule.flow import Definition
 from registry.schedule.loops import Loops
 from registry.schedule.plan import Plan
+from registry.target import Target
 
 
 class Outcome(NamedTuple):
@@ -22,6 +23,7 @@ class Step(NamedTuple):
     plan: Plan
     stage: Definition
     handle: str
+    target: Target
 
     @property
     def loops(self) -> Loops:

@@ -1,0 +1,62 @@
+"""The dot-product instructions that `tensorize` can use.
+
+Each one cuts every 32-bit lane of two vectors into fields, multiplies them pairwise, and sums the
+products into that lane. None saturates, so all give exactly the wrapped `int32` sum.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from registry.target import Target
+
+_U8, _I8, _I16 = "uint8", "int8", "int16"
+SWAPPED = "_swapped"  # Ends the name of an operation whose arguments come the other way round.
+
+
+class Instruction(NamedTuple):
+    """`intrinsic` is LLVM's name for it on whole vectors of `isa`, given the `extension`.
+
+    If it `accumulates`, its first argument is the sum so far.
+    """
+
+    name: str
+    fields: tuple[str, str]
+    isa: str
+    extension: str | None
+    intrinsic: str
+    accumulates: bool = True
+
+    @property
+    def terms(self) -> int:
+        """How many products it sums in a lane."""
+        return 2 if self.fields[0] == _I16 else 4
+
+
+INSTRUCTIONS = (
+    Instruction("vpdpbusd", (_U8, _I8), "avx512", "avx512vnni", "x86.avx512.vpdpbusd.512"),
+    Instruction("vpdpbusd", (_U8, _I8), "avx2", "avxvnni", "x86.avx512.vpdpbusd.256"),
+    # Bytes are widened first. vpmaddubsw would take them as they are, but it saturates.
+    Instruction("pmaddwd", (_I16, _I16), "avx512", None, "x86.avx512.pmaddw.d.512", False),
+    Instruction("pmaddwd", (_I16, _I16), "avx2", None, "x86.avx2.pmadd.wd", False),
+    Instruction("pmaddwd", (_I16, _I16), "sse2", None, "x86.sse2.pmadd.wd", False),
+    Instruction("sdot", (_I8, _I8), "neon", "dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
+    Instruction("udot", (_U8, _U8), "neon", "dotprod", "aarch64.neon.udot.v4i32.v16i8"),
+    Instruction("usdot", (_U8, _I8), "neon", "i8mm", "aarch64.neon.usdot.v4i32.v16i8"),
+)
+
+
+def available(target: Target) -> list[Instruction]:
+    return [
+        each
+        for each in INSTRUCTIONS
+        if each.isa == target.isa and each.extension in (None, *target.extensions)
+    ]
+
+
+def of_operation(operation: str, target: Target) -> Instruction | None:
+    """The instruction that an operation of a tensorized stage stands for."""
+    name = operation.removesuffix(SWAPPED)
+    if all(each.name != name for each in INSTRUCTIONS):
+        return None
+    return next(each for each in available(target) if each.name == name)
