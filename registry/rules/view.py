@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from registry.schedule import Loop, Stage
+from registry.schedule.box import without_offsets
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.plan import Nest
 from registry.workload.decide import decide
@@ -57,13 +58,17 @@ def view(stage: Stage, whole: bool = False) -> View:
     first = 0 if whole else fixed_depth(stage)
     variables = list(nest.loops.values())[first:]
 
-    def access(read: Load, slot: int | None = None) -> Access:
+    @functools.cache  # The taps of a stencil all move alike.
+    def moving(read: Load) -> tuple[tuple[int | None, ...], bool]:
         producer = plan.flow.producers.get(read.source)
         placed = producer is not None and plan.loops[producer.key].attach
         shape = plan.box(producer.key).shape if producer and placed else read.source.shape
         offset, from_data = _flat(read, shape)
-        strides = _strides(offset, from_data, nest)[first:]
-        return Access(slot, strides, read.source.constant, ITEM_BYTES[read.dtype], bool(from_data))
+        return _strides(offset, from_data, nest)[first:], bool(from_data)
+
+    def access(read: Load, slot: int | None = None) -> Access:
+        strides, from_data = moving(_centred(read))
+        return Access(slot, strides, read.source.constant, ITEM_BYTES[read.dtype], from_data)
 
     reads = [
         access(read, slot)
@@ -90,6 +95,11 @@ def _strides(offset: Index, from_data: frozenset[Var], nest: Nest) -> tuple[int 
     uneven = frozenset().union(*(nest.axes[var].vars for var in from_data if var in nest.axes))
     moved = simplify(offset.substitute(nest.axes))
     return tuple(None if var in uneven else moved.stride(var) for var in nest.loops.values())
+
+
+@functools.lru_cache(maxsize=4096)
+def _centred(read: Load) -> Load:
+    return load(read.source, without_offsets(read.indices))
 
 
 @functools.lru_cache(maxsize=4096)

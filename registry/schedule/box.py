@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from registry.workload.expr import Expr
+from registry.workload.expr import Expr, Load
 from registry.workload.index import Atom, Extent, Index, Var, as_index
 from registry.workload.ranges import bounds, simplify
 
@@ -26,6 +27,27 @@ def cover(shape: tuple[Extent, ...], reads: Sequence[Sequence[Expr]], fixed: set
     """A box that holds every read while the `fixed` variables stand still."""
     sides = [_side(size, [read[d] for read in reads], fixed) for d, size in enumerate(shape)]
     return Box(tuple(start for start, _ in sides), tuple(extent for _, extent in sides))
+
+
+@functools.lru_cache(maxsize=1024)
+def corners(reads: tuple[Load, ...]) -> list[list[Expr]]:
+    """Indices with the same box as these reads. Of a stencil's many taps, two corners are enough."""
+    stencils: dict[tuple[Expr, ...], list[tuple[Expr, ...]]] = {}
+    for read in reads:
+        stencils.setdefault(without_offsets(read.indices), []).append(read.indices)
+    return [
+        [
+            end(side, key=lambda index: getattr(index, "const", 0))
+            for side in zip(*taps, strict=True)
+        ]
+        for taps in stencils.values()
+        for end in (min, max)[: len(taps)]
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def without_offsets(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    return tuple(Index(index.terms) if isinstance(index, Index) else index for index in indices)
 
 
 def _side(size: Extent, indices: list[Expr], fixed: set[Var]) -> tuple[Index, Extent]:

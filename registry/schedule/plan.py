@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from registry.schedule.box import Box, cover
+from registry.schedule.box import Box, corners, cover
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.loops import Fuse, Loops, Split
 from registry.workload.expr import Expr
@@ -103,12 +103,9 @@ class Plan:
         hosts = dict(self.hosts(stage.key))
         for consumer in self.flow.consumers(stage):
             axes = self._span(consumer, hosts.get(consumer.key))
-            for read in self.flow.reads(consumer):
-                if read.source is stage.writes:
-                    yield [
-                        simplify(i.substitute(axes)) if isinstance(i, Index) else i
-                        for i in read.indices
-                    ]
+            reads = tuple(read for read in self.flow.reads(consumer) if read.source is stage.writes)
+            for indices in corners(reads):
+                yield [simplify(i.substitute(axes)) if isinstance(i, Index) else i for i in indices]
 
     def _span(self, stage: Definition, at: str | None) -> dict[Var, Index]:
         """A stage's axes during one iteration of its loop `at`, or during its whole run.

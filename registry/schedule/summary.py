@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from registry.schedule.box import without_offsets
 from registry.schedule.flow import Definition
 from registry.schedule.footprint import Walk, dense_walk, fixed, stride_along, walk_of
 from registry.schedule.plan import Plan
@@ -157,6 +158,7 @@ class StageSummary:
         return tuple(count / max(distinct, 1) for count, distinct in pairs)
 
 
+@functools.lru_cache(maxsize=4)  # The estimate and the search's features both ask.
 def summarize(plan: Plan, target: Target) -> list[StageSummary]:
     """Every stage that has loops, in running order. The workload's dimensions must be bound."""
     _ = plan.flow.workload.sizes  # Refuses a dynamic workload, and says how to bind it.
@@ -183,6 +185,7 @@ class _Summarizer:
                 for loop, var in self.nest.loops.items()
             ),
         )
+        self._accesses: dict[object, Access] = {}
         self.runs = float(math.prod(level.extent for level in self.levels[: self.enclosing]))
 
     def summary(self) -> StageSummary:
@@ -361,7 +364,11 @@ class _Summarizer:
         return access, pack
 
     def _access(self, read: Load, role: Role, prefetched: bool = False) -> Access:
-        return self._located(read.source, read.indices, role, prefetched)
+        # The taps of a stencil all walk alike.
+        key = (read.source, without_offsets(read.indices), role, prefetched)
+        if key not in self._accesses:
+            self._accesses[key] = self._located(*key)
+        return self._accesses[key]
 
     def _located(
         self, tensor: Tensor, at: Sequence[Expr], role: Role, prefetched: bool = False

@@ -45,10 +45,16 @@ class Atom:
 
     op: Literal["mul", "div", "mod", "min", "max", "broadcast"]
     args: tuple[Index, ...]
+    vars: frozenset[Var] = field(init=False, compare=False)
+    _hash: int = field(init=False, compare=False)
 
-    @property
-    def vars(self) -> frozenset[Var]:
-        return frozenset().union(*(arg.vars for arg in self.args))
+    def __post_init__(self) -> None:
+        # Both are asked for at every step of index arithmetic.
+        object.__setattr__(self, "vars", frozenset().union(*(arg.vars for arg in self.args)))
+        object.__setattr__(self, "_hash", hash((self.op, self.args)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __str__(self) -> str:
         symbol = {"mul": " * ", "div": " // ", "mod": " % "}.get(self.op)
@@ -125,7 +131,7 @@ class Index:
         for term, coefficient in self.terms.items():
             if isinstance(term, Var):
                 value = values.get(term)
-            elif all(arg.vars.isdisjoint(values) for arg in term.args):
+            elif term.vars.isdisjoint(values):
                 value = None
             else:
                 value = apply(term.op, [arg.substitute(values) for arg in term.args])

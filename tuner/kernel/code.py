@@ -67,7 +67,7 @@ def _encoded(value: Any) -> Any:
     """A scalar as it is, and anything else as a list that starts with its kind."""
     match value:
         case Program() | Function() | Argument() | Atom():
-            fields = (getattr(value, each.name) for each in dataclasses.fields(value))
+            fields = (getattr(value, each.name) for each in dataclasses.fields(value) if each.init)
             return [type(value).__name__, *map(_encoded, fields)]
         case Index():
             return ["Index", _encoded(value.terms), value.const]
