@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from registry.schedule.flow import Definition
@@ -73,7 +74,7 @@ class StageLowering:
         epilogue = self._flat(stage.epilogue_for(marker, {}))
 
         def finish(value: Expr) -> Expr:
-            return transform(epilogue, lambda node: node, {marker: value}.get)
+            return transform(epilogue, lambda x: x, lambda x: value if x is marker else None)
 
         if stage.tensor.reducer is None:
             value = finish(term)
@@ -99,9 +100,9 @@ class StageLowering:
         copies, forked = 1, self.forked or self.target.threads == 1
         for loop, var in self.vars.items():
             level, mark = Level(var), self.loops.marks.get(loop)
-            hosts = loop in self.loops.packs.values() or self.plan.attached(self.stage.key, loop)
+            hosts = loop in self.loops.packs.values() or self._has_attached(loop)
             if mark == "vectorize":
-                levels += self._vector_levels(var)
+                levels = self._in_strips(levels, var) or levels + self._vector_levels(var)
                 continue
             if mark == "parallel" and level.extent != 1 and not forked:
                 level = Level(var, "parallel")
@@ -118,7 +119,36 @@ class StageLowering:
         extent = Level(var).extent
         if isinstance(extent, int) and extent <= _MOST_VECTORS * self.lanes:
             return [vector_level(var, self.lanes)]
-        step = 4 * self.lanes
+        return self._split_vector(var, 4 * self.lanes)
+
+    def _in_strips(self, levels: list[Level], var: Var) -> list[Level] | None:
+        """for k, i, j  ->  for strip, k, i, j
+
+        A tile that outgrows the registers would spill at every term. Each of its strips fits.
+        """
+        hosts = [*self.loops.packs.values(), *(x for x in self.vars if self._has_attached(x))]
+        start = len(levels)
+        for position in reversed(range(max(map(self.loops.depth, hosts), default=0), start)):
+            if levels[position].reduces:
+                start = position
+            elif not levels[position].static:
+                break
+        if start == len(levels) or var.kind == "reduce" or not isinstance(var.extent, int):
+            return None
+        rows = math.prod(level.copies for level in levels[start:] if not level.reduces)
+        vectors, registers = -(-var.extent // self.lanes), self.target.registers
+        fitting = (registers - 1) // (rows + 1)  # Beside a row of one operand, and a broadcast.
+        if rows * vectors <= registers or not 0 < fitting < vectors:
+            return None
+        strips = -(-vectors // fitting)
+        strip, vector = self._split_vector(var, -(-vectors // strips) * self.lanes)
+        return [*levels[:start], strip, *levels[start:], vector]
+
+    def _has_attached(self, loop: str) -> bool:
+        return bool(self.plan.attached(self.stage.key, loop))
+
+    def _split_vector(self, var: Var, step: int) -> list[Level]:
+        extent = Level(var).extent
         outer, inner = (
             Var(var.name, ceil_div(extent, step), var.kind),
             Var(var.name, step, var.kind),
