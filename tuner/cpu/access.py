@@ -50,7 +50,10 @@ class Memory:
         width, span = self.width, (count - 1) * stride + 1
         result = "zeroinitializer"
         for first in range(0, span, width):
-            mask = leading(span - first, width) if span - first < width else None
+            whole = span - first >= width or self.addressing.may_read(
+                self.buffer, start + first, width
+            )
+            mask = None if whole else leading(span - first, width)
             part = self.load(self.pointer(start + first), mask)
             places = [lane * stride - first for lane in range(width)]
             picks = [width + at if 0 <= at < width else lane for lane, at in enumerate(places)]

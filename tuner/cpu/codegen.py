@@ -6,6 +6,7 @@ passes are not run: they would double the time to compile and gain nothing.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ from tuner.cpu.workspace import Workspace
 from tuner.lower import ir, lower
 from tuner.lower.layouts import layouts
 from tuner.lower.levels import Level
+
+_LONG = 256  # Statements run.
 
 
 def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
@@ -65,7 +68,7 @@ class _Names:
 @dataclass
 class _Module:
     target: Target
-    definitions: list[str] = field(default_factory=list)
+    definitions: dict[str, None] = field(default_factory=dict)
     declarations: dict[str, None] = field(default_factory=dict)
 
     def define(self, symbol: str, function: ir.Function, names: _Names) -> Function:
@@ -84,23 +87,35 @@ class _Module:
 
 
 class _Writer:
-    """One LLVM function: a kernel, or the task of one of its parallel regions."""
+    """One LLVM function: a kernel, the task of a parallel region, or one long nest."""
 
-    def __init__(self, module: _Module, workspace: Workspace, worker: str) -> None:
-        self.module, self.workspace = module, workspace
+    def __init__(self, module: _Module, workspace: Workspace, worker: str | None) -> None:
+        """Without the number of its `worker`, it takes each buffer's address as a parameter."""
+        self.module, self.workspace, self.worker = module, workspace, worker
         self.text = FunctionText(module.target, module.declarations)
-        self.addressing = Addressing(self.text, lambda b: self._base(b, worker))
+        self.addressing = Addressing(self.text, self._base, workspace.has_slack)
         self.registers: Registers = {}
+        self.buffers: dict[ir.Buffer, str] = {}
 
-    def _base(self, buffer: ir.Buffer, worker: str) -> str:
-        return self.workspace.base(buffer, self.addressing, worker)
+    def _base(self, buffer: ir.Buffer) -> str:
+        if self.worker is None:
+            return self.buffers.setdefault(buffer, f"%b{len(self.buffers)}")
+        return self.workspace.base(buffer, self.addressing, self.worker)
 
     def finish(self, signature: str) -> None:
         body = "\n".join(self.text.scope.lines)
-        self.module.definitions.append(f"define {signature} nounwind {{\nentry:\n{body}\n}}\n")
+        self.module.definitions[f"define {signature} nounwind {{\nentry:\n{body}\n}}\n"] = None
+
+    def finish_internal(self, params: list[str]) -> str:
+        """Its name is a digest of its text, so equal functions of two programs are equal whole."""
+        text = "\n".join([*params, *self.text.scope.lines])
+        symbol = f"nest_{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+        self.finish(f"hidden void @{symbol}({', '.join(params)})")
+        return symbol
 
     def block(self, block: ir.Block) -> None:
         run: list[ir.Store | ir.Fold | ir.Hint] = []
+        several = sum(isinstance(statement, ir.For | ir.If) for statement in block) > 1
         for statement in (*block, None):
             if isinstance(statement, ir.Store | ir.Fold | ir.Hint):
                 run.append(statement)
@@ -109,6 +124,8 @@ class _Writer:
                 Straight(self.addressing, self.registers).emit(run)
                 run = []
             match statement:
+                case ir.For() if several and not self.registers and _stands_alone(statement):
+                    self._call_apart(statement)
                 case ir.For():
                     self._for(statement)
                 case ir.If():
@@ -123,6 +140,24 @@ class _Writer:
 
         end = self.addressing.scalar(loop.extent)
         self._loop("0", end, bounds(loop.extent)[0] > 0, self._assigned(loop.body), body)
+
+    def _call_apart(self, loop: ir.For) -> None:
+        """A long nest beside others gets a function, whose text does not depend on theirs."""
+        part = _Writer(self.module, self.workspace, worker=None)
+        given = {var: value for scope in self.text.scopes for var, value in scope.vars.items()}
+        part.text.scope.vars = {var: f"%i{n}" for n, var in enumerate(given)}
+        part._for(loop)
+        part.text.line("ret void")
+
+        def listed(numbers: Iterable[str], pointers: Iterable[str]) -> list[str]:
+            return [
+                *(f"i64 {n}" for n in numbers),
+                *(f"ptr {p}" for p in (*pointers, "%workspace")),
+            ]
+
+        symbol = part.finish_internal(listed(part.text.scope.vars.values(), part.buffers.values()))
+        pointers = [self.addressing.pointer(buffer, as_index(0)) for buffer in part.buffers]
+        self.text.line(f"call void @{symbol}({', '.join(listed(given.values(), pointers))})")
 
     def _loop(
         self,
@@ -237,6 +272,31 @@ class _Writer:
         text.line("ret void")
         lines = text.scopes.pop().lines
         text.scope.lines += lines
-        symbol = f"task{len(self.module.definitions)}"
-        task.finish(f"internal void @{symbol}(ptr %closure, i64 %begin, i64 %end, i64 %worker)")
-        return symbol
+        return task.finish_internal(["ptr %closure", "i64 %begin", "i64 %end", "i64 %worker"])
+
+
+def _stands_alone(loop: ir.For) -> bool:
+    """Whether a call would cost nothing beside it, and it needs nothing of the kernel's own."""
+    return _steps([loop]) >= _LONG and not _forks([loop])
+
+
+def _steps(block: ir.Block) -> float:
+    total = 0.0
+    for statement in block:
+        match statement:
+            case ir.For(_, extent, _, body):
+                total += min(max(bounds(extent)[1], 0), _LONG) * _steps(body)
+            case ir.If(_, then, otherwise):
+                total += max(_steps(then), _steps(otherwise))
+            case _:
+                total += 1
+    return total
+
+
+def _forks(block: ir.Block) -> bool:
+    return any(
+        isinstance(statement, ir.Parallel)
+        or (isinstance(statement, ir.For) and _forks(statement.body))
+        or (isinstance(statement, ir.If) and _forks((*statement.then, *statement.otherwise)))
+        for statement in block
+    )

@@ -13,7 +13,7 @@ import os
 import re
 import struct
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from llvmlite import binding as llvm
@@ -79,12 +79,16 @@ def machine_key(target: Target) -> tuple[str, str, str]:
     return target.machine, target.name, _features(target)
 
 
-def load(code: bytes, target: Target, addresses: Mapping[str, int] | None = None) -> Library:
-    """Make the result of `compile_object` callable. It may need C's symbols and `addresses`."""
+def load(
+    code: bytes | Sequence[bytes], target: Target, addresses: Mapping[str, int] | None = None
+) -> Library:
+    """Make results of `compile_object` callable. They may need C's symbols and `addresses`."""
     require_runnable(target)
-    defined, needed = _symbols(code)
+    objects = [code] if isinstance(code, bytes) else code
+    tables = [_symbols(each) for each in objects]
+    defined = frozenset[str]().union(*(own for own, _ in tables))
     with _lock:
-        for symbol in needed:
+        for symbol in {name for _, needed in tables for name in needed} - defined:
             if addresses and symbol in addresses:
                 llvm.add_symbol(symbol, addresses[symbol])
             else:
@@ -95,7 +99,8 @@ def load(code: bytes, target: Target, addresses: Mapping[str, int] | None = None
         engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
         engine.remove_module(empty)
         empty.close()
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for each in objects:
+            engine.add_object_file(llvm.ObjectFileRef.from_data(each))
         engine.finalize_object()
     return Library(engine, defined)
 

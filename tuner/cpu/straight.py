@@ -227,7 +227,8 @@ class Straight:
             needed = None if inside else self._mask(mask, 1)
             value = memory.load(memory.pointer(start), needed)
         elif start is not None and stride == 1:
-            value = memory.load(memory.pointer(start), self._mask(mask, width))
+            whole = mask is TRUE and self.addressing.may_read(buffer, start, width)
+            value = memory.load(memory.pointer(start), None if whole else self._mask(mask, width))
         elif start is not None and self.lanes and mask is TRUE and 1 < stride <= _MOST_STRIDE:
             value = memory.load_strided(start, stride, self.lanes.active)
         else:

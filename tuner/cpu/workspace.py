@@ -1,6 +1,7 @@
 """Where each buffer of a function lives: an argument, or a place in the call's workspace.
 
-The workspace holds a status word, then the shared buffers, then a block for each thread.
+The workspace holds a status word, then the shared buffers, then a block for each thread, and
+at last a spare cache line.
 """
 
 from __future__ import annotations
@@ -36,7 +37,11 @@ class Workspace:
         # A page apart, or the hardware's prefetcher steals lines from the next thread's block.
         self.shared_bytes = shared
         self.thread_bytes = private if private == as_index(0) else private + _PAGE
-        self.bytes = as_extent(shared + threads * self.thread_bytes)
+        self.bytes = as_extent(shared + threads * self.thread_bytes + _LINE)
+
+    def has_slack(self, buffer: Buffer) -> bool:
+        """Whether a vector may be read past the buffer's end."""
+        return buffer in self.offsets
 
     def sizes(self, text: FunctionText) -> dict[Var, str]:
         """Load the size of each dimension, from the vector that follows the buffers in `args`."""

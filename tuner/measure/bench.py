@@ -126,8 +126,7 @@ class CpuBench(Bench[Candidate]):
 
     def load(
         self,
-        code: Block,
-        *,
+        *code: Block,
         key: str,
         keep: list[str],
         target: str,
@@ -138,7 +137,7 @@ class CpuBench(Bench[Candidate]):
         """Load a candidate in place of all but those in `keep`, and check its output."""
         self._keep_only(keep)
         functions = function_from_json(run), function_from_json(prepare) if prepare else None
-        library = jit.load(bytes(code), Target.parse(target))
+        library = jit.load([bytes(each) for each in code], Target.parse(target))
         block = self._block(block_bytes(*functions))
         candidate = Candidate(library, *functions, self._problem, block)
         return self._enter(key, candidate, candidate.run, tolerance)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import re
+from collections.abc import Iterator
 
 from registry.schedule import replay
 from registry.workload import Workload
@@ -13,6 +15,8 @@ from tuner.cpu.codegen import generate
 from tuner.measure.channel import Message
 
 _parse = functools.lru_cache(maxsize=8)(Workload.from_json)
+# Most candidates differ from an earlier one in a single nest.
+_object = functools.lru_cache(maxsize=512)(jit.compile_object)
 
 
 class Compiler:
@@ -28,4 +32,18 @@ class Compiler:
             "run": dataclasses.asdict(program.run),
             "prepare": program.prepare and dataclasses.asdict(program.prepare),
         }
-        return Message(functions, [jit.compile_object(program.source, schedule.target)])
+        return Message(
+            functions, [_object(part, schedule.target) for part in _parts(program.source)]
+        )
+
+
+def _parts(source: str) -> Iterator[str]:
+    """A module for each function, which declares what the function names. Nothing is inlined, so
+    the machine code is that of the whole."""
+    definitions = re.findall(r"(?ms)^define .*?^}\n", source)
+    heads = [f"declare {text[7 : text.index(' {')]}".replace("hidden ", "") for text in definitions]
+    heads += re.findall(r"(?m)^declare .*", source)
+    declarations = {re.findall(r"@[\w.]+", head)[0]: head for head in heads}
+    for text in definitions:
+        _, *named = dict.fromkeys(re.findall(r"@[\w.]+", text))
+        yield "\n".join([text, *(declarations[name] for name in named if name in declarations)])
