@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from registry.schedule.box import Box, corners, cover
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.loops import Fuse, Loops, Split
 from registry.workload.expr import Expr
-from registry.workload.index import Extent, Index, Var, as_index
+from registry.workload.index import Extent, Index, Kind, Var, as_index
 from registry.workload.ranges import bounds, simplify
 
 
@@ -124,7 +125,10 @@ class Plan:
             else:
                 relations.append(relation)
         extents = self.extents(stage.key)
-        values = {loop: Var(loops.name(loop), extents[loop]).index for loop in inner}
+        values = {
+            loop: _variable(f"{stage.root} span", *loops.labels[loop], extents[loop]).index
+            for loop in inner
+        }
         if at is not None:
             outer = list(self.nest(stage.key).loops.items())[: loops.depth(at)]
             values.update((loop, var.index) for loop, var in outer)
@@ -146,7 +150,7 @@ class Plan:
 
     def _build_nest(self, stage: Definition, loops: Loops) -> Nest:
         extents = self.extents(stage.key)
-        leaves = {x: Var(loops.name(x), extents[x], loops.labels[x].kind) for x in loops.order}
+        leaves = {x: _variable(stage.root, *loops.labels[x], extents[x]) for x in loops.order}
         values = {loop: var.index for loop, var in leaves.items()}
         _undo(reversed(loops.relations), extents, values)
         axes = self._axes(stage, values)
@@ -164,6 +168,12 @@ class Plan:
         guards += [guard.substitute(axes) for guard in stage.guards]
         term_guards += [guard.substitute(axes) for guard in stage.term_guards]
         return Nest(leaves, axes, undecided(guards), undecided(term_guards))
+
+
+@functools.lru_cache(maxsize=4096)
+def _variable(owner: str, name: str, kind: Kind, extent: Extent) -> Var:
+    """Candidates share most of their loops. With the same variables, they share their algebra."""
+    return Var(name, extent, kind)
 
 
 def _undo(

@@ -24,6 +24,7 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     service = _service(role)
     gc.freeze()
+    gc.set_threshold(50_000)  # Lowering makes many objects, and few cycles.
     with socket.socket(fileno=int(descriptor)) as connection:
         connection.setblocking(True)
         with contextlib.suppress(EOFError, ConnectionError):
