@@ -113,7 +113,7 @@ class _Tiles:
         # What is loaded again for each row is gone before the next; the rest must stay.
         shared = [(self.sizes[1] > 1) & (self.strides(read)[1] == 0) for read in p.reads]
         kept = sum(self.count(r, self.sizes) * s for r, s in zip(p.reads, shared, strict=True))
-        scratch = 1 if p.operations <= 3 else 6
+        scratch = min(p.operations, 2) if p.operations <= 3 else 6
         most = np.where(sum(shared), 128 // p.operations, modest)
         fits = (held + kept + scratch <= p.registers) & (held <= np.maximum(most, 1))
         fits |= held == 1

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from registry.schedule import Loop, Stage
 from registry.schedule.box import without_offsets
 from registry.schedule.flow import Definition, Flow
+from registry.schedule.instructions import INSTRUCTIONS
 from registry.schedule.plan import Nest
 from registry.workload.decide import decide
 from registry.workload.dtypes import ITEM_BYTES
@@ -144,6 +145,7 @@ def body(stage: Stage) -> Expr:
 def operations(expr: Expr) -> int:
     """Roughly how many instructions an expression takes."""
     weights = dict.fromkeys(TRANSCENDENTAL, 14) | {"div": 6, "sqrt": 6}
+    weights |= {each.name: 2 for each in INSTRUCTIONS if not each.accumulates}
     return sum(weights.get(node.op, 1) for node in operations_in(expr))
 
 
