@@ -169,7 +169,6 @@ class _Tiles:
     def _write_price(self) -> Array:
         """Cycles for each vector. Strided ones are transposed in runs of neighbours."""
         p, (store, *reads) = self.p, self.p.write_back
-        gathers = sum(1.5 * p.lanes * ~np.isin(self.strides(r)[0], (0, 1)) for r in reads)
         along, *strides = self.strides(store)
         sides = [*zip(strides, self.sizes[1:], strict=True)]
         sides += [(store.strides[n], p.extents[n]) for n in p.fixed]
@@ -178,5 +177,10 @@ class _Tiles:
             run = np.where(stride == run, run * size, run)
         stores = np.where(run == along, 1, p.lanes / np.minimum(run, p.lanes))
         price = np.where(np.isnan(along), 4 * p.lanes, 2 * stores + np.log2(run))
+        gathers = sum(
+            np.where((run >= 4) & (r.strides == store.strides), price, 1.5 * p.lanes)
+            * ~np.isin(self.strides(r)[0], (0, 1))
+            for r in reads
+        )
         prices: Array = np.where(along == 1, 1.5, price) + gathers
         return prices

@@ -55,6 +55,7 @@ def _convolution(rng, n):
         f"conv3d(f32[{b},2,4,{h},{w}], const.f32[{o},2,2,{k},{k}], {options})",
         f"max_pool2d({x}, 3, {options})",
         f"avg_pool2d(conv2d({x}, {weights}), 2)",
+        f"conv2d({x}, const.f32[{o},{c},3,3], padding=1) + f32[{b},{o},{h},{w}]",
     ]
     return Workload.parse(rng.choice(specs))
 

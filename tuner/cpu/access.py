@@ -1,8 +1,6 @@
-"""Vector loads and stores: contiguous, masked, strided, gathered and transposed."""
+"""Vector loads and stores: contiguous, masked, strided and gathered."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.index import Index
@@ -87,7 +85,7 @@ class Memory:
         elif self.text.target.isa == "avx512" and count.bit_count() > 1:
             self.store(self.pointer(start), value, leading(count, self.width))
         else:
-            self._store_part(start, value, 0, count)
+            self.store_part(start, value, "poison", list(range(count)))
 
     def scatter(self, pointers: str, value: str, mask: str | None) -> None:
         self.text.call(
@@ -98,36 +96,20 @@ class Memory:
             (self._mask_type, mask or "splat (i1 1)"),
         )
 
-    def store_transposed(self, start: Index, stride: int, rows: Sequence[str], count: int) -> None:
-        """Lane n of `rows[r]` goes to `start + n × stride + r`, for the first `count` lanes."""
-        width, group = self.width, 1 << (len(rows) - 1).bit_length()
-        vectors = [*rows, *["poison"] * (group - len(rows))]
-        # Each round zips the first half with the second. In the end the lanes are in groups.
-        for _ in range(group.bit_length() - 1):
-            vectors = [
-                self.text.shuffle(
-                    self.type, a, b, [at + n // 2 + n % 2 * width for n in range(width)]
-                )
-                for a, b in zip(vectors[: group // 2], vectors[group // 2 :], strict=True)
-                for at in (0, width // 2)
-            ]
-        if stride == group == len(rows):
-            for first in range(0, count * group, width):
-                self.store_leading(
-                    start + first, vectors[first // width], min(width, count * group - first)
-                )
+    def store_part(self, start: Index, left: str, right: str, picks: list[int]) -> None:
+        """Store these elements of the two vectors, one after another."""
+        count, whole = len(picks), 1 << (len(picks) - 1).bit_length()
+        masked = whole != count
+        if masked and self.text.target.isa != "avx512":  # Elsewhere a masked store is slow.
+            self.store_part(start, left, right, picks[: whole // 2])
+            self.store_part(start + whole // 2, left, right, picks[whole // 2 :])
             return
-        for lane in range(count):
-            which, first = divmod(lane * group, width)
-            self._store_part(start + lane * stride, vectors[which], first, len(rows))
-
-    def _store_part(self, start: Index, vector: str, first: int, count: int) -> None:
-        whole = 1 << (count - 1).bit_length()
-        masked = self.text.target.isa == "avx512" and whole != count and first + whole <= self.width
-        size = whole if masked else count
-        part = Memory(self.addressing, self.buffer, size)
-        if size == 1:
-            value = self.text.value(f"extractelement {self.type} {vector}, i32 {first}")
+        part = Memory(self.addressing, self.buffer, whole)
+        if count == 1:
+            source, at = divmod(picks[0], self.width)
+            value = self.text.value(f"extractelement {self.type} {(left, right)[source]}, i32 {at}")
         else:
-            value = self.text.shuffle(self.type, vector, "poison", list(range(first, first + size)))
-        part.store(self.pointer(start), value, leading(count, size) if masked else None)
+            following = range(picks[-1] + 1, picks[-1] + 1 + part.width - count)
+            spare = [min(pick, 2 * self.width - 1) for pick in following]
+            value = self.text.shuffle(self.type, left, right, [*picks, *spare])
+        part.store(self.pointer(start), value, leading(count, whole) if masked else None)

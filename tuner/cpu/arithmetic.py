@@ -59,14 +59,18 @@ class Arithmetic:
         return self.instruction(f"icmp {sign}{name}", left, right)
 
     def extreme(self, name: str, left: str, right: str) -> str:
-        """Compare and select is one instruction, and gives `right` if either is NaN."""
+        """On x86, compare and select is one instruction, and gives `right` if either is NaN."""
+        if is_float(self.dtype) and self.text.target.isa == "neon":
+            return self.intrinsic(f"{name}imum", left, right)
         if left.startswith("%") and not right.startswith("%"):
             left, right = right, left
         beats = self.compare("lt", *((right, left) if name == "max" else (left, right)))
         result = self.select(beats, left, right)
         if is_float(self.dtype):
-            # For a literal this folds away.
-            result = self.select(self.instruction("fcmp uno", left, left), left, result)
+            # For a literal this folds away. Otherwise it is an `or`, since all ones is a NaN.
+            ones = "0xFFFFFFFFE0000000" if self.dtype == "float32" else "0xFFFFFFFFFFFFFFFF"
+            nan = ones if self.lanes == 1 else f"splat ({type_of(self.dtype)} {ones})"
+            result = self.select(self.instruction("fcmp uno", left, left), nan, result)
         return result
 
     def cast(self, value: str, dtype: str) -> str:

@@ -31,6 +31,7 @@ from tuner.cpu.arithmetic import Arithmetic
 from tuner.cpu.dot import dot, word, words_of
 from tuner.cpu.program import BAD_INDEX
 from tuner.cpu.text import literal, type_of, vector_literal
+from tuner.cpu.transpose import PIECE_BYTES, load_transposed, store_transposed
 from tuner.lower.ir import Buffer, Fold, Hint, Lanes, Store
 
 # The type and present value of each register, by its buffer and offset.
@@ -57,6 +58,8 @@ class Straight:
         self.lanes: Lanes | None = None
         self.written: set[Buffer] = set()
         self.reread: set[Buffer] = set()
+        self._stores: list[Store] = []
+        self._certain: dict[Lanes, set[Expr]] = {}
         self._lasting: dict[object, str] = {}
         self._passing: dict[object, str] = {}
         self._changes: dict[Expr, bool] = {}
@@ -64,8 +67,8 @@ class Straight:
 
     def emit(self, statements: Sequence[Store | Fold | Hint]) -> None:
         self.written = {s.target.source for s in statements if not isinstance(s, Hint)}
-        values = [s.value for s in statements if isinstance(s, Store)]
-        self.reread = {read.source for read in loads(*values)}
+        self._stores = [s for s in statements if isinstance(s, Store)]
+        self.reread = {read.source for read in loads(*(s.value for s in self._stores))}
         for statement in statements:
             self._passing = {}
             self.lanes = None if isinstance(statement, Hint) else statement.lanes
@@ -231,10 +234,47 @@ class Straight:
             value = memory.load(memory.pointer(start), None if whole else self._mask(mask, width))
         elif start is not None and self.lanes and mask is TRUE and 1 < stride <= _MOST_STRIDE:
             value = memory.load_strided(start, stride, self.lanes.active)
+        elif start is not None and mask is TRUE and (row := self._from_block(node, memory)):
+            value = row
         else:
             access = memory.load if width == 1 else memory.gather
             value = access(self._pointers(node, mask), self._mask(mask, width))
         return Arithmetic(self.text, memory.dtype, width).cast(value, buffer.dtype)
+
+    def _from_block(self, node: Load, memory: Memory) -> str | None:
+        """A strided vector, if its neighbours are read too: they are then loaded together."""
+        lanes, (offset,), size = self.lanes, node.indices, PIECE_BYTES // memory.align
+        if lanes is None or node.source in self.written or memory.width < size:
+            return None
+        assert isinstance(offset, Index)
+        if (node, lanes) not in self._lasting:
+            certain = self._certain_reads(lanes)
+            blocks = (
+                [load(node.source, (offset + n,)) for n in range(-back, size - back)]
+                for back in range(size)
+            )
+            block = next((block for block in blocks if certain.issuperset(block)), None)
+            if block is None:
+                return None
+            start, stride = self._along_lanes(block[0].indices[0])
+            assert start is not None
+            rows = load_transposed(memory, start, stride, lanes.active)
+            self._lasting.update(
+                ((read, lanes), row) for read, row in zip(block, rows, strict=True)
+            )
+        return self._lasting[node, lanes]
+
+    def _certain_reads(self, lanes: Lanes) -> set[Expr]:
+        """What the statements with these lanes evaluate under no condition."""
+        if lanes not in self._certain:
+            found = self._certain[lanes] = set()
+            pending = [s.value for s in self._stores if s.lanes == lanes and s.mask is TRUE]
+            while pending:
+                if (node := pending.pop()) not in found:
+                    found.add(node)
+                    if isinstance(node, Op):
+                        pending += node.args[:1] if node.op == "where" else node.args
+        return self._certain[lanes]
 
     def _along_lanes(self, offset: Expr) -> tuple[Index | None, int]:
         """The offset of the first lane and the step to the next, if there is a regular step."""
@@ -295,7 +335,7 @@ class Straight:
         elif stride == 1:
             memory.store_leading(start, value, self.lanes.active)
         elif buffer in self.reread:
-            memory.store_transposed(start, stride, [value], self.lanes.active)
+            store_transposed(memory, start, stride, [value], self.lanes.active)
         else:
             family = (buffer, Index({**start.terms, self.lanes.var: stride}), self.lanes)
             self._strided.setdefault(family, {})[start.const] = value
@@ -309,7 +349,7 @@ class Straight:
                 run = [at for _, at in pairs]
                 for first in range(0, len(run), lanes.width):
                     rows = [values[at] for at in run[first : first + lanes.width]]
-                    memory.store_transposed(start + run[first], stride, rows, lanes.active)
+                    store_transposed(memory, start + run[first], stride, rows, lanes.active)
 
     def _fold(self, fold: Fold) -> None:
         dtype, width = fold.value.dtype, fold.lanes.width
