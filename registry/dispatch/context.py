@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 from registry.dispatch.nearest import nearest_record
 from registry.dispatch.resolution import Resolution
@@ -80,6 +80,29 @@ class Context:
         return f"<dispatch {sources}share={self._share}, on_miss={self._on_miss!r}>"
 
 
+class Scope(NamedTuple):
+    """The open blocks, taken together. `listeners` are those that keep a log of the answers."""
+
+    sources: list[Source]
+    share: bool
+    on_miss: OnMiss
+    listeners: list[Context]
+
+    def log(self, answers: Sequence[Resolution]) -> None:
+        for block in self.listeners:
+            block._log.extend(answers)
+
+
+def open_scope() -> Scope | None:
+    blocks = list(dict.fromkeys(reversed(_open.get())))
+    if not blocks:
+        return None
+    sources = [source for block in blocks for source in block._sources]
+    if _handling_miss.get():  # A handler may compile the very task that it was called for.
+        return Scope(sources, blocks[0]._share, "default", [])
+    return Scope(sources, blocks[0]._share, blocks[0]._on_miss, blocks)
+
+
 def dispatch(*sources: SourceLike, share: bool = True, on_miss: OnMiss = "default") -> Context:
     """A `with` block in which `resolve` and `tuner.compile` take their schedules from `sources`.
 
@@ -101,25 +124,21 @@ def resolve(workload: Workload | Task | str, target: Target | str = "cpu") -> Re
     """The schedule that `tuner.compile` would use here, and why. Nothing is compiled."""
     task = Task.of(workload, target)
     _ = task.workload.sizes  # Refuses a dynamic workload, and says how to bind it.
-    blocks = list(dict.fromkeys(reversed(_open.get())))
-    if not blocks:
+    if (scope := open_scope()) is None:
         note = "No dispatch block is open, so no source was asked."
-        return Resolution("default", task, _default(task), missed=True, notes=(note,))
+        return Resolution("default", task, default_for(task), missed=True, notes=(note,))
 
-    sources = [source for block in blocks for source in block._sources]
-    answer = _ask(task, sources, blocks[0]._share)
-    if _handling_miss.get():
-        return answer  # A handler may compile the very task that it was called for.
+    answer = ask(task, scope.sources, scope.share)
     try:
         if answer.missed:
-            answer = _after_miss(answer, blocks[0]._on_miss, sources)
+            answer = after_miss(answer, scope.on_miss, scope.sources)
         return answer
     finally:
-        for block in blocks:
-            block._log.append(answer)
+        scope.log([answer])
 
 
-def _ask(task: Task, sources: Sequence[Source], share: bool) -> Resolution:
+def ask(task: Task, sources: Sequence[Source], share: bool) -> Resolution:
+    """The first source's own answer, else a shared one, else a miss."""
     notes = [] if sources else ["The dispatch block has no sources."]
     for source in sources:
         answer = source.answer(task, notes)
@@ -137,13 +156,13 @@ def _ask(task: Task, sources: Sequence[Source], share: bool) -> Resolution:
     nearest = nearest_record(task, stores)
     if stores and nearest is None:
         notes.append("There is no other record to compare it with.")
-    schedule = ranked[0].schedule if ranked else _default(task)
+    schedule = ranked[0].schedule if ranked else default_for(task)
     return Resolution(
         "default", task, schedule, None, None, ranked, nearest, missed=True, notes=tuple(notes)
     )
 
 
-def _after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) -> Resolution:
+def after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) -> Resolution:
     if on_miss == "error":
         raise DispatchError(
             f"{miss.explain_miss()}\nTune it, or pass on_miss='default' to use the default."
@@ -173,7 +192,7 @@ def _after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) ->
     )
 
 
-def _default(task: Task) -> Schedule:
+def default_for(task: Task) -> Schedule:
     return default_schedule(task.workload, task.target)
 
 

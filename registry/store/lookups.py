@@ -70,7 +70,8 @@ _NEWEST = (
 RECENT = RECORDS.where(records.c.seq.in_(_NEWEST)).order_by(records.c.seq.desc())
 TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
     OF_TASK,
-    records.c.compiler == sa.bindparam("compiler"),
+    # As an expression, or SQLite would walk ix_records_recent over the whole target.
+    records.c.compiler.concat("") == sa.bindparam("compiler"),
     records.c.origin == "tuned",
     records.c.original_id.is_(None),
 )

@@ -140,10 +140,7 @@ class CompiledModel:
 
 
 def _entry(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Callable[..., Any]:
-    if not isinstance(kernel, DynamicKernel):
-        return kernel.__call__
-    # Not `at`, which also replays the schedule: that would cost more than a call of the model.
-    return kernel._bind(sizes)
+    return kernel.entry_at(sizes) if isinstance(kernel, DynamicKernel) else kernel.__call__
 
 
 def _resolution(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Resolution:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from registry.target import Target
 from registry.workload import Workload
-from tuner.cpu.memory import Array
 from tuner.graph.model import Layer, Model
-from tuner.kernel.build import bound_arrays, build, checked_constants
+from tuner.kernel.build import build
 from tuner.kernel.compile import compile as compile_workload
 from tuner.kernel.dynamic import DynamicKernel
 from tuner.kernel.kernel import Kernel
@@ -27,10 +26,6 @@ def kernels_for(model: Model, target: Target | str) -> list[Kernel | DynamicKern
 
 
 def _with_weights(kernel: Kernel | DynamicKernel, layer: Layer) -> Kernel | DynamicKernel:
-    weights = layer.weights()
-    if not isinstance(kernel, DynamicKernel):
-        return build(kernel.schedule, weights, kernel.resolution)
-    arrays = checked_constants(kernel.workload, weights)
-    held: dict[tuple[str, str], Array] = {}
-    variants = [v._replace(bound=bound_arrays(v.code, arrays, held)) for v in kernel._variants]
-    return DynamicKernel(kernel._task, variants)
+    if isinstance(kernel, DynamicKernel):
+        return kernel.with_constants(layer.weights())
+    return build(kernel.schedule, layer.weights(), kernel.resolution)

@@ -60,7 +60,7 @@ class DynamicKernel:
         resolution = self.resolution_for(**sizes)
         variant = self._nearest(sizes)
         program = dataclasses.replace(variant.code.program, run=variant.code.program.run.at(sizes))
-        kernel = Kernel(resolution.schedule, program, self._bind(sizes), resolution)
+        kernel = Kernel(resolution.schedule, program, self.entry_at(sizes), resolution)
         return _remember(self._kernels, key, kernel)
 
     def resolution_for(self, /, **sizes: int) -> Resolution:
@@ -84,6 +84,13 @@ class DynamicKernel:
         return Resolution(
             kind, task, schedule, record, source, nearest=answer.nearest, missed=missed, notes=notes
         )
+
+    def with_constants(self, constants: Mapping[str, object]) -> DynamicKernel:
+        """The same code over other values of the same constants."""
+        arrays = checked_constants(self.workload, constants)
+        held: dict[tuple[str, str], Array] = {}
+        variants = [v._replace(bound=bound_arrays(v.code, arrays, held)) for v in self._variants]
+        return DynamicKernel(self._task, variants)
 
     @property
     def workload(self) -> Workload:
@@ -127,9 +134,10 @@ class DynamicKernel:
             return call
         sizes = sizing.infer(run.dims, run.inputs, shapes)
         sizing.require_defined(self.workload, sizes)
-        return _remember(self._calls, shapes, self._bind(sizes))
+        return _remember(self._calls, shapes, self.entry_at(sizes))
 
-    def _bind(self, sizes: Sizes) -> Callable[..., Any]:
+    def entry_at(self, sizes: Sizes) -> Callable[..., Any]:
+        """The native call for sizes that are known to be valid. Unlike `at`, it replays nothing."""
         variant = self._nearest(sizes)
         run = variant.code.program.run
         vector = np.array([sizes[name] for name in run.dims], np.int64)

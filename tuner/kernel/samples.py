@@ -40,25 +40,20 @@ class _Match(NamedTuple):
 
 def resolve_samples(task: Task) -> list[Sample]:
     """The answers of the open blocks. If there is none, they see one miss: `task` itself."""
-    blocks = list(dict.fromkeys(reversed(context._open.get())))
-    sources = [source for block in blocks for source in block._sources]
-    share = bool(blocks) and blocks[0]._share
-    samples = _ask(task, sources, share)
-    if not blocks or context._handling_miss.get():
-        return samples
-
+    if (scope := context.open_scope()) is None:
+        return _ask(task, [], share=False)
+    samples = _ask(task, scope.sources, scope.share)
     logged = _answers(samples) or [_miss(task, samples)]
     try:
         if logged[0].missed:
-            logged = [context._after_miss(logged[0], blocks[0]._on_miss, sources)]
+            logged = [context.after_miss(logged[0], scope.on_miss, scope.sources)]
             if logged[0].kind != "default":
                 return [Sample({}, logged[0])]
-            if callable(blocks[0]._on_miss):  # It may have tuned some sizes.
-                return _ask(task, sources, share)
+            if callable(scope.on_miss):  # It may have tuned some sizes.
+                return _ask(task, scope.sources, scope.share)
         return samples
     finally:
-        for block in blocks:
-            block._log.extend(logged)
+        scope.log(logged)
 
 
 def at_sizes(task: Task, workload: Workload, sizes: Sizes) -> Task:
@@ -94,7 +89,7 @@ def _ask(task: Task, sources: Sequence[Source], share: bool) -> list[Sample]:
     for sizes in sorted([*stored, *typical], key=lambda sizes: math.prod(sizes.values())):
         with contextlib.suppress(WorkloadError):
             bound = at_sizes(task, task.workload.bind(**sizes), sizes)
-            answer = context._ask(bound, sources, share and whole is None)
+            answer = context.ask(bound, sources, share and whole is None)
             samples.append(Sample(sizes, whole if whole and answer.missed else answer))
 
     if failure and not any(_is_by_function(task, sample.resolution) for sample in samples):
@@ -102,7 +97,7 @@ def _ask(task: Task, sources: Sequence[Source], share: bool) -> list[Sample]:
     if whole and all(sample.resolution is whole for sample in samples):
         return [Sample({}, whole)]
     if not samples:
-        return [Sample({}, Resolution("default", task, context._default(task), missed=True))]
+        return [Sample({}, Resolution("default", task, context.default_for(task), missed=True))]
     return samples
 
 
@@ -131,7 +126,7 @@ def _miss(task: Task, samples: Sequence[Sample]) -> Resolution:
         *([f"At {label(sizes)}:", *(f"  {line}" for line in details)] if sizes else []),
         f"Its sizes are dynamic, so tune it at samples, such as dims={example}.",
     )
-    return Resolution("default", task, context._default(task), missed=True, notes=notes)
+    return Resolution("default", task, context.default_for(task), missed=True, notes=notes)
 
 
 def typical_sizes(workload: Workload) -> list[Sizes]:
