@@ -31,7 +31,7 @@ def cover(shape: tuple[Extent, ...], reads: Sequence[Sequence[Expr]], fixed: set
 
 @functools.lru_cache(maxsize=1024)
 def corners(reads: tuple[Load, ...]) -> list[list[Expr]]:
-    """Indices with the same box as these reads. Of a stencil's many taps, two corners are enough."""
+    """Indices with the same box as these reads. Two corners stand for all a stencil's taps."""
     stencils: dict[tuple[Expr, ...], list[tuple[Expr, ...]]] = {}
     for read in reads:
         stencils.setdefault(without_offsets(read.indices), []).append(read.indices)

@@ -42,7 +42,7 @@ def _parts(source: str) -> Iterator[str]:
     the machine code is that of the whole."""
     definitions = re.findall(r"(?ms)^define .*?^}\n", source)
     heads = [f"declare {text[7 : text.index(' {')]}".replace("hidden ", "") for text in definitions]
-    heads += re.findall(r"(?m)^declare .*", source)
+    heads += re.findall(r"(?m)^(?:declare |@).*", source)
     declarations = {re.findall(r"@[\w.]+", head)[0]: head for head in heads}
     for text in definitions:
         _, *named = dict.fromkeys(re.findall(r"@[\w.]+", text))

@@ -102,4 +102,4 @@ def test_wrong_arguments_are_named():
     with pytest.raises(ArgumentError, match="Workload"):
         tuner.compile(dense().outputs[0])
     with dispatch(on_miss="error"), pytest.raises(TargetError):
-        tuner.compile(dense(), "cuda -arch=sm_90")
+        tuner.compile(dense(), "cuda -arch=sm_10")

@@ -60,7 +60,7 @@ def broken(program, fault):
         time.sleep(3600)
     run = program.run
     real = f"call i32 @{run.symbol}(ptr %args, ptr %workspace, ptr %parallel_for)"
-    source = f"""{program.source}
+    source = f"""
     @calls = internal global i32 0
     declare i32 @usleep(i32)
     declare i32 @raise(i32)
@@ -75,9 +75,10 @@ def broken(program, fault):
       {AFTERWARDS.get(fault, "")}
       ret i32 0
     }}"""
+    source = source.replace("\n    ", "\n") + "\n"
     size = 1 << 50 if fault == "greedy" else run.workspace_bytes + 64
     run = dataclasses.replace(run, symbol="faulty", workspace_bytes=size)
-    return dataclasses.replace(program, source=source, run=run)
+    return dataclasses.replace(program, source=program.source + source, run=run)
 
 
 def install():
