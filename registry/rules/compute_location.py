@@ -39,7 +39,10 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         return
     everyone = [definition, *(member.stage for member in group)]
     l2 = stage.target.caches.l2
-    heavy = _undivided_bytes(flow, definition, group) > l2 * 3 // 4
+    undivided = _undivided_bytes(flow, definition, group)
+    streams = undivided > l2 * 3 // 4  # Each block then fetches it again.
+    between = sum(_bytes(member.stage) for member in group)
+    heavy = streams and between < max(undivided, stage.target.caches.l3 // 4)
     counts = [len(group), 0] if not heavy else [0, len(group)]
     count = choose.one_of("producers", [*counts, *range(len(group) - 1, 0, -1)])
     if not count:
@@ -49,11 +52,13 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     threaded = wants_threads(stage, [definition, *members], choose)
     reuses = any(_is_product(flow, member) for member in everyone)
     room = l2 // 4 if reuses else stage.target.caches.l1 // 2
-    held = sum(_elements(s) * ITEM_BYTES[s.writes.dtype] for s in members)
-    held += 0 if reuses else _elements(definition) * ITEM_BYTES[definition.writes.dtype]
-    blocks = max(held / room, 2 * stage.target.threads if threaded else 1)
-
+    held = sum(map(_bytes, members)) + (0 if reuses else _bytes(definition))
     loops = stage.loops
+    blocks = max(held / room, 2 * stage.target.threads if threaded else 1)
+    if streams and reuses:
+        # The arithmetic hides that fetch only if each element serves enough positions.
+        positions = math.prod(extent(loops[a]) for a in axes)
+        blocks = max(min(blocks, positions / (3 * lanes(stage))), stage.target.threads)
     before = {a: math.prod(extent(loops[b]) for b in axes if b < a) for a in axes}
     fitting = next((a for a in axes if before[a] * extent(loops[a]) >= blocks), axes[-1])
     axis = choose.one_of("cut_axis", (fitting, *axes))
@@ -110,6 +115,10 @@ def _cut_by(index: Expr, carried: Carried) -> frozenset[int]:
 
 def _elements(stage: Definition) -> int:
     return math.prod(map(extent, stage.tensor.axes))
+
+
+def _bytes(stage: Definition) -> int:
+    return _elements(stage) * ITEM_BYTES[stage.writes.dtype]
 
 
 def _is_product(flow: Flow, stage: Definition) -> bool:

@@ -8,7 +8,7 @@ from registry.rules.chooser import Chooser
 from registry.rules.view import Access, View, is_placed, view
 from registry.schedule import Loop, Stage
 
-_LEAST_REUSE = 8
+_LEAST_REUSE, _AMPLE_REUSE = 8, 256
 
 
 def pack(stage: Stage, choose: Chooser) -> None:
@@ -27,7 +27,12 @@ def pack(stage: Stage, choose: Chooser) -> None:
             continue
         if operand.tensor.constant and not stage.definition.writes.constant:
             # Windows that overlap would be stored many times over.
-            if seen.size(read) <= 4 * math.prod(n for n in operand.tensor.shape if type(n) is int):
+            if seen.size(read) > 4 * math.prod(n for n in operand.tensor.shape if type(n) is int):
+                continue
+            # Rows that are read once, as they lie, make several streams, which memory may favour.
+            large = seen.size(read) * read.item_bytes > stage.target.caches.l3
+            optional = read.strides[-1] == 1 and not seen.is_reused(read)
+            if not optional or choose.whether(f"pack{read.slot}", not large):
                 stage.pack(operand)
         elif places := _places(stage, seen, read):
             options = [*places, "no"] if _needs_packing(stage, seen, read) else ["no", *places]
@@ -37,7 +42,7 @@ def pack(stage: Stage, choose: Chooser) -> None:
 
 
 def _places(stage: Stage, seen: View, read: Access) -> dict[str, Loop | None]:
-    """Where a copy would be reused enough, innermost first."""
+    """Where a copy would be reused enough: innermost first, unless it is made too often there."""
     plan = stage.steps.plan
     own = plan.loops[stage.handle]
     hosts = [x.attach[1] for x in plan.loops.values() if x.attach and x.attach[0] == stage.handle]
@@ -45,6 +50,7 @@ def _places(stage: Stage, seen: View, read: Access) -> dict[str, Loop | None]:
     tile = seen.marked("unroll", "vectorize")
     still = [n for n, stride in enumerate(read.strides) if stride == 0 and seen.extents[n] > 1]
     places: dict[str, Loop | None] = {}
+    costly, total = set(), math.prod(seen.extents[n] for n in still)
     # Just outside a loop that reads it again; further in, the same copy would be made again.
     for depth in reversed([n for n in still if n not in tile and n >= first]):
         reuse = math.prod(seen.extents[n] for n in still if n >= depth)
@@ -57,12 +63,14 @@ def _places(stage: Stage, seen: View, read: Access) -> dict[str, Loop | None]:
             and not inside_region
             and size * read.item_bytes <= 4 * stage.target.caches.l2
         ):
+            if reuse < min(total / 2, _AMPLE_REUSE):
+                costly.add(f"{len(places)} out")
             places[f"{len(places)} out"] = seen.loops[depth - 1] if depth else None
     whole = not hosts and not is_placed(stage) and None not in places.values()
     fits = seen.size(read) * read.item_bytes <= 4 * stage.target.caches.l3
-    if whole and fits and math.prod(seen.extents[n] for n in still) >= _LEAST_REUSE:
+    if whole and fits and total >= _LEAST_REUSE:
         places["whole"] = None
-    return places
+    return dict(sorted(places.items(), key=lambda place: place[0] in costly))
 
 
 def _needs_packing(stage: Stage, seen: View, read: Access) -> bool:

@@ -77,7 +77,7 @@ class Straight:
             elif isinstance(statement, Fold):
                 self._fold(statement)
             else:
-                self._prefetch(statement.target)
+                self._prefetch(*statement)
         self._flush_strided()
 
     def value(self, expr: Expr, mask: Expr = TRUE, width: int | None = None) -> str:
@@ -366,14 +366,14 @@ class Straight:
             value = Arithmetic(self.text, dtype, width).apply(fold.op, halves)
         self.registers[register_of(fold.target)] = type_of(dtype), value
 
-    def _prefetch(self, target: Load) -> None:
+    def _prefetch(self, target: Load, near: bool) -> None:
         (offset,) = target.indices
         assert isinstance(offset, Index)
         line = offset.const * ITEM_BYTES[target.dtype] // _CACHE_LINE
         key = (target.source, Index(offset.terms), line)
         if key not in self._lasting:
             pointer = self.addressing.pointer(target.source, offset)
-            for_reading_into_l1 = ("i32", "0"), ("i32", "3"), ("i32", "1")
+            into_l1_or_l2 = ("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1")
             self._lasting[key] = self.text.call(
-                "void", "llvm.prefetch.p0", ("ptr", pointer), *for_reading_into_l1
+                "void", "llvm.prefetch.p0", ("ptr", pointer), *into_l1_or_l2
             )

@@ -118,9 +118,10 @@ class Fold(NamedTuple):
 
 
 class Hint(NamedTuple):
-    """`target` will be read soon. It may lie outside its buffer."""
+    """`target` will be read: at once if `near`, else later. It may lie outside its buffer."""
 
     target: Load
+    near: bool = True
 
 
 class For(NamedTuple):
@@ -181,4 +182,4 @@ def leaves(block: Iterable[Statement]) -> Iterator[Store | Fold | Hint]:
 def expressions(statement: Store | Fold | Hint) -> tuple[Expr, ...]:
     if isinstance(statement, Store):
         return statement.target, statement.value, statement.mask
-    return (statement.target, statement.value) if isinstance(statement, Fold) else statement
+    return (statement.target, statement.value) if isinstance(statement, Fold) else statement[:1]

@@ -11,14 +11,16 @@ from registry.schedule.primitives.nesting import MAX_UNROLLED
 from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.decide import decide, decide_node
+from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import Expr, Load, const, load, loads, op, substitute, transform
-from registry.workload.index import Extent, Index, Var, ceil_div
+from registry.workload.index import Extent, Index, Var, as_index, ceil_div
 from tuner.lower.copies import copy_nest
 from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement, Store
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level
 from tuner.lower.reduction import Reduction
 
 _MOST_VECTORS = 32
+_MOST_HINTS = 8
 
 
 def buffer_for(plan: Plan, stage: Definition, scope: Scope) -> Buffer:
@@ -222,12 +224,36 @@ class StageLowering:
         hints = []
         for slot, loop, distance in self.loops.prefetches:
             operand, var = self.stage.operands[slot], self.vars[loop]
+            if spread := self._spread_hints(self.packed.get(operand), var, distance):
+                hints += spread
+                continue
             for read in loads(self._flat(self.packed.get(operand, operand))):
                 (offset,) = read.indices
                 if isinstance(offset, Index) and var in offset.vars:
                     ahead = offset.substitute({var: var.index + distance})
                     hints.append(Hint(load(read.source, (ahead,))))
         return hints
+
+    def _spread_hints(self, packed: Expr | None, var: Var, distance: int) -> Block:
+        """Where the loops inside `var` read one packed panel many times, each of their steps
+        fetches its share of the panel ahead, so that memory is never asked for a burst."""
+        order = [level.var for level in self.levels]
+        if not isinstance(packed, Load) or var not in order:
+            return ()
+        (offset,), position = packed.indices, order.index(var)
+        rolled = [x.var for x in self.levels[position + 1 :] if not x.static and x.extent != 1]
+        panel = offset.stride(var) if isinstance(offset, Index) else None
+        if not isinstance(offset, Index) or not panel or offset.vars.issuperset(rolled):
+            return ()
+        step, steps = as_index(0), 1
+        for inner in rolled:
+            # Of a dynamic loop, the first iteration is the only one that is sure to come.
+            if isinstance(inner.extent, int):
+                step, steps = step * inner.extent + inner.index, steps * inner.extent
+        share, line = -(-panel // max(steps, 1)), 64 // ITEM_BYTES[packed.dtype]
+        start = offset.partition(set(order[position + 1 :]))[0] + panel * distance + step * share
+        lines = range(0, min(share, _MOST_HINTS * line), line)
+        return [Hint(load(packed.source, (start + at,)), near=False) for at in lines]
 
     def _flat(self, expr: Expr, expand: bool = True) -> Expr:
         # Deciding before substituting uses the axes' true extents, which the loops overshoot.

@@ -44,9 +44,9 @@ def _expand(block: Block, values: Values, lanes: Lanes | None) -> Iterator[State
                 yield from _store(statement, values, lanes)
             case Fold(target, combine, value, own):
                 yield Fold(target, combine, _fix(value, values), own)
-            case Hint(target):
+            case Hint(target, near):
                 first_lane: Values = {lanes.var: 0} if lanes else {}
-                yield Hint(_place(_place(target, values), first_lane))
+                yield Hint(_place(_place(target, values), first_lane), near)
 
 
 def _store(store: Store, values: Values, lanes: Lanes | None) -> Iterator[Statement]:

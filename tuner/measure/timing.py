@@ -18,6 +18,8 @@ FRESH_SECONDS = 0.25  # For how long a rival's last time is good enough to dismi
 
 # A candidate is dropped after one, two, or more rounds if its ratio is above these.
 _HOPELESS_RATIOS = (1.4, 1.15, 1.08)
+# From this length on, a round is costly and one call is a fair sample.
+_SLOW_SECONDS, _HOPELESS_IF_SLOW = 1e-3, (1.04, 1.0)
 
 
 @dataclass
@@ -60,7 +62,9 @@ class Timer:
         """Time a candidate beside its rival, for as long as it might win."""
         if rival is None:
             return Timing(self.race([candidate], QUICK)[0].seconds, None)
-        self._warm = None
+        slow = rival.seconds > _SLOW_SECONDS
+        limits = _HOPELESS_IF_SLOW if slow else _HOPELESS_RATIOS
+        self._warm = candidate if slow else None  # It has just run, to be checked.
         if self._clock() - rival.timed_at > FRESH_SECONDS:
             self._turn(rival)
         cold = candidate.seconds
@@ -81,7 +85,7 @@ class Timer:
             ratios.append(times[-1] / rival.seconds)
             # Interference only adds time, so one bad turn must not condemn a candidate.
             hope = min(*ratios, cold / rival.seconds)
-            hopeless = hope > _HOPELESS_RATIOS[min(len(ratios), len(_HOPELESS_RATIOS)) - 1]
+            hopeless = hope > limits[min(len(ratios), len(limits)) - 1]
             if hopeless or QUICK.spent(len(ratios), (self._clock() - started) / 2):
                 return Timing(statistics.median(times), statistics.median(ratios))
 

@@ -40,7 +40,7 @@ def test_effort_goes_to_likely_winners():
     machine = Machine()
     rival = machine.kernel(3e-3)
     machine.challenge(3e-3, rival)
-    costs = [machine.challenge(3e-3 * ratio, rival)[1] for ratio in (10, 1.5, 1.0)]
+    costs = [machine.challenge(3e-3 * ratio, rival)[1] for ratio in (10, 1.5, 0.98)]
     assert costs[0] == 0
     assert costs[0] < costs[1] < costs[2] < 0.05
 
