@@ -11,7 +11,8 @@ import math
 from registry.dispatch.gpu_estimate import estimate_launches
 from registry.dispatch.launch_profile import profile
 from registry.schedule import Schedule
-from registry.schedule.summary import Access, Operations, Pack, StageSummary, Tile, summarize
+from registry.schedule.operations import Operations
+from registry.schedule.summary import Access, Pack, StageSummary, Tile, summarize
 from registry.target import Target
 
 _HERTZ = 3e9
@@ -133,7 +134,7 @@ def _store(stage: StageSummary, access: Access, lanes: int) -> float:
 def _fetching(stage: StageSummary, target: Target, resident: int) -> float:
     """Cycles to bring in what does not stay in each cache, for all the threads' work together."""
     caches, busy = target.caches, stage.parallelism.busy
-    inward = [sum(sizes) for sizes in zip(*(a.walk.bytes for a in stage.accesses), strict=True)]
+    inward = [sum(sizes) for sizes in zip(*(a.walk.bytes for a in stage.streams), strict=True)]
     trips = [1]
     for level in stage.levels:
         trips.append(trips[-1] * level.extent)
@@ -153,7 +154,7 @@ def _traffic(stage: StageSummary, inward: list[int], trips: list[int], room: flo
     fits = next((depth for depth, size in enumerate(inward) if size <= room), len(inward) - 1)
     depth = max(fits - 1, 0)
     total = 0.0
-    for access in stage.accesses:
+    for access in stage.streams:
         if access.local and access.walk.bytes[0] <= room / 2:
             continue
         runs = trips[depth]

@@ -5,11 +5,17 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from registry.schedule import Stage
 
 Option = TypeVar("Option", int, str, bool)
+
+
+class Question(NamedTuple):
+    key: str
+    offered: tuple[Any, ...]
+    answer: Any
 
 
 class Chooser:
@@ -19,6 +25,7 @@ class Chooser:
         self.given, self.rng = given, rng
         self.decisions: dict[str, Any] = {}
         self.choices: dict[str, tuple[Any, ...]] = {}
+        self.asked: list[Question] = []
         # Starts the name of each decision. Where it is None, the preferred option is the only one.
         self.scope: str | None = None
         # Some samples stay near the preferred choices, and others roam.
@@ -36,8 +43,19 @@ class Chooser:
             chosen = leaning(offered, self.rng)
         else:
             chosen = offered[0]
-        self.decisions[key], self.choices[key] = chosen, offered
+        self.note(Question(key, offered, chosen))
         return chosen
+
+    def note(self, question: Question) -> None:
+        self.asked.append(question)
+        self.decisions[question.key], self.choices[question.key] = question.answer, question.offered
+
+    def would_choose(self, question: Question) -> bool:
+        """Whether it is sure to give the same answer, which it is not where chance has a say."""
+        key, offered, option = question
+        if key in self.given:
+            return _closest(offered, self.given[key]) is option
+        return self.rng is None and offered[0] is option
 
     def size(self, name: str, sizes: Iterable[int], preferred: float) -> int:
         """One of the sizes; the nearer to `preferred`, the more promising."""

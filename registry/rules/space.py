@@ -15,6 +15,7 @@ from registry.rules.chooser import Chooser, Rule, leaning
 from registry.rules.coalesce import coalesce
 from registry.rules.compute_location import compute_location
 from registry.rules.inline import inline
+from registry.rules.memo import apply_once
 from registry.rules.pack import pack
 from registry.rules.prefetch import prefetch
 from registry.rules.register_tile import register_tile
@@ -58,6 +59,7 @@ GPU_RULES: tuple[Rule, ...] = (
 )
 # A chain of elementwise stages joins a write-back link by link, from its head.
 _PRODUCERS_FIRST = (inline, gpu.recompute)
+_BUILT_IN = (*RULES, *GPU_RULES)
 _TYPICAL_SIZES = (64, 64, 1024)
 
 Rules = Sequence[Rule] | None
@@ -153,8 +155,15 @@ def _apply(rule: Rule, stage: Stage, chooser: Chooser) -> None:
     once = definition.writes.constant and not steps.plan.flow.is_output(definition)
     chooser.scope = None if once else stage.handle
     plan, length = steps.plan, len(steps.trace)
-    try:
-        rule(stage, chooser)
-    except ScheduleError:
-        steps.plan = plan
-        del steps.trace[length:]
+
+    def attempt() -> None:
+        try:
+            rule(stage, chooser)
+        except ScheduleError:
+            steps.plan = plan
+            del steps.trace[length:]
+
+    if rule in _BUILT_IN:  # A user's rule may depend on more than the plan and the answers.
+        apply_once(rule, stage, chooser, attempt)
+    else:
+        attempt()

@@ -15,18 +15,18 @@ from typing import Literal, NamedTuple
 from registry.schedule.box import without_offsets
 from registry.schedule.flow import Definition
 from registry.schedule.footprint import Walk, dense_walk, fixed, stride_along, walk_of
+from registry.schedule.operations import Operations, count_operations, count_unrolled
 from registry.schedule.plan import Plan
 from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.decide import decide
 from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, loads, substitute, walk
+from registry.workload.expr import Expr, Load, loads, substitute
 from registry.workload.index import Index, Var
 from registry.workload.ranges import bounds, simplify
 
 # A longer vector loop is lowered to a serial loop over a few vectors at a time.
 _MOST_VECTORS, _VECTORS_A_STEP = 32, 4
-_DIVISIONS = frozenset({"div", "sqrt", "floordiv", "mod"})
 
 Role = Literal["read", "epilogue", "store"]
 
@@ -37,15 +37,6 @@ class Level(NamedTuple):
     extent: int
     mark: str | None
     reduces: bool
-
-
-class Operations(NamedTuple):
-    """Operations for one element. A product that is summed is one, as it is one instruction."""
-
-    arithmetic: int = 0
-    divisions: int = 0
-    transcendentals: int = 0
-    selections: int = 0
 
 
 class Tile(NamedTuple):
@@ -144,6 +135,11 @@ class StageSummary:
         return sum(tile.steps * tile.vectors for tile in self.tiles)
 
     @property
+    def streams(self) -> list[Access]:
+        """The accesses that bring in memory of their own: a stencil's taps count once."""
+        return list(dict.fromkeys(self.accesses))
+
+    @property
     def lane_use(self) -> float:
         """The share of the issued lanes that do work."""
         return min(self.points / (self.vectors * self.lanes), 1.0) if self.vectors else 1.0
@@ -194,7 +190,11 @@ class _Summarizer:
         if stage.epilogue is not None:
             accesses += [self._access(read, "epilogue") for read in flow.epilogue_reads(stage)]
         accesses.append(self._located(stage.writes, stage.store, "store"))
-        epilogue = Operations() if stage.epilogue is None else _count(flow.expand(stage.epilogue))
+        epilogue = (
+            Operations()
+            if stage.epilogue is None
+            else count_operations(flow.expand(stage.epilogue))
+        )
         reduces = stage.tensor.reducer is not None
         fused = stage.tensor.reducer == "sum" and getattr(stage.body, "op", None) == "mul"
         body = body._replace(arithmetic=body.arithmetic + (reduces and not fused))
@@ -244,10 +244,8 @@ class _Summarizer:
     def _lanes(self) -> int:
         if len(self.levels) == self.enclosing or self.levels[-1].mark != "vectorize":
             return 1
-        values = (self.stage.body, self.stage.epilogue)
-        widest = max(_widest(self.plan.flow.expand(e)) for e in values if e is not None)
         covering = 1 << max(self.levels[-1].extent - 1, 0).bit_length()
-        return min(self.target.vector_bytes // widest, covering)
+        return min(self.plan.flow.lanes(self.stage, self.target), covering)
 
     def _is_long(self, lanes: int) -> bool:
         return lanes > 1 and self.levels[-1].extent > _MOST_VECTORS * lanes
@@ -322,7 +320,7 @@ class _Summarizer:
     def _operands(self) -> tuple[list[Access], list[Pack], Operations]:
         accesses: list[Access] = []
         packs: list[Pack] = []
-        counts = [_count(self.stage.body)]
+        counts = [count_unrolled(self.stage.body, self._unrolled_axes())]
         ahead = {prefetch.slot for prefetch in self.loops.prefetches}
         for slot, operand in enumerate(self.stage.operands):
             value = decide(self.plan.flow.expand(operand))
@@ -333,8 +331,12 @@ class _Summarizer:
                 packs.append(pack)
             else:
                 accesses += reads
-                counts.append(_count(value))
+                counts.append(count_operations(value))
         return accesses, packs, Operations(*map(sum, zip(*counts, strict=True)))
+
+    def _unrolled_axes(self) -> tuple[Var, ...]:
+        marks = zip(self.stage.axes, self.loops.axes, strict=True)
+        return tuple(axis for axis, loop in marks if self.loops.marks.get(loop) == "unroll")
 
     def _packed(
         self, slot: int, value: Expr, sources: list[Access], prefetched: bool
@@ -356,7 +358,7 @@ class _Summarizer:
             depth=depth,
             stride=stride_along(indices, shape, moving[-1]) if moving else 0,
             constant=once,
-            operations=_count(value),
+            operations=count_operations(value),
             sources=tuple(sources),
         )
         stride = int(any(path.moves[-1:]))
@@ -411,19 +413,3 @@ def _in_loops(index: Expr, axes: dict[Var, Index]) -> Expr:
         return substitute(index, axes)
     axis = index.var
     return axes.get(axis, index) if axis is not None else simplify(index.substitute(axes))
-
-
-@functools.lru_cache(maxsize=1024)
-def _count(expr: Expr) -> Operations:
-    nodes = [node for node in walk(expr) if isinstance(node, Op)]
-    divisions = sum(node.op in _DIVISIONS for node in nodes)
-    transcendentals = sum(node.op in TRANSCENDENTAL for node in nodes)
-    selections = sum(node.op in ("where", "checked") or node.dtype == "bool" for node in nodes)
-    plain = len(nodes) - divisions - transcendentals - selections
-    return Operations(plain, divisions, transcendentals, selections)
-
-
-@functools.lru_cache(maxsize=1024)
-def _widest(expr: Expr) -> int:
-    nodes = (node for node in walk(expr) if node is expr or not isinstance(node, Index))
-    return max(ITEM_BYTES[node.dtype] for node in nodes)

@@ -147,12 +147,12 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 
 def loads(*roots: Expr) -> list[Load]:
-    return list(_loads_of(*roots) if len(roots) == 1 else _loads_of.__wrapped__(*roots))
+    return list(dict.fromkeys(read for root in roots for read in _loads_of(root)))
 
 
 @functools.lru_cache(maxsize=2048)
-def _loads_of(*roots: Expr) -> tuple[Load, ...]:
-    return tuple(node for node in walk(*roots) if isinstance(node, Load))
+def _loads_of(root: Expr) -> tuple[Load, ...]:
+    return tuple(node for node in walk(root) if isinstance(node, Load))
 
 
 def transform(

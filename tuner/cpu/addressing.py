@@ -14,13 +14,13 @@ from tuner.lower.ir import Buffer, Lanes
 
 class Addressing:
     def __init__(
-        self, text: FunctionText, base: Callable[[Buffer], str], has_slack: Callable[[Buffer], bool]
+        self, text: FunctionText, base: Callable[[Buffer], str], slack: frozenset[Buffer]
     ) -> None:
-        self.text, self.base, self._has_slack = text, base, has_slack
+        self.text, self.base, self.slack = text, base, slack
 
     def may_read(self, buffer: Buffer, start: Index, count: int) -> bool:
         """Whether `count` elements can be read from `start` on, if the first can."""
-        return self._has_slack(buffer) or bounds(buffer.size - start - count)[0] >= 0
+        return buffer in self.slack or bounds(buffer.size - start - count)[0] >= 0
 
     def scalar(self, index: Index) -> str:
         if index.is_const:

@@ -38,10 +38,7 @@ class Workspace:
         self.shared_bytes = shared
         self.thread_bytes = private if private == as_index(0) else private + _PAGE
         self.bytes = as_extent(shared + threads * self.thread_bytes + _LINE)
-
-    def has_slack(self, buffer: Buffer) -> bool:
-        """Whether a vector may be read past the buffer's end."""
-        return buffer in self.offsets
+        self.slack = frozenset(self.offsets)  # A vector may be read past the end of these.
 
     def sizes(self, text: FunctionText) -> dict[Var, str]:
         """Load the size of each dimension, from the vector that follows the buffers in `args`."""

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from registry.schedule import Schedule
 from registry.workload.index import dim
 from tuner.lower.constants import separate_constants
-from tuner.lower.ir import Block, Buffer, Function, Module
-from tuner.lower.stages import StageLowering, buffer_for
+from tuner.lower.ir import Block, Function, Module
+from tuner.lower.stages import StageLowering, buffer_for, buffer_of
 from tuner.lower.unroll import unroll
 
 
@@ -16,7 +16,7 @@ def lower(schedule: Schedule, constants: Iterable[str] = ()) -> Module:
     """`constants` names the inputs whose values will be given once, ahead of the calls."""
     workload, plan = schedule.workload, schedule.plan
     arguments = (*workload.inputs, *workload.outputs)
-    buffers = {t: Buffer(t.name, t.shape, t.dtype, "argument") for t in arguments}
+    buffers = {t: buffer_of(t, t.shape, "argument") for t in arguments}
 
     nests: list[Block] = []
     for stage in plan.flow.live:

@@ -10,6 +10,7 @@ A guard is an index that must be at least 0. The remainder policy, in order of p
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -56,6 +57,7 @@ class Level(NamedTuple):
         return self.var.kind == "reduce"
 
 
+@functools.lru_cache(maxsize=1024)  # The same lane for the same loop, in every candidate.
 def vector_level(var: Var, lanes: int) -> Level:
     """A loop in vectors of `lanes`, or of the least power of two that holds it."""
     level = Level(var, "unroll")

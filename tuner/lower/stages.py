@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from registry.schedule.flow import Definition
 from registry.schedule.plan import Plan, undecided
@@ -30,8 +31,21 @@ def buffer_for(plan: Plan, stage: Definition, scope: Scope) -> Buffer:
     # A vector that runs on from one row into the next needs the rows to touch.
     skewed = not tensor.constant and not any(u.order and u.is_fused(u.order[-1]) for u in users)
     if plan.loops[stage.key].attach is None:
-        return Buffer(tensor.name, tensor.shape, tensor.dtype, scope, skewed=skewed)
-    return Buffer(tensor.name, box.shape, tensor.dtype, scope, box.origin, skewed)
+        return buffer_of(tensor, tensor.shape, scope, None, skewed)
+    return buffer_of(tensor, box.shape, scope, box.origin, skewed)
+
+
+@functools.lru_cache(maxsize=1024)
+def buffer_of(
+    tensor: Tensor,
+    shape: tuple[Extent, ...],
+    scope: Scope,
+    origin: tuple[Index, ...] | None = None,
+    skewed: bool = False,
+) -> Buffer:
+    """One object for every candidate, so that a nest that they share is made of the same nodes,
+    and each later pass finds it in its cache."""
+    return Buffer(tensor.name, shape, tensor.dtype, scope, origin, skewed)
 
 
 class StageLowering:
@@ -66,13 +80,13 @@ class StageLowering:
         if any(level.extent == 0 and not level.reduces for level in self.levels):
             return ()
         self._place_buffers()
-        body = transform(stage.body, lambda node: node, lambda node: self.packed.get(node))
+        body = transform(stage.body, lambda x: x, self.packed.get) if self.packed else stage.body
         term = self._flat(body)
         target = self._flat(load(stage.writes, stage.store), expand=False)
         assert isinstance(target, Load)
         hints = self._hints()
 
-        marker = load(Buffer("value", (), term.dtype, "register"), ())
+        marker = load(buffer_of(stage.tensor, (), "register"), ())
         epilogue = self._flat(stage.epilogue_for(marker, {}))
 
         def finish(value: Expr) -> Expr:
@@ -205,7 +219,6 @@ class StageLowering:
         own = tuple(Var("i", size) for size in tensor.shape)
         element = decide(self.plan.flow.expand(load(tensor, tuple(var.index for var in own))))
         positions = {v: i for v, i in zip(own, indices, strict=True) if isinstance(i, Index)}
-        value = substitute(element, positions)
         edges = _edges(indices, tensor.shape)
 
         shape = tuple(Level(var).extent for var in loops)
@@ -214,14 +227,14 @@ class StageLowering:
         return copy_nest(
             loops,
             slot,
-            self._flatten(value, clip=True),
+            self._flatten(element, positions, clip=True),
             edges,
             self.lanes,
             self.target.threads > 1 and not self._is_forked(depth),
         )
 
     def _hints(self) -> Block:
-        hints = []
+        hints: list[Statement] = []
         for slot, loop, distance in self.loops.prefetches:
             operand, var = self.stage.operands[slot], self.vars[loop]
             if spread := self._spread_hints(self.packed.get(operand), var, distance):
@@ -258,20 +271,35 @@ class StageLowering:
     def _flat(self, expr: Expr, expand: bool = True) -> Expr:
         # Deciding before substituting uses the axes' true extents, which the loops overshoot.
         opened = decide(self.plan.flow.expand(expr)) if expand else expr
-        return self._flatten(substitute(opened, self.axes))
+        return self._flatten(opened, self.axes)
 
-    def _flatten(self, expr: Expr, clip: bool = False) -> Expr:
-        def visit(node: Expr) -> Expr:
-            if not isinstance(node, Load) or isinstance(node.source, Buffer):
-                return decide_node(node)
-            buffer = self.buffers[node.source]
-            read = buffer.at(node.indices)
-            if not clip or buffer.origin is None:
-                return read
-            inside = holds(_edges(buffer.local(node.indices), buffer.shape))
-            return op("where", inside, read, const(0, read.dtype))
+    def _flatten(self, expr: Expr, axes: Mapping[Var, Index], clip: bool = False) -> Expr:
+        tensors = dict.fromkeys(x.source for x in loads(expr) if isinstance(x.source, Tensor))
+        buffers = tuple((tensor, self.buffers[tensor]) for tensor in tensors)
+        return _flattened(expr, tuple(axes.items()), buffers, clip)
 
-        return transform(expr, visit)
+
+@functools.lru_cache(maxsize=256)
+def _flattened(
+    expr: Expr,
+    axes: tuple[tuple[Var, Index], ...],
+    buffers: tuple[tuple[Tensor, Buffer], ...],
+    clip: bool,
+) -> Expr:
+    """`expr` in the loops' variables, reading buffers. With `clip`, 0 outside a buffer's box."""
+    buffer_by_tensor = dict(buffers)
+
+    def visit(node: Expr) -> Expr:
+        if not isinstance(node, Load) or isinstance(node.source, Buffer):
+            return decide_node(node)
+        buffer = buffer_by_tensor[node.source]
+        read = buffer.at(node.indices)
+        if not clip or buffer.origin is None:
+            return read
+        inside = holds(_edges(buffer.local(node.indices), buffer.shape))
+        return op("where", inside, read, const(0, read.dtype))
+
+    return transform(substitute(expr, dict(axes)), visit)
 
 
 def _fits(level: Level, copies: int) -> bool:

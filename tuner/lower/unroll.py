@@ -15,7 +15,8 @@ Values = dict[Var, Index | int]
 
 
 def unroll(block: Block) -> Block:
-    return list(_expand(block, {}, None))
+    """Blocks come back as tuples, so that a nest can be a key."""
+    return tuple(_expand(block, {}, None))
 
 
 def _expand(block: Block, values: Values, lanes: Lanes | None) -> Iterator[Statement]:
@@ -29,15 +30,17 @@ def _expand(block: Block, values: Values, lanes: Lanes | None) -> Iterator[State
                     active = Lanes(lane, min(width, extent.const - start))
                     yield from _expand(body, {**values, var: lane.index + start}, active)
             case For(var, extent, kind, body):
-                if inner := list(_expand(body, values, lanes)):
+                if inner := tuple(_expand(body, values, lanes)):
                     yield For(var, extent.substitute(values), kind, inner)
             case Parallel(variables, body):
-                if inner := list(_expand(body, values, lanes)):
+                if inner := tuple(_expand(body, values, lanes)):
                     yield Parallel(variables, inner)
             case If(condition, then, otherwise):
                 condition = _fix(condition, values)
-                then = list(_expand(then, values, lanes)) if condition is not FALSE else []
-                otherwise = list(_expand(otherwise, values, lanes)) if condition is not TRUE else []
+                then = tuple(_expand(then, values, lanes)) if condition is not FALSE else ()
+                otherwise = (
+                    tuple(_expand(otherwise, values, lanes)) if condition is not TRUE else ()
+                )
                 decided = condition is TRUE or condition is FALSE
                 yield from (*then, *otherwise) if decided else [If(condition, then, otherwise)]
             case Store():
@@ -64,7 +67,7 @@ def _store(store: Store, values: Values, lanes: Lanes | None) -> Iterator[Statem
             vector.append(test)
     target, value = _place(store.target, values), _fix(store.value, values)
     fixed = Store(target, value, all_of(vector), store.keep, lanes)
-    yield If(all_of(scalar), [fixed]) if scalar else fixed
+    yield If(all_of(scalar), (fixed,)) if scalar else fixed
 
 
 def _leading(test: Expr, lane: Var) -> int | None:
@@ -86,7 +89,7 @@ def _fix(expr: Expr, values: Values) -> Expr:
 
 
 # Most of a tile's statement depends on only some of the tile's loops, and so recurs.
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=16384)
 def _fixed(expr: Expr, pairs: tuple[tuple[Var, Index | int], ...]) -> Expr:
     values = dict(pairs)
     if isinstance(expr, Index):

@@ -111,8 +111,8 @@ def _whole(stages: list[StageSummary], seconds: float, work: int, caches: Caches
         share(stage.outputs for stage in roots),
         share(pack.runs * pack.elements for pack in packs),
         share(pack.runs * pack.elements for pack in packs if pack.stride != 1),
-        share(_traffic(s, a, caches.l1) for s in stages for a in s.accesses),
-        share(_traffic(s, a, caches.l2) for s in stages for a in s.accesses),
+        share(_traffic(s, a, caches.l1) for s in stages for a in s.streams),
+        share(_traffic(s, a, caches.l2) for s in stages for a in s.streams),
         _log(sum(tile.vectors for stage in stages for tile in stage.tiles)),
     ]
 
@@ -155,7 +155,7 @@ def _stage(stage: StageSummary, work: int, caches: Caches) -> list[float]:
 
 
 def _access(stage: StageSummary, access: Access, caches: Caches) -> list[float]:
-    walk, points = access.walk, max(stage.points, 1)
+    walk, points, streams = access.walk, max(stage.points, 1), stage.streams
     # What is read between two uses of one element decides which cache it comes from.
     idle = [d for d, x in enumerate(stage.levels) if x.extent > 1 and not walk.moves[d]]
     serial = [d for d in idle if stage.levels[d].mark not in ("unroll", "vectorize")]
@@ -167,7 +167,7 @@ def _access(stage: StageSummary, access: Access, caches: Caches) -> list[float]:
         access.prefetched,
         _log(walk.bytes[0]),
         _log(walk.bytes[reused + 1]),
-        _log(sum(other.walk.bytes[reused + 1] for other in stage.accesses)),
+        _log(sum(other.walk.bytes[reused + 1] for other in streams)),
         _log(stage.levels[reused].extent if serial else 1),
         _log(walk.bytes[reused + 1] / max(walk.elements[reused + 1] * access.item_bytes, 1)),
         _log(_traffic(stage, access, caches.l1) / points),
@@ -177,9 +177,9 @@ def _access(stage: StageSummary, access: Access, caches: Caches) -> list[float]:
 
 def _traffic(stage: StageSummary, access: Access, capacity: int) -> float:
     """Bytes of `access` that come into a cache, if it keeps the largest inner nest that fits."""
-    repeats = 1.0
+    repeats, streams = 1.0, stage.streams
     for depth, level in enumerate(stage.levels):
-        if sum(other.walk.bytes[depth + 1] for other in stage.accesses) <= capacity:
+        if sum(other.walk.bytes[depth + 1] for other in streams) <= capacity:
             return repeats * access.walk.bytes[depth]
         repeats *= level.extent
     return repeats * access.item_bytes

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from registry import Schedule, Workload, te
-from registry.rules import RULES, complete, default_schedule, derive, mutate, sample
+from registry.rules import RULES, complete, default_schedule, derive, memo, mutate, sample
 
 TARGET = "cpu -mcpu=x86-64-v4 -threads=4"
 GOLDEN = {
@@ -113,3 +113,15 @@ def test_completing_leaves_a_scheduled_stage_as_it_is():
     schedule.anchor.parallel(schedule.anchor.loops[0])
     assert [step["op"] for step in complete(schedule).trace] == ["parallel", "inline"]
     assert len(schedule.trace) == 1
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_remembered_rules_give_what_they_give_afresh(name):
+    rng = random.Random(1)
+    family = [sample(Workload.parse(GOLDEN[name]), TARGET, rng)]
+    for _ in range(12):
+        family.append(mutate(rng.choice(family), rng))
+    for schedule in family:
+        memo._outcomes.cache_clear()
+        fresh = derive(schedule.workload, TARGET, schedule.decisions)
+        assert (fresh.trace, fresh.choices) == (schedule.trace, schedule.choices)
