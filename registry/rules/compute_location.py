@@ -8,12 +8,22 @@ from typing import NamedTuple
 
 from registry.rules.chooser import Chooser
 from registry.rules.threads import wants_threads
-from registry.rules.view import block_sizes, extent, is_placed, iterations, lanes, left_alone
+from registry.rules.view import (
+    block_sizes,
+    extent,
+    is_placed,
+    iterations,
+    lanes,
+    left_alone,
+    operations,
+)
 from registry.schedule import Stage
 from registry.schedule.flow import Definition, Flow
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import Expr
 from registry.workload.index import Index, Var
+
+_CHEAP = 24  # Operations for each element.
 
 # For each axis of a producer, the positions of the consumer's axes that cut it into blocks.
 Carried = dict[Var, frozenset[int]]
@@ -95,6 +105,13 @@ def _members(flow: Flow, key: str, free: frozenset[str]) -> list[Member]:
         if producer.writes.constant or not producer.stores_in_place or producer.term_guards:
             continue
         reads = [(c, r) for c in consumers for r in flow.reads(c) if r.source is producer.writes]
+        if operations(flow.expand(producer.body)) > _CHEAP and any(
+            var.kind == "reduce" and len(index.vars) > 1
+            for _, read in reads
+            for index in read.indices
+            for var in index.vars
+        ):
+            continue  # Every block would compute the windows' overlap again.
         own = {
             axis: functools.reduce(
                 frozenset.intersection, (_cut_by(r.indices[d], carried[c.key]) for c, r in reads)

@@ -1,4 +1,4 @@
-"""Offer Winograd's algorithm for a 3×3 convolution."""
+"""Offer Winograd's algorithm for a convolution with windows of three taps."""
 
 from __future__ import annotations
 

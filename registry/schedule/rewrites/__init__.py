@@ -22,7 +22,7 @@ class Rewrite(NamedTuple):
 REWRITES = {
     "winograd": Rewrite(
         winograd.build,
-        "a floating-point 3×3 convolution of static size, with stride 1 and one group",
+        "a floating-point convolution of static size with a 3-tap window, stride 1 and one group",
         {"tile": (2, 4)},
         1e-4,
     ),

@@ -68,15 +68,19 @@ def factor_pairs(stage: Definition) -> Iterator[tuple[Load, Load]]:
             yield from ((a, b), (b, a))
 
 
-def windows(data: Load) -> dict[int, tuple[Var, Var]]:
-    """The dimensions that are read at `position + tap`, with those two axes."""
+def windows(data: Load, dilated: bool = False) -> dict[int, tuple[Var, Var]]:
+    """The dimensions that are read at `position + tap`, with those two axes. If `dilated`, the tap
+    may have a step."""
     found = {}
     for dimension, index in enumerate(data.indices):
-        if isinstance(index, Index) and index.const == 0 and list(index.terms.values()) == [1, 1]:
+        if isinstance(index, Index) and index.const == 0 and len(index.terms) == 2:
             kinds = {term.kind: term for term in index.terms if isinstance(term, Var)}
             others = (i for d, i in enumerate(data.indices) if d != dimension)
             static = all(isinstance(var.extent, int) and var.extent > 0 for var in index.vars)
             alone = not any(i.vars & index.vars for i in others)
             if set(kinds) == {"spatial", "reduce"} and static and alone:
-                found[dimension] = kinds["spatial"], kinds["reduce"]
+                position, tap = kinds["spatial"], kinds["reduce"]
+                step = index.terms[tap]
+                if index.terms[position] == 1 and (step == 1 or (dilated and step > 1)):
+                    found[dimension] = position, tap
     return found

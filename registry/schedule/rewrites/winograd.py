@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering F(m×m, 3×3): fewer multiplications for a 3×3 convolution.
+"""Winograd's minimal filtering F(m×m, 3×3) or F(m, 3): fewer multiplications for 3-tap windows.
 
     Y = Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A
 
@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.rewrites.stages import (
@@ -25,7 +27,8 @@ from registry.schedule.rewrites.stages import (
 from registry.workload import Tensor
 from registry.workload.dtypes import is_float
 from registry.workload.expr import Expr, Load, const, op, substitute
-from registry.workload.index import Index, Var, as_index, product
+from registry.workload.index import Extent, Index, Var, as_index, product
+from registry.workload.ranges import simplify
 
 Matrix = Sequence[Sequence[float]]
 
@@ -62,112 +65,173 @@ def build(flow: Flow, stage: Definition, tile: int = 4) -> Replacement | None:
     return _build(stage, name, tile)
 
 
+class _Window(NamedTuple):
+    """A dimension of the data that is read at `position + step × tap`."""
+
+    position: Var
+    tap: Var
+    step: int
+
+    @property
+    def halo(self) -> int:
+        return self.step * (size(self.tap) - 1)
+
+    def tiles(self, m: int) -> int:
+        """With a dilation, `step` tiles interleave in each stretch of `m × step` positions."""
+        return -(-size(self.position) // (m * self.step)) * self.step
+
+
+class _Convolution(NamedTuple):
+    """`transformed` are the last one or two windows of three taps. The `others` stay sums."""
+
+    data: Load
+    weight: Load
+    transformed: list[_Window]
+    others: list[_Window]
+    images: list[Var]  # The spatial axes that are neither transformed nor the filter's.
+    channel: Var
+    filter: Var
+
+
 # The search asks for the same stages thousands of times.
 @functools.lru_cache(maxsize=64)
 def _build(stage: Definition, name: str, m: int) -> Replacement | None:
     for data, weight in factor_pairs(stage):
-        slides = list(windows(data).values())
-        if len(slides) != 2 or any(tap.extent != 3 for _, tap in slides):
-            continue
-        (y, ry), (x, rx) = slides
-        channels = [a for a in stage.tensor.reduce_axes if a not in (ry, rx)]
+        slides = [
+            _Window(position, tap, cast(Index, data.indices[d]).terms[tap])
+            for d, (position, tap) in windows(data, dilated=True).items()
+        ]
+        transformed = [window for window in slides if window.tap.extent == 3][-2:]
+        channels = [a for a in stage.tensor.reduce_axes if all(a is not w.tap for w in slides)]
         filters = [a for a in stage.tensor.axes if a in weight.vars]
-        if (
-            len(channels) == len(filters) == 1
-            and filters[0] not in data.vars
-            and is_float(data.dtype)
-        ):
-            (c,), (o,) = channels, filters
-            images = [a for a in stage.tensor.axes if a not in (y, x, o)]
-            weights = _transformed_weights(weight, (ry, rx, c, o), name, m)
-            return _convolve(stage, data, weights, images, (y, x, o), (ry, rx, c), name, m)
+        plain = len(channels) == len(filters) == 1 and filters[0] not in data.vars
+        if transformed and plain and is_float(data.dtype):
+            taken = (*filters, *(window.position for window in transformed))
+            images = [a for a in stage.tensor.axes if a not in taken]
+            others = [window for window in slides if window not in transformed]
+            conv = _Convolution(data, weight, transformed, others, images, *channels, *filters)
+            return _convolve(stage, conv, name, m)
     return None
 
 
-def _transformed_weights(weight: Load, axes: Sequence[Var], name: str, m: int) -> list[Tensor]:
-    own = {axis: Var(axis.name, axis.extent) for axis in axes}
-    taps = new_stage(
-        f"{name}_taps", list(own.values()), substitute(weight, {a: v.index for a, v in own.items()})
-    )
+def _transformed_weights(conv: _Convolution, name: str, m: int) -> list[Tensor]:
+    kept = (*(window.tap for window in conv.others), conv.channel, conv.filter)
+    own = {axis: _like(axis) for axis in (*(window.tap for window in conv.transformed), *kept)}
+    body = substitute(conv.weight, {axis: var.index for axis, var in own.items()})
+    taps = new_stage(f"{name}_taps", list(own.values()), body)
     row, column = Var("a", m + 2), Var("r", 3)
-    entries = [_select(column, [const(v, weight.dtype) for v in line]) for line in _FILTER[m]]
+    entries = [_select(column, [const(v, body.dtype) for v in line]) for line in _FILTER[m]]
     table = new_stage(f"{name}_table", (row, column), _select(row, entries))
 
-    a, b, c, o = (
-        Var("a", m + 2),
-        Var("b", m + 2),
-        Var("c", axes[2].extent),
-        Var("o", axes[3].extent),
-    )
+    sides, rest = _sides(conv, m + 2), list(map(_like, kept))
     terms = [
-        op("mul", op("mul", read(table, a, i), read(table, b, j)), read(taps, i, j, c, o))
-        for i, j in itertools.product(range(3), repeat=2)
+        functools.reduce(
+            functools.partial(op, "mul"),
+            [*map(read, itertools.repeat(table), sides, at), read(taps, *at, *rest)],
+        )
+        for at in itertools.product(range(3), repeat=len(sides))
     ]
-    total = functools.reduce(lambda left, right: op("add", left, right), terms)
-    return [taps, table, new_stage(f"{name}_weights", (a, b, c, o), total)]
+    total = functools.reduce(functools.partial(op, "add"), terms)
+    return [taps, table, new_stage(f"{name}_weights", (*sides, *rest), total)]
 
 
-def _convolve(
-    stage: Definition,
-    data: Load,
-    weights: list[Tensor],
-    images: list[Var],
-    spatial: tuple[Var, Var, Var],
-    reduced: tuple[Var, Var, Var],
-    name: str,
-    m: int,
-) -> Replacement:
-    (y, x, o), (ry, rx, c) = spatial, reduced
-    rows, columns = -(-size(y) // m), -(-size(x) // m)
-    count = product(axis.extent or 0 for axis in images)
+def _convolve(stage: Definition, conv: _Convolution, name: str, m: int) -> Replacement:
+    """Tiles are numbered along one axis, `p`, through every plane of every image."""
+    slides, grid = conv.transformed, [window.tiles(m) for window in conv.transformed]
+    halos = {window.position: window.halo for window in conv.others}
+    written = [axis.extent or 0 for axis in conv.images]
+    needed = [n + halos.get(axis, 0) for axis, n in zip(conv.images, written, strict=True)]
 
-    def unravel(flat: Index) -> dict[Var, Index]:
-        places = {}
-        for axis in images[:0:-1]:
-            places[axis], flat = flat % size(axis), flat // size(axis)
-        return places | dict.fromkeys(images[:1], flat)
+    def tile_axes(planes: list[Extent], side: int, last: Var) -> list[Var]:
+        return [Var("p", product((*planes, *grid))), *_sides(conv, side), _like(last)]
 
-    def tile_axes(side: int, last: Var) -> tuple[Var, Var, Var, Var]:
-        tiles = Var("p", product((count, rows, columns)))
-        return tiles, Var("a", side), Var("b", side), Var(last.name, last.extent)
+    def places(p: Var, within: Sequence[Index | int]) -> list[Index]:
+        """The plane, and the position along each window."""
+        plane, *tiles = _digits(p.index, [0, *grid])
+        starts = (
+            t * m if w.step == 1 else t // w.step * m * w.step + t % w.step
+            for t, w in zip(tiles, slides, strict=True)
+        )
+        return [plane, *(s + i * w.step for s, i, w in zip(starts, within, slides, strict=True))]
 
-    def corner(p: Var) -> tuple[Index, Index, Index]:
-        return p.index // (rows * columns), p.index // columns % rows * m, p.index % columns * m
+    n, k = Var("n", product(needed)), _like(conv.channel)
+    along = [Var(x, t * m + w.halo) for x, t, w in zip("hw", grid, slides, strict=False)]
+    values = dict(zip(conv.images, _digits(n.index, needed), strict=False))
+    values |= {window.tap: as_index(0) for window in (*slides, *conv.others)}
+    values |= {w.position: x.index for w, x in zip(slides, along, strict=True)}
+    edges = ((x.index, size(w.position) + w.halo) for w, x in zip(slides, along, strict=True))
+    pixel = zero_outside(substitute(conv.data, {**values, conv.channel: k.index}), *edges)
+    image = new_stage(f"{name}_image", (n, *along, k), pixel)
 
-    n, h, w = Var("n", count), Var("h", rows * m + 2), Var("w", columns * m + 2)
-    k = Var(c.name, c.extent)
-    pixel = substitute(data, {**unravel(n.index), y: h.index, x: w.index, ry: 0, rx: 0, c: k.index})
-    inside = zero_outside(pixel, (h.index, size(y) + 2), (w.index, size(x) + 2))
-    image = new_stage(f"{name}_image", (n, h, w, k), inside)
+    p, *sides, k = axes = tile_axes(needed, m + 2, conv.channel)
+    body = _sandwich(_INPUT[m], sides, lambda at: read(image, *places(p, at), k))
+    tiles = new_stage(f"{name}_tiles", axes, body)
 
-    p, a, b, k = tile_axes(m + 2, c)
-    at, top, left = corner(p)
-    body = _sandwich(_INPUT[m], a, b, lambda i, j: read(image, at, top + i, left + j, k))
-    tiles = new_stage(f"{name}_tiles", (p, a, b, k), body)
+    weights = _transformed_weights(conv, name, m)
+    p, *sides, f = axes = tile_axes(written, m + 2, conv.filter)
+    *taps, k = summed = [
+        Var(axis.name, axis.extent, "reduce")
+        for axis in (*(window.tap for window in conv.others), conv.channel)
+    ]
+    shifts = {w.position: tap.index * w.step for w, tap in zip(conv.others, taps, strict=True)}
+    source = _moved(p.index, conv.images, written, needed, math.prod(grid), shifts)
+    body = op("mul", read(tiles, source, *sides, k), read(weights[-1], *sides, *summed, f))
+    products = new_stage(f"{name}_products", axes, body, summed, "sum")
 
-    (p, a, b, f), k = tile_axes(m + 2, o), Var(c.name, c.extent, "reduce")
-    body = op("mul", read(tiles, p, a, b, k), read(weights[-1], a, b, k, f))
-    products = new_stage(f"{name}_products", (p, a, b, f), body, (k,), "sum")
-
-    p, a, b, f = tile_axes(m, o)
-    body = _sandwich(_OUTPUT[m], a, b, lambda i, j: read(products, p, i, j, f))
-    at, top, left = corner(p)
-    axes = {**unravel(at), y: top + a.index, x: left + b.index, o: f.index}
+    p, *sides, f = axes = tile_axes(written, m, conv.filter)
+    body = _sandwich(_OUTPUT[m], sides, lambda at: read(products, p, *at, f))
+    plane, *positions = places(p, [side.index for side in sides])
+    old = dict(zip(conv.images, _digits(plane, written), strict=False)) | {conv.filter: f.index}
+    old |= {w.position: at for w, at in zip(slides, positions, strict=True)}
+    guards = tuple(size(w.position) - 1 - old[w.position] for w in slides)
     return Replacement(
-        [*weights, image, tiles, products],
-        new_stage(stage.name, (p, a, b, f), body),
-        axes,
-        (size(y) - 1 - axes[y], size(x) - 1 - axes[x]),
+        [*weights, image, tiles, products], new_stage(stage.name, axes, body), old, guards
     )
 
 
-def _sandwich(matrix: Matrix, a: Var, b: Var, element: Callable[[int, int], Expr]) -> Expr:
-    """(M d Mᵀ)[a, b]. Once a and b are unrolled the selections fold, and rows are shared."""
-    side = range(len(matrix[0]))
+def _moved(
+    p: Index,
+    images: list[Var],
+    written: list[Extent],
+    needed: list[Extent],
+    per_plane: int,
+    shifts: dict[Var, Index],
+) -> Index:
+    """The input tile that output tile `p` reads, where other windows shift the plane."""
+    if written == needed:
+        return p
+    plane = as_index(0)
+    for axis, digit, count in zip(images, _digits(p // per_plane, written), needed, strict=True):
+        plane = plane * count + digit + shifts.get(axis, 0)
+    return simplify(plane * per_plane + p % per_plane)
+
+
+def _digits(flat: Index, bases: Sequence[Extent]) -> list[Index]:
+    """Most significant first. That one is unbounded, so its base may be dynamic."""
+    below = [product(bases[n + 1 :]) for n in range(len(bases))]
+    return [flat // unit % bases[n] if n else flat // unit for n, unit in enumerate(below)]
+
+
+def _sides(conv: _Convolution, side: int) -> list[Var]:
+    return [Var(name, side) for name in "ab"[: len(conv.transformed)]]
+
+
+def _like(axis: Var) -> Var:
+    return Var(axis.name, axis.extent)
+
+
+def _sandwich(
+    matrix: Matrix, sides: Sequence[Var], element: Callable[[tuple[int, ...]], Expr]
+) -> Expr:
+    """(M d Mᵀ)[a, b], or (M d)[a]. Once the sides are unrolled the selections fold, and rows are
+    shared."""
+    if not sides:
+        return element(())
     rows = [
-        _select(a, [_combine(line, [element(i, j) for i in side]) for line in matrix]) for j in side
+        _sandwich(matrix, sides[:-1], lambda at, j=j: element((*at, j)))  # type: ignore[misc]
+        for j in range(len(matrix[0]))
     ]
-    return _select(b, [_combine(line, rows) for line in matrix])
+    return _select(sides[-1], [_combine(line, rows) for line in matrix])
 
 
 def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:

@@ -60,6 +60,11 @@ def test_prime_sizes_are_right_vectorised_and_threaded(spec):
     [
         "relu(conv2d(f32[2,19,13,10], const.f32[21,19,3,3], padding=1) + const.f32[21,1,1])",
         "conv2d(f32[1,9,11,16], f32[33,16,3,3], layout='NHWC') + f32[1,7,9,33]",
+        "conv2d(f32[2,9,13,11], const.f32[10,9,3,3], padding=2, dilation=(3,2))",
+        "conv2d(f32[2,9,8,11], const.f32[10,9,3,5], padding=1)",
+        "conv2d(f32[1,9,8,11], const.f32[10,9,1,3])",
+        "conv1d(f32[3,8,21], const.f32[17,8,3], padding=1)",
+        "conv3d(f32[2,8,5,6,7], const.f32[9,8,3,3,3], padding=1, dilation=(2,1,1))",
     ],
 )
 def test_winograd_is_right_with_ragged_tiles_and_an_epilogue(spec, form):
