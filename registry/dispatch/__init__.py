@@ -1,6 +1,11 @@
 """Which schedule applies to a task: the context, its sources, sharing and explanations."""
 
-from registry.dispatch.context import Context, MissWarning, dispatch, resolve
-from registry.dispatch.resolution import Candidate, Resolution
+from registry.dispatch.context import (
+    Context as Context,
+    MissWarning,
+    dispatch as dispatch,
+    resolve as resolve,
+)
+from registry.dispatch.resolution import Candidate as Candidate, Resolution as Resolution
 
-__all__ = ["Candidate", "Context", "MissWarning", "Resolution", "dispatch", "resolve"]
+__all__ = ["MissWarning"]

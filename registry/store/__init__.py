@@ -1,7 +1,13 @@
 """Where records are kept: plain SQL tables in SQLite or PostgreSQL."""
 
-from registry.store.record import DamagedRecordWarning, Record, Relative, Run, Trial
-from registry.store.registry import Registry
+from registry.store.record import (
+    DamagedRecordWarning,
+    Record as Record,
+    Relative as Relative,
+    Run as Run,
+    Trial as Trial,
+)
+from registry.store.registry import Registry as Registry
 from registry.store.schema import upgrade
 
-__all__ = ["DamagedRecordWarning", "Record", "Registry", "Relative", "Run", "Trial", "upgrade"]
+__all__ = ["DamagedRecordWarning", "upgrade"]

@@ -72,7 +72,7 @@ def _compare(name: str, args: argparse.Namespace, folder: Path) -> None:
         def time_theirs() -> float:
             print(file=tvm.stdin, flush=True)
             seconds = float(tvm.stdout.readline())
-            time.sleep(0.2)  # Its threads go on spinning.
+            _wait_until_idle(tvm.pid)
             return seconds
 
         ours, theirs = _race(task, best, time_theirs)
@@ -97,6 +97,19 @@ def _compare(name: str, args: argparse.Namespace, folder: Path) -> None:
         after, trial = passed.created.timestamp() - launched, trials.index(passed) + 1
         share = after / their_seconds
         print(f"  TVM's speed reached by trial {trial}, in {after:.1f} s: {share:.1%} of its time")
+
+
+def _wait_until_idle(pid: int) -> None:
+    """TVM's threads go on spinning after a call, for as long as a count of yields takes."""
+    ticks = None
+    for _ in range(50):
+        before, ticks = (
+            ticks,
+            Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13],
+        )
+        if ticks == before:
+            return
+        time.sleep(0.1)
 
 
 def _leaders(trials: list[Record]) -> list[Record]:

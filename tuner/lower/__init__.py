@@ -1,5 +1,3 @@
 """From a schedule to loop IR. `driver` lists the passes in order."""
 
-from tuner.lower.driver import lower
-
-__all__ = ["lower"]
+from tuner.lower.driver import lower as lower

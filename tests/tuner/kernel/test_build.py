@@ -13,8 +13,7 @@ from registry.target import Target
 from tests.tuner.programs import ADD, elementwise
 from tuner.cpu import jit, memory
 from tuner.cpu.program import Argument, Function, Program
-from tuner.kernel import build as building
-from tuner.kernel import code
+from tuner.kernel import build as building, code
 from tuner.kernel.build import build
 
 DENSE = "dense(f32[3,8], const.f32[5,8]) + const.f32[5]"
