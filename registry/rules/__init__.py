@@ -8,6 +8,7 @@ from registry.rules.space import (
     complete as complete,
     default_schedule as default_schedule,
     derive,
+    for_every_size as for_every_size,
     mutate,
     sample as sample,
 )

@@ -10,6 +10,9 @@ from registry.rules.view import Access, View, block_sizes, extent, view
 from registry.schedule import Loop, Stage
 
 
+_LEAST_DEPTH = 256  # Steps, beside which adding the registers to a tile in memory costs little.
+
+
 def cache_blocks(stage: Stage, choose: Chooser) -> None:
     """for io, jo, k  ->  parallel for j-block, i-block: for k-block: for jo, io, k
 
@@ -67,14 +70,24 @@ def _block_product(
     if depth and rows * columns > 1 and panel > caches.l1 // 2:
         total = extent(depth)
         sizes = [n for n in block_sizes(total) if panel * n >= total * caches.l1 // 8]
-        size = choose.size("depth_block", sizes, total * min(caches.l2 / 4 / panel, 1))
+        preferred = total * min(caches.l2 / 4 / panel, 1)
+        if preferred < total and strip * rows > caches.l2:
+            # Neither operand stays in the cache, so a block must be wide on both sides.
+            preferred = max(total * caches.l1 / panel, min(preferred, _LEAST_DEPTH))
+        size = choose.size("depth_block", sizes, preferred)
         if size < total:
             slab, share = [stage.split(depth, size)[0]], size / total
 
     wanted = 4 * stage.target.threads / math.prod(map(extent, batch)) if threaded else 1
     fitting = min(caches.l2 / 2 / (strip * share), rows * columns / wanted)
     row_block, row_tile = _cut(stage, row, "row_block", fitting, choose)
-    column_block, column_tile = _cut(stage, column, "column_block", 1, choose)
+    # Without a slab, a block of rows stays in the cache from one column to the next.
+    side = 1.0
+    if slab and strip * rows > caches.l2:
+        held = math.prod(seen.extents[n] for n in inside if seen.loops[n].kind != "reduce")
+        tall = min(fitting, rows)
+        side = min(caches.l2 / 4 / (tall * held * wide.item_bytes), rows / tall * columns / wanted)
+    column_block, column_tile = _cut(stage, column, "column_block", side, choose)
 
     blocks, tiles = [*column_block, *row_block], [*column_tile, *row_tile]
     # The larger operand's blocks go outermost, so that each is fetched once.

@@ -60,7 +60,6 @@ GPU_RULES: tuple[Rule, ...] = (
 # A chain of elementwise stages joins a write-back link by link, from its head.
 _PRODUCERS_FIRST = (inline, gpu.recompute)
 _BUILT_IN = (*RULES, *GPU_RULES)
-_TYPICAL_SIZES = (64, 64, 1024)
 
 Rules = Sequence[Rule] | None
 
@@ -110,16 +109,29 @@ def _complete(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
     workload, target = schedule.workload, schedule.target
     if not workload.dims:
         return _run(schedule.copy(), chooser, rules)
-    for size in _TYPICAL_SIZES:
+    every = _rules_for(target, rules)
+    # The rewrites take a dynamic batch, but no other dynamic axis; and parts need a known count.
+    plain = [rule for rule in every if rule not in (stride_phases, winograd, gpu.split_reduction)]
+    # Nor can a GPU hold a dynamic row in shared memory.
+    plainest = [rule for rule in plain if target.kind != "cuda" or rule in (inline, gpu.auto_bind)]
+    # The larger the size, the fewer of its loops are short enough for the rules to unroll.
+    attempts = (64, every), (64, plain), (1024, plain), (1 << 14, plain), (1024, plainest)
+    for size, allowed in attempts:
         with contextlib.suppress(ScheduleError, WorkloadError):
             typical = workload.bind(**dict.fromkeys(workload.dims, size))
-            made = _run(replay(typical, target, schedule.steps.trace), chooser, rules)
-            completed = replay(workload, target, made.steps.trace, made.decisions)
+            made = _run(replay(typical, target, schedule.steps.trace), chooser, allowed)
+            completed = for_every_size(workload, made)
             completed.choices = made.choices
             return completed
-        # The rewrites take a dynamic batch, but no other dynamic axis.
-        rules = [rule for rule in rules or RULES if rule not in (stride_phases, winograd)]
     return schedule.copy()
+
+
+def for_every_size(workload: Workload, made: Schedule) -> Schedule:
+    """The steps that were made for one size of a dynamic workload, if they hold for all."""
+    schedule = replay(workload, made.target, made.steps.trace, made.decisions)
+    if made.target.kind == "cuda":
+        check_launches(schedule.plan, made.target.limits)
+    return schedule
 
 
 def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:

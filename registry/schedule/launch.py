@@ -7,7 +7,7 @@ Each stage that is not placed in another is one launch. Whatever is placed in it
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from registry.errors import ScheduleError
 from registry.gpu import THREAD_REGISTERS, WARP, DeviceLimits
@@ -25,10 +25,12 @@ _PLACING = frozenset({"bind", "parallel", "reorder", "compute_at", "cache_read",
 
 
 class Geometry(NamedTuple):
-    """`stages` are the launch's root and those placed in it. Sizes are in x, y, z order."""
+    """`stages` are the launch's root and those placed in it. Sizes are in x, y, z order.
+
+    Only the grid may be dynamic."""
 
     stages: list[Definition]
-    grid: tuple[int, ...]
+    grid: tuple[Any, ...]
     block: tuple[int, ...]
 
     @property
@@ -85,12 +87,14 @@ def roots(plan: Plan) -> list[Definition]:
 def geometry(plan: Plan, root: Definition) -> Geometry:
     """A block is as large as its widest stage needs; the other stages leave some threads idle."""
     stages = [root, *(s for s in plan.flow.live if root.key in dict(plan.hosts(s.key)))]
-    sizes = dict.fromkeys((*BLOCK_AXES, *THREAD_AXES), 1)
+    sizes: dict[str, Any] = dict.fromkeys((*BLOCK_AXES, *THREAD_AXES), 1)
     shuffles = False
     for stage in stages:
         loops = plan.loops[stage.key]
         for loop, axis in loops.marks.items():
-            if axis in sizes:
+            if axis in BLOCK_AXES:
+                sizes[axis] = plan.extents(stage.key)[loop]
+            elif axis in THREAD_AXES:
                 sizes[axis] = max(sizes[axis], size_of(plan.extents(stage.key)[loop]))
                 shuffles |= loops.reduces(loop)
     if shuffles:  # A row of threads is then whole warps, or an even share of one.
@@ -146,7 +150,8 @@ def check_steps(plan: Plan, limits: DeviceLimits) -> None:
         launch = geometry(plan, root)
         sizes = zip((*launch.grid, *launch.block), (*limits.grid, *limits.block), strict=True)
         for axis, (size, most) in zip((*BLOCK_AXES, *THREAD_AXES), sizes, strict=True):
-            _require(root, size, most, f"values of {axis}", "Split the loop and bind one part.")
+            if isinstance(size, int):  # A dynamic grid is checked when its size is known.
+                _require(root, size, most, f"values of {axis}", "Split the loop and bind one part.")
         _require(root, launch.threads, limits.threads, "threads a block", "Bind shorter loops.")
 
 
@@ -171,7 +176,8 @@ def check_launches(plan: Plan, limits: DeviceLimits) -> None:
 def size_of(extent: Extent | None) -> int:
     if not isinstance(extent, int):
         raise ScheduleError(
-            f"a GPU schedule needs static sizes, not {extent}: bind the workload's dimensions."
+            f"a GPU's threads, tiles and shared memory need static sizes, not {extent}.\n"
+            "Split that loop, and bind its outer part to blockIdx.x."
         )
     return extent
 

@@ -28,11 +28,19 @@ COMPILER = "1"
 BAD_INDEX = 1  # An index that was read from data is out of range.
 
 
+def sized_shape(shape: tuple[Extent, ...], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    values = {dim(name): int(size) for name, size in sizes.items()}
+    return tuple(as_index(extent).substitute(values).const for extent in shape)
+
+
 @dataclass(frozen=True)
 class Argument:
     name: str
     shape: tuple[Any, ...]  # Integers, or indices over dimensions.
     dtype: str
+
+    def at(self, sizes: Mapping[str, int]) -> Argument:
+        return Argument(self.name, sized_shape(self.shape, sizes), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -48,17 +56,11 @@ class Function:
 
     def at(self, sizes: Mapping[str, int]) -> Function:
         """The static description for these sizes. Their vector is its last bound argument."""
-        values = {dim(name): int(sizes[name]) for name in self.dims}
-
-        def size(extent: Extent) -> int:
-            return as_index(extent).substitute(values).const
-
-        def fixed(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
-            return tuple(Argument(a.name, tuple(map(size, a.shape)), a.dtype) for a in arguments)
-
         vector = (Argument("sizes", (len(self.dims),), "int64"),) if self.dims else ()
-        inputs, outputs, bound = map(fixed, (self.inputs, self.outputs, self.bound))
-        return Function(self.symbol, inputs, outputs, bound + vector, size(self.workspace_bytes))
+        sides = (self.inputs, self.outputs, self.bound)
+        inputs, outputs, bound = (tuple(a.at(sizes) for a in side) for side in sides)
+        (workspace,) = sized_shape((self.workspace_bytes,), sizes)
+        return Function(self.symbol, inputs, outputs, bound + vector, workspace)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from registry.schedule import Schedule
 from registry.workload import serialize
 from tuner.cpu import cache
+from tuner.cpu.encoding import decoded, encoded
 from tuner.cuda import nvrtc
 from tuner.cuda.codegen import generate
-from tuner.cuda.program import Program, Routine
+from tuner.cuda.program import Launch, Program, Routine
 
 
 class Code(NamedTuple):
@@ -20,14 +21,12 @@ class Code(NamedTuple):
     cubin: bytes
 
     def to_bytes(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self.program)).encode() + b"\n" + self.cubin
+        return json.dumps(encoded(self.program)).encode() + b"\n" + self.cubin
 
     @staticmethod
     def from_bytes(data: bytes) -> Code:
         header, _, cubin = data.partition(b"\n")
-        fields = json.loads(header)
-        prepare = Routine.from_json(fields["prepare"]) if fields["prepare"] else None
-        return Code(Program(fields["source"], Routine.from_json(fields["run"]), prepare), cubin)
+        return Code(decoded(json.loads(header), Program, Routine, Launch), cubin)
 
 
 def compiled(schedule: Schedule, constants: Iterable[str]) -> Code:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from registry.schedule import Schedule
 from registry.schedule.launch import size_of
 from registry.workload.expr import Op, walk
+from registry.workload.index import Var, as_index
 from tuner.cpu.program import Argument
 from tuner.cuda.arithmetic import HELPERS, TYPES
 from tuner.cuda.program import Launch, Program, Routine
@@ -42,20 +43,22 @@ class _Module:
         used = (b for launch in routine.launches for b in _in_global_memory(launch))
         scratch = [buffer for buffer in dict.fromkeys(used) if buffer not in given]
         slots = {buffer: slot for slot, buffer in enumerate((*given, *scratch))}
-        launches = []
+        launches, dynamic = [], bool(function.dims)
         for launch in routine.launches:
             symbol = self._symbols.fresh(f"{role}_{launch.name}")
-            self.kernels.append("\n".join(_kernel(symbol, launch)))
+            self.kernels.append("\n".join(_kernel(symbol, launch, function.dims)))
             own = [slots[buffer] for buffer in _in_global_memory(launch)]
-            own += [len(slots)] * _checks_indices(launch)
+            own += [len(slots)] * dynamic + [len(slots) + dynamic] * _checks_indices(launch)
             shared = launch.shared_offsets[1]
-            dynamic = shared if shared > STATIC_SHARED_BYTES else 0
-            launches.append(Launch(symbol, launch.grid, launch.threads.block, dynamic, tuple(own)))
+            asked = shared if shared > STATIC_SHARED_BYTES else 0
+            launches.append(Launch(symbol, launch.grid, launch.threads.block, asked, tuple(own)))
         checks = any(map(_checks_indices, routine.launches))
         sides = (function.inputs, function.outputs, function.bound, scratch)
         inputs, outputs, bound, own_arrays = (tuple(map(self._argument, side)) for side in sides)
+        dims = tuple(var.name for var in function.dims)
+        own_arrays += (Argument("sizes", (len(dims),), "int64"),) * dynamic
         own_arrays += (Argument("status", (), "int32"),) * checks
-        return Routine(inputs, outputs, bound, own_arrays, tuple(launches), checks)
+        return Routine(inputs, outputs, bound, own_arrays, tuple(launches), checks, dims)
 
     def _argument(self, buffer: Buffer) -> Argument:
         """Callers find arguments by name, so a buffer of ours must not take an input's."""
@@ -64,23 +67,26 @@ class _Module:
             while buffer.scope != "argument" and name in self._taken:
                 name += "'"
             self._taken.add(name)
-            shape = tuple(map(size_of, buffer.shape))
-            self._arguments[buffer] = Argument(name, shape, buffer.dtype)
+            self._arguments[buffer] = Argument(name, buffer.shape, buffer.dtype)
         return self._arguments[buffer]
 
 
-def _kernel(symbol: str, launch: gpu.Launch) -> Iterator[str]:
+def _kernel(symbol: str, launch: gpu.Launch, dims: Sequence[Var]) -> Iterator[str]:
     names = Names()
     written = {leaf.target.source for leaf in leaves(launch.body)}
     parameters = [
         f"{'const ' * (b not in written)}{TYPES[b.dtype]}* __restrict__ {names.of(b, b.name)}"
         for b in _in_global_memory(launch)
     ]
+    parameters += ["const long long* __restrict__ sizes"] * bool(dims)
     parameters += ["int* status"] * _checks_indices(launch)
-    yield f"// grid {launch.grid}, block {launch.threads.block}"
+    grid = ", ".join(names.index(as_index(size)) for size in launch.grid)
+    yield f"// grid ({grid}), block {launch.threads.block}"
     yield f'extern "C" __global__ void __launch_bounds__({launch.threads.size}) {symbol}('
     yield f"    {', '.join(parameters)}) {{"
     body = list(Statements(names).block(launch.body))
+    for position, var in enumerate(dims):
+        yield f"  const long long {names.of(var, var.name)} = sizes[{position}];"
     yield from indented(_buffers(launch, names))
     yield from indented(_indices(launch, names, "\n".join(body)))
     yield from indented(body)
@@ -93,12 +99,14 @@ def _buffers(launch: gpu.Launch, names: Names) -> Iterator[str]:
         yield "extern __shared__ float4 pool[];"
     for buffer in launch.buffers:
         kind, name = TYPES[buffer.dtype], names.of(buffer, buffer.name)
+        if buffer.scope != "register" and buffer not in offsets:
+            continue
         size = max(size_of(buffer.size), 1)
         if buffer.scope == "register":
             yield f"{kind} {name}[{size}] = {{}};"
-        elif buffer in offsets and total > STATIC_SHARED_BYTES:
+        elif total > STATIC_SHARED_BYTES:
             yield f"{kind}* const {name} = ({kind}*)(pool + {offsets[buffer] // 16});"
-        elif buffer in offsets:
+        else:
             yield f"__shared__ {kind} {name}[{size}] __align__(16);  // {list(buffer.shape)}"
 
 
@@ -113,7 +121,8 @@ def _indices(launch: gpu.Launch, names: Names, body: str) -> Iterator[str]:
         if re.search(rf"\b{name}\b", body):
             yield f"const int {name} = {source};"
             # With the range known, the compiler splits addresses into a base and constants.
-            yield f"__builtin_assume((unsigned){name} < {var.extent}u);"
+            if isinstance(var.extent, int):
+                yield f"__builtin_assume((unsigned){name} < {var.extent}u);"
 
 
 def _in_global_memory(launch: gpu.Launch) -> list[Buffer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,23 +18,53 @@ from tuner.cuda.program import Routine
 
 
 class Module:
-    """Make and use it while the device is active. Constants are C-contiguous."""
+    """Make and use it while the device is active. Constants are C-contiguous.
 
-    def __init__(self, gpu: Device, code: Code, constants: Mapping[str, Array]) -> None:
+    `uploaded` has the constants that other modules already hold, and gains this one's. A module
+    with dynamic sizes is launched through `at`.
+    """
+
+    def __init__(
+        self,
+        gpu: Device,
+        code: Code,
+        constants: Mapping[str, Array],
+        uploaded: dict[str, Any] | None = None,
+    ) -> None:
+        uploaded = {} if uploaded is None else uploaded
         self.gpu, self.routine = gpu, code.program.run
-        self._held: list[Any] = []
+        self._held: list[Any] = [uploaded]
         gpu.keep(self, self._held)
         self._cubin = gpu.driver.module_from_buffer(code.cubin)
         self._held.append(self._cubin)
-        bound = {argument.name: self.allocate(argument) for argument in self.routine.bound}
-        for name in bound.keys() & constants.keys():
-            gpu.upload(bound[name], constants[name])
+        for name in (a.name for a in self.routine.bound):
+            if name in constants and name not in uploaded:
+                uploaded[name] = gpu.allocate(constants[name].nbytes)
+                gpu.upload(int(uploaded[name]), constants[name])
+        bound = {
+            a.name: int(uploaded[a.name]) if a.name in constants else self.allocate(a)
+            for a in self.routine.bound
+        }
         if code.program.prepare:
             self._prepare(code.program.prepare, constants, bound)
         gpu.stream.synchronize()
-        self.scratch = [self.allocate(argument) for argument in self.routine.scratch]
-        self._own = [*bound.values(), *self.scratch]
+        self._bound = list(bound.values())
         self._functions = self._functions_of(self.routine)
+        if not self.routine.dims:
+            self._make_scratch()
+
+    def at(self, sizes: Mapping[str, int]) -> Module:
+        """The same code and constants, with scratch memory of its own for these sizes."""
+        sized = copy.copy(self)
+        sized.routine, sized._held = self.routine.at(sizes), [self]
+        self.gpu.keep(sized, sized._held)
+        sized._make_scratch()
+        vector = np.array([sizes[name] for name in self.routine.dims], np.int64)
+        self.gpu.upload(sized.scratch[self.routine.sizes_slot], vector)
+        return sized
+
+    def _make_scratch(self) -> None:
+        self.scratch = [self.allocate(argument) for argument in self.routine.scratch]
         self.clear_status()
 
     def allocate(self, argument: Argument) -> int:
@@ -43,7 +74,7 @@ class Module:
 
     def launch(self, pointers: Sequence[int]) -> None:
         """Enqueue a run on these inputs and outputs, which are aligned."""
-        self._launch(self.routine, self._functions, [*pointers, *self._own])
+        self._launch(self.routine, self._functions, [*pointers, *self._bound, *self.scratch])
 
     def clear_status(self) -> None:
         if self.routine.checks_indices:
@@ -80,19 +111,19 @@ class Module:
         if status.any():
             raise ArgumentError("an index in the kernel's constants is out of range")
 
-    def _functions_of(self, routine: Routine) -> list[Any]:
-        functions = []
+    def _functions_of(self, routine: Routine) -> dict[str, Any]:
+        functions = {}
         for launch in routine.launches:
             function = self._cubin.get_function(launch.symbol).prepare("P" * len(launch.slots))
             if launch.shared_bytes:
                 opt_in = self.gpu.driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
                 function.set_attribute(opt_in, launch.shared_bytes)
-            functions.append(function)
+            functions[launch.symbol] = function
         return functions
 
-    def _launch(self, routine: Routine, functions: list[Any], pointers: Sequence[int]) -> None:
-        for launch, function in zip(routine.launches, functions, strict=True):
+    def _launch(self, routine: Routine, functions: dict[str, Any], pointers: Sequence[int]) -> None:
+        for launch in routine.launches:
             own = [pointers[slot] for slot in launch.slots]
-            function.prepared_async_call(
+            functions[launch.symbol].prepared_async_call(
                 launch.grid, launch.block, self.gpu.stream, *own, shared_size=launch.shared_bytes
             )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tuner.cpu.program import Argument
+from tuner.cpu.program import Argument, sized_shape
 
 ALIGNMENT = 16  # Of every pointer that a kernel is given.
 
@@ -18,7 +19,7 @@ class Launch:
     """
 
     symbol: str
-    grid: tuple[int, ...]
+    grid: tuple[Any, ...]
     block: tuple[int, ...]
     shared_bytes: int
     slots: tuple[int, ...]
@@ -29,7 +30,8 @@ class Routine:
     """Launches that run in order. Its pointers are `inputs`, `outputs`, `bound`, then `scratch`.
 
     If it `checks_indices`, the last scratch array is an int32 that is set when an index read from
-    data is out of range.
+    data is out of range. With `dims`, the one before is a vector of their sizes, and shapes and
+    grids may be indices over them.
     """
 
     inputs: tuple[Argument, ...]
@@ -38,24 +40,20 @@ class Routine:
     scratch: tuple[Argument, ...]
     launches: tuple[Launch, ...]
     checks_indices: bool
+    dims: tuple[str, ...] = ()
 
-    @staticmethod
-    def from_json(fields: dict[str, Any]) -> Routine:
-        inputs, outputs, bound, scratch = (
-            tuple(Argument(a["name"], tuple(a["shape"]), a["dtype"]) for a in fields[group])
-            for group in ("inputs", "outputs", "bound", "scratch")
-        )
-        launches = tuple(
-            Launch(
-                x["symbol"],
-                tuple(x["grid"]),
-                tuple(x["block"]),
-                x["shared_bytes"],
-                tuple(x["slots"]),
-            )
-            for x in fields["launches"]
-        )
-        return Routine(inputs, outputs, bound, scratch, launches, fields["checks_indices"])
+    @property
+    def sizes_slot(self) -> int:
+        """Where the vector of sizes is among the scratch arrays."""
+        return len(self.scratch) - 1 - self.checks_indices
+
+    def at(self, sizes: Mapping[str, int]) -> Routine:
+        """The static description for these sizes. A launch with nothing to do is left out."""
+        sides = (self.inputs, self.outputs, self.bound, self.scratch)
+        inputs, outputs, bound, scratch = (tuple(a.at(sizes) for a in side) for side in sides)
+        sized = (replace(x, grid=sized_shape(x.grid, sizes)) for x in self.launches)
+        launches = tuple(launch for launch in sized if min(launch.grid) > 0)
+        return Routine(inputs, outputs, bound, scratch, launches, self.checks_indices, self.dims)
 
 
 @dataclass(frozen=True)

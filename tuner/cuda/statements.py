@@ -20,6 +20,7 @@ from registry.workload.expr import (
     walk,
 )
 from registry.workload.index import Index, Var
+from registry.workload.ranges import bounds
 from tuner.cuda.arithmetic import TYPES, VECTOR_TYPES, operation
 from tuner.cuda.values import INT_MAX, Names, Values
 from tuner.lower.gpu.barriers import Barrier
@@ -55,9 +56,9 @@ class Statements:
                     raise AssertionError(f"a GPU has no {type(statement).__name__}")
 
     def _for(self, loop: For) -> Iterator[str]:
-        extent = loop.extent.const
         if loop.kind == "unroll" and _selects_by(loop):
-            for self._fixed[loop.var] in range(extent):
+            for value in range(loop.extent.const):
+                self._fixed[loop.var] = value
                 yield from self.block(loop.body)
             del self._fixed[loop.var]
             return
@@ -66,9 +67,9 @@ class Statements:
             yield "#pragma unroll"
         elif any(isinstance(statement, Barrier) for statement in loop.body):
             yield "#pragma unroll 1"
-        if extent > INT_MAX:
+        if bounds(loop.extent)[1] > INT_MAX:
             kind = "long long"
-        yield f"for ({kind} {name} = 0; {name} < {extent}; ++{name}) {{"
+        yield f"for ({kind} {name} = 0; {name} < {self.names.index(loop.extent)}; ++{name}) {{"
         outer = self._unrolled
         self._unrolled = [*outer, loop.var] if loop.kind == "unroll" else outer
         yield from indented(self.block(loop.body))

@@ -49,7 +49,7 @@ def compile(
             "give schedules through dispatch or commit_manual"
         )
     if Target.parse(target).kind == "cuda":
-        from tuner.graph.cuda_executor import compile_for_cuda
+        from tuner.graph.cuda_executor import CudaModel
 
-        return compile_for_cuda(workload, target)
+        return CudaModel(workload, kernels_for(workload, target))
     return CompiledModel(workload, kernels_for(workload, target))

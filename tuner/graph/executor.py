@@ -90,7 +90,7 @@ class CompiledModel:
             self._run(given, shapes, timed)
         rows = zip(self.model.layers, times, self.kernels, bound.plan.steps, strict=True)
         return [
-            LayerTime(layer.name, statistics.median(seconds[1:]), _resolution(kernel, step.sizes))
+            LayerTime(layer.name, statistics.median(seconds[1:]), resolution_at(kernel, step.sizes))
             for layer, seconds, kernel, step in rows
         ]
 
@@ -122,14 +122,18 @@ class CompiledModel:
             self._idle.append(frame)
         return dict(zip(self.model.outputs, outputs, strict=True))
 
-    def _bind(self, shapes: _Shapes) -> _Bound:
+    def _plan(self, shapes: _Shapes) -> Plan:
         plan = plan_for(self.model, shapes)
         pairs = zip(self.model.layers, plan.steps, strict=True)
         for workload, sizes in {id(x.workload): (x.workload, s.sizes) for x, s in pairs}.values():
             if sizes:
                 require_defined(workload, sizes)
+        return plan
+
+    def _bind(self, shapes: _Shapes) -> _Bound:
+        plan = self._plan(shapes)
         calls = [
-            (_entry(kernel, step.sizes), step.arguments, step.result)
+            (entry_at(kernel, step.sizes), step.arguments, step.result)
             for kernel, step in zip(self.kernels, plan.steps, strict=True)
         ]
         outer = [(n, slot) for n, slot in enumerate(plan.slots) if slot.region != "arena"]
@@ -139,11 +143,11 @@ class CompiledModel:
         return bound
 
 
-def _entry(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Callable[..., Any]:
+def entry_at(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Callable[..., Any]:
     return kernel.entry_at(sizes) if isinstance(kernel, DynamicKernel) else kernel.__call__
 
 
-def _resolution(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Resolution:
+def resolution_at(kernel: Kernel | DynamicKernel, sizes: Mapping[str, int]) -> Resolution:
     if isinstance(kernel, DynamicKernel):
         return kernel.resolution_for(**sizes)
     assert kernel.resolution is not None

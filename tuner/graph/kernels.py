@@ -5,8 +5,7 @@ from __future__ import annotations
 from registry.target import Target
 from registry.workload import Workload
 from tuner.graph.model import Layer, Model
-from tuner.kernel.build import build
-from tuner.kernel.compile import compile as compile_workload
+from tuner.kernel.compile import build_for_target, compile as compile_workload
 from tuner.kernel.dynamic import DynamicKernel
 from tuner.kernel.kernel import Kernel
 
@@ -28,4 +27,4 @@ def kernels_for(model: Model, target: Target | str) -> list[Kernel | DynamicKern
 def _with_weights(kernel: Kernel | DynamicKernel, layer: Layer) -> Kernel | DynamicKernel:
     if isinstance(kernel, DynamicKernel):
         return kernel.with_constants(layer.weights())
-    return build(kernel.schedule, layer.weights(), kernel.resolution)
+    return build_for_target(kernel.schedule, layer.weights(), kernel.resolution)

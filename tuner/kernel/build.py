@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from registry.errors import ArgumentError
 from tuner.cpu import jit
 from tuner.cpu.memory import Array, aligned_copy, aligned_empty
 from tuner.cpu.program import Argument
-from tuner.kernel.arguments import as_array
+from tuner.kernel.arguments import as_array, typed_array
 from tuner.kernel.code import Code, code_of
 from tuner.kernel.kernel import Kernel, as_callable
 
@@ -31,6 +34,35 @@ def build(
     code = code_of(schedule, arrays)
     call = as_callable(code.library, code.program.run, bound_arrays(code, arrays, {}))
     return Kernel(schedule, code.program, call, resolution)
+
+
+class CpuVariant:
+    """One schedule of a dynamic kernel. `held` has the constants that the variants keep."""
+
+    most_sizes = 2048
+    comment = ";"
+
+    def __init__(self, code: Code, constants: dict[str, Array], held: dict[Any, Any]) -> None:
+        self._code, self.bound = code, bound_arrays(code, constants, held)
+        self.function, self.source = code.program.run, code.program.source
+
+    @staticmethod
+    def of(schedule: Schedule, constants: dict[str, Array], held: dict[Any, Any]) -> CpuVariant:
+        return CpuVariant(code_of(schedule, constants), constants, held)
+
+    def with_constants(self, constants: dict[str, Array], held: dict[Any, Any]) -> CpuVariant:
+        return CpuVariant(self._code, constants, held)
+
+    def shape_of(self, value: object, argument: Argument) -> tuple[int, ...]:
+        return typed_array(value, argument, "input").shape
+
+    def entry(self, sizes: Mapping[str, int]) -> Callable[..., Any]:
+        vector = np.array([sizes[name] for name in self.function.dims], np.int64)
+        return as_callable(self._code.library, self.function.at(sizes), [*self.bound, vector])
+
+    def kernel(self, sizes: Mapping[str, int], resolution: Resolution) -> Kernel:
+        program = dataclasses.replace(self._code.program, run=self.function.at(sizes))
+        return Kernel(resolution.schedule, program, self.entry(sizes), resolution)
 
 
 def checked_constants(

@@ -5,22 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from registry.workload import index, serialize
-from registry.workload.index import Atom, Index, Var
+from registry.workload import serialize
 from tuner.cpu import cache, jit
 from tuner.cpu.codegen import generate
-from tuner.cpu.program import Argument, Function, Program
+from tuner.cpu.encoding import decoded, encoded
+from tuner.cpu.program import Function, Program
 
 if TYPE_CHECKING:
     from registry.schedule import Schedule
     from registry.target import Target
     from registry.workload import Workload
-
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Program, Function, Argument, Atom)}
 
 
 class Code(NamedTuple):
@@ -56,43 +54,10 @@ def _loaded(request: _Request) -> Code:
 
     def compiled() -> bytes:
         program = generate(schedule, request.constants)
-        header = json.dumps(_encoded(program)).encode()
+        header = json.dumps(encoded(program)).encode()
         return header + b"\n" + jit.compile_object(program.source, schedule.target)
 
     header, _, machine_code = cache.fetch(request.key, compiled).partition(b"\n")
-    return Code(_decoded(json.loads(header)), jit.load(machine_code, schedule.target))
-
-
-def _encoded(value: Any) -> Any:
-    """A scalar as it is, and anything else as a list that starts with its kind."""
-    match value:
-        case Program() | Function() | Argument() | Atom():
-            fields = (getattr(value, each.name) for each in dataclasses.fields(value) if each.init)
-            return [type(value).__name__, *map(_encoded, fields)]
-        case Index():
-            return ["Index", _encoded(value.terms), value.const]
-        case Var(kind="dim"):
-            return ["dim", value.name]
-        case Mapping():
-            return ["dict", *map(_encoded, value.items())]
-        case tuple():
-            return ["tuple", *map(_encoded, value)]
-        case str() | int() | None:
-            return value
-    raise TypeError(f"a program cannot hold {value!r}")
-
-
-def _decoded(value: Any) -> Any:
-    if not isinstance(value, list):
-        return value
-    kind, *parts = map(_decoded, value)
-    match kind:
-        case "Index":
-            return Index(*parts)
-        case "dim":
-            return index.dim(*parts)
-        case "dict":
-            return dict(parts)
-        case "tuple":
-            return tuple(parts)
-    return _KINDS[kind](*parts)
+    return Code(
+        decoded(json.loads(header), Program, Function), jit.load(machine_code, schedule.target)
+    )

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from registry.dispatch import Resolution, resolve
 from registry.dispatch.sources import adopt
-from registry.schedule import Schedule, Task, replay
+from registry.rules import for_every_size
+from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
 from tuner.cpu.jit import require_runnable
@@ -43,18 +44,24 @@ def compile(
         resolution = Resolution("manual", task, own, source="the caller of compile")
         if task.workload.dims:
             return build_dynamic(task, constants, resolution)
-    if task.target.kind == "cuda":
+    return build_for_target(resolution.schedule, constants, resolution)
+
+
+def build_for_target(
+    schedule: Schedule, constants: Mapping[str, object] | None, resolution: Resolution | None
+) -> Kernel:
+    if schedule.target.kind == "cuda":
         from tuner.kernel.cuda import build_for_cuda
 
-        return build_for_cuda(resolution.schedule, constants, resolution)
-    return build(resolution.schedule, constants, resolution)
+        return build_for_cuda(schedule, constants, resolution)
+    return build(schedule, constants, resolution)
 
 
 def _require_back_end(task: Task) -> None:
     if task.target.kind == "cuda":
-        from tuner.kernel.cuda import require_compilable  # The CPU does not pay for this import.
+        from tuner.cuda import nvrtc  # The CPU does not pay for this import.
 
-        require_compilable(task.workload, task.target)
+        nvrtc.library(task.target.arch)
     else:
         require_runnable(task.target)
 
@@ -62,5 +69,5 @@ def _require_back_end(task: Task) -> None:
 def _for_every_size(workload: Workload, schedule: Schedule) -> Schedule:
     """A schedule that was made for one size of a dynamic workload serves them all."""
     if workload.dims and isinstance(schedule, Schedule) and is_binding(workload, schedule.workload):
-        return replay(workload, schedule.target, schedule.trace, schedule.decisions)
+        return for_every_size(workload, schedule)
     return schedule

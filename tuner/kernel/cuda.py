@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from registry.errors import ArgumentError, TargetError
+from registry.errors import ArgumentError
 from tuner.cpu.memory import Array
 from tuner.cpu.program import BAD_INDEX, Argument, Function, Program
 from tuner.cuda import arrays, code, nvrtc
@@ -16,7 +18,14 @@ from tuner.cuda.device import Device, device, require_runnable
 from tuner.cuda.module import Module
 from tuner.cuda.program import ALIGNMENT
 from tuner.cuda.stopwatch import Stopwatch
-from tuner.kernel.arguments import as_array, as_output, given_outputs, ordered_inputs, plain
+from tuner.kernel.arguments import (
+    as_array,
+    as_output,
+    given_outputs,
+    ordered_inputs,
+    plain,
+    typed_array,
+)
 from tuner.kernel.build import checked_constants
 from tuner.kernel.kernel import Kernel, failed
 
@@ -37,7 +46,7 @@ class CudaKernel(Kernel):
 
     __slots__ = ("_caller",)
 
-    def __init__(self, schedule: Schedule, caller: _Caller, resolution: Resolution | None) -> None:
+    def __init__(self, schedule: Schedule, caller: Caller, resolution: Resolution | None) -> None:
         described = Program(caller.code.program.source, caller.function, None)
         super().__init__(schedule, described, caller, resolution)
         self._caller = caller
@@ -61,23 +70,82 @@ class CudaKernel(Kernel):
         return self._caller.stopwatch(ordered_inputs(self._caller.function, args, keywords))
 
 
-def require_compilable(workload: Workload, target: Target) -> None:
-    if workload.dims:
-        sizes = ", ".join(f"{name}=..." for name in workload.dims)
-        raise TargetError(
-            f"a CUDA kernel has fixed sizes, and {workload.name!r} has dynamic ones: "
-            f"compile workload.bind({sizes}) for each size"
-        )
-    nvrtc.library(target.arch)
-
-
 def build_for_cuda(
     schedule: Schedule, constants: Mapping[str, object] | None, resolution: Resolution | None
 ) -> CudaKernel:
-    workload, target = schedule.workload, schedule.target
+    copies = host_copies(schedule.workload, constants)
+    loader = _Loader(code.cached(schedule, copies), schedule.target, copies, {})
+    return CudaKernel(schedule, Caller(loader.code, loader.load), resolution)
+
+
+def host_copies(workload: Workload, constants: Mapping[str, object] | None) -> dict[str, Array]:
     given = checked_constants(workload, _on_host(workload, constants))
-    copies = {name: plain(array).copy() for name, array in given.items()}
-    return CudaKernel(schedule, _Caller(code.cached(schedule, copies), target, copies), resolution)
+    return {name: plain(array).copy() for name, array in given.items()}
+
+
+class CudaVariant:
+    """One schedule of a dynamic kernel. `held` has the constants that are on the device."""
+
+    most_sizes = 8  # Each keeps scratch memory on the device.
+    comment = "//"
+
+    def __init__(
+        self, schedule: Schedule, constants: dict[str, Array], held: dict[Any, Any]
+    ) -> None:
+        self._schedule = schedule
+        self._loader = _Loader(code.cached(schedule, constants), schedule.target, constants, held)
+        run, self.source = self._loader.code.program.run, self._loader.code.program.source
+        self.function = Function("run", run.inputs, run.outputs, (), 0, run.dims)
+
+    def with_constants(self, constants: dict[str, Array], held: dict[Any, Any]) -> CudaVariant:
+        return CudaVariant(self._schedule, host_copies(self._schedule.workload, constants), held)
+
+    def shape_of(self, value: object, argument: Argument) -> tuple[int, ...]:
+        interface = getattr(value, "__cuda_array_interface__", None)
+        return tuple(
+            interface["shape"] if interface else typed_array(value, argument, "input").shape
+        )
+
+    def entry(self, sizes: Mapping[str, int]) -> Caller:
+        compiled, limits = self._loader.code, self._schedule.target.limits.grid
+        run = compiled.program.run.at(sizes)
+        for launch in run.launches:
+            if any(size > most for size, most in zip(launch.grid, limits, strict=True)):
+                raise ArgumentError(f"at {sizes} a launch has {launch.grid} blocks, past {limits}")
+        sized = compiled._replace(program=dataclasses.replace(compiled.program, run=run))
+
+        module_at = functools.cache(lambda whole: whole.at(sizes))
+
+        def load() -> Module:
+            whole = self._loader.load()
+            with whole.gpu.active():  # Also the lock, so that only one is made.
+                return cast(Module, module_at(whole))
+
+        return Caller(sized, load)
+
+    def kernel(self, sizes: Mapping[str, int], resolution: Resolution) -> CudaKernel:
+        return CudaKernel(resolution.schedule, self.entry(sizes), resolution)
+
+
+class _Loader:
+    """Puts code and its constants on the GPU when they are first needed."""
+
+    def __init__(
+        self, compiled: code.Code, target: Target, constants: dict[str, Array], held: dict[Any, Any]
+    ) -> None:
+        self.code, self._target, self._constants, self._held = compiled, target, constants, held
+        self._module: Module | None = None
+
+    def load(self) -> Module:
+        if self._module is not None:
+            return self._module
+        require_runnable(self._target)
+        gpu = device()
+        with gpu.active():
+            if self._module is None:  # Another thread may have come first.
+                self._module = Module(gpu, self.code, self._constants, self._held)
+                self._constants, self._held = {}, {}
+            return self._module
 
 
 def _on_host(
@@ -93,15 +161,14 @@ def _on_host(
     return values
 
 
-class _Caller:
-    def __init__(self, compiled: code.Code, target: Target, constants: dict[str, Array]) -> None:
+class Caller:
+    def __init__(self, compiled: code.Code, load: Callable[[], Module]) -> None:
         run = compiled.program.run
-        self.code, self._target, self._constants = compiled, target, constants
+        self.code, self.load = compiled, load
         self.function = Function("run", run.inputs, run.outputs, (), 0)
         self._arguments = (*run.inputs, *run.outputs)
         self._labels = [f"input {argument.name!r}" for argument in run.inputs]
         self._labels += [f"output {argument.name!r}" for argument in run.outputs]
-        self._module: Module | None = None
         self._staging: dict[int, int] = {}  # By slot, for arrays that cannot be used in place
 
     def __call__(self, /, *args: object, **keywords: object) -> Any:
@@ -137,17 +204,6 @@ class _Caller:
         stopwatch = Stopwatch(module.gpu, lambda: module.launch(pointers))
         module.gpu.keep(stopwatch, memory)
         return stopwatch
-
-    def load(self) -> Module:
-        if self._module is not None:
-            return self._module
-        require_runnable(self._target)
-        gpu = device()
-        with gpu.active():
-            if self._module is None:  # Another thread may have come first.
-                self._module = Module(gpu, self.code, self._constants)
-                self._constants = {}
-            return self._module
 
     def _output(
         self, value: object, argument: Argument, earlier: Sequence[View | Array]

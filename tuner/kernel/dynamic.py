@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
-
-import numpy as np
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from registry.dispatch import Resolution
-from registry.schedule import Task, replay
+from registry.schedule import Schedule, Task, replay
 from registry.workload import Workload
 from tuner.cpu import jit
 from tuner.cpu.memory import Array
+from tuner.cpu.program import Argument, Function
 from tuner.kernel import sizes as sizing
-from tuner.kernel.arguments import ordered_inputs, signature, typed_array
-from tuner.kernel.build import bound_arrays, checked_constants
-from tuner.kernel.code import Code, code_of
-from tuner.kernel.kernel import Kernel, as_callable
+from tuner.kernel.arguments import ordered_inputs, signature
+from tuner.kernel.build import CpuVariant, checked_constants
+from tuner.kernel.kernel import Kernel
 from tuner.kernel.samples import Sample, at_sizes, resolve_samples
 from tuner.kernel.sizes import Sizes, label
 from tuner.kernel.variants import Choice, reconcile
 
-_REMEMBERED_SIZES = 2048
 _T = TypeVar("_T")
+
+
+class SizedCode(Protocol):
+    """One schedule's code for every size, with its constants: a `CpuVariant` or a `CudaVariant`."""
+
+    function: Function
+    source: str
+    comment: str  # What starts one in that source.
+    most_sizes: int  # How many calls are worth keeping ready.
+
+    def with_constants(self, constants: dict[str, Array], held: dict[Any, Any]) -> SizedCode: ...
+
+    def shape_of(self, value: object, argument: Argument) -> tuple[int, ...]: ...
+
+    def entry(self, sizes: Sizes) -> Callable[..., Any]: ...
+
+    def kernel(self, sizes: Sizes, resolution: Resolution) -> Kernel: ...
 
 
 class _Variant(NamedTuple):
@@ -32,8 +45,7 @@ class _Variant(NamedTuple):
     sample: Sample
     origin: Sample
     choice: Choice
-    code: Code
-    bound: list[Array]
+    code: SizedCode
 
 
 class DynamicKernel:
@@ -41,7 +53,7 @@ class DynamicKernel:
 
     def __init__(self, task: Task, variants: Sequence[_Variant]) -> None:
         self._task, self._variants = task, variants
-        self._run = variants[0].code.program.run
+        self._run = variants[0].code.function
         self._calls: dict[object, Callable[..., Any]] = {}
         self._kernels: dict[object, Kernel] = {}
 
@@ -58,10 +70,9 @@ class DynamicKernel:
         if all(kind is int for _, kind, _ in key) and (known := self._kernels.get(key)):
             return known
         resolution = self.resolution_for(**sizes)
-        variant = self._nearest(sizes)
-        program = dataclasses.replace(variant.code.program, run=variant.code.program.run.at(sizes))
-        kernel = Kernel(resolution.schedule, program, self.entry_at(sizes), resolution)
-        return _remember(self._kernels, key, kernel)
+        return self._remember(
+            self._kernels, key, self._nearest(sizes).code.kernel(sizes, resolution)
+        )
 
     def resolution_for(self, /, **sizes: int) -> Resolution:
         """The schedule that runs at these sizes, and where it came from."""
@@ -88,8 +99,8 @@ class DynamicKernel:
     def with_constants(self, constants: Mapping[str, object]) -> DynamicKernel:
         """The same code over other values of the same constants."""
         arrays = checked_constants(self.workload, constants)
-        held: dict[tuple[str, str], Array] = {}
-        variants = [v._replace(bound=bound_arrays(v.code, arrays, held)) for v in self._variants]
+        held: dict[Any, Any] = {}
+        variants = [v._replace(code=v.code.with_constants(arrays, held)) for v in self._variants]
         return DynamicKernel(self._task, variants)
 
     @property
@@ -103,12 +114,15 @@ class DynamicKernel:
 
     @property
     def source(self) -> str:
-        """The LLVM IR of each variant."""
+        """The LLVM IR or CUDA C of each variant."""
         serving: dict[str, list[str]] = {}
         for variant in self._variants:
             sizes = label(variant.sample.sizes) or "every size"
-            serving.setdefault(variant.code.program.source, []).append(sizes)
-        return "\n".join(f"; For {'; '.join(sizes)}\n{text}" for text, sizes in serving.items())
+            serving.setdefault(variant.code.source, []).append(sizes)
+        mark = self._variants[0].code.comment
+        return "\n".join(
+            f"{mark} For {'; '.join(sizes)}\n{text}" for text, sizes in serving.items()
+        )
 
     @property
     def resolution(self) -> NoReturn:
@@ -129,19 +143,22 @@ class DynamicKernel:
         run = self._run
         named = {name: value for name, value in keywords.items() if name != "out"}
         values = zip(ordered_inputs(run, args, named), run.inputs, strict=True)
-        shapes = tuple(typed_array(value, argument, "input").shape for value, argument in values)
+        shapes = tuple(self._variants[0].code.shape_of(*pair) for pair in values)
         if call := self._calls.get(shapes):
             return call
         sizes = sizing.infer(run.dims, run.inputs, shapes)
         sizing.require_defined(self.workload, sizes)
-        return _remember(self._calls, shapes, self.entry_at(sizes))
+        return self._remember(self._calls, shapes, self.entry_at(sizes))
 
     def entry_at(self, sizes: Sizes) -> Callable[..., Any]:
         """The native call for sizes that are known to be valid. Unlike `at`, it replays nothing."""
-        variant = self._nearest(sizes)
-        run = variant.code.program.run
-        vector = np.array([sizes[name] for name in run.dims], np.int64)
-        return as_callable(variant.code.library, run.at(sizes), [*variant.bound, vector])
+        return self._nearest(sizes).code.entry(sizes)
+
+    def _remember(self, known: dict[object, _T], key: object, value: _T) -> _T:
+        if len(known) >= self._variants[0].code.most_sizes:
+            known.clear()  # Atomic, unlike dropping the oldest, so callers need no lock.
+        known[key] = value
+        return value
 
     def _nearest(self, sizes: Sizes) -> _Variant:
         return min(self._variants, key=lambda variant: sizing.distance(variant.sample.sizes, sizes))
@@ -151,15 +168,20 @@ def build_dynamic(
     task: Task, constants: Mapping[str, object] | None, resolution: Resolution | None = None
 ) -> DynamicKernel:
     """Compile the variants that dispatch suggests, or only the schedule of `resolution`."""
-    jit.require_runnable(task.target)
-    arrays = checked_constants(task.workload, constants)
+    make: Callable[[Schedule, dict[str, Array], dict[Any, Any]], SizedCode]
+    if task.target.kind == "cuda":
+        from tuner.kernel.cuda import CudaVariant, host_copies  # The CPU does not pay for this.
+
+        make, arrays = CudaVariant, host_copies(task.workload, constants)
+    else:
+        jit.require_runnable(task.target)
+        make, arrays = CpuVariant.of, checked_constants(task.workload, constants)
     samples = resolve_samples(task) if resolution is None else [Sample({}, resolution)]
-    held: dict[tuple[str, str], Array] = {}
+    held: dict[Any, Any] = {}
     variants = []
     for sample, choice in zip(samples, reconcile(task, samples, arrays), strict=True):
-        code = code_of(replay(task.workload, task.target, choice.trace), arrays)
-        bound = bound_arrays(code, arrays, held)
-        variants.append(_Variant(sample, samples[choice.origin], choice, code, bound))
+        code = make(replay(task.workload, task.target, choice.trace), arrays, held)
+        variants.append(_Variant(sample, samples[choice.origin], choice, code))
     return DynamicKernel(task, variants)
 
 
@@ -173,10 +195,3 @@ def _provenance(variant: _Variant) -> list[str]:
     elif variant.choice.how == "refitted":
         notes.append(f"It is {origin}, refitted to hold at every size with one packed layout.")
     return notes
-
-
-def _remember(known: dict[object, _T], key: object, value: _T) -> _T:
-    if len(known) >= _REMEMBERED_SIZES:
-        known.clear()  # Atomic, unlike dropping the oldest, so callers need no lock.
-    known[key] = value
-    return value

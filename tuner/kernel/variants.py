@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from registry.dispatch.estimate import estimate
 from registry.errors import ScheduleError
-from registry.rules import RULES, default_schedule, derive
+from registry.rules import RULES, default_schedule, derive, for_every_size
 from registry.rules.stride_phases import stride_phases
 from registry.rules.winograd import winograd
 from registry.schedule import Schedule, Task, replay
@@ -52,7 +52,8 @@ def reconcile(
     """A choice for each sample, all of which replay on the dynamic workload."""
     own = [_portable(task, sample, position) for position, sample in enumerate(samples)]
     size = sum(array.nbytes for array in constants.values())
-    if all(choice.trace == own[0].trace for choice in own) or 8 * size <= SPARE_BYTES:
+    alike = all(choice.trace == own[0].trace for choice in own)
+    if alike or 8 * size <= SPARE_BYTES or task.target.kind == "cuda":  # A GPU packs none.
         return own
 
     def decide() -> bytes:
@@ -68,11 +69,11 @@ def _portable(task: Task, sample: Sample, position: int) -> Choice:
     """Some steps need a fixed size, as the rewrites do along any axis but the batch."""
     made = sample.resolution.schedule
     with contextlib.suppress(ScheduleError):
-        return Choice(replay(task.workload, task.target, made.trace).trace, position, "kept")
+        return Choice(for_every_size(task.workload, made).trace, position, "kept")
     rules = [rule for rule in RULES if rule not in (stride_phases, winograd)]
     try:
-        trace = derive(made.workload, task.target, made.decisions, rules).trace
-        replay(task.workload, task.target, trace)
+        refitted = derive(made.workload, task.target, made.decisions, rules)
+        trace = for_every_size(task.workload, refitted).trace
     except ScheduleError:
         trace = default_schedule(task.workload, task.target).trace
     return Choice(trace, position, "refitted")

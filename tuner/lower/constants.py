@@ -21,6 +21,7 @@ def separate_constants(whole: Function, names: set[str]) -> tuple[Function, Func
         if (
             fixed
             and not _is_dynamic(nest)
+            and all(isinstance(buffer.size, int) for buffer in written)
             and not any(buffer in written for buffer in whole.outputs)
         ):
             once.append(nest)

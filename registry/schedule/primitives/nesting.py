@@ -116,7 +116,8 @@ def bind(step: Step, loop: str, axis: str) -> Outcome:
             f"Bind it to threadIdx.x, or use rfactor({loops.name(loop)}) first."
         )
     else:
-        _require_static(step, "bind", loop)
+        if axis in THREAD_AXES:
+            _require_static(step, "bind", loop)
         return _mark(step, loop, axis)
     raise refusal(plan, stage, "bind", loop, why)
 

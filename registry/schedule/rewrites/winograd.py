@@ -125,13 +125,10 @@ def _transformed_weights(conv: _Convolution, name: str, m: int) -> list[Tensor]:
 
     sides, rest = _sides(conv, m + 2), list(map(_like, kept))
     terms = [
-        functools.reduce(
-            functools.partial(op, "mul"),
-            [*map(read, itertools.repeat(table), sides, at), read(taps, *at, *rest)],
-        )
+        _fold("mul", [*map(read, itertools.repeat(table), sides, at), read(taps, *at, *rest)])
         for at in itertools.product(range(3), repeat=len(sides))
     ]
-    total = functools.reduce(functools.partial(op, "add"), terms)
+    total = _fold("add", terms)
     return [taps, table, new_stage(f"{name}_weights", (*sides, *rest), total)]
 
 
@@ -214,6 +211,10 @@ def _digits(flat: Index, bases: Sequence[Extent]) -> list[Index]:
 
 def _sides(conv: _Convolution, side: int) -> list[Var]:
     return [Var(name, side) for name in "ab"[: len(conv.transformed)]]
+
+
+def _fold(operation: str, values: Sequence[Expr]) -> Expr:
+    return functools.reduce(lambda left, right: op(operation, left, right), values)
 
 
 def _like(axis: Var) -> Var:

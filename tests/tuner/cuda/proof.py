@@ -34,7 +34,7 @@ def require_compilers():
         )
 
 
-def emulate(program, library, inputs, reverse=False):
+def emulate(program, library, inputs, reverse=False, sizes=None):
     """The outputs, given inputs by name. Every array touches a guard page, at one end or the
     other as the threads' order changes, and starts out as all ones: NaN, if it holds floats."""
     guards = []
@@ -50,12 +50,14 @@ def emulate(program, library, inputs, reverse=False):
     for name, values in inputs.items():
         arrays[name] = place(values.shape, values.dtype)
         arrays[name][...] = values
-    for routine in filter(None, (program.prepare, program.run)):
+    for routine in filter(None, (program.prepare, program.run.at(sizes or {}))):
         outputs, scratch = (
             [place(a.shape, a.dtype) for a in side] for side in (routine.outputs, routine.scratch)
         )
         given, bound = ([arrays[a.name] for a in side] for side in (routine.inputs, routine.bound))
         pointers = [*given, *outputs, *bound, *scratch]
+        if routine.dims:
+            scratch[routine.sizes_slot][...] = [sizes[name] for name in routine.dims]
         if routine.checks_indices:
             scratch[-1][...] = 0
         for x in routine.launches:

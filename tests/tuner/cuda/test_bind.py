@@ -3,11 +3,9 @@
 import pytest
 
 from registry import Schedule, ScheduleError, Task, Workload
-from registry.errors import WorkloadError
-from registry.rules import complete, default_schedule
+from registry.rules import complete
 from registry.schedule import replay
 from tests.tuner.cuda.proof import TARGET
-from tuner.cuda.codegen import generate
 from tuner.search.features import features
 from tuner.search.fingerprint import fingerprint
 from tuner.search.space import Space
@@ -97,9 +95,12 @@ def test_a_copy_serves_all_threads_whichever_step_comes_first():
     assert len(nests) == 1
 
 
-def test_dynamic_sizes_must_be_bound_first():
-    with pytest.raises(WorkloadError, match=r"bind\(n="):
-        generate(default_schedule(Workload.parse("exp(f32[n,8])"), TARGET))
+def test_a_dynamic_loop_can_have_blocks_but_not_threads():
+    stage = Schedule(Workload.parse("exp(f32[n,8])"), TARGET).anchor
+    with pytest.raises(ScheduleError, match="not static"):
+        stage.bind(stage.loops[0], "threadIdx.x")
+    stage.bind(stage.loops[0], "blockIdx.x")
+    assert stage.loops[0].mark == "blockIdx.x"
 
 
 def test_the_search_tells_gpu_schedules_apart():

@@ -71,9 +71,10 @@ def test_cubins_come_from_the_disk_cache(empty_cache, monkeypatch):
     assert (again.source, again.cubin) == (first.source, first.cubin)
 
 
-def test_dynamic_sizes_are_refused_with_the_way_out():
-    with pytest.raises(TargetError, match=r"workload\.bind\(n=\.\.\.\)"):
-        tuner.compile(Workload.parse("relu(f32[n,8])"), SM_90)
+def test_without_a_gpu_a_dynamic_kernel_has_code(no_gpu):
+    kernel = tuner.compile(Workload.parse("relu(f32[n,8])"), SM_90)
+    assert "= sizes[0];" in kernel.source
+    assert kernel.at(n=5).cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("cases", ["calls", "tuning"])

@@ -195,7 +195,7 @@ def test_other_mistakes():
 def test_constants_go_with_the_kernel():
     kernel = tuner.compile(DENSE, constants={"x1": W})
     kernel(rows(3)), kernel.at(n=4)
-    packed = weakref.ref(kernel._variants[0].bound[0])
+    packed = weakref.ref(kernel._variants[0].code.bound[0])
     gc.disable()
     try:
         del kernel

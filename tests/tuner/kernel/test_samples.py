@@ -159,7 +159,7 @@ def test_large_weights_are_held_once_and_a_second_start_lowers_nothing(
         for module, name in [(variants, "lower"), (code, "generate"), (jit, "compile_object")]:
             monkeypatch.delattr(module, name)
         assert tuner.compile(LARGE, constants={"x1": w}).source == kernel.source
-    assert len({id(array) for variant in kernel._variants for array in variant.bound}) == 1
+    assert len({id(array) for variant in kernel._variants for array in variant.code.bound}) == 1
     answers = [kernel.resolution_for(n=n) for n in (1, 13, 100)]
     assert "exact" in [answer.kind for answer in answers]
     for n, answer, record in zip((1, 13, 100), answers, records, strict=True):

@@ -6,13 +6,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from registry.errors import WorkloadError
 from registry.schedule import Schedule
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches, geometry, roots, size_of
 from registry.schedule.loops import BLOCK_AXES
 from registry.workload import Tensor
-from registry.workload.index import Var
+from registry.workload.index import Extent, Var, dim
 from tuner.lower.constants import separate_constants, touched
 from tuner.lower.gpu.barriers import with_barriers
 from tuner.lower.gpu.places import IN_BLOCK, Place
@@ -25,7 +24,7 @@ class Launch(NamedTuple):
     """`body` is what each thread runs. `blocks` names the axis of the grid that a variable is."""
 
     name: str
-    grid: tuple[int, ...]
+    grid: tuple[Extent, ...]
     blocks: dict[Var, str]
     threads: Threads
     buffers: list[Buffer]
@@ -52,12 +51,6 @@ def lower_for_gpu(
 ) -> tuple[Routine, Routine | None]:
     """What runs at each call, and what runs once on the inputs named in `constants`."""
     workload, plan = schedule.workload, schedule.plan
-    if workload.dims:
-        sizes = ", ".join(f"{name}=…" for name in workload.dims)
-        raise WorkloadError(
-            f"CUDA kernels have static sizes, and workload {workload.name!r} does not: "
-            f"compile workload.bind({sizes}) for each size."
-        )
     check_launches(plan, schedule.target.limits)
     places = {t: _whole(t, "argument") for t in (*workload.inputs, *workload.outputs)}
     launches = []
@@ -72,7 +65,8 @@ def lower_for_gpu(
     inputs, outputs = (
         tuple(places[t].buffer for t in side) for side in (workload.inputs, workload.outputs)
     )
-    whole = Function(inputs, outputs, (), tuple(launch.body for launch in launches))
+    nests, dims = tuple(launch.body for launch in launches), tuple(map(dim, workload.dims))
+    whole = Function(inputs, outputs, (), nests, dims)
     run, prepare = separate_constants(whole, set(constants))
 
     def routine(function: Function) -> Routine:
@@ -95,5 +89,5 @@ def _launch(
 
 
 def _whole(tensor: Tensor, scope: Scope) -> Place:
-    buffer = Buffer(tensor.name, tuple(map(size_of, tensor.shape)), tensor.dtype, scope)
+    buffer = Buffer(tensor.name, tensor.shape, tensor.dtype, scope)
     return Place(buffer, tuple(range(len(tensor.shape))))

@@ -54,7 +54,7 @@ def fetch(whole: Fetch, threads: Threads, ahead: Var | None) -> Steps:
         moved = own.moved({ahead: turn})
         return guarded(loops, (*guards, in_range, *moved.guards), held, moved.value)
 
-    more = size_of(ahead.extent) - 2 - ahead.index
+    more = (ahead.extent or 0) - 2 - ahead.index
     return Steps(
         load(0), guarded(loops, (in_range,), own.target, held), load(ahead.index + 1, more)
     )
@@ -68,7 +68,7 @@ def memory_order(loops: Sequence[Var], value: Expr) -> list[Var]:
         last = size_of(var.extent) - 1
         for offset in offsets:
             if isinstance(offset, Index) and var in offset.vars:
-                start: dict[Var, Index | int] = dict.fromkeys(offset.vars, 0)
+                start: dict[Var, Index | int] = {v: 64 * (v.kind == "dim") for v in offset.vars}
                 ends = offset.substitute({**start, var: last}) - offset.substitute(start)
                 return abs(ends.const / last)
         return float("inf")

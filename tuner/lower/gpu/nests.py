@@ -32,6 +32,7 @@ class Loop(NamedTuple):
 
     @property
     def extent(self) -> int:
+        """Of a loop that must be static."""
         return size_of(self.var.extent)
 
     @property
@@ -39,9 +40,10 @@ class Loop(NamedTuple):
         return self.var.kind == "reduce"
 
     def around(self, body: Block) -> Block:
-        if self.kind == "parallel" or self.extent == 1:
+        extent = self.var.extent
+        if self.kind == "parallel" or extent == 1:
             return body
-        return [For(self.var, as_index(self.extent), self.kind, body)] if self.extent else ()
+        return [For(self.var, as_index(extent), self.kind, body)] if extent else ()
 
 
 def uniform(loops: Sequence[Loop], body: Block) -> Block:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from registry.gpu import WARP
 from registry.schedule.launch import size_of
+from registry.schedule.plan import undecided
 from registry.workload.dtypes import limits
 from registry.workload.expr import FALSE, Expr, Load, Op, const, load, op, walk
 from registry.workload.index import Index, Var
@@ -62,7 +63,7 @@ class Reduction:
         total = op(_COMBINE[self.reducer], acc, self.term)
         masked = guarded(loops, (*guards, *self.term_guards), acc, total)
         running = [x for x in loops if x.kind != "parallel"]
-        if not self.term_guards or any(x.kind == "serial" and x.extent > 1 for x in running):
+        if not self.term_guards or any(x.kind == "serial" and x.var.extent != 1 for x in running):
             return masked
         # Only the last slice of an unrolled reduction is ragged: the others test nothing.
         parts = (guard.partition({x.var for x in running}) for guard in self.term_guards)
@@ -102,7 +103,6 @@ def _is_harmless(term: Expr) -> bool:
             return False
         if isinstance(node, Load):
             (offset,) = node.indices
-            low, high = bounds(offset) if isinstance(offset, Index) else (-1, 0)
-            if low < 0 or high >= node.source.size:
+            if not isinstance(offset, Index) or undecided((offset, node.source.size - 1 - offset)):
                 return False
     return True

@@ -174,7 +174,7 @@ class ThreadProgram:
         var = self.nest.loops[handle]
         asked = any(p.slot in slots and p.loop == handle for p in self.state.prefetches)
         small = 0 < math.prod(map(size_of, box.shape)) <= MOST_ROUNDS_UNROLLED * self.threads.size
-        runs = size_of(var.extent) > 1 and not self.state.is_bound(handle)
+        runs = var.extent not in (0, 1) and not self.state.is_bound(handle)
         return var if asked and small and runs and self.context.roomy else None
 
     def _neighbours(self) -> list[Var]:

@@ -189,8 +189,6 @@ def test_a_bad_index_is_an_error_that_passes():
 def test_a_model_keeps_its_layers_results_on_the_device(tmp_path):
     networks = pytest.importorskip("tests.tuner.graph.networks")
     path = networks.residual(tmp_path / "residual.onnx")
-    with pytest.raises(TargetError, match=r"dims=\{'batch': \.\.\.\}"):
-        tuner.compile(tuner.load_onnx(path), "cuda")
     model = tuner.load_onnx(path, dims={"batch": 2})
     run, inputs = tuner.compile(model, "cuda"), {"image": networks.floats(2, 3, 8, 8)}
     networks.assert_right(run, path, inputs)
@@ -198,6 +196,26 @@ def test_a_model_keeps_its_layers_results_on_the_device(tmp_path):
     networks.assert_right(run, path, {"image": -inputs["image"]})
     assert copies() == before + 2
     assert [layer.name for layer in run.profile(inputs, runs=1)] == [x.name for x in model.layers]
+
+
+def test_a_dynamic_kernel_serves_every_size_with_one_copy_of_its_weights(context, monkeypatch):
+    kernel = tuner.compile("dense(f32[n,8], const.f32[6,8])", "cuda", constants={"x1": B})
+    monkeypatch.delattr(code, "cached")
+    for n in (0, 1, 37, 5000, *range(2, 12)):
+        x = np.random.default_rng(n).standard_normal((n, 8), "float32")
+        np.testing.assert_allclose(kernel(x), x @ B.T, atol=1e-5)
+    np.testing.assert_allclose(kernel(gpuarray.to_gpu(A)).get(), A @ B.T, atol=1e-5)
+    assert len({kernel.at(**sizes).module._bound[0] for sizes in kernel.samples}) == 1
+    with pytest.raises(ArgumentError, match=r"must have shape \(n, 8\)"):
+        kernel(A.T)
+
+
+def test_a_model_with_a_dynamic_batch(tmp_path):
+    networks = pytest.importorskip("tests.tuner.graph.networks")
+    path = networks.residual(tmp_path / "residual.onnx")
+    run = tuner.compile(tuner.load_onnx(path), "cuda")
+    for batch in (1, 3, 1):
+        networks.assert_right(run, path, {"image": networks.floats(batch, 3, 8, 8)})
 
 
 def test_large_shared_memory_is_asked_for():
