@@ -9,7 +9,6 @@ from registry.rules.threads import may_fork, wants_threads
 from registry.rules.view import Access, View, block_sizes, extent, view
 from registry.schedule import Loop, Stage
 
-
 _LEAST_DEPTH = 256  # Steps, beside which adding the registers to a tile in memory costs little.
 
 

@@ -146,6 +146,17 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             stack.extend(reversed(children(node)))
 
 
+def unconditional(*roots: Expr) -> list[Expr]:
+    """The nodes that are always evaluated, being in no branch of a `where`."""
+    seen: dict[Expr, None] = {}
+    stack = list(roots)
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen[node] = None
+            stack += children(node)[: 1 if isinstance(node, Op) and node.op == "where" else None]
+    return list(seen)
+
+
 def loads(*roots: Expr) -> list[Load]:
     return list(dict.fromkeys(read for root in roots for read in _loads_of(root)))
 

@@ -22,6 +22,7 @@ from registry.workload.expr import (
     load,
     loads,
     op,
+    unconditional,
 )
 from registry.workload.index import Index
 from registry.workload.ranges import bounds
@@ -267,13 +268,8 @@ class Straight:
     def _certain_reads(self, lanes: Lanes) -> set[Expr]:
         """What the statements with these lanes evaluate under no condition."""
         if lanes not in self._certain:
-            found = self._certain[lanes] = set()
-            pending = [s.value for s in self._stores if s.lanes == lanes and s.mask is TRUE]
-            while pending:
-                if (node := pending.pop()) not in found:
-                    found.add(node)
-                    if isinstance(node, Op):
-                        pending += node.args[:1] if node.op == "where" else node.args
+            values = (s.value for s in self._stores if s.lanes == lanes and s.mask is TRUE)
+            self._certain[lanes] = set(unconditional(*values))
         return self._certain[lanes]
 
     def _along_lanes(self, offset: Expr) -> tuple[Index | None, int]:

@@ -14,9 +14,9 @@ from registry.workload.expr import (
     Load,
     Op,
     all_of,
-    children,
     loads,
     substitute,
+    unconditional,
     walk,
 )
 from registry.workload.index import Index, Var
@@ -118,7 +118,7 @@ class Statements:
         each: list[Fixed] = [{lanes.var: lane} for lane in range(lanes.width)]
         apart = (line for lane in each for line in self._scalar(store, lane, {}))
         value = self._fix(store.value, {})
-        reads = [read for read in _certain_reads(value) if is_vector(read, lanes)]
+        reads = [x for x in unconditional(value) if isinstance(x, Load) and is_vector(x, lanes)]
         if not reads and not is_vector(store.target, lanes):
             return apart
         everywhere = all_of([self._fix(store.mask, lane) for lane in each])
@@ -174,17 +174,6 @@ def _selects_by(loop: For) -> bool:
         return False
     nodes = walk(*(expr for leaf in leaves(loop.body) for expr in expressions(leaf)))
     return any(isinstance(n, Op) and n.op == "eq" and n.vars == {loop.var} for n in nodes)
-
-
-def _certain_reads(value: Expr) -> list[Load]:
-    """Those that are not in a branch of a `where`."""
-    seen: dict[Expr, None] = {}
-    stack = [value]
-    while stack:
-        if (node := stack.pop()) not in seen:
-            seen[node] = None
-            stack += children(node)[: 1 if isinstance(node, Op) and node.op == "where" else None]
-    return [node for node in seen if isinstance(node, Load)]
 
 
 def _bare(text: str) -> str:

@@ -36,27 +36,6 @@ def good(factor, workload=DENSE):
     return schedule
 
 
-def children(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return {int(child) for path in lists for child in path.read_text().split()}
-
-
-def alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
-    except OSError:
-        return False
-
-
-def eventually(condition):
-    for _ in range(3000):
-        if condition():
-            return True
-        time.sleep(0.01)
-    return False
-
-
-@pytest.mark.parametrize("careful", [False, True])
 def test_schedules_are_timed_in_order(measurer, careful):
     schedules = [good(2), marked(DENSE, "slow"), good(1)]
     results = list(measurer.measure(schedules, incumbent=good(1), careful=careful))
