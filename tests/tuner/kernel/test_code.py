@@ -11,6 +11,7 @@ import pytest
 from registry import Schedule, Target, Workload, ops, te
 from registry.workload import index
 from tuner.cpu import jit
+from tuner.cpu.encoding import decoded, encoded
 from tuner.cpu.program import Argument, Function, Program
 from tuner.kernel import code
 from tuner.kernel.build import build
@@ -79,6 +80,6 @@ def test_a_program_survives_json():
     shape = (3, n * m + 1, index.maximum((n - 3) // 2, 0))
     function = Function("run", (Argument("tuple\n", shape, "int8"),), (), (), n % 7)
     program = Program("text", function, None)
-    assert code._decoded(json.loads(json.dumps(code._encoded(program)))) == program
+    assert decoded(json.loads(json.dumps(encoded(program))), Program, Function) == program
     with pytest.raises(TypeError, match="cannot hold"):
         code._encoded(index.Var("i", 3))

@@ -17,7 +17,7 @@ from registry.schedule import replay
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
 from tuner.cpu import jit
-from tuner.kernel import build, code, dynamic, variants
+from tuner.kernel import build, code, variants
 from tuner.measure.compare import mismatch
 from tuner.measure.reference import evaluate
 from tuner.measure.samples import sample_inputs
@@ -123,7 +123,7 @@ def test_no_call_compiles_or_packs(monkeypatch):
 def test_a_repeated_size_is_not_worked_out_again(monkeypatch):
     kernel = tuner.compile(DENSE, constants={"x1": W})
     first, fixed = kernel(rows(5)), kernel.at(n=5)
-    monkeypatch.delattr(dynamic, "typed_array")
+    monkeypatch.delattr(build, "typed_array")
     np.testing.assert_array_equal(kernel(rows(5)), first)
     assert kernel.at(n=5) is fixed and fixed.workload == kernel.workload.bind(n=5)
 
@@ -138,7 +138,7 @@ def test_arguments_are_taken_as_by_any_kernel():
 
 
 def test_threads_call_at_many_sizes_while_sizes_are_forgotten(monkeypatch):
-    monkeypatch.setattr(dynamic, "_REMEMBERED_SIZES", 4)
+    monkeypatch.setattr(build.CpuVariant, "most_sizes", 4)
     kernel = tuner.compile(DENSE, constants={"x1": W})
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(lambda n: np.allclose(kernel(rows(n)), rows(n) @ W.T), range(200)))

@@ -14,6 +14,7 @@ from registry.errors import ArgumentError, TargetError, TuningError
 from registry.schedule import Schedule
 from registry.workload import Workload
 from tests.tuner.measure.faulty_worker import marked
+from tests.tuner.search.processes import alive, children, eventually
 from tuner.measure.measurer import Measurer
 
 DENSE = Workload.parse("dense(f32[5,16], const.f32[7,16])")
@@ -36,6 +37,7 @@ def good(factor, workload=DENSE):
     return schedule
 
 
+@pytest.mark.parametrize("careful", [False, True])
 def test_schedules_are_timed_in_order(measurer, careful):
     schedules = [good(2), marked(DENSE, "slow"), good(1)]
     results = list(measurer.measure(schedules, incumbent=good(1), careful=careful))
