@@ -17,6 +17,8 @@ def encoded(value: Any) -> Any:
             return ["Index", encoded(value.terms), value.const]
         case Var(kind="dim"):
             return ["dim", value.name]
+        case Var():
+            raise TypeError(f"a program cannot hold {value!r}")
         case Mapping():
             return ["dict", *map(encoded, value.items())]
         case tuple():

@@ -82,4 +82,4 @@ def test_a_program_survives_json():
     program = Program("text", function, None)
     assert decoded(json.loads(json.dumps(encoded(program))), Program, Function) == program
     with pytest.raises(TypeError, match="cannot hold"):
-        code._encoded(index.Var("i", 3))
+        encoded(index.Var("i", 3))
