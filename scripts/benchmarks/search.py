@@ -1,13 +1,13 @@
 """Does the cost model earn its place? Race the search against random sampling, over several seeds.
 
-Each program is measured once and its time is shared by every arm, so that luck favours none. An arm
-*reaches* random search when its best is within 1% of the best of that seed's random trials.
+Each program is measured once and its time is shared by every arm, so that luck favours none. Then
+the search's leaders after 4, 8, … trials race random search's winner afresh. An arm *reaches* it at
+the first of those that comes within 1%.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import math
 import random
@@ -29,7 +29,7 @@ from tuner.search.kin import Kin
 from tuner.search.model import Examples, Experience, Predictor
 from tuner.search.result import Progress
 from tuner.search.space import Candidate, Space
-from tuner.search.standings import Standings
+from tuner.search.standings import FINALISTS, Standings
 from tuner.search.station import Settings, Station
 
 # A workload, and the relatives that the registry holds in the third arm.
@@ -50,12 +50,12 @@ WITHIN = 1.01
 
 
 class Memo:
-    """A measurer that times each program once, beside the best one yet, on one scale."""
+    """A measurer that times each program once, beside one yardstick."""
 
     def __init__(self, measurer: Measurer) -> None:
         self._measurer = measurer
         self._known: dict[tuple[str, bytes], Measurement] = {}
-        self._best: dict[str, Measurement] = {}
+        self._yardsticks: dict[str, Measurement] = {}
         self.asked: list[Schedule] = []
 
     def start(self) -> None:
@@ -97,21 +97,26 @@ class Memo:
         return [self._known[key] for key in keys]
 
     def _time(self, batch: dict[tuple[str, bytes], Schedule]) -> None:
+        """The yardstick never changes. One that followed the leader would follow its luck too, and
+        make whatever is measured later look faster."""
         first = next(iter(batch.values()))
-        workload = first.workload
-        if workload.hash not in self._best:
-            default = Space(Task(workload, first.target)).default().schedule
-            (self._best[workload.hash],) = self._measurer.race([default])
-        best = self._best[workload.hash]
-        results = list(self._measurer.measure(batch.values(), incumbent=best.schedule))
+        if first.workload.hash not in self._yardsticks:
+            some = [each.schedule for each in _random_search(Task(first.workload), 24, seed=-1)]
+            timed = self._measurer.measure(some, incumbent=some[0])
+            self._yardsticks[first.workload.hash] = min(timed, key=lambda m: m.ratio or math.inf)
+        yardstick = self._yardsticks[first.workload.hash]
+        results = self._measurer.measure(batch.values(), incumbent=yardstick.schedule)
         for key, result in zip(batch, results, strict=True):
-            # A lucky time would decide the comparison, so a would-be leader is timed again.
-            if result.ratio and result.ratio * best.seconds < self._best[workload.hash].seconds:
-                result = self._measurer.race([best.schedule, result.schedule])[1]
-            seconds = result.ratio and result.ratio * best.seconds
-            self._known[key] = result = dataclasses.replace(result, seconds=seconds)
-            if seconds and seconds < self._best[workload.hash].seconds:
-                self._best[workload.hash] = result
+            seconds = result.ratio and result.ratio * yardstick.seconds
+            self._known[key] = dataclasses.replace(result, seconds=seconds)
+
+    def fastest(self, schedules: Sequence[Schedule], count: int) -> list[Schedule]:
+        times = self.seconds(schedules)
+        return [schedules[n] for n in np.argsort(times, kind="stable")[:count]]
+
+    def ratios(self, schedules: Sequence[Schedule]) -> list[float]:
+        """Timed afresh and together, so that no earlier luck counts."""
+        return [result.ratio or math.inf for result in self._measurer.race(schedules)]
 
 
 def main() -> None:
@@ -146,8 +151,23 @@ def _one_seed(task: Task, stock: Registry, memo: Memo, trials: int, seed: int) -
     with Registry(":memory:") as empty, Registry(":memory:") as stocked:
         stocked.merge(list(stock.definitions()), stock.runs(), list(stock.find(retired=True)))
         cold = _search(task, empty, memo, trials // 2, seed)
-        warm = _search(task, stocked, memo, trials // 2, seed, goal=min(times))
-    cold_times, warm_times = memo.seconds(cold), memo.seconds(warm)
+        warm = _search(task, stocked, memo, trials // 2, seed)
+    cold_times = memo.seconds(cold)
+
+    # As `tune` does, random search ends with a race of its finalists.
+    finalists = memo.fastest([candidate.schedule for candidate in sampled], FINALISTS)
+    winner = finalists[int(np.argmin(memo.ratios(finalists)))]
+    marks = sorted({max(trials >> shift, 1) for shift in range(1, 7)})
+    leaders = [memo.fastest(arm[:mark], 1)[0] for arm in (cold, warm) for mark in marks]
+    _, default, *ratios = memo.ratios([winner, sampled[0].schedule, *leaders])
+    arms = ratios[: len(marks)], ratios[len(marks) :]
+    reached = [
+        min(
+            (mark for mark, ratio in zip(marks, arm, strict=True) if ratio <= WITHIN),
+            default=math.inf,
+        )
+        for arm in arms
+    ]
 
     seen = [Candidate(schedule) for schedule in cold]
     own = Examples.of([c.features for c in seen], [t if t < math.inf else None for t in cold_times])
@@ -158,9 +178,9 @@ def _one_seed(task: Task, stock: Registry, memo: Memo, trials: int, seed: int) -
     tried = {candidate.fingerprint for candidate in seen}
     unseen = {c: t for c, t in zip(sampled, times, strict=True) if c.fingerprint not in tried}
     row = [
-        times[0] / min(times),
-        times[0] / min(cold_times),
-        *(_trials_to_reach(min(times), arm) for arm in (cold_times, warm_times)),
+        default,
+        default / arms[0][-1],
+        *reached,
         *(_rank_correlation(model, unseen) for model in (trained, borrowed)),
     ]
     _show(str(seed), row)
@@ -183,27 +203,14 @@ def _random_search(task: Task, trials: int, seed: int) -> list[Candidate]:
     return list(found.values())
 
 
-class _Reached(Exception):
-    """More trials would not change the figure."""
-
-
-def _search(
-    task: Task, db: Registry, memo: Memo, trials: int, seed: int, goal: float = 0
-) -> list[Schedule]:
+def _search(task: Task, db: Registry, memo: Memo, trials: int, seed: int) -> list[Schedule]:
     def watch(update: Progress) -> None:
         if update.current.error:
             raise SystemExit(f"{task.name}: {update.current.error}")
-        if _trials_to_reach(goal, memo.seconds(memo.asked)) < math.inf:
-            raise _Reached
 
     memo.asked = []
-    with contextlib.suppress(_Reached):
-        Driver([task], db, Settings(lambda _: memo, trials, seed=seed), watch).run()
+    Driver([task], db, Settings(lambda _: memo, trials, seed=seed), watch).run()
     return memo.asked
-
-
-def _trials_to_reach(goal: float, times: list[float]) -> float:
-    return next((n for n, seconds in enumerate(times, 1) if seconds <= WITHIN * goal), math.inf)
 
 
 def _rank_correlation(model: Predictor, times: dict[Candidate, float]) -> float:
