@@ -134,7 +134,8 @@ def main() -> None:
 
 def _compare(spec: str, related: list[str], memo: Memo, args: argparse.Namespace) -> None:
     task, half = Task(spec), args.trials // 2
-    print(f"\n{spec}\ntrials to reach the best of {args.trials} random ones, of {half} allowed:")
+    allowed = f"of {half} allowed, or {half // 2} with relatives"
+    print(f"\n{spec}\ntrials to reach the best of {args.trials} random ones, {allowed}:")
     print(
         "seed  random gain  search gain  trials  with relatives  rank correlation  from relatives"
     )
@@ -151,7 +152,7 @@ def _one_seed(task: Task, stock: Registry, memo: Memo, trials: int, seed: int) -
     with Registry(":memory:") as empty, Registry(":memory:") as stocked:
         stocked.merge(list(stock.definitions()), stock.runs(), list(stock.find(retired=True)))
         cold = _search(task, empty, memo, trials // 2, seed)
-        warm = _search(task, stocked, memo, trials // 2, seed)
+        warm = _search(task, stocked, memo, trials // 4, seed)
     cold_times = memo.seconds(cold)
 
     # As `tune` does, random search ends with a race of its finalists.
