@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.workload import Workload
-from registry.workload.index import Extent, Index, Var, as_index, dim
+from registry.workload.index import Extent, Index, Var, as_index
 from registry.workload.validate import MAX_ELEMENTS
-from tuner.cpu.program import Argument
+from tuner.cpu.program import Argument, sized_shape
 from tuner.kernel.arguments import signature
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -23,7 +23,7 @@ _UPHILL = 1.5
 def evaluate(extent: Extent, sizes: Sizes) -> int:
     if isinstance(extent, int):
         return extent
-    return extent.substitute({dim(name): size for name, size in sizes.items()}).const
+    return sized_shape((extent,), sizes)[0]
 
 
 def solve(equations: Iterable[tuple[Extent, int]]) -> dict[str, int]:
