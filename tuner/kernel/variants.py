@@ -25,13 +25,8 @@ from tuner.lower.layouts import layouts
 SPARE_BYTES = 256 << 10  # Layouts may differ where the copies cost no more than this in all.
 
 _MOST_LEADERS = 4
-# The decisions that shape a packed operand, and what stands for one that the rules did not ask.
-_SHAPING: dict[str, int | None] = {
-    **dict.fromkeys(("winograd", "rfactor", "parts")),
-    **dict.fromkeys(("vector", "vectors", "unrolled_taps", "longest_last")),
-    "depth_block": 1 << 40,
-    "column_block": 1,
-}
+# The decisions that shape a packed operand.
+_SHAPING = ("winograd", "rfactor", "parts", "vector", "vectors", "unrolled_taps", "longest_last")
 # How much it matters to keep an answer as it is.
 _WEIGHTS = {"manual": 10.0, "exact": 1.0, "shared": 0.3, "default": 0.3}
 # An estimate cannot show a change to be better than what was measured or asked for.
@@ -131,9 +126,7 @@ class _Election:
     def _refits(self, position: int, leader: int) -> Iterator[Choice]:
         """The rules at the sample's size, with the leader's layout and various other decisions."""
         ours, theirs = (self.samples[n].resolution.schedule for n in (position, leader))
-        stages = {name.rpartition(".")[0] for name in (*ours.decisions, *theirs.decisions)}
-        unasked = {f"{s}.{name}": v for s in stages for name, v in _SHAPING.items() if v}
-        shape = unasked | {k: v for k, v in theirs.decisions.items() if _is_shaping(k)}
+        shape = {k: v for k, v in theirs.decisions.items() if _is_shaping(k)}
         rest = {k: v for k, v in ours.decisions.items() if not _is_shaping(k)}
         for decisions, origin in [(rest, position), ({}, leader), (theirs.decisions, leader)]:
             with contextlib.suppress(ScheduleError):

@@ -40,7 +40,7 @@ class _Describer:
                 self.count += 1
                 return f"#{self.count}:{item.extent if isinstance(item, Var) else item.size}"
             case Index():
-                return self.describe((item.const, *item.terms.items()))
+                return self.describe((item.const, *sorted(item.terms.items(), key=lambda t: t[1])))
             case Atom(name, args) | Op(name, args):
                 return _digest(self.describe((name, getattr(item, "dtype", ""), *args)))
             case Load(source, indices):

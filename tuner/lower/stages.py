@@ -15,10 +15,12 @@ from registry.workload.decide import decide, decide_node
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import Expr, Load, const, load, loads, op, substitute, transform
 from registry.workload.index import Extent, Index, Var, as_index, ceil_div
+from registry.workload.ranges import bounds
 from tuner.lower.copies import copy_nest
 from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement, Store
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level
 from tuner.lower.reduction import Reduction
+from tuner.lower.unblock import Layout, unblocked
 
 _MOST_VECTORS = 32
 _MOST_HINTS = 8
@@ -214,24 +216,31 @@ class StageLowering:
         assert isinstance(placed, Load)
         indices = [decide(index) for index in placed.indices]
         used = frozenset().union(*(index.vars for index in indices))
-        loops = [level.var for level in self.levels[depth:] if level.var in used]
+        layout = self._layout(tensor, [x for x in self.levels[depth:] if x.var in used], depth)
+        if layout.back:
+            indices = [decide(substitute(index, layout.back)) for index in indices]
 
         own = tuple(Var("i", size) for size in tensor.shape)
         element = decide(self.plan.flow.expand(load(tensor, tuple(var.index for var in own))))
         positions = {v: i for v, i in zip(own, indices, strict=True) if isinstance(i, Index)}
         edges = _edges(indices, tensor.shape)
 
-        shape = tuple(Level(var).extent for var in loops)
+        shape = tuple(Level(var).extent for var in layout.loops)
         buffer = Buffer(f"{tensor.name}_packed", shape, tensor.dtype, self._scope(depth))
-        slot = self.packed[operand] = buffer.at([var.index for var in loops])
+        self.packed[operand] = buffer.at(layout.place)
         return copy_nest(
-            loops,
-            slot,
+            layout.loops,
+            buffer.at([var.index for var in layout.loops]),
             self._flatten(element, positions, clip=True),
             edges,
             self.lanes,
             self.target.threads > 1 and not self._is_forked(depth),
         )
+
+    def _layout(self, tensor: Tensor, levels: list[Level], depth: int) -> Layout:
+        if depth or not tensor.constant or not self.plan.flow.workload.dims:
+            return Layout.of(levels)
+        return unblocked(levels, self.loops, self.vars, self.plan.extents(self.stage.key))
 
     def _hints(self) -> Block:
         hints: list[Statement] = []
@@ -255,16 +264,18 @@ class StageLowering:
             return ()
         (offset,), position = packed.indices, order.index(var)
         rolled = [x.var for x in self.levels[position + 1 :] if not x.static and x.extent != 1]
-        panel = offset.stride(var) if isinstance(offset, Index) else None
-        if not isinstance(offset, Index) or not panel or offset.vars.issuperset(rolled):
+        apart = offset.stride(var) if isinstance(offset, Index) else None
+        if not isinstance(offset, Index) or not apart or offset.vars.issuperset(rolled):
             return ()
         step, steps = as_index(0), 1
         for inner in rolled:
             # Of a dynamic loop, the first iteration is the only one that is sure to come.
             if isinstance(inner.extent, int):
                 step, steps = step * inner.extent + inner.index, steps * inner.extent
+        first, within = offset.partition(set(order[position + 1 :]))
+        panel = int(min(apart, bounds(within)[1] + 1))
         share, line = -(-panel // max(steps, 1)), 64 // ITEM_BYTES[packed.dtype]
-        start = offset.partition(set(order[position + 1 :]))[0] + panel * distance + step * share
+        start = first + apart * distance + step * share
         lines = range(0, min(share, _MOST_HINTS * line), line)
         return [Hint(load(packed.source, (start + at,)), near=False) for at in lines]
 

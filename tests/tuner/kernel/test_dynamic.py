@@ -12,7 +12,7 @@ import pytest
 import tuner
 from registry import Registry, ScheduleError, Workload, dispatch, te
 from registry.errors import ArgumentError, WorkloadError
-from registry.rules import sample
+from registry.rules import derive, for_every_size, sample
 from registry.schedule import replay
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
@@ -107,6 +107,30 @@ def test_variants_from_random_records_match_the_reference(seed, monkeypatch, emp
 @pytest.mark.parametrize("seed", range(len(SPECS)))
 def test_random_schedules_stay_inside_their_buffers_at_any_size(seed):
     check_bounds(seed)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "dense(f32[n,1531], const.f32[169,1531])",
+        "dense(u8[n,4099], const.i8[100,4099])",
+        "conv2d(f32[n,131,3,4], const.f32[110,131,3,3], padding=1)",
+    ],
+)
+def test_cache_blocks_do_not_shape_the_packed_layout(spec):
+    workload, rng = Workload.parse(spec), random.Random(0)
+    bound, traces, layouts = workload.bind(n=13), [], set()
+    inputs = sample_inputs(bound, 0)
+    for depth, columns in [(66, 1), (256, 3), (10**6, 1), (10**6, 4)]:
+        wanted = {"depth_block": depth, "column_block": columns, "vectors": 2}
+        decisions = {f"s{n}.{name}": size for n in (0, 1) for name, size in wanted.items()}
+        schedule = for_every_size(workload, derive(bound, "cpu -mcpu=haswell", decisions))
+        traces.append(str(schedule.trace))
+        layouts.add(tuple(code.generate(schedule, ["x1"]).layouts.values()))
+        assert (
+            mismatch(run_guarded(schedule, inputs, rng, {"n": 13}), evaluate(bound, inputs)) is None
+        )
+    assert len(set(traces)) >= 3 and len(layouts) == 1
 
 
 def test_no_call_compiles_or_packs(monkeypatch):
