@@ -12,7 +12,8 @@ from registry.dispatch.gpu_estimate import estimate_launches
 from registry.dispatch.launch_profile import profile
 from registry.schedule import Schedule
 from registry.schedule.operations import Operations
-from registry.schedule.summary import Access, Pack, StageSummary, Tile, summarize
+from registry.schedule.summarize import summarize
+from registry.schedule.summary import Access, Pack, StageSummary, Tile
 from registry.target import Target
 
 _HERTZ = 3e9

@@ -19,7 +19,8 @@ from registry.dispatch.estimate import estimate
 from registry.dispatch.gpu_estimate import estimate_launches, limits, resident_blocks
 from registry.dispatch.launch_profile import profile
 from registry.schedule import Schedule
-from registry.schedule.summary import Access, StageSummary, summarize
+from registry.schedule.summarize import summarize
+from registry.schedule.summary import Access, StageSummary
 from registry.target import Caches
 
 Rows: TypeAlias = npt.NDArray[np.float32]

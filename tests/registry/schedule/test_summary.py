@@ -4,7 +4,7 @@ import pytest
 
 from registry import Schedule, Target, Workload
 from registry.errors import WorkloadError
-from registry.schedule.summary import summarize
+from registry.schedule.summarize import summarize
 
 TARGET = Target.parse("cpu -mcpu=icelake-server -threads=4")
 
