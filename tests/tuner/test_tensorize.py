@@ -74,6 +74,15 @@ def test_the_rules_reach_each_entry_of_the_table(instruction):
     assert any(f"@llvm.{instruction.intrinsic}(" in source for source in sources)
 
 
+@pytest.mark.parametrize("cpu", ["haswell", "znver4"])
+@pytest.mark.parametrize(("a", "b"), SIGNS)
+def test_a_transposed_convolution_skips_its_zeros_and_is_exact(cpu, a, b, tmp_path):
+    spec = f"conv2d_transpose({a}[1,10,5,7], const.{b}[10,19,3,4], stride=2, padding=1)"
+    schedule = default_schedule(Workload.parse(spec), f"cpu -mcpu={cpu}")
+    assert [step["op"] for step in schedule.trace[:2]] == ["rewrite", "tensorize"]
+    check(schedule, 0, tmp_path)
+
+
 def test_by_hand_after_other_steps_and_at_any_size():
     def by_hand(task, sch):
         c = sch.anchor

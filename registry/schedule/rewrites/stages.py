@@ -53,8 +53,9 @@ def size(var: Var) -> int:
     return var.extent
 
 
-def factor_pairs(stage: Definition) -> Iterator[tuple[Load, Load]]:
-    """Both orders of the two reads, if the stage is a sum of their products.
+def factor_pairs(stage: Definition, converted: bool = False) -> Iterator[tuple[Load, Load]]:
+    """Both orders of the two reads, if the stage is a sum of their products. If `converted`, each
+    may be cast first.
 
     Only its first axis, the batch, may be dynamic or empty.
     """
@@ -63,7 +64,10 @@ def factor_pairs(stage: Definition) -> Iterator[tuple[Load, Load]]:
     if stage.tensor.reducer != "sum" or stage.term_guards or not static:
         return
     if isinstance(body, Op) and body.op == "mul":
-        a, b = body.args
+        a, b = (
+            x.args[0] if converted and isinstance(x, Op) and x.op == "cast" else x
+            for x in body.args
+        )
         if isinstance(a, Load) and isinstance(b, Load) and len(loads(body)) == 2:
             yield from ((a, b), (b, a))
 

@@ -30,7 +30,7 @@ def build(flow: Flow, stage: Definition) -> Replacement | None:
 
 @functools.lru_cache(maxsize=64)
 def _build(stage: Definition, name: str) -> Replacement | None:
-    for data, weight in factor_pairs(stage):
+    for data, weight in factor_pairs(stage, converted=True):
         slides = windows(data)
         grids = {
             dimension: grid
@@ -99,7 +99,8 @@ def _phased(
     body = substitute(tapped, {axis: var.index for axis, var in own.items()})
     weights = new_stage(f"{name}_weights", list(own.values()), body)
 
-    product = op("mul", load(dense, tuple(dense_at)), read(weights, *used))
+    factors = load(dense, tuple(dense_at)), read(weights, *used)
+    product = op("mul", *(op("cast", x, dtype=stage.body.dtype) for x in factors))
     edges = [edge for axis, i in positions.items() for edge in (i, size(axis) - 1 - i)]
     last = new_stage(stage.name, spatial, product, reduced, "sum")
     return Replacement([dense, weights], last, positions, tuple(edges))
