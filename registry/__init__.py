@@ -5,11 +5,9 @@ Each name is imported on first use, so that a program pays only for what it touc
 
 from __future__ import annotations
 
-import importlib
-import sys
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from registry import lazy
 from registry.errors import ScheduleError, TunebookError
 
 if TYPE_CHECKING:
@@ -49,24 +47,4 @@ _HOMES = {
     "te": "workload",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"registry.{_HOMES[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
-
-class _Package(ModuleType):
-    """Importing the subpackage `dispatch` would otherwise put it in the function's place."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if not (name in _HOMES and value is sys.modules.get(f"{__name__}.{name}")):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
+lazy.export(__name__, _HOMES)

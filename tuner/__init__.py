@@ -5,8 +5,9 @@ Each name is imported on first use, so that a program pays only for what it touc
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from registry import lazy
 
 if TYPE_CHECKING:
     from tuner.cli.report.page import write_report
@@ -25,13 +26,4 @@ _HOMES = {
     "write_report": "cli.report.page",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"tuner.{_HOMES[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+lazy.export(__name__, _HOMES)
