@@ -14,8 +14,8 @@ from typing import IO, Unpack, cast
 from registry.errors import ArgumentError, RegistryError
 from registry.exchange import auto_scheduler, lines, meta_schedule, native
 from registry.exchange.importing import Importer
-from registry.store import DamagedRecordWarning, Registry, sqlite
-from registry.store.backup import appearing_whole
+from registry.store import DamagedRecordWarning, Registry
+from registry.store.destination import appearing_whole, for_text, make_way
 from registry.store.location import is_url, without_password
 from registry.store.queries import Filters, checked_choice
 from registry.store.record import NATIVE, Record
@@ -61,7 +61,7 @@ def export_records(
     elif format == meta_schedule.DIALECT:
         _write_folder(db, records, file, everything, overwrite)
     else:
-        _make_way(db, file, overwrite)
+        make_way(file, db.path, _is_export, overwrite)
         if format == "sqlite":
             return _write_registry(text, file)
         with _writing(file) as stream:
@@ -102,19 +102,6 @@ def _best(db: Registry, filters: Filters) -> Iterator[Record]:
         yield from itertools.islice((record for record in ranked if not record.damage()), 1)
 
 
-def _make_way(db: Registry, path: Path, overwrite: bool) -> None:
-    if os.path.isdir(path):
-        raise RegistryError(f"{path} is a folder: name a file to export to")
-    if not os.path.isfile(path) or not os.path.getsize(path):
-        return
-    if db.path and os.path.exists(db.path) and path.samefile(db.path):
-        raise RegistryError(f"{path} is the registry itself: export to another file")
-    if any(os.path.exists(f"{path.resolve()}{suffix}") for suffix in ("-wal", "-journal")):
-        raise RegistryError(f"{path} is a database in use: export to another file")
-    if not overwrite and (sqlite.is_database(path) or not _is_export(path)):
-        raise RegistryError(f"{path} exists: name another file, or replace it with --force")
-
-
 def _is_export(path: Path) -> bool:
     first = next(lines.read(path), None)
     return first is not None and native.recognises(first.value)
@@ -146,7 +133,7 @@ def _write_folder(
         raise RegistryError(f"{folder} is a file, and MetaSchedule's format is a folder")
     paths = folder / meta_schedule.WORKLOAD_FILE, folder / meta_schedule.RECORD_FILE
     for path in paths:
-        _make_way(db, path, overwrite)
+        make_way(path, db.path, _is_export, overwrite)
     numbers: dict[str, int] = {}
     with _writing(paths[1]) as record_file, _writing(paths[0]) as workload_file:
 
@@ -167,18 +154,8 @@ def _write_folder(
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[IO[str]]:
     opener = gzip.open if path.suffix == ".gz" else open
-    # A pipe or a device is written in place: renaming would replace it.
-    special = os.path.exists(path) and not os.path.isfile(path)
-    try:
-        with (
-            contextlib.nullcontext(path) if special else appearing_whole(path) as scratch,
-            opener(scratch, "wt", encoding="utf-8", newline="\n") as stream,
-        ):
-            yield stream
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise RegistryError(f"cannot write {path}: {error.strerror}") from None
+    with for_text(path) as to, opener(to, "wt", encoding="utf-8", newline="\n") as stream:
+        yield stream
 
 
 def _write_lines(stream: IO[str], text: Iterable[str]) -> None:

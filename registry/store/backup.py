@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
-from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,28 +12,10 @@ import sqlalchemy as sa
 from registry.errors import RegistryError
 from registry.store import schema, tables
 from registry.store.database import RETRY_SECONDS, Database
+from registry.store.destination import appearing_whole
 from registry.store.location import Location
 
 _BATCH = 2000
-
-
-@contextlib.contextmanager
-def appearing_whole(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only if all goes well."""
-    path = Path(os.path.realpath(path))  # Replace what a link points to, not the link.
-    scratch = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        with scratch.open("rb") as written:
-            os.fsync(written.fileno())
-        os.replace(scratch, path)
-    except OSError as error:
-        raise RegistryError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        for suffix in ("", "-journal", "-wal", "-shm"):
-            with contextlib.suppress(OSError):
-                os.unlink(f"{scratch}{suffix}")
 
 
 def write(database: Database, destination: Location) -> None:

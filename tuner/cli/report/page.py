@@ -11,9 +11,9 @@ from pathlib import Path
 from string import Template
 from typing import IO, Any, Unpack
 
-from registry.errors import ArgumentError, RegistryError
+from registry.errors import ArgumentError
 from registry.store import Registry
-from registry.store.backup import appearing_whole
+from registry.store.destination import for_text, make_way
 from registry.store.location import Address
 from registry.store.queries import Filters
 from tuner.cli.report.survey import survey
@@ -38,9 +38,10 @@ def write_report(
             return write_report(opened, destination, overwrite=overwrite, **filters)
     if isinstance(destination, str | os.PathLike):
         path = Path(os.path.expanduser(destination))
-        _make_way(db, path, overwrite)
+        make_way(path, db.path, _is_report, overwrite)
         data = survey(db, filters)
-        _write(path, render(data))
+        with for_text(path) as to:
+            to.write_bytes(render(data).encode())
     elif hasattr(destination, "write"):
         data = survey(db, filters)
         destination.write(render(data))
@@ -74,32 +75,6 @@ def _digest(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def _make_way(db: Registry, path: Path, overwrite: bool) -> None:
-    if os.path.isdir(path):
-        raise RegistryError(f"{path} is a folder: name a file, such as report.html")
-    if not os.path.isfile(path):
-        return
-    if db.path and os.path.exists(db.path) and path.samefile(db.path):
-        raise RegistryError(f"{path} is the registry itself: write the report to another file")
-    if overwrite:
-        return
-    try:
-        with path.open("rb") as file:
-            opening = file.read(256)
-    except OSError as error:
-        raise RegistryError(f"cannot write {path}: {error.strerror}") from None
-    if opening and _SIGNATURE not in opening:
-        raise RegistryError(f"{path} exists: name another file, or replace it with --force")
-
-
-def _write(path: Path, page: str) -> None:
-    if not os.path.exists(path) or os.path.isfile(path):
-        with appearing_whole(path) as scratch:
-            scratch.write_bytes(page.encode())
-        return
-    try:  # A pipe or a device is written in place: renaming would replace it.
-        path.write_bytes(page.encode())
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise RegistryError(f"cannot write {path}: {error.strerror}") from None
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(256)

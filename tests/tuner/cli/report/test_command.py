@@ -87,3 +87,11 @@ def test_the_manuals_example_runs():
     [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     exec(example, {})
     assert Path("ffn.html").read_text().count('"updated":') == 2
+
+
+def test_force_does_not_replace_a_database_in_use(capsys):
+    with Registry("other.db") as other:
+        fill(other)
+        assert main(["report", "-o", "other.db", "--force"]) == 1
+    assert "in use" in capsys.readouterr().err
+    assert Path("other.db").read_bytes().startswith(b"SQLite")

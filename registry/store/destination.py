@@ -1,0 +1,76 @@
+"""Write a backup, an export or a report: whole or not at all, and never over what is precious."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from registry.errors import RegistryError
+from registry.store import sqlite
+
+
+def make_way(
+    path: Path, source: Path | None, is_earlier: Callable[[Path], bool], overwrite: bool
+) -> None:
+    """Refuse to replace the registry at `source`, or a database in use.
+
+    Anything else needs `overwrite`, unless it `is_earlier` output of the same kind.
+    """
+    if os.path.isdir(path):
+        raise RegistryError(f"{path} is a folder: name a file")
+    if not os.path.isfile(path):
+        return
+    if source and os.path.exists(source) and path.samefile(source):
+        raise RegistryError(f"{path} is the registry itself: name another file")
+    if any(os.path.exists(f"{path.resolve()}{suffix}") for suffix in ("-wal", "-journal")):
+        raise RegistryError(f"{path} is a database in use: name another file")
+    if overwrite or not os.path.getsize(path):
+        return
+    with _explained(path):
+        if sqlite.is_database(path) or not is_earlier(path):
+            raise RegistryError(
+                f"{path} exists: name another file, or replace it with --force "
+                "(in Python, overwrite=True)"
+            )
+
+
+@contextlib.contextmanager
+def appearing_whole(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if all goes well."""
+    real = Path(os.path.realpath(path))  # Replace what a link points to, not the link.
+    scratch = real.with_name(f".{real.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with _explained(path):
+            real.parent.mkdir(parents=True, exist_ok=True)
+            # SQLite would not say why it cannot create the file, nor name the one that was meant.
+            scratch.touch()
+            scratch.unlink()
+            yield scratch
+            with scratch.open("rb") as written:
+                os.fsync(written.fileno())
+            os.replace(scratch, real)
+    finally:
+        for suffix in ("", "-journal", "-wal", "-shm"):
+            with contextlib.suppress(OSError):
+                os.unlink(f"{scratch}{suffix}")
+
+
+@contextlib.contextmanager
+def for_text(path: Path) -> Iterator[Path]:
+    """Like `appearing_whole`, but a pipe or a device is written in place, not replaced."""
+    special = os.path.exists(path) and not os.path.isfile(path)
+    with _explained(path), contextlib.nullcontext(path) if special else appearing_whole(path) as to:
+        yield to
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # The reader has seen enough, which is no fault to report.
+    except OSError as error:
+        raise RegistryError(f"cannot write {path}: {error.strerror}") from None
