@@ -54,6 +54,7 @@ class Database:
             self.backend = Postgres(location.url, readonly=readonly, retry_seconds=retry_seconds)
         else:
             self.backend = Sqlite(location, readonly=readonly, create=create)
+        self._opened_to_read = readonly
         self._retry_seconds = retry_seconds
         self._reached = location.url is None
         self._closed = False
@@ -83,10 +84,10 @@ class Database:
 
     def require_writable(self) -> None:
         if self.backend.readonly:
-            raise RegistryError(
-                f"the registry {self.location} is read-only: open it without readonly=True, "
-                "and with permission to write to the file and its folder"
-            )
+            cause = "writing needs permission for both the file and its folder"
+            if self._opened_to_read:
+                cause = "open it without readonly=True"
+            raise RegistryError(f"the registry {self.location} is read-only: {cause}")
 
     def close(self) -> None:
         with self._lock:

@@ -17,6 +17,8 @@ Address = str | os.PathLike[str] | sa.URL
 _URL = re.compile(r"[A-Za-z][\w+]*://")
 # Greedy, so that a password with an unescaped "@" or "/" is hidden whole.
 _USER_PASSWORD = re.compile(r"(:/+[^:/]*:).*(@)", re.DOTALL)
+# A mistyped URL, or libpq's `host=… dbname=…`, must not become a new file of that name.
+_NEARLY_URL = re.compile(r"^(sqlite|postgres(ql)?)(\+\w+)?:|(^|\s)dbname\s*=")
 _OPTION_PASSWORD = re.compile(r"(password\s*=)[^&]*", re.IGNORECASE)
 
 
@@ -50,7 +52,7 @@ class Location:
         text = os.fspath(address)
         if is_url(text):
             return _from_url(text)
-        if without_password(text) != text or text.startswith(("postgresql:", "postgres:")):
+        if without_password(text) != text or _NEARLY_URL.search(text):
             raise _bad_url(text)
         return _from_path(text)
 
@@ -72,10 +74,7 @@ def _from_url(text: str) -> Location:
     backend = url.get_backend_name()
     if backend == "sqlite":
         if url.query or url.host:
-            raise RegistryError(
-                f"cannot use {without_password(text)}: write sqlite:///relative/path or "
-                "sqlite:////absolute/path without options; readonly=True opens it for reading"
-            )
+            raise _bad_url(text)
         return _from_path(unquote(url.database or ":memory:"))
     if backend not in ("postgresql", "postgres"):
         raise RegistryError(
@@ -87,6 +86,11 @@ def _from_url(text: str) -> Location:
 
 
 def _bad_url(text: str) -> RegistryError:
+    if text.startswith("sqlite"):
+        return RegistryError(
+            f"cannot use {without_password(text)}: write a plain path, sqlite:///relative/path or "
+            "sqlite:////absolute/path, without options; readonly=True opens it for reading"
+        )
     return RegistryError(
         f"cannot read the URL {without_password(text)}: write "
         "postgresql://user:password@host:port/database, with any '@' in the password as %40"

@@ -14,7 +14,13 @@ from registry.errors import RegistryError
 _ADVISORY_LOCK = int.from_bytes(b"tunebook")
 # Lost connection, shutdown, serialisation failure, deadlock, too many clients, lock timeout.
 _TRANSIENT_STATES = ("08", "57P", "40001", "40P01", "53300", "55P03")
-_DISK_FULL = "53100"
+_ADVICE = {
+    "53100": "free some space and try again; records already committed are safe",
+    "42501": (
+        "ask the database's owner for a GRANT. Reading needs SELECT on the tables; writing also "
+        "INSERT, UPDATE, DELETE and USAGE on the sequences; a new registry CREATE on the schema"
+    ),
+}
 # Failures to connect have no SQLSTATE, only text.
 _LASTING = re.compile(r"authentication|password|does not exist|pg_hba|invalid|permission denied")
 # Without these a dead peer is noticed only after many minutes.
@@ -72,6 +78,5 @@ class Postgres:
         text = str(error).strip().partition("\n")[0]
         for password in self._passwords:
             text = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", text)
-        if getattr(error, "sqlstate", None) == _DISK_FULL:
-            return f"{text}: free some space and try again; records already committed are safe"
-        return text
+        advice = _ADVICE.get(getattr(error, "sqlstate", ""))
+        return f"{text}: {advice}" if advice else text

@@ -25,8 +25,12 @@ _NETWORK = re.compile(
     r"|fuse(\..*)?"
 )
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_NO_REGISTRY = (
+    "is not a tunebook registry, and was left as it is. If it is JSON Lines or a TVM log, "
+    "import it into a registry"
+)
 _ADVICE = {
-    sqlite3.SQLITE_NOTADB: "it is not a tunebook registry, and was left as it is",
+    sqlite3.SQLITE_NOTADB: f"it {_NO_REGISTRY}",
     sqlite3.SQLITE_FULL: "free some space and try again; records already committed are safe",
     sqlite3.SQLITE_IOERR: "check that the disk works and has room; committed records are safe",
     sqlite3.SQLITE_CORRUPT: "restore a backup; `tunebook db check` describes the damage",
@@ -186,10 +190,14 @@ def _check_path(location: Location, path: Path, create: bool) -> None:
                     f"there is no registry at {location}: check the path, or tune or import into it"
                 )
             path.parent.mkdir(parents=True, exist_ok=True)
+            if not os.access(path.parent, os.W_OK):
+                raise RegistryError(
+                    f"cannot create the registry {location}: {path.parent} is not writable"
+                )
         elif not path.is_file():
             raise RegistryError(f"{location} is not a file: name a registry such as schedules.db")
         elif 0 < path.stat().st_size < _SMALLEST_DATABASE:
             # SQLite would take a one-byte file for an empty database and overwrite it.
-            raise RegistryError(f"{location} is not a tunebook registry, and was left as it is")
+            raise RegistryError(f"{location} {_NO_REGISTRY}")
     except OSError as error:
         raise RegistryError(f"cannot open the registry {location}: {error.strerror}") from None

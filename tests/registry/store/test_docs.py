@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from registry.errors import RegistryError
 from registry.store import Registry, Trial, tables
+from tests.registry.store import postgres
 from tests.registry.store.support import AVX2, AVX512, ROOT, client, dense, sql, tiled
 
 PAGE = (ROOT / "docs" / "registry.md").read_text()
@@ -42,3 +44,34 @@ def test_every_column_is_documented(db, location):
             columns = set(connection.exec_driver_sql(f"SELECT * FROM {name}").keys())
         [row] = [line for line in PAGE.splitlines() if line.startswith(f"| `{name}`")]
         assert set(re.findall(r"`(\w+)`", row.split("|")[3])) == columns
+
+
+def test_the_grants_admit_a_reader_and_a_writer():
+    owner = postgres.server().new_database()
+    Registry(owner).close()
+    reader, writer = (owner.replace("tester", role) for role in ("reader", "writer"))
+    for role in ("reader", "writer"):
+        sql(owner, f"CREATE ROLE {role} LOGIN PASSWORD '{postgres.PASSWORD}'")
+    with pytest.raises(RegistryError, match=r"permission denied.*GRANT"):
+        Registry(reader)
+    sql(owner, *blocks("pgsql"))
+    with Registry(writer) as db:
+        _, slow, _ = db.commit_many((tiled(n), n) for n in (1, 2, 3))
+        pinned = db.pin(db.retime(slow, seconds=4))
+        assert db.prune(1).removed == 2
+    with Registry(reader) as db:
+        assert db.best(dense(), AVX2) == pinned
+        with pytest.raises(RegistryError, match="GRANT"):
+            db.unpin(pinned)
+
+
+def test_a_schema_of_its_own_keeps_the_registry_apart_from_another_alembic_user():
+    url = postgres.server().new_database()
+    sql(url, "CREATE TABLE alembic_version AS SELECT 'abc' AS version_num; CREATE SCHEMA kernels")
+    with pytest.raises(RegistryError, match="another program's tables"):
+        Registry(url)
+    [ending] = re.findall(r"`(\?options=.*)SCHEMA`", PAGE)
+    with Registry(f"{url}{ending}kernels") as db:
+        db.commit(tiled(2), seconds=1)
+        assert db.check() == []
+    assert sql(url, "SELECT seconds FROM kernels.best_records") == [(1,)]

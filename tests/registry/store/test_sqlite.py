@@ -68,8 +68,13 @@ def test_a_read_only_file_in_a_read_only_folder(writer_stays):
             for readonly in (True, False):
                 with Registry(db.path, readonly=readonly) as deployed:
                     assert deployed.best(dense(), AVX2) == record
-                    with pytest.raises(RegistryError, match="read-only"):
+                    way_out = "readonly=True" if readonly else "permission"
+                    with pytest.raises(RegistryError, match=f"read-only: .*{way_out}"):
                         deployed.commit(tiled(2), seconds=1)
+                    with pytest.raises(RegistryError, match=r"cannot write .*b\.db: Permission"):
+                        deployed.backup(Path(folder, "b.db"))
+            with pytest.raises(RegistryError, match=r"cannot create .* is not writable"):
+                Registry(Path(folder, "new.db"))
 
         status = wait(fork(read))
         os.chmod(folder, 0o755)
@@ -166,3 +171,20 @@ def test_looking_at_an_open_registry_keeps_its_locks(path):
         # Had this process lost its locks, the visitor would think itself last, and delete the log.
         subprocess.run([sys.executable, "-c", visit, path], check=True)
         assert Path(f"{path}-wal").exists()
+
+
+@pytest.mark.parametrize(
+    "address", ["sqlite:a.db", "sqlite:/a.db", "postgresql+psycopg:team", "host=here dbname=team"]
+)
+def test_a_mistyped_url_does_not_become_a_file(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RegistryError, match=r"write .*://"):
+        Registry(address)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("lines", [1, 100])
+def test_an_export_taken_for_a_registry_is_to_be_imported(lines, tmp_path):
+    (tmp_path / "deploy.jsonl").write_text('{"format":"tunebook","version":1}\n' * lines)
+    with pytest.raises(RegistryError, match="import it into a registry"):
+        Registry(tmp_path / "deploy.jsonl", readonly=True)
