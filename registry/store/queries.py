@@ -33,6 +33,7 @@ from registry.workload import Workload
 PAGE = 1000
 Condition = sa.ColumnElement[bool]
 WorkloadLike = Workload | Task | str
+_HASH_LENGTH = 32
 _HEX = re.compile(r"[0-9a-f]{1,64}")
 
 
@@ -73,6 +74,11 @@ def as_workload(value: WorkloadLike) -> Workload:
     if isinstance(value, Task):
         return value.workload
     if isinstance(value, str):
+        if "[" not in value:  # Every spec has a shape.
+            raise ArgumentError(
+                f"{value!r} is not a spec. To look a workload up by its name, use "
+                f"find(name={value!r}) or --name"
+            )
         return Workload.parse(value)
     if not isinstance(value, Workload):
         raise ArgumentError(f"expected a Workload, a Task or a spec, not a {type(value).__name__}")
@@ -81,6 +87,18 @@ def as_workload(value: WorkloadLike) -> Workload:
 
 def hash_of(value: WorkloadLike) -> str:
     return str(value) if is_hash(value) else as_workload(value).hash
+
+
+def whole_hash(database: Database, value: WorkloadLike) -> str:
+    """The hash of a workload. The start of one is completed, if it is stored."""
+    start = hash_of(value)
+    if len(start) >= _HASH_LENGTH:
+        return start
+    query = sa.select(workloads.c.hash).where(*_on_workload({"workload": start, "dialect": NATIVE}))
+    found = database.read(lambda c: c.scalars(query.limit(2)).all())
+    if len(found) > 1:
+        raise RegistryError(f"several workloads' hashes start with {start!r}: give more of it")
+    return str(found[0]) if found else start
 
 
 def checked_count(value: int, what: str, least: int = 0) -> int:
@@ -177,9 +195,13 @@ def stored_runs(database: Database, run_id: str | None = None) -> list[Run]:
     return [Run(*row) for row in database.read(lambda c: c.execute(query).all())]
 
 
-def _where(filters: Filters) -> _Where:
+def check_filters(filters: Filters) -> None:
     for unknown in filters.keys() - Filters.__annotations__.keys():
         checked_choice(unknown, "filter", tuple(Filters.__annotations__))
+
+
+def _where(filters: Filters) -> _Where:
+    check_filters(filters)
     on_task, on_record = _on_workload(filters), []
     workload, target = filters.get("workload"), filters.get("target")
     if target is None and isinstance(workload, Task):

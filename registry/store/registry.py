@@ -16,7 +16,7 @@ from registry.schedule import Schedule, Task
 from registry.store import backup, commits, lookups, queries, schema, upkeep, writes
 from registry.store.database import RETRY_SECONDS
 from registry.store.location import Address, Location
-from registry.store.queries import Failure, Filters, WorkloadLike, checked_count, hash_of
+from registry.store.queries import Failure, Filters, WorkloadLike, checked_count
 from registry.store.record import (
     NATIVE,
     STATUSES,
@@ -41,7 +41,8 @@ class Registry:
 
     A missing database is created, unless `readonly` is set or `create` is not. A busy or lost one
     is retried for `retry_seconds`. One object may be shared by threads and used after `fork`.
-    Wherever a workload is asked for, a spec or a hash will do, and a `Task` brings its own target.
+    Wherever a workload is asked for, a spec or the start of a hash will do, and a `Task` brings its
+    own target.
     """
 
     def __init__(
@@ -106,7 +107,8 @@ class Registry:
         """Store and pin what `schedule_fn` makes of each workload. If it raises, store nothing."""
         from registry.rules import apply_manual
 
-        given = [workloads] if isinstance(workloads, Workload | Task | str) else workloads
+        several = isinstance(workloads, Iterable) and not isinstance(workloads, str)
+        given: Any = workloads if several else [workloads]
         schedules = [apply_manual(schedule_fn, Task.of(item, target)) for item in given]
         latest = {(s.workload.hash, s.target): s for s in schedules if s is not None}
         return commits.commit(self._database, map(Trial, latest.values()), "manual")
@@ -181,7 +183,7 @@ class Registry:
 
     def best(self, workload: WorkloadLike, target: TargetLike = "cpu") -> Record | None:
         """The pin, else the best score, else None. A damaged record is skipped with a warning."""
-        task = _task(workload, target)
+        task = self._task(workload, target)
         tried: set[str] = set()
         for record in itertools.chain(self._pins(workload, target), self._ranked(task)):
             if record.id not in tried and _replays(record):
@@ -206,7 +208,7 @@ class Registry:
         """
         limit = None if limit is None else checked_count(limit, "limit")
         if workload is not None and (target is not None or isinstance(workload, Task)):
-            task = _task(workload, target or "cpu")
+            task = self._task(workload, target or "cpu")
             return self._database.read(partial(lookups.best_first, task=task, limit=limit))
         exact = None if target is None else Target.parse(target)
         filters = Filters(workload=workload, target=exact, dialect=NATIVE)
@@ -214,11 +216,11 @@ class Registry:
 
     def history(self, workload: WorkloadLike, target: TargetLike = "cpu") -> list[Record]:
         """The live records, failures included, oldest first."""
-        return self._fetch(lookups.HISTORY, _task(workload, target))
+        return self._fetch(lookups.HISTORY, self._task(workload, target))
 
     def trial_count(self, workload: WorkloadLike, target: TargetLike, compiler: str) -> int:
         """How many distinct candidates this compiler version has tried."""
-        values = {**_task(workload, target), "compiler": compiler}
+        values = {**self._task(workload, target), "compiler": compiler}
         return self._database.read(lambda c: c.scalar(lookups.TRIAL_COUNT, values)) or 0
 
     def relatives(self, workload: WorkloadLike, by: str = "family") -> list[Relative]:
@@ -303,11 +305,15 @@ class Registry:
         """Write a consistent copy to a new SQLite file, even while others write."""
         backup.write(self._database, Location.parse(path))
 
+    def _task(self, workload: WorkloadLike, target: TargetLike) -> dict[str, Any]:
+        digest = queries.whole_hash(self._database, workload)
+        return lookups.task_key(digest, _target(workload, target))
+
     def _fetch(self, query: sa.Executable, values: dict[str, Any]) -> list[Record]:
         return self._database.read(lambda connection: lookups.fetch(connection, query, values))
 
     def _pins(self, workload: WorkloadLike, target: TargetLike) -> list[Record]:
-        digest, machine = hash_of(workload), _target(workload, target)
+        digest, machine = queries.whole_hash(self._database, workload), _target(workload, target)
         return self._database.read(lambda c: lookups.pins_for(c, digest, machine))
 
     def _ranked(self, task: dict[str, Any]) -> Iterator[Record]:
@@ -324,10 +330,6 @@ def _target(workload: WorkloadLike, target: TargetLike) -> Target:
     if isinstance(workload, Task) and target == "cpu":
         return workload.target
     return Target.parse(target)
-
-
-def _task(workload: WorkloadLike, target: TargetLike) -> dict[str, Any]:
-    return lookups.task_key(hash_of(workload), _target(workload, target))
 
 
 def _as_trial(pair: tuple[Schedule, float]) -> Trial:

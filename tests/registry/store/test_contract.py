@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -326,3 +327,27 @@ def test_parent_and_children_go_on_after_a_fork(db):
     assert list(map(wait, children)) == [0, 0]
     assert len(db.records()) == 40
     assert db.check() == []
+
+
+def test_the_start_of_a_hash_serves_wherever_a_hash_does(db):
+    fast, slow = db.commit_many((tiled(n), n) for n in (1, 2))
+    start = dense().hash[:8]
+    assert db.best(start, AVX2) == fast
+    assert db.records(start, AVX2) == db.history(start, AVX2) == [fast, slow]
+    db.pin(slow)
+    assert db.unpin(start, AVX2) == [slow]
+    assert db.best(dense(7).hash[:8], AVX2) is None
+    db.commit_many((tiled(1, dense(rows)), 1) for rows in range(1, 18))
+    [(shared, _)] = Counter(workload.hash[0] for workload in db.workloads()).most_common(1)
+    with pytest.raises(RegistryError, match="several workloads"):
+        db.best(shared, AVX2)
+
+
+def test_what_is_no_workload_is_refused_with_the_way_out():
+    with Registry(":memory:") as db:
+        with pytest.raises(ArgumentError, match=r"find\(name='ffn'\)"):
+            db.best("ffn")
+        with pytest.raises(ArgumentError, match="wrap tensors in Workload"):
+            db.commit_manual(dense().outputs[0], lambda task, sch: True)
+        with pytest.raises(ArgumentError, match="not function"):
+            db.commit_manual(lambda task, sch: True, [dense()])
