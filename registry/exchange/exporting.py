@@ -16,8 +16,8 @@ from registry.exchange import auto_scheduler, lines, meta_schedule, native
 from registry.exchange.importing import Importer
 from registry.store import DamagedRecordWarning, Registry
 from registry.store.destination import appearing_whole, for_text, make_way
-from registry.store.location import is_url, without_password
-from registry.store.queries import Filters, checked_choice
+from registry.store.location import Address, is_url, without_password
+from registry.store.queries import Filters, check_filters, checked_choice
 from registry.store.record import NATIVE, Record
 
 FORMATS = (NATIVE, "sqlite", auto_scheduler.DIALECT, meta_schedule.DIALECT)
@@ -25,7 +25,7 @@ _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
 def export_records(
-    db: Registry,
+    db: Registry | Address,
     destination: str | os.PathLike[str] | IO[str],
     *,
     format: str | None = None,
@@ -39,6 +39,12 @@ def export_records(
     `best`, each workload and target has one record. An earlier export in JSON Lines is replaced;
     anything else that is in the way needs `overwrite`.
     """
+    if not isinstance(db, Registry):
+        with Registry(db, readonly=True) as opened:
+            return export_records(
+                opened, destination, format=format, best=best, overwrite=overwrite, **filters
+            )
+    check_filters(filters)
     file = _file(destination) if isinstance(destination, str | os.PathLike) else None
     format = format or ("sqlite" if file and file.suffix.lower() in _SQLITE_SUFFIXES else NATIVE)
     everything = not best and all(value is None for value in filters.values())
@@ -71,7 +77,7 @@ def export_records(
 
 def _file(destination: str | os.PathLike[str]) -> Path:
     name = os.fspath(destination)
-    if is_url(name) or not name:
+    if is_url(name) or name in ("", ":memory:"):
         raise ArgumentError(
             f"an export goes to a file, not to {without_password(name)!r}: "
             "to fill another database, import this one into it"

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from registry.errors import RegistryError, WorkloadError
+from registry.errors import ArgumentError, RegistryError, WorkloadError
 from registry.exchange import auto_scheduler, foreign, lines, meta_schedule, native
 from registry.exchange.lines import BadLine, Item
 from registry.store import Registry, sqlite
-from registry.store.location import is_url, without_password
+from registry.store.location import Address, is_url, without_password
 from registry.store.record import DIALECTS, NATIVE, Record, Run, StoredWorkload
 from registry.workload import Workload
 
@@ -49,8 +49,17 @@ class ImportReport:
     problems: list[Problem] = field(default_factory=list)
 
 
-def import_records(db: Registry, source: Registry | str | os.PathLike[str]) -> ImportReport:
+def import_records(
+    db: Registry | Address, source: Registry | str | os.PathLike[str]
+) -> ImportReport:
     """Add to `db` the records of `source` that it lacks. A bad line costs only itself."""
+    if not isinstance(source, Registry | str | os.PathLike):
+        raise ArgumentError(
+            f"import takes one path, URL or Registry at a time, not a {type(source).__name__}"
+        )
+    if not isinstance(db, Registry):
+        with Registry(db) as opened:
+            return import_records(opened, source)
     if isinstance(source, Registry):
         return _from_registry(db, source)
     name = os.fspath(source)

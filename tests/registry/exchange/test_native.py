@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from registry.errors import RegistryError
+from registry.errors import ArgumentError, RegistryError
 from registry.exchange import export_records, import_records, importing
 from registry.store import DamagedRecordWarning, Registry, Trial
 from tests.registry.store.support import AVX2, AVX512, dense, sql, tiled
@@ -166,3 +166,26 @@ def test_any_value_in_any_field_is_at_worst_declined(db, tmp_path):
             assert db.best(workload, target).schedule.workload == workload
     assert all("does not replay" in problem for problem in db.check())
     assert not marker.exists()
+
+
+def test_a_registry_may_be_given_by_its_address(tmp_path):
+    first, second, file = (tmp_path / name for name in ("first.db", "second.db", "all.jsonl"))
+    with pytest.raises(RegistryError, match="no registry"):
+        export_records(first, file)
+    with Registry(first) as db:
+        expected = state(populate(db))
+    assert export_records(first, file) == import_records(second, file).added == len(expected)
+    with Registry(second) as db:
+        assert state(db) == expected
+
+
+def test_wrong_arguments_are_named_and_write_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Registry(":memory:") as db:
+        with pytest.raises(ArgumentError, match="goes to a file"):
+            export_records(db, ":memory:")
+        with pytest.raises(ArgumentError, match="unknown filter 'top'"):
+            export_records(db, "out.jsonl", best=True, top=3)
+    with pytest.raises(ArgumentError, match="at a time"):
+        import_records("new.db", ["a.jsonl", "b.jsonl"])
+    assert list(tmp_path.iterdir()) == []
