@@ -36,6 +36,9 @@ from registry.workload.validate import (
     valid_shape,
 )
 
+# Apart from CANONICAL_VERSION: new hashes are computed from the definitions already stored.
+VERSION = 1
+
 _T = TypeVar("_T")
 
 _FLOAT_ONLY = TRANSCENDENTAL | {"div", "sqrt", "floor", "round"}

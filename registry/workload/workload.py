@@ -12,7 +12,7 @@ from typing import Any
 
 from registry.errors import WorkloadError
 from registry.workload import index, serialize
-from registry.workload.canonical import CANONICAL_VERSION, bound_extent, canonicalize, rebuilt
+from registry.workload.canonical import bound_extent, canonicalize, rebuilt
 from registry.workload.expr import Op, walk
 from registry.workload.index import Extent
 from registry.workload.tensor import Tensor
@@ -28,8 +28,6 @@ class Workload:
     `stages` are copies of the tensors that it was built from: producers first, under unique
     names, with commutative operands in a fixed order. `outputs` are among them.
     """
-
-    CANONICAL_VERSION = CANONICAL_VERSION
 
     def __init__(
         self,
@@ -82,7 +80,7 @@ class Workload:
 
     def to_json(self) -> str:
         """One line, which holds the whole definition with its names."""
-        fields = {"version": CANONICAL_VERSION, "name": self.name, "spec": self.spec}
+        fields = {"version": serialize.VERSION, "name": self.name, "spec": self.spec}
         definition = serialize.encode(self.inputs, self.stages, self.outputs)
         return json.dumps(fields | definition, separators=(",", ":"), allow_nan=False)
 
@@ -197,9 +195,9 @@ def _json_object(data: object) -> Mapping[str, Any]:
             raise WorkloadError(str(error)) from None
     if not isinstance(data, Mapping) or type(data.get("version")) is not int:
         raise WorkloadError("it must be an object with a version, as Workload.to_json writes")
-    if data["version"] != CANONICAL_VERSION:
+    if data["version"] != serialize.VERSION:
         raise WorkloadError(
-            f"it has version {data['version']} and this tunebook reads {CANONICAL_VERSION}; "
+            f"it has version {data['version']} and this tunebook reads {serialize.VERSION}; "
             "upgrade tunebook"
         )
     return data

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 
 import pytest
 
@@ -90,3 +91,12 @@ def test_random_damage_is_refused_or_leaves_a_workload_that_runs():
             assert [a.shape for a in outputs] == [t.shape for t in workload.outputs]
             assert Workload.from_json(workload.to_json()) == workload
     assert 350 < refused < 500
+
+
+def test_a_stored_definition_outlives_a_change_of_the_hashes(monkeypatch):
+    before = Workload.parse("relu(f32[4])")
+    stored = before.to_json()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("registry.workload.") and hasattr(module, "CANONICAL_VERSION"):
+            monkeypatch.setattr(module, "CANONICAL_VERSION", 2)
+    assert Workload.from_json(stored).hash == Workload.parse("relu(f32[4])").hash != before.hash
