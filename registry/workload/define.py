@@ -187,7 +187,10 @@ def _own_stage(name: str, source: _Reduction, guard: Expr) -> Load:
 def _reduce_var(axis: object) -> Var:
     var = axis.expr.var if isinstance(axis, Value) and isinstance(axis.expr, Index) else None
     if var is None or var.kind != "reduce":
-        raise WorkloadError(f"cannot reduce over '{axis}': make the axis with te.reduce_axis")
+        raise WorkloadError(
+            f"cannot reduce over '{axis}': make the axis with te.reduce_axis. "
+            "To choose between two values, use te.maximum or te.minimum."
+        )
     return var
 
 

@@ -13,6 +13,8 @@ from typing import cast
 from registry.errors import SpecError, WorkloadError
 from registry.workload.workload import Workload
 
+__all__ = ["read_workloads", "write_workloads"]
+
 MAX_FILE_BYTES = 64 * 2**20
 MAX_WORKLOADS = 100_000
 _MISTAKES_SHOWN = 50

@@ -74,6 +74,8 @@ def _parse(text: str) -> ast.expr:
         if "too many nested" in error.msg:
             raise too_deep from None
         hint = "; a scalar is written f32[()]" if "[]" in text else ""
+        if re.match(r"[^:(\[]+:", text):
+            hint = "; here a name is given apart, as in Workload.parse(spec, name)"
         column = (error.offset or len(text) + 1) - 1
         raise _error_at(text, column, 1, error.msg + hint) from None
     except (RecursionError, MemoryError):

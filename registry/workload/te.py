@@ -65,11 +65,26 @@ def compute(
 ) -> Tensor:
     """The tensor whose elements are `function(i, j, ...)`. Its parameters name the axes."""
     sizes = valid_shape(shape)
-    return define(sizes, function, name, _axis_names(function, len(sizes), name))
+
+    def element(*axes: Value) -> Operand:
+        try:
+            return function(*axes)
+        except (TypeError, IndexError) as error:  # How Python and NumPy refuse a symbol.
+            raise WorkloadError(
+                f"stage '{name}' raised {type(error).__name__}: {error}. Axes and elements are "
+                "symbols, not numbers: use te's functions rather than NumPy's or math's, and "
+                "pass an array in as a te.placeholder."
+            ) from error
+
+    return define(sizes, element, name, _axis_names(function, len(sizes), name))
 
 
 def reduce_axis(extent: Extent, name: str = "k") -> Value:
     """An axis from 0 up to `extent`, for `sum`, `max` or `min` to run over."""
+    if isinstance(extent, tuple | list | range):
+        raise WorkloadError(
+            f"a reduction axis starts at 0: give its extent alone, not {extent!r:.60}"
+        )
     return Value(Var(valid_name(name, "an axis"), valid_extent(extent), "reduce").index, weak=True)
 
 

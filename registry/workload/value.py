@@ -41,9 +41,11 @@ def as_value(operand: object) -> Value:
         return Value(as_index(int(operand)), weak=True)
     if isinstance(operand, numbers.Real):
         return Value(const(float(operand), "float64"), weak=True)
+    is_array = hasattr(operand, "__array__")
+    hint = "; an array comes in through te.placeholder(..., constant=True)" if is_array else ""
     raise WorkloadError(
         f"expected a number, an axis or one element of a tensor, such as A[i, j], "
-        f"but got {type(operand).__name__}"
+        f"but got {type(operand).__name__}{hint}"
     )
 
 

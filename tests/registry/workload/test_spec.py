@@ -101,3 +101,8 @@ def test_any_arguments_give_a_workload_or_a_spec_error():
         except SpecError as error:
             assert "^" in str(error)
     assert accepted > 200
+
+
+def test_a_name_in_front_of_a_spec_is_pointed_to_its_argument():
+    with pytest.raises(SpecError, match=r"parse\(spec, name\)"):
+        Workload.parse("ffn: relu(f32[4])")

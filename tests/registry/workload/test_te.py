@@ -2,6 +2,7 @@
 
 import doctest
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -139,6 +140,13 @@ def test_a_stage_is_constant_if_all_that_it_reads_is():
         (lambda i: te.max(V[i], te.reduce_axis(0)), "extent 0"),
         (lambda i: one("uint8") + 300, "300 does not fit in uint8"),
         (lambda i: i * 2**62, "overflows 64 bits"),
+        (lambda i: np.exp(V[i]), "te's functions"),
+        (lambda i: math.sqrt(V[i]), "te's functions"),
+        (lambda i: np.ones(4)[i], "te.placeholder"),
+        (lambda i: [1, 2, 3, 4][i], "te.placeholder"),
+        (lambda i: np.ones(4) * V[i], "te.placeholder"),
+        (lambda i: te.max(V[i], 0), "te.maximum"),
+        (lambda i: te.reduce_axis((0, 6)), "extent alone"),
         (lambda i: V[i] ** 0.5, "te.sqrt"),
         (lambda i, j: V[i], "function of 1 parameters"),
         (lambda i: functools.reduce(lambda a, _: a + 1, range(2000), V[i]), "operations deep"),
