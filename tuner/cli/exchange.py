@@ -101,8 +101,7 @@ def export(
     if piped and (json or format in (Format.sqlite, Format.meta_schedule)):
         raise typer.BadParameter("only JSON Lines can go to standard output, and without --json")
     with options.reading(db) as registry:
-        filters = options.workload_filter(registry, workload)
-        filters["target"] = target
+        filters = options.selection(registry, workload, target)
         destination = sys.stdout if piped else path
         written = export_records(
             registry, destination, format=format, best=best, overwrite=force, **filters

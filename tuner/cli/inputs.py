@@ -33,6 +33,7 @@ Dims = Annotated[
 ]
 OneTarget = Annotated[str, typer.Option("--target", help="Such as 'cpu' or 'cpu -threads=1'.")]
 
+_NAME = re.compile(r"\w+(\[\w+=[\w=,]+])?")
 _SWEEP = re.compile(r"\s*([^\W\d]\w*)\s*=(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*)*)")
 
 
@@ -119,6 +120,11 @@ def _read(argument: str) -> list[Workload]:
 
     if argument.lstrip().startswith("{") and not os.path.exists(argument):
         return [Workload.from_json(argument)]
+    if _NAME.fullmatch(argument) and not os.path.exists(argument):
+        raise SpecError(
+            f"cannot read {argument}: it is neither a file nor a spec. If it names a stored "
+            "workload, `tunebook show` and `verify` take that; here, give its spec"
+        )
     # Every spec has brackets, so text without any is a mistyped path.
     if os.path.exists(argument) or not re.search(r"[\[(]", argument):
         return read_workloads(argument)

@@ -77,9 +77,10 @@ def list_records(
     if runs and (workload or family or any(filters.values())):
         raise typer.BadParameter("--runs lists every run, and takes no filter")
     with options.reading(db) as registry:
-        filters.update(options.workload_filter(registry, workload))
+        filters.update(options.selection(registry, workload, target))
         if family is not None:
-            named = next(registry.definitions(name=family), None)
+            members = (w for n in options.names(family) for w in registry.definitions(name=n))
+            named = next(members, None)
             filters["family"] = named.hash if named else family
         if runs:
             _print_runs(registry, json)
@@ -113,23 +114,24 @@ def _print_records(found: Iterator[Record], limit: int, history: bool) -> None:
     by_target: dict[tuple[str, str], list[Record]] = {}
     for record in records:
         by_target.setdefault((record.dialect, record.target_name), []).append(record)
+    labels = output.labels(records)
     headers = ["record", "workload", "time", "GFLOP/s", "origin", "created (UTC)"]
     for index, ((dialect, target), group) in enumerate(by_target.items()):
         if index:
             output.say()
         output.say(target if dialect == "tunebook" else f"{target}  (TVM {dialect})")
-        rows = [_row(record) for record in group]
+        rows = [_row(record, labels[record.workload_hash]) for record in group]
         output.print_table(headers, rows, right=("time", "GFLOP/s"), wrap=("workload",))
     if next(found, None):
         output.note(f"Only the first {limit:,} are shown: narrow the search or raise --limit.")
 
 
-def _row(record: Record) -> list[str]:
+def _row(record: Record, label: str) -> list[str]:
     speed = output.gflops(record)
     state = "pinned" if record.pinned else "retired" if record.retired else None
     return [
         record.id[:8],
-        record.workload_name or record.workload_hash[:12],
+        label,
         output.duration(record.seconds) if record.status == "ok" else record.status,
         "-" if speed is None else f"{speed:,.1f}",
         f"{record.origin}, {state}" if state else record.origin,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from registry.errors import RegistryError
+from registry.errors import RegistryError, SpecError, TargetError
+from tuner.cli import output
 
 if TYPE_CHECKING:
     from registry.store import Record, Registry
@@ -60,25 +62,49 @@ def changing(location: str) -> Registry:
     return Registry(location, create=False)
 
 
-def workload_filter(db: Registry, text: str | None) -> Filters:
-    """Read `text` as a stored name, else as the start of a hash, else as a spec."""
-    from registry.store.queries import is_hash
-
-    if text is None:
-        return {}
-    if any(db.definitions(name=text)):
-        return {"name": text}
-    key = text.lower() if is_hash(text.lower()) else text
-    if (is_hash(key) or "[" in key) and any(db.definitions(workload=key)):
-        return {"workload": key}
-    raise RegistryError(f"nothing in {db.location} matches {text!r}: see `tunebook list`")
+def selection(db: Registry, workload: str | None, target: str | None) -> Filters:
+    """The filters that `WORKLOAD` and `--target` stand for. A slip in either is an error."""
+    if target is not None:
+        _check_target(db, target)
+    if workload is None:
+        return {"target": target}
+    for filters in _readings(workload):
+        if any(db.definitions(**filters)):
+            return {**filters, "target": target}
+    raise RegistryError(f"nothing in {db.location} matches {workload!r}: see `tunebook list`")
 
 
-def workload_hashes(db: Registry, text: str | None) -> list[str | None]:
+def workload_hashes(db: Registry, text: str | None, target: str | None) -> list[str | None]:
     """The hashes that `text` stands for, or `[None]` for all."""
-    if text is None:
-        return [None]
-    return [stored.hash for stored in db.definitions(**workload_filter(db, text))]
+    filters = selection(db, text, target)
+    return [None] if text is None else [stored.hash for stored in db.definitions(**filters)]
+
+
+def names(text: str) -> tuple[str, str]:
+    """A name, and the pattern of the names that `--dim` makes of it, such as `ffn[n=7]`."""
+    return text, f"{text}[*=*]"
+
+
+def _readings(text: str) -> list[Filters]:
+    from registry.store.queries import is_hash
+    from registry.workload import Workload
+
+    # A spec is never read as a name, in which its `*` would be a wildcard.
+    with contextlib.suppress(SpecError):
+        return [{"workload": Workload.parse(text)}]
+    by_name: list[Filters] = [{"name": name} for name in names(text)]
+    return [*by_name, {"workload": text.lower()}] if is_hash(text.lower()) else by_name
+
+
+def _check_target(db: Registry, text: str) -> None:
+    from registry.target import Target
+
+    try:
+        Target.parse(text)
+    except TargetError:
+        # Without a GPU here, `cuda` still selects; and TVM's targets have words of their own.
+        if text.strip() != "cuda" and not any(db.find(target=text)):
+            raise
 
 
 def record_by_id(db: Registry, text: str) -> Record | None:
@@ -99,9 +125,7 @@ def one_record(db: Registry, text: str, target: str | None) -> Record:
     """A record by its id, or a workload's best: on `target`, its only target or this machine."""
     if record := record_by_id(db, text):
         return record
-    filters = workload_filter(db, text)
-    filters["target"] = target
-    leaders = list(db.find(top=1, **filters))
+    leaders = list(db.find(top=1, **selection(db, text, target)))
     if not leaders:
         where = f" on {target}" if target else ""
         raise RegistryError(f"{text!r} has no good record{where}: see `tunebook list --history`")
@@ -111,5 +135,8 @@ def one_record(db: Registry, text: str, target: str | None) -> Record:
             return record
     if len(leaders) == 1:
         return leaders[0]
-    choices = [f"\n  {r.id[:8]}  {r.workload_name}  on {r.target_name}" for r in leaders[:10]]
+    label = output.labels(leaders[:10])
+    choices = [
+        f"\n  {r.id[:8]}  {label[r.workload_hash]}  on {r.target_name}" for r in leaders[:10]
+    ]
     raise RegistryError(f"{text!r} has {len(leaders)} best records; give an id:{''.join(choices)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import sys
@@ -9,12 +10,15 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from registry.errors import TunebookError
+
 if TYPE_CHECKING:
     from registry.store import Record
 
 # Control characters would let a stored name move the cursor or reorder the line.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNBOUNDED_WIDTH = 10_000
+_GAP = 2  # Between columns.
 
 
 def plain(text: str) -> str:
@@ -56,10 +60,18 @@ def print_table(
     wrap: Collection[str] = (),
 ) -> None:
     """On a narrow terminal only the `wrap` columns give way. In a pipe, a row is one line."""
+    from rich.cells import cell_len
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
+    console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED_WIDTH)
+    cells = [[" ".join(plain(cell).split()) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
+    yielding = [place for place, header in enumerate(headers) if header in wrap]
+    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - console.width):
+        if spare := [place for place in yielding if widths[place] > len(headers[place])]:
+            widths[max(spare, key=widths.__getitem__)] -= 1
     table = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         table.add_column(
@@ -68,9 +80,41 @@ def print_table(
             no_wrap=header not in wrap,
             overflow="fold",
         )
-    for row in rows:
-        table.add_row(*(Text(" ".join(plain(cell).split())) for cell in row))
-    Console(width=None if sys.stdout.isatty() else _UNBOUNDED_WIDTH).print(table)
+    for row in cells:
+        table.add_row(*map(Text, map(_wrapped, row, widths)))
+    console.print(table)
+
+
+def _wrapped(text: str, width: int) -> str:
+    """Rich breaks lines only at spaces, and a spec has too few: it would cut sizes in two."""
+    lines = [""]
+    for word in re.split(r"(?<=[ (])", text):
+        for piece in [word] if len(word.rstrip()) <= width else re.split(r"(?<=[,\[])", word):
+            if lines[-1] and len((lines[-1] + piece).rstrip()) > width:
+                lines.append("")
+            lines[-1] += piece
+    return "\n".join(filter(None, map(str.strip, lines)))
+
+
+def labels(records: Iterable[Record]) -> dict[str, str]:
+    """What to call each workload, by hash. Namesakes show the first input that tells them apart."""
+    namesakes: dict[str, dict[str, Record]] = {}
+    for record in records:
+        name = record.workload_name or record.workload_hash[:12]
+        namesakes.setdefault(name, {})[record.workload_hash] = record
+    return {
+        digest: f"{name} ({mark})" if len(group) > 1 else name
+        for name, group in namesakes.items()
+        for digest, mark in zip(group, _marks(list(group.values())), strict=True)
+    }
+
+
+def _marks(records: Sequence[Record]) -> list[str]:
+    with contextlib.suppress(TunebookError):  # TVM's records and damaged ones show no inputs.
+        for tensors in zip(*(record.workload.inputs for record in records), strict=False):
+            if len({tensor.shape for tensor in tensors}) == len(records):
+                return [f"{t.name}[{','.join(map(str, t.shape))}]" for t in tensors]
+    return [record.workload_hash[:8] for record in records]
 
 
 def duration(seconds: float | None) -> str:
@@ -88,8 +132,6 @@ def count(number: int, noun: str) -> str:
 
 
 def gflops(record: Record) -> float | None:
-    from registry.errors import TunebookError
-
     try:
         return record.workload.flops / record.seconds / 1e9 if record.seconds else None
     except TunebookError:

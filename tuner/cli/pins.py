@@ -31,7 +31,7 @@ def unpin(
         if record := options.record_by_id(registry, reference):
             released = registry.unpin(record)
         else:
-            hashes = options.workload_hashes(registry, reference)
+            hashes = options.workload_hashes(registry, reference, target)
             released = [r for digest in hashes if digest for r in registry.unpin(digest, target)]
     if json:
         output.print_json_list(map(output.record_json, released))

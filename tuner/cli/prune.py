@@ -27,7 +27,7 @@ def prune(
     with (options.reading if dry_run else options.changing)(db) as registry:
         results = [
             registry.prune(keep, dry_run=dry_run, workload=digest, target=target, dialect=dialect)
-            for digest in options.workload_hashes(registry, workload)
+            for digest in options.workload_hashes(registry, workload, target)
         ]
     removed, kept = sum(r.removed for r in results), sum(r.kept for r in results)
     if json:

@@ -63,9 +63,11 @@ def _render(record: Record, view: View) -> str:
         case View.trace:
             return record.trace_json
         case View.code:
-            from tuner.cpu.codegen import generate
+            from tuner.cpu import codegen as cpu
+            from tuner.cuda import codegen as cuda
 
-            # Generating needs no such machine, so another CPU's code can be read here too.
+            # Generating needs no such machine, so another one's code can be read here too.
+            generate = cuda.generate if record.target.kind == "cuda" else cpu.generate
             constants = [tensor.name for tensor in record.workload.inputs if tensor.constant]
             return generate(record.schedule, constants).source.rstrip("\n")
 

@@ -37,7 +37,7 @@ def verify(
 
     verdicts: list[Verdict] = []
     with (options.reading if dry_run else options.changing)(db) as registry:
-        for digest in options.workload_hashes(registry, workload):
+        for digest in options.workload_hashes(registry, workload, target):
             verdicts += audit.verify(
                 registry,
                 digest,

@@ -1,17 +1,21 @@
 """The commands that read and change a registry, run as a user runs them."""
 
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 
+from registry.rules import default_schedule
 from registry.schedule import Schedule
 from registry.store import Registry, Trial
+from registry.target import Target
+from registry.workload import Workload
 from tests.registry.exchange.logs import ansor
 from tests.registry.store import postgres
-from tests.registry.store.support import AVX2, AVX512, ROOT, dense, sql, tiled
+from tests.registry.store.support import AVX2, AVX512, CUDA, ROOT, dense, sql, tiled
 from tuner.cli import main, output
 
 
@@ -180,3 +184,66 @@ def test_postgres_is_served_and_its_password_is_never_printed(cli, stored):
 def test_durations_keep_three_digits_across_units():
     times = [12.345, 0.99996, 0.0123, 9.996e-6, 2e-7]
     assert list(map(output.duration, times)) == ["12.3 s", "1.00 s", "12.3 ms", "10.0 µs", "200 ns"]
+
+
+def test_show_gives_a_gpu_records_cuda(cli):
+    with Registry("tunebook.db") as db:
+        record = db.commit(default_schedule(dense(), Target.parse(CUDA)), seconds=1)
+    assert "__global__" in cli("show", record.id, "--as", "code")
+
+
+def test_a_product_in_a_spec_is_no_wildcard(cli):
+    product, total = (Workload.parse(f"f32[8] {sign} f32[8]") for sign in "*+")
+    with Registry("tunebook.db") as db:
+        db.commit_many((tiled(n, w), n) for w in (product, total) for n in (1, 2))
+    assert cli("prune", product.spec, "--keep", 1, "--json")["removed"] == 1
+    assert len(cli("list", total.spec, "--history", "--json")) == 2
+    assert len(cli("list", "f32[8]*", "--json")) == 2
+
+
+def test_a_name_stands_for_the_sizes_that_dim_made_of_it(cli):
+    layer = Workload.parse("dense(f32[n,32], const.f32[16,32])", "ffn")
+    others = [layer.bind(n=2), layer.bind(n=7), Workload.parse("relu(f32[8])", "ffn2")]
+    with Registry("tunebook.db") as db:
+        db.commit_many((tiled(1, workload), 1) for workload in others)
+    for arguments in (["ffn"], ["--family", "ffn"]):
+        found = cli("list", *arguments, "--json")
+        assert [record["workload"] for record in found] == ["ffn[n=2]", "ffn[n=7]"]
+    for name in ("ffn", "ffn[n=7]"):
+        assert "give its spec" in cli("explain", name, status=1)
+
+
+def test_namesakes_are_told_apart(cli):
+    relu, tanh = (Workload.parse(f"{name}(f32[8])", "act") for name in ("relu", "tanh"))
+    with Registry("tunebook.db") as db:
+        db.commit_many((tiled(1, w), 1) for w in (dense(5, "mine"), dense(9, "mine"), relu, tanh))
+    for text in (cli("list"), cli("show", "*", status=1)):
+        for label in ("mine (x0[5,32])", "mine (x0[9,32])", f"act ({relu.hash[:8]})"):
+            assert label in text
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["list", "show ffn", "unpin ffn", "verify", "prune --keep 1", "export -o x", "report -o x"],
+)
+def test_a_mistyped_target_is_an_error_not_an_empty_result(cli, stored, command):
+    assert "unknown target 'gpu'" in cli(*command.split(), "--target", "gpu", status=1)
+
+
+def test_tvms_targets_and_an_absent_gpu_are_still_filters(cli, tmp_path):
+    (tmp_path / "log.json").write_text(ansor([0.5]))
+    cli("import", "log.json")
+    assert len(cli("list", "--target", "llvm", "--json")) == 1
+    assert cli("list", "--target", "cuda", "--json") == []
+
+
+def test_a_narrow_terminal_breaks_a_spec_between_its_inputs(cli, monkeypatch):
+    workload = Workload.parse("gelu(dense(f32[16,64], const.f32[32,64]) + const.f32[32])")
+    with Registry("tunebook.db") as db:
+        db.pin(db.commit(tiled(2, workload), seconds=1e-6))
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    text = re.sub(r"\x1b\[\d*m", "", cli("list"))
+    assert max(map(len, text.splitlines())) <= 80
+    for piece in ("f32[16,64]", "const.f32[32,64]", "const.f32[32]", "user, pinned"):
+        assert piece in text

@@ -34,8 +34,8 @@ def report(
     if workload is not None and name is not None:
         raise typer.BadParameter("give either WORKLOAD or --name")
     with options.reading(db) as registry:
-        filters = options.workload_filter(registry, workload) or {"name": name}
-        filters["target"] = target
+        filters = options.selection(registry, workload, target)
+        filters.setdefault("name", name)
         destination = sys.stdout if piped else path
         rows = write_report(registry, destination, overwrite=force, **filters)
     if json:
