@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -89,11 +88,16 @@ def _readings(text: str) -> list[Filters]:
     from registry.store.queries import is_hash
     from registry.workload import Workload
 
-    # A spec is never read as a name, in which its `*` would be a wildcard.
-    with contextlib.suppress(SpecError):
-        return [{"workload": Workload.parse(text)}]
     by_name: list[Filters] = [{"name": name} for name in names(text)]
-    return [*by_name, {"workload": text.lower()}] if is_hash(text.lower()) else by_name
+    try:
+        by_spec: Filters = {"workload": Workload.parse(text)}
+    except SpecError:
+        if is_hash(text.lower()):
+            return [*by_name, {"workload": text.lower()}]
+        # If it was meant as a spec, the last reading points out its mistake.
+        return [*by_name, {"workload": text}] if "(" in text and "[" in text else by_name
+    # In a name, the `*` of a product would be a wildcard.
+    return [by_spec] if "*" in text else [by_spec, *by_name]
 
 
 def _check_target(db: Registry, text: str) -> None:

@@ -247,3 +247,10 @@ def test_a_narrow_terminal_breaks_a_spec_between_its_inputs(cli, monkeypatch):
     assert max(map(len, text.splitlines())) <= 80
     for piece in ("f32[16,64]", "const.f32[32,64]", "const.f32[32]", "user, pinned"):
         assert piece in text
+
+
+def test_a_name_may_look_like_a_spec_and_a_wrong_spec_is_explained(cli):
+    with Registry("tunebook.db") as db:
+        record = db.commit(tiled(2, dense(name="float32[64,32]")), seconds=1)
+    assert cli("show", "float32[64,32]", "--json")["id"] == record.id
+    assert "did you mean 'dense'" in cli("show", "dens(f32[64,32], f32[16,32])", status=1)
