@@ -13,16 +13,18 @@ if TYPE_CHECKING:
     from tuner.cli.report.page import write_report
     from tuner.graph.compile import compile
     from tuner.graph.load import load_onnx
+    from tuner.measure.verify import verify
     from tuner.search.on_miss import tune_on_miss
     from tuner.search.tune import tune
 
-__all__ = ["compile", "load_onnx", "tune", "tune_on_miss", "write_report"]
+__all__ = ["compile", "load_onnx", "tune", "tune_on_miss", "verify", "write_report"]
 
 _HOMES = {
     "compile": "graph.compile",
     "load_onnx": "graph.load",
     "tune": "search.tune",
     "tune_on_miss": "search.on_miss",
+    "verify": "measure.verify",
     "write_report": "cli.report.page",
 }
 

@@ -3,7 +3,6 @@
 from registry.exchange.exporting import export_records
 from registry.exchange.importing import (
     ImportReport as ImportReport,
-    Problem as Problem,
     import_records,
 )
 from registry.exchange.tvm_adapter import tvm_database
