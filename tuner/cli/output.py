@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Control characters would let a stored name move the cursor or reorder the line.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNBOUNDED_WIDTH = 10_000
+_WORD_END = re.compile(r"(?<= )|(?<=\w\()")
 _GAP = 2  # Between columns.
 
 
@@ -60,35 +61,46 @@ def print_table(
     wrap: Collection[str] = (),
 ) -> None:
     """On a narrow terminal only the `wrap` columns give way. In a pipe, a row is one line."""
-    from rich.cells import cell_len
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED_WIDTH)
     cells = [[" ".join(plain(cell).split()) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
-    yielding = [place for place, header in enumerate(headers) if header in wrap]
-    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - console.width):
-        if spare := [place for place in yielding if widths[place] > len(headers[place])]:
-            widths[max(spare, key=widths.__getitem__)] -= 1
+    room = Console().width if sys.stdout.isatty() else _UNBOUNDED_WIDTH
+    widths = _widths(list(zip(headers, *cells, strict=True)), wrap, room)
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
+    for header, width in zip(headers, widths, strict=True):
         table.add_column(
-            header,
-            justify="right" if header in right else "left",
-            no_wrap=header not in wrap,
-            overflow="fold",
+            header, justify="right" if header in right else "left", max_width=width, overflow="fold"
         )
     for row in cells:
         table.add_row(*map(Text, map(_wrapped, row, widths)))
-    console.print(table)
+    # A table that still does not fit runs over, since Rich would cut the ends off its numbers.
+    Console(width=_UNBOUNDED_WIDTH).print(table)
+
+
+def _widths(columns: Sequence[Sequence[str]], wrap: Collection[str], room: int) -> list[int]:
+    """Narrow the widest `wrap` column, at first only where its words stay whole."""
+    from rich.cells import cell_len
+
+    widths = [max(map(cell_len, column)) for column in columns]
+    floors = {
+        place: (max(len(w.strip()) for c in column for w in _WORD_END.split(c)), len(column[0]))
+        for place, column in enumerate(columns)
+        if column[0] in wrap
+    }
+    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - room):
+        whole = [place for place, (word, _) in floors.items() if widths[place] > word]
+        spare = whole or [place for place, (_, header) in floors.items() if widths[place] > header]
+        if spare:
+            widths[max(spare, key=widths.__getitem__)] -= 1
+    return widths
 
 
 def _wrapped(text: str, width: int) -> str:
     """Rich breaks lines only at spaces, and a spec has too few: it would cut sizes in two."""
     lines = [""]
-    for word in re.split(r"(?<=[ (])", text):
+    for word in _WORD_END.split(text):
         for piece in [word] if len(word.rstrip()) <= width else re.split(r"(?<=[,\[])", word):
             if lines[-1] and len((lines[-1] + piece).rstrip()) > width:
                 lines.append("")

@@ -254,3 +254,10 @@ def test_a_name_may_look_like_a_spec_and_a_wrong_spec_is_explained(cli):
         record = db.commit(tiled(2, dense(name="float32[64,32]")), seconds=1)
     assert cli("show", "float32[64,32]", "--json")["id"] == record.id
     assert "did you mean 'dense'" in cli("show", "dens(f32[64,32], f32[16,32])", status=1)
+
+
+def test_a_terminal_too_narrow_for_a_table_loses_none_of_it(cli, stored, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    row = cli("list", "ffn").splitlines()[2]
+    assert row.split()[:6] == [stored.fast[:8], "ffn", "1.00", "ms", "0.1", "tuned"]
