@@ -41,7 +41,7 @@ class Campaign:
         self.task, self._station = task, station
         self._space = Space(task, station.settings.rules)
         self._default = self._space.default()
-        self._standings = standings = Standings(self._space, station)
+        self._standings = standings = Standings(self._space, station, self._default.fingerprint)
         self._limit = station.settings.trials
         guesses = [(self._limit or 0) - standings.trials] if self._limit else []
         self._expected = min(guesses + ([int(seconds * _TRIALS_A_SECOND)] if seconds else []))
@@ -63,7 +63,7 @@ class Campaign:
         return stop
 
     def finish(self, deadline: float | None) -> None:
-        self._standings.close(self._default.fingerprint, deadline)
+        self._standings.close(deadline)
         self.share()
 
     def share(self) -> None:
@@ -114,7 +114,7 @@ class Campaign:
         self._open(deadline)
         self._try(batch, deadline)
         if not standings.has_incumbent:
-            standings.open(self._default.fingerprint, deadline)
+            standings.open(deadline)
         if len(self._failures) >= _HOPELESS and not standings.ranked():
             return "failed"
         return None if self._left() else "trials"
@@ -122,7 +122,7 @@ class Campaign:
     def _open(self, deadline: float | None) -> None:
         if not self._opened:
             self._opened = True
-            self._standings.open(self._default.fingerprint, deadline)
+            self._standings.open(deadline)
 
     def _left(self) -> int:
         return 2**62 if self._limit is None else max(self._limit - self._standings.trials, 0)

@@ -27,6 +27,7 @@ from tuner.search.station import Station
 
 FINALISTS = 4
 _CLEAR_WIN = 0.95  # A smaller lead may be noise, and waits for the final.
+_MARGIN = 1e-3  # Between scores whose order matters, and whose difference is not known.
 _MOST_EXAMPLES = 512
 # These say something about the schedule. A timeout or a lack of memory may be the machine's.
 _FAULTS = ("wrong", "crash", "error")
@@ -64,9 +65,10 @@ class Entry:
 
 
 class Standings:
-    def __init__(self, space: Space, station: Station) -> None:
+    def __init__(self, space: Space, station: Station, default: bytes) -> None:
+        """`default` is the fingerprint of the default schedule."""
         self._space, self._station, self._db = space, station, station.db
-        self._task = space.task
+        self._task, self._default = space.task, default
         self._read: set[str] = set()
         self._incumbent: Entry | None = None
         self._unsettled = False
@@ -126,11 +128,11 @@ class Standings:
             self._challenge(incumbent, doubtful, deadline)
         return made
 
-    def open(self, default: bytes, deadline: float | None) -> None:
+    def open(self, deadline: float | None) -> None:
         """Retime the stored leaders together, and make the winner the incumbent."""
         waiting = [e for e in self.entries if e.record.pinned or is_unmeasured(e.record)]
         field = [
-            *self._of(default),
+            *self._defaults(),
             *self.ranked()[:2],
             *self.ranked(trusted=False)[:FINALISTS],
             *waiting[-8:],
@@ -140,11 +142,11 @@ class Standings:
         elif field:
             self._race(field, deadline, decisive=True)
 
-    def close(self, default: bytes, deadline: float | None) -> None:
+    def close(self, deadline: float | None) -> None:
         """Retime the finalists together, so that no lucky measurement keeps first place."""
         if self._unsettled:
             incumbent = [self._incumbent] if self._incumbent else []
-            field = [*self._of(default), *incumbent, *self.ranked()[:FINALISTS]]
+            field = [*self._defaults(), *incumbent, *self.ranked()[:FINALISTS]]
             self._race(field, deadline, decisive=True)
 
     @property
@@ -155,8 +157,9 @@ class Standings:
     def _inputs(self) -> Inputs | None:
         return self._station.settings.inputs_for(self._task)
 
-    def _of(self, fingerprint: bytes) -> list[Entry]:
-        return [entry for entry in self.ranked() if entry.fingerprint == fingerprint][:1]
+    def _defaults(self) -> list[Entry]:
+        """The default schedule's entry, if it works."""
+        return [entry for entry in self.ranked() if entry.fingerprint == self._default][:1]
 
     def _enter(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -183,28 +186,54 @@ class Standings:
             return
         results = dict(zip(programs, measurements, strict=True))
         ratios = {e: ratio for e in field if (ratio := results[e.fingerprint].ratio)}
-        scale = self._scale(ratios, results, decisive) if ratios else 0.0
-        with uninterrupted():
-            for entry in field:
-                self._revise(entry, results[entry.fingerprint], scale)
+        absent = [entry for entry in self.entries if entry not in ratios]
+        # A fault is the program's, whichever record or trace it goes by.
+        faulty = {key for key, result in results.items() if result.status in _FAULTS}
+        twins = [e for e in absent if e.fingerprint in faulty and e.record.status == "ok"]
+        scale = self._scale(ratios, results) if ratios else 0.0
+        if decisive and ratios:
+            # These cannot be held back: their new versions would pass for this compiler's.
+            fixed = (e for e in absent if not e.trusted and e.fingerprint not in faulty)
+            floor = min((entry.score for entry in fixed), default=math.inf)
+            scale = min(scale, (1 - _MARGIN) * floor / min(ratios.values()))
         self._incumbent = min(ratios, key=ratios.__getitem__, default=None)
+        with uninterrupted():
+            for entry in dict.fromkeys([*field, *twins]):
+                self._revise(entry, results[entry.fingerprint], scale)
+            if decisive and self._incumbent:
+                self._hold_back(absent, self._incumbent)
         self._unsettled &= not decisive
 
-    def _scale(
-        self, ratios: dict[Entry, float], results: dict[bytes, Measurement], decisive: bool
-    ) -> float:
-        """The score for a ratio of 1."""
-        anchors = [self._incumbent] if self._incumbent in ratios else list(ratios)
-        scores = [e.score / ratios[e] for e in anchors if e and e.trusted and e.record.score]
+    def _scale(self, ratios: dict[Entry, float], results: dict[bytes, Measurement]) -> float:
+        """The score for a ratio of 1.
+
+        A leader was chosen for its low score, so a scale that rests on leaders sinks with each
+        race. The default runs whatever its score, and holds the scale once a race has put it there.
+        """
+        default = [e for e in self._defaults() if e in ratios and e.record.original]
+        anchors = default or [e for e in ratios if e is self._incumbent] or list(ratios)
+        if scores := [e.score / ratios[e] for e in anchors if e.trusted and e.record.score]:
+            return statistics.median(scores)
         first = next(iter(ratios))
-        observed = (results[first.fingerprint].seconds or 0) / ratios[first]
-        scale = statistics.median(scores) if scores else observed
-        if not decisive:
-            return scale
-        faulty = {key for key, result in results.items() if result.status in _FAULTS}
-        rest = [e for e in self.entries if e not in ratios and e.fingerprint not in faulty]
-        floor = min((entry.score for entry in rest), default=math.inf)
-        return min(scale, 0.999 * floor / min(ratios.values()))
+        return (results[first.fingerprint].seconds or 0) / ratios[first]
+
+    def _hold_back(self, absent: list[Entry], winner: Entry) -> None:
+        """Put just behind the winner, in their order, the records whose luck would outrank it.
+
+        To move the winner ahead of them instead would give it the luckiest trial's score.
+        """
+        lucky = sorted((e for e in absent if e.score <= winner.score), key=lambda e: e.score)
+        if not lucky:
+            return
+        live = {record.id for record in self._db.records(self._task)}
+        for place, entry in enumerate(lucky, 1):
+            record, score = entry.record, winner.score * (1 + _MARGIN * place / len(lucky))
+            if record.id in live and record.seconds:
+                entry.record = self._db.retime(
+                    record, seconds=record.seconds, score=score, run=self._station.run
+                )
+            else:  # Another process has revised it, and may have found it wrong.
+                entry.withdrawn = True
 
     def _revise(self, entry: Entry, result: Measurement, scale: float) -> None:
         record, run = entry.record, self._station.run

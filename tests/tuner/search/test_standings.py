@@ -1,10 +1,12 @@
 """Which record comes first, when machines drift, trials are lucky and candidates fail."""
 
+import dataclasses
+import random
 import signal
 
 import pytest
 
-from registry import Registry, Task
+from registry import Registry, Schedule, Task
 from registry.rules import default_schedule
 from tests.tuner.search.fake import DENSE, TARGET, Machine, cost
 from tuner.search.fingerprint import fingerprint
@@ -49,6 +51,59 @@ def test_a_lucky_trial_does_not_hold_first_place(db):
     assert best.seconds == cost(best.schedule) <= cost(DEFAULT)
 
 
+class NoisyMachine(Machine):
+    """Trials are off by about 8% and races by 3%. The first trial, which sets the unit, is true."""
+
+    def __init__(self, cost, seed):
+        self.rng = random.Random(seed)
+        super().__init__(cost, luck=lambda _: self.noise(0.08) if len(self.trials) > 1 else 1)
+
+    def noise(self, spread):
+        return self.rng.lognormvariate(0, spread)
+
+    def race(self, schedules, **options):
+        first, *rest = super().race(schedules)
+        return [first, *(dataclasses.replace(m, ratio=m.ratio * self.noise(0.03)) for m in rest)]
+
+
+def by_rows(stage, choose):
+    stage.split(stage.loops[0], choose.one_of("rows", tuple(range(2, 127))))
+
+
+def plateau(schedule):
+    """All but the default are equally fast, so only luck tells them apart."""
+    return 2 if schedule.trace[0]["factors"] == [2] else 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_luck_does_not_add_up_in_the_best_score(db, seed):
+    machine = NoisyMachine(plateau, seed)
+    for trials in range(24, 121, 24):
+        (result,) = machine.tune([TASK], db, trials=trials, seed=seed, rules=(by_rows,))
+        assert result.best == db.best(TASK)
+        assert result.best.trace in [schedule.trace for schedule in machine.races[-1]]
+    assert result.best.score == pytest.approx(1, rel=0.12)
+
+
+def test_more_lucky_trials_than_finalists_leave_the_winner_its_true_score(db):
+    machine = Machine(luck=lambda _: 0.01 if len(machine.trials) > 1 else 1)
+    (result,) = machine.tune([TASK], db, trials=9, seed=0)
+    assert result.best == db.best(TASK)
+    assert result.best.score == pytest.approx(cost(result.best.schedule))
+    assert result.trials == len(db.records(TASK)) == 9
+
+
+def test_a_lucky_trial_that_another_process_demoted_stays_demoted(db):
+    def demote_the_last(update):
+        if update.current.trials == 9:
+            *_, last = (record for record in db.history(TASK) if record.original is None)
+            demoted.append(db.demote(last, status="wrong", error="elsewhere"))
+
+    machine, demoted = Machine(plateau, luck=lambda _: 0.5 if len(machine.trials) > 1 else 1), []
+    machine.tune([TASK], db, trials=10, seed=0, rules=(by_rows,), progress=demote_the_last)
+    assert demoted[0].trace not in [record.trace for record in db.records(TASK)]
+
+
 def test_a_run_killed_before_its_final_has_it_on_resuming(db):
     def die(*arguments, **options):
         raise KeyboardInterrupt
@@ -81,6 +136,18 @@ def test_a_leader_that_turns_out_wrong_is_demoted(db):
     machine = Machine(fault=lambda s: "wrong" if fingerprint(s) == culprit else None)
     machine.tune([TASK], db, trials=18)
     assert culprit not in [fingerprint(record.schedule) for record in db.records(TASK)]
+
+
+def test_a_wrong_program_is_demoted_under_every_trace(db):
+    for factor in range(500, 506):  # All are longer than the loop, and more than a race takes.
+        schedule = Schedule(TASK.workload, TARGET)
+        schedule.anchor.split(schedule.anchor.loops[0], factor)
+        db.commit(schedule, seconds=1e-9)
+    culprit = fingerprint(schedule)
+    Machine(fault=lambda s: "wrong" if fingerprint(s) == culprit else None).tune(
+        [TASK], db, trials=1
+    )
+    assert [record.trace for record in db.records(TASK)] == [DEFAULT.trace]
 
 
 @pytest.mark.parametrize("status", ["timeout", "error"])
