@@ -6,6 +6,7 @@ import contextlib
 import gc
 import os
 import resource
+import signal
 import socket
 import sys
 import threading
@@ -19,6 +20,8 @@ from tuner.measure.channel import Failure, Message, receive, send
 def main() -> None:
     role, descriptor = sys.argv[1:]
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    # Job schedulers send it to every process. Dying of it would be blamed on the kernel in hand.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):  # When memory runs out, lose a trial and not the driver.
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -22,6 +22,7 @@ AFTERWARDS = {
     "hang": "br label %again\nagain:\ncall i32 @usleep(i32 1000)\nbr label %again\nnever:",
     "slow": "call i32 @usleep(i32 20000)",
     "killed": f"call i32 @raise(i32 {signal.SIGKILL.value})",
+    "terminated": f"call i32 @raise(i32 {signal.SIGTERM.value})",
     "scribble": "store float 9.0, ptr %in",
     "underrun": "%at = getelementptr float, ptr %out, i64 -1\nstore float 0.0, ptr %at",
     "stale": "%x = load float, ptr %out\n%w = load float, ptr %unwritten\n"

@@ -74,6 +74,11 @@ def test_a_fault_costs_one_trial(measurer, fault, status, cause):
     assert before.ratio > 0 and after.ratio > 0
 
 
+def test_a_request_to_terminate_is_not_the_kernels_crash(measurer):
+    (result,) = measurer.race([marked(DENSE, "terminated")])
+    assert (result.status, result.error) == ("ok", None)
+
+
 def test_timeouts_of_the_compiler_and_of_every_call():
     with FaultyMeasurer("cpu", timeout=1e-12, compile_timeout=2) as hasty:
         hung, late = hasty.measure([marked(DENSE, "compiler hang"), good(2)])
