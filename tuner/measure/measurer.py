@@ -60,8 +60,9 @@ class Measurer:
     ) -> None:
         self.target = Target.parse(target)
         require_measurable(self.target)
-        self._timeout = None if timeout is None else _checked(timeout, "timeout")
-        self._farm = Farm(self.worker_module, _checked(compile_timeout, "compile_timeout"))
+        self._timeout = checked_number(timeout, "timeout")
+        checked_number(compile_timeout, "compile_timeout")
+        self._farm = Farm(self.worker_module, compile_timeout)
         self._runner = Runner(self.worker_module, str(self.target))
         self._workers = [self._runner.worker, *self._farm.workers]
         weakref.finalize(self, _stop, self._workers)
@@ -88,13 +89,12 @@ class Measurer:
         incumbent: Schedule | None = None,
         inputs: Inputs | None = None,
         tolerance: float | None = None,
-        careful: bool = False,
         deadline: float | None = None,
     ) -> Iterator[Measurement]:
         """Yield a measurement for each schedule, in order, until the deadline.
 
         `ratio` is a schedule's time over the incumbent's, measured beside it. It is None without
-        an incumbent, or if that fails. Unless `careful`, a clear loser is timed only briefly.
+        an incumbent, or if that fails. A clear loser is timed only briefly.
         """
         waiting = list(schedules)
         if not waiting:
@@ -113,7 +113,7 @@ class Measurer:
                     self._runner.deadline = end + GRACE_SECONDS
                     if rival and self._enter(subject, rival, keep=[]):
                         rival, rivals = None, []
-                    outcome = self._trial(subject, entrant, rival, careful)
+                    outcome = self._trial(subject, entrant, rival)
                     yield _measurement(waiting.pop(0), outcome)
 
     def race(
@@ -168,8 +168,7 @@ class Measurer:
         all_or_none: bool = False,
     ) -> list[Entrant]:
         """The first so many schedules: half of the time that is left is kept for timing them."""
-        if tolerance is not None:
-            _checked(tolerance, "tolerance", zero=True)
+        tolerance = checked_number(tolerance, "tolerance", zero=True)
         self._runner.start()
         jobs = [Job(subject.definition, str(self.target), json.dumps(s.trace)) for s in schedules]
         start_by = end if all_or_none else (time.monotonic() + end) / 2
@@ -179,7 +178,7 @@ class Measurer:
         for schedule, job in zip(schedules, jobs, strict=True):
             if job not in results:
                 return [] if all_or_none else entrants
-            allowed = max(usual, schedule.tolerance or 0) if tolerance is None else float(tolerance)
+            allowed = max(usual, schedule.tolerance or 0) if tolerance is None else tolerance
             key = hashlib.sha256(f"{job.trace} {allowed}".encode()).hexdigest()
             entrants.append(Entrant(key, results[job], allowed))
         return entrants
@@ -198,21 +197,16 @@ class Measurer:
             return failure
         return None
 
-    def _trial(
-        self, subject: Subject, entrant: Entrant, rival: Entrant | None, careful: bool
-    ) -> Timing | Failure:
+    def _trial(self, subject: Subject, entrant: Entrant, rival: Entrant | None) -> Timing | Failure:
         if failure := self._enter(subject, entrant, [rival] if rival else [], rival):
             return failure
         try:
-            if careful:
-                timing = self._runner.race([rival, entrant] if rival else [entrant])[-1]
-            else:
-                timing = self._runner.challenge(entrant, rival)
-            if careful or timing.ratio is None or timing.ratio < 1:
+            timing = self._runner.challenge(entrant, rival)
+            if timing.ratio is None or timing.ratio < 1:
                 self._runner.check(entrant)
         except Failure as failure:
             return failure
-        return timing if rival else Timing(timing.seconds, None)
+        return timing
 
     def _heat(self, subject: Subject, entrants: list[Entrant]) -> dict[str, Timing | Failure]:
         """Race distinct entrants. Each pass ends the race or finds one more that fails."""
@@ -222,16 +216,28 @@ class Measurer:
                 failures |= found
                 continue
             try:
-                timings = self._runner.race(field)
-                for entrant in field:
-                    self._runner.check(entrant)
+                timings = self._checked_race(field)
             except Failure as failure:
-                alone = {e.key: self._trial(subject, e, None, careful=True) for e in field}
-                culprits = {key: it for key, it in alone.items() if isinstance(it, Failure)}
-                failures |= culprits or dict.fromkeys(alone, failure)
+                culprits = {e.key: own for e in field if (own := self._fails_alone(subject, e))}
+                failures |= culprits or {entrant.key: failure for entrant in field}
             else:
                 return {**failures, **{e.key: t for e, t in zip(field, timings, strict=True)}}
         return dict(failures)
+
+    def _checked_race(self, field: list[Entrant]) -> list[Timing]:
+        timings = self._runner.race(field)
+        for entrant in field:
+            self._runner.check(entrant)
+        return timings
+
+    def _fails_alone(self, subject: Subject, entrant: Entrant) -> Failure | None:
+        if failure := self._enter(subject, entrant, keep=[]):
+            return failure
+        try:
+            self._checked_race([entrant])
+        except Failure as failure:
+            return failure
+        return None
 
     def _line_up(self, subject: Subject, field: list[Entrant]) -> dict[str, Failure]:
         for entrant in field:
@@ -249,17 +255,19 @@ def require_measurable(target: Target) -> None:
         jit.require_runnable(target)
 
 
+def checked_number(value: float | None, name: str, *, zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    real = isinstance(value, numbers.Real | float | int) and not isinstance(value, bool)
+    if not real or not (0 < value < 1e9 or (zero and value == 0)):
+        raise ArgumentError(f"{name} must be a finite, positive number, not {value!r}")
+    return float(value)
+
+
 def _measurement(schedule: Schedule, outcome: Timing | Failure) -> Measurement:
     if isinstance(outcome, Failure):
         return Measurement(schedule, outcome.status, outcome.error)
     return Measurement(schedule, seconds=outcome.seconds, ratio=outcome.ratio)
-
-
-def _checked(value: float, name: str, zero: bool = False) -> float:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not real or not (0 < value < 1e9 or (zero and value == 0)):
-        raise ArgumentError(f"{name} must be a finite, positive number, not {value!r}")
-    return float(value)
 
 
 def _stop(workers: Sequence[Worker]) -> None:

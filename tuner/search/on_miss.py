@@ -9,7 +9,8 @@ from collections.abc import Callable
 from registry.schedule import Schedule, Task, replay
 from registry.store import Registry
 from registry.store.location import Address
-from tuner.search.tune import checked_number, checked_trials, tune, writable
+from tuner.measure.measurer import checked_number
+from tuner.search.tune import checked_trials, tune, writable
 
 DEFAULT_TRIALS = 32
 

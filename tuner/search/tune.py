@@ -19,7 +19,7 @@ from registry.store import Registry
 from registry.store.location import Address
 from registry.target import Target
 from registry.workload import Workload
-from tuner.measure.measurer import Measurer
+from tuner.measure.measurer import Measurer, checked_number
 from tuner.measure.runner import Inputs, Subject
 from tuner.search.driver import Driver
 from tuner.search.fleet import on_ray
@@ -116,15 +116,6 @@ def checked_trials(trials: int | None) -> int | None:
     if isinstance(trials, bool) or not isinstance(trials, numbers.Integral | int) or trials < 1:
         raise ArgumentError(f"trials must be a whole number from 1 up, not {trials!r}")
     return int(trials)
-
-
-def checked_number(value: float | None, name: str, *, zero: bool = False) -> float | None:
-    if value is None:
-        return None
-    real = isinstance(value, numbers.Real | float | int) and not isinstance(value, bool)
-    if not real or not (0 < value < 1e9 or (zero and value == 0)):
-        raise ArgumentError(f"{name} must be a finite, positive number, not {value!r}")
-    return float(value)
 
 
 def _checked_seed(seed: int) -> int:

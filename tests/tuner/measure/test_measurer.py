@@ -37,15 +37,14 @@ def good(factor, workload=DENSE):
     return schedule
 
 
-@pytest.mark.parametrize("careful", [False, True])
-def test_schedules_are_timed_in_order(measurer, careful):
+def test_schedules_are_timed_in_order(measurer):
     schedules = [good(2), marked(DENSE, "slow"), good(1)]
-    results = list(measurer.measure(schedules, incumbent=good(1), careful=careful))
+    results = list(measurer.measure(schedules, incumbent=good(1)))
     assert [result.schedule for result in results] == schedules
     assert [(result.status, result.error) for result in results] == [("ok", None)] * 3
     assert results[1].seconds >= 0.02 > results[0].seconds > 0
     assert results[1].ratio > 10 * results[0].ratio > 0
-    (alone,) = measurer.measure([good(2)], careful=careful)
+    (alone,) = measurer.measure([good(2)])
     assert alone.seconds > 0 and alone.ratio is None
 
 
