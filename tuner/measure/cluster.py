@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from registry.errors import ArgumentError, TuningError
-from tuner.measure.fleet import Link, Lost
+from tuner.measure.machine import Link, Lost
 from tuner.measure.node import Node
 
 CONNECT_SECONDS = 5.0

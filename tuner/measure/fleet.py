@@ -1,4 +1,4 @@
-"""Measures on many machines at once, and carries on when one is lost.
+"""Shares a cluster's machines among the driver's lanes, as machines come and go.
 
 Each lane of the driver has its own machines, so that a workload's reference result is computed
 once. Nothing is queued here: a machine that two lanes share answers them in the order asked.
@@ -11,51 +11,21 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from registry.errors import TuningError
-from registry.schedule import Schedule
 from registry.target import Target
-from tuner.measure import node
 from tuner.measure.lanes import Lanes
-from tuner.measure.measurer import Measurement
-from tuner.measure.runner import Inputs
+from tuner.measure.machine import Link, Lost, Machine, admit, introduce
+from tuner.measure.remote import FleetMeasurer
 
 START_SECONDS = 60.0  # How long to wait for a target's first machine.
 PATIENCE_SECONDS = 60.0  # How long to wait for another, once its last is lost.
 STRAGGLER_SECONDS = 10.0  # How long to wait for the others, once one machine has answered.
 LATE_SECONDS = 3.0  # How long after a deadline an answer is waited for.
 _SECONDS_BETWEEN_LOOKS = 5.0
-_MOST_LOSSES = 3  # A trial that takes so many machines with it may be the cause.
-
-
-class Lost(Exception):
-    """A machine will never answer."""
-
-
-class Link(Protocol):
-    """The way to one `Node`. A future fails with `Lost`, or with what the method raised."""
-
-    name: str
-    cores: int
-
-    def call(self, method: str, /, *arguments: Any) -> Future[Any]: ...
-
-    def end(self) -> None: ...
-
-
-@dataclass(eq=False)
-class Machine:
-    """`targets` says what each wanted target means there, and `ahead` how its clock differs."""
-
-    link: Link
-    facts: dict[str, Any]
-    ahead: float
-    targets: dict[str, Target]
-    lanes: set[int] = field(default_factory=set)
 
 
 class Fleet:
@@ -174,11 +144,11 @@ class Fleet:
         """Take in machines that have started. Unless `strict`, an unfit one is only left out."""
         if time.monotonic() >= self._looked + _SECONDS_BETWEEN_LOOKS:
             self._looked = time.monotonic()
-            self._starting |= {link: _introduce(link, self._wanted) for link in self._discover()}
+            self._starting |= {link: introduce(link, self._wanted) for link in self._discover()}
         found = []
         for link in [link for link, future in self._starting.items() if future.done()]:
             try:
-                found.append(_machine(link, self._starting.pop(link)))
+                found.append(admit(link, self._starting.pop(link)))
             except Lost as loss:
                 _warn(f"lost {link.name} as it started: {loss}")
             except TuningError as error:
@@ -206,128 +176,6 @@ class Fleet:
                 names = " and ".join(other.link.name for other in sharers)
                 _warn(f"{names} share cores, and disturb each other's times: see taskset(1)")
                 return
-
-
-class FleetMeasurer:
-    """A `Measurer` for one target, which sends each call to the calling lane's machines."""
-
-    def __init__(self, fleet: Fleet, target: Target) -> None:
-        self._fleet, self._target = fleet, target
-
-    def start(self) -> None:
-        """The machines have started with the fleet."""
-
-    def close(self) -> None:
-        """The machines end with the fleet."""
-
-    def measure(
-        self,
-        schedules: Iterable[Schedule],
-        *,
-        incumbent: Schedule | None,
-        inputs: Inputs | None,
-        tolerance: float | None,
-        deadline: float | None,
-    ) -> Iterator[Measurement]:
-        """Each machine times its part beside the incumbent, so all ratios are on one scale."""
-        batch = list(schedules)
-        asked: dict[int, tuple[Machine, Future[Any]]] = {}
-
-        def deal(numbers: list[int]) -> None:
-            machines = self._fleet.mine(self._target, deadline)[: len(numbers)]
-            for place, machine in enumerate(machines):
-                first, *rest = part = numbers[place :: len(machines)]
-                field = [incumbent, *(batch[n] for n in part)]
-                request = self._request(machine, field, inputs, tolerance, deadline)
-                asked[first] = machine, machine.link.call("begin", request)
-                asked.update({n: (machine, machine.link.call("proceed")) for n in rest})
-
-        deal(list(range(len(batch))))
-        for number, schedule in enumerate(batch):
-            outcome, losses = None, 0
-            while number in asked:
-                machine, future = asked.pop(number)
-                try:
-                    outcome = self._fleet.answer(machine, future, deadline)
-                except Lost as loss:
-                    losses = _counted(losses, loss)
-                    deal([number, *(n for n in sorted(asked) if asked[n][0] is machine)])
-            if outcome is None:
-                return
-            yield Measurement(schedule, *outcome)
-
-    def race(
-        self,
-        schedules: Iterable[Schedule],
-        *,
-        inputs: Inputs | None,
-        tolerance: float | None,
-        deadline: float | None,
-    ) -> list[Measurement]:
-        field, losses = list(schedules), 0
-        while field and (machines := self._fleet.mine(self._target, deadline)):
-            request = self._request(machines[0], field, inputs, tolerance, deadline)
-            future = machines[0].link.call("race", request)
-            try:
-                outcomes = self._fleet.answer(machines[0], future, deadline) or []
-            except Lost as loss:
-                losses = _counted(losses, loss)
-            else:
-                return [Measurement(s, *it) for s, it in zip(field, outcomes, strict=False)]
-        return []
-
-    def _request(
-        self,
-        machine: Machine,
-        schedules: Sequence[Schedule | None],
-        inputs: Inputs | None,
-        tolerance: float | None,
-        deadline: float | None,
-    ) -> dict[str, Any]:
-        theirs = None if deadline is None else deadline + machine.ahead
-        return node.request_for(
-            schedules, self._fleet.timeout, inputs=inputs, tolerance=tolerance, deadline=theirs
-        )
-
-
-def _introduce(link: Link, wanted: list[str]) -> Future[tuple[dict[str, Any], float]]:
-    """The node's facts, and the time on our clock at which they came."""
-    stamped: Future[tuple[dict[str, Any], float]] = Future()
-
-    def stamp(described: Future[Any]) -> None:
-        if error := described.exception():
-            stamped.set_exception(error)
-        else:
-            stamped.set_result((described.result(), time.monotonic()))
-
-    link.call("describe", wanted, link.cores).add_done_callback(stamp)
-    return stamped
-
-
-def _machine(link: Link, introduction: Future[tuple[dict[str, Any], float]]) -> Machine:
-    ours = node.versions()
-    advice = f"Install on every node the same tunebook as on the driver, {ours['tunebook']}."
-    try:
-        facts, arrived = introduction.result()
-    except Lost:
-        raise
-    except Exception as error:
-        cause = str(error).strip().rpartition("\n")[2] or repr(error)
-        raise TuningError(f"{link.name} cannot measure ({cause}). {advice}") from None
-    for name, version in ours.items():
-        if (theirs := facts["versions"].get(name)) != version:
-            raise TuningError(
-                f"{link.name} has {name} {theirs}, but the driver has {version}, so their times "
-                f"would not be of the same code. {advice}"
-            )
-    targets = {text: Target.parse(target) for text, target in facts["targets"].items()}
-    return Machine(link, facts, facts["clock"] - arrived, targets)
-
-
-def _counted(losses: int, loss: Lost) -> int:
-    if losses + 1 >= _MOST_LOSSES:
-        raise TuningError(f"{_MOST_LOSSES} machines in turn were lost on one trial: {loss}")
-    return losses + 1
 
 
 def _warn(text: str) -> None:

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from registry.schedule import Task
 from registry.target import Target
 from tests.tuner.search.fake import TARGET, Machine
-from tuner.measure.fleet import Fleet, Lost
+from tuner.measure.fleet import Fleet
+from tuner.measure.machine import Lost
 from tuner.measure.node import Node
 from tuner.search.driver import Driver
 from tuner.search.fleet import spread
