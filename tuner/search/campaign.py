@@ -5,22 +5,19 @@ from __future__ import annotations
 import dataclasses
 import random
 import time
-from collections import Counter
-from collections.abc import Sequence
 
 from registry.schedule import Task
 from registry.store import Record
-from registry.store.record import compact_json
 from registry.target import Target
-from tuner.cpu.program import COMPILER
 from tuner.search import relatives
 from tuner.search.evolution import Evolution
 from tuner.search.kin import Kin
 from tuner.search.model import Predictor
 from tuner.search.result import Stop, TuneResult
 from tuner.search.space import Candidate, Space
-from tuner.search.standings import Standings, is_unmeasured
+from tuner.search.standings import Standings
 from tuner.search.station import Station
+from tuner.search.stored import needs_race, summary
 
 DESCENT_FROM = 0.75  # Of the budget.
 _HOPELESS = 16  # So many failures in a row, with nothing that works, end the search.
@@ -86,7 +83,7 @@ class Campaign:
         default = next(
             (e.record for e in ranked if e.fingerprint == self._default.fingerprint), None
         )
-        result = _result(
+        result = summary(
             self.task,
             [entry.record for entry in standings.entries if not entry.withdrawn],
             default,
@@ -104,7 +101,7 @@ class Campaign:
             self._try([self._default], deadline)
             self._open(deadline)
             return None if self._left() else "trials"
-        if _needs_race([entry.record for entry in standings.entries], self._left()):
+        if needs_race([entry.record for entry in standings.entries], self._left()):
             self._open(deadline)
         if not self._left():
             return "trials"
@@ -166,69 +163,3 @@ class Campaign:
         finally:
             self.new_trials += self._standings.trials - before
         self._failures += [record for record in records if record.status != "ok"]
-
-
-def is_spent(task: Task, station: Station) -> bool:
-    """Whether the registry already holds the task's trials, and nothing waits to be measured."""
-    db, limit = station.db, station.settings.trials
-    if limit is None or db.trial_count(task.workload, task.target, COMPILER) < limit:
-        return False
-    return not _needs_race(db.history(task.workload, task.target), trials_left=0)
-
-
-def _needs_race(records: Sequence[Record], trials_left: int) -> bool:
-    """Whether a record has no time, or a run was cut short between its last trial and its final."""
-    if any(is_unmeasured(record) and _replays(record) for record in records):
-        return True
-    timed = [record for record in records if record.score and record.compiler == COMPILER]
-    if trials_left or len(timed) < 2:
-        return False
-    leader = min(timed, key=lambda record: record.score or 0)
-    return leader.original is None and _replays(leader)
-
-
-def _replays(record: Record) -> bool:
-    """Asks a copy, since a record keeps its schedule and a long run keeps many records."""
-    return dataclasses.replace(record).damage() is None
-
-
-def stored_result(task: Task, station: Station, stop: Stop) -> TuneResult:
-    """The result as the registry has it, found without replaying the task's history."""
-    records = station.db.history(task.workload, task.target)
-    if not records:
-        return _result(task, [], None, 0, stop)
-    trials = station.db.trial_count(task.workload, task.target, COMPILER)
-    trace = compact_json(Space(task, station.settings.rules).default().schedule.trace)
-    timed = [record for record in records if record.score and record.compiler == COMPILER]
-    default = next((record for record in timed if record.trace_json == trace), None)
-    return _result(task, records, default, trials, stop, check=True)
-
-
-def _result(
-    task: Task,
-    records: Sequence[Record],
-    default: Record | None,
-    trials: int,
-    stop: Stop | None,
-    check: bool = False,
-) -> TuneResult:
-    current = [record for record in records if record.compiler == COMPILER]
-    timed = sorted((record for record in current if record.score), key=lambda r: r.score or 0)
-    best = next((record for record in timed if not check or _replays(record)), None)
-    failures = [record for record in current if record.status != "ok"]
-    default_seconds = error = None
-    if best and best.seconds and best.score and default and default.score:
-        default_seconds = best.seconds * (default.score / best.score)
-    if best is None and stop is not None:
-        error = _why_none(failures, stop)
-    pinned = next((record for record in records if record.pinned), None)
-    return TuneResult(task, best, default_seconds, trials, 0, len(failures), pinned, stop, error)
-
-
-def _why_none(failures: Sequence[Record], stop: Stop) -> str:
-    if not failures:
-        late = "the time ran out before its first trial: allow more seconds"
-        return late if stop == "seconds" else "no record of it works here: allow more trials"
-    ((status, count),) = Counter(record.status for record in failures).most_common(1)
-    example = next(record.error for record in failures if record.status == status)
-    return f"no candidate worked: {count} of {len(failures)} ended as '{status}' ({example})"

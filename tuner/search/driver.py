@@ -14,11 +14,12 @@ from registry.store import Registry
 from registry.target import Target
 from tuner.measure.fleet import Fleet
 from tuner.search import budget
-from tuner.search.campaign import DESCENT_FROM, Campaign, is_spent, stored_result
+from tuner.search.campaign import DESCENT_FROM, Campaign
 from tuner.search.interrupts import exit_on_sigterm
 from tuner.search.kin import Kin
 from tuner.search.result import Progress, Stop, TuneResult
 from tuner.search.station import Settings, Station
+from tuner.search.stored import is_spent, stored_result
 from tuner.search.tasks import require_memory
 
 _WARM_TASKS = 8  # How many keep their pools of candidates while others have their turn.

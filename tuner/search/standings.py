@@ -24,6 +24,7 @@ from tuner.search.model import Examples
 from tuner.search.relatives import spread
 from tuner.search.space import Candidate, Space
 from tuner.search.station import Station
+from tuner.search.stored import is_unmeasured
 
 FINALISTS = 4
 _CLEAR_WIN = 0.95  # A smaller lead may be noise, and waits for the final.
@@ -250,10 +251,6 @@ class Standings:
         else:
             entry.withdrawn = True
         self.tried.add(entry.fingerprint)
-
-
-def is_unmeasured(record: Record) -> bool:
-    return record.status == "ok" and record.seconds is None
 
 
 def _score(result: Measurement, incumbent: Entry | None) -> float | None:
