@@ -7,6 +7,7 @@ the trials of the one in hand.
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -144,10 +145,14 @@ class Predictor:
 
     def screen(self, decisions: Rows) -> Speeds:
         """A rougher guess from decisions alone, which costs no run of the rules."""
-        own = self._own
-        if len(own) < _LEAST_OWN_ROWS:
+        if len(self._own) < _LEAST_OWN_ROWS:
             return np.zeros(len(decisions))
-        return Trees(own.rows[:, DECISIONS], own.speeds, own.weights, 24, 10)(decisions)
+        return self._screen(decisions)
+
+    @functools.cached_property
+    def _screen(self) -> Trees:
+        own = self._own
+        return Trees(own.rows[:, DECISIONS], own.speeds, own.weights, count=24, leaves=10)
 
     def _priors(self, rows: Rows) -> Speeds:
         estimated = np.exp2(np.minimum(self._least_estimate - rows[:, ESTIMATE], 1))
