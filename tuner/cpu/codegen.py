@@ -23,9 +23,7 @@ from tuner.lower.levels import Level
 def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
     """The program for a schedule, given the names of the inputs that are bound ahead of time."""
     if schedule.target.kind != "cpu":
-        raise TargetError(
-            f"cannot compile for '{schedule.target}': only CPU targets have a back end."
-        )
+        raise TargetError(f"cannot write LLVM IR for '{schedule.target}': it is not a CPU.")
     lowered = lower(schedule, constants)
     module = ModuleText(schedule.target)
     names = _Names(lowered.run.inputs + (lowered.prepare.inputs if lowered.prepare else ()))

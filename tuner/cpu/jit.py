@@ -130,7 +130,7 @@ def require_runnable(target: Target) -> None:
 
 def _require_cpu(target: Target) -> None:
     if target.kind != "cpu":
-        raise TargetError(f"there is no back end for '{target}': use a 'cpu' target")
+        raise TargetError(f"LLVM compiles only for CPUs, not for '{target}': use a 'cpu' target")
 
 
 @functools.cache
