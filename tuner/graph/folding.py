@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from registry.workload import index
-from registry.workload.index import Extent, as_extent
+from registry.workload.index import Extent
 from registry.workload.ranges import bounds
 from tuner.cpu.memory import Array
 from tuner.graph.node import Call, dtype_named, dtype_of, size_array
-from tuner.graph.sizes import quotient
+from tuner.graph.sizes import greatest, least, quotient, truncated
 
 
 class _Undecided(Exception):
@@ -48,30 +48,20 @@ def fold_sizes(call: Call) -> Array | None:
 def _divide(a: Extent, b: Extent) -> Extent:
     if (exact := quotient(a, b)) is not None:
         return exact
-    if bounds(a)[0] < 0 or bounds(b)[0] < 1:
+    if bounds(b)[0] < 1:
         raise _Undecided
-    return a // b
+    return truncated(a, b)
 
 
 def _compare(test: Callable[[float, float], bool]) -> Callable[[Extent, Extent], bool]:
     def decide(a: Extent, b: Extent) -> bool:
-        least, most = bounds(a - b)
-        answers = {test(n, 0) for n in (least, most, min(max(least, 0), most))}
+        low, high = bounds(a - b)
+        answers = {test(n, 0) for n in (low, high, min(max(low, 0), high))}
         if len(answers) > 1:
             raise _Undecided
         return answers.pop()
 
     return decide
-
-
-def _least(a: Extent, b: Extent) -> Extent:
-    least, most = bounds(a - b)
-    return a if most <= 0 else b if least >= 0 else as_extent(index.minimum(a, b))
-
-
-def _greatest(a: Extent, b: Extent) -> Extent:
-    least, most = bounds(a - b)
-    return b if most <= 0 else a if least >= 0 else as_extent(index.maximum(a, b))
 
 
 def _remainder(a: Extent, b: Extent) -> Extent:
@@ -89,11 +79,11 @@ _COMPARISONS = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _compare(test) for name, test in _COMPARISONS.items()},
-    "Abs": lambda a: _greatest(a, -a),
+    "Abs": lambda a: greatest(a, -a),
     "Add": operator.add,
     "Div": _divide,
-    "Max": lambda *sizes: functools.reduce(_greatest, sizes),
-    "Min": lambda *sizes: functools.reduce(_least, sizes),
+    "Max": lambda *sizes: functools.reduce(greatest, sizes),
+    "Min": lambda *sizes: functools.reduce(least, sizes),
     "Mod": _remainder,
     "Mul": operator.mul,
     "Neg": operator.neg,

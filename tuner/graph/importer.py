@@ -14,7 +14,7 @@ from tuner.graph.errors import ModelError
 from tuner.graph.file import Network
 from tuner.graph.folding import fold_sizes
 from tuner.graph.node import Call, Data, Node, as_view, folded
-from tuner.graph.operators import OPERATORS
+from tuner.graph.operators import OPERATORS, refusal
 from tuner.graph.sizes import Requirement, SameSize, Sizes
 from tuner.graph.tensors import Alias, storage
 from tuner.graph.view import View
@@ -89,7 +89,7 @@ def _results(
     if result is not None:
         return {node.outputs[0]: result}
     if node.op not in OPERATORS:
-        raise ModelError("this operator is not supported")
+        raise ModelError(refusal(node.op))
     if missing:
         if failed:  # What it reads could not be converted, and that is reported already.
             return {}

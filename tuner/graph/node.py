@@ -15,6 +15,7 @@ from registry.workload.ranges import bounds
 from registry.workload.value import Value, as_value
 from tuner.cpu.memory import Array
 from tuner.graph.errors import ModelError
+from tuner.graph.exact import exact_sizes
 from tuner.graph.sizes import Requirement, fixed
 from tuner.graph.tensors import value_of, weight, weight_of
 from tuner.graph.view import View, compute
@@ -99,9 +100,11 @@ class Call:
 
     def known(self, position: int) -> Array:
         operand = self.data(position)
-        if isinstance(operand, View) and not operand.base.constant:
+        if not isinstance(operand, View) or operand.base.constant:
+            return as_array(operand)
+        if (sizes := exact_sizes(operand)) is None:
             raise ModelError(f"input {position} must be a constant or follow from shapes")
-        return as_array(operand)
+        return size_array(sizes, fixed(operand.shape))
 
     def sizes(self, position: int, attribute: str = "") -> list[Any] | None:
         """The numbers in an optional input, which older opsets give as an attribute."""
@@ -121,6 +124,24 @@ class Call:
             raise ModelError(f"it needs {small} to be at most {large}")
         if least < 0:
             self.requirements.append(Requirement(small, large, self.node.name))
+
+    def matched(self, operands: Sequence[Data], but: int | None = None) -> list[Data]:
+        """The operands with one expression for each dynamic axis, counted from the last.
+
+        A skip connection joins `h` and `h // 2 * 2`, which are equal only at some sizes.
+        """
+        matched, wanted = [], dict[int, Index]()
+        for x in operands:
+            for axis, size in enumerate(x.shape):
+                if isinstance(size, int) or axis == but:
+                    continue
+                first = wanted.setdefault(axis - x.ndim, size)
+                if not (first - size).is_const and not (first.var and size.var):
+                    self.require(first, size)
+                    self.require(size, first)
+                    x = as_view(x).slice(axis, 0, first)
+            matched.append(x)
+        return matched
 
 
 def dtype_named(code: int) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from registry.workload import index
 from registry.workload.index import Atom, Extent, Index, as_extent, as_index, product
+from registry.workload.ranges import bounds
 from tuner.graph.errors import ModelError
 
 Shape = tuple[Extent, ...]
@@ -72,6 +73,21 @@ def broadcast(*shapes: Sequence[Extent]) -> Shape:
             agree(wide[0], size, f"the sizes of axis {position} of its operands")
         result.append(wide[0] if wide else 1)
     return tuple(result)
+
+
+def least(a: Extent, b: Extent) -> Extent:
+    low, high = bounds(a - b)
+    return a if high <= 0 else b if low >= 0 else as_extent(index.minimum(a, b))
+
+
+def greatest(a: Extent, b: Extent) -> Extent:
+    low, high = bounds(a - b)
+    return b if high <= 0 else a if low >= 0 else as_extent(index.maximum(a, b))
+
+
+def truncated(a: Extent, b: Extent) -> Extent:
+    """`a / b` rounded toward zero, for a positive `b`."""
+    return a if b == 1 else as_extent(greatest(a, 0) // b - greatest(-a, 0) // b)
 
 
 def quotient(a: Extent, b: Extent) -> Extent | None:

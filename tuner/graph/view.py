@@ -106,7 +106,7 @@ class View:
         if 0 in shape:
             return View.of(define(shape, lambda *_: te.cast(0, self.dtype), "empty"))
         axes = _regrouped([digit for digits in self.axes for digit in digits], shape)
-        return View.of(alias(self.stored(), shape)) if axes is None else replace(self, axes=axes)
+        return View.of(alias(self._shared, shape)) if axes is None else replace(self, axes=axes)
 
     def split_digits(self) -> View:
         """The view with an axis for each digit."""
@@ -114,8 +114,11 @@ class View:
 
     def simple(self) -> View:
         """The same elements with at most one digit an axis, so that reads need no division."""
-        if all(len(digits) <= 1 for digits in self.axes):
-            return self
+        return self if all(len(digits) <= 1 for digits in self.axes) else self._copied
+
+    @cached_property
+    def _copied(self) -> View:
+        """Kept, so that all the readers of a view share one copy."""
         order = self.order
         ordered = self.transpose(order)
         return View.of(alias(ordered.stored(), ordered.shape)).transpose(inverse(order))
@@ -129,12 +132,16 @@ class View:
         parts = self.split_digits()
         return self.base if whole else define(parts.shape, lambda *at: parts[at], "copy")
 
+    @cached_property
+    def _shared(self) -> Tensor:
+        return self.stored()
+
     def tensor(self) -> Tensor:
         """A tensor of exactly this shape."""
         if self.shape == self.base.shape and self.stored() is self.base:
             return self.base
         if any(len(digits) > 1 for digits in self.axes):
-            return alias(self.stored(), self.shape)
+            return alias(self._shared, self.shape)
         return define(self.shape, lambda *at: self[at], "view")
 
     def __getitem__(self, at: Sequence[Operand]) -> Value:

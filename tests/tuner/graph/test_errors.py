@@ -96,6 +96,7 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
         tuner.load_onnx(path)
     for name in ("QuantizeLinear", "DequantizeLinear", "NonZero", "vendor.Fancy", "float16"):
         assert name in str(caught.value)
+    assert "NonZero: a result whose shape depends on data" in str(caught.value)
     assert "Relu" not in str(caught.value)
 
 

@@ -208,3 +208,28 @@ def test_commit_manual_takes_a_model(cnn):
     kinds = [layer.resolution.kind for layer in run.profile(inputs, runs=1)]
     assert kinds == ["manual", "default", "manual", "manual", "default", "default"]
     assert_right(run, cnn, inputs)
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("float", 1e-7), ("double", 1e-15)])
+def test_sines_of_large_angles(kind, tolerance, tmp_path):
+    text = f"net ({kind}[2004] x) => (sin, cos) {{ sin = Sin (x)  cos = Cos (x) }}"
+    run = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text)))
+    x = np.r_[np.geomspace(1e-9, 1e6, 1000), -np.arange(1001), np.inf, np.nan, 1e30]
+    x = x.astype(run.model.inputs["x"].dtype)
+    for name, result in run({"x": x}).items():
+        with np.errstate(invalid="ignore"):
+            expected = getattr(np, name)(x.astype("float64"))
+        np.testing.assert_allclose(result[:-1], expected[:-1], rtol=0, atol=tolerance)
+        assert abs(result[-1]) <= 1 + tolerance
+
+
+def test_a_channel_shuffle_is_copied_once_for_all_its_readers(tmp_path):
+    text = """net (float[1, 8, 3] x) => (y) {
+        a = Reshape (x, groups)  b = Transpose <perm = [0, 2, 1, 3]> (a)  c = Reshape (b, whole)
+        left, right = Split <axis = 1, num_outputs = 2> (c)
+        y = Sub (left, right)
+    }"""
+    path = save(tmp_path / "m.onnx", text, weights={"groups": [1, 2, 4, 3], "whole": [1, 8, 3]})
+    model = tuner.load_onnx(path)
+    assert _stages(model) == [["copy"], ["sub"]]
+    assert_right(tuner.compile(model), path, {"x": floats(1, 8, 3)})

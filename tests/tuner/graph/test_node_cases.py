@@ -25,6 +25,7 @@ _LIMITS = {
     "Dropout": "training mode",
     "MaxPool": "outputs after the first",
     "Resize": "antialias|tf_crop_and_resize|keep_aspect_ratio_policy",
+    "ScatterND": "reduction",
 }
 # It counts as padding the cells that ceil_mode adds. ONNX Runtime and PyTorch do not, nor do we.
 _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

@@ -8,6 +8,7 @@ from tuner.graph.operators import (
     pointwise,
     products,
     reductions,
+    trigonometry,
     windows,
 )
 
@@ -18,5 +19,22 @@ OPERATORS: dict[str, Converter] = {
     **pointwise.OPERATORS,
     **products.OPERATORS,
     **reductions.OPERATORS,
+    **trigonometry.OPERATORS,
     **windows.OPERATORS,
 }
+
+_REFUSED = {
+    "a model is a fixed sequence of kernels, so recurrent layers are": "GRU LSTM RNN",
+    "a model is a fixed sequence of kernels, so control flow is": "If Loop Scan",
+    "a result whose shape depends on data is": "Compress NonMaxSuppression NonZero Unique",
+    "export the model in float32: quantised operators are": (
+        "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv "
+        "QLinearMatMul QuantizeLinear"
+    ),
+}
+
+
+def refusal(op: str) -> str:
+    """Why an operator is not in `OPERATORS`."""
+    found = (cause for cause, names in _REFUSED.items() if op in names.split())
+    return f"{next(found, 'this operator is')} not supported"

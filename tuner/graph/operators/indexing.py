@@ -23,8 +23,8 @@ from tuner.graph.view import View, compute, inverse
 
 
 def _concat(call: Call) -> Data:
-    given = call.all
-    axis = axis_in(call.attribute("axis"), given[0].ndim)
+    axis = axis_in(call.attribute("axis"), call.data(0).ndim)
+    given = call.matched(call.all, but=axis)
     arrays = [x for x in given if not isinstance(x, View)]
     if len(arrays) == len(given):
         return np.concatenate(arrays, axis)
@@ -94,6 +94,25 @@ def _gather_nd(call: Call) -> View:
     return compute([*indices.shape[:-1], *x.shape[batch + depth :]], element, "gather")
 
 
+def _scatter_nd(call: Call) -> View:
+    """Assignment to a slice. Its indices are inverted here, so that the kernel only gathers."""
+    call.only("reduction", "none")
+    x, indices = call.view(0).simple(), call.known(1)
+    depth = indices.shape[-1]
+    rows = indices.reshape(-1, depth)
+    if not len(rows):
+        return x
+    sources = np.full(fixed(x.shape[:depth]), -1, "int32")
+    sources[tuple(np.array(fixed(rows.ravel().tolist())).reshape(rows.shape).T)] = range(len(rows))
+    written, source = as_view(sources >= 0), as_view(np.maximum(sources, 0))
+    updates = call.view(2).reshape([len(rows), *x.shape[depth:]]).tensor()
+
+    def element(at: list[Value]) -> Value:
+        return te.where(written[at[:depth]], updates[source[at[:depth]], *at[depth:]], x[at])
+
+    return compute(x.shape, element, "scatter", x.order)
+
+
 def padded(x: View, pads: Sequence[Sequence[Extent]], fill: Operand, order: Sequence[int]) -> View:
     """`x` with `fill` around it. `pads` has a pair for each axis."""
 
@@ -110,7 +129,10 @@ def padded(x: View, pads: Sequence[Sequence[Extent]], fill: Operand, order: Sequ
 
 
 def _pad(call: Call) -> View:
-    x, amounts = call.view(0).simple(), call.needed(1)
+    amounts = call.needed(1)
+    if all(n == 0 for n in amounts):
+        return call.view(0)
+    x = call.view(0).simple()
     axes = call.sizes(3) or range(x.ndim)
     pads: list[Sequence[Extent]] = [(0, 0)] * x.ndim
     for axis, *pair in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
@@ -120,9 +142,8 @@ def _pad(call: Call) -> View:
         given = call.data(2) if call.has(2) else np.zeros((), x.dtype)
         fill = given.reshape(()).simple()[[]] if isinstance(given, View) else given.item()
         return padded(x, pads, fill, x.order)
-    for axis, (first, last) in enumerate(
-        pads
-    ):  # Negative amounts crop before anything is repeated.
+    # Negative amounts crop before anything is repeated.
+    for axis, (first, last) in enumerate(pads):
         before, after = (-n if isinstance(n, int) and n < 0 else 0 for n in (first, last))
         x = x.slice(axis, before, x.shape[axis] - before - after)
         pads[axis] = (first + before, last + after)
@@ -269,5 +290,6 @@ OPERATORS: dict[str, Converter] = {
     "GatherND": _gather_nd,
     "Pad": _pad,
     "Resize": _resize,
+    "ScatterND": _scatter_nd,
     "Trilu": _trilu,
 }

@@ -185,6 +185,9 @@ def _range(call: Call) -> Data:
     if all(isinstance(n, int | float) for n in (start, limit, step)):
         count = max(math.ceil((limit - start) / step), 0)
         return np.asarray(start + step * np.arange(count), dtype)
+    if any(isinstance(n, float) and not n.is_integer() for n in (start, limit, step)):
+        raise ModelError("a range of fractions needs fixed ends")
+    start, limit, step = (int(n) if isinstance(n, float) else n for n in (start, limit, step))
     span = as_extent(limit - start if fixed([step])[0] > 0 else start - limit)
     call.require(0, span)
     size = ceil_div(span, abs(step))

@@ -25,6 +25,9 @@ Function = Callable[..., Operand]
 def pointwise(function: Function, *operands: Data, name: str) -> View:
     """The result lies in memory as its newest operand of full size does, so they can fuse."""
     shape = broadcast(*(operand.shape for operand in operands))
+    if all(_is_scalar(x) and x.dtype != object for x in operands):
+        # Only a stage that reads a constant counts as one, and is folded.
+        operands = (as_view(operands[0]), *operands[1:])
     given = [_literal(x) if _is_scalar(x) else _squeezed(x).expand(shape) for x in operands]
     full = [
         x
@@ -64,7 +67,8 @@ def _map(function: Function, **defaults: float) -> Converter:
 
     def convert(call: Call) -> View:
         settings = [call.attribute(name, default) for name, default in defaults.items()]
-        return pointwise(lambda *xs: function(*xs, *settings), *call.all, name=call.node.op.lower())
+        operands = call.matched(call.all)
+        return pointwise(lambda *xs: function(*xs, *settings), *operands, name=call.node.op.lower())
 
     return convert
 
@@ -120,7 +124,7 @@ def _gelu(call: Call) -> View:
 
 
 def _div(call: Call) -> View:
-    a, b = call.data(0), call.data(1)
+    a, b = call.matched([call.data(0), call.data(1)])
     if not is_float(dtype_of(a)):
         return pointwise(_truncated, a, b, name="div")
     # Dividing is slow. These two kinds of divisor have a reciprocal that cannot overflow.

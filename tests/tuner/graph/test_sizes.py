@@ -1,0 +1,67 @@
+"""Sizes as exporters compute them, which must stay dynamic."""
+
+import numpy as np
+import pytest
+
+import tuner
+from registry import TunebookError
+from tests.tuner.graph.networks import assert_right, floats, save
+
+_NUMBERS = {
+    **{name: np.float32(n) for name, n in {"zero": 0, "one": 1, "two": 2, "three": 3}.items()},
+    "first": np.int64(0),
+    "axis": [0],
+}
+
+
+def _in_floats(path, size, divisor="two"):
+    """x, padded to a whole number of strides, and a range that is as long as x."""
+    text = f"""net (float[{size}] x) => (y, places) {{
+        shape = Shape (x)  count = Gather (shape, first)  real = Cast <to = 1> (count)
+        ratio = Div (real, {divisor})  strides = Ceil (ratio)  reach = Mul (strides, {divisor})
+        lack = Sub (reach, real)  after = Clip (lack, zero)  listed = Unsqueeze (after, axis)
+        whole = Cast <to = 7> (listed)  pads = Concat <axis = 0> (axis, whole)
+        y = Pad (x, pads)
+        places = Range (zero, real, one)
+    }}"""
+    return save(path / "m.onnx", text, weights=_NUMBERS)
+
+
+def test_dynamic_sizes_computed_in_floats(tmp_path):
+    path = _in_floats(tmp_path, "n")
+    run = tuner.compile(tuner.load_onnx(path))
+    for size in (1, 6, 7):
+        assert_right(run, path, {"x": floats(size)})
+
+
+def test_sizes_that_floats_round_must_be_fixed(tmp_path):
+    path = _in_floats(tmp_path, "n", "three")
+    with pytest.raises(TunebookError, match="Pad: input 1 must be a constant"):
+        tuner.load_onnx(path)
+    assert_right(tuner.compile(tuner.load_onnx(path, {"n": 7})), path, {"x": floats(7)})
+
+
+def test_a_difference_of_sizes_is_divided_toward_zero(tmp_path):
+    text = """net (float[n] x, float[m] like) => (y) {
+        n = Shape (x)  m = Shape (like)  gap = Sub (m, n)  half = Div (gap, two)
+        count = Add (n, half)  y = ConstantOfShape (count)
+    }"""
+    run = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text, weights={"two": [2]})))
+    assert [len(run({"x": floats(5), "like": floats(m)})["y"]) for m in (2, 5, 8)] == [4, 5, 6]
+
+
+@pytest.mark.parametrize("join", ["Concat <axis = 1>", "Add"])
+def test_a_skip_connection_runs_at_the_sizes_where_it_fits(join, tmp_path):
+    text = f"""net (float[1, 2, h, w] x) => (y) {{
+        low = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x)
+        up = Resize (low, , twice)
+        y = {join} (x, up)
+    }}"""
+    path = save(tmp_path / "m.onnx", text, weights={"twice": np.float32([1, 1, 2, 2])})
+    run = tuner.compile(tuner.load_onnx(path))
+    for size in ((4, 6), (10, 2)):
+        assert_right(run, path, {"x": floats(1, 2, *size)})
+    with pytest.raises(TunebookError, match="cannot run with h = 5, w = 6: its node 'y'"):
+        run({"x": floats(1, 2, 5, 6)})
+    with pytest.raises(TunebookError, match="Concat|Add"):
+        tuner.load_onnx(path, {"h": 5, "w": 6})

@@ -1,0 +1,103 @@
+"""Recovers sizes that a model computes in floats, such as `ceil(height / 2)`, from their stages."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from registry.workload import Tensor, index
+from registry.workload.dtypes import is_float
+from registry.workload.expr import Const, Expr, Load, Op, substitute
+from registry.workload.index import Extent, Index, as_extent, as_index
+from tuner.graph.sizes import fixed, greatest, least, truncated
+from tuner.graph.tensors import Alias, Weight, producers_first
+from tuner.graph.view import View
+
+_MOST_ELEMENTS = 64
+# Floats hold multiples of a small power of two exactly, so no rounding has to be imitated.
+_FINEST = 256
+
+
+class _Ratio(NamedTuple):
+    over: Extent
+    under: int = 1
+
+
+class _Inexact(Exception):
+    """The value is no expression over dimensions."""
+
+
+def exact_sizes(view: View) -> list[Extent] | None:
+    """Its elements in row-major order, if they are whole and depend on dimensions alone."""
+    stored = view.stored()
+    for tensor in producers_first([stored]):
+        is_input = tensor.body is None and not isinstance(tensor, Alias | Weight)
+        count = index.product(tensor.shape)
+        if is_input or tensor.reducer or not isinstance(count, int) or count > _MOST_ELEMENTS:
+            return None
+
+    @functools.cache
+    def element(tensor: Tensor, position: int) -> _Ratio:
+        if isinstance(tensor, Alias):
+            return element(tensor.of, position)
+        if isinstance(tensor, Weight):
+            return _number(tensor.read().item(position))
+        assert tensor.body is not None
+        places = {}
+        for axis, size in reversed(list(zip(tensor.axes, fixed(tensor.shape), strict=True))):
+            position, place = divmod(position, size)
+            places[axis] = as_index(place)
+        return value(substitute(tensor.body, places))
+
+    def value(node: Expr) -> _Ratio:
+        match node:
+            case Index():
+                return _Ratio(as_extent(node))
+            case Const():
+                return _number(node.value)
+            case Load(source, indices):
+                position = 0
+                for place, size in zip(indices, fixed(source.shape), strict=True):
+                    if not isinstance(place, Index) or not place.is_const:
+                        raise _Inexact
+                    position = position * size + place.const
+                return element(source, position)
+        return _applied(node, [value(arg) for arg in node.args])
+
+    try:
+        found = [element(stored, n) for n in range(math.prod(fixed(stored.shape)))]
+    except _Inexact:
+        return None
+    return [x.over for x in found] if all(x.under == 1 for x in found) else None
+
+
+def _number(value: float) -> _Ratio:
+    if not math.isfinite(value) or value.as_integer_ratio()[1] > _FINEST:
+        raise _Inexact
+    return _Ratio(*value.as_integer_ratio())
+
+
+def _applied(node: Op, args: Sequence[_Ratio]) -> _Ratio:
+    under = math.lcm(*(x.under for x in args))
+    match node.op, [x.over * (under // x.under) for x in args]:
+        case "cast", [_] if is_float(node.dtype):
+            return args[0]
+        case "cast", [a] if node.dtype in ("int32", "int64"):
+            return _Ratio(truncated(a, under))
+        case "floor", [a]:
+            return _Ratio(as_extent(a // under))
+        case "neg", [a]:
+            return _Ratio(-a, under)
+        case "add", [a, b]:
+            return _Ratio(as_extent(a + b), under)
+        case "sub", [a, b]:
+            return _Ratio(as_extent(a - b), under)
+        case "max", [a, b]:
+            return _Ratio(greatest(a, b), under)
+        case "min", [a, b]:
+            return _Ratio(least(a, b), under)
+        case "mul", _ if (product := args[0].under * args[1].under) <= _FINEST:
+            return _Ratio(as_extent(args[0].over * args[1].over), product)
+    raise _Inexact
