@@ -125,6 +125,10 @@ class Call:
         if least < 0:
             self.requirements.append(Requirement(small, large, self.node.name))
 
+    def require_equal(self, a: Extent, b: Extent) -> None:
+        self.require(a, b)
+        self.require(b, a)
+
     def matched(self, operands: Sequence[Data], but: int | None = None) -> list[Data]:
         """The operands with one expression for each dynamic axis, counted from the last.
 
@@ -137,8 +141,7 @@ class Call:
                     continue
                 first = wanted.setdefault(axis - x.ndim, size)
                 if not (first - size).is_const and not (first.var and size.var):
-                    self.require(first, size)
-                    self.require(size, first)
+                    self.require_equal(first, size)
                     x = as_view(x).slice(axis, 0, first)
             matched.append(x)
         return matched

@@ -56,6 +56,17 @@ def typical(size: Extent) -> int:
     return fixed([size], {var.name: 64 for var in as_index(size).vars})[0]
 
 
+def alike(a: Extent, b: Extent) -> bool:
+    """Whether they are equal at a few large sizes, so probably one size written in two ways."""
+    names = sorted({var.name for size in (a, b) for var in as_index(size).vars})
+    probes = ({name: base * (2 + n) for n, name in enumerate(names)} for base in (7680, 23040))
+    return all(bound(a, sizes) == bound(b, sizes) for sizes in probes)
+
+
+def is_sum(size: Extent) -> bool:
+    return isinstance(size, Index) and len(size.terms) + bool(size.const) > 1
+
+
 def agree(a: Extent, b: Extent, what: str) -> None:
     if a == b:
         return

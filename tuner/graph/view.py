@@ -17,7 +17,7 @@ from registry.workload.define import define
 from registry.workload.index import Extent, as_extent, product
 from registry.workload.value import Operand, Value, as_value
 from tuner.graph.errors import ModelError
-from tuner.graph.sizes import Shape, agree, quotient, typical
+from tuner.graph.sizes import Shape, agree, is_sum, quotient, typical
 from tuner.graph.tensors import alias
 
 
@@ -33,7 +33,7 @@ class Digit(NamedTuple):
 class View:
     """Each of its axes counts through some digits, the outermost first.
 
-    `assumed` lists the base's axes on which only a requirement of the model keeps it in range.
+    `assumed` lists the base's axes on which it is in range, though its indices do not prove it.
     """
 
     base: Tensor
@@ -106,7 +106,11 @@ class View:
         if 0 in shape:
             return View.of(define(shape, lambda *_: te.cast(0, self.dtype), "empty"))
         axes = _regrouped([digit for digits in self.axes for digit in digits], shape)
-        return View.of(alias(self._shared, shape)) if axes is None else replace(self, axes=axes)
+        if axes is None:
+            return View.of(alias(self._shared, shape))
+        # That `i * w + j < h * w` is proved only where `w` is a single term.
+        unproved = {d.axis for ds in axes for d in ds if d.axis is not None and is_sum(d.stride)}
+        return replace(self, axes=axes, assumed=self.assumed | unproved)
 
     def split_digits(self) -> View:
         """The view with an axis for each digit."""

@@ -63,5 +63,26 @@ def test_a_skip_connection_runs_at_the_sizes_where_it_fits(join, tmp_path):
         assert_right(run, path, {"x": floats(1, 2, *size)})
     with pytest.raises(TunebookError, match="cannot run with h = 5, w = 6: its node 'y'"):
         run({"x": floats(1, 2, 5, 6)})
-    with pytest.raises(TunebookError, match="Concat|Add"):
+    with pytest.raises(TunebookError, match=r"Concat|Add"):
         tuner.load_onnx(path, {"h": 5, "w": 6})
+
+
+def test_a_reshape_to_its_own_size_written_another_way(tmp_path):
+    text = """net (float[1, 4, n] x) => (y) {
+        low = MaxPool <kernel_shape = [2], strides = [2]> (x)
+        n = Shape <start = 2> (x)  half = Div (n, two)  shape = Concat <axis = 0> (two, two, half)
+        y = Reshape (low, shape)
+    }"""
+    path = save(tmp_path / "m.onnx", text, weights={"two": [2]})
+    assert_right(tuner.compile(tuner.load_onnx(path)), path, {"x": floats(1, 4, 7)})
+
+
+def test_tokens_become_an_image_again(tmp_path):
+    text = """net (float[1, 2, h, w] x) => (y) {
+        low = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x)  shape = Shape (low)
+        tokens = Reshape (low, flat)  twice = Concat <axis = 1> (tokens, tokens)
+        mixed = MatMul (w, twice)  image = Reshape (mixed, shape)
+        y = Relu (image)
+    }"""
+    path = save(tmp_path / "m.onnx", text, weights={"flat": [1, 2, -1], "w": (2, 4)})
+    assert_right(tuner.compile(tuner.load_onnx(path)), path, {"x": floats(1, 2, 7, 4)})

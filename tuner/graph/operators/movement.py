@@ -14,7 +14,7 @@ from registry.workload.index import Extent, as_extent, as_index, ceil_div, produ
 from registry.workload.ranges import bounds
 from tuner.graph.errors import ModelError
 from tuner.graph.node import SMALL, Call, Converter, Data, as_view, axis_in, dtype_of, size_array
-from tuner.graph.sizes import agree, broadcast, fixed, quotient
+from tuner.graph.sizes import agree, alike, broadcast, fixed, quotient
 from tuner.graph.view import View, compute
 
 _FAR = 2**31 - 1  # Exporters write a slice's open end as this or more.
@@ -37,12 +37,28 @@ def _reshape(call: Call) -> Data:
     x, shape = call.data(0), call.needed(1)
     if not call.attribute("allowzero", 0):
         shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    if isinstance(x, View):
+        shape = _in_terms_of(call, x, shape)
     if -1 in shape:
         rest = quotient(product(x.shape), product(size for size in shape if size != -1))
         if rest is None or shape.count(-1) > 1:
             raise ModelError(f"the elements of {list(x.shape)} do not fill {shape}")
         shape[shape.index(-1)] = rest
     return reshaped(x, shape)
+
+
+def _in_terms_of(call: Call, x: View, shape: Sequence[Extent]) -> list[Extent]:
+    """`shape` with `x`'s own expressions for its sizes: exporters simplify them in their way."""
+    if quotient(product(x.shape), product(size for size in shape if size != -1)) is not None:
+        return list(shape)
+    own: list[Extent] = [n for n in (*x.shape, *x.split_digits().shape) if not isinstance(n, int)]
+    own += map(product, itertools.combinations(dict.fromkeys(own), 2))
+    found = [
+        size if size in own else next((n for n in own if alike(n, size)), size) for size in shape
+    ]
+    for size, same in zip(shape, found, strict=True):
+        call.require_equal(size, same)
+    return found
 
 
 def _flatten(call: Call) -> Data:
