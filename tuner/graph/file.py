@@ -16,7 +16,7 @@ from registry.workload.index import Extent
 from tuner.cpu.memory import Array
 from tuner.graph.errors import ModelError
 from tuner.graph.messages import attribute_value, elements, misfit, parsed
-from tuner.graph.node import SMALL, Data, Node, dtype_named
+from tuner.graph.node import SMALL, Branch, Data, Node, dtype_named
 from tuner.graph.tensors import weight
 from tuner.graph.view import View
 from tuner.graph.weights import Span, WeightFile, without_weights
@@ -62,13 +62,8 @@ def read_network(path: Path) -> Network:
         model = inline_local_functions(model)
 
     graph, reader = model.graph, _Reader(file)
-    network = Network(opset, {}, [output.name for output in graph.output], {}, [], {})
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
-            tensors.update(dict.fromkeys(node.output, node.attribute[0].t))
-        else:
-            network.nodes.append(_node(node, reader))
+    tensors, nodes = _contents(graph, reader)
+    network = Network(opset, {}, [output.name for output in graph.output], {}, nodes, {})
     for name, tensor in tensors.items():
         try:
             dtype = dtype_named(tensor.data_type)
@@ -103,19 +98,42 @@ def _input(value: onnx.ValueInfoProto) -> Tensor:
     return te.placeholder(shape, dtype_named(kind.elem_type))
 
 
+def _contents(
+    graph: onnx.GraphProto, reader: _Reader
+) -> tuple[dict[str, onnx.TensorProto], list[Node]]:
+    """Its constants, whether initializers or nodes, and its other nodes."""
+    tensors, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
+    for node in graph.node:
+        if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
+            tensors.update(dict.fromkeys(node.output, node.attribute[0].t))
+        else:
+            nodes.append(_node(node, reader))
+    return tensors, nodes
+
+
+def _branch(graph: onnx.GraphProto, reader: _Reader) -> Branch:
+    tensors, nodes = _contents(graph, reader)
+    constants = {name: reader.inline(tensor) for name, tensor in tensors.items()}
+    return Branch(constants, nodes, [output.name for output in graph.output])
+
+
 def _node(node: onnx.NodeProto, reader: _Reader) -> Node:
     attributes: dict[str, Any] = {}
+    inputs = list(node.input)
     for attribute in node.attribute:
         value = attribute_value(attribute)
-        if attribute.type == attribute.TENSOR:
-            try:
+        try:
+            if attribute.type == attribute.TENSOR:
                 value = reader.inline(value)
-            except ModelError as error:
-                value = error  # Listed with the other problems, if the node's converter asks.
+            elif attribute.type == attribute.GRAPH and node.op_type == "If":
+                value = _branch(attribute.g, reader)
+                inputs += value.captured
+        except ModelError as error:
+            value = error  # Listed with the other problems, if the node's converter asks.
         attributes[attribute.name] = value
     op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
     name = node.name or next(iter(node.output), op)
-    return Node(_label(op), _label(name), tuple(node.input), tuple(node.output), attributes)
+    return Node(_label(op), _label(name), tuple(inputs), tuple(node.output), attributes)
 
 
 def _label(text: object) -> str:

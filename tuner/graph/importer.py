@@ -88,13 +88,13 @@ def _results(
     result = None if missing else fold_sizes(call)
     if result is not None:
         return {node.outputs[0]: result}
-    if node.op not in OPERATORS:
+    if node.op not in OPERATORS and node.op != "If":
         raise ModelError(refusal(node.op))
     if missing:
         if failed:  # What it reads could not be converted, and that is reported already.
             return {}
         raise ModelError(f"no earlier node computes its input {missing[0]!r}")
-    converted = OPERATORS[node.op](call)
+    converted = _taken(call, values, graph) if node.op == "If" else OPERATORS[node.op](call)
     results = [converted] if isinstance(converted, View | np.ndarray) else list(converted)
     if any(name and name in used for name in node.outputs[len(results) :]):
         raise ModelError(f"outputs after the first {len(results)} are not supported")
@@ -105,6 +105,21 @@ def _results(
             graph.nodes[stage] = node.name
             stack += map(storage, stage.producers)
     return named
+
+
+def _taken(call: Call, outside: Mapping[str, Data], graph: Graph) -> list[Data]:
+    """The results of an `If` that shapes decide, as exporters write for `squeeze`."""
+    branch = call.attribute("then_branch" if call.needed(0)[0] else "else_branch")
+    values = {**outside, **branch.constants}
+    used = {name for node in branch.nodes for name in node.inputs} | set(branch.outputs)
+    for node in branch.nodes:
+        try:
+            values |= _results(node, call.opset, values, graph, used, failed=False)
+        except SameSize:
+            raise
+        except ModelError as error:
+            raise ModelError(f"in its branch, {node.op}: {error}") from None
+    return [values[name] for name in branch.outputs]
 
 
 def _output(view: View, graph: Graph) -> Tensor:

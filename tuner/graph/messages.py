@@ -51,7 +51,7 @@ def _schema() -> Any:
 
 
 def attribute_value(attribute: AttributeProto) -> Any:
-    """None for a kind that no supported operator has, such as a graph."""
+    """None for a kind other than numbers, strings and a tensor."""
     if attribute.type in _REPEATED:
         return list(getattr(attribute, _REPEATED[attribute.type]))
     value = getattr(attribute, _SINGLE[attribute.type]) if attribute.type in _SINGLE else None

@@ -37,6 +37,7 @@ _DTYPES = {
     9: "bool",
     11: "float64",
 }
+INTEGER_CODES = [code for code, dtype in _DTYPES.items() if "int" in dtype]
 _OTHER_DTYPES = {
     4: "uint16",
     8: "string",
@@ -56,6 +57,21 @@ class Node:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A graph in a node's attribute. That node's inputs include what it reads from outside."""
+
+    constants: Mapping[str, Data]
+    nodes: Sequence[Node]
+    outputs: Sequence[str]
+
+    @property
+    def captured(self) -> list[str]:
+        own = {"", *self.constants, *(name for node in self.nodes for name in node.outputs)}
+        read = [*(name for node in self.nodes for name in node.inputs), *self.outputs]
+        return [name for name in dict.fromkeys(read) if name not in own]
 
 
 @dataclass(frozen=True)

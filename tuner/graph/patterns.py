@@ -1,4 +1,4 @@
-"""Rewrites of the model's nodes that change weights: batch norm, and products of one input."""
+"""Rewrites that look at several nodes, before any is converted."""
 
 from __future__ import annotations
 
@@ -11,15 +11,22 @@ import numpy as np
 
 from tuner.cpu.memory import Array
 from tuner.graph.file import Network
-from tuner.graph.node import Data, Node, as_array, dtype_of
+from tuner.graph.node import INTEGER_CODES, Data, Node, as_array, dtype_of
 from tuner.graph.sizes import fixed
 from tuner.graph.tensors import weight
 from tuner.graph.view import View
+
+# Operators through which an error in the last place reaches a rounding.
+_CARRYING = frozenset(
+    {"Abs", "Add", "Cast", "Clip", "Div", "Log", "Max", "Min", "Mul", "Neg", "Sub", "Where"}
+    | {"Concat", "Expand", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+)
 
 
 def simplified(network: Network) -> Network:
     network = replace(network, constants=dict(network.constants))
     network = replace(network, nodes=_needed(network))
+    network = replace(network, nodes=_mark_exact_divisions(network))
     network = replace(network, nodes=_fold_batch_norms(network))
     return replace(network, nodes=_merge_siblings(network))
 
@@ -38,6 +45,20 @@ def _needed(network: Network) -> list[Node]:
         else:
             nodes.append(node)
     return nodes
+
+
+def _mark_exact_divisions(network: Network) -> list[Node]:
+    """A quotient that is rounded must not come from a reciprocal: 41 × (1 / 41) is below 1."""
+    rounded: set[str] = set()
+    marked: dict[int, list[Node]] = {}
+    for node in reversed(network.nodes):
+        reaches = node.op in _CARRYING and not rounded.isdisjoint(node.outputs)
+        truncates = node.op == "Cast" and node.attributes.get("to") in INTEGER_CODES
+        if reaches or truncates or node.op in ("Ceil", "Floor", "Round"):
+            rounded.update(node.inputs)
+        if reaches and node.op == "Div":
+            marked[id(node)] = [replace(node, attributes={"exact": True})]
+    return _with(network.nodes, marked)
 
 
 class _Uses:

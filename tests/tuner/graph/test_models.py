@@ -233,3 +233,13 @@ def test_a_channel_shuffle_is_copied_once_for_all_its_readers(tmp_path):
     model = tuner.load_onnx(path)
     assert _stages(model) == [["copy"], ["sub"]]
     assert_right(tuner.compile(model), path, {"x": floats(1, 8, 3)})
+
+
+def test_a_quotient_that_is_rounded_is_exact(tmp_path):
+    text = """net (float[50] x) => (floor, whole) {
+        a = Div (x, by)  floor = Floor (a)
+        b = Div (x, by)  c = Neg (b)  whole = Cast <to = 7> (c)
+    }"""
+    path = save(tmp_path / "m.onnx", text, weights={"by": np.float32(41)})
+    run = tuner.compile(tuner.load_onnx(path))
+    assert_right(run, path, {"x": np.arange(50, dtype="float32") * 41})

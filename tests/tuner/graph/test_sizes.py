@@ -86,3 +86,19 @@ def test_tokens_become_an_image_again(tmp_path):
     }"""
     path = save(tmp_path / "m.onnx", text, weights={"flat": [1, 2, -1], "w": (2, 4)})
     assert_right(tuner.compile(tuner.load_onnx(path)), path, {"x": floats(1, 2, 7, 4)})
+
+
+def test_a_branch_that_shapes_decide(tmp_path):
+    text = """net (float[n, width] x) => (y) {
+        width = Shape <start = 1> (x)  single = Equal (width, one)  doubled = Add (x, x)
+        y = If (single) <
+            then_branch = a () => (p) { axis = Constant <value = int64[1] {1}> ()
+                                        p = Squeeze (doubled, axis) },
+            else_branch = b () => (q) { q = Neg (x) }>
+    }"""
+    path = save(tmp_path / "m.onnx", text, weights={"one": [1]})
+    for width in (1, 3):
+        run = tuner.compile(tuner.load_onnx(path, {"width": width}))
+        assert_right(run, path, {"x": floats(4, width)})
+    with pytest.raises(TunebookError, match="If: input 0 must be a constant or follow from shapes"):
+        tuner.load_onnx(path)

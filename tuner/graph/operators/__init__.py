@@ -25,7 +25,7 @@ OPERATORS: dict[str, Converter] = {
 
 _REFUSED = {
     "a model is a fixed sequence of kernels, so recurrent layers are": "GRU LSTM RNN",
-    "a model is a fixed sequence of kernels, so control flow is": "If Loop Scan",
+    "a model is a fixed sequence of kernels, so loops are": "Loop Scan",
     "a result whose shape depends on data is": "Compress NonMaxSuppression NonZero Unique",
     "export the model in float32: quantised operators are": (
         "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv "

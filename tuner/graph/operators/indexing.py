@@ -197,8 +197,9 @@ def _resize(call: Call) -> View:
         size = x.shape[axis]
         if not factors:
             shape[axis] = given
-        elif given == int(given):
-            shape[axis] = size * int(given)
+        elif (float(given) * 16).is_integer():  # Floats multiply by these exactly.
+            over, under = float(given).as_integer_ratio()
+            shape[axis] = as_extent(size * over // under)
         else:
             shape[axis] = int(np.float32(fixed([size])[0]) * np.float32(given))
         if shape[axis] != size or (factors and given != 1):

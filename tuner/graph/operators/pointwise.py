@@ -128,12 +128,14 @@ def _div(call: Call) -> View:
     if not is_float(dtype_of(a)):
         return pointwise(_truncated, a, b, name="div")
     # Dividing is slow. These two kinds of divisor have a reciprocal that cannot overflow.
+    exact = call.attribute("exact", False)
     if isinstance(b, View):
-        if b.base.name == "sqrt" and product(b.shape) != product(a.shape):
+        if not exact and b.base.name == "sqrt" and product(b.shape) != product(a.shape):
             scale = pointwise(lambda x: 1 / x, b, name="reciprocal")
             return pointwise(operator.mul, a, scale, name="mul")
-    elif b.size == 1 and 1e-18 < abs(b.item()) < 1e18:
-        return pointwise(operator.mul, a, np.asarray(1 / b), name="mul")
+    elif b.size == 1 and 1e-18 < (divisor := abs(b.item())) < 1e18:
+        if not exact or math.frexp(divisor)[0] == 0.5:
+            return pointwise(operator.mul, a, np.asarray(1 / b), name="mul")
     return pointwise(operator.truediv, a, b, name="div")
 
 
