@@ -14,6 +14,9 @@ from tuner.graph.errors import ModelError
 Shape = tuple[Extent, ...]
 Sizes = Mapping[str, int]
 
+# Sizes that the usual strides and windows divide.
+_PROBES = (512 * 3 * 5 * 7, 512 * 9 * 5 * 7)
+
 
 @dataclass(frozen=True)
 class Requirement:
@@ -59,7 +62,7 @@ def typical(size: Extent) -> int:
 def alike(a: Extent, b: Extent) -> bool:
     """Whether they are equal at a few large sizes, so probably one size written in two ways."""
     names = sorted({var.name for size in (a, b) for var in as_index(size).vars})
-    probes = ({name: base * (2 + n) for n, name in enumerate(names)} for base in (7680, 23040))
+    probes = ({name: base * (2 + n) for n, name in enumerate(names)} for base in _PROBES)
     return all(bound(a, sizes) == bound(b, sizes) for sizes in probes)
 
 

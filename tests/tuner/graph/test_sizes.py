@@ -102,3 +102,12 @@ def test_a_branch_that_shapes_decide(tmp_path):
         assert_right(run, path, {"x": floats(4, width)})
     with pytest.raises(TunebookError, match="If: input 0 must be a constant or follow from shapes"):
         tuner.load_onnx(path)
+
+
+def test_a_dynamic_axis_is_cut_into_windows(tmp_path):
+    text = "net (float[n, 2] x) => (y) { a = Relu (x)  b = Reshape (a, windows)  y = Softmax (b) }"
+    path = save(tmp_path / "m.onnx", text, weights={"windows": [-1, 3, 2]})
+    run = tuner.compile(tuner.load_onnx(path))
+    assert_right(run, path, {"x": floats(12, 2)})
+    with pytest.raises(TunebookError, match="cannot run with n = 7: its node 'b'"):
+        run({"x": floats(7, 2)})

@@ -94,6 +94,18 @@ def _gather_nd(call: Call) -> View:
     return compute([*indices.shape[:-1], *x.shape[batch + depth :]], element, "gather")
 
 
+def _one_hot(call: Call) -> View:
+    indices, values = call.view(0).simple(), call.view(2).simple()
+    axis, (depth,) = axis_in(call.attribute("axis", -1), indices.ndim + 1), call.needed(1)
+    depth = int(depth) if isinstance(depth, float) else depth
+
+    def element(at: list[Value]) -> Value:
+        hot = te.cast(indices[[*at[:axis], *at[axis + 1 :]]], "int64")
+        return te.where((hot == at[axis]) | (hot == at[axis] - depth), values[[1]], values[[0]])
+
+    return compute([*indices.shape[:axis], depth, *indices.shape[axis:]], element, "one_hot")
+
+
 def _scatter_nd(call: Call) -> View:
     """Assignment to a slice. Its indices are inverted here, so that the kernel only gathers."""
     call.only("reduction", "none")
@@ -289,6 +301,7 @@ OPERATORS: dict[str, Converter] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "OneHot": _one_hot,
     "Pad": _pad,
     "Resize": _resize,
     "ScatterND": _scatter_nd,

@@ -13,8 +13,19 @@ from registry.workload import index, te
 from registry.workload.index import Extent, as_extent, as_index, ceil_div, product
 from registry.workload.ranges import bounds
 from tuner.graph.errors import ModelError
-from tuner.graph.node import SMALL, Call, Converter, Data, as_view, axis_in, dtype_of, size_array
+from tuner.graph.node import (
+    SMALL,
+    Call,
+    Converter,
+    Data,
+    as_view,
+    axis_in,
+    dtype_named,
+    dtype_of,
+    size_array,
+)
 from tuner.graph.sizes import agree, alike, broadcast, fixed, quotient
+from tuner.graph.tensors import alias
 from tuner.graph.view import View, compute
 
 _FAR = 2**31 - 1  # Exporters write a slice's open end as this or more.
@@ -39,12 +50,26 @@ def _reshape(call: Call) -> Data:
         shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
     if isinstance(x, View):
         shape = _in_terms_of(call, x, shape)
+    count = product(x.shape)
     if -1 in shape:
-        rest = quotient(product(x.shape), product(size for size in shape if size != -1))
+        rest = _remaining(count, [size for size in shape if size != -1])
         if rest is None or shape.count(-1) > 1:
             raise ModelError(f"the elements of {list(x.shape)} do not fill {shape}")
         shape[shape.index(-1)] = rest
+    if product(shape) != count and alike(product(shape), count):
+        # As when an axis is cut into windows, which only some sizes allow.
+        call.require_equal(product(shape), count)
+        return View.of(alias(as_view(x).stored(), shape))
     return reshaped(x, shape)
+
+
+def _remaining(count: Extent, sizes: Sequence[Extent]) -> Extent | None:
+    """What -1 stands for beside these sizes. A dynamic count is taken to divide evenly."""
+    if (exact := quotient(count, product(sizes))) is not None or isinstance(count, int):
+        return exact
+    rest = quotient(count, product(size for size in sizes if not isinstance(size, int)))
+    scale = product(size for size in sizes if isinstance(size, int))
+    return None if rest is None or scale == 0 else as_extent(rest // scale)
 
 
 def _in_terms_of(call: Call, x: View, shape: Sequence[Extent]) -> list[Extent]:
@@ -195,6 +220,12 @@ def _constant_of_shape(call: Call) -> Data:
     return _expanded(call.attribute("value", np.zeros((), "float32")).reshape(()), call.needed(0))
 
 
+def _eye_like(call: Call) -> View:
+    x, k = call.data(0), call.attribute("k", 0)
+    dtype = dtype_named(code) if (code := call.attribute("dtype", None)) else dtype_of(x)
+    return compute(x.shape, lambda at: te.cast(at[1] - at[0] == k, dtype), "eye")
+
+
 def _range(call: Call) -> Data:
     (start,), (limit,), (step,) = map(call.needed, range(3))
     dtype = dtype_of(call.data(0))
@@ -215,6 +246,7 @@ OPERATORS: dict[str, Converter] = {
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
+    "EyeLike": _eye_like,
     "Flatten": _flatten,
     "Identity": lambda call: call.data(0),
     "Range": _range,

@@ -195,6 +195,7 @@ OPERATORS: dict[str, Converter] = {
     "Cast": _cast,
     "CastLike": _cast,
     "Ceil": _map(lambda x: -te.floor(-x)),
+    "Celu": _map(lambda x, alpha: _elu(x / alpha, 1.0) * alpha, alpha=1.0),
     "Clip": _clip,
     "Div": _div,
     "Dropout": _dropout,
