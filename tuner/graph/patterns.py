@@ -27,6 +27,7 @@ def simplified(network: Network) -> Network:
     network = replace(network, constants=dict(network.constants))
     network = replace(network, nodes=_needed(network))
     network = replace(network, nodes=_mark_exact_divisions(network))
+    network = replace(network, nodes=_share_repeats(network))
     network = replace(network, nodes=_fold_batch_norms(network))
     return replace(network, nodes=_merge_siblings(network))
 
@@ -59,6 +60,21 @@ def _mark_exact_divisions(network: Network) -> list[Node]:
         if reaches and node.op == "Div":
             marked[id(node)] = [replace(node, attributes={"exact": True})]
     return _with(network.nodes, marked)
+
+
+def _share_repeats(network: Network) -> list[Node]:
+    """cos(x), cos(x)  ->  cos(x), the same again
+
+    Exporters repeat the rotary tables in every layer. Cheaper repeats are better left to fuse.
+    """
+    first: dict[tuple[str, tuple[str, ...]], Node] = {}
+    replaced: dict[int, list[Node]] = {}
+    for node in network.nodes:
+        if node.op in ("Cos", "Sin"):
+            earlier = first.setdefault((node.op, node.inputs), node)
+            if earlier is not node:
+                replaced[id(node)] = [replace(node, op="Identity", inputs=earlier.outputs)]
+    return _with(network.nodes, replaced)
 
 
 class _Uses:

@@ -76,7 +76,7 @@ def producers_first(roots: Iterable[Tensor]) -> list[Tensor]:
     return order
 
 
-def extract(stages: Sequence[Tensor], name: str | None = None) -> tuple[Workload, list[Tensor]]:
+def extract(stages: Sequence[Tensor]) -> tuple[Workload, list[Tensor]]:
     """The workload of these stages, whose last is its output, and the tensors that it reads."""
     inside = set(stages)
     sources = list(dict.fromkeys(p for s in stages for p in s.producers if p not in inside))
@@ -87,4 +87,4 @@ def extract(stages: Sequence[Tensor], name: str | None = None) -> tuple[Workload
     for stage in stages:
         assert stage.body is not None
         copies[stage] = rebuilt(stage, stage.name, stage.body, copies, {})
-    return Workload([copies[source] for source in sources], [copies[stages[-1]]], name), sources
+    return Workload([copies[source] for source in sources], [copies[stages[-1]]]), sources

@@ -243,3 +243,14 @@ def test_a_quotient_that_is_rounded_is_exact(tmp_path):
     path = save(tmp_path / "m.onnx", text, weights={"by": np.float32(41)})
     run = tuner.compile(tuner.load_onnx(path))
     assert_right(run, path, {"x": np.arange(50, dtype="float32") * 41})
+
+
+def test_a_repeated_rotary_table_is_computed_once(tmp_path):
+    text = """net (float[4] x) => (y, z) {
+        a = Cos (x)  y = Add (a, x)
+        b = Cos (x)  z = Mul (b, x)
+    }"""
+    path = save(tmp_path / "m.onnx", text)
+    model = tuner.load_onnx(path)
+    assert _stages(model) == [["cos"], ["add"], ["mul"]]
+    assert_right(tuner.compile(model), path, {"x": floats(4)})

@@ -23,6 +23,7 @@ _LIMITS = {
     "Attention": "cache of keys|window_size|outputs after the first",
     "BatchNormalization": "training_mode",
     "Dropout": "training mode",
+    "GridSample": "cubic|reflection",
     "MaxPool": "outputs after the first",
     "Resize": "antialias|tf_crop_and_resize|keep_aspect_ratio_policy",
     "ScatterND": "reduction",

@@ -8,6 +8,7 @@ from tuner.graph.operators import (
     pointwise,
     products,
     reductions,
+    sampling,
     trigonometry,
     windows,
 )
@@ -19,6 +20,7 @@ OPERATORS: dict[str, Converter] = {
     **pointwise.OPERATORS,
     **products.OPERATORS,
     **reductions.OPERATORS,
+    **sampling.OPERATORS,
     **trigonometry.OPERATORS,
     **windows.OPERATORS,
 }

@@ -1,12 +1,9 @@
-"""Operators that copy elements from computed positions: joins, gathers, pads and resizes."""
+"""Operators that copy elements from computed positions: joins, gathers and pads."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,12 +11,11 @@ from registry.workload import ops, te
 from registry.workload.index import Extent, as_extent
 from registry.workload.ranges import bounds
 from registry.workload.value import Operand, Value, as_value
-from tuner.graph.errors import ModelError
-from tuner.graph.node import Call, Converter, Data, as_array, as_view, axis_in, dtype_of
+from tuner.graph.node import Call, Converter, Data, as_array, as_view, axis_in
 from tuner.graph.operators.movement import reshaped, sliced
-from tuner.graph.sizes import agree, fixed, quotient
+from tuner.graph.sizes import agree, fixed
 from tuner.graph.tensors import weight
-from tuner.graph.view import View, compute, inverse
+from tuner.graph.view import View, compute
 
 
 def _concat(call: Call) -> Data:
@@ -197,105 +193,6 @@ def _trilu(call: Call) -> View:
     return compute(x.shape, element, "trilu", x.order)
 
 
-def _resize(call: Call) -> View:
-    x = call.view(0)
-    mode = call.only("mode", "nearest", "linear", "cubic")
-    call.only("antialias", 0)
-    call.only("keep_aspect_ratio_policy", "stretch")
-    shape, scales = list(x.shape), dict[int, Any]()
-    axes = [axis_in(axis, x.ndim) for axis in call.attribute("axes", range(x.ndim))]
-    factors = call.sizes(2)
-    for axis, given in zip(axes, factors or call.needed(3), strict=True):
-        size = x.shape[axis]
-        if not factors:
-            shape[axis] = given
-        elif (float(given) * 16).is_integer():  # Floats multiply by these exactly.
-            over, under = float(given).as_integer_ratio()
-            shape[axis] = as_extent(size * over // under)
-        else:
-            shape[axis] = int(np.float32(fixed([size])[0]) * np.float32(given))
-        if shape[axis] != size or (factors and given != 1):
-            scales[axis] = given if factors else _real(given) / _real(size)
-    order = x.order
-    source, back = x.transpose(order).tensor(), inverse(order)
-
-    def sample(at: list[Value], todo: list[int]) -> Value:
-        if not todo:
-            return source[tuple(at[back.index(n)] for n in range(x.ndim))]
-        axis, size = todo[0], x.shape[todo[0]]
-
-        def near(place: Value) -> Value:
-            clamped = te.minimum(te.maximum(te.cast(place, "int64"), 0), size - 1)
-            return sample([*at[:axis], clamped, *at[axis + 1 :]], todo[1:])
-
-        if mode == "nearest" and (times := _repeats(call, size, shape[axis], scales[axis])):
-            return sample([*at[:axis], at[axis] // times, *at[axis + 1 :]], todo[1:])
-        place = _coordinate(call, _real(at[axis]), _real(size), _real(shape[axis]), scales[axis])
-        if mode == "nearest":
-            return near(_rounded(call, place))
-        below = te.floor(place)
-        if mode == "linear":
-            return near(below) * (below + 1 - place) + near(below + 1) * (place - below)
-        weights = _cubic_weights(call, place, _real(size))
-        return functools.reduce(operator.add, (near(below + n) * w for n, w in weights.items()))
-
-    dtype = dtype_of(x)
-    return compute(shape, lambda at: te.cast(sample(at, list(scales)), dtype), "resize", order)
-
-
-def _repeats(call: Call, size: Extent, resized: Extent, scale: Operand) -> int | None:
-    """How often each element is repeated, if the nearest element comes to just that."""
-    times = quotient(resized, size)
-    rounding = call.attribute("nearest_mode", "round_prefer_floor")
-    mode = call.attribute("coordinate_transformation_mode", "half_pixel")
-    centred = mode in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
-    even = centred or (mode, rounding) == ("asymmetric", "floor")
-    whole = isinstance(scale, Value) or scale == times
-    return times if even and whole and isinstance(times, int) else None
-
-
-def _cubic_weights(call: Call, place: Value, size: Value) -> dict[int, Value]:
-    """Keys' kernel at the four elements around `place`, by their offsets from its floor."""
-    a, below = call.attribute("cubic_coeff_a", -0.75), te.floor(place)
-    weights = {}
-    for offset in (-1, 0, 1, 2):
-        d = abs(below + offset - place)
-        inner, outer = (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-        weights[offset] = inner if offset in (0, 1) else outer
-    if not call.attribute("exclude_outside", 0):
-        return weights
-    weights = {n: te.where((below + n >= 0) & (below + n < size), w, 0) for n, w in weights.items()}
-    total = functools.reduce(operator.add, weights.values())
-    return {n: w / total for n, w in weights.items()}
-
-
-def _real(value: Operand) -> Value:
-    return te.cast(value, "float32")
-
-
-def _coordinate(call: Call, i: Value, size: Value, resized: Value, scale: Operand) -> Value:
-    """Where in the input an element of the output lies."""
-    match mode := call.attribute("coordinate_transformation_mode", "half_pixel"):
-        case "asymmetric":
-            return i / scale
-        case "half_pixel":
-            return (i + 0.5) / scale - 0.5
-        case "half_pixel_symmetric":
-            return (size - resized / scale) * 0.5 + (i + 0.5) / scale - 0.5
-        case "pytorch_half_pixel":
-            return te.where(resized > 1, (i + 0.5) / scale - 0.5, 0)
-        case "align_corners":
-            return i * (size - 1) / te.maximum(resized - 1, 1)
-    raise ModelError(f"coordinate_transformation_mode={mode!r} is not supported")
-
-
-def _rounded(call: Call, place: Value) -> Value:
-    mode = call.only("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
-    half = 0.5 if mode.startswith("round") else 0.0
-    up = mode in ("ceil", "round_prefer_floor")
-    return -te.floor(half - place) if up else te.floor(place + half)
-
-
 OPERATORS: dict[str, Converter] = {
     "Concat": _concat,
     "Gather": _gather,
@@ -303,7 +200,6 @@ OPERATORS: dict[str, Converter] = {
     "GatherND": _gather_nd,
     "OneHot": _one_hot,
     "Pad": _pad,
-    "Resize": _resize,
     "ScatterND": _scatter_nd,
     "Trilu": _trilu,
 }

@@ -133,8 +133,9 @@ def _div(call: Call) -> View:
         if not exact and b.base.name == "sqrt" and product(b.shape) != product(a.shape):
             scale = pointwise(lambda x: 1 / x, b, name="reciprocal")
             return pointwise(operator.mul, a, scale, name="mul")
-    elif b.size == 1 and 1e-18 < (divisor := abs(b.item())) < 1e18:
-        if not exact or math.frexp(divisor)[0] == 0.5:
+    elif b.size == 1 and 1e-18 < abs(b.item()) < 1e18:
+        is_power_of_two = abs(math.frexp(b.item())[0]) == 0.5
+        if is_power_of_two or not exact:
             return pointwise(operator.mul, a, np.asarray(1 / b), name="mul")
     return pointwise(operator.truediv, a, b, name="div")
 
