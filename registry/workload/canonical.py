@@ -90,7 +90,10 @@ def rebuilt(
     def replace(node: Expr) -> Expr:
         if isinstance(node, Index):
             return node.substitute(values)
-        return load(sources[node.source], node.indices) if isinstance(node, Load) else node
+        if not isinstance(node, Load):
+            return node
+        # A `where` that the sizes decide hands back a load that is already replaced.
+        return load(sources.get(node.source, node.source), node.indices)
 
     rank = len(stage.axes)
     return make_stage(name, new[:rank], transform(body, replace), stage.reducer, new[rank:])

@@ -111,3 +111,15 @@ def test_a_dynamic_axis_is_cut_into_windows(tmp_path):
     assert_right(run, path, {"x": floats(12, 2)})
     with pytest.raises(TunebookError, match="cannot run with n = 7: its node 'b'"):
         run({"x": floats(7, 2)})
+
+
+def test_the_first_token_of_a_dynamic_length(tmp_path):
+    text = "net (float[2, n, 4] x) => (y) { a = Gather <axis = 1> (x, first)  y = MatMul (a, w) }"
+    path = save(tmp_path / "m.onnx", text, weights={"first": np.int64(0), "w": (4, 3)})
+    assert_right(tuner.compile(tuner.load_onnx(path)), path, {"x": floats(2, 5, 4)})
+
+
+def test_reflection_at_the_ends_of_a_dynamic_axis(tmp_path):
+    text = 'net (float[n] x) => (y) { y = Pad <mode = "reflect"> (x, pads) }'
+    path = save(tmp_path / "m.onnx", text, weights={"pads": [1, 2]})
+    assert_right(tuner.compile(tuner.load_onnx(path)), path, {"x": floats(5)})
