@@ -8,6 +8,7 @@ from registry.schedule import Schedule
 from registry.workload.index import dim
 from tuner.lower.constants import separate_constants
 from tuner.lower.ir import Block, Function, Module
+from tuner.lower.slide import slide
 from tuner.lower.stages import StageLowering, buffer_for, buffer_of
 from tuner.lower.unroll import unroll
 
@@ -36,4 +37,4 @@ def lower(schedule: Schedule, constants: Iterable[str] = ()) -> Module:
 
 
 def _unrolled(function: Function) -> Function:
-    return function._replace(nests=tuple(map(unroll, function.nests)))
+    return function._replace(nests=tuple(slide(unroll(nest)) for nest in function.nests))
