@@ -98,14 +98,13 @@ def _reduction_order(
     """The reduction loops that stay loops, and the short ones to unroll inside them."""
     unit = [loop for loop in loops if extent(loop) == 1]
     wide = [loop for loop in loops if extent(loop) > 1]
-    terms = math.prod(map(extent, wide))
     depths = [
         n
         for n in range(len(wide) + 1)
         if held * math.prod(map(extent, wide[len(wide) - n :])) <= _MOST_STATEMENTS
         and all(extent(loop) <= 8 and loop != growing for loop in wide[len(wide) - n :])
     ]
-    depth = choose.one_of("unrolled_taps", map(str, reversed(depths) if terms <= 49 else depths))
+    depth = choose.one_of("unrolled_taps", map(str, reversed(depths)))
     cut = len(wide) - int(depth)
     rolled, taps = wide[:cut], wide[cut:]
     longest = max(rolled, key=extent, default=None)

@@ -15,6 +15,7 @@ from registry.target import Target
 from registry.workload.index import Var, as_index
 from registry.workload.ranges import bounds
 from tuner.cpu.addressing import Addressing
+from tuner.cpu.pressure import Run, pieces, separate
 from tuner.cpu.straight import Registers, Straight, register_of
 from tuner.cpu.text import FunctionText, Scope
 from tuner.lower import ir
@@ -61,7 +62,7 @@ class Writer:
                 run.append(statement)
                 continue
             if run:
-                Straight(self.addressing, self.registers).emit(run)
+                self._straight(run)
                 run = []
             match statement:
                 case ir.For() if several and not self.registers and _stands_alone(statement):
@@ -72,6 +73,12 @@ class Writer:
                     self._if(statement)
                 case ir.Parallel():
                     self.parallel(statement)
+
+    def _straight(self, run: Run) -> None:
+        for position, piece in enumerate(pieces(run, self.module.target.registers)):
+            if position:
+                separate(self.text, self.registers.values())
+            Straight(self.addressing, self.registers).emit(piece)
 
     def parallel(self, region: ir.Parallel) -> None:
         raise AssertionError("only a kernel's own function opens parallel regions")

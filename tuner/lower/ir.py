@@ -125,13 +125,17 @@ class Hint(NamedTuple):
 
 
 class For(NamedTuple):
-    """`extent` may be below the variable's own, or negative. A vector loop has a `lane`."""
+    """`extent` may be below the variable's own, or negative. A vector loop has a `lane`.
+
+    A serial loop is to take several `steps` between one test of its counter and the next.
+    """
 
     var: Var
     extent: Index
     kind: LoopKind
     body: Block
     lane: Var | None = None
+    steps: int = 1
 
 
 class Parallel(NamedTuple):

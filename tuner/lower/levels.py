@@ -36,6 +36,7 @@ class Level(NamedTuple):
     kind: LoopKind = "serial"
     head: Block = ()
     lane: Var | None = None
+    steps: int = 1
 
     @property
     def extent(self) -> Extent:
@@ -102,7 +103,9 @@ def nest(levels: Sequence[Level], guards: Guards, body: Body, later: Sequence[Le
     if level.kind == "serial":
         extent, guards = _clamp(level, guards, unbound - {level.var})
     inner = (*level.head, *nest(levels[1:], guards, body, later))
-    return inner if level.extent == 1 else [For(level.var, extent, level.kind, inner, level.lane)]
+    if level.extent == 1:
+        return inner
+    return [For(level.var, extent, level.kind, inner, level.lane, level.steps)]
 
 
 def _static_nest(levels: Sequence[Level], body: Block) -> Block:

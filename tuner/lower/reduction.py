@@ -13,12 +13,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from registry.workload.dtypes import limits
-from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, const, op, walk
+from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, const, loads, op, walk
 from registry.workload.index import Index, as_index
+from registry.workload.ranges import bounds
 from tuner.lower.ir import Block, Buffer, Fold, Lanes, Scope, Store
 from tuner.lower.levels import Guards, Level, holds, nest, versions
 
 _COMBINE = {"sum": "add", "max": "max", "min": "min"}
+_MOST_STEPS, _STATEMENTS_A_TURN = 4, 56
 
 
 @dataclass(frozen=True)
@@ -105,11 +107,25 @@ class Reduction:
 
             return [
                 *nest(held, (), lambda _: [Store(acc, self._identity)]),
-                *nest(band, term_guards, update),
+                *nest(band if left else self._in_steps(band), term_guards, update),
                 *nest(spatial, (), result),
             ]
 
         return versions(spatial, guards, version)
+
+    def _in_steps(self, band: Sequence[Level]) -> Sequence[Level]:
+        """Counting and branching take a sixth of a short body's instructions, so the innermost
+        loop takes several steps a turn. Tails are spared the longer code."""
+        rolled = [n for n, level in enumerate(band) if not level.static and level.extent != 1]
+        operations = sum(isinstance(node, Op) for node in walk(self.term))
+        if not rolled or operations > 3 or len(loads(self.term)) < 2:
+            return band  # It is bound by its arithmetic, or by memory.
+        at, inside = rolled[-1], band[rolled[-1] + 1 :]
+        statements = math.prod(_padded(level) // _width(level) for level in inside)
+        steps = min(_MOST_STEPS, _STATEMENTS_A_TURN // max(statements, 1))
+        if steps < 2 or bounds(band[at].extent)[1] < 4 * steps or band[at].head:
+            return band
+        return [*band[:at], band[at]._replace(steps=1 << steps.bit_length() - 1), *inside]
 
     def _fold(self, registers: Buffer, spatial: list[Level], across: Level) -> tuple[Fold, Load]:
         assert across.lane is not None

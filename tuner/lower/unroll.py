@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 from registry.workload.decide import conjuncts, decide_node
 from registry.workload.expr import FALSE, TRUE, Const, Expr, Load, Op, all_of, load, op
-from registry.workload.index import Index, Var
-from registry.workload.ranges import simplify
+from registry.workload.index import Index, Var, as_extent, as_index, maximum
+from registry.workload.ranges import bounds, simplify
 from tuner.lower.ir import Block, Fold, For, Hint, If, Lanes, Parallel, Statement, Store
 
 Values = dict[Var, Index | int]
@@ -29,6 +30,8 @@ def _expand(block: Block, values: Values, lanes: Lanes | None) -> Iterator[State
                 for start in range(0, extent.const, width):
                     active = Lanes(lane, min(width, extent.const - start))
                     yield from _expand(body, {**values, var: lane.index + start}, active)
+            case For(steps=steps) if steps > 1:
+                yield from _in_steps(statement, values, lanes)
             case For(var, extent, kind, body):
                 if inner := tuple(_expand(body, values, lanes)):
                     yield For(var, extent.substitute(values), kind, inner)
@@ -50,6 +53,22 @@ def _expand(block: Block, values: Values, lanes: Lanes | None) -> Iterator[State
             case Hint(target, near):
                 first_lane: Values = {lanes.var: 0} if lanes else {}
                 yield Hint(_place(_place(target, values), first_lane), near)
+
+
+def _in_steps(loop: For, values: Values, lanes: Lanes | None) -> Iterator[Statement]:
+    """for k in 10  ->  (for ko in 2: four steps), (for kr in 2: one step)"""
+    var, steps = loop.var, loop.steps
+    count = simplify(maximum(loop.extent.substitute(values), as_index(0)))
+    turns, left = simplify(count // steps), simplify(count % steps)
+    turn = Var(var.name, as_extent(as_index(var.extent or 0) // steps), var.kind)
+    rest = Var(var.name, left.const if left.is_const else steps - 1, var.kind)
+    for counter, extent, places in (
+        (turn, turns, [turn.index * steps + step for step in range(steps)]),
+        (rest, left, [turns * steps + rest.index]),
+    ):
+        if bounds(extent)[1] > 0:
+            copies = (_expand(loop.body, {**values, var: place}, lanes) for place in places)
+            yield For(counter, extent, "serial", tuple(itertools.chain(*copies)))
 
 
 def _store(store: Store, values: Values, lanes: Lanes | None) -> Iterator[Statement]:
