@@ -10,7 +10,7 @@ from registry.errors import ScheduleError
 from registry.target import Target
 from registry.workload import Tensor, Workload
 from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import Expr, Load, load, loads, substitute, transform, walk
+from registry.workload.expr import Expr, Load, Op, load, loads, substitute, transform
 from registry.workload.index import Index, Var
 
 
@@ -162,5 +162,6 @@ class Flow:
 
 @lru_cache(maxsize=1024)
 def _widest(expr: Expr) -> int:
-    values = (node for node in walk(expr) if not isinstance(node, Index) or node is expr)
-    return max(ITEM_BYTES[node.dtype] for node in values)
+    """What only makes an address does not count, since it is mostly the same in every lane."""
+    values = (x for x in expr.args if not isinstance(x, Index)) if isinstance(expr, Op) else ()
+    return max((ITEM_BYTES[expr.dtype], *map(_widest, values)))

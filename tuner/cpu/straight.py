@@ -237,10 +237,25 @@ class Straight:
             value = memory.load_strided(start, stride, self.lanes.active)
         elif start is not None and mask is TRUE and (row := self._from_block(node, memory)):
             value = row
+        elif width > 1 and (first := self._row_from_data(offset)) is not None:
+            base = self.addressing.pointer(buffer, Index({}))
+            pointer = self.addressing.advance(base, buffer, self.value(first, mask))
+            value = memory.load(pointer, self._mask(mask, width))
         else:
             access = memory.load if width == 1 else memory.gather
             value = access(self._pointers(node, mask), self._mask(mask, width))
         return Arithmetic(self.text, memory.dtype, width).cast(value, buffer.dtype)
+
+    def _row_from_data(self, offset: Expr) -> Expr | None:
+        """The first lane's offset, if data picks a row and the lanes run along it."""
+        if isinstance(offset, Index):
+            start, stride = self._along_lanes(offset)
+            return start if stride == 1 else None
+        if isinstance(offset, Op) and offset.op == "add":
+            for row, rest in (offset.args, offset.args[::-1]):
+                if self._width(row) == 1 and (first := self._row_from_data(rest)) is not None:
+                    return op("add", row, first)
+        return None
 
     def _from_block(self, node: Load, memory: Memory) -> str | None:
         """A strided vector, if its neighbours are read too: they are then loaded together."""

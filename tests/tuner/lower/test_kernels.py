@@ -9,8 +9,9 @@ import pytest
 
 import tuner
 from registry import Registry, Schedule, Workload, ops, te
-from registry.rules import derive
+from registry.rules import default_schedule, derive
 from registry.workload.files import read_workloads
+from tuner.cpu.codegen import generate
 from tuner.measure.compare import mismatch
 from tuner.measure.reference import evaluate
 from tuner.measure.samples import sample_inputs
@@ -175,3 +176,10 @@ def test_a_bad_index_from_data_is_an_error_unless_a_where_hides_it():
     np.testing.assert_array_equal(kernel(values, indices), expected)
     with pytest.raises(ValueError, match="out of range"):
         tuner.compile(Workload([table, at], [ops.take(table, at)]))(values, indices)
+
+
+@pytest.mark.parametrize("width", [16, 21])
+def test_rows_that_data_picks_are_read_without_gathers(width):
+    workload = Workload.parse(f"take(f32[50,{width}], i64[9], axis=0)")
+    source = generate(default_schedule(workload, "cpu -mcpu=haswell")).source
+    assert "<8 x float>" in source and "gather" not in source
