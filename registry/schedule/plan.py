@@ -10,7 +10,7 @@ from registry.schedule.box import Box, corners, cover
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.loops import Fuse, Loops, Split
 from registry.workload.expr import Expr
-from registry.workload.index import Extent, Index, Kind, Var, as_index
+from registry.workload.index import Extent, Index, Kind, Var, as_index, product
 from registry.workload.ranges import bounds, simplify
 
 
@@ -157,14 +157,19 @@ class Plan:
 
         guards: list[Index] = []
         term_guards: list[Index] = []
+        # A guard is judged by the extents that it was made for. Later splits overshoot those,
+        # but have guards of their own.
         for relation in reversed(loops.relations):
             if isinstance(relation, Split):
+                if product(extents[x] for x in relation.children) == extents[relation.parent]:
+                    continue
                 kept = term_guards if loops.reduces(relation.parent) else guards
                 kept.append(extents[relation.parent] - 1 - values[relation.parent])
-        origin = self.box(stage.key).origin
-        for axis, start, size in zip(stage.tensor.axes, origin, stage.tensor.shape, strict=True):
+        sides = zip(stage.tensor.axes, *self.box(stage.key), stage.tensor.shape, strict=True)
+        for axis, start, length, size in sides:
             if start.terms or start.const:
-                guards += [axes[axis], size - 1 - axes[axis]]
+                edges = (axes[axis], start), (size - 1 - axes[axis], size - length - start)
+                guards += [guard for guard, room in edges if bounds(room)[0] < 0]
         guards += [guard.substitute(axes) for guard in stage.guards]
         term_guards += [guard.substitute(axes) for guard in stage.term_guards]
         return Nest(leaves, axes, undecided(guards), undecided(term_guards))
