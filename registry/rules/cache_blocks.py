@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from registry.rules.chooser import Chooser
@@ -19,10 +20,10 @@ def cache_blocks(stage: Stage, choose: Chooser) -> None:
     move only the operand that fills the vectors, and its *rows* those that move only the other.
     """
     seen = view(stage)
-    outer = [n for n in seen.marked(None) if seen.loops[n].kind != "reduce"]
+    spatial = itertools.takewhile(lambda n: seen.loops[n].kind != "reduce", seen.marked(None))
+    outer = list(spatial)
     threaded = may_fork(stage) and wants_threads(stage, [stage.definition], choose)
-    operands = _operands(seen)
-    if operands is not None:
+    if operands := seen.operands:
         _block_product(stage, seen, outer, operands, threaded, choose)
         return
     tasks = 1
@@ -30,15 +31,6 @@ def cache_blocks(stage: Stage, choose: Chooser) -> None:
         if tasks < 16 * stage.target.threads:
             stage.parallel(seen.loops[n])
             tasks *= seen.extents[n]
-
-
-def _operands(seen: View) -> tuple[Access, Access] | None:
-    """The operand that moves with the vector lanes and the other, if both are reused."""
-    reduces = any(loop.kind == "reduce" for loop in seen.loops)
-    if not reduces or len(seen.reads) != 2 or not all(map(seen.is_reused, seen.reads)):
-        return None
-    wide, other = sorted(seen.reads, key=lambda read: read.strides[-1] == 0)
-    return wide, other
 
 
 def _block_product(
@@ -79,7 +71,12 @@ def _block_product(
 
     wanted = 4 * stage.target.threads / math.prod(map(extent, batch)) if threaded else 1
     fitting = min(caches.l2 / 2 / (strip * share), rows * columns / wanted)
-    row_block, row_tile = _cut(stage, row, "row_block", fitting, choose)
+    # A shallow product is bound by its stores, which are fastest along the rows of the result.
+    store = seen.write_back[0]
+    written = seen.size(store) * store.item_bytes
+    by_rows = store.strides[-1] == 1 and written > caches.l2 and panel * columns <= caches.l2 / 4
+    by_rows = by_rows and panel <= caches.l1 / 8
+    row_block, row_tile = _cut(stage, row, "row_block", 1 if by_rows else fitting, choose)
     # Without a slab, a block of rows stays in the cache from one column to the next.
     side = 1.0
     if slab and strip * rows > caches.l2:
@@ -90,7 +87,8 @@ def _block_product(
 
     blocks, tiles = [*column_block, *row_block], [*column_tile, *row_tile]
     # The larger operand's blocks go outermost, so that each is fetched once.
-    if len(blocks) == 2 and choose.whether("rows_outside", strip * rows > panel * columns):
+    taller = strip * rows > panel * columns
+    if len(blocks) == 2 and choose.whether("rows_outside", by_rows or taller):
         blocks.reverse()
     if len(tiles) == 2 and choose.whether("rows_stay", False):
         tiles.reverse()

@@ -21,7 +21,7 @@ from registry.schedule import Stage
 from registry.schedule.flow import Definition, Flow
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import Expr
-from registry.workload.index import Index, Var
+from registry.workload.index import Atom, Index, Var
 
 _CHEAP = 24  # Operations for each element.
 
@@ -69,11 +69,19 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         # The arithmetic hides that fetch only if each element serves enough positions.
         positions = math.prod(extent(loops[a]) for a in axes)
         blocks = max(min(blocks, positions / (3 * lanes(stage))), stage.target.threads)
+    groups = {
+        v: n for r in flow.reads(definition) for i in r.indices for v, n in _grouped(i).items()
+    }
+    units = {a: groups.get(definition.tensor.axes[a], 1) for a in axes}
+    # Blocks that held part of a group would each compute all that the group reads.
+    axes = axes[: next((n + 1 for n, a in enumerate(axes) if units[a] > 1), len(axes))]
     before = {a: math.prod(extent(loops[b]) for b in axes if b < a) for a in axes}
     fitting = next((a for a in axes if before[a] * extent(loops[a]) >= blocks), axes[-1])
     axis = choose.one_of("cut_axis", (fitting, *axes))
     total = extent(loops[axis])
-    unit = 4 * lanes(stage) if axis == len(definition.tensor.axes) - 1 and total > 64 else 1
+    unit = units[axis]
+    if axis == len(definition.tensor.axes) - 1:  # Rows are cut into whole vectors.
+        unit = math.lcm(unit, lanes(stage) * (4 if total > 64 else 1))
     size = choose.size("cut", block_sizes(total, unit), total * before[axis] / blocks)
 
     outer = [loops[a] for a in axes if a < axis] + [stage.split(loops[axis], size)[0]]
@@ -126,8 +134,16 @@ def _members(flow: Flow, key: str, free: frozenset[str]) -> list[Member]:
 
 
 def _cut_by(index: Expr, carried: Carried) -> frozenset[int]:
-    terms = index.terms if isinstance(index, Index) else {}
+    terms = (*index.terms, *_grouped(index)) if isinstance(index, Index) else ()
     return frozenset().union(*(carried.get(term, ()) for term in terms if isinstance(term, Var)))
+
+
+def _grouped(index: Expr) -> dict[Var, int]:
+    """The axes whose groups of this many results each reduce their own stretch of the index."""
+    if not isinstance(index, Index) or all(var.kind != "reduce" for var in index.vars):
+        return {}
+    quotients = (t.args for t in index.terms if isinstance(t, Atom) and t.op == "div")
+    return {a.var: b.const for a, b in quotients if a.var and b.is_const and b.const > 0}
 
 
 def _elements(stage: Definition) -> int:

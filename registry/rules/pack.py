@@ -82,9 +82,12 @@ def _needs_packing(stage: Stage, seen: View, read: Access) -> bool:
         for loop, s in zip(seen.loops, read.strides, strict=True)
         if loop.kind == "reduce"
     ]
-    large = seen.size(read) * read.item_bytes > 2 * stage.target.caches.l1
-    return (
-        read.strides[-1] == 1
-        and large
-        and min(filter(None, steps), default=0) * read.item_bytes >= 1024
+    step = min(filter(None, steps), default=0) * read.item_bytes
+    l1 = stage.target.caches.l1
+    if step < 1024 or seen.size(read) * read.item_bytes <= 2 * l1:
+        return False
+    # Scalars are still found again in the cache, unless their lines crowd into a few of its sets.
+    terms = math.prod(
+        e for e, x in zip(seen.extents, seen.loops, strict=True) if x.kind == "reduce"
     )
+    return read.strides[-1] == 1 or terms * math.gcd(step, 4096) > max(l1, 128 * terms)

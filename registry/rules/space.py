@@ -20,6 +20,8 @@ from registry.rules.pack import pack
 from registry.rules.prefetch import prefetch
 from registry.rules.register_tile import register_tile
 from registry.rules.rfactor import rfactor
+from registry.rules.split_groups import split_groups
+from registry.rules.stream_blocks import stream_blocks
 from registry.rules.stride_phases import stride_phases
 from registry.rules.tensorize import tensorize
 from registry.rules.view import left_alone
@@ -37,8 +39,10 @@ RULES: tuple[Rule, ...] = (
     rfactor,
     inline,
     compute_location,
+    split_groups,
     coalesce,
     register_tile,
+    stream_blocks,
     cache_blocks,
     pack,
     cache_read,

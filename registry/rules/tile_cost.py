@@ -159,7 +159,7 @@ class _Tiles:
         p, stride = self.p, self.strides(read)[0]
         awkward = (stride != 0) & (stride != 1)
         direct = np.where((stride > 1) & (stride <= 4), 1.5 * stride, 1.5 * p.lanes)
-        in_blocks = (self.strides(read)[1] == 1) & (self.sizes[1] >= 4)
+        in_blocks = (self.strides(read)[1] == 1) & (self.sizes[1] * read.item_bytes >= 16)
         direct = np.where(in_blocks & ~np.isnan(stride), np.minimum(direct, 4), direct)
         size = math.prod(e for e, s in zip(p.extents, read.strides, strict=True) if s != 0)
         packed = any(p.reduces) and (read.constant or self.iterations >= 16 * size)

@@ -11,7 +11,7 @@ from registry.schedule import Loop, Stage
 from registry.schedule.box import without_offsets
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.instructions import INSTRUCTIONS
-from registry.schedule.plan import Nest
+from registry.schedule.plan import Nest, Plan
 from registry.workload.decide import decide
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, load, loads, walk
@@ -48,6 +48,15 @@ class View(NamedTuple):
     def is_reused(self, access: Access) -> bool:
         return self.size(access) < math.prod(self.extents)
 
+    @property
+    def operands(self) -> tuple[Access, Access] | None:
+        """If it is a product that reuses both: the one that fills the vectors, and the other."""
+        reduces = any(loop.kind == "reduce" for loop in self.loops)
+        if not reduces or len(self.reads) != 2 or not all(map(self.is_reused, self.reads)):
+            return None
+        wide, other = sorted(self.reads, key=lambda read: read.strides[-1] == 0)
+        return wide, other
+
     def marked(self, *marks: str | None) -> list[int]:
         return [n for n, loop in enumerate(self.loops) if loop.mark in marks]
 
@@ -61,10 +70,7 @@ def view(stage: Stage, whole: bool = False) -> View:
 
     @functools.cache  # The taps of a stencil all move alike.
     def moving(read: Load) -> tuple[tuple[int | None, ...], bool]:
-        producer = plan.flow.producers.get(read.source)
-        placed = producer is not None and plan.loops[producer.key].attach
-        shape = plan.box(producer.key).shape if producer and placed else read.source.shape
-        offset, from_data = _flat(read, shape)
+        offset, from_data = _in_buffer(plan, read)
         return _strides(offset, from_data, nest)[first:], bool(from_data)
 
     def access(read: Load, slot: int | None = None) -> Access:
@@ -80,6 +86,21 @@ def view(stage: Stage, whole: bool = False) -> View:
     extents = tuple(map(extent, variables))
     loops = stage.loops[first:]
     return View(loops, extents, tuple(dict.fromkeys(reads)), tuple(map(access, written)))
+
+
+def offsets(stage: Stage) -> list[Index]:
+    """Where the stage reads and writes in each buffer, in terms of its loops."""
+    plan, definition = stage.steps.plan, stage.definition
+    accesses = (*plan.flow.reads(definition), load(definition.writes, definition.store))
+    axes = plan.nest(stage.handle).axes
+    flat = dict.fromkeys(_in_buffer(plan, _centred(access))[0] for access in accesses)
+    return [simplify(offset.substitute(axes)) for offset in flat]
+
+
+def _in_buffer(plan: Plan, read: Load) -> tuple[Index, frozenset[Var]]:
+    producer = plan.flow.producers.get(read.source)
+    placed = producer is not None and plan.loops[producer.key].attach
+    return _flat(read, plan.box(producer.key).shape if producer and placed else read.source.shape)
 
 
 def fixed_depth(stage: Stage) -> int:

@@ -50,6 +50,7 @@ def _convolution(rng, n):
         f"conv2d(f32[{b},{h},{w},{c}], {weights}, {options}, layout='NHWC')",
         f"conv2d({x}, const.f32[{c},1,{k},{k}], {options}, groups={c})",
         f"conv2d(f32[{b},{2 * c},{h},{w}], const.f32[{2 * o},{c},2,2], dilation=2, groups=2)",
+        f"conv2d(f32[{b},{3 * c},{h},{w}], const.f32[{3 * o},{c},{k},{k}], {options}, groups=3)",
         f"relu(conv2d_transpose({x}, {_const(rng)}f32[{c},{o},{k + 1},{k}], {options}))",
         f"conv1d(f32[{b},{c},{w}], const.f32[{o},{c},{k}], {options})",
         f"conv3d(f32[{b},2,4,{h},{w}], const.f32[{o},2,2,{k},{k}], {options})",

@@ -8,6 +8,7 @@ import pytest
 
 from registry import Schedule, Workload, te
 from registry.rules import RULES, complete, default_schedule, derive, memo, mutate, sample
+from registry.rules.view import offsets
 
 TARGET = "cpu -mcpu=x86-64-v4 -threads=4"
 GOLDEN = {
@@ -87,6 +88,44 @@ def test_rfactor_is_offered_only_when_results_are_few():
     assert steps(default_schedule(Workload.parse(GOLDEN["sum"]), TARGET), "rfactor")
     rows = default_schedule(Workload.parse("sum(f32[1024,1024], axis=1)"), TARGET)
     assert not any("rfactor" in name for name in rows.choices)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "conv2d(f32[1,240,28,28], const.f32[60,80,1,1], groups=3)",
+        "conv2d(f32[1,28,28,96], const.f32[96,24,3,3], padding=1, groups=4, layout='NHWC')",
+        "conv3d(f32[1,144,8,28,28], const.f32[64,144,3,1,1], padding=(1,0,0))",
+    ],
+)
+def test_neither_groups_nor_even_blocks_leave_a_division_in_the_tile(spec):
+    schedule = default_schedule(Workload.parse(spec), "cpu -mcpu=haswell -threads=2")
+    nest = schedule.plan.nest(schedule.anchor.handle)
+    tile = {
+        nest.loops[x.handle] for x in schedule.anchor.loops if x.mark in ("unroll", "vectorize")
+    }
+    indices = (*offsets(schedule.anchor), *nest.guards)
+    assert tile and all(index.stride(var) is not None for index in indices for var in tile)
+
+
+def test_a_product_with_one_row_reads_a_few_long_rows_at_a_time():
+    loops = default_schedule(
+        Workload.parse("matmul(f32[1,2048], f32[2048,2048])"), TARGET
+    ).anchor.loops
+    assert [(x.kind, x.extent) for x in loops[-4:-1:2]] == [("reduce", 256), ("reduce", 8)]
+    assert loops[-3].extent * loops[-1].extent == 512
+
+
+def test_a_transpose_is_done_in_blocks():
+    loops = default_schedule(Workload.parse("transpose(f32[2048,2048])"), TARGET).anchor.loops
+    assert [loop.name[:2] for loop in loops] == ["i0", "i1", "i1", "i0", "i0", "i1"]
+    assert loops[3].extent * loops[4].extent == 256
+
+
+@pytest.mark.parametrize(("side", "packs"), [(64, 2), (62, 1)])
+def test_an_image_is_packed_if_its_planes_crowd_into_few_cache_sets(side, packs):
+    workload = Workload.parse(f"conv2d(f32[1,256,{side},{side}], const.f32[256,256,1,1], stride=2)")
+    assert len(steps(default_schedule(workload, "cpu -mcpu=haswell -threads=2"), "pack")) == packs
 
 
 def test_attention_runs_in_one_parallel_region():
