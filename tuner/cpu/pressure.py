@@ -16,8 +16,6 @@ from tuner.lower.ir import Fold, Hint, Store
 
 Run: TypeAlias = Sequence[Store | Fold | Hint]
 
-_SCRATCH = 2  # Registers for the statement at hand.
-
 
 def pieces(run: Run, registers: int) -> list[Run]:
     """The run whole, or a piece for each pass over the accumulators. No hint is repeated."""
@@ -28,7 +26,8 @@ def pieces(run: Run, registers: int) -> list[Run]:
     if len(held) in (0, 1, len(updates)):
         return [run]
     in_turn = all(s.target is held[n % len(held)] for n, s in enumerate(updates.values()))
-    if not in_turn or len(held) + _most_kept(list(updates.values())) + _SCRATCH <= registers:
+    spare = registers // 8  # For the statement at hand, and for loads that LLVM starts early.
+    if not in_turn or len(held) + _most_kept(list(updates.values())) + spare <= registers:
         return [run]
     starts = [0, *list(updates)[len(held) :: len(held)], len(run)]
     return [run[start:end] for start, end in itertools.pairwise(starts)]

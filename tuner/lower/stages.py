@@ -17,7 +17,8 @@ from registry.workload.expr import Expr, Load, const, load, loads, op, substitut
 from registry.workload.index import Extent, Index, Var, as_index, ceil_div
 from registry.workload.ranges import bounds
 from tuner.lower.copies import copy_nest
-from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement, Store
+from tuner.lower.elementwise import elementwise
+from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level
 from tuner.lower.reduction import Reduction
 from tuner.lower.unblock import Layout, unblocked
@@ -95,10 +96,7 @@ class StageLowering:
             return transform(epilogue, lambda x: x, lambda x: value if x is marker else None)
 
         if stage.tensor.reducer is None:
-            value = finish(term)
-            return nest(
-                self.levels, self.guards, lambda g: [*hints, Store(target, value, holds(g))]
-            )
+            return elementwise(self.levels, self.guards, hints, target, finish(term))
         depth = self.loops.tile_depth
         inside = self.levels[depth:]
         reduction = Reduction(
