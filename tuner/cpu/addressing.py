@@ -64,7 +64,10 @@ class Addressing:
 
         def emit() -> str:
             outer, last = self._outer_and_last(offset)
-            return self.advance(self._moving_pointer(buffer, outer), buffer, self.scalar(last))
+            moved = self.advance(self._moving_pointer(buffer, outer), buffer, self.scalar(last))
+            # LLVM's loop strength reduction cannot see through this. It still steps the pointer,
+            # but no longer weighs each access made from it, which took 40% of its time.
+            return self.text.value(f"freeze ptr {moved}")
 
         return self.text.hoisted((buffer, offset), self.text.depth(offset.vars), emit)
 
