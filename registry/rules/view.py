@@ -5,21 +5,24 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from registry.schedule import Loop, Stage
 from registry.schedule.box import without_offsets
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.instructions import INSTRUCTIONS
-from registry.schedule.plan import Nest, Plan
+from registry.schedule.plan import Nest
+from registry.workload import Tensor
 from registry.workload.decide import decide
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, load, loads, walk
-from registry.workload.index import Index, Var, as_index
+from registry.workload.index import Extent, Index, Var, as_index
 from registry.workload.ranges import simplify
 
 # Below this many vector operations, waking another thread costs more than it saves.
 PARALLEL_FROM = 4000
+
+Boxes: TypeAlias = tuple[tuple[Tensor, tuple[Extent, ...]], ...]
 
 
 class Access(NamedTuple):
@@ -63,14 +66,21 @@ class View(NamedTuple):
 
 def view(stage: Stage, whole: bool = False) -> View:
     """Unless `whole`, it has only the loops inside any that are parallel or hold other stages."""
-    plan, definition = stage.steps.plan, stage.definition
+    plan, first = stage.steps.plan, 0 if whole else fixed_depth(stage)
     nest = plan.nest(stage.handle)
-    first = 0 if whole else fixed_depth(stage)
-    variables = list(nest.loops.values())[first:]
+    accesses = _accesses(plan.flow, stage.handle, nest, first, _boxes(stage))
+    return View(stage.loops[first:], tuple(map(extent, nest.loops.values()))[first:], *accesses)
+
+
+@functools.lru_cache(maxsize=128)  # One rule after another looks at the same stages.
+def _accesses(
+    flow: Flow, key: str, nest: Nest, first: int, boxes: Boxes
+) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
+    definition = flow.stages[key]
 
     @functools.cache  # The taps of a stencil all move alike.
     def moving(read: Load) -> tuple[tuple[int | None, ...], bool]:
-        offset, from_data = _in_buffer(plan, read)
+        offset, from_data = _in_buffer(boxes, read)
         return _strides(offset, from_data, nest)[first:], bool(from_data)
 
     def access(read: Load, slot: int | None = None) -> Access:
@@ -80,27 +90,31 @@ def view(stage: Stage, whole: bool = False) -> View:
     reads = [
         access(read, slot)
         for slot, operand in enumerate(definition.operands)
-        for read in loads(plan.flow.expand(operand))
+        for read in loads(flow.expand(operand))
     ]
-    written = (load(definition.writes, definition.store), *plan.flow.epilogue_reads(definition))
-    extents = tuple(map(extent, variables))
-    loops = stage.loops[first:]
-    return View(loops, extents, tuple(dict.fromkeys(reads)), tuple(map(access, written)))
+    written = (load(definition.writes, definition.store), *flow.epilogue_reads(definition))
+    return tuple(dict.fromkeys(reads)), tuple(map(access, written))
 
 
 def offsets(stage: Stage) -> list[Index]:
     """Where the stage reads and writes in each buffer, in terms of its loops."""
     plan, definition = stage.steps.plan, stage.definition
     accesses = (*plan.flow.reads(definition), load(definition.writes, definition.store))
-    axes = plan.nest(stage.handle).axes
-    flat = dict.fromkeys(_in_buffer(plan, _centred(access))[0] for access in accesses)
+    axes, boxes = plan.nest(stage.handle).axes, _boxes(stage)
+    flat = dict.fromkeys(_in_buffer(boxes, _centred(access))[0] for access in accesses)
     return [simplify(offset.substitute(axes)) for offset in flat]
 
 
-def _in_buffer(plan: Plan, read: Load) -> tuple[Index, frozenset[Var]]:
-    producer = plan.flow.producers.get(read.source)
-    placed = producer is not None and plan.loops[producer.key].attach
-    return _flat(read, plan.box(producer.key).shape if producer and placed else read.source.shape)
+def _boxes(stage: Stage) -> Boxes:
+    """Of the tensors that it touches, those of which only a box is held, with its shape."""
+    plan, definition = stage.steps.plan, stage.definition
+    touched = (definition.writes, *(read.source for read in plan.flow.reads(definition)))
+    producers = filter(None, map(plan.flow.producers.get, dict.fromkeys(touched)))
+    return tuple((p.writes, plan.box(p.key).shape) for p in producers if plan.loops[p.key].attach)
+
+
+def _in_buffer(boxes: Boxes, read: Load) -> tuple[Index, frozenset[Var]]:
+    return _flat(read, dict(boxes).get(read.source, read.source.shape))
 
 
 def fixed_depth(stage: Stage) -> int:
