@@ -26,6 +26,7 @@ _ISSUE_WIDTH = 4
 _LATENCY = 4  # Of one dependent multiply-add.
 _WINDOW = 16  # Steps over which the core overlaps one accumulation with the next.
 _LOOP_ENTRY = 12
+_RESTART = 4
 _SPILL = 1.5
 _MOST_SHUFFLED_STRIDE = 4
 _PARALLEL_COPY_BYTES = 64 << 10
@@ -80,7 +81,18 @@ def _step(stage: StageSummary, tile: Tile, target: Target) -> float:
         latency,
     )
     # No core overlaps them perfectly: of two tiles at the arithmetic limit, fewer loads wins.
-    return max(limits) + 0.04 * sum(limits)
+    return max(limits) + 0.04 * sum(limits) + _RESTART / _steps_in_a_row(stage)
+
+
+def _steps_in_a_row(stage: StageSummary) -> float:
+    """How many steps run before an inner reduction loop ends and starts again."""
+    steps = 1
+    for level in reversed(stage.levels):
+        if level.reduces and level.mark != "vectorize":
+            steps *= level.extent
+            if level.mark is None and level.extent > 1:
+                break
+    return steps if steps < stage.chain else math.inf
 
 
 def _instructions(count: Operations) -> float:

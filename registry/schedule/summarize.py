@@ -97,7 +97,7 @@ class _Summarizer:
             lanes=lanes,
             tiles=tiles,
             accumulators=accumulators,
-            registers=accumulators + _operand_registers(levels, tiles[0], accesses),
+            registers=accumulators + _operand_registers(tiles[0], accesses),
             chain=math.prod(x.extent for d, x in enumerate(levels) if d >= start and d not in held),
             tile_bytes=spills
             * math.prod(x.extent for x in inside if not x.reduces)
@@ -266,20 +266,10 @@ class _Summarizer:
         return [_in_loops(index, self.nest.axes) for index in indices]
 
 
-def _operand_registers(levels: Sequence[Level], tile: Tile, accesses: list[Access]) -> int:
-    """One operand streams through a register while the others' values are held. But a window that
-    slides along unrolled reduction loops is loaded once, so all of it is held."""
-    taps = [d for d, x in enumerate(levels) if x.reduces and x.mark == "unroll" and x.extent > 1]
-    counts, windows = [], 0
-    for read in (access for access in accesses if access.role == "read"):
-        moves, elements, _ = read.walk
-        first = taps[0] if taps else len(levels)
-        touches = math.prod(x.extent for d, x in enumerate(levels) if d >= first and moves[d])
-        if read.stride == 0 and touches > elements[first]:
-            windows += tile.accesses(read)
-        else:
-            counts.append(tile.accesses(read))
-    return windows + sum(counts) - max(counts, default=0) + 1
+def _operand_registers(tile: Tile, accesses: list[Access]) -> int:
+    """One operand streams through a register while the others' values are held."""
+    counts = [tile.accesses(access) for access in accesses if access.role == "read"]
+    return sum(counts) - max(counts, default=0) + 1
 
 
 def _in_loops(index: Expr, axes: dict[Var, Index]) -> Expr:
