@@ -20,6 +20,7 @@ from registry.rules.view import Access
 Array = NDArray[Any]
 
 _LATENCY = 4
+_WAYS = 8
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
 # A tile that is counted this much slower than the best is not worth a trial.
@@ -164,6 +165,10 @@ class _Tiles:
         size = math.prod(e for e, s in zip(p.extents, read.strides, strict=True) if s != 0)
         packed = any(p.reduces) and (read.constant or self.iterations >= 16 * size)
         price = np.where(awkward, 1 if packed else direct, np.where(stride == 0, 0.5, 1))
+        # Rows that lie whole pages apart share one set of the first cache, and evict each other.
+        apart = self.strides(read)[1] * read.item_bytes
+        crowded = (apart != 0) & (apart % 4096 == 0) & (self.sizes[1] > _WAYS) & (stride == 0)
+        price = np.where(crowded & (not read.constant), 4 * price, price)
         transposable = ~np.isnan(stride) & (1 in read.strides)
         copying = np.where(transposable, np.minimum(direct, 8), direct)
         return price, (awkward & packed & (not read.constant)) * (copying + 2) * (size / p.lanes)

@@ -128,6 +128,13 @@ def test_an_image_is_packed_if_its_planes_crowd_into_few_cache_sets(side, packs)
     assert len(steps(default_schedule(workload, "cpu -mcpu=haswell -threads=2"), "pack")) == packs
 
 
+@pytest.mark.parametrize(("depth", "crowded"), [(2048, True), (2000, False)])
+def test_a_tile_has_few_rows_if_they_share_a_cache_set(depth, crowded):
+    workload = Workload.parse(f"dense(f32[700,{depth}], const.f32[8,{depth}])")
+    rows = default_schedule(workload, "cpu -mcpu=haswell -threads=2").decisions["s0.rows"]
+    assert (rows <= 8) == crowded
+
+
 def test_attention_runs_in_one_parallel_region():
     spec = "matmul(softmax(matmul(f32[12,128,64], f32[12,64,128]) * 0.125), f32[12,128,64])"
     schedule = default_schedule(Workload.parse(spec), TARGET)
