@@ -17,7 +17,7 @@ from registry.rules.view import (
     left_alone,
     operations,
 )
-from registry.schedule import Stage
+from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import Expr
@@ -69,27 +69,30 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         # The arithmetic hides that fetch only if each element serves enough positions.
         positions = math.prod(extent(loops[a]) for a in axes)
         blocks = max(min(blocks, positions / (3 * lanes(stage))), stage.target.threads)
-    groups = {
-        v: n for r in flow.reads(definition) for i in r.indices for v, n in _grouped(i).items()
-    }
-    units = {a: groups.get(definition.tensor.axes[a], 1) for a in axes}
-    # Blocks that held part of a group would each compute all that the group reads.
-    axes = axes[: next((n + 1 for n, a in enumerate(axes) if units[a] > 1), len(axes))]
-    before = {a: math.prod(extent(loops[b]) for b in axes if b < a) for a in axes}
-    fitting = next((a for a in axes if before[a] * extent(loops[a]) >= blocks), axes[-1])
-    axis = choose.one_of("cut_axis", (fitting, *axes))
-    total = extent(loops[axis])
-    unit = units[axis]
-    if axis == len(definition.tensor.axes) - 1:  # Rows are cut into whole vectors.
-        unit = math.lcm(unit, lanes(stage) * (4 if total > 64 else 1))
-    size = choose.size("cut", block_sizes(total, unit), total * before[axis] / blocks)
-
-    outer = [loops[a] for a in axes if a < axis] + [stage.split(loops[axis], size)[0]]
+    outer = _cut(stage, axes, blocks, choose)
     stage.reorder(*outer, *(loop for loop in stage.loops if loop not in outer))
     for loop in outer if threaded else ():
         stage.parallel(loop)
     for member in members:
         Stage(stage.steps, member.key).compute_at(outer[-1])
+
+
+def _cut(stage: Stage, axes: tuple[int, ...], blocks: float, choose: Chooser) -> list[Loop]:
+    """The loops over about this many blocks: some whole axes, and a part of the next."""
+    loops, own = stage.loops, stage.definition.tensor.axes
+    reads = stage.steps.plan.flow.reads(stage.definition)
+    groups = dict(pair for read in reads for i in read.indices for pair in _grouped(i).items())
+    # Blocks that held part of a group would each compute all that the group reads.
+    axes = axes[: next((n + 1 for n, a in enumerate(axes) if own[a] in groups), len(axes))]
+    before = {a: math.prod(extent(loops[b]) for b in axes if b < a) for a in axes}
+    fitting = next((a for a in axes if before[a] * extent(loops[a]) >= blocks), axes[-1])
+    axis = choose.one_of("cut_axis", (fitting, *axes))
+
+    total, unit = extent(loops[axis]), groups.get(own[axis], 1)
+    if axis == len(own) - 1:  # Rows are cut into whole vectors.
+        unit = math.lcm(unit, lanes(stage) * (4 if total > 64 else 1))
+    size = choose.size("cut", block_sizes(total, unit), total * before[axis] / blocks)
+    return [*(loops[a] for a in axes if a < axis), stage.split(loops[axis], size)[0]]
 
 
 def _group(stage: Stage) -> list[Member]:
