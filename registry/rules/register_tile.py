@@ -35,7 +35,8 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
         seen.write_back,
         max(operations(value), 1),
         lanes(stage),
-        stage.target.registers,
+        # For Arm, LLVM loads neighbouring scalars in pairs, ahead of their use.
+        stage.target.registers - 2 * (stage.target.isa == "neon"),
         stage.target.threads if may_fork(stage) else 1,
     )
     tile = _choose_tile(problem, choose)

@@ -143,8 +143,9 @@ def as_output(value: object, argument: Argument, others: Mapping[str, Array]) ->
 
 
 def _overlap(a: Array, b: Array) -> bool:
+    effort: Any = _OVERLAP_EFFORT  # Before 2.5, NumPy's stubs allow only -1 and 0.
     try:
-        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+        return bool(np.shares_memory(a, b, max_work=effort))
     except np.exceptions.TooHardError:
         return True
 
