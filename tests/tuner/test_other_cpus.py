@@ -58,10 +58,15 @@ def test_register_tiles_fit_the_registers(spec, cpu):
     assert not any(re.search(r"mm\d+, .*\(%rsp\)|st[rp]\tq.*\[sp", loop) for loop in products)
 
 
-@pytest.mark.parametrize("cpu", ["icelake-server", "alderlake", "neoverse-n1", "haswell"])
-def test_a_kernel_for_features_that_the_host_lacks_is_refused(cpu):
+@pytest.mark.parametrize(
+    ("cpu", "feature"),
+    [("icelake-server", "avx512vnni"), ("alderlake", "avxvnni"), ("neoverse-n1", "dotprod")],
+)
+def test_a_kernel_for_features_that_the_host_lacks_is_refused(cpu, feature, monkeypatch):
+    features = {**jit._host_features(), feature: False}
+    monkeypatch.setattr(jit, "_host_features", lambda: features)
+    monkeypatch.setattr(jit, "_missing", jit._missing.__wrapped__)
     target = Target.parse(f"cpu -mcpu={cpu}")
-    if jit.can_run(target):
-        pytest.skip(f"this machine has all that {cpu} has")
-    with pytest.raises(TargetError, match="cannot run here: this machine lacks"):
+    lacks = feature if target.machine == Target.host().machine else "architecture"
+    with pytest.raises(TargetError, match=f"cannot run here: this machine lacks .*{lacks}"):
         tuner.compile("dense(u8[4,8], i8[4,8])", target)

@@ -36,7 +36,7 @@ def test_a_row_has_the_best_record_its_gain_and_its_curve(db):
 
 
 def test_the_gain_is_the_one_that_a_real_search_reports(db):
-    [result] = tuner.tune([dense(6)], db, trials=5, seed=0, progress=False)
+    [result] = tuner.tune([dense(200)], db, trials=5, seed=0, progress=False)
     row = only_row(db)
     assert row["speedup"] == pytest.approx(result.speedup, rel=1e-3)
     assert (row["trials"], row["record"]) == (5, result.best.id[:8])
