@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 from registry.rules.chooser import Chooser
 from registry.rules.threads import may_fork
-from registry.rules.tile_cost import Problem, Tile, ranked_tiles
+from registry.rules.tile_cost import Problem, Tile, may_unroll, ranked_tiles, sliding_tap
 from registry.rules.view import View, body, extent, lanes, operations, operations_in, view
 from registry.schedule import Loop, Stage
 from registry.workload.index import Index
-
-_MOST_STATEMENTS = 200
 
 
 def register_tile(stage: Stage, choose: Chooser) -> None:
@@ -55,7 +51,10 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
     held = tile.vectors * tile.rows * tile.layers if tile else 1
     # The loop over vectors grows with the size, so a schedule that unrolled it could not be shared.
     growing = loops[tile.vector] if tile else None
-    reduced, taps = _reduction_order(reduced, growing, held, choose)
+    if tile and (tap := sliding_tap(problem, tile)) is not None:
+        reduced, taps = [loop for loop in reduced if loop != loops[tap]], [loops[tap]]
+    else:
+        reduced, taps = _reduction_order(reduced, growing, held, choose)
 
     stage.reorder(*spatial, *reduced, *taps, *unrolled, *vector)
     for loop in (*taps, *unrolled):
@@ -102,8 +101,8 @@ def _reduction_order(
     depths = [
         n
         for n in range(len(wide) + 1)
-        if held * math.prod(map(extent, wide[len(wide) - n :])) <= _MOST_STATEMENTS
-        and all(extent(loop) <= 8 and loop != growing for loop in wide[len(wide) - n :])
+        if may_unroll(held, map(extent, wide[len(wide) - n :]))
+        and growing not in wide[len(wide) - n :]
     ]
     depth = choose.one_of("unrolled_taps", map(str, reversed(depths)))
     cut = len(wide) - int(depth)

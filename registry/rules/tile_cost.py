@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,9 @@ _LATENCY = 4
 _WAYS = 8
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
+_MOST_STATEMENTS = 200
+_MOST_TAPS = 8
+_MOST_SLIDING_TAPS = 32
 # A tile that is counted this much slower than the best is not worth a trial.
 _MOST_SLOWDOWN = 1.8
 
@@ -53,6 +56,20 @@ class Problem(NamedTuple):
     threads: int
 
 
+class _Window(NamedTuple):
+    """A tile's rows overlap in `read` along loop `tap`: each adds only a `fresh` share of its taps.
+
+    That saves loads in tiles that unroll their `whole` reduction, which `lower/slide.py` orders,
+    and in those with registers to spare for what is `kept` from one tap to the next.
+    """
+
+    read: int
+    tap: int
+    fresh: Array
+    whole: Array
+    kept: Array
+
+
 @functools.lru_cache(maxsize=512)
 def ranked_tiles(problem: Problem) -> list[Tile]:
     """The tiles that are worth trying, best first."""
@@ -62,6 +79,18 @@ def ranked_tiles(problem: Problem) -> list[Tile]:
     order = np.argsort(cycles, kind="stable")
     worthwhile = order[cycles[order] <= _MOST_SLOWDOWN * cycles.min(initial=math.inf)]
     return list(map(Tile._make, table[worthwhile].tolist()))
+
+
+def may_unroll(held: int | Array, taps: Iterable[int]) -> bool | Array:
+    """Whether reduction loops of these extents are short enough to unroll around a tile."""
+    taps = list(taps)
+    return (held * math.prod(taps) <= _MOST_STATEMENTS) & (max(taps, default=1) <= _MOST_TAPS)
+
+
+def sliding_tap(problem: Problem, tile: Tile) -> int | None:
+    """The one reduction loop to unroll, if the tile is to keep a window along it in registers."""
+    tiles = _Tiles(problem, np.array([tile]))
+    return next((w.tap for w in tiles.windows() if w.kept[0] and not w.whole[0]), None)
 
 
 def _shapes(p: Problem) -> Iterator[tuple[int, ...]]:
@@ -120,6 +149,26 @@ class _Tiles:
         fits |= held == 1
         return np.asarray(fits)
 
+    def windows(self) -> Iterator[_Window]:
+        p, held = self.p, self.sizes.prod(axis=0)
+        taps = {n: p.extents[n] for n, reduces in enumerate(p.reduces) if reduces}
+        for (n, read), (tap, length) in itertools.product(enumerate(p.reads), taps.items()):
+            # Loads that never straddle cache lines are cheap enough to repeat.
+            aligned = all((read.strides[n] or 0) % p.lanes == 0 for n in taps if taps[n] > 1)
+            if not (stride := read.strides[tap]) or aligned or length > _MOST_SLIDING_TAPS:
+                continue
+            along, down, _ = self.strides(read)
+            step = down / stride
+            slides = np.isin(step, range(1, length)) & np.isin(along, (1, 2)) & ~self.across
+            others = sum(self.count(r, self.sizes) for r in p.reads if r is not read)
+            under_way = length * held / self.sizes[1]
+            whole = may_unroll(held, taps.values()) & (
+                others * math.prod(taps.values()) + under_way + 2 <= p.registers
+            )
+            rows = step * self.count(read, self.sizes) * (1 - 1 / self.sizes[1])
+            kept = held + rows + others + p.registers // 8 <= p.registers
+            yield _Window(n, tap, step / length, slides & whole, slides & kept)
+
     def cycles(self) -> Array:
         p = self.p
         lengths = np.array([np.ceil(self.extents[0] / p.lanes), *self.extents[1:]])
@@ -129,16 +178,19 @@ class _Tiles:
         prices, packing = zip(*map(self._price, p.reads), strict=True) if p.reads else ((), ())
         moves = [self.strides(read) != 0 for read in p.reads]
         writing = self._write_price()
+        fresh = np.ones((len(p.reads), len(self.vector)))
+        for window in self.windows():
+            np.copyto(fresh[window.read], window.fresh, where=window.whole | window.kept)
 
         total, versions = np.zeros(len(self.vector)), np.zeros(len(self.vector))
         whole, tails = np.divmod(lengths, self.sizes)
         for is_tail in itertools.product(([False], [True]), repeat=3):
             sizes = np.where(is_tail, tails, self.sizes)
             times = np.where(is_tail, tails > 0, whole).prod(axis=0)
-            held = sizes.prod(axis=0)
+            held, rows = sizes.prod(axis=0), np.maximum(sizes[1], 1)
             loading = sum(
-                price * np.where(moving, sizes, 1).prod(axis=0)
-                for price, moving in zip(prices, moves, strict=True)
+                price * np.where(moving, sizes, 1).prod(axis=0) * (new + (1 - new) / rows)
+                for price, moving, new in zip(prices, moves, fresh, strict=True)
             )
             busy = np.maximum(held * p.operations / 2, loading)
             step = np.maximum(busy, _LATENCY * any(p.reduces)) + 0.2 * loading + 0.5

@@ -44,6 +44,8 @@ def test_avx512_code_is_right_on_any_host(seed):
         "conv2d(f32[1,64,27,27], const.f32[192,64,5,5], padding=2)",
         "conv2d(f32[1,3,224,224], const.f32[64,3,7,7], stride=2, padding=3)",
         "conv3d(f32[1,54,8,28,28], const.f32[54,1,3,3,3], padding=1, groups=54)",
+        "conv2d(f32[1,96,28,28], const.f32[96,1,7,7], padding=3, groups=96)",
+        "conv2d(f32[1,96,56,56], const.f32[96,1,7,7], padding=3, stride=2, groups=96)",
         "dense(u8[128,768], const.i8[768,768])",
     ],
 )

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,17 @@ def test_a_tile_has_few_rows_if_they_share_a_cache_set(depth, crowded):
     workload = Workload.parse(f"dense(f32[700,{depth}], const.f32[8,{depth}])")
     rows = default_schedule(workload, "cpu -mcpu=haswell -threads=2").decisions["s0.rows"]
     assert (rows <= 8) == crowded
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "x86-64-v4"])
+@pytest.mark.parametrize(("taps", "stride"), [(7, 1), (13, 1), (31, 1), (7, 2)])
+def test_a_wide_stencil_unrolls_the_taps_that_its_rows_share(cpu, taps, stride):
+    spec = (
+        f"conv2d(f32[1,64,56,56], const.f32[64,1,{taps},{taps}], "
+        f"padding={taps // 2}, stride={stride}, groups=64)"
+    )
+    printed = str(default_schedule(Workload.parse(spec), f"cpu -mcpu={cpu} -threads=2"))
+    assert re.search(rf" for rx in {taps}:\s+unroll for ry in {taps}:\s+unroll for y", printed)
 
 
 def test_attention_runs_in_one_parallel_region():
