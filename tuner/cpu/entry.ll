@@ -16,6 +16,7 @@
 @python.ndarray = external global i8
 @python.tuple = external global i8
 @python.memory_error = external global i8
+@python.lend = external global i8
 @python.out = external global i8
 @python.uint8 = external global i8
 declare ptr @numpy.new_from_descr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
@@ -42,6 +43,7 @@ declare i32 @pthread_key_create(ptr, ptr)
 declare i32 @pthread_setspecific(i32, ptr)
 
 @int_format = private constant [2 x i8] c"i\00"
+@size_format = private constant [2 x i8] c"n\00"
 @no_workspace = private constant [44 x i8] c"cannot allocate %zd bytes of kernel scratch\00"
 
 define i32 @start() nounwind {
@@ -379,9 +381,19 @@ plain:
   %no.owner = icmp eq ptr %owner, null
   br i1 %no.owner, label %failed, label %done
 reserve:
+  %vast = icmp uge i64 %bytes, $recycled_from_bytes
+  br i1 %vast, label %borrow, label %create
+borrow:
+  %lent = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python.lend, ptr @size_format,
+                                                          i64 %bytes)
+  br label %reserved
+create:
   %length = add i64 %bytes, 64
   store i64 %length, ptr %length.at
-  %block = call ptr @new_array(ptr @python.uint8, i64 1, ptr %length.at, ptr null)
+  %created = call ptr @new_array(ptr @python.uint8, i64 1, ptr %length.at, ptr null)
+  br label %reserved
+reserved:
+  %block = phi ptr [%lent, %borrow], [%created, %create]
   %no.block = icmp eq ptr %block, null
   br i1 %no.block, label %failed, label %carve
 carve:

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from registry.errors import TargetError
-from tuner.cpu import jit, pool
+from tuner.cpu import jit, outputs, pool
 from tuner.cpu.memory import HUGE_PAGE, Array
 from tuner.cpu.program import Function
 
@@ -87,6 +87,7 @@ def source() -> str:
         writable=_CONTIGUOUS | _ALIGNED | _WRITEABLE,
         retained_bytes=RETAINED_WORKSPACE_BYTES,
         aligned_from_bytes=ALIGNED_OUTPUT_BYTES,
+        recycled_from_bytes=outputs.RECYCLED_FROM_BYTES,
         huge_page=HUGE_PAGE,
         half_huge_page=HUGE_PAGE // 2,
     )
@@ -98,6 +99,7 @@ def _addresses() -> dict[str, int]:
         "python.ndarray": id(np.ndarray),
         "python.tuple": id(tuple),
         "python.memory_error": id(MemoryError),
+        "python.lend": id(outputs.lend),
         "python.out": id(_OUT),
         "python.uint8": id(np.dtype("uint8")),
         "numpy.new_from_descr": api[_NEW_FROM_DESCR],

@@ -21,7 +21,14 @@ def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < HUGE_PAGE // 2:
         return _aligned(np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT, shape, dtype)
-    # Small pages land on cache sets by chance, and cost a TLB miss every 4 KB.
+    return _aligned(np.frombuffer(huge_pages(size), np.uint8), HUGE_PAGE, shape, dtype)
+
+
+def huge_pages(size: int) -> mmap.mmap:
+    """Room for `size` bytes from the start of a huge page.
+
+    Small pages land on cache sets by chance, and cost a TLB miss every 4 KB.
+    """
     length = (-(-size // HUGE_PAGE) + 1) * HUGE_PAGE
     try:
         pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
@@ -29,7 +36,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
     with contextlib.suppress(OSError):  # A system without huge pages refuses the advice.
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(pages, np.uint8), HUGE_PAGE, shape, dtype)
+    return pages
 
 
 def aligned_copy(array: Array) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from registry.dispatch import Resolution
 from registry.errors import ArgumentError
 from tuner.cpu.memory import Array, aligned_empty
+from tuner.cpu.outputs import new_output
 from tuner.graph.inputs import checked_inputs
 from tuner.graph.model import Model
 from tuner.graph.plan import Plan, Slot, plan_for
@@ -100,7 +101,7 @@ class CompiledModel:
     __reduce__ = Kernel.__reduce__
 
     def _run(self, given: list[Array], shapes: _Shapes, bound: _Bound) -> dict[str, Array]:
-        outputs = [np.empty(shape, dtype) for shape, dtype in bound.plan.outputs]
+        outputs = [new_output(shape, dtype) for shape, dtype in bound.plan.outputs]
         try:
             frame = self._idle.pop()  # Atomic, as is putting it back, so no lock is held in a fork.
         except IndexError:

@@ -9,6 +9,7 @@ import numpy as np
 
 from registry.errors import ArgumentError
 from tuner.cpu.memory import Array
+from tuner.cpu.outputs import new_output
 from tuner.cpu.program import Argument, Function
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary memory, and memory pinned for CUDA
@@ -31,7 +32,7 @@ def convert_and_call(
     seen = dict(read)
     for argument, value in zip(function.outputs, given, strict=True):
         if value is None:
-            written.append(np.empty(argument.shape, argument.dtype))
+            written.append(new_output(argument.shape, argument.dtype))
         else:
             written.append(as_output(value, argument, seen))
             seen[f"output {argument.name!r}"] = written[-1]
@@ -143,7 +144,7 @@ def as_output(value: object, argument: Argument, others: Mapping[str, Array]) ->
 
 
 def _overlap(a: Array, b: Array) -> bool:
-    effort: Any = _OVERLAP_EFFORT  # Before 2.5, NumPy's stubs allow only -1 and 0.
+    effort: Any = _OVERLAP_EFFORT  # Some versions of NumPy's stubs allow only -1 and 0.
     try:
         return bool(np.shares_memory(a, b, max_work=effort))
     except np.exceptions.TooHardError:
