@@ -23,7 +23,7 @@ from registry.workload.index import Extent, as_index, dim
 
 # Stored times and failures are trusted only under the same version: raise it whenever the
 # generated code changes enough to change them.
-COMPILER = "1"
+COMPILER = "2"
 
 BAD_INDEX = 1  # An index that was read from data is out of range.
 

@@ -114,13 +114,20 @@ class StageLowering:
     def _levels(self) -> list[Level]:
         levels: list[Level] = []
         copies, forked = 1, self.forked or self.target.threads == 1
-        for loop, var in self.vars.items():
+        # Loops of one turn need no threads, but do not part the parallel loops around them.
+        wide = [
+            position
+            for position, (loop, var) in enumerate(self.vars.items())
+            if self.loops.marks.get(loop) == "parallel" and var.extent != 1
+        ]
+        region = range(min(wide, default=0), max(wide, default=-1) + 1)
+        for position, (loop, var) in enumerate(self.vars.items()):
             level, mark = Level(var), self.loops.marks.get(loop)
             hosts = loop in self.loops.packs.values() or self._has_attached(loop)
             if mark == "vectorize":
                 levels = self._in_strips(levels, var) or levels + self._vector_levels(var)
                 continue
-            if mark == "parallel" and level.extent != 1 and not forked:
+            if position in region and (mark == "parallel" or level.extent == 1) and not forked:
                 level = Level(var, "parallel")
             elif not hosts and (mark == "unroll" or level.extent == 1) and _fits(level, copies):
                 level = Level(var, "unroll")
