@@ -240,8 +240,9 @@ def _cost_of_proposing(count: int) -> None:
 def _propose(task: Task, count: int, seed: int) -> float:
     with Registry(":memory:") as db:
         space = Space(task)
-        standings = Standings(space, Station(db, task.target, Settings(Measurer, count)))
+        station = Station(db, task.target, Settings(Measurer, count))
         started, default = time.perf_counter(), space.default()
+        standings = Standings(space, station, default.fingerprint)
         model = Predictor(None, standings.examples(), default.features)
         evolution = Evolution(space, standings, random.Random(seed))
         evolution.propose(count, model, [default], descend=False)
