@@ -1,8 +1,15 @@
 """Keeps the tests, and the processes that they start, out of the user's cache of compiled code."""
 
+import os
 import tempfile
 
 import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads this as it is imported.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the differential tests in full")
 
 
 def pytest_configure(config):
@@ -23,3 +30,8 @@ def empty_cache(tmp_path, monkeypatch):
     code._loaded.cache_clear()
     yield tmp_path / "cache"
     code._loaded.cache_clear()
+
+
+@pytest.fixture
+def long(request):
+    return request.config.getoption("--long")

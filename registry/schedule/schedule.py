@@ -11,7 +11,7 @@ from registry.schedule.flow import Flow
 from registry.schedule.plan import Plan
 from registry.schedule.printer import loop_nest
 from registry.schedule.python import to_python
-from registry.schedule.rewrites import REWRITES
+from registry.schedule.rewrites import REWRITES, is_strict
 from registry.schedule.stage import Stage
 from registry.schedule.steps import Steps, TraceStep
 from registry.schedule.task import Task
@@ -62,6 +62,11 @@ class Schedule:
         """The relative error that its rewrites may cause, if more than plain rounding."""
         used = (REWRITES[step["name"]] for step in self.steps.trace if step["op"] == "rewrite")
         return max((rewrite.tolerance for rewrite in used if rewrite.tolerance), default=None)
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether it computes what the workload says, up to the order of sums."""
+        return is_strict(self.steps.trace)
 
     def copy(self) -> Schedule:
         other = copy.copy(self)

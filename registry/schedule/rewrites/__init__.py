@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from registry.schedule.rewrites import stride_phases, winograd
 from registry.schedule.rewrites.stages import Replacement
@@ -30,3 +30,10 @@ REWRITES = {
         stride_phases.build, "a convolution of static size over an input dilated with zeros", {}
     ),
 }
+
+
+def is_strict(trace: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether these steps change nothing but the order of sums. A rewrite with a tolerance also
+    mixes elements, so that an outlier or a NaN spoils results that do not depend on it."""
+    names = [step.get("name") for step in trace if step.get("op") == "rewrite"]
+    return not any(rewrite.tolerance for name, rewrite in REWRITES.items() if name in names)
