@@ -1,6 +1,7 @@
 """Where records are kept: plain SQL tables in SQLite or PostgreSQL."""
 
 from registry.store.record import (
+    Check as Check,
     DamagedRecordWarning,
     Record as Record,
     Relative as Relative,

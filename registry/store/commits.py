@@ -17,6 +17,7 @@ from registry.store.database import Database
 from registry.store.record import (
     NATIVE,
     STATUSES,
+    Check,
     Record,
     Run,
     StoredWorkload,
@@ -73,6 +74,7 @@ def commit(
                 "target_name": str(schedule.target),
                 "trace_json": compact_json(schedule.steps.trace),  # Skips the defensive copy.
                 "decisions_json": compact_json(schedule.decisions),
+                "check": trial.check,
                 **(_UNMEASURED if manual else outcome(*_facts(trial))),
             }
         )
@@ -112,14 +114,16 @@ def outcome(
     return {"status": status, "seconds": seconds, "score": score, "error": None}
 
 
-def revise(database: Database, record: Record, result: dict[str, Any], run: str | None) -> Record:
-    """Append a new version of `record`.
+def revise(
+    database: Database, record: Record, result: dict[str, Any], run: str | None, check: Check | None
+) -> Record:
+    """Append a new version of `record`, which keeps its check unless given another.
 
     A failure is a fact about the trace, so it also reaches every other live record of that trace.
     """
     task = lookups.task_key(record.workload_hash, record.target)
     compiler = record.compiler if run is None else _compiler_of(database, run)
-    change = {**result, "run": run, "compiler": compiler}
+    change = {**result, "run": run, "compiler": compiler} | ({"check": check} if check else {})
     record_id = new_id()
     fetch = lookups.RECORDS.where(records.c.id == record_id)
     twins = lookups.HISTORY.where(records.c.trace == record.trace_json, records.c.status == "ok")

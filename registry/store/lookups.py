@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from registry.errors import TargetError
-from registry.store.record import NATIVE, Record, Relative, machine_of, parse_target
+from registry.store.record import NATIVE, PASSING, Check, Record, Relative, machine_of, parse_target
 from registry.store.tables import pins, records, targets, tasks, workloads
 from registry.target import Target
 
@@ -28,7 +28,7 @@ RECORDS = sa.select(
     *records.c["run_id", "compiler", "original_id", "retired"],
     pins.c.record_id.is_not(None),
     sa.case((workloads.c.family_hash.is_not(None), workloads.c.definition)),
-    records.c.seq,
+    *records.c["tolerance", "user_inputs", "seq"],
 ).select_from(
     records.join(workloads, workloads.c.id == records.c.workload_id)
     .join(targets, targets.c.id == records.c.target_id)
@@ -74,6 +74,7 @@ TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
     records.c.compiler.concat("") == sa.bindparam("compiler"),
     records.c.origin == "tuned",
     records.c.original_id.is_(None),
+    *(records.c.status != status for status in PASSING),
 )
 _PINS = RECORDS.where(records.c.id.in_(_PINNED_IDS))
 
@@ -109,9 +110,13 @@ def task_key(workload_hash: str, target: Target | str, dialect: str = NATIVE) ->
 def to_records(rows: Iterable[Any]) -> list[Record]:
     # Interned, so that a workload's many records share one copy of its definition.
     return [
-        Record(*row[:-2], row[-2] and sys.intern(row[-2]))  # type: ignore[call-arg]
+        Record(*row[:-4], row[-4] and sys.intern(row[-4]), _check(*row[-3:-1]))  # type: ignore[call-arg]
         for row in rows
     ]
+
+
+def _check(tolerance: float | None, user_inputs: bool | None) -> Check | None:
+    return None if user_inputs is None else Check(tolerance, user_inputs)
 
 
 def fetch(

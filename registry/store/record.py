@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import numbers
 import re
+import sys
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -19,6 +21,8 @@ NATIVE = "tunebook"
 DIALECTS = (NATIVE, "auto_scheduler", "meta_schedule")
 ORIGINS = ("tuned", "manual", "user", "imported")
 STATUSES = ("ok", "wrong", "timeout", "crash", "memory", "error")
+# These speak of the minute in which a schedule ran, not of the schedule.
+PASSING = ("timeout", "memory")
 # Other tuners write 1e10 for a failure, so nothing near it is taken for a time.
 MAX_SECONDS = 1e9
 
@@ -31,6 +35,25 @@ class DamagedRecordWarning(UserWarning):
 
 
 @dataclass(frozen=True)
+class Check:
+    """The standard that a result was held to. A `tolerance` of None is the tuner's own bound."""
+
+    tolerance: float | None = None
+    user_inputs: bool = False
+
+    def __post_init__(self) -> None:
+        bound = self.tolerance
+        if bound is not None:
+            real = isinstance(bound, numbers.Real) and not isinstance(bound, bool)
+            if not real or not 0 <= bound <= math.inf:
+                raise ArgumentError(f"a tolerance is a number, 0 or more, not {bound!r}")
+            # JSON has no infinity, and the largest float lets as much through.
+            object.__setattr__(self, "tolerance", float(min(bound, sys.float_info.max)))
+        if not isinstance(self.user_inputs, bool):
+            raise ArgumentError(f"user_inputs is True or False, not {self.user_inputs!r}")
+
+
+@dataclass(frozen=True)
 class Trial:
     """One measured candidate. A failure has a `status`, an `error` and no time."""
 
@@ -39,6 +62,7 @@ class Trial:
     score: float | None = None
     status: str = "ok"
     error: str | None = None
+    check: Check | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +145,7 @@ class Record:
     retired: bool = field(default=False, compare=False)
     pinned: bool = field(default=False, compare=False)
     definition: str | None = field(default=None, repr=False, compare=False)
+    check: Check | None = None  # None: it is not known how, or whether, it was checked.
 
     @property
     def workload(self) -> Workload:

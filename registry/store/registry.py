@@ -20,6 +20,7 @@ from registry.store.queries import Failure, Filters, WorkloadLike, checked_count
 from registry.store.record import (
     NATIVE,
     STATUSES,
+    Check,
     DamagedRecordWarning,
     Record,
     Relative,
@@ -156,19 +157,31 @@ class Registry:
         return commits.commit(self._database, trials, "tuned", run)
 
     def retime(
-        self, record: Record, *, seconds: float, score: float | None = None, run: str | None = None
+        self,
+        record: Record,
+        *,
+        seconds: float,
+        score: float | None = None,
+        run: str | None = None,
+        check: Check | None = None,
     ) -> Record:
         """Append a new measurement of `record` and retire it. Its pin follows."""
         result = commits.outcome("ok", seconds, score, None)
-        return commits.revise(self._database, record, result, run)
+        return commits.revise(self._database, record, result, run, check)
 
     def demote(
-        self, record: Record, *, status: str, error: str | None, run: str | None = None
+        self,
+        record: Record,
+        *,
+        status: str,
+        error: str | None,
+        run: str | None = None,
+        check: Check | None = None,
     ) -> Record:
         """Append a failure of `record`, and stop serving its trace. Its pin is removed."""
         queries.checked_choice(status, "failure status", STATUSES[1:])
         result = commits.outcome(status, None, None, error)
-        return commits.revise(self._database, record, result, run)
+        return commits.revise(self._database, record, result, run, check)
 
     def merge(
         self,
@@ -219,7 +232,7 @@ class Registry:
         return self._fetch(lookups.HISTORY, self._task(workload, target))
 
     def trial_count(self, workload: WorkloadLike, target: TargetLike, compiler: str) -> int:
-        """How many distinct candidates this compiler version has tried."""
+        """How many distinct candidates this compiler version has tried to a verdict."""
         values = {**self._task(workload, target), "compiler": compiler}
         return self._database.read(lambda c: c.scalar(lookups.TRIAL_COUNT, values)) or 0
 

@@ -94,6 +94,8 @@ records = sa.Table(
     sa.Column("error", sa.Text),
     sa.Column("trace", sa.Text, nullable=False),
     sa.Column("decisions", sa.Text, nullable=False),
+    sa.Column("tolerance", sa.Double),
+    sa.Column("user_inputs", sa.Boolean),  # Null where the check is not known.
     sa.ForeignKeyConstraint(["workload_id", "target_id"], ["tasks.workload_id", "tasks.target_id"]),
     sa.UniqueConstraint("id", name="uq_records_id"),
     sa.CheckConstraint(

@@ -81,6 +81,8 @@ def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
             "error": row.error,
             "trace": row.trace_json,
             "decisions": row.decisions_json,
+            "tolerance": row.check and row.check.tolerance,
+            "user_inputs": row.check and row.check.user_inputs,
         }
         for row in rows
     ]
