@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import math
-import os
 import platform
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
+from registry import host
 from registry.errors import TargetError
 from registry.gpu import DeviceLimits, limits_of, local_gpu
 
@@ -39,23 +37,33 @@ ISAS = {
     "neon": Isa("aarch64", 16, 32, ("neon",), ("dotprod", "i8mm")),
 }
 
+_ATOMS = r"(alder|raptor|meteor|arrow|lunar|panther|wildcat)lake(-s)?|gracemont|grandridge"
+_ATOMS += r"|(sierra|clearwater)forest"
+_RAPIDS = r"(sapphire|emerald|granite|diamond)rapids(-d)?|novalake|znver5"
+_VNNI = rf"cascadelake|cooperlake|icelake-(client|server)|tigerlake|rocketlake|znver4|{_RAPIDS}"
+_I8MM = (
+    r"cortex-(a[357]\d\d|x[2-9]\d*)\w*|neoverse-(n[23]|v\d|512tvb)\w*|ampere1\w?|c1-\w+|grace|gb10"
+    r"|olympus|cobalt-100|oryon-1|fujitsu-monaka|apple-(m[2-9]|a1[5-9]|s9|s10)"
+)
+# LLVM's names, in which an underscore may stand for a hyphen.
 _CPU_NAMES = {
-    "avx512": r"x86-64-v4|skylake-avx512|cascadelake|cooperlake|cannonlake|icelake-(client|server)"
-    r"|tigerlake|rocketlake|(sapphire|emerald|granite|diamond)rapids|znver[45]",
-    "avx2": r"x86-64-v3|haswell|broadwell|skylake|(alder|raptor|meteor|arrow|lunar|panther)lake"
-    r"|sierraforest|znver[123]",
-    "sse2": r"x86-64(-v2)?|core2|nehalem|westmere|sandybridge|ivybridge",
-    "neon": r"generic|cortex-[ax]\d+\w*|neoverse-[nve]\d\w*|apple-[am]\d+|ampere1\w?",
+    "avx512": rf"x86-64-v4|skx|skylake-avx512|cannonlake|{_VNNI}",
+    "avx2": r"x86-64-v3|haswell|broadwell|skylake|core-avx2|core-[45]th-gen-avx(-tsx)?|kn[lm]"
+    rf"|mic-avx512|bdver4|znver[123]|{_ATOMS}",
+    "sse2": r"x86-64(-v2)?|nocona|core2|penryn|nehalem|westmere|(sandy|ivy)bridge|corei7(-avx)?"
+    r"|core-(avx-i|2-duo-\S+|(2nd|3rd)-gen-avx|aes-pclmulqdq|i7-sse4-2)|atom(-sse4-2(-movbe)?)?"
+    r"|bonnell|slm|(silver|gold|tre)mont|goldmont-plus|(k8|opteron|athlon64)(-sse3)?|athlon-fx"
+    r"|amdfam10|barcelona|btver[12]|bdver[123]",
+    "neon": r"generic|cortex-([ax]\d+|r82)\w*|neoverse-[nve]\d\w*|apple-[ams]\d+|a64fx|carmel"
+    rf"|cyclone|exynos-m[345]|falkor|kryo|saphira|thunderx\w*|tsv110|{_I8MM}",
 }
-
 # Optional instructions that kernels use, by LLVM's name, with the CPUs that have them.
 _EXTENSIONS = {
-    "avx512vnni": r"cascadelake|cooperlake|icelake-\w+|tigerlake|rocketlake|\w+rapids|znver[45]",
-    "avxvnni": r"(alder|raptor|meteor|arrow|lunar|panther)lake|sierraforest|\w+rapids|znver5",
-    "dotprod": r"cortex-(a[57]5|a7[678]|a[57]\d\d|x\d+)\w*|neoverse-\w+|ampere1\w?"
-    r"|apple-(m\d+|a1[3-9])",
-    "i8mm": r"cortex-(a[57]\d\d|x[2-9]\d*)|neoverse-(n[23]|v\d)\w*|ampere1\w?"
-    r"|apple-(m[2-9]|a1[5-9])",
+    "avx512vnni": _VNNI,
+    "avxvnni": f"{_ATOMS}|{_RAPIDS}",
+    "dotprod": r"cortex-(a[567]5|a7[678]|x1|r82)\w*|neoverse-\w+|apple-(m1|a1[34]|s[678])"
+    rf"|exynos-m[45]|tsv110|{_I8MM}",
+    "i8mm": _I8MM,
 }
 
 
@@ -79,7 +87,7 @@ class Target:
 
     @staticmethod
     def host() -> Target:
-        """This machine, with as many threads as its affinity and its cgroup quota allow."""
+        """This machine, with as many threads as the process may use."""
         name, isa = _host_cpu()
         return Target("cpu", name, isa, _host_threads())
 
@@ -127,7 +135,7 @@ class Target:
 
     @property
     def caches(self) -> Caches:
-        return _host_caches() if self.is_host else Caches()
+        return Caches(**host.cache_bytes()) if self.is_host else Caches()
 
     @property
     def arch(self) -> str:
@@ -197,7 +205,7 @@ def _isa_of(name: str) -> str:
     if name == _host_cpu()[0]:
         return _host_cpu()[1]
     for isa, pattern in _CPU_NAMES.items():
-        if re.fullmatch(pattern, name):
+        if _is_among(pattern, name):
             return isa
     raise TargetError(
         f"unknown CPU {name!r}: use LLVM's name for it (haswell, icelake-server, znver4, "
@@ -205,15 +213,16 @@ def _isa_of(name: str) -> str:
     )
 
 
+def _is_among(names: str, name: str) -> bool:
+    return bool(re.fullmatch(names, name.replace("_", "-")))
+
+
 @functools.cache
 def _extensions(name: str, isa: str) -> frozenset[str]:
-    from llvmlite import binding
-
     if name == _host_cpu()[0]:
-        features = binding.get_host_cpu_features()
-        has = {extension for extension in _EXTENSIONS if features.get(extension)}
+        has = {extension for extension in _EXTENSIONS if host.features().get(extension)}
     else:
-        has = {extension for extension, cpus in _EXTENSIONS.items() if re.fullmatch(cpus, name)}
+        has = {extension for extension, cpus in _EXTENSIONS.items() if _is_among(cpus, name)}
     return frozenset(has & set(ISAS[isa].extensions))
 
 
@@ -222,7 +231,7 @@ def _host_cpu() -> tuple[str, str]:
     from llvmlite import binding
 
     machine = {"arm64": "aarch64", "AMD64": "x86_64"}.get(platform.machine(), platform.machine())
-    features = binding.get_host_cpu_features()
+    features = host.features()
     for name, isa in ISAS.items():
         # Every AArch64 CPU has NEON, but not every system lists it.
         if isa.machine == machine and all(features.get(f, f == "neon") for f in isa.features):
@@ -231,37 +240,4 @@ def _host_cpu() -> tuple[str, str]:
 
 
 def _host_threads() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, _cgroup_quota())
-
-
-@functools.cache
-def _cgroup_quota(root: Path = Path("/sys/fs/cgroup")) -> int:
-    """The tightest CPU quota over this process's cgroup and its ancestors, in whole cores."""
-    own = re.search(r"^0::/(.*)$", _read(Path("/proc/self/cgroup")), re.MULTILINE)
-    group = Path(own[1] if own else "")
-    limits = [_read(root / folder / "cpu.max") for folder in (group, *group.parents)]
-    limits.append(f"{_read(root / 'cpu/cpu.cfs_quota_us')} {_read(root / 'cpu/cpu.cfs_period_us')}")
-    quotas = [re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", limit) for limit in limits]
-    return min((math.ceil(int(q[1]) / int(q[2])) for q in quotas if q), default=MAX_THREADS)
-
-
-@functools.cache
-def _host_caches() -> Caches:
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        size, level = _read(folder / "size"), _read(folder / "level")
-        if (
-            _read(folder / "type") != "Instruction"
-            and size[:-1].isdigit()
-            and level in ("1", "2", "3")
-        ):
-            sizes[f"l{level}"] = int(size[:-1]) << (20 if size.endswith("M") else 10)
-    return Caches(**sizes)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return min(host.threads(), MAX_THREADS)

@@ -15,7 +15,7 @@ def cache_read(stage: Stage, choose: Chooser) -> None:
     copied = set()
     for slot, operand in enumerate(stage.operands):
         tensor = operand.tensor
-        readers = [s for s in plan.flow.live if any(r.source is tensor for r in plan.flow.reads(s))]
+        readers = plan.flow.readers(tensor)
         producer = plan.flow.producers.get(tensor)
         nearby = producer is not None and plan.loops[producer.key].attach
         if len(readers) < 2 or nearby or tensor in copied or slot in plan.loops[stage.handle].packs:

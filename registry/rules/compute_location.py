@@ -9,6 +9,7 @@ from typing import NamedTuple
 from registry.rules.chooser import Chooser
 from registry.rules.threads import wants_threads
 from registry.rules.view import (
+    MOST_GUESTS,
     block_sizes,
     extent,
     is_placed,
@@ -16,14 +17,19 @@ from registry.rules.view import (
     lanes,
     left_alone,
     operations,
+    operations_in,
+    private_producers,
 )
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
+from registry.schedule.launch import size_of
 from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import Expr
+from registry.workload.expr import Expr, loads
 from registry.workload.index import Atom, Index, Var
 
 _CHEAP = 24  # Operations for each element.
+# What a halo may cost: the operations that staying in cache saves an element, and a share of all.
+_SAVED, _TOLERATED = 8, 0.1
 
 # For each axis of a producer, the positions of the consumer's axes that cut it into blocks.
 Carried = dict[Var, frozenset[int]]
@@ -40,6 +46,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     """for i: P[i]; for i: C[i]  ->  parallel for block: (for i: P[i]; for i: C[i])
 
     Only axes that index every producer are cut, so nothing but a window's halo is computed twice.
+    Halos grow along a chain, which ends where they cost more than the cache saves.
     """
     if is_placed(stage) or not left_alone(stage):
         return
@@ -69,16 +76,27 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         # The arithmetic hides that fetch only if each element serves enough positions.
         positions = math.prod(extent(loops[a]) for a in axes)
         blocks = max(min(blocks, positions / (3 * lanes(stage))), stage.target.threads)
-    outer = _cut(stage, axes, blocks, choose)
+    before = stage.steps.mark()
+    outer, made = _cut(stage, axes, blocks, choose)
     stage.reorder(*outer, *(loop for loop in stage.loops if loop not in outer))
     for loop in outer if threaded else ():
         stage.parallel(loop)
+    total = _cost(flow, definition)
     for member in members:
         Stage(stage.steps, member.key).compute_at(outer[-1])
+        computed = made * math.prod(map(size_of, stage.steps.plan.box(member.key).shape))
+        total += _cost(flow, member)
+        wasted = _cost(flow, member) * (computed / _elements(member) - 1)
+        if wasted > _SAVED * _elements(member) + _TOLERATED * total:
+            return stage.steps.undo(before)
+        before = stage.steps.mark()
 
 
-def _cut(stage: Stage, axes: tuple[int, ...], blocks: float, choose: Chooser) -> list[Loop]:
-    """The loops over about this many blocks: some whole axes, and a part of the next."""
+def _cut(
+    stage: Stage, axes: tuple[int, ...], blocks: float, choose: Chooser
+) -> tuple[list[Loop], float]:
+    """The loops over about this many blocks: some whole axes, and a part of the next. With them
+    the number of blocks, of which a short last one counts as a fraction."""
     loops, own = stage.loops, stage.definition.tensor.axes
     reads = stage.steps.plan.flow.reads(stage.definition)
     groups = dict(pair for read in reads for i in read.indices for pair in _grouped(i).items())
@@ -92,26 +110,21 @@ def _cut(stage: Stage, axes: tuple[int, ...], blocks: float, choose: Chooser) ->
     if axis == len(own) - 1:  # Rows are cut into whole vectors.
         unit = math.lcm(unit, lanes(stage) * (4 if total > 64 else 1))
     size = choose.size("cut", block_sizes(total, unit), total * before[axis] / blocks)
-    return [*(loops[a] for a in axes if a < axis), stage.split(loops[axis], size)[0]]
+    outer = [*(loops[a] for a in axes if a < axis), stage.split(loops[axis], size)[0]]
+    return outer, before[axis] * total / size
 
 
 def _group(stage: Stage) -> list[Member]:
-    flow = stage.steps.plan.flow
-    handles = (Stage(stage.steps, other.key) for other in flow.live)
-    free = frozenset(s.handle for s in handles if left_alone(s) and not is_placed(s))
-    return _members(flow, stage.handle, free)
-
-
-def _members(flow: Flow, key: str, free: frozenset[str]) -> list[Member]:
     """The producers that can move in, nearest first."""
-    host = flow.stages[key]
+    flow, host = stage.steps.plan.flow, stage.definition
     axes = {n for n, axis in enumerate(host.tensor.axes) if extent(axis) > 1}
-    carried: dict[str, Carried] = {key: {host.tensor.axes[n]: frozenset((n,)) for n in axes}}
+    carried: dict[str, Carried] = {host.key: {host.tensor.axes[n]: frozenset((n,)) for n in axes}}
     group: list[Member] = []
-    for producer in reversed(flow.live[: flow.live.index(host)]):
-        consumers = flow.consumers(producer)
-        inside = consumers and all(consumer.key in carried for consumer in consumers)
-        if not inside or producer.key not in free or flow.is_output(producer):
+    for producer in private_producers(flow, host, carried):
+        if len(group) == MOST_GUESTS:
+            break
+        consumers, handle = flow.consumers(producer), Stage(stage.steps, producer.key)
+        if not left_alone(handle) or is_placed(handle) or flow.is_output(producer):
             continue
         if producer.writes.constant or not producer.stores_in_place or producer.term_guards:
             continue
@@ -151,6 +164,17 @@ def _grouped(index: Expr) -> dict[Var, int]:
 
 def _elements(stage: Definition) -> int:
     return math.prod(map(extent, stage.tensor.axes))
+
+
+def _cost(flow: Flow, stage: Definition) -> int:
+    """Its loads, stores and operations, but for conditions, which are mostly decided ahead."""
+
+    def steps(expr: Expr) -> int:
+        conditions = sum(node.dtype == "bool" for node in operations_in(expr))
+        return operations(expr) - conditions + len(loads(expr))
+
+    finish = 1 if stage.epilogue is None else steps(stage.epilogue)
+    return iterations(stage) * steps(flow.expand(stage.body)) + _elements(stage) * finish
 
 
 def _bytes(stage: Definition) -> int:

@@ -12,6 +12,7 @@ from registry.schedule.plan import Plan
 from registry.schedule.steps import TraceStep
 
 _MOST_OUTCOMES = 32
+_MOST_STAGES = 48  # Keeping the plan after every step takes memory in the square of its stages.
 
 
 class _Outcome(NamedTuple):
@@ -23,6 +24,8 @@ class _Outcome(NamedTuple):
 def apply_once(rule: Rule, stage: Stage, chooser: Chooser, apply: Callable[[], None]) -> None:
     """Call `apply`, unless the rule has already met this plan with the same answers."""
     steps = stage.steps
+    if len(steps.plan.loops) > _MOST_STAGES:
+        return apply()
     length, before = len(steps.trace), len(chooser.asked)
     outcomes = _outcomes(rule, stage.handle, steps.plan, length, steps.target)
     for known in outcomes:

@@ -45,7 +45,7 @@ def _places(stage: Stage, seen: View, read: Access) -> dict[str, Loop | None]:
     """Where a copy would be reused enough: innermost first, unless it is made too often there."""
     plan = stage.steps.plan
     own = plan.loops[stage.handle]
-    hosts = [x.attach[1] for x in plan.loops.values() if x.attach and x.attach[0] == stage.handle]
+    hosts = [x for x in plan.loops[stage.handle].order if plan.attached(stage.handle, x)]
     first = max(map(own.depth, hosts), default=0)
     tile = seen.marked("unroll", "vectorize")
     still = [n for n, stride in enumerate(read.strides) if stride == 0 and seen.extents[n] > 1]

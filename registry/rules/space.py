@@ -170,14 +170,13 @@ def _apply(rule: Rule, stage: Stage, chooser: Chooser) -> None:
     # What depends only on constants runs once, so the search has nothing to gain there.
     once = definition.writes.constant and not steps.plan.flow.is_output(definition)
     chooser.scope = None if once else stage.handle
-    plan, length = steps.plan, len(steps.trace)
+    before = steps.mark()
 
     def attempt() -> None:
         try:
             rule(stage, chooser)
         except ScheduleError:
-            steps.plan = plan
-            del steps.trace[length:]
+            steps.undo(before)
 
     if rule in _BUILT_IN:  # A user's rule may depend on more than the plan and the answers.
         apply_once(rule, stage, chooser, attempt)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from registry.schedule import Loop, Stage
@@ -21,6 +21,8 @@ from registry.workload.ranges import simplify
 
 # Below this many vector operations, waking another thread costs more than it saves.
 PARALLEL_FROM = 4000
+# Stages that a rule moves into one other. A longer chain is computed in several such groups.
+MOST_GUESTS = 24
 
 Boxes: TypeAlias = tuple[tuple[Tensor, tuple[Extent, ...]], ...]
 
@@ -122,7 +124,8 @@ def fixed_depth(stage: Stage) -> int:
     plan = stage.steps.plan
     own = plan.loops[stage.handle]
     fixed = [loop for loop, mark in own.marks.items() if mark == "parallel"]
-    fixed += [x.attach[1] for x in plan.loops.values() if x.attach and x.attach[0] == stage.handle]
+    places = (plan.loops[guest].attach for guest in plan.guests.get(stage.handle, ()))
+    fixed += [place[1] for place in places if place]
     return max(map(own.depth, fixed), default=0)
 
 
@@ -164,6 +167,21 @@ def left_alone(stage: Stage) -> bool:
 
 def is_placed(stage: Stage) -> bool:
     return stage.steps.plan.loops[stage.handle].attach is not None
+
+
+def private_producers(flow: Flow, host: Definition, taken: Container[str]) -> Iterator[Definition]:
+    """Nearest first, the stages that only the host and those `taken` read. The caller adds to
+    `taken` as it goes."""
+    waiting, reader = dict[int, Definition](), host
+    while True:
+        if reader is host or reader.key in taken:
+            producers = filter(None, (flow.producers.get(r.source) for r in flow.reads(reader)))
+            waiting |= {flow.positions[producer.key]: producer for producer in producers}
+        if not waiting:
+            return
+        reader = waiting.pop(max(waiting))
+        if all(c is host or c.key in taken for c in flow.consumers(reader)):
+            yield reader
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -12,6 +13,8 @@ from registry.workload import Tensor, Workload
 from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.expr import Expr, Load, Op, load, loads, substitute, transform
 from registry.workload.index import Index, Var
+
+_NONE: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,21 +82,51 @@ class Definition:
 class Flow:
     """The stages in running order. Immutable, so that what is derived from it can be kept."""
 
-    def __init__(self, workload: Workload, stages: Iterable[Definition]) -> None:
-        self.workload = workload
-        self.stages = {stage.key: stage for stage in stages}
-        self.producers = {s.writes: s for s in self.stages.values() if s.merged_into is None}
+    def __init__(self, workload: Workload, stages: dict[str, Definition]) -> None:
+        self.workload, self.stages = workload, stages
+        self.producers: dict[Tensor, Definition] = {}
         self._expanded: dict[Expr, Expr] = {}
         self._reads: dict[str, list[Load]] = {}
+        self._readers: dict[Tensor, frozenset[str]] = {}
 
     @staticmethod
     def of(workload: Workload) -> Flow:
-        return Flow(workload, (Definition.of(t, f"s{i}") for i, t in enumerate(workload.stages)))
+        stages = [Definition.of(t, f"s{i}") for i, t in enumerate(workload.stages)]
+        flow = Flow(workload, {stage.key: stage for stage in stages})
+        flow._exchange([], stages)
+        return flow
 
-    def replaced(self, changes: Mapping[str, Iterable[Definition]]) -> Flow:
-        """A flow in which each named stage gives its place to those listed for it."""
-        groups = (changes.get(key, (stage,)) for key, stage in self.stages.items())
-        return Flow(self.workload, (stage for group in groups for stage in group))
+    def replaced(self, changes: Mapping[str, Sequence[Definition]]) -> Flow:
+        """A flow in which each named stage gives its place to those listed for it.
+
+        Only those stages and their readers are looked at again, however many others there are.
+        """
+        keys, stages = list(self.stages), list(self.stages.values())
+        for key in sorted(changes, key=self.positions.__getitem__, reverse=True):
+            place = slice(self.positions[key], self.positions[key] + 1)
+            keys[place], stages[place] = [stage.key for stage in changes[key]], changes[key]
+        flow = Flow(self.workload, dict(zip(keys, stages, strict=True)))
+        flow.producers, flow._expanded = self.producers.copy(), self._expanded.copy()
+        flow._reads, flow._readers = self._reads.copy(), self._readers.copy()
+        new = [stage for group in changes.values() for stage in group]
+        opened = [c for s in new if s.inlined for c in self.consumers(s) if c.key not in changes]
+        flow._exchange([*map(self.stages.__getitem__, changes), *opened], [*new, *opened])
+        return flow
+
+    def _exchange(self, old: Sequence[Definition], new: Sequence[Definition]) -> None:
+        for stage in old:
+            del self.producers[stage.writes]
+            for read in self._reads.pop(stage.key):
+                self._readers[read.source] -= {stage.key}
+        self.producers |= {stage.writes: stage for stage in new if stage.merged_into is None}
+        for stage in (stage for stage in new if stage.live):
+            for read in self.reads(stage):
+                self._readers[read.source] = self._readers.get(read.source, _NONE) | {stage.key}
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Where each stage comes in running order."""
+        return dict(zip(self.stages, itertools.count()))
 
     @cached_property
     def live(self) -> list[Definition]:
@@ -103,16 +136,19 @@ class Flow:
         return stage.writes in self.workload.outputs
 
     def fresh_name(self, name: str) -> str:
-        taken = {s.name for s in self.stages.values()} | {t.name for t in self.workload.inputs}
-        candidates = (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3)))
-        return next(candidate for candidate in candidates if candidate not in taken)
+        numbered = (f"{name}_{n}" for n in itertools.count(2))
+        return next(x for x in itertools.chain([name], numbered) if x not in self._names)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {s.name for s in self.stages.values()} | {t.name for t in self.workload.inputs}
 
     def expand(self, expr: Expr) -> Expr:
         """`expr` with each read of an inlined stage replaced by what that stage computes."""
-        if expr not in self._expanded:
-            reads_inlined = any(self._inlined(read) for read in loads(expr))
-            self._expanded[expr] = transform(expr, self._open) if reads_inlined else expr
-        return self._expanded[expr]
+        # What an earlier flow worked out holds, unless it reads a stage that was inlined since.
+        if any(map(self._inlined, loads(self._expanded.get(expr, expr)))):
+            self._expanded[expr] = transform(expr, self._open)
+        return self._expanded.get(expr, expr)
 
     def _inlined(self, node: Expr) -> Definition | None:
         stage = self.producers.get(node.source) if isinstance(node, Load) else None
@@ -149,15 +185,11 @@ class Flow:
 
     def consumers(self, stage: Definition) -> list[Definition]:
         """The live stages that read this one, directly or through inlined stages."""
-        return self._readers.get(stage.writes, [])
+        return self.readers(stage.writes)
 
-    @cached_property
-    def _readers(self) -> dict[Tensor, list[Definition]]:
-        readers: dict[Tensor, list[Definition]] = {}
-        for stage in self.live:
-            for source in dict.fromkeys(read.source for read in self.reads(stage)):
-                readers.setdefault(source, []).append(stage)
-        return readers
+    def readers(self, tensor: Tensor) -> list[Definition]:
+        keys = self._readers.get(tensor, _NONE)
+        return [self.stages[key] for key in sorted(keys, key=self.positions.__getitem__)]
 
 
 @lru_cache(maxsize=1024)

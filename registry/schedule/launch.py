@@ -38,8 +38,8 @@ class Geometry(NamedTuple):
         return math.prod(self.block)
 
 
-def for_target(plan: Plan, op: str, target: Target) -> Plan:
-    """The plan that a step has made, as the target will run it."""
+def for_target(plan: Plan, op: str, key: str, target: Target) -> Plan:
+    """The plan that a step on the stage `key` has made, as the target will run it."""
     if target.kind != "cuda":
         if op == "bind":
             raise ScheduleError(
@@ -48,9 +48,12 @@ def for_target(plan: Plan, op: str, target: Target) -> Plan:
             )
         return plan
     if op in _PLACING:
-        for host in dict.fromkeys(x.attach[0] for x in plan.loops.values() if x.attach):
+        for host in filter(plan.guests.get, plan.launch_of(key)):
             plan = _with_threads_inside(plan, plan.flow.stages[host])
-        check_steps(plan, target.limits)
+        # Inlining changes what other launches pack, and those are the only ones that it can harm.
+        keys = [k for k, x in plan.loops.items() if x.packs] if op == "inline" else [key]
+        for root in dict.fromkeys(plan.launch_of(k)[0] for k in keys):
+            check_steps(plan, plan.flow.stages[root], target.limits)
     return plan
 
 
@@ -61,7 +64,7 @@ def _with_threads_inside(plan: Plan, host: Definition) -> Plan:
     """
     loops = plan.loops[host.key]
     threads = [x for x in loops.order if loops.marks.get(x) in THREAD_AXES]
-    guests = {k: x.attach[1] for k, x in plan.loops.items() if x.attach and x.attach[0] == host.key}
+    guests = {s.key: loop for loop in loops.order for s in plan.attached(host.key, loop)}
     depth = max(map(loops.depth, guests.values()))
     if not any(loop in threads for loop in loops.order[:depth]):
         return plan
@@ -86,7 +89,7 @@ def roots(plan: Plan) -> list[Definition]:
 
 def geometry(plan: Plan, root: Definition) -> Geometry:
     """A block is as large as its widest stage needs; the other stages leave some threads idle."""
-    stages = [root, *(s for s in plan.flow.live if root.key in dict(plan.hosts(s.key)))]
+    stages = [plan.flow.stages[key] for key in plan.launch_of(root.key)]
     sizes: dict[str, Any] = dict.fromkeys((*BLOCK_AXES, *THREAD_AXES), 1)
     shuffles = False
     for stage in stages:
@@ -142,24 +145,23 @@ def tile_bytes(plan: Plan, stage: Definition) -> int:
     return math.prod(size_of(extents[x]) for x in held) * ITEM_BYTES[stage.body.dtype]
 
 
-def check_steps(plan: Plan, limits: DeviceLimits) -> None:
-    """What no later step could mend."""
-    for stage in plan.flow.live:
-        _check_stage(plan, stage)
-    for root in roots(plan):
-        launch = geometry(plan, root)
-        sizes = zip((*launch.grid, *launch.block), (*limits.grid, *limits.block), strict=True)
-        for axis, (size, most) in zip((*BLOCK_AXES, *THREAD_AXES), sizes, strict=True):
-            if isinstance(size, int):  # A dynamic grid is checked when its size is known.
-                _require(root, size, most, f"values of {axis}", "Split the loop and bind one part.")
-        _require(root, launch.threads, limits.threads, "threads a block", "Bind shorter loops.")
+def check_steps(plan: Plan, root: Definition, limits: DeviceLimits) -> Geometry:
+    """What no later step could mend in one launch."""
+    for key in plan.launch_of(root.key):
+        _check_stage(plan, plan.flow.stages[key])
+    launch = geometry(plan, root)
+    sizes = zip((*launch.grid, *launch.block), (*limits.grid, *limits.block), strict=True)
+    for axis, (size, most) in zip((*BLOCK_AXES, *THREAD_AXES), sizes, strict=True):
+        if isinstance(size, int):  # A dynamic grid is checked when its size is known.
+            _require(root, size, most, f"values of {axis}", "Split the loop and bind one part.")
+    _require(root, launch.threads, limits.threads, "threads a block", "Bind shorter loops.")
+    return launch
 
 
-def check_launches(plan: Plan, limits: DeviceLimits) -> None:
-    """Whether a finished plan fits the device."""
-    check_steps(plan, limits)
-    for root in roots(plan):
-        launch = geometry(plan, root)
+def check_launches(plan: Plan, limits: DeviceLimits, around: str | None = None) -> None:
+    """Whether a finished plan fits the device; or only the launch that runs the stage `around`."""
+    for root in [plan.flow.stages[plan.launch_of(around)[0]]] if around else roots(plan):
+        launch = check_steps(plan, root, limits)
         advice = "Use smaller tiles, or place its copies at a loop further in."
         needed = shared_bytes(plan, launch)
         _require(root, needed, limits.shared_bytes, "bytes of shared memory", advice)

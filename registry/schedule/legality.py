@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
 from registry.schedule.plan import Plan
@@ -29,7 +31,7 @@ def require_bare(plan: Plan, stage: Definition, verb: str, loop: str) -> None:
         carried = "the stage accumulates at it"
     elif loop in loops.packs.values() or any(p.loop == loop for p in loops.prefetches):
         carried = "an operand is packed or prefetched at it"
-    elif any(other.attach == (stage.key, loop) for other in plan.loops.values()):
+    elif plan.attached(stage.key, loop):
         carried = "another stage is computed at it"
     else:
         return
@@ -39,7 +41,7 @@ def require_bare(plan: Plan, stage: Definition, verb: str, loop: str) -> None:
 def require_unplaced(plan: Plan, stage: Definition, action: str) -> None:
     """A stage whose loops are about to go must have nothing that hangs on them."""
     loops = plan.loops[stage.key]
-    hosts = any(other.attach and other.attach[0] == stage.key for other in plan.loops.values())
+    hosts = plan.guests.get(stage.key)
     if hosts or loops.marks or loops.attach or loops.tile_at or loops.packs or loops.prefetches:
         raise ScheduleError(
             f"cannot {action} stage {stage.name!r}: its loops are already marked or placed.\n"
@@ -62,9 +64,11 @@ def check_vector_loop(plan: Plan, stage: Definition) -> None:
             raise refusal(plan, stage, "vectorize", loop, why)
 
 
-def check_placements(plan: Plan) -> None:
-    """Every stage that is computed at a loop is read only inside that loop."""
-    for key, loops in plan.loops.items():
+def check_placements(plan: Plan, keys: Iterable[str] | None = None) -> None:
+    """Each of these stages, or of all, is read only inside the loop that it is computed at."""
+    keys = frozenset[str]().union(*plan.guests.values()) if keys is None else keys
+    for key in sorted(keys, key=plan.flow.positions.__getitem__):
+        loops = plan.loops[key]
         if loops.attach is None:
             continue
         stage, (host, loop) = plan.flow.stages[key], loops.attach

@@ -31,44 +31,63 @@ class Nest:
 class Plan:
     """Immutable: a step makes a new plan, so a refused step changes nothing."""
 
-    def __init__(self, flow: Flow, loops: Mapping[str, Loops]) -> None:
+    def __init__(
+        self, flow: Flow, loops: dict[str, Loops], guests: dict[str, frozenset[str]]
+    ) -> None:
         self.flow = flow
         self.loops = loops
+        self.guests = guests  # For each stage that has any, those that are computed at its loops.
         self._boxes: dict[str, Box] = {}
         self._nests: dict[str, Nest] = {}
         self._extents: dict[str, dict[str, Extent]] = {}
 
     @staticmethod
     def of(flow: Flow) -> Plan:
-        return Plan(flow, {key: Loops.of(stage) for key, stage in flow.stages.items()})
+        return Plan(flow, {key: Loops.of(stage) for key, stage in flow.stages.items()}, {})
 
     def with_loops(self, key: str, loops: Loops) -> Plan:
-        plan = Plan(self.flow, {**self.loops, key: loops})
-        old = self.loops[key]
+        old, guests = self.loops[key], self.guests
+        if loops.attach != old.attach:
+            guests = guests.copy()
+            if old.attach:
+                guests[old.attach[0]] -= {key}
+            if loops.attach:
+                guests[loops.attach[0]] = guests.get(loops.attach[0], frozenset()) | {key}
+        plan = Plan(self.flow, {**self.loops, key: loops}, guests)
+        plan._boxes, plan._nests = self._boxes.copy(), self._nests.copy()
+        plan._extents = self._extents.copy()
         if (loops.relations, loops.order, loops.attach) == (old.relations, old.order, old.attach):
-            plan._boxes, plan._nests = dict(self._boxes), dict(self._nests)
-            plan._extents = dict(self._extents)
             return plan
         # Boxes flow from consumers to the producers that are placed in them.
-        keys = list(self.flow.stages)
-        placed = {k for k in keys[: keys.index(key)] if self.loops[k].attach}
-        moved = placed | {key} if loops.attach != old.attach else placed
-        plan._boxes = {k: box for k, box in self._boxes.items() if k not in moved}
-        plan._nests = {k: n for k, n in self._nests.items() if k != key and k not in placed}
-        plan._extents = {k: e for k, e in self._extents.items() if k != key and k not in placed}
+        positions = self.flow.positions
+        near = (
+            *self.launch_of(key)[1:],
+            *(plan.launch_of(key)[1:] if guests is not self.guests else ()),
+        )
+        placed = {k for k in near if positions[k] < positions[key]}
+        for stale in placed | {key}:
+            plan._nests.pop(stale, None)
+            plan._extents.pop(stale, None)
+            if stale != key or loops.attach != old.attach:
+                plan._boxes.pop(stale, None)
         return plan
 
-    def with_flow(self, flow: Flow) -> Plan:
-        """Stages that are new, or have new axes, start with their plain loops."""
-        old = self.flow.stages
-        kept = {key for key, s in flow.stages.items() if key in old and old[key].root == s.root}
-        return Plan(
-            flow, {k: self.loops[k] if k in kept else Loops.of(s) for k, s in flow.stages.items()}
-        )
+    def with_flow(self, flow: Flow, renewed: Iterable[Definition] = ()) -> Plan:
+        """The `renewed` stages are new or have new axes, and start with their plain loops."""
+        return Plan(flow, self.loops | {s.key: Loops.of(s) for s in renewed}, self.guests)
 
     def attached(self, key: str, loop: str) -> list[Definition]:
         """The stages computed at this loop, in running order."""
-        return [s for s in self.flow.live if self.loops[s.key].attach == (key, loop)]
+        here = (k for k in self.guests.get(key, ()) if self.loops[k].attach == (key, loop))
+        return [self.flow.stages[k] for k in sorted(here, key=self.flow.positions.__getitem__)]
+
+    def launch_of(self, key: str) -> list[str]:
+        """The outermost stage around this one, then all that are placed in that, at any depth."""
+        found = [key, *(host for host, _ in self.hosts(key))][-1:]
+        for host in found:
+            found += self.guests.get(host, ())
+        found[1:] = sorted(found[1:], key=self.flow.positions.__getitem__)
+        return found
 
     def hosts(self, key: str) -> Iterator[tuple[str, str]]:
         """The stage and loop that this stage is computed at, then that stage's, and so on."""

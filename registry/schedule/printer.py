@@ -18,11 +18,12 @@ _LONGEST = 160
 
 def loop_nest(plan: Plan) -> str:
     roots = [stage for stage in plan.flow.live if plan.loops[stage.key].attach is None]
-    return "\n".join(line for stage in roots for line in _stage(plan, stage, 0))
+    return "\n".join(line for stage in roots for line in _stage(plan, stage, 0, {}))
 
 
-def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
-    loops, nest = plan.loops[stage.key], _told_apart(plan, stage)
+def _stage(plan: Plan, stage: Definition, indent: int, around: dict[Var, Var]) -> Iterator[str]:
+    """`around` has the enclosing loops, each with the variable that is printed for it."""
+    loops, nest = plan.loops[stage.key], _told_apart(plan, stage, around)
 
     def text(expr: Expr) -> str:
         written = format_expr(substitute(decide(plan.flow.expand(expr)), nest.axes))
@@ -37,8 +38,9 @@ def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
             mark = f"{loops.marks[loop]} " if loop in loops.marks else ""
             var = nest.loops[loop]
             yield line(depth - 1, f"{mark}for {var.name} in {var.extent}:")
+            around = around | {plan.nest(stage.key).loops[loop]: var}
             for producer in plan.attached(stage.key, loop):
-                yield from _stage(plan, producer, indent + depth)
+                yield from _stage(plan, producer, indent + depth, around)
         for slot in (slot for slot, at in loops.packs.items() if at == loop):
             yield line(depth, f"pack {stage.operands[slot].source.name}")
         for slot, _, distance in (p for p in loops.prefetches if p.loop == loop):
@@ -63,17 +65,19 @@ def _stage(plan: Plan, stage: Definition, indent: int) -> Iterator[str]:
     yield line(loops.tile_depth, f"{target} = {written}")
 
 
-def _told_apart(plan: Plan, stage: Definition) -> Nest:
-    """In a GPU launch, a placed stage's loop gets a prime if one around it has the same name."""
-    nest, hosts = plan.nest(stage.key), [plan.loops[key] for key, _ in plan.hosts(stage.key)]
-    if not any(host.is_bound(loop) for host in hosts for loop in host.order):
-        return nest
-    taken = {var.name for var in plan.enclosing(stage.key)}
-    loops = {
-        loop: Var(var.name + "'" * (var.name in taken), var.extent, var.kind)
-        for loop, var in nest.loops.items()
-    }
+def _told_apart(plan: Plan, stage: Definition, around: dict[Var, Var]) -> Nest:
+    """A loop gets primes until no loop around it, and no dimension, has the same name."""
+    nest = plan.nest(stage.key)
+    taken = {*plan.flow.workload.dims, *(var.name for var in around.values())}
+    loops = {}
+    for loop, var in nest.loops.items():
+        name = var.name
+        while name in taken:
+            name += "'"
+        taken.add(name)
+        loops[loop] = Var(name, var.extent, var.kind)
     values = {nest.loops[loop]: var.index for loop, var in loops.items()}
+    values |= {old: var.index for old, var in around.items()}
     axes = {axis: index.substitute(values) for axis, index in nest.axes.items()}
     guards, term_guards = (
         tuple(guard.substitute(values) for guard in own) for own in (nest.guards, nest.term_guards)

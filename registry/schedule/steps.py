@@ -48,9 +48,17 @@ class Steps:
         plan, made = primitive.apply(
             Step(self.plan, stage, f"r{len(self.trace)}", self.target), **args
         )
-        self.plan = for_target(plan, op, self.target)
+        self.plan = for_target(plan, op, stage.key, self.target)
         self.trace.append(step)
         return made
+
+    def mark(self) -> tuple[Plan, int]:
+        """The present state, for `undo`."""
+        return self.plan, len(self.trace)
+
+    def undo(self, mark: tuple[Plan, int]) -> None:
+        self.plan = mark[0]
+        del self.trace[mark[1] :]
 
     def _decode(self, op: str, stage: Definition, kind: str, value: Any) -> Any:
         if kind.startswith("value") or (value is None and kind.endswith("?")):

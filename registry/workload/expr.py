@@ -12,6 +12,7 @@ An `Op`'s arguments already have the right types: promotion is the business of `
 | where | reads only the branch that it takes |
 | cast | floats go to integers toward zero, saturating, and NaN goes to 0 |
 | checked(i, n) | an `int64` read from data, as an index into n elements |
+| fma(a, b, c) | `a * b + c`, with the product rounded or not; never in a workload |
 
 A `checked` index counts from the end if it is negative, and out of range is an error at run time.
 """

@@ -218,7 +218,7 @@ def _decode_const(dtype: str, value: Any) -> Expr:
     number = _typed(value, bool, "a literal") if dtype == "bool" else _integer(value)
     if not limits(dtype)[0] <= number <= limits(dtype)[1]:
         raise WorkloadError(f"the literal {number} does not fit in {dtype}")
-    return as_index(number) if dtype == "int64" else expr.const(number, dtype)
+    return expr.const(number, dtype)
 
 
 def _decode_index(data: Any, axes: Sequence[Var], depth: int = 0) -> Index:

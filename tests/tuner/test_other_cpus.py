@@ -6,7 +6,7 @@ import re
 import pytest
 
 import tuner
-from registry import Target, Workload
+from registry import Target, Workload, host
 from registry.errors import TargetError
 from registry.rules import default_schedule, sample
 from tests.tuner.foreign import require_qemu, run_on_arm
@@ -65,8 +65,8 @@ def test_register_tiles_fit_the_registers(spec, cpu):
     [("icelake-server", "avx512vnni"), ("alderlake", "avxvnni"), ("neoverse-n1", "dotprod")],
 )
 def test_a_kernel_for_features_that_the_host_lacks_is_refused(cpu, feature, monkeypatch):
-    features = {**jit._host_features(), feature: False}
-    monkeypatch.setattr(jit, "_host_features", lambda: features)
+    features = {**host.features(), feature: False}
+    monkeypatch.setattr(host, "features", lambda: features)
     monkeypatch.setattr(jit, "_missing", jit._missing.__wrapped__)
     target = Target.parse(f"cpu -mcpu={cpu}")
     lacks = feature if target.machine == Target.host().machine else "architecture"

@@ -9,7 +9,13 @@ from registry.workload.expr import COMPARISONS, TRANSCENDENTAL
 from tuner.cpu import maths
 from tuner.cpu.text import FunctionText, literal, suffix_of, type_of
 
-_FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "roundeven"}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "round": "roundeven",
+    "fma": "fmuladd",
+}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 
@@ -34,7 +40,7 @@ class Arithmetic:
             return self._on_integers(name, args)
         if name in _FLOAT_INTRINSICS:
             return self.intrinsic(_FLOAT_INTRINSICS[name], *args)
-        return self.instruction(f"f{name} contract", *args)
+        return self.instruction(f"f{name}", *args)
 
     def instruction(self, opcode: str, *args: str) -> str:
         return self.text.value(f"{opcode} {self.type} {', '.join(args)}")
@@ -127,11 +133,18 @@ class Arithmetic:
         return self.select(by_zero, zero, quotient), remainder
 
     def _divide_floats(self, a: str, b: str) -> tuple[str, str]:
+        zero, ratio = self.number(0), self.instruction("fdiv", a, b)
         remainder = self.instruction("frem", a, b)
-        multiple = self.instruction("fsub", a, remainder)
-        quotient = self.intrinsic("roundeven", self.instruction("fdiv", multiple, b))
         lower = self._floored(remainder, b)
-        quotient = self.select(lower, self.instruction("fsub", quotient, self.number(1)), quotient)
-        by_zero = self.compare("eq", b, self.number(0))
-        quotient = self.select(by_zero, self.instruction("fdiv", a, b), quotient)
-        return quotient, self.select(lower, self.instruction("fadd", remainder, b), remainder)
+        near = self.instruction("fdiv", self.instruction("fsub", a, remainder), b)
+        near = self.select(lower, self.instruction("fsub", near, self.number(1)), near)
+        whole = self.intrinsic("floor", near)
+        above = self.compare("lt", self.number(0.5), self.instruction("fsub", near, whole))
+        quotient = self.select(above, self.instruction("fadd", whole, self.number(1)), whole)
+        # A quotient of zero has the sign of the ratio, and a remainder always that of the divisor.
+        quotient = self.intrinsic("copysign", quotient, ratio)
+        remainder = self.select(lower, self.instruction("fadd", remainder, b), remainder)
+        return (
+            self.select(self.compare("eq", b, zero), ratio, quotient),
+            self.intrinsic("copysign", remainder, b),
+        )

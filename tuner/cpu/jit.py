@@ -18,6 +18,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
+from registry import host
 from registry.errors import TargetError
 from registry.schedule.instructions import INSTRUCTIONS, available
 from registry.target import ISAS, Target
@@ -38,9 +39,10 @@ _NO_STUBS = '\n!llvm.module.flags = !{!999999}\n!999999 = !{i32 7, !"RtLibUseGOT
 
 # A child forked while another thread is inside LLVM would inherit its locks, held for ever.
 _lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 class CompileError(RuntimeError):
@@ -107,9 +109,9 @@ def load(
 
 def load_forever(source: str, addresses: Mapping[str, int] | None = None) -> Library:
     """Compile for this machine and never unload: for code that threads may be in at exit."""
-    host = Target.host()
-    key = cache.key("runtime", source, machine_key(host))
-    library = load(cache.fetch(key, lambda: compile_object(source, host)), host, addresses)
+    here = Target.host()
+    key = cache.key("runtime", source, machine_key(here))
+    library = load(cache.fetch(key, lambda: compile_object(source, here)), here, addresses)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
 
@@ -120,6 +122,7 @@ def can_run(target: Target) -> bool:
 
 
 def require_runnable(target: Target) -> None:
+    host.require_linux()
     _require_cpu(target)
     if missing := _missing(target):
         raise TargetError(
@@ -135,16 +138,11 @@ def _require_cpu(target: Target) -> None:
 
 @functools.cache
 def _missing(target: Target) -> tuple[str, ...]:
-    host, isa = Target.host(), target.isa
-    if ISAS[isa].machine != host.machine:
+    here, isa = Target.host(), target.isa
+    if ISAS[isa].machine != here.machine:
         return (f"the {ISAS[isa].machine} architecture",)
-    needed = (*(() if isa == host.isa else ISAS[isa].features), *sorted(target.extensions))
-    return tuple(feature for feature in needed if not _host_features().get(feature))
-
-
-@functools.cache
-def _host_features() -> dict[str, bool]:
-    return dict(llvm.get_host_cpu_features())
+    needed = (*(() if isa == here.isa else ISAS[isa].features), *sorted(target.extensions))
+    return tuple(feature for feature in needed if not host.features().get(feature))
 
 
 @functools.cache
@@ -152,10 +150,10 @@ def _features(target: Target) -> str:
     """In LLVM's syntax, where a later entry overrides an earlier one."""
     features = []
     if target.is_host:
-        features += [f"+{name}" for name, has in _host_features().items() if has]
+        features += [f"+{name}" for name, has in host.features().items() if has]
     if can_run(target):
         # A CPU's name implies extensions that this machine, or its hypervisor, may not offer.
-        features += [f"-{name}" for name, has in _host_features().items() if not has]
+        features += [f"-{name}" for name, has in host.features().items() if not has]
     features += [f"+{name}" for name in (*ISAS[target.isa].features, *sorted(target.extensions))]
     if target.isa in _WIDER:
         features.append(f"-{_WIDER[target.isa]}")

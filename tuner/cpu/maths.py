@@ -30,7 +30,7 @@ class Builder(Protocol):
 
 @dataclass(frozen=True)
 class _Exp:
-    lowest: float  # Below this the result is zero: denormals cost a hundred cycles each.
+    lowest: float  # Just past underflow.
     highest: float  # Just past overflow.
     ln2: tuple[float, float]  # The first part has so few bits that its multiples are exact.
     series: tuple[float, ...]  # exp(r) for |r| <= ln(2) / 2
@@ -48,11 +48,11 @@ class _Sigmoid:
 # fmt: off
 _EXP = {
     "float32": _Exp(
-        -86.98, 89.0, (0.693359375, -2.1219444e-4),
+        -104.0, 89.0, (0.693359375, -2.1219444e-4),
         (1.0, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290283),
     ),
     "float64": _Exp(
-        -708.04, 710.0, (0.6931471803691238, 1.9082149292705877e-10),
+        -745.2, 710.0, (0.6931471803691238, 1.9082149292705877e-10),
         (1.0, 1.0, 0.5000000000000001, 0.16666666666666669, 0.04166666666662404,
          0.008333333333330055, 0.0013888888917258759, 0.00019841269863088255,
          2.4801521225986432e-05, 2.7557268406190795e-06, 2.7620121717381933e-07,
@@ -165,18 +165,22 @@ def _exp(ops: _Ops, x: str) -> str:
     fit = _EXP[ops.dtype]
     wanted = ops.compare("uge", x, fit.lowest)
     x = ops.at_most(x, fit.highest)
-    # Adding this rounds to an integer, and leaves the biased exponent of 2ⁿ⁻¹ in the low bits.
+    # Adding this rounds to an integer, and leaves n plus twice the exponent's bias in the low bits.
     bias = (1 << ops.bits - ops.fraction_bits - 2) - 1
-    shifter = 1.5 * 2.0**ops.fraction_bits + bias - 1
+    shifter = 1.5 * 2.0**ops.fraction_bits + 2 * bias
     shifted = ops.fma(x, 1 / math.log(2), shifter)
     n = ops.arithmetic("fsub", shifted, shifter)
     r = ops.fma(n, -fit.ln2[1], ops.fma(n, -fit.ln2[0], x))
+    result = ops.polynomial(r, fit.series)
     if ops.builder.target.isa == "avx512" and ops.lanes * ops.bits in (128, 256, 512):
-        return _scale_or_zero(ops, ops.polynomial(r, fit.series), n, wanted)
-    # 2ⁿ itself overflows for the largest finite results, so the series takes one factor of two.
-    half_scale = ops.from_bits(ops.integer("shl", ops.to_bits(shifted), ops.fraction_bits))
-    doubled = ops.polynomial(r, [2 * coefficient for coefficient in fit.series])
-    return ops.select(wanted, ops.arithmetic("fmul", doubled, half_scale), 0.0)
+        return _scale_or_zero(ops, result, n, wanted)
+    # 2ⁿ itself is out of range for the largest and the least results, so it comes in two halves.
+    both = ops.to_bits(shifted)
+    half = ops.integer("lshr", both, 1)
+    for exponent in (half, ops.integer("sub", both, half)):
+        scale = ops.from_bits(ops.integer("shl", exponent, ops.fraction_bits))
+        result = ops.arithmetic("fmul", result, scale)
+    return ops.select(wanted, result, 0.0)
 
 
 def _scale_or_zero(ops: _Ops, x: str, n: str, wanted: str) -> str:

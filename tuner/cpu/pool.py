@@ -74,4 +74,5 @@ def _start_afresh() -> None:
         _pool.reset()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

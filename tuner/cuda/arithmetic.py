@@ -48,12 +48,13 @@ template <class T> __device__ inline T tb_mod(T a, T b) {
 template <class T> __device__ inline T tb_ffloordiv(T a, T b) {
   if (b == 0) return a / b;
   const T r = fmod(a, b);
-  return rint((a - r) / b) - (r != 0 && (r < 0) != (b < 0));
+  const T q = (a - r) / b - (r != 0 && (r < 0) != (b < 0));
+  return copysign(floor(q) + (q - floor(q) > (T)0.5), a / b);
 }""",
     "tb_fmod": """\
 template <class T> __device__ inline T tb_fmod(T a, T b) {
   const T r = fmod(a, b);
-  return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+  return copysign(r != 0 && (r < 0) != (b < 0) ? r + b : r, b);
 }""",
     "tb_saturate": """\
 template <class T, class F> __device__ inline T tb_saturate(F a, T least, T most) {

@@ -121,7 +121,8 @@ def _indices(launch: gpu.Launch, names: Names, body: str) -> Iterator[str]:
         if re.search(rf"\b{name}\b", body):
             yield f"const int {name} = {source};"
             # With the range known, the compiler splits addresses into a base and constants.
-            if isinstance(var.extent, int):
+            # NVRTC 13.0 can crash when it is told the same of a block's index.
+            if isinstance(var.extent, int) and var not in launch.blocks:
                 yield f"__builtin_assume((unsigned){name} < {var.extent}u);"
 
 

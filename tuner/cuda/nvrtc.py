@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from registry import host
 from registry.errors import ScheduleError, TargetError
 from registry.gpu import WARP
 from registry.target import Target
@@ -51,6 +52,7 @@ def compile_source(source: str, arch: str) -> Binary:
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         options = [f"--gpu-architecture={arch}".encode(), b"--ptxas-options=-v"]
+        options.append(b"--fmad=false")  # The source says where a product may go unrounded.
         if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
             options.append(b"--no-cache")  # Its cache would initialise the driver.
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -71,6 +73,7 @@ def compile_source(source: str, arch: str) -> Binary:
 @functools.cache
 def library(arch: str) -> Any:
     """NVRTC, or a TargetError if it is missing or cannot compile for this architecture."""
+    host.require_linux()
     try:
         from cuda.bindings import nvrtc
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,9 @@ def given_outputs(function: Function, out: object) -> Sequence[object]:
 def as_output(value: object, argument: Argument, others: Mapping[str, Array]) -> Array:
     array = as_array(value, argument, "output")
     label = f"output {argument.name!r}"
+    if not array.flags.writeable and _is_unversioned(value):
+        place = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=place, owner=array))
     repeats = array.size and any(
         n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
     )
@@ -141,6 +145,16 @@ def as_output(value: object, argument: Argument, others: Mapping[str, Array]) ->
                 f"{label} overlaps {name}: kernels do not work in place, so give it its own array"
             )
     return array
+
+
+def _is_unversioned(tensor: Any) -> bool:
+    """Before 1.0 DLPack had no flag for read-only tensors, so NumPy takes them all for such."""
+    if isinstance(tensor, np.ndarray | np.generic):
+        return False
+    try:
+        return "dltensor_versioned" not in repr(tensor.__dlpack__(max_version=(1, 0)))
+    except TypeError:
+        return True
 
 
 def _overlap(a: Array, b: Array) -> bool:

@@ -127,7 +127,8 @@ class Hint(NamedTuple):
 class For(NamedTuple):
     """`extent` may be below the variable's own, or negative. A vector loop has a `lane`.
 
-    A serial loop is to take several `steps` between one test of its counter and the next.
+    A serial loop is to take several `steps` between one test of its counter and the next, and
+    its variable counts from `start`. Unrolling removes both.
     """
 
     var: Var
@@ -136,6 +137,7 @@ class For(NamedTuple):
     body: Block
     lane: Var | None = None
     steps: int = 1
+    start: Index | None = None
 
 
 class Parallel(NamedTuple):

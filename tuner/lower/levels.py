@@ -30,13 +30,17 @@ _MOST_VERSIONED_GUARDS = 3
 
 
 class Level(NamedTuple):
-    """One loop. `head` is what runs first in each iteration; a vector loop has a `lane`."""
+    """One loop. `head` is what runs first in each iteration; a vector loop has a `lane`.
+
+    With a `part`, a serial loop starts at that value and takes at most that many turns.
+    """
 
     var: Var
     kind: LoopKind = "serial"
     head: Block = ()
     lane: Var | None = None
     steps: int = 1
+    part: tuple[Index, int] | None = None
 
     @property
     def extent(self) -> Extent:
@@ -81,7 +85,7 @@ def nest(levels: Sequence[Level], guards: Guards, body: Body, later: Sequence[Le
     ready = tuple(guard for guard in guards if guard.vars.isdisjoint(unbound))
     if ready:
         rest = tuple(guard for guard in guards if guard not in ready)
-        return _when(holds(ready), lambda: nest(levels, rest, body, later))
+        return when(holds(ready), lambda: nest(levels, rest, body, later))
     if not levels:
         return body(guards)
     if not later and all(level.static for level in levels):
@@ -105,7 +109,11 @@ def nest(levels: Sequence[Level], guards: Guards, body: Body, later: Sequence[Le
     inner = (*level.head, *nest(levels[1:], guards, body, later))
     if level.extent == 1:
         return inner
-    return [For(level.var, extent, level.kind, inner, level.lane, level.steps)]
+    start = None
+    if level.part:
+        start, turns = level.part
+        extent = simplify(minimum(extent - start, turns))
+    return [For(level.var, extent, level.kind, inner, level.lane, level.steps, start)]
 
 
 def _static_nest(levels: Sequence[Level], body: Block) -> Block:
@@ -158,7 +166,7 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body) -> Block:
             for value in tails:
                 exact = choose(rest, (*settled, within + value), budget - 1)
                 tail = [If(op("eq", outer, as_index(value)), exact, tail)]
-        return _when(at_least_zero(outer + least), lambda: choose(rest, settled, budget - 1), tail)
+        return when(at_least_zero(outer + least), lambda: choose(rest, settled, budget - 1), tail)
 
     return choose(guards, (), _MOST_VERSIONED_GUARDS)
 
@@ -167,7 +175,7 @@ def _is_dynamic(guard: Index) -> bool:
     return any(var.kind == "dim" for var in guard.vars)
 
 
-def _when(condition: Expr, then: Callable[[], Block], otherwise: Block = ()) -> Block:
+def when(condition: Expr, then: Callable[[], Block], otherwise: Block = ()) -> Block:
     if condition is FALSE:
         return otherwise
     return then() if condition is TRUE else [If(condition, then(), otherwise)]

@@ -12,15 +12,27 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from registry.workload.dtypes import limits
+from registry.workload.dtypes import is_float
 from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, const, loads, op, walk
-from registry.workload.index import Index, as_index
+from registry.workload.index import Index, Var, as_index, ceil_div
 from registry.workload.ranges import bounds
+from tuner.lower.accumulate import (
+    COMBINE,
+    RUN,
+    WIDE,
+    accumulate,
+    added,
+    additions,
+    find_cut,
+    identity,
+    is_product,
+)
 from tuner.lower.ir import Block, Buffer, Fold, Lanes, Scope, Store
-from tuner.lower.levels import Guards, Level, holds, nest, versions
+from tuner.lower.levels import Guards, Level, holds, nest, versions, when
 
-_COMBINE = {"sum": "add", "max": "max", "min": "min"}
 _MOST_STEPS, _STATEMENTS_A_TURN = 4, 56
+# Emptying a tile of products costs as much as eight terms, so it is done later and less often.
+_MOST_PRODUCTS, _PRODUCTS_A_RUN = 4096, 512
 
 
 @dataclass(frozen=True)
@@ -45,12 +57,17 @@ class Reduction:
 
         spatial = [level for level in self.levels if not level.reduces]
         shape = tuple(level.extent for level in spatial)
-        slot = Buffer("tile", shape, self.term.dtype, self.scope).at([x.var.index for x in spatial])
+        own = self.term.dtype
+        long = self.reducer == "sum" and is_float(own) and bounds(additions(outside))[1] > RUN
+        tile = Buffer("tile", shape, WIDE if long else own, self.scope)
+        slot = tile.at([x.var.index for x in spatial])
 
         def keep(value: Expr, left: Guards) -> Block:
-            return [Store(slot, value if whole else self._combine(slot, value), holds(left))]
+            if not whole:
+                value = added(slot, value) if long else accumulate(self.reducer, slot, value)
+            return [Store(slot, value, holds(left))]
 
-        def accumulate(left: Guards) -> Block:
+        def take_in(left: Guards) -> Block:
             if not band:
                 return [*self.hints, *keep(self.term, left)]
             terms = tuple(guard for guard in left if guard not in guards)
@@ -64,10 +81,11 @@ class Reduction:
                 outside, guards, lambda g: self._band(band, g, self.term_guards, keep), band
             )
         else:
-            clear = nest(rolled, (), lambda _: [Store(slot, self._identity)])
-            fill = nest(outside, (*guards, *self.term_guards), accumulate, band)
+            clear = nest(rolled, (), lambda _: [Store(slot, identity(self.reducer, slot.dtype))])
+            fill = nest(outside, (*guards, *self.term_guards), take_in, band)
         back = [x._replace(head=()) if x.static else _rolled(x) for x in spatial]
-        written = nest(back if self._scatters else rolled, guards, lambda g: self._write(slot, g))
+        total = op("cast", slot, dtype=own)
+        written = nest(back if self._scatters else rolled, guards, lambda g: self._write(total, g))
         return [*clear, *fill, *written]
 
     def _band_start(self) -> int:
@@ -96,7 +114,7 @@ class Reduction:
 
             def update(terms: Guards) -> Block:
                 keep = bool(terms) or across is not None
-                total = self._combine(acc, self.term)
+                total = accumulate(self.reducer, acc, self.term)
                 return [*self.hints, Store(acc, total, holds((*left, *terms)), keep)]
 
             def result(_: Guards) -> Block:
@@ -105,13 +123,40 @@ class Reduction:
                 folded, value = self._fold(registers, spatial, across)
                 return [folded, *deliver(value, left)]
 
+            before, loops, after = self._in_runs(band if left else self._in_steps(band), held, acc)
             return [
                 *nest(held, (), lambda _: [Store(acc, self._identity)]),
-                *nest(band if left else self._in_steps(band), term_guards, update),
+                *before,
+                *nest(loops, term_guards, update),
+                *after,
                 *nest(spatial, (), result),
             ]
 
         return versions(spatial, guards, version)
+
+    def _in_runs(
+        self, band: Sequence[Level], held: Sequence[Level], acc: Load
+    ) -> tuple[Block, Sequence[Level], Block]:
+        """for k: acc += x  ->  wide = 0; for run: (wide += acc; acc = 0; for k: ..); acc += wide"""
+        tiled = is_product(self.term) and not any(level.reduces for level in held)
+        sizes = (_MOST_PRODUCTS, _PRODUCTS_A_RUN) if tiled else (RUN, RUN)
+        if (cut := find_cut(self.reducer, acc.dtype, band, *sizes)) is None:
+            return (), band, ()
+        scope = "thread" if any(x.kind == "parallel" for x in self.levels) else self.scope
+        wide = Buffer("runs", acc.source.shape, WIDE, scope).at([x.var.index for x in held])
+
+        def if_long(*stores: Store) -> Block:
+            return when(cut.needed, lambda: nest(held, (), lambda _: stores))
+
+        empty = if_long(Store(wide, added(wide, acc)), Store(acc, self._identity))
+        loop = band[cut.position]
+        runs = Var(loop.var.name, ceil_div(loop.extent, cut.turns), "reduce")
+        split = Level(runs, head=empty), loop._replace(part=(runs.index * cut.turns, cut.turns))
+        return (
+            if_long(Store(wide, const(0, WIDE))),
+            [*band[: cut.position], *split, *band[cut.position + 1 :]],
+            if_long(Store(acc, op("cast", added(wide, acc), dtype=acc.dtype), keep=True)),
+        )
 
     def _in_steps(self, band: Sequence[Level]) -> Sequence[Level]:
         """Counting and branching take a sixth of a short body's instructions, so the innermost
@@ -134,19 +179,15 @@ class Reduction:
         starts = range(0, across.copies, width)
         parts: list[Expr] = [registers.at([*place, across.lane.index + at]) for at in starts]
         scalar = Buffer("total", (1,), self.term.dtype, "register").at([as_index(0)])
-        total = functools.reduce(self._combine, parts)
-        return Fold(scalar, _COMBINE[self.reducer], total, Lanes(across.lane, width)), scalar
+        total = functools.reduce(functools.partial(accumulate, self.reducer), parts)
+        return Fold(scalar, COMBINE[self.reducer], total, Lanes(across.lane, width)), scalar
 
     def _write(self, value: Expr, guards: Guards) -> Block:
         return [Store(self.target, self.finish(value), holds(guards))]
 
-    def _combine(self, left: Expr, right: Expr) -> Expr:
-        return op(_COMBINE[self.reducer], left, right)
-
     @property
     def _identity(self) -> Expr:
-        least, greatest = limits(self.term.dtype)
-        return const({"sum": 0, "max": least, "min": greatest}[self.reducer], self.term.dtype)
+        return identity(self.reducer, self.term.dtype)
 
     @property
     def _scatters(self) -> bool:

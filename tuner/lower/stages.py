@@ -121,9 +121,12 @@ class StageLowering:
             if self.loops.marks.get(loop) == "parallel" and var.extent != 1
         ]
         region = range(min(wide, default=0), max(wide, default=-1) + 1)
+        tile = self.loops.tile_depth
         for position, (loop, var) in enumerate(self.vars.items()):
             level, mark = Level(var), self.loops.marks.get(loop)
             hosts = loop in self.loops.packs.values() or self._has_attached(loop)
+            # The accumulator tile parts the loops around it from those inside.
+            forked |= position == tile and any(x.kind == "parallel" for x in levels)
             if mark == "vectorize":
                 levels = self._in_strips(levels, var) or levels + self._vector_levels(var)
                 continue

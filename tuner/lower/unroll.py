@@ -30,7 +30,7 @@ def _expand(block: Block, values: Values, lanes: Lanes | None) -> Iterator[State
                 for start in range(0, extent.const, width):
                     active = Lanes(lane, min(width, extent.const - start))
                     yield from _expand(body, {**values, var: lane.index + start}, active)
-            case For(steps=steps) if steps > 1:
+            case For(steps=steps, start=first) if steps > 1 or first is not None:
                 yield from _in_steps(statement, values, lanes)
             case For(var, extent, kind, body):
                 if inner := tuple(_expand(body, values, lanes)):
@@ -60,14 +60,17 @@ def _in_steps(loop: For, values: Values, lanes: Lanes | None) -> Iterator[Statem
     var, steps = loop.var, loop.steps
     count = simplify(maximum(loop.extent.substitute(values), as_index(0)))
     turns, left = simplify(count // steps), simplify(count % steps)
-    turn = Var(var.name, as_extent(as_index(var.extent or 0) // steps), var.kind)
+    start, most = as_index(0), as_index(var.extent or 0)
+    if loop.start is not None:
+        start, most = loop.start.substitute(values), as_index(int(bounds(count)[1]))
+    turn = Var(var.name, as_extent(most // steps), var.kind)
     rest = Var(var.name, left.const if left.is_const else steps - 1, var.kind)
     for counter, extent, places in (
         (turn, turns, [turn.index * steps + step for step in range(steps)]),
         (rest, left, [turns * steps + rest.index]),
     ):
         if bounds(extent)[1] > 0:
-            copies = (_expand(loop.body, {**values, var: place}, lanes) for place in places)
+            copies = (_expand(loop.body, {**values, var: start + place}, lanes) for place in places)
             yield For(counter, extent, "serial", tuple(itertools.chain(*copies)))
 
 

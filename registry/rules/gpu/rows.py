@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from registry.gpu import WARP
@@ -17,7 +18,7 @@ from registry.rules.gpu.shape import (
     terms,
     widest_step,
 )
-from registry.rules.view import extent
+from registry.rules.view import MOST_GUESTS, extent, private_producers
 from registry.schedule import Stage
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.launch import size_of
@@ -60,14 +61,14 @@ def fuse_rows(stage: Stage, choose: Chooser) -> None:
 def _private_producers(stage: Stage) -> list[Definition]:
     """The untiled stages that only this one needs, nearest first."""
     flow = stage.steps.plan.flow
-    found: list[Definition] = []
-    for producer in reversed(flow.live[: flow.live.index(stage.definition)]):
-        private = all(c is stage.definition or c in found for c in flow.consumers(producer))
+    found: dict[str, Definition] = {}
+    for producer in itertools.islice(private_producers(flow, stage.definition, found), MOST_GUESTS):
         fixed = flow.is_output(producer) or producer.writes.constant or not producer.stores_in_place
         sized = all(producer.tensor.extents)
-        if private and sized and not fixed and not has_reuse(producer):
-            found += [producer] * is_unclaimed(Stage(stage.steps, producer.key))
-    return found
+        free = is_unclaimed(Stage(stage.steps, producer.key))
+        if sized and free and not fixed and not has_reuse(producer):
+            found[producer.key] = producer
+    return list(found.values())
 
 
 def _row_depth(flow: Flow, stage: Definition, producers: list[Definition]) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -47,7 +48,7 @@ def fused(stage: Stage, loops: Sequence[Loop]) -> Loop:
 
 
 def require_fit(stage: Stage) -> None:
-    check_launches(stage.steps.plan, stage.target.limits)
+    check_launches(stage.steps.plan, stage.target.limits, stage.handle)
 
 
 @contextlib.contextmanager
@@ -56,13 +57,7 @@ def if_it_fits(stage: Stage) -> Iterator[Callable[[], None]]:
 
     It gives a function that undoes them anyway.
     """
-    steps = stage.steps
-    plan, length = steps.plan, len(steps.trace)
-
-    def undo() -> None:
-        steps.plan = plan
-        del steps.trace[length:]
-
+    undo = functools.partial(stage.steps.undo, stage.steps.mark())
     try:
         yield undo
         require_fit(stage)

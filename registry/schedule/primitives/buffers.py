@@ -66,7 +66,8 @@ def cache_read(step: Step, operand: int, at: str | None) -> Outcome:
 
     key = f"{handle}.0"
     reader = replace(stage, body=transform(stage.body, redirect))
-    plan = plan.with_flow(plan.flow.replaced({stage.key: [Definition.of(copy, key), reader]}))
+    copier = Definition.of(copy, key)
+    plan = plan.with_flow(plan.flow.replaced({stage.key: [copier, reader]}), [copier])
     if at is not None:
         plan = plan.with_loops(key, plan.loops[key].but(attach=(stage.key, at)))
     return _checked(step, plan)._replace(made=(key,))
@@ -84,5 +85,5 @@ def _require_regular(step: Step, verb: str, operand: int) -> str:
 
 def _checked(step: Step, plan: Plan) -> Outcome:
     check_vector_loop(plan, step.stage)
-    check_placements(plan)
+    check_placements(plan, plan.launch_of(step.stage.key))
     return Outcome(plan)

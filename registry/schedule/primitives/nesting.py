@@ -79,8 +79,8 @@ def reorder(step: Step, loops: list[str]) -> Outcome:
     named = iter(loops)
     plan = step.with_loops(order=tuple(next(named) if x in loops else x for x in step.loops.order))
     check_vector_loop(plan, step.stage)
-    if any(other.attach and other.attach[0] == step.stage.key for other in plan.loops.values()):
-        check_placements(plan)
+    if plan.guests.get(step.stage.key):
+        check_placements(plan, plan.launch_of(step.stage.key))
     return Outcome(plan)
 
 

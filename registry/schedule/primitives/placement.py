@@ -18,15 +18,15 @@ def compute_at(step: Step, loop: str) -> Outcome:
     """for i: P[i]; for io, ii: C[..] = P[io * 8 + ii]  ->  for io: (for 8: P; for ii: C)"""
     plan, stage, *_ = step
     host = next(plan.flow.stages[key] for key, loops in plan.loops.items() if loop in loops.order)
-    keys = list(plan.flow.stages)
-    if keys.index(host.key) <= keys.index(stage.key):
+    if plan.flow.positions[host.key] <= plan.flow.positions[stage.key]:
         raise ScheduleError(
             f"cannot compute stage {stage.name!r} at a loop of stage {host.name!r}: that stage "
             "does not read it.\nChoose a loop of one of its consumers."
         )
     plan = step.with_loops(attach=(host.key, loop))
     check_vector_loop(plan, host)
-    check_placements(plan)
+    # Only what was already around or inside the stage can have lost a reader.
+    check_placements(plan, [stage.key, *step.plan.launch_of(stage.key)[1:]])
     return Outcome(plan)
 
 
@@ -58,8 +58,6 @@ def inline(step: Step, into: str | None) -> Outcome:
         flow = _merge(flow, stage, max(hosts, key=lambda p: p.tensor.reducer is not None))
     else:
         flow = flow.replaced({stage.key: [replace(stage, inlined=True)]})
-        for consumer in plan.flow.consumers(stage):
-            flow.reads(consumer)  # Refuses a read that cannot be opened up.
     plan = plan.with_flow(flow)
     check_placements(plan)
     return Outcome(plan)

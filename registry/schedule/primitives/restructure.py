@@ -86,6 +86,6 @@ def _replace(step: Step, producers: list[Definition], replacement: Replacement) 
     )
     if stage.epilogue is not None:
         final = replace(final, epilogue=stage.epilogue_for(final.value, axes))
-    plan = plan.with_flow(plan.flow.replaced({stage.key: [*producers, final]}))
+    plan = plan.with_flow(plan.flow.replaced({stage.key: [*producers, final]}), [*producers, final])
     check_placements(plan)
     return Outcome(plan, tuple(producer.key for producer in producers))

@@ -67,7 +67,7 @@ def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
         value = op("add", final.value, *corrections) if corrections else final.value
         final = replace(final, epilogue=stage.epilogue_for(value, {}))
     new = [Definition.of(tensor, f"{handle}.{n}") for n, tensor in enumerate(made)]
-    plan = plan.with_flow(plan.flow.replaced({stage.key: [*new, final]}))
+    plan = plan.with_flow(plan.flow.replaced({stage.key: [*new, final]}), new)
     check_placements(plan)
     return Outcome(plan, tuple(each.key for each in new))
 

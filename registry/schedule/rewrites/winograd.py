@@ -243,7 +243,7 @@ def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
         if abs(coefficient) == 1:
             total = op("add" if coefficient > 0 else "sub", total, value)
         elif coefficient:
-            total = op("add", total, op("mul", value, const(coefficient, value.dtype)))
+            total = op("fma", value, const(coefficient, value.dtype), total)
     return total
 
 

@@ -52,7 +52,7 @@ def samples(dtype):
     overflow = np.log(info.max)
     special = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.min, info.tiny]
     special += [info.smallest_subnormal, overflow - 1e-3, overflow + 1e-3]
-    spans = [rng.uniform(-span, span, 6000) for span in (1, 4, 10, 1.1 * overflow)]
+    spans = [rng.uniform(-span, span, 6000) for span in (1, 4, 10, 1.25 * overflow)]
     values = np.concatenate([np.array(part, dtype) for part in (special, every_exponent, *spans)])
     return values[: len(values) // 96 * 96]
 
@@ -75,10 +75,8 @@ def test_accurate_to_a_few_ulp_and_right_at_the_edges(name, dtype, text):
         call = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("map"))
         call(y.ctypes.data, len(y) // lanes)
         np.testing.assert_array_equal(y[~finite], rounded[~finite])
-        floor = 1.5 * info.tiny if name == "exp" else info.smallest_subnormal
+        floor = info.smallest_subnormal
         np.testing.assert_allclose(y[finite], expected[finite], rtol=4 * info.eps, atol=floor)
-        if name == "exp":
-            assert not y[expected < info.tiny].any()
         if name in ("tanh", "erf"):
             np.testing.assert_array_equal(y[abs(x) > 20], np.sign(x[abs(x) > 20]))
             assert np.nanmax(abs(y)) == 1

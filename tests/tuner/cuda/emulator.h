@@ -23,7 +23,8 @@ VECTORS(int, int) VECTORS(longlong, long long) VECTORS(float, float) VECTORS(dou
 #define UNARY(name, single) extern "C" double name(double); extern "C" float single(float);
 UNARY(exp, expf) UNARY(log, logf) UNARY(sqrt, sqrtf) UNARY(tanh, tanhf) UNARY(erf, erff)
 UNARY(fabs, fabsf) UNARY(floor, floorf) UNARY(rint, rintf)
-extern "C" double fmod(double, double);
+extern "C" double fmod(double, double), copysign(double, double), fma(double, double, double);
+extern "C" float fmaf(float, float, float);
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 

@@ -51,7 +51,7 @@ def test_every_line_of_the_suite_is_right_by_default(workload):
 )
 def test_prime_sizes_are_right_vectorised_and_threaded(spec):
     source = check(Workload.parse(spec)).source
-    assert "fmul contract <" in source
+    assert "llvm.fmuladd.v" in source
     assert "call void %parallel_for" in source
 
 

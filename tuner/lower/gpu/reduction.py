@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from registry.gpu import WARP
 from registry.schedule.launch import size_of
 from registry.schedule.plan import undecided
-from registry.workload.dtypes import limits
 from registry.workload.expr import FALSE, Expr, Load, Op, const, load, op, walk
-from registry.workload.index import Index, Var
+from registry.workload.index import Index, Var, as_index
 from registry.workload.ranges import bounds
+from tuner.lower.accumulate import COMBINE, RUN, WIDE, accumulate, added, find_cut, identity
 from tuner.lower.gpu.nests import Loop, guarded, uniform, when
 from tuner.lower.gpu.places import IN_BLOCK
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Fold, If, Lanes
 from tuner.lower.levels import holds
 
-_COMBINE = {"sum": "add", "max": "max", "min": "min"}
 _MOST_UNROLLED = 256
+# A second set of accumulators costs a large tile its occupancy, so only very long sums get one.
+_SMALL_TILE, _MOST_IN_A_LARGE_TILE = 8, 1 << 15
 
 
 @dataclass(frozen=True)
@@ -41,26 +42,48 @@ class Reduction:
         tile = [Loop(x.var, x.kind) for x in self.loops if not x.reduces and x.kind != "parallel"]
         registers = Buffer("acc", tuple(x.extent for x in tile), self.term.dtype, "register")
         acc = registers.at([x.var.index for x in tile])
-        least, greatest = limits(acc.dtype)
-        identity = const({"sum": 0, "max": least, "min": greatest}[self.reducer], acc.dtype)
-        common = max((n + 1 for n, x in enumerate(self.loops) if x.head), default=0)
-
+        before, loops, after = self._in_runs(tile, acc)
+        common = max((n + 1 for n, x in enumerate(loops) if x.head), default=0)
         across: Block = ()
         writers = self.guards
         if any(x.reduces and x.kind == "parallel" for x in self.loops):
             across = self._across_threads(registers)
             writers += (-self.threads.axes["threadIdx.x"].index,)
         return [
-            *guarded(tile, (), acc, identity),
-            *uniform(self.loops[:common], self._update(self.loops[common:], acc)),
+            *guarded(tile, (), acc, identity(self.reducer, acc.dtype)),
+            *before,
+            *uniform(loops[:common], self._update(loops[common:], acc)),
+            *after,
             *across,
             *guarded(tile, writers, self.target, self.finish(acc)),
         ]
 
+    def _in_runs(self, tile: Sequence[Loop], acc: Load) -> tuple[Block, Sequence[Loop], Block]:
+        """for k: acc += x  ->  for k: (at a run's end: wide += acc, acc = 0; ..); acc += wide"""
+        small = size_of(acc.source.size) <= _SMALL_TILE
+        most = RUN if small else _MOST_IN_A_LARGE_TILE
+        if (cut := find_cut(self.reducer, acc.dtype, self.loops, most, RUN)) is None:
+            return (), self.loops, ()
+        registers = Buffer("runs", acc.source.shape, WIDE if small else acc.dtype, "register")
+        wide, loops = load(registers, acc.indices), list(self.loops)
+        empty = [
+            *guarded(tile, (), wide, added(wide, acc)),
+            *guarded(tile, (), acc, const(0, acc.dtype)),
+        ]
+        loop = loops[cut.position]
+        turns = min(cut.turns, bounds(as_index(loop.var.extent or 0))[1])
+        last = loop.var.index % int(turns) - (int(turns) - 1)
+        loops[cut.position] = loop._replace(head=[*loop.head, *when([last], empty)])
+        return (
+            guarded(tile, (), wide, const(0, wide.dtype)),
+            loops,
+            guarded(tile, (), acc, op("cast", added(wide, acc), dtype=acc.dtype)),
+        )
+
     def _update(self, loops: Sequence[Loop], acc: Load) -> Block:
         # An accumulator past the edge is never written back, so it may take in any harmless read.
         guards = () if _is_harmless(self.term) else self.guards
-        total = op(_COMBINE[self.reducer], acc, self.term)
+        total = accumulate(self.reducer, acc, self.term)
         masked = guarded(loops, (*guards, *self.term_guards), acc, total)
         running = [x for x in loops if x.kind != "parallel"]
         if not self.term_guards or any(x.kind == "serial" and x.var.extent != 1 for x in running):
@@ -81,7 +104,7 @@ class Reduction:
         size = size_of(registers.size)
         each = Loop(Var("e", size), "unroll" if size <= _MOST_UNROLLED else "serial")
         acc = load(registers, (each.var.index,))
-        combine = _COMBINE[self.reducer]
+        combine = COMBINE[self.reducer]
         folded = each.around([Fold(acc, combine, acc, Lanes(x, min(width, WARP)))])
         if width <= WARP:
             return folded

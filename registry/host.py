@@ -1,0 +1,102 @@
+"""What the operating system says of this machine, and how much of it this process may use."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from registry.errors import TargetError
+
+ROOT = Path("/")
+# LLVM reads these of Arm's extensions nowhere, so they come from the kernel's list.
+_ARM_FEATURES = {"dotprod": "asimddp", "i8mm": "i8mm"}
+
+
+def require_linux() -> None:
+    system = str(sys.platform)
+    if system != "linux":
+        name = {"darwin": "macOS", "win32": "Windows"}.get(system, system)
+        raise TargetError(
+            f"tunebook compiles and runs kernels only on Linux, and this is {name}. "
+            "Use a Linux container or virtual machine; a registry can be read anywhere."
+        )
+
+
+@functools.cache
+def features() -> dict[str, bool]:
+    """Whether the CPU has each feature, by LLVM's name."""
+    from llvmlite import binding
+
+    listed = re.search(r"^Features\s*:(.*)", _read(ROOT / "proc/cpuinfo"), re.MULTILINE)
+    arm = {ours: its in listed[1].split() for ours, its in _ARM_FEATURES.items()} if listed else {}
+    return {**binding.get_host_cpu_features(), **arm}
+
+
+@functools.cache
+def cache_bytes() -> dict[str, int]:
+    """The data caches that the system lists, as `l1`, `l2` and `l3`."""
+    sizes = {}
+    for folder in (ROOT / "sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        kind, size, level = (_read(folder / name) for name in ("type", "size", "level"))
+        if kind != "Instruction" and size[:-1].isdigit() and level in ("1", "2", "3"):
+            sizes[f"l{level}"] = int(size[:-1]) << (20 if size.endswith("M") else 10)
+    return sizes
+
+
+def threads() -> int:
+    """The least of what the affinity, the cgroup's quota and `OMP_NUM_THREADS` allow."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # That variable may list a count for each level of nesting.
+    asked = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", ""))
+    return min([allowed or 1, *_quotas(ROOT), *([int(asked[1])] if asked else [])])
+
+
+def free_memory() -> float:
+    """Bytes that can be had without swapping, within the limits of the process's cgroups."""
+    rooms = [_field(ROOT / "proc/meminfo", "MemAvailable:", math.inf) * 1024]
+    for folder in _cgroups(ROOT, "memory"):
+        for limit, used, cached in (
+            ("memory.max", "memory.current", "inactive_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ):
+            held = _field(folder / used, "", 0) - _field(folder / "memory.stat", cached, 0)
+            rooms.append(_field(folder / limit, "", math.inf) - held)
+    return max(min(rooms), 0)
+
+
+@functools.cache
+def _quotas(root: Path) -> list[int]:
+    """In whole cores."""
+    limits = (
+        _read(folder / "cpu.max")
+        or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        for folder in _cgroups(root, "cpu")
+    )
+    quotas = (re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", limit) for limit in limits)
+    return [math.ceil(int(quota[1]) / int(quota[2])) for quota in quotas if quota]
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of the process's group and of all above it, in both versions of cgroups."""
+    groups = {"": "", controller: ""}
+    for names, path in re.findall(r"^\d+:(.*?):/(.*)$", _read(root / "proc/self/cgroup"), re.M):
+        groups |= {name: path for name in names.split(",") if name in groups}
+    for mount, path in groups.items():
+        yield from (root / "sys/fs/cgroup" / mount / x for x in (Path(path), *Path(path).parents))
+
+
+def _field(path: Path, label: str, default: float) -> float:
+    found = re.search(rf"^{label}\s*(\d+)", _read(path), re.MULTILINE)
+    return int(found[1]) if found else default
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
