@@ -8,7 +8,8 @@ from alembic.util import CommandError
 from sqlalchemy import Connection
 
 from registry.errors import RegistryError
-from registry.store import schema, tables
+from registry.store import schema, sqlite, tables
+from registry.store.location import Location
 
 
 def migrate(connection: Connection) -> None:
@@ -16,6 +17,16 @@ def migrate(connection: Connection) -> None:
         connection, target_metadata=tables.metadata, render_as_batch=True, transactional_ddl=True
     )
     context.run_migrations()
+
+
+def print_sql(address: str) -> None:
+    """The address only says which kind of database the statements are for."""
+    dialect = "postgresql" if Location.parse(address).url else "sqlite"
+    context.configure(dialect_name=dialect, literal_binds=True, transactional_ddl=True)
+    for statement in sqlite.BEFORE_MIGRATING if dialect == "sqlite" else ():
+        context.execute(statement)
+    with context.begin_transaction():
+        context.run_migrations()
 
 
 def location() -> str:
@@ -29,12 +40,13 @@ def location() -> str:
 
 if "connection" in context.config.attributes:
     migrate(context.config.attributes["connection"])
-elif context.is_offline_mode():
-    raise CommandError("revisions read stored workloads, so they need a database: omit --sql")
 else:
     if context.config.config_file_name:
         logging.config.fileConfig(context.config.config_file_name, disable_existing_loggers=False)
     try:
-        schema.run_migrations(location(), migrate)
+        if context.is_offline_mode():
+            print_sql(location())
+        else:
+            schema.run_migrations(location(), migrate)
     except RegistryError as error:
         raise CommandError(str(error)) from None

@@ -58,15 +58,24 @@ def threads() -> int:
 
 def free_memory() -> float:
     """Bytes that can be had without swapping, within the limits of the process's cgroups."""
-    rooms = [_field(ROOT / "proc/meminfo", "MemAvailable:", math.inf) * 1024]
+    rooms = [limit - used for limit, used in _memory_limits()]
+    return max(min([_field(ROOT / "proc/meminfo", "MemAvailable:", math.inf) * 1024, *rooms]), 0)
+
+
+def total_memory() -> float:
+    limits = [limit for limit, _ in _memory_limits()]
+    return min([_field(ROOT / "proc/meminfo", "MemTotal:", math.inf) * 1024, *limits])
+
+
+def _memory_limits() -> Iterator[tuple[float, float]]:
+    """Each cgroup's limit, and what it holds besides the files that it could drop."""
     for folder in _cgroups(ROOT, "memory"):
         for limit, used, cached in (
             ("memory.max", "memory.current", "inactive_file"),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
         ):
-            held = _field(folder / used, "", 0) - _field(folder / "memory.stat", cached, 0)
-            rooms.append(_field(folder / limit, "", math.inf) - held)
-    return max(min(rooms), 0)
+            if (most := _field(folder / limit, "", math.inf)) < math.inf:
+                yield most, _field(folder / used, "", 0) - _field(folder / "memory.stat", cached, 0)
 
 
 @functools.cache

@@ -5,14 +5,22 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 from registry.dispatch.nearest import nearest_record
 from registry.dispatch.resolution import Resolution
 from registry.dispatch.sharing import compete
-from registry.dispatch.sources import Source, SourceLike, StoredSource, adopt, as_source
+from registry.dispatch.sources import (
+    Source,
+    SourceLike,
+    StoredSource,
+    adopt,
+    as_source,
+    require_strict,
+)
 from registry.errors import ArgumentError, DispatchError
 from registry.rules import default_schedule
 from registry.schedule import Schedule, Task
@@ -22,6 +30,10 @@ from registry.workload.files import write_workloads
 
 MissHandler: TypeAlias = Callable[[Task], Schedule | None]
 OnMiss: TypeAlias = Literal["default", "warn", "error"] | MissHandler
+
+_Tasks: TypeAlias = dict[tuple[Workload, Target], Task]
+
+MOST_LOGGED = 1024  # A block may stay open for the life of a server.
 
 # Outermost first. A tuple, so that an asyncio task's copy is not changed by its parent.
 _open: ContextVar[tuple[Context, ...]] = ContextVar("dispatch_contexts", default=())
@@ -35,9 +47,15 @@ class MissWarning(UserWarning):
 class Context:
     """Made by `dispatch`. It may be entered again, and from several threads at once."""
 
-    def __init__(self, sources: Sequence[Source], share: bool, on_miss: OnMiss) -> None:
+    def __init__(
+        self, sources: Sequence[Source], share: bool, on_miss: OnMiss, strict: bool = False
+    ) -> None:
         self._sources, self._share, self._on_miss = tuple(sources), share, on_miss
-        self._log: list[Resolution] = []
+        self.strict = strict
+        self._log: deque[Resolution] = deque(maxlen=MOST_LOGGED)
+        self._misses: _Tasks = {}
+        self._shared: _Tasks = {}
+        self._untuned: _Tasks = {}
 
     def __enter__(self) -> Self:
         _open.set((*_open.get(), self))
@@ -52,23 +70,30 @@ class Context:
 
     @property
     def resolutions(self) -> list[Resolution]:
-        """Every answer given inside this block or one nested in it, oldest first."""
+        """The latest answers given inside this block or one nested in it, oldest first."""
         return list(self._log)
 
     @property
     def misses(self) -> list[Task]:
         """The tasks that no source answered, each once."""
-        return _tasks(r for r in self.resolutions if r.missed)
+        return list(self._misses.values())
 
     @property
     def shared(self) -> list[Task]:
         """The tasks that got a schedule made for something else, each once."""
-        return _tasks(r for r in self.resolutions if r.kind == "shared")
+        return list(self._shared.values())
 
     @property
     def untuned(self) -> list[Task]:
         """The misses and the shared answers: what `tuner.tune` could improve."""
-        return _tasks(r for r in self.resolutions if r.missed or r.kind == "shared")
+        return list(self._untuned.values())
+
+    def note(self, answer: Resolution) -> None:
+        self._log.append(answer)
+        task = answer.task
+        if answer.missed or answer.kind == "shared":
+            for tasks in (self._misses if answer.missed else self._shared, self._untuned):
+                tasks.setdefault((task.workload, task.target), task)
 
     def write_untuned(self, path: str | os.PathLike[str]) -> None:
         """Write the workloads of `untuned` as a file that `tunebook tune` reads."""
@@ -77,7 +102,8 @@ class Context:
 
     def __repr__(self) -> str:
         sources = "".join(f"{source}, " for source in self._sources)
-        return f"<dispatch {sources}share={self._share}, on_miss={self._on_miss!r}>"
+        strict = ", strict=True" * self.strict
+        return f"<dispatch {sources}share={self._share}, on_miss={self._on_miss!r}{strict}>"
 
 
 class Scope(NamedTuple):
@@ -90,7 +116,12 @@ class Scope(NamedTuple):
 
     def log(self, answers: Sequence[Resolution]) -> None:
         for block in self.listeners:
-            block._log.extend(answers)
+            for answer in answers:
+                block.note(answer)
+
+
+def is_strict_here() -> bool:
+    return any(block.strict for block in _open.get())
 
 
 def open_scope() -> Scope | None:
@@ -98,26 +129,32 @@ def open_scope() -> Scope | None:
     if not blocks:
         return None
     sources = [source for block in blocks for source in block._sources]
+    if is_strict_here():
+        sources = [dataclasses.replace(source, strict=True) for source in sources]
     if _handling_miss.get():  # A handler may compile the very task that it was called for.
         return Scope(sources, blocks[0]._share, "default", [])
     return Scope(sources, blocks[0]._share, blocks[0]._on_miss, blocks)
 
 
-def dispatch(*sources: SourceLike, share: bool = True, on_miss: OnMiss = "default") -> Context:
+def dispatch(
+    *sources: SourceLike, share: bool = True, on_miss: OnMiss = "default", strict: bool = False
+) -> Context:
     """A `with` block in which `resolve` and `tuner.compile` take their schedules from `sources`.
 
     A source is a `Registry`, the path or URL of one, or a `schedule_fn(task, sch)`. Nested blocks
     pool their sources, the inner ones first; `share` and `on_miss` are the innermost block's.
+    Anywhere inside a `strict` block, no rewrite that mixes elements is served or tuned.
     """
-    if not isinstance(share, bool):
-        raise ArgumentError(f"share must be True or False, not {share!r}")
+    for name, flag in (("share", share), ("strict", strict)):
+        if not isinstance(flag, bool):
+            raise ArgumentError(f"{name} must be True or False, not {flag!r}")
     is_policy = isinstance(on_miss, str) and on_miss in ("default", "warn", "error")
     if not (is_policy or callable(on_miss)):
         raise ArgumentError(
             "on_miss must be 'default', 'warn', 'error' or a function from a task to a schedule, "
             f"not {on_miss!r}"
         )
-    return Context([as_source(source) for source in sources], share, on_miss)
+    return Context([as_source(source) for source in sources], share, on_miss, strict)
 
 
 def resolve(workload: Workload | Task | str, target: Target | str = "cpu") -> Resolution:
@@ -181,6 +218,8 @@ def after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) -> 
     if given is None:
         return dataclasses.replace(miss, notes=(*miss.notes, "on_miss returned no schedule."))
     schedule = adopt(task, given, "what on_miss returned")
+    if is_strict_here():
+        require_strict(schedule, "on_miss")
     notes = (*miss.notes, "That was a miss, so on_miss was called.")
     for source in sources:
         # A handler that tunes leaves a record behind, and the answer should name it.
@@ -194,13 +233,6 @@ def after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) -> 
 
 def default_for(task: Task) -> Schedule:
     return default_schedule(task.workload, task.target)
-
-
-def _tasks(resolutions: Iterable[Resolution]) -> list[Task]:
-    first: dict[tuple[Workload, Target], Task] = {}
-    for resolution in resolutions:
-        first.setdefault((resolution.task.workload, resolution.task.target), resolution.task)
-    return list(first.values())
 
 
 def _under_its_name(task: Task) -> Workload:

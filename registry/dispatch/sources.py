@@ -7,11 +7,13 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from registry.dispatch.resolution import Resolution
-from registry.errors import ArgumentError, ScheduleError
+from registry.errors import ArgumentError, DispatchError, ScheduleError
 from registry.rules import ScheduleFn, apply_manual, complete
+from registry.rules.spread import spread
 from registry.schedule import Schedule, Task, replay
 from registry.target import Target
 
@@ -21,9 +23,10 @@ if TYPE_CHECKING:
 SourceLike: TypeAlias = "Registry | str | os.PathLike[str] | ScheduleFn"
 
 
+@dataclass(frozen=True)
 class FunctionSource:
-    def __init__(self, function: ScheduleFn) -> None:
-        self.function = function
+    function: ScheduleFn
+    strict: bool = False
 
     def __str__(self) -> str:
         return f"the function {getattr(self.function, '__name__', type(self.function).__name__)}"
@@ -33,20 +36,26 @@ class FunctionSource:
         if schedule is None:
             notes.append(f"It was declined by {self}.")
             return None
+        if self.strict:
+            require_strict(schedule, str(self))
         return Resolution("manual", task, schedule, source=str(self))
 
 
+@dataclass(frozen=True)
 class StoredSource:
     """Nothing is cached: a record committed a moment ago answers the next request."""
 
-    def __init__(self, registry: Registry) -> None:
-        self.registry = registry
+    registry: Registry
+    strict: bool = False
 
     def __str__(self) -> str:
         return f"the registry {self.registry.location}"
 
     def answer(self, task: Task, notes: list[str]) -> Resolution | None:
         pin = self.registry.pinned(task.workload, task.target)
+        if pin and not self._allows(pin):
+            notes.append(f"The pinned record {pin.id[:8]} is passed over, since it is not strict.")
+            pin = None
         ranked = self.ranked(task.workload.hash, task.target)
         others = (record for record in ranked if pin is None or record.id != pin.id)
         for record in itertools.chain([pin] if pin else [], others):
@@ -57,6 +66,9 @@ class StoredSource:
             except ScheduleError as error:
                 skip_damaged(record, error, notes)
                 continue
+            if record.target.threads == 1 < task.target.threads:
+                schedule = spread(schedule)
+                notes.append("It was pinned for one thread, and is adapted to several.")
             if record.pinned:
                 return Resolution("manual", task, schedule, record, str(self))
             beaten = tuple(itertools.islice(others, 2))
@@ -73,10 +85,13 @@ class StoredSource:
         seen: set[str] = set()
         for limit in (3 * 8**power for power in itertools.count()):
             found = self.registry.records(workload_hash, target, limit=limit)
-            yield from (record for record in found if record.id not in seen)
+            yield from (r for r in found if r.id not in seen and self._allows(r))
             if len(found) < limit:
                 return
             seen.update(record.id for record in found)
+
+    def _allows(self, record: Record) -> bool:
+        return not self.strict or record.is_strict
 
 
 Source: TypeAlias = FunctionSource | StoredSource
@@ -100,6 +115,14 @@ def as_source(given: SourceLike) -> Source:
     # Not at the end of the block, which may be entered again.
     weakref.finalize(source, source.registry.close)
     return source
+
+
+def require_strict(schedule: Schedule, maker: str) -> None:
+    if not schedule.is_strict:
+        raise DispatchError(
+            f"{maker} gives {schedule.workload.name!r} a rewrite that mixes elements, such as "
+            "Winograd's, in a block with strict=True: leave out the one or the other"
+        )
 
 
 def adopt(task: Task, schedule: object, what: str) -> Schedule:

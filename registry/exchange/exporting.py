@@ -15,7 +15,7 @@ from registry.errors import ArgumentError, RegistryError
 from registry.exchange import auto_scheduler, lines, meta_schedule, native
 from registry.exchange.importing import Importer
 from registry.store import DamagedRecordWarning, Registry
-from registry.store.destination import appearing_whole, for_text, make_way
+from registry.store.destination import appearing_whole, make_way
 from registry.store.location import Address, is_url, without_password
 from registry.store.queries import Filters, check_filters, checked_choice
 from registry.store.record import NATIVE, Record
@@ -119,7 +119,7 @@ def _write_registry(text: Iterable[str], path: Path) -> int:
         draft = whole.with_name(whole.name + "-draft")
         try:
             with Registry(draft) as copy:
-                importer = Importer(copy, str(path))
+                importer = Importer(lambda: copy, str(path))
                 importer.read_lines(text)
                 copy.backup(whole)
         except RegistryError as error:
@@ -160,7 +160,7 @@ def _write_folder(
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[IO[str]]:
     opener = gzip.open if path.suffix == ".gz" else open
-    with for_text(path) as to, opener(to, "wt", encoding="utf-8", newline="\n") as stream:
+    with appearing_whole(path) as to, opener(to, "wt", encoding="utf-8", newline="\n") as stream:
         yield stream
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -14,7 +16,7 @@ from registry.exchange import auto_scheduler, foreign, lines, meta_schedule, nat
 from registry.exchange.lines import BadLine, Item
 from registry.store import Registry, sqlite
 from registry.store.location import Address, is_url, without_password
-from registry.store.record import DIALECTS, NATIVE, Record, Run, StoredWorkload
+from registry.store.record import DIALECTS, NATIVE, PinChange, Record, Run, StoredWorkload
 from registry.workload import Workload
 
 BATCH_ROWS = 2000
@@ -57,9 +59,17 @@ def import_records(
         raise ArgumentError(
             f"import takes one path, URL or Registry at a time, not a {type(source).__name__}"
         )
-    if not isinstance(db, Registry):
-        with Registry(db) as opened:
-            return import_records(opened, source)
+    if isinstance(db, Registry):
+        return _import(lambda: db, source)
+    # Opened when there is something to store, so that a bad source leaves no new registry.
+    with contextlib.ExitStack() as opened:
+        destination = functools.cache(lambda: opened.enter_context(Registry(db)))
+        report = _import(destination, source)
+        destination()
+        return report
+
+
+def _import(db: Callable[[], Registry], source: Registry | str | os.PathLike[str]) -> ImportReport:
     if isinstance(source, Registry):
         return _from_registry(db, source)
     name = os.fspath(source)
@@ -95,7 +105,7 @@ def _meta_schedule_pair(path: Path) -> tuple[Path, Path] | None:
     return None
 
 
-def _from_registry(db: Registry, source: Registry) -> ImportReport:
+def _from_registry(db: Callable[[], Registry], source: Registry) -> ImportReport:
     # Through the export's text, so that a database gets the same checks and limits as a file.
     importer = Importer(db, source.location)
     try:
@@ -106,9 +116,9 @@ def _from_registry(db: Registry, source: Registry) -> ImportReport:
 
 
 class Importer:
-    """Reads one source. It keeps a little for each workload and run, and nothing for a record."""
+    """Reads one source. It keeps a little for each workload, run and pin, and no more."""
 
-    def __init__(self, db: Registry, source: str) -> None:
+    def __init__(self, db: Callable[[], Registry], source: str) -> None:
         self.report = ImportReport(source)
         self._db = db
         self._source = source
@@ -116,6 +126,8 @@ class Importer:
         self._workloads: dict[tuple[str, str], StoredWorkload] = {}
         self._runs: list[Run] = []
         self._records: list[Record] = []
+        self._changes: list[PinChange] = []
+        self._pinned: list[Record] = []
         self._characters = 0
         # By the hash that the source uses, which is checked and may differ from ours.
         self._cited: dict[tuple[str, str], StoredWorkload] = {}
@@ -167,16 +179,19 @@ class Importer:
         finally:
             # What was read before a fatal fault is good, and importing again adds only the rest.
             self._flush()
+            # Pins come last, since a later line may remove one that stands in their way.
+            if self._pinned or self._changes:
+                merged = self._db().merge(records=self._pinned, pin_changes=self._changes)
+                self.report.pins_declined += merged.pins_declined
         return line
 
     def _flush(self) -> None:
         workloads, runs, records = list(self._workloads.values()), self._runs, self._records
         self._workloads, self._runs, self._records, self._characters = {}, [], [], 0
         if workloads or runs or records:
-            merged = self._db.merge(workloads, runs, records)
+            merged = self._db().merge(workloads, runs, records)
             self.report.added += merged.added
             self.report.present += len(records) - merged.added
-            self.report.pins_declined += merged.pins_declined
 
     def _problem(self, line: int, message: str, skipped: bool = True) -> None:
         self.report.skipped += skipped
@@ -280,8 +295,13 @@ class Importer:
         workload = self._cited[key]
         if workload.dialect == NATIVE:
             record = native.read_record(value, workload)
-            known = record.run is None or record.run in self._run_ids
-            self._records.append(record if known else dataclasses.replace(record, run=None))
+            self._changes += native.read_pin_changes(value, record)
+            if record.run is not None and record.run not in self._run_ids:
+                record = dataclasses.replace(record, run=None)
+            if record.pinned:
+                self._pinned.append(record)
+                record = dataclasses.replace(record, pinned=False)
+            self._records.append(record)
             return
         # Everything else about a foreign record follows from its text.
         inner = lines.only_value(native.text(value, "text"))

@@ -16,6 +16,8 @@ from registry.store.record import (
     NATIVE,
     ORIGINS,
     STATUSES,
+    Check,
+    PinChange,
     Record,
     Run,
     StoredWorkload,
@@ -41,6 +43,9 @@ def write(db: Registry, records: Iterable[Record], *, everything: bool) -> Itera
     """The lines of an export. A workload or a run comes before the first record that cites it."""
     yield HEADER
     runs = {run.id: run for run in db.runs()}
+    changes: dict[str, list[PinChange]] = {}
+    for change in db.pin_changes():
+        changes.setdefault(change.record_id, []).append(change)
     written: set[object] = set()
     if everything:
         for workload in db.definitions():
@@ -59,7 +64,7 @@ def write(db: Registry, records: Iterable[Record], *, everything: bool) -> Itera
             runs = runs if record.run in runs else {run.id: run for run in db.runs()}
             yield from (_run_line(runs[run]) for run in [record.run] if run in runs)
         count += 1
-        yield _record_line(record)
+        yield _record_line(record, changes.pop(record.original or record.id, []))
     yield compact_json({"type": "end", "records": count})
 
 
@@ -72,7 +77,7 @@ def _run_line(run: Run) -> str:
     return compact_json({"type": "run", **vars(run), "created": run.created.isoformat()})
 
 
-def _record_line(record: Record) -> str:
+def _record_line(record: Record, changes: list[PinChange]) -> str:
     line: dict[str, Any] = {
         "type": "record",
         "id": record.id,
@@ -86,6 +91,12 @@ def _record_line(record: Record) -> str:
     for name in ("origin", "status", "seconds", "score", "error", "run", "compiler", "original"):
         line[name] = getattr(record, name)
     line["pinned"] = record.pinned
+    if changes:
+        line["pin_changes"] = [
+            {"created": change.created.isoformat(), "pinned": change.pinned} for change in changes
+        ]
+    if record.check:
+        line["check"] = vars(record.check)
     line["trace"] = _embedded(record.trace_json)
     line["decisions"] = _embedded(record.decisions_json)
     return compact_json(line)
@@ -150,7 +161,23 @@ def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:
         compiler=_optional(value, "compiler", _MAX_LABEL),
         original=None if value.get("original") is None else _id(value, "original"),
         pinned=value.get("pinned") is True,
+        check=_check(value.get("check")),
     )
+
+
+def read_pin_changes(value: dict[str, Any], record: Record) -> list[PinChange]:
+    listed = value.get("pin_changes", [])
+    if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
+        raise BadLine("its 'pin_changes' must be a list of objects")
+    first = record.original or record.id
+    return [PinChange(first, created(item), item.get("pinned") is True) for item in listed]
+
+
+def _check(value: Any) -> Check | None:
+    try:
+        return None if value is None else Check(value["tolerance"], value["user_inputs"])
+    except (KeyError, TypeError):
+        raise BadLine("its 'check' needs a 'tolerance' (or null) and 'user_inputs'") from None
 
 
 def text(value: dict[str, Any], name: str, longest: int | None = None) -> str:

@@ -153,6 +153,11 @@ def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
     return schedule
 
 
+def strict_rules(target: Target, rules: Rules) -> Sequence[Rule]:
+    """Without those that offer a rewrite which mixes elements."""
+    return [rule for rule in _rules_for(target, rules) if rule is not winograd]
+
+
 def _rules_for(target: Target, rules: Rules) -> Sequence[Rule]:
     """On a GPU, `(mine, *RULES)` means the caller's own rules and then the GPU's."""
     if rules is None:

@@ -18,6 +18,8 @@ from registry.schedule.task import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
 
+_FLOAT64_GAIN = 1e-6  # How much less error is allowed than in float32.
+
 
 class Schedule:
     """How to run a workload on a target. `str()` prints the loop nest."""
@@ -61,7 +63,9 @@ class Schedule:
     def tolerance(self) -> float | None:
         """The relative error that its rewrites may cause, if more than plain rounding."""
         used = (REWRITES[step["name"]] for step in self.steps.trace if step["op"] == "rewrite")
-        return max((rewrite.tolerance for rewrite in used if rewrite.tolerance), default=None)
+        most = max((rewrite.tolerance for rewrite in used if rewrite.tolerance), default=None)
+        narrow = any(t.dtype == "float32" for t in (*self.workload.inputs, *self.workload.stages))
+        return most if most is None or narrow else most * _FLOAT64_GAIN
 
     @property
     def is_strict(self) -> bool:

@@ -21,8 +21,13 @@ _BATCH = 2000
 def write(database: Database, destination: Location) -> None:
     if destination.path is None:
         raise RegistryError(f"a backup is a file, and {destination} is not: give a path")
-    if os.path.exists(destination.path):
+    if os.path.lexists(destination.path):
         raise RegistryError(f"{destination} exists, and a backup never overwrites: name a new file")
+    if database.location.url and schema.revision(database) not in schema.revisions():
+        raise RegistryError(
+            f"a copy of {database.location} would lack what a newer tunebook keeps there: "
+            "install that one"
+        )
     with appearing_whole(destination.path) as scratch:
         if database.location.url:
             database.read(partial(_copy_rows, destination=Location(destination.shown, scratch)))
@@ -38,6 +43,7 @@ def _copy_rows(source: sa.Connection, destination: Location) -> None:
         destination, readonly=False, create=True, retry_seconds=RETRY_SECONDS
     )
     with contextlib.closing(copy):
+        source.commit()
         source.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
         for table in tables.metadata.sorted_tables:
             query = table.select().execution_options(yield_per=_BATCH)

@@ -12,12 +12,13 @@ import sqlalchemy as sa
 
 from registry.errors import ArgumentError, RegistryError
 from registry.schedule import Schedule
-from registry.store import lookups, queries, writes
+from registry.store import lookups, pinning, queries, writes
 from registry.store.database import Database
 from registry.store.record import (
     NATIVE,
     STATUSES,
     Check,
+    PinChange,
     Record,
     Run,
     StoredWorkload,
@@ -34,7 +35,7 @@ MAX_ERROR_LENGTH = 4000
 
 
 class Merged(NamedTuple):
-    """How many records were new, and how many incoming pins gave way to a local one."""
+    """How many records were new, and how many incoming pins gave way to what is stored."""
 
     added: int
     pins_declined: int
@@ -86,16 +87,31 @@ def commit(
     def work(connection: sa.Connection) -> list[Record]:
         stored = _store_definitions(connection, definitions)
         rows = [Record(**shared, **own, **stored[own["workload_hash"]]) for own in fields]
-        writes.append(connection, rows)
         if manual:
-            for row in rows:
-                writes.pin(connection, row)
+            return [_pinned_once(connection, row) for row in rows]
+        writes.append(connection, rows)
         return rows
 
     return database.write(work, exclusive=manual)
 
 
 _UNMEASURED = {"status": "ok", "seconds": None, "score": None}
+
+
+def _pinned_once(connection: sa.Connection, new: Record) -> Record:
+    """Pin a manual schedule. If it is stored already, that record serves, with any time it has."""
+    twins = [twin for twin in _twins(connection, new) if twin.origin == new.origin]
+    if not twins:
+        writes.append(connection, [new])
+    record = max(twins, key=lambda twin: twin.pinned, default=new)
+    pinning.pin(connection, record)
+    return dataclasses.replace(record, pinned=True)
+
+
+def _twins(connection: sa.Connection, record: Record) -> list[Record]:
+    """The live, working records with the same task and trace."""
+    query = lookups.HISTORY.where(records.c.trace == record.trace_json, records.c.status == "ok")
+    return lookups.fetch(connection, query, lookups.task_key(record.workload_hash, record.target))
 
 
 def _facts(trial: Trial) -> tuple[str, float | None, float | None, str | None]:
@@ -119,14 +135,13 @@ def revise(
 ) -> Record:
     """Append a new version of `record`, which keeps its check unless given another.
 
-    A failure is a fact about the trace, so it also reaches every other live record of that trace.
+    A failure is a fact about the trace, so it also reaches the other live records of that trace,
+    but for those that were held to another standard.
     """
-    task = lookups.task_key(record.workload_hash, record.target)
     compiler = record.compiler if run is None else _compiler_of(database, run)
     change = {**result, "run": run, "compiler": compiler} | ({"check": check} if check else {})
     record_id = new_id()
     fetch = lookups.RECORDS.where(records.c.id == record_id)
-    twins = lookups.HISTORY.where(records.c.trace == record.trace_json, records.c.status == "ok")
 
     def work(connection: sa.Connection) -> Record:
         if not writes.stored_ids(connection, [record_id]):
@@ -134,8 +149,9 @@ def revise(
             _store_definitions(connection, {record.workload_hash: record.workload})
             _supersede(connection, record, {**change, "id": record_id})
             if result["status"] != "ok":
-                for twin in lookups.fetch(connection, twins, task):
-                    _supersede(connection, twin, {**change, "id": new_id()})
+                for twin in _twins(connection, record):
+                    if result["status"] != "wrong" or twin.check in (None, check or record.check):
+                        _supersede(connection, twin, {**change, "id": new_id()})
         return lookups.fetch(connection, fetch)[0]
 
     return database.write(work, exclusive=True)
@@ -146,6 +162,7 @@ def merge(
     definitions: Sequence[StoredWorkload],
     runs: Sequence[Run],
     rows: Sequence[Record],
+    changes: Sequence[PinChange],
 ) -> Merged:
     """Add what is new in one transaction. Each record's workload and run is given or stored."""
     by_id = {row.id: row for row in rows}
@@ -158,8 +175,7 @@ def merge(
         writes.append(connection, new)
         writes.settle(connection, {row.original or row.id for row in new})
         wanted = [row for row in by_id.values() if row.pinned and row.dialect == NATIVE]
-        declined = [row for row in wanted if not writes.pin(connection, row, replace=False)]
-        return Merged(len(new), len(declined))
+        return Merged(len(new), pinning.merge(connection, changes, wanted))
 
     return database.write(work, exclusive=True)
 

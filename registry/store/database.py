@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from registry.errors import RegistryError
+from registry.errors import RegistryError, TunebookError
 from registry.store.location import Location
 from registry.store.postgres import Postgres
 from registry.store.sqlite import Sqlite
@@ -54,6 +54,7 @@ class Database:
             self.backend = Postgres(location.url, readonly=readonly, retry_seconds=retry_seconds)
         else:
             self.backend = Sqlite(location, readonly=readonly, create=create)
+        self.before_writing: Callable[[Database], object] | None = None
         self._opened_to_read = readonly
         self._retry_seconds = retry_seconds
         self._reached = location.url is None
@@ -65,7 +66,12 @@ class Database:
 
     def read(self, work: Work[T], *, verb: str = "read") -> T:
         """Run `work` outside a transaction: each statement sees the latest commit."""
-        return self._retry(verb, work)
+
+        def unlocked(connection: sa.Connection) -> T:
+            with self.backend.reading(connection):
+                return work(connection)
+
+        return self._retry(verb, unlocked)
 
     def write(self, work: Work[T], *, exclusive: bool = False) -> T:
         """Run `work` as one durable transaction.
@@ -73,6 +79,10 @@ class Database:
         Work that changes existing rows is `exclusive`, and never runs beside other such work.
         """
         self.require_writable()
+        with self._lock:
+            if self.before_writing:
+                self.before_writing(self)
+                self.before_writing = None
 
         def transaction(connection: sa.Connection) -> T:
             self.backend.begin(connection, exclusive=exclusive)
@@ -81,6 +91,18 @@ class Database:
             return result
 
         return self._retry("write to", transaction)
+
+    def migrate(self, work: Work[None]) -> None:
+        """Run `work`, which changes tables, as one exclusive transaction."""
+        self.require_writable()
+
+        def transaction(connection: sa.Connection) -> None:
+            with self.backend.migrating(connection):
+                work(connection)
+            connection.commit()
+            self._disconnect()  # The next connection has the usual settings.
+
+        self._retry("write to", transaction)
 
     def require_writable(self) -> None:
         if self.backend.readonly:
@@ -99,7 +121,9 @@ class Database:
         while True:
             try:
                 return self._attempt(work)
-            except (sa.exc.DBAPIError, sqlite3.Error, _Moved) as error:
+            except TunebookError:
+                raise
+            except (sa.exc.DBAPIError, sqlite3.Error, _Moved, ValueError, TypeError) as error:
                 cause = getattr(error, "orig", error)
             problem = f"cannot {verb} the registry {self.location}: {self.backend.describe(cause)}"
             # Raised outside the handler, since a driver's own message may quote the URL.

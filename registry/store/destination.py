@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from registry.errors import RegistryError
+from registry.files import replacing
 from registry.store import sqlite
 
 
@@ -40,30 +40,8 @@ def make_way(
 @contextlib.contextmanager
 def appearing_whole(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if all goes well."""
-    real = Path(os.path.realpath(path))  # Replace what a link points to, not the link.
-    scratch = real.with_name(f".{real.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        with _explained(path):
-            real.parent.mkdir(parents=True, exist_ok=True)
-            # SQLite would not say why it cannot create the file, nor name the one that was meant.
-            scratch.touch()
-            scratch.unlink()
-            yield scratch
-            with scratch.open("rb") as written:
-                os.fsync(written.fileno())
-            os.replace(scratch, real)
-    finally:
-        for suffix in ("", "-journal", "-wal", "-shm"):
-            with contextlib.suppress(OSError):
-                os.unlink(f"{scratch}{suffix}")
-
-
-@contextlib.contextmanager
-def for_text(path: Path) -> Iterator[Path]:
-    """Like `appearing_whole`, but a pipe or a device is written in place, not replaced."""
-    special = os.path.exists(path) and not os.path.isfile(path)
-    with _explained(path), contextlib.nullcontext(path) if special else appearing_whole(path) as to:
-        yield to
+    with _explained(path), replacing(path) as scratch:
+        yield scratch
 
 
 @contextlib.contextmanager

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import sqlalchemy as sa
@@ -14,6 +17,8 @@ from registry.errors import RegistryError
 
 Address = str | os.PathLike[str] | sa.URL
 
+_DRIVER = "postgresql+psycopg"
+_POSTGRES = ("postgresql", "postgres")
 _URL = re.compile(r"[A-Za-z][\w+]*://")
 # Greedy, so that a password with an unescaped "@" or "/" is hidden whole.
 _USER_PASSWORD = re.compile(r"(:/+[^:/]*:).*(@)", re.DOTALL)
@@ -32,7 +37,10 @@ def is_url(text: str) -> bool:
 
 @dataclass(frozen=True)
 class Location:
-    """A SQLite file (`path`), a PostgreSQL database (`url`), or with neither, memory."""
+    """A SQLite file (`path`), a PostgreSQL database (`url`), or with neither, memory.
+
+    The URL's query holds every setting, under libpq's names.
+    """
 
     shown: str
     path: Path | None = None
@@ -44,14 +52,15 @@ class Location:
     @staticmethod
     def parse(address: Address) -> Location:
         if isinstance(address, sa.URL):
-            address = address.render_as_string(hide_password=False)
+            shown = address.render_as_string(hide_password=False)
+            return _from_url(address, shown, address.database or ":memory:")
         if not isinstance(address, str | os.PathLike):
             raise RegistryError(
                 f"a registry is a path, a URL or ':memory:', not a {type(address).__name__}"
             )
         text = os.fspath(address)
         if is_url(text):
-            return _from_url(text)
+            return _from_text(text)
         if without_password(text) != text or _NEARLY_URL.search(text):
             raise _bad_url(text)
         return _from_path(text)
@@ -66,23 +75,62 @@ def _from_path(text: str) -> Location:
     return Location(text, Path(os.path.realpath(os.path.expanduser(text))))
 
 
-def _from_url(text: str) -> Location:
+def _from_text(text: str) -> Location:
+    scheme, _, rest = text.partition("://")
+    if scheme in _POSTGRES:
+        # What libpq cannot read, such as a password with a bare "/", is read as SQLAlchemy does.
+        with contextlib.suppress(_psycopg().ProgrammingError, UnicodeError):
+            settings = _psycopg().conninfo.conninfo_to_dict(text)
+            if not _is_misread(settings):
+                return _on_server(settings, text)
     try:
         url = sa.make_url(text)
     except (sa.exc.ArgumentError, ValueError):
         raise _bad_url(text) from None
+    # Some versions of SQLAlchemy decode the path, and some do not.
+    return _from_url(url, text, unquote(rest[1:]) or ":memory:")
+
+
+def _from_url(url: sa.URL, text: str, path: str) -> Location:
     backend = url.get_backend_name()
     if backend == "sqlite":
         if url.query or url.host:
             raise _bad_url(text)
-        return _from_path(unquote(url.database or ":memory:"))
-    if backend not in ("postgresql", "postgres"):
+        return _from_path(path)
+    if backend not in _POSTGRES:
         raise RegistryError(
             f"cannot use {without_password(text)}: a registry lives in SQLite or PostgreSQL"
         )
-    if "@" in f"{url.host}{url.database}":
+    _psycopg()
+    server = url.set(drivername=_DRIVER)
+    try:
+        _, settings = server.get_dialect()().create_connect_args(url)
+    except sa.exc.ArgumentError:
+        raise _bad_url(text) from None
+    if _is_misread(settings):
         raise _bad_url(text)
-    return Location(without_password(text), url=url.set(drivername="postgresql+psycopg"))
+    return _on_server(settings, text)
+
+
+def _is_misread(settings: Mapping[str, object]) -> bool:
+    """Whether the end of a password was taken for the server, its port or the database."""
+    numbered = re.fullmatch("[0-9,]*", str(settings.get("port", "")))
+    return not numbered or any("@" in str(settings.get(name)) for name in ("host", "dbname"))
+
+
+def _on_server(settings: Mapping[str, object], text: str) -> Location:
+    query = {name: str(value) for name, value in settings.items()}
+    return Location(without_password(text), url=sa.URL.create(_DRIVER, query=query))
+
+
+def _psycopg() -> Any:
+    try:
+        import psycopg
+    except ImportError:
+        raise RegistryError(
+            "PostgreSQL needs its driver: pip install 'tunebook[postgres]'"
+        ) from None
+    return psycopg
 
 
 def _bad_url(text: str) -> RegistryError:

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from registry.errors import TargetError
-from registry.store.record import NATIVE, PASSING, Check, Record, Relative, machine_of, parse_target
+from registry.store.record import NATIVE, PASSING, Check, Record, Relative, parse_target
 from registry.store.tables import pins, records, targets, tasks, workloads
 from registry.target import Target
 
@@ -68,7 +68,7 @@ _NEWEST = (
     .correlate(None)
 )
 RECENT = RECORDS.where(records.c.seq.in_(_NEWEST)).order_by(records.c.seq.desc())
-TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
+_TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
     OF_TASK,
     # As an expression, or SQLite would walk ix_records_recent over the whole target.
     records.c.compiler.concat("") == sa.bindparam("compiler"),
@@ -107,6 +107,19 @@ def task_key(workload_hash: str, target: Target | str, dialect: str = NATIVE) ->
     return {"dialect": dialect, "workload": workload_hash, "target": str(target)}
 
 
+@functools.lru_cache(maxsize=8)
+def trial_count(check: Check | None) -> sa.Select[Any]:
+    if check is None:
+        return _TRIAL_COUNT
+    alike = sa.and_(
+        records.c.tolerance.is_not_distinct_from(check.tolerance),
+        records.c.user_inputs == check.user_inputs,
+    )
+    return _TRIAL_COUNT.where(
+        sa.or_(records.c.status != "wrong", records.c.user_inputs.is_(None), alike)
+    )
+
+
 def to_records(rows: Iterable[Any]) -> list[Record]:
     # Interned, so that a workload's many records share one copy of its definition.
     return [
@@ -137,12 +150,15 @@ def best_first(
     return (pinned + [record for record in ranked if record not in pinned])[:limit]
 
 
-def pins_for(connection: sa.Connection, workload_hash: str, target: Target) -> list[Record]:
-    """The pins on this machine at any thread count, the nearest count first."""
-    found = fetch(connection, _PINS, {"dialect": NATIVE, "workload": workload_hash})
-    machine = machine_of(target)
+def pins_for(connection: sa.Connection, task: Mapping[str, Any]) -> list[Record]:
+    """The pins on the task's machine at any thread count, the nearest count first."""
+    machine = task["target"].partition(" -threads=")[0]
+    found = fetch(connection, _PINS, task)
     usable = [r for r in found if r.target_name.partition(" -threads=")[0] == machine]
-    return sorted(usable, key=lambda r: (abs(r.target.threads - target.threads), r.target.threads))
+    if len(usable) < 2:
+        return usable
+    threads = parse_target(task["target"]).threads
+    return sorted(usable, key=lambda r: (abs(r.target.threads - threads), r.target.threads))
 
 
 def relatives(connection: sa.Connection, by: str, key: str) -> list[Relative]:

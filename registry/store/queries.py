@@ -123,6 +123,32 @@ def top(database: Database, limit: int | None, filters: Filters) -> Iterator[Rec
         )
 
 
+def served(database: Database, limit: int, filters: Filters) -> Iterator[Record]:
+    """As `top`, but a pin leads wherever it applies. No record comes twice."""
+    where, target = _where(filters), _target_filter(filters)
+    ranked = lookups.RANKED.where(*where.on_record)
+    tasks = matching_tasks(database, filters)
+    if isinstance(target, Target):  # Pins apply here even where nothing is stored for it.
+        nearby = matching_tasks(database, {**filters, "target": machine_of(target)})
+        hashes = dict.fromkeys(task["workload"] for task in nearby if task["dialect"] == NATIVE)
+        tasks = [lookups.task_key(digest, target) for digest in hashes]
+    seen: set[str] = set()
+
+    def leaders(connection: sa.Connection, task: dict[str, Any]) -> list[Record]:
+        found = lookups.fetch(connection, ranked, {**task, "limit": limit})
+        for pin in lookups.pins_for(connection, task)[:1]:
+            wanted = lookups.RECORDS.where(records.c.id == pin.id, *where.on_record)
+            found = [*lookups.fetch(connection, wanted), *(r for r in found if r.id != pin.id)]
+        return found[:limit]
+
+    for task in tasks:
+        for record in database.read(partial(leaders, task=task)):
+            if record.id not in seen:
+                yield record
+            if record.pinned:
+                seen.add(record.id)
+
+
 def matching_tasks(database: Database, filters: Filters) -> list[dict[str, Any]]:
     query = (
         sa.select(workloads.c.hash, targets.c.name, workloads.c.dialect)
@@ -203,10 +229,7 @@ def check_filters(filters: Filters) -> None:
 def _where(filters: Filters) -> _Where:
     check_filters(filters)
     on_task, on_record = _on_workload(filters), []
-    workload, target = filters.get("workload"), filters.get("target")
-    if target is None and isinstance(workload, Task):
-        target = workload.target
-    if target is not None:
+    if (target := _target_filter(filters)) is not None:
         on_task.append(_on_target(target))
     if (origin := filters.get("origin")) is not None:
         on_record.append(records.c.origin == checked_choice(origin, "origin", ORIGINS))
@@ -219,6 +242,15 @@ def _where(filters: Filters) -> _Where:
     if (until := filters.get("until")) is not None:
         on_record.append(records.c.created <= _instant(until, time.max))
     return _Where(on_task, on_record)
+
+
+def _target_filter(filters: Filters) -> Target | str | None:
+    """A `Target` if it names exactly one of ours."""
+    workload, target = filters.get("workload"), filters.get("target")
+    if target is None and isinstance(workload, Task):
+        return workload.target
+    exact = isinstance(target, str) and target.split()[:1] == ["cpu"] and "threads=" in target
+    return Target.parse(str(target)) if exact else target
 
 
 def _on_workload(filters: Filters) -> list[Condition]:
@@ -260,8 +292,6 @@ def _on_target(target: Target | str) -> Condition:
         if text.startswith("cpu"):
             raise
         return by_words
-    if "threads=" in text:
-        return _on_target(parsed)
     return sa.or_(targets.c.machine == machine_of(parsed), foreign)
 
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from registry.errors import ArgumentError, RegistryError, ScheduleError, TunebookError
 from registry.schedule import Schedule, replay
+from registry.schedule.primitives import PRIMITIVES
+from registry.schedule.rewrites import REWRITES, is_strict
 from registry.target import Target
 from registry.workload import Workload
 
@@ -74,6 +76,14 @@ class Run:
     compiler: str
     seed: str | None
     created: datetime
+
+
+class PinChange(NamedTuple):
+    """The record whose first version is `record_id` was pinned, or lost its pin."""
+
+    record_id: str
+    created: datetime
+    pinned: bool
 
 
 class Relative(NamedTuple):
@@ -178,6 +188,24 @@ class Record:
     def schedule(self) -> Schedule:
         """The replayed trace. Raises `ScheduleError` if the record is damaged."""
         return replay(self.workload, self.target, self.trace, self.decisions)
+
+    @property
+    def is_strict(self) -> bool:
+        """As a schedule's. A damaged trace counts as strict, and is found out when it replays."""
+        return is_strict(self._steps)
+
+    @property
+    def is_from_a_newer_tunebook(self) -> bool:
+        """Whether it names a step or a rewrite that this one does not have."""
+        names = (step.get("name" if step.get("op") == "rewrite" else "op") for step in self._steps)
+        return any(isinstance(name, str) and name not in (*PRIMITIVES, *REWRITES) for name in names)
+
+    @property
+    def _steps(self) -> list[dict[str, Any]]:
+        try:
+            return [step for step in self.trace if isinstance(step, dict)]
+        except ScheduleError:
+            return []
 
     def damage(self) -> str | None:
         """Why this record does not replay, or None if it does."""

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from registry.errors import ArgumentError, TunebookError
 from registry.schedule import Schedule, Task
-from registry.store import backup, commits, lookups, queries, schema, upkeep, writes
+from registry.store import backup, commits, lookups, pinning, queries, schema, upkeep
 from registry.store.database import RETRY_SECONDS
 from registry.store.location import Address, Location
 from registry.store.queries import Failure, Filters, WorkloadLike, checked_count
@@ -22,6 +22,7 @@ from registry.store.record import (
     STATUSES,
     Check,
     DamagedRecordWarning,
+    PinChange,
     Record,
     Relative,
     Run,
@@ -30,7 +31,6 @@ from registry.store.record import (
     parse_target,
     parse_workload,
 )
-from registry.store.tables import pins
 from registry.target import Target
 from registry.workload import Workload
 
@@ -120,7 +120,7 @@ class Registry:
         if not isinstance(chosen, Record):
             raise ArgumentError(f"pin takes a Record or its id, not a {type(record).__name__}")
         _ = chosen.schedule  # A damaged or foreign record is refused here, not at dispatch.
-        pinned = self._database.write(partial(writes.pin, record=chosen), exclusive=True)
+        pinned = self._database.write(partial(pinning.pin, record=chosen), exclusive=True)
         return self.record(str(pinned))
 
     def unpin(self, what: Record | WorkloadLike, target: TargetLike | None = "cpu") -> list[Record]:
@@ -142,8 +142,7 @@ class Registry:
             found = [r for r in self.find(top=1, workload=what) if r.pinned]
         else:
             found = self._pins(what, target)
-        removal = pins.delete().where(pins.c.record_id.in_([record.id for record in found]))
-        self._database.write(lambda connection: connection.execute(removal), exclusive=True)
+        self._database.write(partial(pinning.unpin, ids=[r.id for r in found]), exclusive=True)
         return [self.record(record.id) for record in found]
 
     # Writing, for tuners
@@ -188,9 +187,10 @@ class Registry:
         workloads: Sequence[StoredWorkload] = (),
         runs: Sequence[Run] = (),
         records: Sequence[Record] = (),
+        pin_changes: Sequence[PinChange] = (),
     ) -> commits.Merged:
         """Add rows that already have ids. This is the layer under `registry.exchange`."""
-        return commits.merge(self._database, workloads, runs, records)
+        return commits.merge(self._database, workloads, runs, records, pin_changes)
 
     # Looking up
 
@@ -231,10 +231,13 @@ class Registry:
         """The live records, failures included, oldest first."""
         return self._fetch(lookups.HISTORY, self._task(workload, target))
 
-    def trial_count(self, workload: WorkloadLike, target: TargetLike, compiler: str) -> int:
-        """How many distinct candidates this compiler version has tried to a verdict."""
+    def trial_count(
+        self, workload: WorkloadLike, target: TargetLike, compiler: str, check: Check | None = None
+    ) -> int:
+        """How many distinct candidates this compiler version has tried to a verdict. With `check`,
+        one that was found wrong by another standard has none."""
         values = {**self._task(workload, target), "compiler": compiler}
-        return self._database.read(lambda c: c.scalar(lookups.TRIAL_COUNT, values)) or 0
+        return self._database.read(lambda c: c.scalar(lookups.trial_count(check), values)) or 0
 
     def relatives(self, workload: WorkloadLike, by: str = "family") -> list[Relative]:
         """The stored workloads of the same `"family"` or `"anchor"` that have a record to serve."""
@@ -258,11 +261,12 @@ class Registry:
     ) -> Iterator[Record]:
         """Stream the matching records of every dialect, failures included, in order of arrival.
 
-        With `top`, only the best so many of each workload and target, the pin first.
+        With `top`, only the best so many of each workload and target. First comes the pin that
+        dispatch serves, even one that was made for another thread count.
         """
         if top is None:
             return queries.stream(self._database, retired, filters)
-        return queries.top(self._database, checked_count(top, "top", 1), filters)
+        return queries.served(self._database, checked_count(top, "top", 1), filters)
 
     def failures(self, **filters: Unpack[Filters]) -> list[Failure]:
         """The failures among the matching records, by cause, the commonest first."""
@@ -291,6 +295,11 @@ class Registry:
 
     def runs(self) -> list[Run]:
         return queries.stored_runs(self._database)
+
+    def pin_changes(self) -> list[PinChange]:
+        """Every pinning and unpinning, oldest first."""
+        rows = self._database.read(lambda c: c.execute(pinning.CHANGES).all())
+        return [PinChange(*row) for row in rows]
 
     # Upkeep
 
@@ -326,8 +335,7 @@ class Registry:
         return self._database.read(lambda connection: lookups.fetch(connection, query, values))
 
     def _pins(self, workload: WorkloadLike, target: TargetLike) -> list[Record]:
-        digest, machine = queries.whole_hash(self._database, workload), _target(workload, target)
-        return self._database.read(lambda c: lookups.pins_for(c, digest, machine))
+        return self._database.read(partial(lookups.pins_for, task=self._task(workload, target)))
 
     def _ranked(self, task: dict[str, Any]) -> Iterator[Record]:
         """Ever longer runs from the top of the ranking: one record is nearly always enough."""

@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from registry.errors import RegistryError, TunebookError
+from registry.store.compatibility import shut_out_older_clients
 from registry.store.record import NATIVE, StoredWorkload
 from registry.workload import Workload
 
@@ -26,6 +27,9 @@ def rehash(connection: sa.Connection, read: Callable[[str], Workload] = Workload
 
     `read` turns a stored definition into a workload; pass one if that format changes too.
     """
+    if not isinstance(connection, sa.Connection):
+        raise RegistryError("this revision reads the stored workloads, so it cannot run with --sql")
+    shut_out_older_clients(connection.execute)
     query = sa.select(*_workloads.c["id", "hash", "definition"]).order_by(_workloads.c.id)
     groups: dict[str, list[tuple[int, StoredWorkload]]] = defaultdict(list)
     native = _workloads.c.dialect == NATIVE

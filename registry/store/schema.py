@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import shutil
 import sqlite3
@@ -16,7 +15,9 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from registry.errors import RegistryError
-from registry.store import tables
+from registry.files import scratch_beside
+from registry.store import compatibility, tables
+from registry.store.compatibility import VERSION
 from registry.store.database import Database, Work
 from registry.store.location import Address, Location
 
@@ -26,7 +27,6 @@ MIGRATIONS = _PACKAGE / "migrations"
 if not MIGRATIONS.is_dir():
     MIGRATIONS = _PACKAGE.parent / "migrations"
 
-_VERSION = sa.table("alembic_version", sa.column("version_num", sa.Text))
 # Alembic keeps the running migration in module globals.
 _alembic_lock = threading.Lock()
 
@@ -42,13 +42,15 @@ class Upgrade:
 
 def revisions() -> list[str]:
     """Every revision, oldest first. Read from file names, so that opening never loads Alembic."""
-    return sorted(file.name[:4] for file in (MIGRATIONS / "versions").glob("[0-9]" * 4 + "_*.py"))
+    return list(_scripts())
 
 
 def open_database(
     location: Location, *, readonly: bool, create: bool, retry_seconds: float
 ) -> Database:
-    """Open a registry at the newest revision, or say what stands in the way."""
+    """Open a registry so that it looks as at the newest revision, or say what is in the way."""
+    if create:
+        _create_file(location)
     database = Database(location, readonly=readonly, create=create, retry_seconds=retry_seconds)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(database.close)
@@ -57,7 +59,9 @@ def open_database(
             if not create or database.backend.readonly:
                 raise RegistryError(f"{location} holds no registry yet: tune or import into it")
             _migrate(database, _to_head)
-        elif found != head:
+        elif found < head and _only_additions_follow(found):
+            _upgrade_on_writing(database)
+        elif found < head:
             if database.backend.readonly and location.path:
                 return _upgraded_copy(database)
             raise RegistryError(
@@ -71,20 +75,10 @@ def open_database(
 def upgrade(address: Address) -> Upgrade:
     """Bring a registry to the newest revision, backing a SQLite file up first."""
     location = Location.parse(address)
+    if _create_file(location):
+        return Upgrade(None, revisions()[-1])
     with contextlib.closing(Database(location, create=True)) as database:
-        found, head = revision(database), revisions()[-1]
-        if found == head:
-            return Upgrade(found, head)
-        database.require_writable()
-        backup = None
-        if found and location.path:
-            stem = f"{location.path}.{found}"
-            numbered = (Path(f"{stem}-{n}.bak") for n in itertools.count(2))
-            names = itertools.chain([Path(f"{stem}.bak")], numbered)
-            backup = next(name for name in names if not name.exists())
-            copy_file(database, backup)
-        _migrate(database, _to_head)
-    return Upgrade(found, head, backup)
+        return _upgrade(database)
 
 
 def run_migrations(address: Address, work: Work[None]) -> None:
@@ -100,21 +94,23 @@ def revision(database: Database) -> str | None:
 
     def inspect(connection: sa.Connection) -> tuple[set[str], list[str]]:
         names = set(sa.inspect(connection).get_table_names())
-        return names, list(connection.scalars(_VERSION.select())) if _VERSION.name in names else []
+        return names, list(connection.scalars(VERSION.select())) if VERSION.name in names else []
 
     names, versions = database.read(inspect)
     if not versions:
         # A server's database may hold other tables, so long as none has a name of ours.
-        if names & set(tables.metadata.tables) if location.url else names - {_VERSION.name}:
+        if names & set(tables.metadata.tables) if location.url else names - {VERSION.name}:
             raise _not_a_registry(location)
         return None
     if len(versions) > 1 or not {"workloads", "records"} <= names:
         raise _not_a_registry(location)
-    if versions[0] not in revisions():
-        raise RegistryError(
-            f"the registry {location} is at revision {versions[0]!r}, newer than this tunebook "
-            f"knows ({revisions()[-1]}): install a newer tunebook"
-        )
+    if versions[0] not in (known := revisions()):
+        later = isinstance(versions[0], str) and versions[0] > known[-1]
+        if cause := compatibility.obstacle(database, known[-1]) if later else "it is unknown":
+            raise RegistryError(
+                f"the registry {location} is at revision {versions[0]!r}, newer than this tunebook "
+                f"knows ({known[-1]}), and {cause}: install a newer tunebook"
+            )
     missing = sorted(tables.metadata.tables.keys() - names)
     if missing and versions[0] == revisions()[-1]:
         raise RegistryError(f"the registry {location} lacks its table {missing[0]}: use a backup")
@@ -138,6 +134,73 @@ def copy_file(database: Database, path: Path) -> None:
         raise
 
 
+def _scripts() -> dict[str, Path]:
+    files = sorted((MIGRATIONS / "versions").glob("[0-9]" * 4 + "_*.py"))
+    return {file.name[:4]: file for file in files}
+
+
+def _only_additions_follow(found: str) -> bool:
+    later = (file for number, file in _scripts().items() if number > found)
+    return all("\nadds_only = True\n" in file.read_text(encoding="utf-8") for file in later)
+
+
+def _create_file(location: Location) -> bool:
+    """Build a missing SQLite file under another name, so that a failure leaves nothing behind."""
+    if location.path is None or os.path.exists(location.path):
+        return False
+    # If another process came first, or the file system has no links, the caller goes on in place.
+    with contextlib.suppress(OSError), scratch_beside(location.path) as scratch:
+        with contextlib.closing(Database(Location(location.shown, scratch), create=True)) as draft:
+            _migrate(draft, _to_head)
+            # Closing would do this too, but would not say if it failed.
+            fold = "PRAGMA wal_checkpoint(TRUNCATE)"
+            draft.read(lambda connection: connection.exec_driver_sql(fold).all(), verb="write to")
+        os.link(scratch, location.path)
+        return True
+    return False
+
+
+def _upgrade_on_writing(database: Database) -> None:
+    """Reading changes nothing, so older tunebooks keep the registry until a newer one writes."""
+    withdraw = compatibility.stand_in(database)
+
+    def before_writing(database: Database) -> None:
+        _upgrade(database)
+        withdraw()
+
+    database.before_writing = before_writing
+
+
+def _upgrade(database: Database) -> Upgrade:
+    found, head = revision(database), revisions()[-1]
+    if found and found >= head:
+        return Upgrade(found, found)
+    database.require_writable()
+    backup = None
+    with contextlib.ExitStack() as on_failure:
+        if found and database.location.path:
+            backup = _unused(f"{database.location.path}.{found}")
+            on_failure.callback(backup.unlink, missing_ok=True)
+            copy_file(database, backup)
+        _migrate(database, _to_head)
+        on_failure.pop_all()
+    return Upgrade(found, head, backup)
+
+
+def _unused(stem: str) -> Path:
+    """A name for a backup, claimed so that no other process takes it."""
+    number = 1
+    while True:
+        name = Path(f"{stem}-{number}.bak" if number > 1 else f"{stem}.bak")
+        try:
+            name.touch(exist_ok=False)
+            return name
+        except FileExistsError:
+            number += 1
+        except OSError as error:
+            raise RegistryError(f"cannot write {name}: {error.strerror}") from None
+
+
 def _not_a_registry(location: Location) -> RegistryError:
     return RegistryError(
         f"{location} is not a tunebook registry: it holds another program's tables, and was left "
@@ -151,7 +214,7 @@ def _migrate(database: Database, work: Work[None]) -> None:
             work(connection)
 
     # The write lock settles a race: the loser finds the newest revision, and Alembic does nothing.
-    database.write(alone, exclusive=True)
+    database.migrate(alone)
 
 
 def _to_head(connection: sa.Connection) -> None:

@@ -7,6 +7,7 @@ import os
 import re
 import sqlite3
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -20,6 +21,10 @@ BUSY_SECONDS = 0.25
 # Two writes closer together than a clock tick can leave a file with the same time stamp.
 _TICK_NS = 20_000_000
 _SMALLEST_DATABASE = 512
+# SQLite changes most things about a table by building a new one and renaming it. Meanwhile other
+# tables' keys, and the views, refer to a table that is not there.
+BEFORE_MIGRATING = ("PRAGMA foreign_keys = OFF", "PRAGMA legacy_alter_table = ON")
+
 _NETWORK = re.compile(
     r"nfs\d?|cifs|smb\w*|9p|afs|ceph|lustre|gpfs|beegfs|glusterfs|panfs|wekafs|virtiofs|vboxsf"
     r"|fuse(\..*)?"
@@ -64,7 +69,7 @@ def is_database(path: Path) -> bool:
         uri = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
             connection.execute("PRAGMA schema_version")
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:
         return _code(error) == sqlite3.SQLITE_CORRUPT
     return True
 
@@ -93,7 +98,7 @@ class Sqlite:
         self._at_rest: tuple[int, ...] | None = None
         self._just_written = False
         if self.path:
-            _check_path(location, self.path, create)
+            check_path(location, self.path, create)
             self.readonly = readonly or (self.path.exists() and not _writable(self.path))
             self._network = on_network(self.path)
         self.engine = sa.create_engine(
@@ -108,7 +113,9 @@ class Sqlite:
             connection: sqlite3.Connection = self._memory
         else:
             uri = f"{self.path.as_uri()}?{self._mode(self.path)}"
-            connection = sqlite3.connect(uri, BUSY_SECONDS, uri=True, check_same_thread=False)
+            connection = sqlite3.connect(
+                uri, timeout=BUSY_SECONDS, uri=True, check_same_thread=False
+            )
         self._journal_set = False
         try:
             connection.execute("PRAGMA foreign_keys = ON")
@@ -117,7 +124,7 @@ class Sqlite:
             connection.execute("PRAGMA cache_size = -16000")
             if self.readonly:
                 connection.execute("PRAGMA query_only = ON")
-        except sqlite3.Error:
+        except BaseException:
             connection.close()
             raise
         return connection
@@ -165,6 +172,22 @@ class Sqlite:
             self._journal_set = True
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
+    def reading(self, connection: sa.Connection) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def migrating(self, connection: sa.Connection) -> Iterator[None]:
+        """Begins a transaction in which tables may be rebuilt, and checks what that puts off."""
+        for statement in BEFORE_MIGRATING:
+            connection.exec_driver_sql(statement)
+        self.begin(connection, exclusive=True)
+        before = len(connection.exec_driver_sql("PRAGMA foreign_key_check").all())
+        yield
+        if len(connection.exec_driver_sql("PRAGMA foreign_key_check").all()) > before:
+            raise RegistryError("the upgrade would leave rows that refer to nothing: it was undone")
+        for view in sa.inspect(connection).get_view_names():
+            connection.execute(sa.select(sa.literal(1)).select_from(sa.table(view)).limit(0))
+
     def set_journal(self, connection: sa.Connection, *, wal: bool) -> None:
         connection.exec_driver_sql(f"PRAGMA journal_mode = {'WAL' if wal else 'DELETE'}").all()
 
@@ -179,10 +202,12 @@ class Sqlite:
 
 
 def _code(error: BaseException) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+    """Python itself fails on text, times and numbers that are not what their columns hold."""
+    damaged = isinstance(error, ValueError | TypeError)
+    return sqlite3.SQLITE_CORRUPT if damaged else getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _check_path(location: Location, path: Path, create: bool) -> None:
+def check_path(location: Location, path: Path, create: bool) -> None:
     try:
         if not path.exists():
             if not create:

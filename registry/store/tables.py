@@ -123,3 +123,15 @@ pins = sa.Table(
     sa.ForeignKeyConstraint(["workload_id", "target_id"], ["tasks.workload_id", "tasks.target_id"]),
     sa.UniqueConstraint("record_id", name="uq_pins_record"),
 )
+
+# `record_id` is a first version's. It has no foreign key, since the row outlives a pruned record.
+pin_changes = sa.Table(
+    "pin_changes",
+    metadata,
+    sa.Column("record_id", Key, primary_key=True),
+    sa.Column("created", UtcTime, primary_key=True),
+    sa.Column("pinned", sa.Boolean, nullable=False),
+)
+
+# A tunebook whose newest revision is this one or an earlier one would misread the registry.
+breaks = sa.Table("breaks", metadata, sa.Column("after_revision", sa.Text, nullable=False))

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from registry.errors import RegistryError
 from registry.store.record import NATIVE, Record, Run, StoredWorkload, machine_of, parse_target
 from registry.store.tables import pins, records, runs, targets, tasks, workloads
 
@@ -43,7 +42,7 @@ def add_workloads(connection: sa.Connection, rows: Iterable[StoredWorkload]) -> 
     """Store those that are new. The first definition stays, and so does the first name given."""
     by_key = {(row.dialect, row.hash): row for row in rows}
     known = _ids(connection, _WORKLOADS, by_key)
-    _insert(connection, workloads, [vars(row) for key, row in by_key.items() if key not in known])
+    insert(connection, workloads, [vars(row) for key, row in by_key.items() if key not in known])
     for key, row in by_key.items():
         if row.dialect != NATIVE and row.name and key in known:
             nameless = workloads.update().where(
@@ -57,7 +56,7 @@ def add_runs(connection: sa.Connection, rows: Sequence[Run]) -> None:
     values = [dataclasses.asdict(run) for run in rows]
     for value in values:
         value["target_id"] = ids[NATIVE, value.pop("target")]
-    _insert(connection, runs, values)
+    insert(connection, runs, values)
 
 
 def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
@@ -87,8 +86,8 @@ def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
         for row in rows
     ]
     pairs = sorted({(value["workload_id"], value["target_id"]) for value in values})
-    _insert(connection, tasks, [{"workload_id": w, "target_id": t} for w, t in pairs])
-    _insert(connection, records, values)
+    insert(connection, tasks, [{"workload_id": w, "target_id": t} for w, t in pairs])
+    insert(connection, records, values)
 
 
 def stored_ids(connection: sa.Connection, ids: Iterable[str]) -> set[str]:
@@ -126,27 +125,6 @@ def settle(connection: sa.Connection, originals: Iterable[str]) -> None:
             connection.execute(pins.delete().where(pins.c.record_id.in_(failed)))
 
 
-def pin(connection: sa.Connection, record: Record, *, replace: bool = True) -> str | None:
-    """Pin the live version of `record` and return its id, or None if another pin stays."""
-    found = versions(connection, record.original or record.id)
-    own = next((row for row in found if row.id == record.id), None)
-    if own is None:
-        raise RegistryError(f"record {record.id} is not in this registry: import it first")
-    task = {"workload_id": own.workload_id, "target_id": own.target_id}
-    live = [row for row in found if (row.workload_id, row.target_id) == tuple(task.values())][-1]
-    if live.status != "ok":
-        if not replace:
-            return None
-        raise RegistryError(
-            f"record {record.id} failed ({live.status}), so it cannot be pinned: choose another"
-        )
-    if replace:
-        connection.execute(pins.delete().filter_by(**task))
-    _insert(connection, pins, [{**task, "record_id": live.id}])
-    pinned = connection.scalar(sa.select(pins.c.record_id).filter_by(**task))
-    return str(live.id) if pinned == live.id else None
-
-
 def _retire(connection: sa.Connection, record_id: str) -> None:
     connection.execute(records.update().where(records.c.id == record_id).values(retired=True))
 
@@ -167,7 +145,7 @@ def _add_targets(connection: sa.Connection, keys: set[Key]) -> dict[Key, int]:
     ]
     if not missing:
         return ids
-    _insert(connection, targets, missing)
+    insert(connection, targets, missing)
     return _ids(connection, _TARGETS, keys)
 
 
@@ -179,7 +157,7 @@ def _ids(connection: sa.Connection, query: sa.Executable, keys: Iterable[Key]) -
     }
 
 
-def _insert(connection: sa.Connection, table: sa.Table, values: list[dict[str, Any]]) -> None:
+def insert(connection: sa.Connection, table: sa.Table, values: list[dict[str, Any]]) -> None:
     """Insert the rows that are not there yet; unique constraints settle races."""
     if values:
         connection.execute(_insert_new(connection.dialect.name, table), values)

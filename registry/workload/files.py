@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
 from registry.errors import SpecError, WorkloadError
+from registry.files import replacing
 from registry.workload.workload import Workload
 
 __all__ = ["read_workloads", "write_workloads"]
@@ -38,8 +40,7 @@ class ListedWorkload(Workload):
 
 def read_workloads(path: str | os.PathLike[str]) -> list[Workload]:
     """Every workload in the file, in order. One `SpecError` lists the mistakes by line."""
-    lines = [line.translate(_INVISIBLE).strip() for line in re.split(r"\r\n|\r|\n", _text(path))]
-    entries = [(n, line) for n, line in enumerate(lines, 1) if line and not line.startswith("#")]
+    entries = list(itertools.islice(_entries(_text(path)), MAX_WORKLOADS + 1))
     if len(entries) > MAX_WORKLOADS:
         raise SpecError(f"{path} has over {MAX_WORKLOADS:,} workloads; split it")
     workloads: list[Workload] = []
@@ -62,9 +63,20 @@ def write_workloads(path: str | os.PathLike[str], workloads: Iterable[Workload])
     """Write a file that `read_workloads` reads back, with specs where they say everything."""
     text = "".join(_line(workload) + "\n" for workload in workloads)
     try:
-        Path(path).write_text(text, encoding="utf-8")
+        with replacing(Path(path)) as scratch:
+            scratch.write_text(text, encoding="utf-8")
     except OSError as error:
         raise SpecError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _entries(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are neither blank nor comments, with their numbers."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n").translate(_INVISIBLE)
+    number, position = 1, 0
+    for line in re.finditer(r"\S.*", text):
+        if not line[0].startswith("#"):
+            number, position = number + text.count("\n", position, line.start()), line.start()
+            yield number, line[0].strip()
 
 
 def _read_line(line: str) -> ListedWorkload:

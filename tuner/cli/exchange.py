@@ -37,22 +37,20 @@ def import_files(
     Good lines come in and bad ones are reported; the exit status is 1 if any was skipped.
     """
     from registry.exchange import import_records
-    from registry.store import Registry
     from registry.store.location import without_password
 
     results: list[dict[str, Any]] = []
-    with Registry(db) as registry:
-        for source in sources:
-            try:
-                report = import_records(registry, source)
-            except RegistryError as error:
-                output.note(f"error: {error}")
-                results.append({"source": without_password(source), "error": str(error)})
-                continue
-            problems = [problem._asdict() for problem in report.problems]
-            results.append({**vars(report), "problems": problems, "error": None})
-            if not json:
-                _print_report(report)
+    for source in sources:
+        try:
+            report = import_records(db, source)
+        except RegistryError as error:
+            output.note(f"error: {error}")
+            results.append({"source": without_password(source), "error": str(error)})
+            continue
+        problems = [problem._asdict() for problem in report.problems]
+        results.append({**vars(report), "problems": problems, "error": None})
+        if not json:
+            _print_report(report)
     if json:
         output.print_json(results)
     if any(result["error"] or result["skipped"] for result in results):

@@ -8,7 +8,7 @@ import typer
 
 from tuner.cli import output
 from tuner.cli.inputs import Dims, OneTarget, Sources, read_tasks
-from tuner.cli.options import DEFAULT_DB, Db, Json, reading
+from tuner.cli.options import DEFAULT_DB, Db, Json, Strict, reading
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
@@ -21,6 +21,7 @@ def explain(
     target: OneTarget = "cpu",
     dims: Dims = None,
     share: Annotated[bool, typer.Option(help="Borrow from related workloads.")] = True,
+    strict: Strict = False,
     loops: Annotated[bool, typer.Option("--loops", help="Print the loop nest too.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -28,7 +29,7 @@ def explain(
     from registry.dispatch import dispatch, resolve
 
     tasks = read_tasks(sources, dims, target)
-    with reading(db) as registry, dispatch(registry, share=share):
+    with reading(db) as registry, dispatch(registry, share=share, strict=strict):
         if as_json:
             output.print_json([_as_json(resolve(task), loops) for task in tasks])
             return

@@ -28,6 +28,9 @@ Db = Annotated[
     typer.Option("--db", envvar="TUNEBOOK_DB", metavar="PATH|URL", help="The registry."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Forbid rewrites that mix elements, such as Winograd's.")
+]
 AnyWorkload = Annotated[
     str | None,
     typer.Argument(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -40,6 +41,7 @@ def tune(
         str | None,
         typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster: HOST:PORT or 'auto'."),
     ] = None,
+    strict: options.Strict = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     json: options.Json = False,
 ) -> None:
@@ -47,9 +49,10 @@ def tune(
 
     The same command again resumes. The exit status is 1 if any workload failed.
     """
-    from tuner.search.tune import tune as search
+    from tuner.search.tune import TuningWarning, tune as search
 
     tasks = inputs.read_tasks(sources, dim, target if ray is None else "cpu")
+    warnings.simplefilter("ignore", TuningWarning)  # Each failure is printed below.
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
             results = search(
@@ -62,6 +65,7 @@ def tune(
                 timeout=timeout,
                 target=target,
                 ray=ray,
+                strict=strict,
                 progress=not quiet,
             )
     except (KeyboardInterrupt, SystemExit) as stop:

@@ -15,7 +15,7 @@ from tuner.kernel import sizes as sizing
 from tuner.kernel.arguments import ordered_inputs, signature
 from tuner.kernel.build import CpuVariant, checked_constants
 from tuner.kernel.kernel import Kernel
-from tuner.kernel.samples import Sample, at_sizes, resolve_samples
+from tuner.kernel.samples import LateMisses, Sample, at_sizes, resolve_samples
 from tuner.kernel.sizes import Sizes, label
 from tuner.kernel.variants import Choice, reconcile
 
@@ -51,8 +51,8 @@ class _Variant(NamedTuple):
 class DynamicKernel:
     """Called as a `Kernel` is. The inputs' shapes give the sizes, and no call compiles."""
 
-    def __init__(self, task: Task, variants: Sequence[_Variant]) -> None:
-        self._task, self._variants = task, variants
+    def __init__(self, task: Task, variants: Sequence[_Variant], misses: LateMisses | None) -> None:
+        self._task, self._variants, self._misses = task, variants, misses
         self._run = variants[0].code.function
         self._calls: dict[object, Callable[..., Any]] = {}
         self._kernels: dict[object, Kernel] = {}
@@ -71,7 +71,7 @@ class DynamicKernel:
             return known
         resolution = self.resolution_for(**sizes)
         return self._remember(
-            self._kernels, key, self._nearest(sizes).code.kernel(sizes, resolution)
+            self._kernels, key, self._to_run(sizes).code.kernel(sizes, resolution)
         )
 
     def resolution_for(self, /, **sizes: int) -> Resolution:
@@ -101,7 +101,7 @@ class DynamicKernel:
         arrays = checked_constants(self.workload, constants)
         held: dict[Any, Any] = {}
         variants = [v._replace(code=v.code.with_constants(arrays, held)) for v in self._variants]
-        return DynamicKernel(self._task, variants)
+        return DynamicKernel(self._task, variants, self._misses)
 
     @property
     def workload(self) -> Workload:
@@ -152,13 +152,22 @@ class DynamicKernel:
 
     def entry_at(self, sizes: Sizes) -> Callable[..., Any]:
         """The native call for sizes that are known to be valid. Unlike `at`, it replays nothing."""
-        return self._nearest(sizes).code.entry(sizes)
+        return self._to_run(sizes).code.entry(sizes)
 
     def _remember(self, known: dict[object, _T], key: object, value: _T) -> _T:
         if len(known) >= self._variants[0].code.most_sizes:
             known.clear()  # Atomic, unlike dropping the oldest, so callers need no lock.
         known[key] = value
         return value
+
+    def _to_run(self, sizes: Sizes) -> _Variant:
+        variant = self._nearest(sizes)
+        missed = variant.sample.resolution.kind == variant.origin.resolution.kind == "default"
+        if missed and self._misses:
+            self._misses.report(
+                lambda: self.resolution_for(**{d: sizes[d] for d in self._run.dims})
+            )
+        return variant
 
     def _nearest(self, sizes: Sizes) -> _Variant:
         return min(self._variants, key=lambda variant: sizing.distance(variant.sample.sizes, sizes))
@@ -176,13 +185,13 @@ def build_dynamic(
     else:
         jit.require_runnable(task.target)
         make, arrays = CpuVariant.of, checked_constants(task.workload, constants)
-    samples = resolve_samples(task) if resolution is None else [Sample({}, resolution)]
+    samples, misses = ([Sample({}, resolution)], None) if resolution else resolve_samples(task)
     held: dict[Any, Any] = {}
     variants = []
     for sample, choice in zip(samples, reconcile(task, samples, arrays), strict=True):
         code = make(replay(task.workload, task.target, choice.trace), arrays, held)
         variants.append(_Variant(sample, samples[choice.origin], choice, code))
-    return DynamicKernel(task, variants)
+    return DynamicKernel(task, variants, misses)
 
 
 def _provenance(variant: _Variant) -> list[str]:

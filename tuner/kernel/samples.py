@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from registry.dispatch import Resolution, context
@@ -38,22 +39,51 @@ class _Match(NamedTuple):
     workload_hash: str
 
 
-def resolve_samples(task: Task) -> list[Sample]:
-    """The answers of the open blocks. If there is none, they see one miss: `task` itself."""
+class LateMisses:
+    """Tells the blocks that a kernel was compiled in of each size at which it runs a default."""
+
+    def __init__(self, scope: context.Scope) -> None:
+        self._policy = "default" if callable(scope.on_miss) else scope.on_miss
+        self._blocks = weakref.WeakSet(scope.listeners)
+
+    def report(self, miss: Callable[[], Resolution]) -> None:
+        if self._blocks or self._policy != "default":
+            answer = miss()
+            for block in self._blocks:
+                block.note(answer)
+            context.after_miss(answer, self._policy, ())
+
+
+def resolve_samples(task: Task) -> tuple[list[Sample], LateMisses | None]:
+    """The answers of the open blocks. If there is none, they see one miss: `task` itself.
+
+    If only some sizes have none, that matters once a call comes near one of them.
+    """
     if (scope := context.open_scope()) is None:
-        return _ask(task, [], share=False)
+        return _ask(task, [], share=False), None
     samples = _ask(task, scope.sources, scope.share)
-    logged = _answers(samples) or [_miss(task, samples)]
+    if _answers(samples):
+        if callable(scope.on_miss):  # No call compiles, so this is its last chance.
+            samples = [_handled(sample, scope) for sample in samples]
+        scope.log(_answers(samples))
+        return samples, LateMisses(scope)
+    answer = _miss(task, samples)
     try:
-        if logged[0].missed:
-            logged = [context.after_miss(logged[0], scope.on_miss, scope.sources)]
-            if logged[0].kind != "default":
-                return [Sample({}, logged[0])]
-            if callable(scope.on_miss):  # It may have tuned some sizes.
-                return _ask(task, scope.sources, scope.share)
-        return samples
+        answer = context.after_miss(answer, scope.on_miss, scope.sources)
     finally:
-        scope.log(logged)
+        scope.log([answer])
+    if answer.kind != "default":
+        return [Sample({}, answer)], None
+    # A handler may have tuned some sizes.
+    return _ask(task, scope.sources, scope.share) if callable(scope.on_miss) else samples, None
+
+
+def _handled(sample: Sample, scope: context.Scope) -> Sample:
+    if not sample.resolution.missed:
+        return sample
+    answer = context.after_miss(sample.resolution, scope.on_miss, scope.sources)
+    scope.log([answer])
+    return Sample(sample.sizes, answer)
 
 
 def at_sizes(task: Task, workload: Workload, sizes: Sizes) -> Task:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import math
-import re
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 
+from registry import host
 from registry.target import Target
 from registry.workload import Tensor, Workload
 from registry.workload.dtypes import ITEM_BYTES
@@ -22,10 +21,11 @@ from tuner.measure.candidate import Candidate, block_bytes, function_from_json, 
 from tuner.measure.channel import Block, Message
 from tuner.measure.problem import Problem
 from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.measure.rounding import evaluate_with_bounds
+from tuner.measure.samples import Probe, probe_inputs, sample_inputs
 from tuner.measure.timing import Contender, Timer
 
-KEPT_PROBLEMS = 8
+KEPT_PROBLEMS = 24
 KEPT_BYTES = 512 << 20
 SEED = 0
 
@@ -56,20 +56,28 @@ class Bench(Generic[_C]):
         return Message({"bytes": self._problem.nbytes})
 
     def open(
-        self, *blocks: Block, key: str, workload: str, given: list[int], answers: list[str] | None
+        self,
+        *blocks: Block,
+        key: str,
+        workload: str,
+        given: list[int],
+        probe: Probe | None,
+        answers: list[str] | None,
     ) -> Message:
         """Turn to a new problem. The blocks are the inputs at the positions `given`, then the
         right outputs if their dtypes are in `answers`. Otherwise those are computed and returned.
         """
         parsed = Workload.from_json(workload)
         self._make_room(parsed)
-        inputs = _inputs(parsed, dict(zip(given, blocks, strict=False)))
-        if answers is None:
-            expected = [
-                np.array(output, order="C", copy=None) for output in evaluate(parsed, inputs)
-            ]
+        if probe:
+            inputs = probe_inputs(parsed, probe, SEED)
         else:
-            known = zip(blocks[len(given) :], answers, parsed.outputs, strict=True)
+            inputs = _inputs(parsed, dict(zip(given, blocks, strict=False)))
+        if answers is None:
+            made = evaluate_with_bounds(parsed, inputs) if probe else [evaluate(parsed, inputs)]
+            expected = [np.array(array, order="C", copy=None) for part in made for array in part]
+        else:
+            known = zip(blocks[len(given) :], answers, itertools.cycle(parsed.outputs))
             expected = [np.frombuffer(b, dtype).reshape(_shape(t)) for b, dtype, t in known]
         self._problems[key] = self.problem_kind(parsed, inputs, expected)
         fields: dict[str, Any] = {"bytes": self._problem.nbytes}
@@ -176,7 +184,5 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
 
 def _require_memory(size: int) -> None:
     """Linux promises memory that it does not have, and then kills or swaps."""
-    with contextlib.suppress(OSError):
-        free = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
-        if free and size > int(free[1]) << 10:
-            raise MemoryError(f"it needs {size >> 20:,} MB, and {int(free[1]) >> 10:,} MB are free")
+    if size > (free := host.free_memory()):
+        raise MemoryError(f"it needs {size >> 20:,} MB, and {int(free) >> 20:,} MB are free")

@@ -18,10 +18,13 @@ _CHUNK = 2**16  # Elements compared at a time, so that the temporaries stay in t
 
 
 class Expected:
-    """Reference outputs, with what every comparison needs from them worked out once."""
+    """Reference outputs, with what every comparison needs from them worked out once.
 
-    def __init__(self, outputs: Outputs) -> None:
-        self.arrays = _arrays(outputs)
+    `bounds` has for each output the further error to allow in each element.
+    """
+
+    def __init__(self, outputs: Outputs, bounds: Sequence[Array] = ()) -> None:
+        self.arrays, self.bounds = _arrays(outputs), bounds
         self.scales = [_scales(array) for array in self.arrays]
 
 
@@ -45,14 +48,16 @@ def mismatch(
     if len(outputs) != len(reference.arrays):
         return f"there are {len(outputs)} outputs instead of {len(reference.arrays)}"
     for position, got in enumerate(outputs):
-        fault = _fault(got, reference.arrays[position], reference.scales[position], tolerance)
+        bound = reference.bounds[position] if reference.bounds else None
+        want, scales = reference.arrays[position], reference.scales[position]
+        fault = _fault(got, want, scales, tolerance, bound)
         if fault is not None:
             return f"output {position} {fault}"
     return None
 
 
 def _fault(
-    got: Array, want: Array, scales: dict[str, float], tolerance: float | None
+    got: Array, want: Array, scales: dict[str, float], tolerance: float | None, bound: Array | None
 ) -> str | None:
     if got.shape != want.shape:
         return f"has the shape {list(got.shape)} instead of {list(want.shape)}"
@@ -66,16 +71,17 @@ def _fault(
     flat_got, flat_want = got.reshape(-1), want.reshape(-1)
     for start in range(0, got.size, _CHUNK):
         a, b = flat_got[start : start + _CHUNK], flat_want[start : start + _CHUNK]
-        right = _close(a, b, allowed) if is_float else a == b
+        limit = allowed if bound is None else allowed + bound.reshape(-1)[start : start + _CHUNK]
+        right = (_close(a, b, limit) if is_float else a == b) | (limit == np.inf)
         if not right.all():
             first = int(right.argmin())
             where = [int(n) for n in np.unravel_index(start + first, got.shape)]
-            margin = f" ± {allowed:.2g}" if is_float else ""
+            margin = f" ± {np.broadcast_to(limit, a.shape)[first]:.2g}" if is_float else ""
             return f"has {a[first]!s} at {where} instead of {b[first]!s}{margin}"
     return None
 
 
-def _close(got: Array, want: Array, allowed: float) -> Array:
+def _close(got: Array, want: Array, allowed: float | Array) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         error = got - want
         close: Array = np.abs(error, out=error) <= allowed

@@ -20,8 +20,8 @@ from tuner.measure.problem import POISON, Problem
 class DeviceProblem(Problem):
     """Mirrors the inputs, and the outputs with their margins, on the GPU."""
 
-    def __init__(self, workload: Workload, inputs: Sequence[Array], expected: list[Array]) -> None:
-        super().__init__(workload, inputs, expected)
+    def __init__(self, workload: Workload, inputs: Sequence[Array], answers: list[Array]) -> None:
+        super().__init__(workload, inputs, answers)
         self.gpu = device()
         hosts = [*self.inputs.values(), *self.blocks]
         with self.gpu.active():

@@ -29,12 +29,13 @@ class Farm:
         count = min(Target.host().threads, MAX_COMPILERS)
         self.workers = [Worker(module, "compile") for _ in range(count)]
         self._timeout = timeout
-        self._results: OrderedDict[Job, Message | Failure] = OrderedDict()
+        self._results: OrderedDict[Job, Message] = OrderedDict()
 
     def compile(
         self, jobs: Sequence[Job], *, start_by: float, finish_by: float
     ) -> dict[Job, Message | Failure]:
         """The results of the jobs that the two times allow, which are taken up in order."""
+        results: dict[Job, Message | Failure]
         results = {job: self._results[job] for job in jobs if job in self._results}
         waiting = deque(job for job in dict.fromkeys(jobs) if job not in results)
         idle = self.workers[: len(waiting)]
@@ -89,7 +90,8 @@ class Farm:
 
     def _remember(self, results: dict[Job, Message | Failure]) -> None:
         for job, result in results.items():
-            self._results[job] = result
-            self._results.move_to_end(job)
+            if not isinstance(result, Failure):  # It may not happen again.
+                self._results[job] = result
+                self._results.move_to_end(job)
         while len(self._results) > KEPT_RESULTS:
             self._results.popitem(last=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import math
@@ -16,6 +17,7 @@ from typing import Self
 from registry.errors import ArgumentError
 from registry.schedule import Schedule
 from registry.target import Target
+from registry.workload.dtypes import is_float
 from tuner.cpu import jit
 from tuner.cuda import device, nvrtc
 from tuner.measure.channel import Failure
@@ -23,11 +25,13 @@ from tuner.measure.compare import tolerance_for
 from tuner.measure.farm import Farm, Job
 from tuner.measure.process import Worker
 from tuner.measure.runner import Entrant, Inputs, OutOfTime, Runner, Subject
+from tuner.measure.samples import Probe
 from tuner.measure.timing import Timing
 
 COMPILE_SECONDS = 20.0
 GRACE_SECONDS = 0.5  # How long after a deadline the work in hand may go on.
 BATCH_FOR_EACH_COMPILER = 16
+_MOST_PROBED = 4096
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Measurer:
         checked_number(compile_timeout, "compile_timeout")
         self._farm = Farm(self.worker_module, compile_timeout)
         self._runner = Runner(self.worker_module, str(self.target))
+        self._probed: set[tuple[str, str]] = set()  # The keys of subjects and of those that passed.
         self._workers = [self._runner.worker, *self._farm.workers]
         weakref.finalize(self, _stop, self._workers)
 
@@ -114,6 +119,10 @@ class Measurer:
                     if rival and self._enter(subject, rival, keep=[]):
                         rival, rivals = None, []
                     outcome = self._trial(subject, entrant, rival)
+                    if _may_be_chance(outcome) and not isinstance(entrant.compiled, Failure):
+                        if rival and self._enter(subject, rival, keep=[]):
+                            rival, rivals = None, []
+                        outcome = self._trial(subject, entrant, rival)
                     yield _measurement(waiting.pop(0), outcome)
 
     def race(
@@ -173,14 +182,18 @@ class Measurer:
         jobs = [Job(subject.definition, str(self.target), json.dumps(s.trace)) for s in schedules]
         start_by = end if all_or_none else (time.monotonic() + end) / 2
         results = self._farm.compile(jobs, start_by=start_by, finish_by=end)
+        if again := [job for job, result in results.items() if _may_be_chance(result)]:
+            results = {job: result for job, result in results.items() if job not in again}
+            results |= self._farm.compile(again, start_by=end, finish_by=end)
         usual = tolerance_for(subject.workload)
         entrants: list[Entrant] = []
         for schedule, job in zip(schedules, jobs, strict=True):
             if job not in results:
                 return [] if all_or_none else entrants
-            allowed = max(usual, schedule.tolerance or 0) if tolerance is None else tolerance
-            key = hashlib.sha256(f"{job.trace} {allowed}".encode()).hexdigest()
-            entrants.append(Entrant(key, results[job], allowed))
+            slack = (schedule.tolerance or 0) if tolerance is None else tolerance
+            allowed = max(usual, slack) if tolerance is None else tolerance
+            key = hashlib.sha256(f"{job.trace} {allowed} {slack}".encode()).hexdigest()
+            entrants.append(Entrant(key, results[job], allowed, _probes(subject, schedule), slack))
         return entrants
 
     def _enter(
@@ -204,46 +217,74 @@ class Measurer:
             timing = self._runner.challenge(entrant, rival)
             if timing.ratio is None or timing.ratio < 1:
                 self._runner.check(entrant)
+                return self._probe(subject, entrant) or timing
         except Failure as failure:
             return failure
         return timing
 
+    def _probe(self, subject: Subject, entrant: Entrant) -> Failure | None:
+        """Check it on the data that shows a loss of precision. This unloads every entrant."""
+        if (subject.key, entrant.key) in self._probed:
+            return None
+        for probe in entrant.probes:
+            lenient = dataclasses.replace(entrant, tolerance=entrant.slack)
+            if failure := self._enter(subject.probed_with(probe), lenient, keep=[]):
+                return Failure(failure.status, f"on {probe} data, {failure.error}")
+        if len(self._probed) >= _MOST_PROBED:
+            self._probed.clear()
+        self._probed.add((subject.key, entrant.key))
+        return None
+
     def _heat(self, subject: Subject, entrants: list[Entrant]) -> dict[str, Timing | Failure]:
-        """Race distinct entrants. Each pass ends the race or finds one more that fails."""
+        """Race distinct entrants. Each pass ends the race, or finds or suspects one that fails."""
         failures: dict[str, Failure] = {}
+        suspects: set[str] = set()
         while field := [entrant for entrant in entrants if entrant.key not in failures]:
-            if found := self._line_up(subject, field):
-                failures |= found
-                continue
-            try:
-                timings = self._checked_race(field)
-            except Failure as failure:
-                culprits = {e.key: own for e in field if (own := self._fails_alone(subject, e))}
-                failures |= culprits or {entrant.key: failure for entrant in field}
-            else:
-                return {**failures, **{e.key: t for e, t in zip(field, timings, strict=True)}}
+            found = self._line_up(subject, field) or self._checked_race(subject, field)
+            if isinstance(found, list):
+                return {**failures, **{e.key: t for e, t in zip(field, found, strict=True)}}
+            failures |= {k: f for k, f in found.items() if k in suspects or not _may_be_chance(f)}
+            suspects |= found.keys()
         return dict(failures)
 
-    def _checked_race(self, field: list[Entrant]) -> list[Timing]:
-        timings = self._runner.race(field)
-        for entrant in field:
-            self._runner.check(entrant)
-        return timings
-
-    def _fails_alone(self, subject: Subject, entrant: Entrant) -> Failure | None:
-        if failure := self._enter(subject, entrant, keep=[]):
-            return failure
+    def _checked_race(
+        self, subject: Subject, field: list[Entrant]
+    ) -> list[Timing] | dict[str, Failure]:
+        """Everyone's time, or else who is to blame."""
         try:
-            self._checked_race([entrant])
+            timings = self._runner.race(field)
         except Failure as failure:
-            return failure
-        return None
+            if len(field) == 1:
+                return {field[0].key: failure}
+            alone = (self._line_up(subject, [e]) or self._checked_race(subject, [e]) for e in field)
+            culprits = {k: f for each in alone if isinstance(each, dict) for k, f in each.items()}
+            nobody = Failure("timeout", f"the race broke off, though each runs alone: {failure}")
+            return culprits or {entrant.key: nobody for entrant in field}
+        for entrant in field:
+            try:
+                self._runner.check(entrant)
+            except Failure as failure:
+                return {entrant.key: failure}
+        return {e.key: own for e in field if (own := self._probe(subject, e))} or timings
 
     def _line_up(self, subject: Subject, field: list[Entrant]) -> dict[str, Failure]:
         for entrant in field:
             if failure := self._enter(subject, entrant, field):
                 return {entrant.key: failure}
         return {}
+
+
+def _may_be_chance(outcome: object) -> bool:
+    """A worker can die for reasons of its own, so only what happens twice is held against code."""
+    return isinstance(outcome, Failure) and outcome.status in ("crash", "error")
+
+
+def _probes(subject: Subject, schedule: Schedule) -> tuple[Probe, ...]:
+    """The user's inputs may meet conditions that ours would not. And a rewrite that mixes elements
+    is known to spread an outlier's error."""
+    if subject.given or not any(is_float(tensor.dtype) for tensor in subject.workload.inputs):
+        return ()
+    return ("realistic", "badly scaled") if schedule.is_strict else ("realistic",)
 
 
 def require_measurable(target: Target) -> None:

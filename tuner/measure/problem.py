@@ -21,8 +21,11 @@ _INPUT_OFFSET = 16
 
 
 class Problem:
-    def __init__(self, workload: Workload, inputs: Sequence[Array], expected: list[Array]) -> None:
-        self._expected = Expected(expected)
+    """`answers` are the right outputs and then, for a probe, the bounds on their errors."""
+
+    def __init__(self, workload: Workload, inputs: Sequence[Array], answers: list[Array]) -> None:
+        expected = answers[: len(workload.outputs)]
+        self._expected = Expected(expected, answers[len(expected) :])
         self.inputs = {
             # Staggered, because equal offsets in a page make loads wait for unrelated stores.
             tensor.name: _protected(
@@ -39,7 +42,7 @@ class Problem:
             self.outputs.append(block[_MARGIN:-_MARGIN].view(tensor.dtype).reshape(answer.shape))
             self.blocks.append(block)
             self._margins += [block[:_MARGIN], block[-_MARGIN:]]
-        self.nbytes = sum(a.nbytes for a in (*inputs, *expected, *self.outputs))
+        self.nbytes = sum(a.nbytes for a in (*inputs, *answers, *self.outputs))
 
     def poison(self) -> None:
         """Make every output element wrong, so that one left unwritten is noticed."""

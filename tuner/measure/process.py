@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -41,8 +42,7 @@ class Worker:
         self.stop()
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         with contextlib.ExitStack() as resources:
-            self._log = os.memfd_create("worker log")
-            resources.callback(os.close, self._log)
+            self._log = resources.enter_context(tempfile.TemporaryFile()).fileno()
             self._connection, theirs = socket.socketpair()
             resources.enter_context(self._connection)
             with theirs:

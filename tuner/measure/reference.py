@@ -36,6 +36,8 @@ from registry.workload.ranges import simplify
 
 Array: TypeAlias = NDArray[Any]
 Block: TypeAlias = Mapping[Var, range]
+# From a block and a stage's factors to products, each given by its own factors.
+Terms: TypeAlias = Callable[[Block, list[Expr]], list[list[Array]]]
 
 # Elements in one temporary: few enough for the cache, or enough to keep BLAS busy.
 _BLOCK = 2**16
@@ -78,14 +80,20 @@ def evaluate(workload: Workload, inputs: Sequence[Array]) -> list[Array]:
     """The workload's outputs: float64 for floats, and their own type for the rest."""
     _check_inputs(workload, inputs)
     arrays = dict(zip(workload.inputs, map(np.asarray, inputs), strict=True))
-    last_reader = {tensor: stage for stage in workload.stages for tensor in stage.producers}
     with np.errstate(all="ignore"):
-        for stage in workload.stages:
-            arrays[stage] = _evaluate_stage(stage, arrays)
-            for tensor in stage.producers:
-                if last_reader[tensor] is stage and tensor not in workload.outputs:
-                    del arrays[tensor]
+        for stage in in_order(workload, arrays):
+            arrays[stage] = stage_values(stage, arrays)
     return [arrays[tensor] for tensor in workload.outputs]
+
+
+def in_order(workload: Workload, *tables: dict[Tensor, Array]) -> Iterator[Tensor]:
+    """The stages. After each, the tables lose what no later stage reads."""
+    last_reader = {tensor: stage for stage in workload.stages for tensor in stage.producers}
+    for stage in workload.stages:
+        yield stage
+        for tensor, table in itertools.product(stage.producers, tables):
+            if last_reader[tensor] is stage and tensor not in workload.outputs:
+                table.pop(tensor, None)
 
 
 def _check_inputs(workload: Workload, inputs: Sequence[Array]) -> None:
@@ -103,37 +111,44 @@ def _check_inputs(workload: Workload, inputs: Sequence[Array]) -> None:
             )
 
 
-def _evaluate_stage(stage: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
+def stage_values(stage: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
+    def terms(block: Block, factors: list[Expr]) -> list[list[Array]]:
+        return [list(map(Interpreter(block, arrays).value, factors))]
+
+    return over_blocks(stage, stage.reducer, stage.dtype, terms)
+
+
+def over_blocks(stage: Tensor, reducer: str | None, dtype: str, terms: Terms) -> Array:
+    """Reduce, over the stage's axes, what `terms` makes of the factors of its body."""
     shape = [as_index(size).const for size in stage.shape]
-    least, most = limits(stage.dtype)
-    start = {"max": least, "min": most}.get(stage.reducer or "", 0)
+    least, most = limits(dtype)
+    start = {"max": least, "min": most}.get(reducer or "", 0)
     if 0 in stage.extents:
-        return np.full(shape, start, _working(stage.dtype))
+        return np.full(shape, start, _working(dtype))
 
     axes, body = _linearised(stage)
     spatial = [axis for axis in axes if axis.kind == "spatial"]
     reduced = tuple(range(len(spatial), len(axes)))
-    result = np.full([_extent(axis) for axis in spatial], start, _working(stage.dtype))
-    factors = _factors(body) if stage.reducer == "sum" else [body]
+    result = np.full([_extent(axis) for axis in spatial], start, _working(dtype))
+    factors = _factors(body) if reducer == "sum" else [body]
     if len(factors) > 1:
         blocks = _blocks(axes, [frozenset(spatial), *(f.vars for f in factors)], _PRODUCT_BLOCK)
     else:
         blocks = _blocks(axes, [frozenset(axes)], _BLOCK)
 
     for block in blocks:
-        interpreter = _Interpreter(block, arrays)
-        values = [interpreter.value(factor) for factor in factors]
         lengths = [len(span) for span in block.values()]
         window: list[Any] = [slice(block[axis].start, block[axis].stop) for axis in spatial]
         part = result[*window, ...]
-        if stage.reducer is None:
-            part[...] = values[0]
-        elif len(factors) > 1:
-            part += _sum_of_products(values, lengths, len(spatial)).astype(part.dtype, copy=False)
-        else:
-            combine = _REDUCERS[stage.reducer]
-            terms = np.broadcast_to(values[0], lengths)
-            combine(part, combine.reduce(terms, axis=reduced, dtype=part.dtype), out=part)
+        for values in terms(block, factors):
+            if reducer is None:
+                part[...] = values[0]
+            elif len(factors) > 1:
+                total = _sum_of_products(values, lengths, len(spatial))
+                part += total.astype(part.dtype, copy=False)
+            else:
+                combine, each = _REDUCERS[reducer], np.broadcast_to(values[0], lengths)
+                combine(part, combine.reduce(each, axis=reduced, dtype=part.dtype), out=part)
     return result.reshape(shape)
 
 
@@ -204,7 +219,7 @@ def _sum_of_products(factors: list[Array], lengths: list[int], rank: int) -> Arr
     return np.asarray(total * repeats)
 
 
-class _Interpreter:
+class Interpreter:
     """The values of expressions over one block."""
 
     def __init__(self, block: Block, arrays: Mapping[Tensor, Array]) -> None:
@@ -214,14 +229,14 @@ class _Interpreter:
 
     def value(self, node: Expr, taken: Expr = TRUE) -> Array:
         """`taken` says where the enclosing `where`s use the value. Elsewhere it is arbitrary."""
-        key = (node, taken if _has_checks(node) else TRUE)
+        key = (node, taken if has_checks(node) else TRUE)
         if key not in self.done:
             if isinstance(node, Index):
                 result = self._index(node)
             elif isinstance(node, Const):
                 result = self._scalar(node.value, node.dtype)
             elif isinstance(node, Load):
-                result = self._load(node, taken)
+                result = self.read(self.arrays[node.source], node, taken)
             else:
                 result = self._op(node, taken)
             self.done[key] = np.asarray(result, _working(node.dtype))
@@ -243,8 +258,8 @@ class _Interpreter:
             total = total + values * coefficient
         return total
 
-    def _load(self, node: Load, taken: Expr) -> Array:
-        source = self.arrays[node.source]
+    def read(self, source: Array, node: Load, taken: Expr) -> Array:
+        """The elements of `source` at the load's indices."""
         if source.size == 0:  # Then a guard keeps the value from being used.
             return self._scalar(0, node.dtype)
         view = self._view(source, node.indices)
@@ -311,7 +326,7 @@ class _Interpreter:
 
 
 @functools.lru_cache(maxsize=4096)
-def _has_checks(node: Expr) -> bool:
+def has_checks(node: Expr) -> bool:
     return any(isinstance(part, Op) and part.op == "checked" for part in walk(node))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import math
 import time
@@ -16,6 +17,7 @@ from tuner.cpu.program import Argument
 from tuner.kernel.arguments import as_array, plain
 from tuner.measure.channel import Block, Failure, Message
 from tuner.measure.process import Worker
+from tuner.measure.samples import Probe
 from tuner.measure.timing import Timing
 
 Inputs = Sequence[object] | Mapping[str, object]
@@ -38,6 +40,10 @@ class Subject:
     definition: str
     given: dict[int, Block]
     key: str
+    probe: Probe | None = None
+
+    def probed_with(self, probe: Probe) -> Subject:
+        return dataclasses.replace(self, key=f"{self.key} {probe}", probe=probe)
 
     @staticmethod
     def of(workload: Workload, inputs: Inputs | None) -> Subject:
@@ -60,11 +66,16 @@ class Subject:
 
 @dataclass(frozen=True)
 class Entrant:
-    """A compiled candidate, or the reason why there is none."""
+    """A compiled candidate, or the reason why there is none.
+
+    As a leader it must also pass `probes`, where it is allowed `slack` beyond the rounding.
+    """
 
     key: str
     compiled: Message | Failure
     tolerance: float
+    probes: tuple[Probe, ...] = ()
+    slack: float = 0
 
 
 class Runner:
@@ -159,6 +170,7 @@ class Runner:
             key=subject.key,
             workload=subject.definition,
             given=list(subject.given),
+            probe=subject.probe,
             answers=known.fields["answers"],
         )
         if "answers" in reply.fields:

@@ -3,13 +3,16 @@
 `float32` values are odd multiples of a power of two, centred on zero. Sums of them, and of their
 products, are then exact in any order, so cancellation cannot make a right kernel look wrong. And
 since such a sum grows only as the root of its length, a few dropped terms still show.
+
+That also hides a loss of precision, so a would-be leader is probed with other data as well.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +22,8 @@ from registry.workload.dtypes import ITEM_BYTES, is_float, limits
 from registry.workload.expr import Expr, Load, Op, loads, walk
 from registry.workload.index import Index, as_index
 from tuner.measure.reference import Array, evaluate
+
+Probe: TypeAlias = Literal["realistic", "badly scaled"]
 
 # Beyond this many terms, products of 8-bit values no longer add up exactly in float32.
 _LONG_SUM = 2**15
@@ -45,8 +50,37 @@ def sample_inputs(workload: Workload, seed: int = 0) -> list[Array]:
     """An array for each input, the same for the same seed, that gives finite results if any do."""
     if workload.dims:
         raise ArgumentError(f"bind the dimensions of '{workload.name}' before sampling its inputs")
+    return _draw(workload, seed, _style(workload, seed))
+
+
+def probe_inputs(workload: Workload, probe: Probe, seed: int = 0) -> list[Array]:
+    """As `sample_inputs`, but floats use every digit.
+
+    Realistic ones are normal, and weights keep a product near 1. Badly scaled ones span seven
+    decades in their first half, and in their second differ little from a large mean.
+    """
+    style, rng = _style(workload, seed), np.random.default_rng(seed % 2**64)
+    arrays = _draw(workload, seed, style)
+    for position, tensor in enumerate(workload.inputs):
+        if not is_float(tensor.dtype):
+            continue
+        shape = arrays[position].shape
+        values = rng.standard_normal(math.prod(shape), tensor.dtype)  # type: ignore[call-overload]
+        half = values.size // 2
+        if probe == "badly scaled":
+            values[:half] *= np.exp2(rng.random(half, np.float32) * 24 - 12)
+            values[half:] += 1000
+        elif tensor.constant:
+            values /= math.sqrt(max(math.prod(shape[1:]), 1))
+        values *= style.scale
+        arrays[position] = (np.abs(values) if style.positive else values).reshape(shape)
+    return arrays
+
+
+@functools.lru_cache(maxsize=32)
+def _style(workload: Workload, seed: int) -> _Style:
     if not any(node.op in _MAY_LEAVE_RANGE for node in _operations(workload)):
-        return _draw(workload, seed, _STYLES[0])
+        return _STYLES[0]
     finite: dict[_Style, float] = {}
     for style in _STYLES:
         inputs = _draw(workload, seed, style)
@@ -55,13 +89,13 @@ def sample_inputs(workload: Workload, seed: int = 0) -> list[Array]:
         except ArgumentError:
             continue
         if finite[style] == 1:
-            return inputs
+            return style
     if not finite:
         raise TuningError(
             f"cannot make up inputs that keep the indices of '{workload.name}' in range; "
             "supply sample inputs"
         )
-    return _draw(workload, seed, max(finite, key=finite.__getitem__))
+    return max(finite, key=finite.__getitem__)
 
 
 def _draw(workload: Workload, seed: int, style: _Style) -> list[Array]:

@@ -8,15 +8,20 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from registry.errors import ScheduleError, TunebookError, TuningError
+from registry.store.record import PASSING, Check
 from registry.target import Target
 from tuner.cpu import jit
 from tuner.cpu.program import COMPILER
-from tuner.measure.measurer import Measurement, Measurer, require_measurable
+from tuner.measure.measurer import Measurement, Measurer, checked_number, require_measurable
+from tuner.measure.standards import is_to_blame
 
 if TYPE_CHECKING:
     from registry.schedule import Task
     from registry.store import Record, Registry
     from registry.workload import Workload
+
+_DRIFT = 3.0  # A slow minute does not explain a time that is off by more than this factor.
+_LARGEST_RACE = 16
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,8 @@ def verify(
 ) -> list[Verdict]:
     """Verify the best `top` records of each workload and target, and those that take the place
     of demoted ones. Records of other machines are skipped, unless `target` names one whose code
-    runs here."""
+    runs here. Each is checked as it was when it was tuned, unless there is a `tolerance`."""
+    checked_number(tolerance, "tolerance", zero=True)
     leaders = list(db.find(top=top, workload=workload, target=target, dialect="tunebook"))
     leaders.sort(key=lambda record: (record.target_name, record.workload_hash))
     verdicts = []
@@ -104,27 +110,81 @@ class _Audit:
                 return [Verdict(r, "skipped", "the workload has no fixed size") for r in best]
         except ScheduleError as error:  # Without its definition no new record can be written.
             return [Verdict(record, "error", str(error)) for record in best]
-        failed: list[Verdict] = []
+        verdicts: list[Verdict] = []
+        passed: list[Record] = []
         while best:
-            bad = [Verdict(record, "error", cause) for record in best if (cause := record.damage())]
-            if not bad:
-                try:
-                    raced = measurer.race([r.schedule for r in best], tolerance=self.tolerance)
-                except TuningError as error:
-                    return [*failed, *(Verdict(record, "skipped", str(error)) for record in best)]
-                results = list(zip(best, raced, strict=True))
-                bad = [Verdict(r, m.status, m.error) for r, m in results if m.status != "ok"]
-                if not bad:
-                    return [*failed, *self._retime(run, results)]
-            failed += [self._demote(run, verdict) for verdict in bad]
-            done = {verdict.record.id for verdict in failed}
-            ranked = self.db.records(first.workload_hash, self.target, limit=self.top + len(done))
-            best = [record for record in ranked if record.id not in done][: self.top]
-        return failed
+            found = list(self._round(measurer, run, passed[:1], best))
+            verdicts += found
+            passed += [v.replacement or v.record for v in found if v.status == "ok"]
+            passed.sort(key=lambda record: record.score or 0)
+            best = self._successors(first, verdicts)
+        return verdicts
+
+    def _successors(self, first: Record, verdicts: list[Verdict]) -> list[Record]:
+        """The records that now lead in place of those that were demoted or found to be slower."""
+        gone = {v.record.id for v in verdicts if self.dry_run and v.status not in ("ok", "skipped")}
+        done = {r.id for v in verdicts for r in (v.record, v.replacement) if r}
+        limit = self.top + len(verdicts) + _LARGEST_RACE
+        ranked = self.db.records(first.workload_hash, self.target, limit=limit)
+        ranked = [record for record in ranked if record.id not in gone]
+        if done.issuperset(record.id for record in ranked[: self.top]):
+            return []
+        # Where many times were false, ever larger races get through them sooner.
+        more = min(sum(v.status == "ok" for v in verdicts), _LARGEST_RACE)
+        return [record for record in ranked[: self.top + more] if record.id not in done]
+
+    def _round(
+        self, measurer: Measurer, run: str | None, anchor: list[Record], records: list[Record]
+    ) -> Iterator[Verdict]:
+        """Race the records, beside an `anchor` whose score was just confirmed."""
+        for record in records:
+            if (damage := record.damage()) and record.is_from_a_newer_tunebook:
+                yield Verdict(record, "skipped", "it needs a newer tunebook")
+            elif damage:
+                yield self._demote(run, Verdict(record, "error", damage))
+        sound = [record for record in records if not record.damage()]
+        results: list[tuple[Record, Measurement]] = []
+        try:
+            # One race has one standard, so all get the loosest, and then any stricter one alone.
+            own = {record: self._tolerance(record) for record in (*anchor, *sound)}
+            loosest = max(own.values(), key=lambda t: -1 if t is None else t, default=None)
+            raced = measurer.race([r.schedule for r in own], tolerance=loosest) if sound else []
+            for record, result in zip(own, raced, strict=False):
+                if own[record] != loosest and record in sound:
+                    (alone,) = measurer.race([record.schedule], tolerance=own[record])
+                    result = result if alone.status == "ok" else alone
+                results.append((record, result))
+            bad = [self._judge(measurer, r, m) for r, m in results if m.error and r in sound]
+        except TuningError as error:
+            yield from (Verdict(record, "skipped", str(error)) for record in sound)
+            return
+        for verdict, at_fault in bad:
+            yield self._demote(run, verdict) if at_fault else verdict
+        yield from self._retime(run, [(r, m) for r, m in results if m.status == "ok"], anchor)
+
+    def _tolerance(self, record: Record) -> float | None:
+        own = record.check.tolerance if record.check else None
+        return own if self.tolerance is None else self.tolerance
+
+    def _judge(
+        self, measurer: Measurer, record: Record, result: Measurement
+    ) -> tuple[Verdict, bool]:
+        """The verdict on a failure, and whether it is the record's own fault."""
+        if is_to_blame(record, result, measurer.race, self._tolerance(record), None):
+            return Verdict(record, result.status, result.error), True
+        if result.status in PASSING:
+            return Verdict(record, "skipped", f"{result.error}; try again later"), False
+        if record.check and record.check.user_inputs:
+            why = "it was checked on its user's inputs, and made-up ones do not suit it"
+            return Verdict(record, "skipped", f"{why} ({result.error})"), False
+        if self.tolerance is None:
+            why = "made-up inputs do not suit even the default schedule"
+            return Verdict(record, "skipped", f"{why} ({result.error})"), False
+        return Verdict(
+            record, "wrong", f"{result.error}; it was not held to that, so it stays"
+        ), False
 
     def _demote(self, run: str | None, verdict: Verdict) -> Verdict:
-        if verdict.status == "memory":  # That is this machine's state, not the record's fault.
-            return replace(verdict, status="skipped")
         if run is None:
             return verdict
         demoted = self.db.demote(
@@ -133,15 +193,24 @@ class _Audit:
         return replace(verdict, replacement=demoted)
 
     def _retime(
-        self, run: str | None, results: list[tuple[Record, Measurement]]
+        self, run: str | None, results: list[tuple[Record, Measurement]], anchor: list[Record]
     ) -> Iterator[Verdict]:
-        # The leader keeps its score, so that a slow minute cannot sink it below untimed records.
-        units = (r.score / m.ratio for r, m in results if r.score and m.ratio)
-        unit = next(units, results[0][1].seconds)
+        # The first record with a credible score keeps it, so that a slow minute cannot sink it
+        # below those that sat out.
+        times = [(r.score, m.seconds, m.ratio) for r, m in results if m.seconds and m.ratio]
+        units = (s / ratio for s, now, ratio in times if s and now / _DRIFT < s < now * _DRIFT)
+        unit = next(itertools.chain(units, (now / ratio for _, now, ratio in times)), 0)
         for record, result in results:
-            assert unit and result.seconds and result.ratio
+            if record in anchor:
+                continue
+            assert result.seconds and result.ratio
             retimed = None
             if run is not None:
-                score = unit * result.ratio
-                retimed = self.db.retime(record, seconds=result.seconds, score=score, run=run)
+                retimed = self.db.retime(
+                    record,
+                    seconds=result.seconds,
+                    score=unit * result.ratio,
+                    run=run,
+                    check=record.check or Check(self.tolerance),
+                )
             yield Verdict(record, "ok", None, result.seconds, retimed)

@@ -58,7 +58,7 @@ def _reply(service: object, message: Message) -> Message:
         return reply
     except Failure as failure:
         status, text = failure.status, failure.error
-    except MemoryError as error:
+    except (MemoryError, OSError) as error:  # The second is a lack of files, pages or room.
         status, text = "memory", str(error) or "out of memory"
     except TunebookError as error:
         if getattr(error, "sticky", False):  # Only a new process can use the GPU again.

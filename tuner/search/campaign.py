@@ -14,7 +14,7 @@ from tuner.search.evolution import Evolution
 from tuner.search.kin import Kin
 from tuner.search.model import Predictor
 from tuner.search.result import Stop, TuneResult
-from tuner.search.space import Candidate, Space
+from tuner.search.space import Candidate
 from tuner.search.standings import Standings
 from tuner.search.station import Station
 from tuner.search.stored import needs_race, summary
@@ -36,7 +36,7 @@ class Campaign:
         self._seeds: list[Candidate] | None = None
         self._seeded_at = 0
         self.task, self._station = task, station
-        self._space = Space(task, station.settings.rules)
+        self._space = station.space(task)
         self._default = self._space.default()
         self._standings = standings = Standings(self._space, station, self._default.fingerprint)
         self._limit = station.settings.trials
@@ -143,7 +143,10 @@ class Campaign:
         return self._seeds
 
     def _find_seeds(self) -> list[Candidate]:
-        """Schedules of relatives and of older compilers. Finding them also trains the model."""
+        """Schedules of relatives, of older compilers, and of trials that reached no verdict.
+
+        Finding them also trains the model.
+        """
         station, db = self._station, self._station.db
         near = self._kin.nearest(self.task)
         rows = min(2 * self._expected, _MOST_STUDIED)
@@ -154,6 +157,7 @@ class Campaign:
                 relatives.study_recent(db, station.experience, self.task, rows)
         older = [entry for entry in self._standings.ranked(trusted=False) if not entry.trusted]
         again = [self._space.derive(entry.record.decisions) for entry in older[:8]]
+        again += self._standings.undecided()[:8]
         return [*filter(None, again), *relatives.seeds(db, self._space, near)]
 
     def _try(self, batch: list[Candidate], deadline: float | None) -> None:

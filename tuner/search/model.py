@@ -7,9 +7,11 @@ the trials of the one in hand.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -66,7 +68,19 @@ class Examples:
         return 0.2 + self.speeds
 
 
+@contextlib.contextmanager
+def _on_all_cores() -> Iterator[None]:
+    """Under `OMP_PROC_BIND`, OpenMP ties each thread that loads or enters it to one core."""
+    cores = os.sched_getaffinity(0)
+    try:
+        yield
+    finally:
+        if os.sched_getaffinity(0) != cores:
+            os.sched_setaffinity(0, cores)
+
+
 class Trees:
+    @_on_all_cores()
     def __init__(
         self, rows: Rows, labels: Speeds, weights: Speeds, count: int, leaves: int
     ) -> None:
@@ -85,6 +99,7 @@ class Trees:
             # Otherwise it ends by printing the model and parsing it again.
             self._booster = lightgbm.train(options, data, count, keep_training_booster=True)
 
+    @_on_all_cores()
     def __call__(self, rows: Rows) -> Speeds:
         if self._booster is None or not len(rows):
             return np.zeros(len(rows))

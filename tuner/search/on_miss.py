@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable
 
 from registry.schedule import Schedule, Task, replay
@@ -36,7 +35,6 @@ def tune_on_miss(
         with _ONE_AT_A_TIME:
             (result,) = tune(task, db, trials=trials, seconds=seconds, progress=False)
         if result.best is None:
-            warnings.warn(f"cannot tune {task.name!r}: {result.reason}", stacklevel=2)
             return None
         return replay(task.workload, task.target, result.best.trace, result.best.decisions)
 

@@ -36,7 +36,7 @@ def _carried(record: Record, space: Space) -> Iterator[Candidate | None]:
         if record.workload.family_hash == workload.family_hash:
             yield space.replay(record.trace)
         else:
-            yield Candidate(complete(replay_anchor(workload, target, record.schedule)))
+            yield space.allowed(complete(replay_anchor(workload, target, record.schedule)))
     except ScheduleError:
         return  # It is damaged, or does not fit: one seed fewer.
 

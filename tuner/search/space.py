@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from registry.errors import ScheduleError
+from registry.errors import ScheduleError, TuningError
 from registry.rules import Rule, derive, sample
+from registry.rules.space import strict_rules
 from registry.schedule import Schedule, Task, replay
 from registry.store import Record
 from tuner.search.features import Rows, features
@@ -37,30 +38,38 @@ class Space:
 
     task: Task
     rules: Sequence[Rule] | None = None
+    strict: bool = False
 
     def default(self) -> Candidate:
-        return Candidate(derive(self.task.workload, self.task.target, {}, self.rules))
+        schedule = derive(self.task.workload, self.task.target, {}, self._rules)
+        if self.strict and not schedule.is_strict:
+            raise TuningError("its rules prefer a rewrite that strict=True forbids")
+        return Candidate(schedule)
 
     def derive(self, decisions: Decisions) -> Candidate | None:
-        try:
-            return Candidate(derive(self.task.workload, self.task.target, decisions, self.rules))
-        except ScheduleError:
-            return None
+        return self._made(derive, decisions, self._rules)
 
     def sample(self, rng: random.Random) -> Candidate | None:
-        try:
-            return Candidate(sample(self.task.workload, self.task.target, rng, self.rules))
-        except ScheduleError:
-            return None
+        return self._made(sample, rng, self._rules)
 
     def replay(self, trace: Any, decisions: Any = None) -> Candidate | None:
+        return self._made(replay, trace, decisions)
+
+    def allowed(self, schedule: Schedule) -> Candidate | None:
+        return None if self.strict and not schedule.is_strict else Candidate(schedule)
+
+    @property
+    def _rules(self) -> Sequence[Rule] | None:
+        return strict_rules(self.task.target, self.rules) if self.strict else self.rules
+
+    def _made(self, make: Callable[..., Schedule], *arguments: Any) -> Candidate | None:
         try:
-            return Candidate(replay(self.task.workload, self.task.target, trace, decisions))
+            return self.allowed(make(self.task.workload, self.task.target, *arguments))
         except ScheduleError:
             return None
 
     def stored(self, record: Record) -> Candidate | None:
-        """The record's schedule under this task's names, unless it is damaged."""
+        """The record's schedule under this task's names, unless it is damaged or not allowed."""
         try:
             return self.replay(record.trace, record.decisions)
         except ScheduleError:

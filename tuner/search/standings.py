@@ -14,10 +14,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from registry.schedule import Schedule
-from registry.store import Record, Trial
+from registry.store import Check, Record, Trial
+from registry.store.record import PASSING
 from tuner.cpu.program import COMPILER
 from tuner.measure.measurer import Measurement
 from tuner.measure.runner import Inputs
+from tuner.measure.standards import check_of, is_to_blame
 from tuner.search.features import Rows, features
 from tuner.search.interrupts import uninterrupted
 from tuner.search.model import Examples
@@ -30,8 +32,7 @@ FINALISTS = 4
 _CLEAR_WIN = 0.95  # A smaller lead may be noise, and waits for the final.
 _MARGIN = 1e-3  # Between scores whose order matters, and whose difference is not known.
 _MOST_EXAMPLES = 512
-# These say something about the schedule. A timeout or a lack of memory may be the machine's.
-_FAULTS = ("wrong", "crash", "error")
+_MOST_STALLS = 3  # After so many runs, it is most likely the program that is slow or greedy.
 
 
 @dataclass(eq=False)
@@ -73,6 +74,8 @@ class Standings:
         self._read: set[str] = set()
         self._incumbent: Entry | None = None
         self._unsettled = False
+        self._undecided: dict[bytes, list[Entry]] = {}
+        self._stalls = 0  # They use up this call's trials, but no later one's.
         self.entries: list[Entry] = []
         self.tried: set[bytes] = set()
         self.trials = -1
@@ -80,7 +83,7 @@ class Standings:
 
     def refresh(self) -> None:
         """Take in the stored records, and later those that other processes add."""
-        count = self._db.trial_count(self._task.workload, self._task.target, COMPILER)
+        count = self._station.trial_count(self._task) + self._stalls
         if count == self.trials:
             return
         self.trials = count
@@ -88,7 +91,12 @@ class Standings:
             if (first := record.original or record.id) not in self._read:
                 self._read.add(first)
                 if candidate := self._space.stored(record):
-                    self._enter(Entry(record, candidate.fingerprint, self._space))
+                    self._take_in(Entry(record, candidate.fingerprint, self._space))
+
+    def undecided(self) -> list[Candidate]:
+        """What an earlier run tried in a bad minute, or held to another standard."""
+        waiting = (entries[0] for key, entries in self._undecided.items() if key not in self.tried)
+        return [Candidate(entry.schedule) for entry in waiting]
 
     def ranked(self, *, trusted: bool = True) -> list[Entry]:
         """The working records, best first."""
@@ -114,13 +122,13 @@ class Standings:
         for candidate, result in zip(candidates, measurements, strict=False):
             with uninterrupted():
                 score = _score(result, incumbent)
-                trial = Trial(
-                    candidate.schedule, result.seconds, score, result.status, result.error
-                )
+                facts = result.seconds, score, result.status, result.error
+                trial = Trial(candidate.schedule, *facts, self._check)
                 (record,) = self._db.commit_trials(self._station.run, [trial])
                 self._read.add(record.id)
                 self._enter(Entry(record, candidate.fingerprint, self._space))
                 self.trials += 1
+                self._stalls += record.status in PASSING
             self.entries[-1].known_features = candidate.features
             self._unsettled |= record.status == "ok" and len(self.entries) > 1
             doubtful |= record.status == "ok" and result.ratio is None
@@ -158,9 +166,24 @@ class Standings:
     def _inputs(self) -> Inputs | None:
         return self._station.settings.inputs_for(self._task)
 
+    @functools.cached_property
+    def _check(self) -> Check:
+        return check_of(self._station.settings.tolerance, self._inputs)
+
     def _defaults(self) -> list[Entry]:
         """The default schedule's entry, if it works."""
         return [entry for entry in self.ranked() if entry.fingerprint == self._default][:1]
+
+    def _take_in(self, entry: Entry) -> None:
+        record = entry.record
+        unfair = record.status == "wrong" and record.check not in (None, self._check)
+        if record.status not in PASSING and not unfair:
+            return self._enter(entry)
+        earlier = self._undecided.setdefault(entry.fingerprint, [])
+        earlier.append(entry)
+        stalls = sum(each.record.status in PASSING for each in earlier)
+        if stalls >= _MOST_STALLS and entry.fingerprint != self._default:
+            self._enter(entry)
 
     def _enter(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -188,19 +211,31 @@ class Standings:
         results = dict(zip(programs, measurements, strict=True))
         ratios = {e: ratio for e in field if (ratio := results[e.fingerprint].ratio)}
         absent = [entry for entry in self.entries if entry not in ratios]
-        # A fault is the program's, whichever record or trace it goes by.
-        faulty = {key for key, result in results.items() if result.status in _FAULTS}
-        twins = [e for e in absent if e.fingerprint in faulty and e.record.status == "ok"]
+        # A failure is the program's, whichever record or trace it goes by.
+        failed = {key for key, result in results.items() if result.status != "ok"}
+        twins = [e for e in absent if e.fingerprint in failed and e.record.status == "ok"]
+        race = functools.partial(self._station.measurer.race, deadline=deadline)
+        standard = self._station.settings.tolerance, self._inputs
+        faulty = {
+            entry
+            for entry in {*field, *twins}
+            if entry.fingerprint in failed
+            and is_to_blame(entry.record, results[entry.fingerprint], race, *standard)
+        }
+        # One that only stalled keeps its place: nothing was learned of it.
+        absent = [
+            e for e in absent if e not in twins or results[e.fingerprint].status not in PASSING
+        ]
         scale = self._scale(ratios, results) if ratios else 0.0
         if decisive and ratios:
             # These cannot be held back: their new versions would pass for this compiler's.
-            fixed = (e for e in absent if not e.trusted and e.fingerprint not in faulty)
+            fixed = (e for e in absent if not e.trusted and e not in faulty)
             floor = min((entry.score for entry in fixed), default=math.inf)
             scale = min(scale, (1 - _MARGIN) * floor / min(ratios.values()))
         self._incumbent = min(ratios, key=ratios.__getitem__, default=None)
         with uninterrupted():
             for entry in dict.fromkeys([*field, *twins]):
-                self._revise(entry, results[entry.fingerprint], scale)
+                self._revise(entry, results[entry.fingerprint], scale, entry in faulty)
             if decisive and self._incumbent:
                 self._hold_back(absent, self._incumbent)
         self._unsettled &= not decisive
@@ -236,12 +271,18 @@ class Standings:
             else:  # Another process has revised it, and may have found it wrong.
                 entry.withdrawn = True
 
-    def _revise(self, entry: Entry, result: Measurement, scale: float) -> None:
+    def _revise(self, entry: Entry, result: Measurement, scale: float, at_fault: bool) -> None:
         record, run = entry.record, self._station.run
         if result.seconds and result.ratio:
             score = scale * result.ratio
-            entry.record = self._db.retime(record, seconds=result.seconds, score=score, run=run)
-        elif result.status in _FAULTS:
+            entry.record = self._db.retime(
+                record,
+                seconds=result.seconds,
+                score=score,
+                run=run,
+                check=record.check or self._check,
+            )
+        elif at_fault:
             entry.record = self._db.demote(
                 record, status=result.status, error=result.error, run=run
             )

@@ -9,13 +9,15 @@ from typing import Protocol
 
 from registry.rules import Rule
 from registry.schedule import Schedule, Task
-from registry.store import Registry
+from registry.store import Check, Registry
 from registry.target import Target
 from tuner.cpu.program import COMPILER
 from tuner.measure.fleet import Fleet
 from tuner.measure.measurer import Measurement
 from tuner.measure.runner import Inputs
+from tuner.measure.standards import check_of
 from tuner.search.model import Experience
+from tuner.search.space import Space
 
 _TRIALS_FOR_EACH_MACHINE = 4
 _LARGEST_BATCH = 64  # The model learns only between rounds.
@@ -60,9 +62,13 @@ class Settings:
     tolerance: float | None = None
     rules: Sequence[Rule] | None = None
     fleet: Fleet | None = None
+    strict: bool = False
 
     def inputs_for(self, task: Task) -> Inputs | None:
         return self.inputs(task) if callable(self.inputs) else self.inputs
+
+    def check_for(self, task: Task) -> Check:
+        return check_of(self.tolerance, self.inputs_for(task))
 
 
 class Station:
@@ -72,6 +78,7 @@ class Station:
         self.db, self.target, self.settings = db, target, settings
         self.experience = Experience()
         self.has_studied = False
+        self._checks: dict[Task, Check] = {}
         self._measurer: Measuring | None = None
 
     @property
@@ -79,6 +86,15 @@ class Station:
         if self._measurer is None:
             self._measurer = self.settings.measurer(self.target)
         return self._measurer
+
+    def space(self, task: Task) -> Space:
+        return Space(task, self.settings.rules, self.settings.strict)
+
+    def trial_count(self, task: Task) -> int:
+        """The stored trials whose verdicts hold for this call."""
+        if task not in self._checks:
+            self._checks[task] = self.settings.check_for(task)
+        return self.db.trial_count(task.workload, task.target, COMPILER, self._checks[task])
 
     def batch(self, usual: int) -> int:
         """The size of a round. It grows when several machines serve the task that asks."""

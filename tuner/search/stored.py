@@ -11,16 +11,15 @@ from registry.store import Record
 from registry.store.record import compact_json
 from tuner.cpu.program import COMPILER
 from tuner.search.result import Stop, TuneResult
-from tuner.search.space import Space
 from tuner.search.station import Station
 
 
 def is_spent(task: Task, station: Station) -> bool:
     """Whether the registry already holds the task's trials, and nothing waits to be measured."""
-    db, limit = station.db, station.settings.trials
-    if limit is None or db.trial_count(task.workload, task.target, COMPILER) < limit:
+    limit = station.settings.trials
+    if limit is None or station.trial_count(task) < limit:
         return False
-    return not needs_race(db.history(task.workload, task.target), trials_left=0)
+    return not needs_race(_history(task, station), trials_left=0)
 
 
 def is_unmeasured(record: Record) -> bool:
@@ -38,6 +37,13 @@ def needs_race(records: Sequence[Record], trials_left: int) -> bool:
     return leader.original is None and _replays(leader)
 
 
+def _history(task: Task, station: Station) -> list[Record]:
+    records = station.db.history(task.workload, task.target)
+    return (
+        [record for record in records if record.is_strict] if station.settings.strict else records
+    )
+
+
 def _replays(record: Record) -> bool:
     """Asks a copy, since a record keeps its schedule and a long run keeps many records."""
     return dataclasses.replace(record).damage() is None
@@ -45,11 +51,11 @@ def _replays(record: Record) -> bool:
 
 def stored_result(task: Task, station: Station, stop: Stop) -> TuneResult:
     """The result as the registry has it, found without replaying the task's history."""
-    records = station.db.history(task.workload, task.target)
+    records = _history(task, station)
     if not records:
         return summary(task, [], None, 0, stop)
-    trials = station.db.trial_count(task.workload, task.target, COMPILER)
-    trace = compact_json(Space(task, station.settings.rules).default().schedule.trace)
+    trials = station.trial_count(task)
+    trace = compact_json(station.space(task).default().schedule.trace)
     timed = [record for record in records if record.score and record.compiler == COMPILER]
     default = next((record for record in timed if record.trace_json == trace), None)
     return summary(task, records, default, trials, stop, check=True)

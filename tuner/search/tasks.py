@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
+from registry import host
 from registry.errors import ArgumentError, TuningError, WorkloadError
 from registry.schedule import Task
 from registry.target import Target
@@ -83,7 +84,7 @@ def require_memory(task: Task) -> None:
     """Measuring holds each tensor at least twice: for the candidate, and for the reference."""
     tensors = (*task.workload.inputs, *task.workload.stages)
     needed = 2 * sum(math.prod(cast("tuple[int]", t.shape)) * ITEM_BYTES[t.dtype] for t in tensors)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = host.total_memory()
     if needed > memory:
         raise TuningError(
             f"measuring it needs at least {needed / 2**30:,.1f} GiB of memory, and this machine "

@@ -9,31 +9,38 @@ import numbers
 import os
 import secrets
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from registry.errors import ArgumentError, RegistryError
+from registry import host
+from registry.dispatch.context import Context, is_strict_here
+from registry.errors import ArgumentError, RegistryError, TunebookError
 from registry.rules import Rule
 from registry.schedule import Task
 from registry.store import Registry
-from registry.store.location import Address
+from registry.store.location import Address, Location
 from registry.target import Target
 from registry.workload import Workload
-from tuner.measure.measurer import Measurer, checked_number
+from tuner.measure.measurer import Measurer, checked_number, require_measurable
 from tuner.measure.runner import Inputs, Subject
 from tuner.search.driver import Driver
 from tuner.search.fleet import on_ray
 from tuner.search.progress import reporter
 from tuner.search.result import Progress, TuneResult
 from tuner.search.station import Settings
-from tuner.search.tasks import Dims, HasTasks, gather, sweep
+from tuner.search.tasks import Dims, HasTasks, gather, require_memory, sweep
 
 if TYPE_CHECKING:
-    from registry.dispatch import Context, Resolution
+    from registry.dispatch import Resolution
 
     Tunable = Workload | Task | str | os.PathLike[str] | Resolution | HasTasks
 
 DEFAULT_TRIALS = 256
+
+
+class TuningWarning(UserWarning):
+    """No task of a call could be tuned."""
 
 
 def tune(
@@ -51,23 +58,28 @@ def tune(
     timeout: float | None = None,
     rules: Sequence[Rule] | None = None,
     ray: str | None = None,
+    strict: bool = False,
 ) -> list[TuneResult]:
     """Search for fast schedules, store every trial in `db`, and return a result for each task.
 
     `trials` is the total for each task, counting those that this compiler version has stored, and
     `seconds` bounds the call. With neither, each task gets 256 trials. A task that fails has an
-    `error` in its result, and the others go on.
+    `error` in its result, and the others go on; if all fail, there is a `TuningWarning`.
 
     `dims` gives sizes for dynamic workloads: `{"n": [1, 13]}`. `progress` is a function to call
     after each round, or whether to print; by default a terminal shows a table. `inputs` are sample
     arrays, in order or by name, or a function from a task to them. `tolerance` is the error allowed
     relative to the largest output, `timeout` the seconds allowed for one call of a candidate, and
-    `rules` replaces the built-in list.
+    `rules` replaces the built-in list. `strict` forbids rewrites that mix elements, as does a
+    strict dispatch block that is open or whose tasks these are.
 
     `ray` is the address of a Ray cluster to measure on. Each node then reads `target` as its own,
     and a task has a result for each kind of machine that fits.
     """
     started = time.monotonic()
+    host.require_linux()
+    if not isinstance(strict, bool):
+        raise ArgumentError(f"strict must be True or False, not {strict!r}")
     settings = Settings(
         measurer=functools.partial(Measurer, timeout=checked_number(timeout, "timeout")),
         trials=DEFAULT_TRIALS if trials is None and seconds is None else checked_trials(trials),
@@ -76,6 +88,7 @@ def tune(
         inputs=inputs,
         tolerance=checked_number(tolerance, "tolerance", zero=True),
         rules=None if rules is None else _checked_rules(rules),
+        strict=strict or is_strict_here() or (isinstance(workloads, Context) and workloads.strict),
     )
     tasks = sweep(gather(workloads, target if ray is None else "cpu"), dims)
     if inputs is not None and not callable(inputs):
@@ -95,10 +108,30 @@ def _search(
     started: float,
 ) -> list[TuneResult]:
     merged = _merged(tasks)
+    if settings.fleet is None and _is_new_file(db) and tasks and all(map(_is_hopeless, tasks)):
+        db = ":memory:"  # Each task still gets its error, and no empty registry is left behind.
     with reporter(progress, settings.trials) as report, writable(db) as registry:
         results = Driver(list(merged.values()), registry, settings, report, started).run()
+    if results and all(result.error for result in results):
+        others = f" The other {len(results) - 1:,} failed too." * (len(results) > 1)
+        message = f"cannot tune {results[0].task.name!r}: {results[0].error}{'.' * bool(others)}"
+        warnings.warn(message + others, TuningWarning, stacklevel=3)
     by_key = dict(zip(merged, results, strict=True))
     return [dataclasses.replace(by_key[task.workload, task.target], task=task) for task in tasks]
+
+
+def _is_new_file(db: Registry | Address) -> bool:
+    path = None if isinstance(db, Registry) else Location.parse(db).path
+    return path is not None and not os.path.exists(path)
+
+
+def _is_hopeless(task: Task) -> bool:
+    try:
+        require_memory(task)
+        require_measurable(task.target)
+    except TunebookError:
+        return True
+    return False
 
 
 def writable(db: Registry | Address) -> contextlib.AbstractContextManager[Registry]:

@@ -37,7 +37,7 @@ def test_bad_leaders_are_demoted_until_a_good_one_is_served(db):
     assert [(v.record.id, v.status) for v in verdicts] == expected and seen == verdicts
     best = db.best(RELU)
     assert best.id == verdicts[-1].replacement.id
-    assert best.seconds == verdicts[-1].seconds < 1 and best.score == 2.0
+    assert best.seconds == verdicts[-1].seconds == best.score < 1
 
 
 def test_retiming_corrects_the_order(db):

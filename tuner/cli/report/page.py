@@ -13,7 +13,7 @@ from typing import IO, Any, Unpack
 
 from registry.errors import ArgumentError
 from registry.store import Registry
-from registry.store.destination import for_text, make_way
+from registry.store.destination import appearing_whole, make_way
 from registry.store.location import Address
 from registry.store.queries import Filters
 from tuner.cli.report.survey import survey
@@ -40,7 +40,7 @@ def write_report(
         path = Path(os.path.expanduser(destination))
         make_way(path, db.path, _is_report, overwrite)
         data = survey(db, filters)
-        with for_text(path) as to:
+        with appearing_whole(path) as to:
             to.write_bytes(render(data).encode())
     elif hasattr(destination, "write"):
         data = survey(db, filters)

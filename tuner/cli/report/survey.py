@@ -28,11 +28,15 @@ _NUMBER = re.compile(r"(?<![\w.])(?:0x[0-9a-f]+|[0-9][0-9.,]*(?:e[-+]?[0-9]+)?)"
 def survey(db: Registry, filters: Filters) -> dict[str, Any]:
     """A row is one workload on one target. Other lists refer to rows by their place."""
     found = histories(db.find(retired=True, **filters))
+    pinned = {h.best.workload_hash for h in found if h.best and h.best.pinned}
     targets: dict[tuple[str, str], int] = {}
     rows, members = [], []
     for place, history in enumerate(found):
         newest = history.newest
         target = targets.setdefault((newest.dialect, newest.target_name), len(targets))
+        if newest.workload_hash in pinned:  # It may be pinned at another thread count.
+            served = db.find(top=1, workload=newest.workload_hash, target=newest.target_name)
+            history.best = next(served, history.best)
         row = {"target": target, **_row(db, history)}
         if newest.dialect == NATIVE:
             try:
@@ -75,7 +79,8 @@ def _row(db: Registry, history: History) -> dict[str, Any]:
         row["note"] = _text(f"Record {best.id[:8]} is damaged, and is passed over: {damage}")
         best = _next_best(db, best)
     # Scores compare fairly where times drift. Scaled, they agree with the time in the table.
-    row |= _curve(trials, best.seconds / best.score if best and best.seconds and best.score else 1)
+    own = best if best and best.target_name == newest.target_name else None
+    row |= _curve(trials, own.seconds / own.score if own and own.seconds and own.score else 1)
     if best is None:
         return row
     row |= {
@@ -87,7 +92,9 @@ def _row(db: Registry, history: History) -> dict[str, Any]:
     }
     if best.dialect != NATIVE:
         return row | {"note": "This record is TVM's. `tunebook export` hands it back to TVM."}
-    if best.seconds and best.score and (default := history.default_score(best)):
+    if own is None:
+        row["note"] = _text(f"This pin was made for {best.target_name}, and was timed there.")
+    elif best.seconds and best.score and (default := history.default_score(best)):
         speedup = default / best.score
         row |= {"default": _rounded(best.seconds * speedup), "speedup": _rounded(speedup)}
     return row | {"loops": _text(str(best.schedule))}

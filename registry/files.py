@@ -1,0 +1,47 @@
+"""Write a file whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """An unused name in the same folder. Nothing is left of it, nor of folders made in vain."""
+    scratch = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    made = [folder for folder in path.parents if not folder.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # SQLite would not say why it cannot create the file, nor name the one that was meant.
+        scratch.touch()
+        scratch.unlink()
+        yield scratch
+    finally:
+        for suffix in ("", "-journal", "-wal", "-shm"):
+            with contextlib.suppress(OSError):
+                os.unlink(f"{scratch}{suffix}")
+        with contextlib.suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write what takes the place of `path` if all goes well. A pipe or a device is
+    written in place."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        yield path
+        return
+    real = Path(os.path.realpath(path))  # Replace what a link points to, not the link.
+    with scratch_beside(real) as scratch:
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        if real.exists():
+            shutil.copymode(real, scratch)
+        os.replace(scratch, real)

@@ -1,0 +1,50 @@
+"""Decides whether a stored record that has just failed is to blame, by its own standard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from registry.rules import default_schedule
+from registry.schedule import Schedule
+from registry.store.record import PASSING, Check, Record
+
+if TYPE_CHECKING:
+    from tuner.measure.measurer import Measurement
+    from tuner.measure.runner import Inputs
+
+
+class Race(Protocol):
+    def __call__(
+        self, schedules: Sequence[Schedule], /, *, inputs: Inputs | None, tolerance: float | None
+    ) -> list[Measurement]: ...
+
+
+def is_to_blame(
+    record: Record, failure: Measurement, race: Race, tolerance: float | None, inputs: Inputs | None
+) -> bool:
+    """`failure` came of a check with this `tolerance` and these `inputs`."""
+    if failure.status != "wrong":
+        return failure.status not in PASSING
+    own, schedule = record.check, failure.schedule
+    if own is not None and not own.user_inputs:
+        if own == check_of(tolerance, inputs):
+            return True
+        return _statuses(race([schedule], inputs=None, tolerance=own.tolerance)) == ["wrong"]
+    if own is not None and not inputs:
+        return False
+    # Its check cannot be repeated. What the default passes, though, is fair to ask of it.
+    default = default_schedule(schedule.workload, schedule.target)
+    tolerance = tolerance if own is None else own.tolerance
+    return _statuses(race([schedule, default], inputs=inputs, tolerance=tolerance)) == [
+        "wrong",
+        "ok",
+    ]
+
+
+def check_of(tolerance: float | None, inputs: Inputs | None) -> Check:
+    return Check(tolerance, bool(inputs))
+
+
+def _statuses(measurements: Sequence[Measurement]) -> list[str]:
+    return [measurement.status for measurement in measurements]
