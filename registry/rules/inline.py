@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from registry.rules.chooser import Chooser
 from registry.rules.view import body, is_placed, iterations, left_alone, operations, operations_in
 from registry.schedule import Stage
 from registry.schedule.primitives.placement import can_merge
-from registry.workload.expr import Expr, Load, loads
+from registry.workload.expr import Expr, Load, loads, walk
+from registry.workload.index import Index, Var
 
 _MOST_NODES = 80
 _MOST_REPEATS = 1.6
+_MOST_INDEX_TERMS = 200
 
 
 def inline(stage: Stage, choose: Chooser) -> None:
@@ -25,6 +29,7 @@ def inline(stage: Stage, choose: Chooser) -> None:
     movable = not flow.is_output(definition) and all(
         consumer.writes.constant == definition.writes.constant for consumer in consumers
     )
+    movable = movable and keeps_indices_small(stage)
     repeats = sum(iterations(consumer) for consumer, _ in readers) / iterations(definition)
     is_view = isinstance(value, Load) and len(loads(value)) == 1
     if movable and is_view and len(readers) <= len(consumers):
@@ -48,6 +53,27 @@ def inline(stage: Stage, choose: Chooser) -> None:
         cheap = not pads and operations(value) * repeats <= 6
         if (pads or operations(value) <= 4) and choose.whether("inline", cheap):
             stage.inline()
+
+
+def keeps_indices_small(stage: Stage) -> bool:
+    """A reshape repeats its index for each axis, so in a chain of them it grows exponentially."""
+    definition, flow = stage.definition, stage.steps.plan.flow
+    own = [node for node in walk(flow.expand(definition.body)) if isinstance(node, Index)]
+    reads = (read for consumer in flow.consumers(definition) for read in flow.reads(consumer))
+    for read in (read for read in reads if read.source is definition.writes):
+        places = zip(definition.tensor.axes, read.indices, strict=True)
+        sizes = {axis: _terms(index, {}) for axis, index in places if isinstance(index, Index)}
+        if any(_terms(index, sizes) > _MOST_INDEX_TERMS for index in own):
+            return False
+    return True
+
+
+def _terms(index: Index, sizes: Mapping[Var, int]) -> int:
+    """How many variables it names when written out, if each of `sizes` stands for that many."""
+    return sum(
+        sizes.get(term, 1) if isinstance(term, Var) else sum(_terms(a, sizes) for a in term.args)
+        for term in index.terms
+    )
 
 
 def _size(expr: Expr | None) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from registry.rules.chooser import Chooser
 from registry.rules.gpu.shape import is_unclaimed
+from registry.rules.inline import keeps_indices_small
 from registry.rules.view import body, operations
 from registry.schedule import Stage
 from registry.workload.expr import loads
@@ -24,5 +25,5 @@ def recompute(stage: Stage, choose: Chooser) -> None:
     reads = [read for c in consumers for read in flow.reads(c) if read.source is definition.writes]
     cheap = operations(value) <= _MOST_OPERATIONS and len(loads(value)) <= _MOST_LOADS
     movable = definition.epilogue is None and len(reads) <= _MOST_READS
-    if cheap and movable and choose.whether("recompute", True):
+    if cheap and movable and keeps_indices_small(stage) and choose.whether("recompute", True):
         stage.inline()
