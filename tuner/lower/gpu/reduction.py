@@ -59,7 +59,7 @@ class Reduction:
         ]
 
     def _in_runs(self, tile: Sequence[Loop], acc: Load) -> tuple[Block, Sequence[Loop], Block]:
-        """for k: acc += x  ->  for k: (at a run's end: wide += acc, acc = 0; ..); acc += wide"""
+        """for k: acc += x  ->  for k: (as a run starts: wide += acc, acc = 0; ..); acc += wide"""
         small = size_of(acc.source.size) <= _SMALL_TILE
         most = RUN if small else _MOST_IN_A_LARGE_TILE
         if (cut := find_cut(self.reducer, acc.dtype, self.loops, most, RUN)) is None:
@@ -72,8 +72,9 @@ class Reduction:
         ]
         loop = loops[cut.position]
         turns = min(cut.turns, bounds(as_index(loop.var.extent or 0))[1])
-        last = loop.var.index % int(turns) - (int(turns) - 1)
-        loops[cut.position] = loop._replace(head=[*loop.head, *when([last], empty)])
+        # A loop of dynamic length may never reach a run's end, but it always starts one.
+        first = -(loop.var.index % int(turns))
+        loops[cut.position] = loop._replace(head=[*loop.head, *when([first], empty)])
         return (
             guarded(tile, (), wide, const(0, wide.dtype)),
             loops,
