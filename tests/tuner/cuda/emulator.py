@@ -16,6 +16,7 @@ FAULTS = {
 }
 _FLAGS = "-std=c++17 -shared -fPIC -pipe -w -fvisibility=hidden -fno-strict-aliasing"
 _FLAGS += " -fcf-protection=none -fno-exceptions -fsanitize=bounds,alignment -nodefaultlibs"
+_FLAGS += " -frounding-math"  # Otherwise g++ takes 0.0 - (double)n for a negation.
 
 
 class EmulatorFault(AssertionError):

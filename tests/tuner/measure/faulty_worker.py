@@ -29,10 +29,11 @@ AFTERWARDS = {
     "%z = fmul float %w, 0.0\n%y = fadd float %x, %z\nstore float %y, ptr %out",
     "late crash": "%at = select i1 %first, ptr @calls, ptr null\nstore volatile i32 1, ptr %at",
     "late wrong": "%at = select i1 %first, ptr @calls, ptr %out\nstore i32 2139095040, ptr %at",
+    "blurred": "%x = load i32, ptr %out\n%y = or i32 %x, 255\nstore i32 %y, ptr %out",
     "greedy": "",
     "invalid": "this is not IR",
 }
-FAULTS = [*AFTERWARDS, "wrong", "compiler crash", "compiler hang"]
+FAULTS = [*AFTERWARDS, "wrong", "compiler crash", "compiler hang", "crash once"]
 FIRST_MARK = 7001
 
 
@@ -56,6 +57,9 @@ def fault_of(schedule):
 def broken(program, fault):
     if fault == "compiler crash":
         print("LLVM ERROR: cannot select", file=sys.stderr, flush=True)
+        os.abort()
+    if fault == "crash once" and not os.path.exists(mark := os.environ["TEST_CRASHED"]):
+        os.mkdir(mark)
         os.abort()
     if fault == "compiler hang":
         time.sleep(3600)
