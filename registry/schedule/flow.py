@@ -23,7 +23,8 @@ class Definition:
 
     `key` is its handle in a trace, and `root` starts the handles of its axes and operands. An
     epilogue reads the reduced value as `self.value`. The reduction takes in only the terms for
-    which every one of `term_guards` is at least 0.
+    which every one of `term_guards` is at least 0. `zero_guards` do the same for terms that have a
+    factor of zero: leaving those out matters only where the other factor is not finite.
     """
 
     key: str
@@ -35,6 +36,7 @@ class Definition:
     store: tuple[Index, ...]
     guards: tuple[Index, ...] = ()
     term_guards: tuple[Index, ...] = ()
+    zero_guards: tuple[Index, ...] = ()
     epilogue: Expr | None = None
     inlined: bool = False
     merged_into: str | None = None

@@ -190,7 +190,7 @@ class Plan:
                 edges = (axes[axis], start), (size - 1 - axes[axis], size - length - start)
                 guards += [guard for guard, room in edges if bounds(room)[0] < 0]
         guards += [guard.substitute(axes) for guard in stage.guards]
-        term_guards += [guard.substitute(axes) for guard in stage.term_guards]
+        term_guards += [guard.substitute(axes) for guard in stage.term_guards + stage.zero_guards]
         return Nest(leaves, axes, undecided(guards), undecided(term_guards))
 
 

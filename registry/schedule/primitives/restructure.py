@@ -43,6 +43,7 @@ def rfactor(step: Step, loop: str) -> Outcome:
     first = replace(
         Definition.of(partial, f"{step.handle}.0"),
         term_guards=tuple(guard.substitute({factored: lifted.index}) for guard in guards),
+        zero_guards=tuple(guard.substitute(values) for guard in stage.zero_guards),
     )
     return _replace(step, [first], Replacement([], final, {}))
 
@@ -83,6 +84,7 @@ def _replace(step: Step, producers: list[Definition], replacement: Replacement) 
         store=tuple(index.substitute(axes) for index in stage.store),
         guards=(*replacement.guards, *(guard.substitute(axes) for guard in stage.guards)),
         term_guards=(),
+        zero_guards=replacement.zero_guards,
     )
     if stage.epilogue is not None:
         final = replace(final, epilogue=stage.epilogue_for(final.value, axes))

@@ -21,6 +21,7 @@ class Replacement(NamedTuple):
     last: Tensor
     axes: dict[Var, Index]
     guards: tuple[Index, ...] = ()
+    zero_guards: tuple[Index, ...] = ()
 
 
 def new_stage(

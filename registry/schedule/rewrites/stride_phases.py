@@ -20,8 +20,10 @@ from registry.schedule.rewrites.stages import (
 )
 from registry.workload import Tensor
 from registry.workload.decide import conjuncts
+from registry.workload.dtypes import is_float
 from registry.workload.expr import Const, Load, Op, load, op, substitute
 from registry.workload.index import Atom, Index, Var, as_index
+from registry.workload.ranges import bounds
 
 
 def build(flow: Flow, stage: Definition) -> Replacement | None:
@@ -103,4 +105,6 @@ def _phased(
     product = op("mul", *(op("cast", x, dtype=stage.body.dtype) for x in factors))
     edges = [edge for axis, i in positions.items() for edge in (i, size(axis) - 1 - i)]
     last = new_stage(stage.name, spatial, product, reduced, "sum")
-    return Replacement([dense, weights], last, positions, tuple(edges))
+    # Where the stride does not divide the window, some phases have a tap too many.
+    real = [index for index in taps.values() if is_float(last.dtype) and bounds(index)[0] < 0]
+    return Replacement([dense, weights], last, positions, tuple(edges), tuple(real))

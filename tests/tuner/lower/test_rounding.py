@@ -14,7 +14,9 @@ from tests.tuner.cuda.emulator import Library
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
 from tuner.cuda import codegen, nvrtc
+from tuner.measure.compare import mismatch
 from tuner.measure.reference import evaluate
+from tuner.measure.samples import sample_inputs
 
 # One accumulator that took in all of a sum's terms would be off by 1e-4 or more.
 LONG_SUMS = [
@@ -143,3 +145,22 @@ def test_nvrtc_is_told_no_range_of_a_block_index():
     assumed = [lines[n - 1] for n, line in enumerate(lines) if "__builtin_assume" in line]
     assert assumed and "blockIdx" in program.source
     assert not any("blockIdx" in line for line in assumed)
+
+
+@pytest.mark.parametrize(("window", "stride"), [(3, 2), (5, 3), (1, 2)])
+def test_a_nan_in_a_transposed_convolution_reaches_only_its_window(window, stride, long):
+    spec = f"conv2d_transpose(f32[1,3,6,19], const.f32[3,17,{window},{window}], stride={stride})"
+    workload, rng = Workload.parse(spec), random.Random(spec)
+    inputs = sample_inputs(workload)
+    inputs[0][0, 1, 2, 3], inputs[0][0, 0, 4, 11] = np.nan, np.inf
+    expected = evaluate(workload, inputs)
+    assert np.isnan(expected[0][0, 0]).sum() == window**2
+    schedules = [default_schedule(workload, TARGETS[0])]
+    schedules += [default_schedule(workload, proof.TARGET)] * (long or window == 3)
+    for target in rng.choices([*TARGETS, proof.TARGET], k=12 * long):
+        by_hand = random_steps(workload, TARGETS[0], rng)
+        schedules += [sample(workload, target, rng), by_hand]
+    for schedule in filter(lambda schedule: schedule.is_strict, schedules):
+        on_gpu = schedule.target.kind == "cuda"
+        actual = emulated(schedule, inputs) if on_gpu else run_guarded(schedule, inputs, rng)
+        assert mismatch(actual, expected) is None, schedule
