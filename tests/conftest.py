@@ -13,6 +13,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.import_plugin("tests.programs")
     # Not a fixture: some modules compile as they are imported.
     folder, patch = tempfile.TemporaryDirectory(prefix="tunebook-cache-"), pytest.MonkeyPatch()
     patch.setenv("TUNEBOOK_CACHE_DIR", folder.name)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import re
 import shutil
 import subprocess
@@ -37,8 +36,7 @@ define void @_start() {{
 
 def require_qemu():
     if not (all(map(shutil.which, _ARM_PROGRAMS)) and (_ARM_ROOT / "lib/libc.so.6").exists()):
-        stop = pytest.fail if os.environ.get("TUNEBOOK_REQUIRE_PROGRAMS") == "1" else pytest.skip
-        stop("needs Debian's qemu-user, binutils-aarch64-linux-gnu and libc6-arm64-cross")
+        pytest.skip("needs Debian's qemu-user, binutils-aarch64-linux-gnu and libc6-arm64-cross")
 
 
 def run_on_arm(schedule, inputs, folder):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import itertools
 import os
@@ -14,6 +15,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -21,18 +23,12 @@ import pytest
 PASSWORD = "s3cret-Pa55"
 
 
-def missing(reason: str) -> None:
-    if os.environ.get("TUNEBOOK_REQUIRE_PROGRAMS") == "1":
-        pytest.fail(reason)
-    pytest.skip(reason)
-
-
 def _programs() -> Path:
     on_path = shutil.which("initdb")
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)
     found = [*debian, *([Path(on_path)] if on_path else [])]
     if not found:
-        missing("PostgreSQL's server programs (initdb, postgres) are not installed")
+        pytest.skip("PostgreSQL's server programs (initdb, postgres) are not installed")
     return found[0].parent
 
 
@@ -45,29 +41,26 @@ def free_port() -> int:
 class Server:
     def __init__(self) -> None:
         self._programs = _programs()
-        try:
-            import psycopg  # noqa: F401
-        except ImportError:
-            missing("psycopg is not installed")
-        self._folder = Path(tempfile.mkdtemp(prefix="tunebook-postgres-"))
-        self._account = {}
+        pytest.importorskip("psycopg")
+        self.folder = Path(tempfile.mkdtemp(prefix="tunebook-postgres-"))
+        self.account = {}
         self._names = (f"test{number}" for number in itertools.count())
         self._process = None
         self.port = free_port()
-        (self._folder / "password").write_text(PASSWORD)
+        (self.folder / "password").write_text(PASSWORD)
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
-            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            for path in (self._folder, self._folder / "password"):
+            self.account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            for path in (self.folder, self.folder / "password"):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
         atexit.register(self._remove)
         options = "-D data -U tester --pwfile password -A md5 -E UTF8 --locale C -N --wal-segsize 1"
         subprocess.run(
             [self._programs / "initdb", *options.split()],
-            cwd=self._folder,
+            cwd=self.folder,
             check=True,
             capture_output=True,
-            **self._account,
+            **self.account,
         )
         self.start()
 
@@ -88,14 +81,14 @@ class Server:
         # The operating system keeps what a killed server wrote, so fsync only costs time here.
         options = ["-D", "data", "-F", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         limits = largest_file, largest_file
-        with (self._folder / "log").open("w") as log:
+        with (self.folder / "log").open("w") as log:
             self._process = subprocess.Popen(
                 [self._programs / "postgres", *options],
-                cwd=self._folder,
+                cwd=self.folder,
                 stderr=log,
                 preexec_fn=largest_file
                 and (lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits)),
-                **self._account,
+                **self.account,
             )
         while self._process.poll() is None:
             try:
@@ -103,7 +96,7 @@ class Server:
                 return
             except psycopg.OperationalError:
                 time.sleep(0.05)
-        raise RuntimeError((self._folder / "log").read_text())
+        raise RuntimeError((self.folder / "log").read_text())
 
     def crash(self) -> None:
         """Stop without a checkpoint, so that the next start must recover."""
@@ -113,7 +106,36 @@ class Server:
     def _remove(self) -> None:
         if self._process:
             self.crash()
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self.folder)
+
+
+@contextlib.contextmanager
+def pooler(url: str) -> Iterator[str]:
+    """The same database behind PgBouncer, which hands two sessions out a transaction at a time."""
+    import psycopg
+
+    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    if not program:
+        pytest.skip("PgBouncer is not installed")
+    behind, port, name = server(), free_port(), url.rpartition("/")[2]
+    (behind.folder / "users").write_text(f'"tester" "{PASSWORD}"\n')
+    (behind.folder / "pooler.ini").write_text(
+        f"[databases]\n{name} = host=127.0.0.1 port={behind.port}\n[pgbouncer]\n"
+        f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = md5\nauth_file = users\n"
+        "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+    )
+    pooled = url.replace(f":{behind.port}/", f":{port}/")
+    command = [program, "--quiet", "pooler.ini"]
+    with subprocess.Popen(command, cwd=behind.folder, **behind.account) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(psycopg.OperationalError), psycopg.connect(pooled):
+                    break
+                time.sleep(0.05)
+            yield pooled
+        finally:
+            process.kill()
 
 
 @functools.cache

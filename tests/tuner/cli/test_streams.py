@@ -61,7 +61,7 @@ def test_a_closed_pipe_ends_the_command_in_silence(run, command):
     assert (done.returncode, done.stderr) == (1, "")
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="this machine has no /dev/full")
 @pytest.mark.parametrize("command", ["list --json", "report -o -"])
 def test_a_full_disk_is_one_message(run, command):
     with open("/dev/full", "wb") as full:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import shutil
 
 import numpy as np
@@ -29,9 +28,7 @@ def require_compilers():
     except TargetError as error:
         missing = str(error)
     if missing:
-        (pytest.fail if os.environ.get("TUNEBOOK_REQUIRE_PROGRAMS") == "1" else pytest.skip)(
-            missing
-        )
+        pytest.skip(missing)
 
 
 def emulate(program, library, inputs, reverse=False, sizes=None):

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from tests.registry.store.postgres import missing
 from tests.registry.store.support import ROOT
 from tests.tuner.fleet import on_ray, sealed
 
@@ -14,11 +13,11 @@ from tests.tuner.fleet import on_ray, sealed
 @pytest.fixture(scope="module")
 def transcript(tmp_path_factory):
     if importlib.util.find_spec("ray") is None:
-        missing("Ray is not installed")
+        pytest.skip("Ray is not installed")
     if obstacle := sealed.obstacle():
         pytest.skip(
-            "a Ray head contacts cloud metadata addresses, so it is started only in a network "
-            f"namespace with nothing but loopback, and none can be made here: {obstacle}"
+            "this machine can make no network namespace with nothing but loopback, which a Ray "
+            f"head needs since it contacts cloud metadata addresses: {obstacle}"
         )
     path = tmp_path_factory.mktemp("ray") / "transcript"
     with path.open("w") as output:

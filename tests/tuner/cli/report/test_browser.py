@@ -10,7 +10,6 @@ from registry.exchange import import_records
 from scripts import report_picture
 from scripts.browser import Browser, find_chromium
 from tests.registry.exchange.logs import ansor
-from tests.registry.store.postgres import missing
 from tests.registry.store.support import AVX2, dense
 from tests.tuner.cli.report.support import CAUSE, SCRIPT, fill, search
 from tuner.cli.report.page import render
@@ -54,7 +53,7 @@ class Page:
 def browser():
     program = find_chromium()
     if program is None:
-        missing("Chromium is not installed: install it, or name it in $CHROMIUM")
+        pytest.skip("Chromium is not installed: install it, or name it in $CHROMIUM")
     with Browser(program) as started:
         yield started
 
