@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from registry.dispatch import Resolution
+from registry.dispatch.resolution import Kind
 from registry.schedule import Schedule, Task, replay
 from registry.workload import Workload
 from tuner.cpu import jit
@@ -47,6 +48,14 @@ class _Variant(NamedTuple):
     choice: Choice
     code: SizedCode
 
+    @property
+    def kind(self) -> Kind:
+        """What its answer is at any size but the one that it was made for."""
+        answer = self.origin.resolution
+        if answer.record is not None and not answer.task.workload.dims:
+            return "shared"
+        return "default" if self.choice.how == "refitted" else answer.kind
+
 
 class DynamicKernel:
     """Called as a `Kernel` is. The inputs' shapes give the sizes, and no call compiles."""
@@ -84,11 +93,7 @@ class DynamicKernel:
         schedule = replay(workload, task.target, variant.choice.trace)
         if variant.choice.how == "kept" and answer.task.workload == workload:
             return answer
-        kind = answer.kind
-        if answer.record is not None and not answer.task.workload.dims:
-            kind = "shared"
-        elif variant.choice.how == "refitted":
-            kind = "default"
+        kind = variant.kind
         notes = (*_provenance(variant), *(answer.notes if answer.missed else ()))
         record, source = (None, None) if kind == "default" else (answer.record, answer.source)
         missed = kind == "default"
@@ -162,8 +167,7 @@ class DynamicKernel:
 
     def _to_run(self, sizes: Sizes) -> _Variant:
         variant = self._nearest(sizes)
-        missed = variant.sample.resolution.kind == variant.origin.resolution.kind == "default"
-        if missed and self._misses:
+        if self._misses and variant.kind == "default":
             self._misses.report(
                 lambda: self.resolution_for(**{d: sizes[d] for d in self._run.dims})
             )

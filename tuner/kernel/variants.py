@@ -117,9 +117,12 @@ class _Election:
             Choice(choice.trace, choice.origin, "borrowed") for choice in self.own if fits(choice)
         ]
         offers = [*borrowed, *self._refits(position, leader)]
+        if not self._is_default(position):  # A size that has an answer must not become a miss.
+            offers = [offer for offer in offers if not self._is_default(offer.origin)]
         before = self._seconds(position, self.own[position])
         timed = sorted(((self._seconds(position, c), c) for c in offers), key=lambda pair: pair[0])
-        seconds, choice = next(pair for pair in timed if fits(pair[1]))
+        fitting = (pair for pair in timed if fits(pair[1]))
+        seconds, choice = next(fitting, (math.inf, self.own[position]))
         least = _LEAST_SLOWDOWN[self.samples[position].resolution.kind]
         return self._weight(position) * math.log(max(seconds / before, least)), choice
 
@@ -149,6 +152,9 @@ class _Election:
     def _seconds(self, position: int, choice: Choice) -> float:
         workload = self.task.workload.bind(**self.samples[position].sizes)
         return estimate(replay(workload, self.task.target, choice.trace))
+
+    def _is_default(self, position: int) -> bool:
+        return self.samples[position].resolution.kind == "default"
 
     def _weight(self, position: int) -> float:
         return _WEIGHTS[self.samples[position].resolution.kind]

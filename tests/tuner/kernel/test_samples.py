@@ -61,6 +61,56 @@ def test_a_size_far_from_the_tuned_ones_gets_its_own_variant_and_is_no_miss(db):
     assert not block.misses
 
 
+def call(kernel, n):
+    weights = np.ones((40, 24), "float32")
+    assert (kernel(np.ones((n, 24), "float32"), weights) == 24).all()
+
+
+def test_a_call_that_runs_a_default_is_a_miss_of_each_block_around_the_compile(db):
+    store(db, LAYER, 1)
+    with dispatch(db) as outer:
+        kernel, inner = compiled(share=False)
+    for n in (0, 1, 2, 3000, 3000, 3001):
+        call(kernel.with_constants({}), n)
+    expected = [LAYER.bind(n=3000), LAYER.bind(n=3001)]
+    assert [[task.workload for task in b.misses] for b in (outer, inner)] == [expected] * 2
+
+
+def test_a_call_that_would_run_a_default_obeys_on_miss(db):
+    store(db, LAYER, 1)
+    strict, warning = (compiled(db, share=False, on_miss=how)[0] for how in ("error", "warn"))
+    call(strict, 1)
+    for attempt in [lambda: call(strict, 3000), lambda: strict.at(n=3000)] * 2:
+        with pytest.raises(DispatchError, match="3000"):
+            attempt()
+    with pytest.warns(MissWarning) as caught:
+        for n in (1, 3000, 3000):
+            call(warning, n)
+    assert len(caught) == 1
+
+
+def test_a_handler_is_asked_while_compiling_for_the_sizes_without_an_answer(db):
+    store(db, LAYER, 1)
+
+    def handler(task):
+        by_hand(task, schedule := Schedule(task.workload, task.target))
+        return schedule
+
+    kernel, block = compiled(db, share=False, on_miss=handler)
+    assert kernel.resolution_for(n=3000).source == "on_miss"
+    assert len(block.misses) == len(kernel.samples) - 1
+
+
+def test_a_shared_layout_never_makes_a_tuned_size_a_miss(db):
+    task = Task.of(LARGE, "cpu -mcpu=haswell -isa=avx2 -threads=2")
+    store(db, LARGE, 1, target=task.target)
+    with dispatch(db, share=False):
+        found, _ = samples.resolve_samples(task)
+    assert [sample.resolution.kind for sample in found] == ["exact", "default", "default"]
+    choices = variants.reconcile(task, found, {"x1": np.ones((384, 512), "float32")})
+    assert choices[0].origin == 0 and any(choice.how != "kept" for choice in choices)
+
+
 def test_of_many_stored_sizes_a_spread_is_kept(db):
     db.commit_many((Schedule(LAYER.bind(n=n)), 1.0) for n in (*range(40), 500, 4000))
     kept = [sizes["n"] for sizes in compiled(db)[0].samples]
