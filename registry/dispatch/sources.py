@@ -62,12 +62,13 @@ class StoredSource:
             try:
                 # On the caller's workload, whose names may differ from the stored one's.
                 replayed = replay(task.workload, task.target, record.trace, record.decisions)
-                schedule = complete(replayed)
+                schedule = made = complete(replayed)
+                if record.target.threads == 1 < task.target.threads:
+                    schedule = spread(made)
             except ScheduleError as error:
                 skip_damaged(record, error, notes)
                 continue
-            if record.target.threads == 1 < task.target.threads:
-                schedule = spread(schedule)
+            if schedule.steps.trace != made.steps.trace:
                 notes.append("It was pinned for one thread, and is adapted to several.")
             if record.pinned:
                 return Resolution("manual", task, schedule, record, str(self))

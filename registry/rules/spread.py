@@ -15,16 +15,18 @@ _TASKS_A_THREAD = 4
 def spread(schedule: Schedule) -> Schedule:
     """The rules run again if they made it. Otherwise its steps stay, and outer loops are shared."""
     workload, target = schedule.workload, schedule.target
-    if any(step["op"] == "parallel" for step in schedule.steps.trace):
-        return schedule
     alone = dataclasses.replace(target, threads=1)
     if derive(workload, alone, schedule.decisions).steps.trace == schedule.steps.trace:
         return derive(workload, target, schedule.decisions)
     shared = schedule.copy()
     for stage in shared.stages:
-        if not stage.inlined and not is_placed(stage):
+        if not (stage.inlined or is_placed(stage) or _is_parallel(stage)):
             _share_outer_loops(stage)
     return shared
+
+
+def _is_parallel(stage: Stage) -> bool:
+    return any(loop.mark == "parallel" for loop in stage.loops)
 
 
 def _share_outer_loops(stage: Stage) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from registry import dispatch, resolve
+from registry.dispatch import context
 from tests.registry.dispatch.support import AVX512, dense, factors, tiled, tiling
 
 
@@ -93,3 +94,11 @@ def test_each_asyncio_task_sees_its_own_blocks():
             return await asyncio.gather(*(work(n, together) for n in (1, 2, 3)))
 
     assert asyncio.run(main()) == [(1, 7), (2, 7), (3, 7)]
+
+
+def test_a_block_keeps_its_latest_answers_and_every_miss(monkeypatch):
+    monkeypatch.setattr(context, "MOST_LOGGED", 3)
+    with dispatch() as block:
+        answers = [resolve(f"exp(f32[{n}])") for n in (1, 2, 3, 4, 5, 5)]
+    assert block.resolutions == answers[-3:]
+    assert block.misses == block.untuned == [answer.task for answer in answers[:5]]
