@@ -25,8 +25,8 @@ def scratch_beside(path: Path) -> Iterator[Path]:
         for suffix in ("", "-journal", "-wal", "-shm"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{scratch}{suffix}")
-        with contextlib.suppress(OSError):
-            for folder in made:
+        for folder in made:
+            with contextlib.suppress(OSError):
                 folder.rmdir()
 
 

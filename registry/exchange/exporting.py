@@ -47,7 +47,8 @@ def export_records(
     check_filters(filters)
     file = _file(destination) if isinstance(destination, str | os.PathLike) else None
     format = format or ("sqlite" if file and file.suffix.lower() in _SQLITE_SUFFIXES else NATIVE)
-    everything = not best and all(value is None for value in filters.values())
+    unfiltered = all(value is None for value in filters.values())
+    everything = unfiltered and not best
     if checked_choice(format, "format", FORMATS) not in (NATIVE, "sqlite"):
         filters["dialect"] = format
         if next(db.definitions(dialect=format), None) is None:
@@ -59,7 +60,7 @@ def export_records(
     if format == auto_scheduler.DIALECT:
         text: Iterable[str] = (record.trace_json for record in records)
     else:
-        text = native.write(db, records, everything=everything)
+        text = native.write(db, records, everything=everything, unfiltered=unfiltered)
     if file is None:
         if format in ("sqlite", meta_schedule.DIALECT) or not hasattr(destination, "writelines"):
             raise ArgumentError(f"the {format} format needs a path, not {destination!r}")

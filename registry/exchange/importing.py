@@ -65,7 +65,8 @@ def import_records(
     with contextlib.ExitStack() as opened:
         destination = functools.cache(lambda: opened.enter_context(Registry(db)))
         report = _import(destination, source)
-        destination()
+        if not report.skipped:
+            destination()
         return report
 
 
@@ -109,7 +110,9 @@ def _from_registry(db: Callable[[], Registry], source: Registry) -> ImportReport
     # Through the export's text, so that a database gets the same checks and limits as a file.
     importer = Importer(db, source.location)
     try:
-        importer.read_lines(native.write(source, source.find(retired=True), everything=True))
+        importer.read_lines(
+            native.write(source, source.find(retired=True), everything=True, unfiltered=True)
+        )
     except (ValueError, TypeError) as error:
         raise RegistryError(f"{source.location} holds a value of the wrong type: {error}") from None
     return importer.report
@@ -274,6 +277,7 @@ class Importer:
                     self._since_header += 1
                 self._native_record(value)
             case "end":
+                self._changes += native.read_pin_changes(value)
                 seen, self._since_header = self._since_header, None
                 if seen is not None and seen != value.get("records") and not self.report.skipped:
                     message = f"the export had {value.get('records')} records, and {seen} are here"
@@ -295,7 +299,7 @@ class Importer:
         workload = self._cited[key]
         if workload.dialect == NATIVE:
             record = native.read_record(value, workload)
-            self._changes += native.read_pin_changes(value, record)
+            self._changes += native.read_pin_changes(value, record.original or record.id)
             if record.run is not None and record.run not in self._run_ids:
                 record = dataclasses.replace(record, run=None)
             if record.pinned:

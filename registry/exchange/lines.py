@@ -28,6 +28,8 @@ _RECORD_START = re.compile(
 )
 # A crash leaves NULs, joining files leaves byte-order marks, and DOS editors leave Ctrl-Z.
 _PADDING = re.compile(r"[\s\0\ufeff\x1a]*")
+_NEXT_LINE = re.compile(r"((?:[\s\0\ufeff\x1a]*(?:(?:#|//).*+)?\n)*+)(.*)")
+_BLOCK = 4096
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -57,7 +59,7 @@ def read(path: Path) -> Iterator[Item]:
     """Every value in a file. Blank lines and comments are passed over."""
     try:
         with _open_text(path) as stream:
-            for number, line in enumerate(_lines(stream, path), 1):
+            for number, line in _lines(stream, path):
                 yield from parse(number, line)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise RegistryError(f"cannot read all of {path}: its gzip data is bad ({error})") from None
@@ -131,16 +133,27 @@ def _skip(line: str, position: int) -> int:
     return padding.end() if padding else position
 
 
-def _lines(stream: IO[str], path: Path) -> Iterator[str]:
-    """Each line, or of one that is too long just enough to show that it is."""
-    while line := stream.readline(MAX_LINE + 1):
-        piece, length = line, len(line)
-        while length > MAX_LINE and piece and not piece.endswith("\n"):
-            if length > _HOPELESS_LINE:
-                raise RegistryError(f"{path} has a line far longer than {MAX_LINE:,} characters")
-            piece = stream.readline(1 << 20)
-            length += len(piece)
-        yield line.removesuffix("\n")
+def _lines(stream: IO[str], path: Path) -> Iterator[tuple[int, str]]:
+    """Numbered lines. Idle ones are passed over in bulk: a small gzip file holds millions."""
+    number = 1
+    while block := stream.read(_BLOCK):
+        block += _rest_of_line(stream, path) + "\n"
+        for found in _NEXT_LINE.finditer(block):
+            number += found[1].count("\n")
+            if found[2]:
+                yield number, found[2]
+
+
+def _rest_of_line(stream: IO[str], path: Path) -> str:
+    """Without its newline. Of one that is too long, just enough to show that it is."""
+    piece = line = stream.readline(MAX_LINE + 1)
+    length = len(line)
+    while length > MAX_LINE and piece and not piece.endswith("\n"):
+        if length > _HOPELESS_LINE:
+            raise RegistryError(f"{path} has a line far longer than {MAX_LINE:,} characters")
+        piece = stream.readline(1 << 20)
+        length += len(piece)
+    return line.removesuffix("\n")
 
 
 @contextlib.contextmanager

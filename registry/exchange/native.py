@@ -26,11 +26,13 @@ from registry.store.record import (
     parse_target,
     storable,
 )
+from registry.store.writes import chunks
 
 VERSION = 1
 HEADER = compact_json({"format": NATIVE, "version": VERSION})
 _ID = re.compile(r"[0-9a-f]{32}")
 _MAX_LABEL = 200
+_MOST_CHANGES = 100  # Of one record. Only the latest decides, and a line's length is bounded.
 
 
 def recognises(value: Any) -> bool:
@@ -39,8 +41,13 @@ def recognises(value: Any) -> bool:
     )
 
 
-def write(db: Registry, records: Iterable[Record], *, everything: bool) -> Iterator[str]:
-    """The lines of an export. A workload or a run comes before the first record that cites it."""
+def write(
+    db: Registry, records: Iterable[Record], *, everything: bool, unfiltered: bool
+) -> Iterator[str]:
+    """The lines of an export. A workload or a run comes before the first record that cites it.
+
+    One that is `unfiltered` also tells of the removed pins whose records it does not hold.
+    """
     yield HEADER
     runs = {run.id: run for run in db.runs()}
     changes: dict[str, list[PinChange]] = {}
@@ -65,12 +72,23 @@ def write(db: Registry, records: Iterable[Record], *, everything: bool) -> Itera
             yield from (_run_line(runs[run]) for run in [record.run] if run in runs)
         count += 1
         yield _record_line(record, changes.pop(record.original or record.id, []))
-    yield compact_json({"type": "end", "records": count})
+    end = {"type": "end", "records": count}
+    removed = [own[-1] for own in changes.values() if unfiltered and not own[-1].pinned]
+    # On the last line, repeated if need be, since older readers refuse a line of a new type.
+    for some in chunks(removed):
+        listed = [{"record": change.record_id, **_change(change)} for change in some]
+        yield compact_json({**end, "pin_changes": listed})
+    if not removed:
+        yield compact_json(end)
+
+
+def _change(change: PinChange) -> dict[str, Any]:
+    return {"created": change.created.isoformat(), "pinned": change.pinned}
 
 
 def _workload_line(workload: StoredWorkload) -> str:
-    fields = {name: getattr(workload, name) for name in ("dialect", "hash", "name", "definition")}
-    return compact_json({"type": "workload", **fields})
+    fields = {name: getattr(workload, name) for name in ("dialect", "hash", "name")}
+    return compact_json({"type": "workload", **fields, "definition": str(workload.definition)})
 
 
 def _run_line(run: Run) -> str:
@@ -87,14 +105,12 @@ def _record_line(record: Record, changes: list[PinChange]) -> str:
         "created": record.created.isoformat(),
     }
     if record.dialect != NATIVE:
-        return compact_json({**line, "text": record.trace_json})
+        return compact_json({**line, "text": str(record.trace_json)})
     for name in ("origin", "status", "seconds", "score", "error", "run", "compiler", "original"):
         line[name] = getattr(record, name)
     line["pinned"] = record.pinned
     if changes:
-        line["pin_changes"] = [
-            {"created": change.created.isoformat(), "pinned": change.pinned} for change in changes
-        ]
+        line["pin_changes"] = [_change(change) for change in changes[-_MOST_CHANGES:]]
     if record.check:
         line["check"] = vars(record.check)
     line["trace"] = _embedded(record.trace_json)
@@ -165,12 +181,14 @@ def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:
     )
 
 
-def read_pin_changes(value: dict[str, Any], record: Record) -> list[PinChange]:
+def read_pin_changes(value: dict[str, Any], first: str | None = None) -> list[PinChange]:
+    """Those of the record whose first version is `first`. Without one, each names its record."""
     listed = value.get("pin_changes", [])
     if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
         raise BadLine("its 'pin_changes' must be a list of objects")
-    first = record.original or record.id
-    return [PinChange(first, created(item), item.get("pinned") is True) for item in listed]
+    if not all(isinstance(item.get("pinned"), bool) for item in listed):
+        raise BadLine("each of its 'pin_changes' needs 'pinned': true or false")
+    return [PinChange(first or _id(c, "record"), created(c), c["pinned"]) for c in listed]
 
 
 def _check(value: Any) -> Check | None:

@@ -182,6 +182,8 @@ def merge(
 
 def _supersede(connection: sa.Connection, record: Record, change: dict[str, Any]) -> None:
     original = record.original or record.id
+    if change["status"] != "ok":
+        pinning.unpin(connection, [v.id for v in writes.versions(connection, original)])
     # Later than every version so far, even one stamped by a clock that runs ahead.
     earlier = [record, *writes.versions(connection, original)]
     newest = max(version.created for version in earlier)

@@ -80,15 +80,15 @@ def _from_text(text: str) -> Location:
     if scheme in _POSTGRES:
         # What libpq cannot read, such as a password with a bare "/", is read as SQLAlchemy does.
         with contextlib.suppress(_psycopg().ProgrammingError, UnicodeError):
-            settings = _psycopg().conninfo.conninfo_to_dict(text)
-            if not _is_misread(settings):
-                return _on_server(settings, text)
+            read = _psycopg().conninfo.conninfo_to_dict
+            if not _is_misread(read(text.replace("%40", "_"))):  # An escaped "@" is meant.
+                return _on_server(read(text), text)
     try:
         url = sa.make_url(text)
     except (sa.exc.ArgumentError, ValueError):
         raise _bad_url(text) from None
     # Some versions of SQLAlchemy decode the path, and some do not.
-    return _from_url(url, text, unquote(rest[1:]) or ":memory:")
+    return _from_url(url, text, unquote(rest[1:], errors="surrogateescape") or ":memory:")
 
 
 def _from_url(url: sa.URL, text: str, path: str) -> Location:

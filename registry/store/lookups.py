@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from registry.errors import TargetError
 from registry.store.record import NATIVE, PASSING, Check, Record, Relative, parse_target
+from registry.store.rows import typed_rows
 from registry.store.tables import pins, records, targets, tasks, workloads
 from registry.target import Target
 
@@ -121,11 +122,15 @@ def trial_count(check: Check | None) -> sa.Select[Any]:
 
 
 def to_records(rows: Iterable[Any]) -> list[Record]:
-    # Interned, so that a workload's many records share one copy of its definition.
     return [
-        Record(*row[:-4], row[-4] and sys.intern(row[-4]), _check(*row[-3:-1]))  # type: ignore[call-arg]
+        Record(*row[:-4], _shared(row[-4]), _check(*row[-3:-1]))  # type: ignore[call-arg]
         for row in rows
     ]
+
+
+def _shared(definition: object) -> str | None:
+    """Interned, so that a workload's many records share one copy of its definition."""
+    return sys.intern(definition) if isinstance(definition, str) else None
 
 
 def _check(tolerance: float | None, user_inputs: bool | None) -> Check | None:
@@ -133,16 +138,16 @@ def _check(tolerance: float | None, user_inputs: bool | None) -> Check | None:
 
 
 def fetch(
-    connection: sa.Connection, query: sa.Executable, values: Mapping[str, Any] | None = None
+    connection: sa.Connection, query: sa.Select[Any], values: Mapping[str, Any] | None = None
 ) -> list[Record]:
-    return to_records(connection.execute(query, values).all())
+    return to_records(typed_rows(connection, query, values))
 
 
 def best_first(
     connection: sa.Connection,
     task: Mapping[str, Any],
     limit: int | None,
-    queries: tuple[sa.Executable, sa.Executable] = (PIN_OF_TASK, RANKED),
+    queries: tuple[sa.Select[Any], sa.Select[Any]] = (PIN_OF_TASK, RANKED),
 ) -> list[Record]:
     """A task's pin, then its live measured records by score."""
     pinned = fetch(connection, queries[0], task)

@@ -25,7 +25,9 @@ _ADVICE = {
     ),
 }
 # Failures to connect have no SQLSTATE, only text.
-_LASTING = re.compile(r"authentication|password|does not exist|pg_hba|invalid|permission denied")
+_LASTING = re.compile(
+    r"authentication|password|does not exist|no such database|pg_hba|invalid|permission denied"
+)
 # Without these a dead peer is noticed only after many minutes.
 _TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 20_000}
 
@@ -93,7 +95,7 @@ class Postgres:
 
     def describe(self, error: BaseException) -> str:
         text = str(error).strip().partition("\n")[0]
-        for password in self._passwords:
+        for password in filter(None, self._passwords):
             text = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", text)
         advice = _ADVICE.get(getattr(error, "sqlstate", ""))
         return f"{text}: {advice}" if advice else text

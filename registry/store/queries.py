@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from functools import partial
@@ -26,6 +26,7 @@ from registry.store.record import (
     machine_of,
     storable,
 )
+from registry.store.rows import typed_rows
 from registry.store.tables import records, runs, targets, workloads
 from registry.target import Target
 from registry.workload import Workload
@@ -156,7 +157,7 @@ def matching_tasks(database: Database, filters: Filters) -> list[dict[str, Any]]
         .where(*_where(filters).on_task)
         .order_by(workloads.c.id, targets.c.name)
     )
-    return [lookups.task_key(*row) for row in database.read(lambda c: c.execute(query).all())]
+    return [lookups.task_key(*row) for row in database.read(partial(typed_rows, query=query))]
 
 
 def stream(database: Database, retired: bool, filters: Filters) -> Iterator[Record]:
@@ -168,7 +169,9 @@ def stream(database: Database, retired: bool, filters: Filters) -> Iterator[Reco
     query = lookups.RECORDS.where(*conditions, records.c.seq > sa.bindparam("after"))
     query = query.where(records.c.seq <= end).order_by(records.c.seq).limit(PAGE)
     cursor = {"after": 0}
-    while rows := database.read(lambda c: c.execute(query, cursor).all()):
+    while rows := database.read(lambda c: typed_rows(c, query, cursor)):
+        if rows[-1].seq <= cursor["after"]:
+            raise RegistryError(f"{database.location} has records out of order: use a backup")
         cursor["after"] = rows[-1].seq
         yield from lookups.to_records(rows)
 
@@ -181,7 +184,7 @@ def failures(database: Database, filters: Filters) -> list[Failure]:
         .where(*where.on_task, *where.on_record, lookups.LIVE, records.c.status != "ok")
         .group_by(records.c.status, records.c.error)
     )
-    rows = database.read(lambda c: c.execute(query).all())
+    rows = database.read(partial(typed_rows, query=query))
     found = [Failure(status, error or "", number) for status, error, number in rows]
     return sorted(found, key=lambda failure: (-failure.records, failure))
 
@@ -201,16 +204,12 @@ def stored_workloads(
 ) -> Iterator[StoredWorkload]:
     """The rows of `workloads` that match `workload`, `name`, `family` and `dialect`."""
     keys = sa.select(*workloads.c["id", "hash"]).where(*_on_workload(filters))
-    listed = database.read(lambda c: c.execute(keys).all())
+    listed = database.read(lambda c: typed_rows(c, keys))
     query = sa.select(*workloads.c[tuple(StoredWorkload.__dataclass_fields__)])
     # A few at a time, since a definition can be megabytes.
     for ids in writes.chunks(sorted(row.id for row in listed if row.hash not in known), 16):
         page = query.where(workloads.c.id.in_(ids)).order_by(workloads.c.id)
-        yield from (StoredWorkload(*row) for row in database.read(partial(_rows, query=page)))
-
-
-def _rows(connection: sa.Connection, query: sa.Executable) -> Sequence[Any]:
-    return connection.execute(query).all()
+        yield from (StoredWorkload(*row) for row in database.read(partial(typed_rows, query=page)))
 
 
 def stored_runs(database: Database, run_id: str | None = None) -> list[Run]:
@@ -218,7 +217,7 @@ def stored_runs(database: Database, run_id: str | None = None) -> list[Run]:
     query = query.join_from(runs, targets).order_by(runs.c.created, runs.c.id)
     if run_id is not None:
         query = query.where(runs.c.id == run_id)
-    return [Run(*row) for row in database.read(lambda c: c.execute(query).all())]
+    return [Run(*row) for row in database.read(partial(typed_rows, query=query))]
 
 
 def check_filters(filters: Filters) -> None:

@@ -31,6 +31,7 @@ from registry.store.record import (
     parse_target,
     parse_workload,
 )
+from registry.store.rows import typed_rows
 from registry.target import Target
 from registry.workload import Workload
 
@@ -142,7 +143,9 @@ class Registry:
             found = [r for r in self.find(top=1, workload=what) if r.pinned]
         else:
             found = self._pins(what, target)
-        self._database.write(partial(pinning.unpin, ids=[r.id for r in found]), exclusive=True)
+        self._database.require_writable()
+        if found:
+            self._database.write(partial(pinning.unpin, ids=[r.id for r in found]), exclusive=True)
         return [self.record(record.id) for record in found]
 
     # Writing, for tuners
@@ -198,7 +201,7 @@ class Registry:
         """The pin, else the best score, else None. A damaged record is skipped with a warning."""
         task = self._task(workload, target)
         tried: set[str] = set()
-        for record in itertools.chain(self._pins(workload, target), self._ranked(task)):
+        for record in itertools.chain(self._pins(workload, target)[:1], self._ranked(task)):
             if record.id not in tried and _replays(record):
                 return record
             tried.add(record.id)
@@ -298,7 +301,7 @@ class Registry:
 
     def pin_changes(self) -> list[PinChange]:
         """Every pinning and unpinning, oldest first."""
-        rows = self._database.read(lambda c: c.execute(pinning.CHANGES).all())
+        rows = self._database.read(partial(typed_rows, query=pinning.CHANGES))
         return [PinChange(*row) for row in rows]
 
     # Upkeep
@@ -331,7 +334,7 @@ class Registry:
         digest = queries.whole_hash(self._database, workload)
         return lookups.task_key(digest, _target(workload, target))
 
-    def _fetch(self, query: sa.Executable, values: dict[str, Any]) -> list[Record]:
+    def _fetch(self, query: sa.Select[Any], values: dict[str, Any]) -> list[Record]:
         return self._database.read(lambda connection: lookups.fetch(connection, query, values))
 
     def _pins(self, workload: WorkloadLike, target: TargetLike) -> list[Record]:

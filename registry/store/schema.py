@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import sqlite3
@@ -148,16 +149,24 @@ def _create_file(location: Location) -> bool:
     """Build a missing SQLite file under another name, so that a failure leaves nothing behind."""
     if location.path is None or os.path.exists(location.path):
         return False
-    # If another process came first, or the file system has no links, the caller goes on in place.
-    with contextlib.suppress(OSError), scratch_beside(location.path) as scratch:
-        with contextlib.closing(Database(Location(location.shown, scratch), create=True)) as draft:
-            _migrate(draft, _to_head)
-            # Closing would do this too, but would not say if it failed.
-            fold = "PRAGMA wal_checkpoint(TRUNCATE)"
-            draft.read(lambda connection: connection.exec_driver_sql(fold).all(), verb="write to")
-        os.link(scratch, location.path)
-        return True
-    return False
+    try:
+        with scratch_beside(location.path) as scratch:
+            _build(Location(location.shown, scratch))
+            os.link(scratch, location.path)
+    except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.ENOSPC, errno.EDQUOT):
+            cause = f"cannot create the registry {location}: {error.strerror}"
+            raise RegistryError(cause) from None
+        return False  # Another process came first, or there are no links: go on in place.
+    return True
+
+
+def _build(location: Location) -> None:
+    with contextlib.closing(Database(location, create=True)) as draft:
+        _migrate(draft, _to_head)
+        # Closing would do this too, but would not say if it failed.
+        fold = "PRAGMA wal_checkpoint(TRUNCATE)"
+        draft.read(lambda connection: connection.exec_driver_sql(fold).all(), verb="write to")
 
 
 def _upgrade_on_writing(database: Database) -> None:
@@ -176,14 +185,25 @@ def _upgrade(database: Database) -> Upgrade:
     if found and found >= head:
         return Upgrade(found, found)
     database.require_writable()
-    backup = None
-    with contextlib.ExitStack() as on_failure:
-        if found and database.location.path:
-            backup = _unused(f"{database.location.path}.{found}")
-            on_failure.callback(backup.unlink, missing_ok=True)
+    backup, overtaken = None, False
+
+    def work(connection: sa.Connection) -> None:
+        nonlocal overtaken
+        overtaken = found is not None and connection.execute(VERSION.select()).scalar_one() >= head
+        if not overtaken:
+            _to_head(connection)
+
+    with contextlib.ExitStack() as unless_upgraded:
+        if found and (path := database.location.path):
+            backup = _unused(f"{path}.{found}")
+            unless_upgraded.callback(backup.unlink, missing_ok=True)
+            with contextlib.suppress(OSError):
+                shutil.copymode(path, backup)
             copy_file(database, backup)
-        _migrate(database, _to_head)
-        on_failure.pop_all()
+        _migrate(database, work)
+        if overtaken:  # The process that won the race has the backup.
+            return _upgrade(database)
+        unless_upgraded.pop_all()
     return Upgrade(found, head, backup)
 
 

@@ -18,6 +18,7 @@ from registry.workload.workload import Workload
 __all__ = ["read_workloads", "write_workloads"]
 
 MAX_FILE_BYTES = 64 * 2**20
+MAX_LINE = 8_000_000
 MAX_WORKLOADS = 100_000
 _MISTAKES_SHOWN = 50
 
@@ -73,13 +74,14 @@ def _entries(text: str) -> Iterator[tuple[int, str]]:
     """The lines that are neither blank nor comments, with their numbers."""
     text = text.replace("\r\n", "\n").replace("\r", "\n").translate(_INVISIBLE)
     number, position = 1, 0
-    for line in re.finditer(r"\S.*", text):
-        if not line[0].startswith("#"):
-            number, position = number + text.count("\n", position, line.start()), line.start()
-            yield number, line[0].strip()
+    for line in re.finditer(r"^[^\S\n]*+[^#\s].*", text, re.MULTILINE):
+        number, position = number + text.count("\n", position, line.start()), line.start()
+        yield number, line[0].strip()
 
 
 def _read_line(line: str) -> ListedWorkload:
+    if len(line) > MAX_LINE:  # Parsed, JSON takes up to thirty times its length.
+        raise SpecError(f"this line is longer than {MAX_LINE:,} characters")
     if line.startswith("{"):
         try:
             fields, end = json.JSONDecoder().raw_decode(line)

@@ -159,5 +159,6 @@ def record_json(record: Record) -> dict[str, Any]:
         "workload_hash": record.workload_hash,
         "target": record.target_name,
         **{name: getattr(record, name) for name in (*names, "run", "compiler", "created")},
+        "check": record.check and vars(record.check),
         "gflops": gflops(record),
     }

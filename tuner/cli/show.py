@@ -10,7 +10,7 @@ import typer
 from tuner.cli import options, output
 
 if TYPE_CHECKING:
-    from registry.store import Record
+    from registry.store import Check, Record
 
 
 class View(StrEnum):
@@ -61,7 +61,7 @@ def _render(record: Record, view: View) -> str:
         case View.python:
             return record.schedule.to_python().rstrip("\n")
         case View.trace:
-            return record.trace_json
+            return str(record.trace_json)  # A damaged one may be no text.
         case View.code:
             from tuner.cpu import codegen as cpu
             from tuner.cuda import codegen as cuda
@@ -70,6 +70,11 @@ def _render(record: Record, view: View) -> str:
             generate = cuda.generate if record.target.kind == "cuda" else cpu.generate
             constants = [tensor.name for tensor in record.workload.inputs if tensor.constant]
             return generate(record.schedule, constants).source.rstrip("\n")
+
+
+def _standard(check: Check) -> str:
+    bound = "tunebook's own bound" if check.tolerance is None else f"{check.tolerance:g}"
+    return f"to {bound}, on {'the given' if check.user_inputs else 'generated'} inputs"
 
 
 def _print_facts(record: Record) -> None:
@@ -89,6 +94,7 @@ def _print_facts(record: Record) -> None:
         "origin": ", ".join([record.origin, *flags]),
         "created": f"{record.created:%Y-%m-%d %H:%M:%S} UTC",
         "run": record.run and f"{record.run[:8]}, compiler {record.compiler}",
+        "checked": record.check and _standard(record.check),
         "revises": record.original,
         "damaged": record.damage(),
     }
