@@ -3,6 +3,7 @@
 
 root=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+export ORT_DISABLE_TELEMETRY=${ORT_DISABLE_TELEMETRY:-1} # ONNX Runtime would report its use.
 
 fail() {
     echo "error: $*" >&2

@@ -5,7 +5,7 @@ An `Op`'s arguments already have the right types: promotion is the business of `
 | Operation | Meaning |
 |---|---|
 | add sub mul neg abs | integers wrap |
-| div exp log sqrt tanh erf floor round | floats only; `round` goes to the even neighbour |
+| div exp log sqrt tanh erf sin cos floor round | floats only; `round` goes to the even neighbour |
 | floordiv mod | as in NumPy: toward minus infinity, and 0 for an integer divisor of 0 |
 | max min | NaN if either is NaN |
 | lt le eq ne, and or not | give `bool` |
@@ -31,7 +31,7 @@ from registry.workload.index import Index, Var
 
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 COMMUTATIVE = frozenset({"add", "mul", "max", "min", "eq", "ne", "and", "or"})
-TRANSCENDENTAL = frozenset({"exp", "log", "tanh", "erf"})
+TRANSCENDENTAL = frozenset({"exp", "log", "tanh", "erf", "sin", "cos"})
 
 
 class Source(Protocol):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from registry.workload.index import Atom, Index, Term, Var, apply, as_index
+from registry.workload.index import Atom, Index, Term, Var, apply, as_index, product
 
 Bounds = tuple[float, float]
 
@@ -117,11 +117,16 @@ def _divmod(index: Index, divisor: int) -> tuple[Index, Index]:
 
 def _rejoin(index: Index) -> Index:
     for term, coefficient in index.terms.items():
-        if isinstance(term, Atom) and term.op == "mod" and not term.args[1].is_const:
-            whole, size = term.args
-            joined = index + (whole - whole // size * size - Index({term: 1})) * coefficient
-            if _count_atoms(joined, "div") < _count_atoms(index, "div"):
-                return _rejoin(joined)
+        # Dynamic strides multiply the remainder, and the quotient with it.
+        factors = term.args if isinstance(term, Atom) and term.op == "mul" else (Index({term: 1}),)
+        for position, factor in enumerate(factors):
+            part, others = factor.term, (*factors[:position], *factors[position + 1 :])
+            if isinstance(part, Atom) and part.op == "mod" and (others or part.args[1].terms):
+                whole, size = part.args
+                nothing = whole - simplify(whole // size) * size - factor
+                joined = index + nothing * product(others) * coefficient
+                if _count_atoms(joined, "div") < _count_atoms(index, "div"):
+                    return _rejoin(joined)
         if isinstance(term, Atom) and term.op == "mod" and _positive(term.args[1]):
             whole, divisor = term.args[0], term.args[1].const
             quotient = _divmod(whole, divisor)[0]

@@ -29,6 +29,7 @@ __all__ = [
     "abs",
     "cast",
     "compute",
+    "cos",
     "dim",
     "erf",
     "exp",
@@ -41,6 +42,7 @@ __all__ = [
     "placeholder",
     "reduce_axis",
     "round",
+    "sin",
     "sqrt",
     "sum",
     "tanh",
@@ -157,6 +159,14 @@ def tanh(x: Operand) -> Value:
 
 def erf(x: Operand) -> Value:
     return value.unary("erf", x)
+
+
+def sin(x: Operand) -> Value:
+    return value.unary("sin", x)
+
+
+def cos(x: Operand) -> Value:
+    return value.unary("cos", x)
 
 
 def _axis_names(function: Callable[..., Operand], rank: int, stage: str) -> list[str]:

@@ -48,6 +48,7 @@ def bench_models(
 
 def onnx_runtime(path: str | os.PathLike[str], threads: int) -> Any:
     """A session with all of ONNX Runtime's optimisations."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It reads this as it is imported.
     runtime = importlib.import_module("onnxruntime")
     settings = runtime.SessionOptions()
     settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL

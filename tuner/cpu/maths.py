@@ -1,4 +1,4 @@
-"""`exp`, `log`, `tanh` and `erf` as inline, branch-free LLVM IR, for scalars and vectors.
+"""The transcendental functions as inline, branch-free LLVM IR, for scalars and vectors.
 
 The float32 coefficients minimise the greatest relative error (Lawson's iteration); the float64
 ones are a Chebyshev fit. Each list starts with its constant term.
@@ -78,6 +78,8 @@ _LOG = (
 )
 # fmt: on
 _SQRT_HALF_BITS = 0x3F3504F3
+# 1 / π, 28 bits at a time: a float32 times any of them is exact in float64.
+_INVERSE_PI = (0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A, 0x6EE06DB, 0x14ACC9E, 0x21C820F)
 
 _Operand = str | float
 
@@ -91,6 +93,8 @@ def emit(name: str, x: str, dtype: str, lanes: int, builder: Builder) -> str:
         return _from_libm(ops, name, x)
     if name == "log":
         return _log(ops, x)
+    if name in ("sin", "cos"):
+        return _sine(ops, x, 0.5 if name == "cos" else 0.0)
     return _sigmoid(ops, x, _SIGMOIDS[name])
 
 
@@ -220,6 +224,36 @@ def _sigmoid(ops: _Ops, x: str, fit: _Sigmoid) -> str:
         "fdiv", ops.polynomial(square, fit.numerator), ops.polynomial(square, fit.denominator)
     )
     return ops.at_least(ops.at_most(ops.arithmetic("fmul", x, ratio), 1.0), -1.0)
+
+
+def _sine(narrow: _Ops, x: str, lead: float) -> str:
+    """sin(x + lead π) for float32. Whole turns are taken off exactly, however many there are."""
+    ops = _Ops(narrow.builder, "float64", narrow.lanes)
+    angle = ops.value(f"fpext {narrow.real} {x} to {ops.real}")
+
+    def nearest(value: str) -> str:
+        return ops.value(f"call {ops.real} @llvm.roundeven.{ops.suffix}({ops.real} {value})")
+
+    def within_a_turn(halves: str) -> str:
+        return ops.fma(nearest(ops.arithmetic("fmul", halves, 0.5)), -2.0, halves)
+
+    # The coarse sum is exact, so the fine one keeps its digits where that cancels.
+    coarse, fine = ops.operand(lead), ops.operand(0.0)
+    for position, digits in enumerate(_INVERSE_PI, 1):
+        part = within_a_turn(ops.arithmetic("fmul", angle, digits * 2.0 ** (-28 * position)))
+        high = ops.arithmetic("fsub", ops.arithmetic("fadd", part, 6144.0), 6144.0)
+        coarse = ops.arithmetic("fadd", coarse, high)
+        fine = ops.arithmetic("fadd", fine, ops.arithmetic("fsub", part, high))
+    halves = nearest(coarse)
+    rest = ops.arithmetic("fadd", ops.arithmetic("fsub", coarse, halves), fine)
+    terms = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(7)]
+    series = ops.polynomial(ops.arithmetic("fmul", rest, rest), terms)
+    signed = ops.select(
+        ops.compare("oeq", within_a_turn(halves), 0.0), rest, ops.arithmetic("fmul", rest, -1.0)
+    )
+    wide = ops.arithmetic("fmul", series, signed)
+    result = ops.value(f"fptrunc {ops.real} {wide} to {narrow.real}")
+    return result if lead else narrow.select(narrow.compare("oeq", x, 0.0), x, result)
 
 
 def _from_libm(ops: _Ops, name: str, x: str) -> str:

@@ -10,7 +10,6 @@ from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
 from tuner.graph.executor import CompiledModel
-from tuner.graph.kernels import kernels_for
 from tuner.graph.model import Model
 from tuner.kernel.compile import compile as compile_workload
 
@@ -51,5 +50,5 @@ def compile(
     if Target.parse(target).kind == "cuda":
         from tuner.graph.cuda_executor import CudaModel
 
-        return CudaModel(workload, kernels_for(workload, target))
-    return CompiledModel(workload, kernels_for(workload, target))
+        return CudaModel(workload, Target.parse(target))
+    return CompiledModel(workload, Target.parse(target))

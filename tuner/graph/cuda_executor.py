@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from registry.errors import ArgumentError
+from registry.target import Target
 from tuner.cpu.memory import Array
 from tuner.cpu.program import BAD_INDEX
 from tuner.cuda.device import device
@@ -21,8 +22,7 @@ from tuner.graph.inputs import checked_inputs
 from tuner.graph.model import Model
 from tuner.graph.plan import Plan
 from tuner.kernel.cuda import Caller
-from tuner.kernel.dynamic import DynamicKernel
-from tuner.kernel.kernel import Kernel, failed
+from tuner.kernel.kernel import failed
 
 _REMEMBERED_SIZES = 4
 
@@ -44,13 +44,14 @@ class _Resident(NamedTuple):
 class CudaModel(CompiledModel):
     """A model on host arrays. Calls from several threads take turns."""
 
-    def __init__(self, model: Model, kernels: Sequence[Kernel | DynamicKernel]) -> None:
-        super().__init__(model, kernels)
+    def __init__(self, model: Model, target: Target) -> None:
+        super().__init__(model, target)
         self._residents: dict[tuple[tuple[int, ...], ...], _Resident] = {}
 
     def __call__(self, inputs: Mapping[str, object], /) -> dict[str, Array]:
         given = checked_inputs(self.model, inputs)
-        resident = self._resident(given)
+        if isinstance(resident := self._resident(given), CompiledModel):
+            return resident(inputs)
         outputs = [np.empty(shape, dtype) for shape, dtype in resident.plan.outputs]
         gpu = device()
         with gpu.active():
@@ -72,6 +73,8 @@ class CudaModel(CompiledModel):
         with gpu.active():
             self(inputs)
             resident = self._resident(checked_inputs(self.model, inputs))
+            if isinstance(resident, CompiledModel):
+                return resident.profile(inputs, runs=runs)
             steps, placed = resident.plan.steps, resident.layers
             rows = zip(self.model.layers, self.kernels, steps, placed, strict=True)
             for layer, kernel, step, (module, pointers) in rows:
@@ -80,12 +83,14 @@ class CudaModel(CompiledModel):
                 times.append(LayerTime(layer.name, seconds, resolution_at(kernel, step.sizes)))
         return times
 
-    def _resident(self, given: list[Array]) -> _Resident:
+    def _resident(self, given: list[Array]) -> _Resident | CompiledModel:
         shapes = tuple(array.shape for array in given)
         if (resident := self._residents.get(shapes)) is None:
+            if isinstance(found := self._plan(shapes), CompiledModel):
+                return found
             if len(self._residents) >= _REMEMBERED_SIZES:
                 self._residents.clear()
-            resident = self._residents[shapes] = self._place(self._plan(shapes), given)
+            resident = self._residents[shapes] = self._place(found, given)
         return resident
 
     def _place(self, plan: Plan, given: list[Array]) -> _Resident:

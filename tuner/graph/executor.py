@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from registry.dispatch import Resolution
 from registry.errors import ArgumentError
+from registry.target import Target
 from tuner.cpu.memory import Array, aligned_empty
 from tuner.cpu.outputs import new_output
 from tuner.graph.inputs import checked_inputs
+from tuner.graph.kernels import kernels_for
 from tuner.graph.model import Model
-from tuner.graph.plan import Plan, Slot, plan_for
+from tuner.graph.plan import Plan, Shapes, Slot, plan_for
+from tuner.graph.special import SpecialCases
 from tuner.kernel.dynamic import DynamicKernel
 from tuner.kernel.kernel import Kernel
-from tuner.kernel.sizes import require_defined
 
 _REMEMBERED_SIZES = 512
 
-_Shapes = tuple[tuple[int, ...], ...]
 _Call = tuple[Callable[..., Any], tuple[int, ...], int]  # A native entry and its step's slots
 
 
@@ -47,9 +49,9 @@ class _Frame:
 
     def __init__(self) -> None:
         self._arena = aligned_empty((0,), "uint8")
-        self._arrays: dict[_Shapes, list[Any]] = {}
+        self._arrays: dict[Shapes, list[Any]] = {}
 
-    def arrays(self, shapes: _Shapes, plan: Plan) -> list[Any]:
+    def arrays(self, shapes: Shapes, plan: Plan) -> list[Any]:
         """An array for each slot in the arena."""
         if shapes not in self._arrays:
             if plan.arena_bytes > self._arena.size:
@@ -67,16 +69,21 @@ class _Frame:
 class CompiledModel:
     """Maps a dict of named inputs to a dict of new arrays. Many threads may call it at once."""
 
-    def __init__(self, model: Model, kernels: Sequence[Kernel | DynamicKernel]) -> None:
+    def __init__(self, model: Model, target: Target) -> None:
         self.model = model
-        self.kernels = tuple(kernels)
-        self._bound: dict[_Shapes, _Bound] = {}
+        self.kernels = tuple(kernels_for(model, target))
+        self._special = SpecialCases(model, functools.partial(type(self), target=target))
+        self._bound: dict[Shapes, _Bound] = {}
         self._idle: list[_Frame] = []
 
     def __call__(self, inputs: Mapping[str, object], /) -> dict[str, Array]:
         given = checked_inputs(self.model, inputs)
         shapes = tuple([array.shape for array in given])
-        return self._run(given, shapes, self._bound.get(shapes) or self._bind(shapes))
+        if (bound := self._bound.get(shapes)) is None:
+            if isinstance(found := self._plan(shapes), CompiledModel):
+                return found(inputs)
+            bound = self._bind(shapes, found)
+        return self._run(given, shapes, bound)
 
     def profile(self, inputs: Mapping[str, object], /, *, runs: int = 10) -> list[LayerTime]:
         """Each layer's median time within whole runs, so with the caches as a call leaves them."""
@@ -84,7 +91,9 @@ class CompiledModel:
             raise ArgumentError(f"runs must be a whole number from 1 up, not {runs!r}")
         given = checked_inputs(self.model, inputs)
         shapes = tuple(array.shape for array in given)
-        bound = self._bind(shapes)
+        if isinstance(found := self._plan(shapes), CompiledModel):
+            return found.profile(inputs, runs=runs)
+        bound = self._bind(shapes, found)
         times: list[list[float]] = [[] for _ in self.kernels]
         timed = bound._replace(calls=list(map(_timed, bound.calls, times)))
         for _ in range(runs + 1):
@@ -100,7 +109,7 @@ class CompiledModel:
 
     __reduce__ = Kernel.__reduce__
 
-    def _run(self, given: list[Array], shapes: _Shapes, bound: _Bound) -> dict[str, Array]:
+    def _run(self, given: list[Array], shapes: Shapes, bound: _Bound) -> dict[str, Array]:
         outputs = [new_output(shape, dtype) for shape, dtype in bound.plan.outputs]
         try:
             frame = self._idle.pop()  # Atomic, as is putting it back, so no lock is held in a fork.
@@ -123,16 +132,16 @@ class CompiledModel:
             self._idle.append(frame)
         return dict(zip(self.model.outputs, outputs, strict=True))
 
-    def _plan(self, shapes: _Shapes) -> Plan:
-        plan = plan_for(self.model, shapes)
-        pairs = zip(self.model.layers, plan.steps, strict=True)
-        for workload, sizes in {id(x.workload): (x.workload, s.sizes) for x, s in pairs}.values():
-            if sizes:
-                require_defined(workload, sizes)
-        return plan
+    def _plan(self, shapes: Shapes) -> Plan | CompiledModel:
+        """The plan for these shapes, or else the model that runs them in place of this one."""
+        try:
+            return self._special.known(shapes) or plan_for(self.model, shapes)
+        except ArgumentError:
+            if special := self._special.find(shapes):
+                return special
+            raise
 
-    def _bind(self, shapes: _Shapes) -> _Bound:
-        plan = self._plan(shapes)
+    def _bind(self, shapes: Shapes, plan: Plan) -> _Bound:
         calls = [
             (entry_at(kernel, step.sizes), step.arguments, step.result)
             for kernel, step in zip(self.kernels, plan.steps, strict=True)

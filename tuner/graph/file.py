@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,12 +25,16 @@ if TYPE_CHECKING:
     import onnx
 
 OLDEST_OPSET = 11
+_MOST_HELD_OPEN = 16
 _STANDARD = ("", "ai.onnx")
 
 
 @dataclass(frozen=True)
 class Network:
-    """`refused` has the inputs and constants that cannot be held, each with the reason."""
+    """`refused` has the inputs and constants that cannot be held, each with the reason.
+
+    `dims` has an identifier for each dimension, by its name in the file.
+    """
 
     opset: int
     inputs: dict[str, Tensor]
@@ -38,6 +42,7 @@ class Network:
     constants: dict[str, Data]
     nodes: list[Node]
     refused: dict[str, str]
+    dims: dict[str, str] = field(default_factory=dict)
 
 
 def read_network(path: Path) -> Network:
@@ -74,25 +79,30 @@ def read_network(path: Path) -> Network:
     for value in graph.input:
         try:
             if value.name not in tensors:
-                network.inputs[value.name] = _input(value)
+                network.inputs[value.name] = _input(value, network.dims)
         except ModelError as error:
             network.refused[value.name] = str(error)
     return network
 
 
-def dim_name(text: str) -> str:
-    """A dimension's name in the file, as an identifier."""
-    return re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+def _dim(text: str, known: dict[str, str]) -> Extent:
+    """A name in the file becomes an identifier that no other name has."""
+    if text not in known:
+        stem = "".join(c if f"_{c}".isidentifier() else "_" for c in text[:200])
+        stem = stem if stem.isidentifier() else f"_{stem}"
+        numbered = (f"{stem}_{n}" for n in itertools.count(2))
+        known[text] = next(x for x in itertools.chain([stem], numbered) if x not in known.values())
+    return te.dim(known[text])
 
 
-def _input(value: onnx.ValueInfoProto) -> Tensor:
+def _input(value: onnx.ValueInfoProto, dims: dict[str, str]) -> Tensor:
     kind = value.type.tensor_type
     if not kind.HasField("shape"):
         raise ModelError("an input must be a tensor with a known number of axes")
     shape: list[Extent] = [
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else te.dim(dim_name(size.dim_param.strip("?") or f"{value.name}_{axis}"))
+        else _dim(str(size.dim_param).strip("?") or f"{value.name}_{axis}", dims)
         for axis, size in enumerate(kind.shape.dim)
     ]
     return te.placeholder(shape, dtype_named(kind.elem_type))
@@ -162,14 +172,16 @@ class _Reader:
     def inline(self, tensor: onnx.TensorProto) -> Array:
         dtype = dtype_named(tensor.data_type)
         if tensor.data_location == tensor.EXTERNAL:
-            file, span = self._beside(tensor, math.prod(tensor.dims) * np.dtype(dtype).itemsize)
+            size = math.prod(tensor.dims) * np.dtype(dtype).itemsize
+            file, span = self._beside(tensor, size)
+            if span[1] - span[0] != size or min(tensor.dims, default=0) < 0:
+                raise misfit(tensor)
             return file.read(span[0], tuple(tensor.dims), dtype)
         return elements(tensor, dtype)
 
     def _beside(self, tensor: onnx.TensorProto, size: int) -> tuple[WeightFile, Span]:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = Path(entries.get("location", ""))
-        # Links are followed: a download cache keeps a model's files as links to other folders.
         if location.is_absolute() or ".." in location.parts:
             raise ModelError(f"its external data {str(location)!r} is outside the model's folder")
         path = self.file.path.parent / location
@@ -178,7 +190,14 @@ class _Reader:
                 raise ModelError(
                     f"its external data {str(path)!r} is missing: keep that file beside the model"
                 )
-            self.external[path] = WeightFile(path)
+            # A download cache keeps a model and its data as links into one other folder.
+            homes = self.file.path.parent.resolve(), self.file.path.resolve().parent
+            if not any(map(path.resolve().is_relative_to, homes)):
+                raise ModelError(
+                    f"its external data {str(location)!r} is a link to outside the model's "
+                    "folder: put the file itself there, or link to the model in the same way"
+                )
+            self.external[path] = WeightFile(path, hold=len(self.external) < _MOST_HELD_OPEN)
         offset, length = entries.get("offset", "0"), entries.get("length", str(size))
         if not (offset.isdecimal() and length.isdecimal()):
             raise ModelError(f"the place of {tensor.name!r} in its external data is damaged")

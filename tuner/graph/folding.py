@@ -4,36 +4,52 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from registry.workload import index
+from registry.workload import index, te
+from registry.workload.dtypes import held
 from registry.workload.index import Extent
 from registry.workload.ranges import bounds
 from tuner.cpu.memory import Array
-from tuner.graph.node import Call, dtype_named, dtype_of, size_array
-from tuner.graph.sizes import greatest, least, quotient, truncated
+from tuner.graph.exact import exact_sizes
+from tuner.graph.node import SMALL, Call, Data, as_view, dtype_named, dtype_of, size_array
+from tuner.graph.sizes import fixed, greatest, least, quotient, truncated
+from tuner.graph.view import View, compute
 
 
 class _Undecided(Exception):
     """The answer depends on the sizes, so a kernel has to compute it."""
 
 
-def fold_sizes(call: Call) -> Array | None:
+def fold_sizes(call: Call) -> Data | None:
     """The result of integer arithmetic on arrays that are known, or None to leave it to a stage."""
-    arrays = [x for x in call.operands if isinstance(x, np.ndarray) and x.dtype.kind in "biO"]
-    if not arrays or len(arrays) < len(call.operands) or dtype_of(arrays[-1]) != "int64":
+    op, given = call.node.op, [x for x in call.operands if x is not None]
+    if (
+        op not in (*_FUNCTIONS, "Cast", "ReduceProd")
+        or len(given) != len(call.operands)
+        or not given
+    ):
         return None
-    op = call.node.op
-    if op == "Cast" and arrays[0].dtype == object:
-        return arrays[0] if dtype_named(call.attribute("to")) in ("int32", "int64") else None
-    if op == "ReduceProd" and arrays[0].ndim == 1 and len(arrays) == 1:
-        return size_array([index.product(arrays[0].tolist())], [1] * call.attribute("keepdims", 1))
-    if op not in _FUNCTIONS:
+    dtype = dtype_of(given[-1])
+    if dtype not in ("int32", "int64"):
         return None
+    arrays = [array for x in given if (array := _known(x)) is not None]
+    if len(arrays) < len(given):
+        return None
+    if op == "Cast":
+        return arrays[0] if dtype_named(call.attribute("to")) == "int64" != dtype else None
+    if op == "ReduceProd":
+        if arrays[0].ndim != 1 or len(arrays) > 1:
+            return None
+        return _typed(
+            [index.product(arrays[0].tolist())], [1] * call.attribute("keepdims", 1), dtype
+        )
     spread = np.broadcast_arrays(*arrays)
+    if spread[0].size > SMALL:
+        return None
     try:
         items = [
             _FUNCTIONS[op](*row) for row in zip(*(x.ravel().tolist() for x in spread), strict=True)
@@ -42,7 +58,25 @@ def fold_sizes(call: Call) -> Array | None:
         return None
     if op in _COMPARISONS:
         return np.array(items, bool).reshape(spread[0].shape)
-    return size_array(items, spread[0].shape)
+    return _typed(items, spread[0].shape, dtype)
+
+
+def _known(x: Data) -> Array | None:
+    """An array of sizes is `int64`, so those in `int32` are held as the stage that casts them."""
+    if isinstance(x, View):
+        sizes = exact_sizes(x) if x.dtype == "int32" and not x.base.constant else None
+        return None if sizes is None else size_array(sizes, fixed(x.shape))
+    return None if x.dtype.kind not in "biO" else x.astype("int64") if x.dtype == "int32" else x
+
+
+def _typed(items: Sequence[Extent], shape: Sequence[int], dtype: str) -> Data:
+    array = size_array([int(held(n, dtype)) if isinstance(n, int) else n for n in items], shape)
+    if array.dtype != object:
+        return array.astype(dtype)
+    sizes = as_view(array).simple()
+    return (
+        array if dtype == "int64" else compute(shape, lambda at: te.cast(sizes[at], dtype), "cast")
+    )
 
 
 def _divide(a: Extent, b: Extent) -> Extent:

@@ -22,6 +22,7 @@ _ALONE = frozenset(
 )
 _PREPARING = frozenset({"pad", "dilate", "view"})
 _MOST_STAGES = 48
+_MOST_READS = 256  # With the stages, within what a workload may hold.
 
 
 def partition(outputs: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -37,23 +38,28 @@ def partition(outputs: Sequence[Tensor]) -> list[list[Tensor]]:
 
     roots: dict[Tensor, Tensor] = {}
     sizes: Counter[Tensor] = Counter()
+    reads: Counter[Tensor] = Counter()
 
     def host(stage: Tensor) -> Tensor | None:
         """The group of all its readers, if there is one and it has room."""
         found = {roots[reader] for reader in readers[stage]}
         root = found.pop() if len(found) == 1 and stage not in stored else None
+        if root and reads[root] + len(stage.producers) + reads[stage] > _MOST_READS:
+            return None
         return root if root and (sizes[root] < _MOST_STAGES or stage.name in _PREPARING) else None
 
     for stage in reversed(stages):
         root = host(stage)
         roots[stage] = root if root and _belongs(stage, origins[stage], origins[root]) else stage
         sizes[roots[stage]] += 1
+        reads[roots[stage]] += len(stage.producers)
 
     # What could not join a reduction before it is better computed by its reader than on its own.
     for root, members in reversed(_groups(stages, roots).items()):
         if (reader := host(root)) and all(map(_is_light, members)):
             roots.update(dict.fromkeys(members, reader))
             sizes[reader] += len(members)
+            reads[reader] += reads[root]
     return list(_groups(stages, roots).values())
 
 

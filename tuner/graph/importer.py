@@ -24,13 +24,13 @@ _NAMED_NODES = 3
 
 @dataclass
 class Graph:
-    """`same` maps each dimension that turned out to equal another to that one.
+    """`same` maps each dimension that turned out to equal another size to that one.
 
     Each output is stored by a stage of its own. `nodes` names the node that a stage comes from.
     """
 
     inputs: dict[str, Tensor]
-    same: dict[str, str]
+    same: dict[index.Var, Extent]
     outputs: dict[str, Tensor] = field(default_factory=dict)
     requirements: list[Requirement] = field(default_factory=list)
     nodes: dict[Tensor, str] = field(default_factory=dict)
@@ -38,18 +38,17 @@ class Graph:
 
 def convert(network: Network, sizes: Sizes) -> Graph:
     """One error lists everything in the network that is not supported."""
-    same: dict[str, str] = {}
+    same: dict[index.Var, Extent] = {}
     while True:
         try:
             return _convert(network, sizes, same)
         except SameSize as found:
-            same = {a: found.kept if b == found.dropped else b for a, b in same.items()}
-            same[found.dropped] = found.kept
+            new = {found.dropped: found.kept}
+            same = {a: as_extent(as_index(b).substitute(new)) for a, b in same.items()} | new
 
 
-def _convert(network: Network, sizes: Sizes, same: dict[str, str]) -> Graph:
-    given: dict[index.Var, Extent] = {index.dim(a): index.dim(b).index for a, b in same.items()}
-    given |= {index.dim(name): size for name, size in sizes.items()}
+def _convert(network: Network, sizes: Sizes, same: dict[index.Var, Extent]) -> Graph:
+    given = same | {index.dim(name): size for name, size in sizes.items()}
     inputs = {
         name: replace(x, shape=tuple(as_extent(as_index(n).substitute(given)) for n in x.shape))
         for name, x in network.inputs.items()

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from registry.errors import ArgumentError
+from registry.workload import Tensor
 from registry.workload.index import as_index
 from registry.workload.printing import format_type
 from tuner.cpu.memory import Array
@@ -42,21 +43,27 @@ def checked_inputs(model: Model, given: object) -> list[Array]:
     return arrays
 
 
-def sizes_of(model: Model, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-    """Every dimension's size, those fixed at loading included."""
+def read_sizes(inputs: Mapping[str, Tensor], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """The size of each dimension of these inputs, which must have these shapes."""
     sizes: dict[str, int] = {}
-    for (name, tensor), shape in zip(model.inputs.items(), shapes, strict=True):
-        earlier = [f"{var.name} = {sizes[var.name]}" for var in tensor.dims if var.name in sizes]
+    for tensor, shape in zip(inputs.values(), shapes, strict=True):
         for size, given in zip(tensor.shape, shape, strict=False):
             if var := as_index(size).var:
                 sizes.setdefault(var.name, given)
+    for (name, tensor), shape in zip(inputs.items(), shapes, strict=True):
         if tuple(bound(size, sizes) for size in tensor.shape) != shape:
-            where = (
-                f" with {', '.join(sorted(earlier))} as in the inputs before it" if earlier else ""
-            )
+            others = {var for other, x in inputs.items() if other != name for var in x.dims}
+            known = [f"{v} = {sizes[v.name]}" for v in others & set(tensor.dims) if v.name in sizes]
+            where = f" with {', '.join(sorted(known))} as in the other inputs" if known else ""
             raise ArgumentError(
                 f"input {name!r} must have shape {list(tensor.shape)}{where}, not {list(shape)}"
             )
+    return sizes
+
+
+def sizes_of(model: Model, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """Every dimension's size, those fixed at loading included."""
+    sizes = read_sizes(model.inputs, shapes)
     sizes |= model.wiring.sizes
     for need in model.wiring.requirements:
         if not need.holds(sizes):

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from registry import host
 from registry.errors import ArgumentError, WorkloadError
 from registry.workload import Tensor, Workload
+from registry.workload.index import as_index
 from tuner.graph.errors import ModelError
-from tuner.graph.file import Network, dim_name, read_network
+from tuner.graph.file import Network, read_network
 from tuner.graph.fusion import partition
 from tuner.graph.importer import Graph, convert
-from tuner.graph.model import Layer, Model, Wiring
+from tuner.graph.model import Layer, Model, Source, Wiring
 from tuner.graph.patterns import simplified
 from tuner.graph.sizes import Sizes, bound
-from tuner.graph.tensors import extract
+from tuner.graph.tensors import Weight, byte_size, extract, require_proportion
 
 
 def load_onnx(path: str | os.PathLike[str], dims: Mapping[str, int] | None = None) -> Model:
@@ -34,6 +37,7 @@ class OnnxFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"load_onnx takes the path of a file, not a {type(path).__name__}")
+        host.require_linux()
         self.path = Path(path)
         with self._naming_the_file():
             self._network = simplified(read_network(self.path))
@@ -41,7 +45,7 @@ class OnnxFile:
 
     def model(self, dims: Mapping[str, int]) -> Model:
         with self._naming_the_file():
-            return _model(self.path.stem, self._network, _checked(self.dims, dims))
+            return _model(self.path.stem, self._network, _checked(self._network, dims))
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -53,11 +57,13 @@ class OnnxFile:
             raise ModelError(f"cannot load {str(self.path)!r}: {error.strerror}") from None
 
 
-def _checked(known: Sequence[str], dims: Mapping[str, int]) -> dict[str, int]:
+def _checked(network: Network, dims: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(dims, Mapping):
         raise ArgumentError(f"dims maps names to sizes, as in {{'batch': 1}}; it is not {dims!r}")
+    known = sorted(network.dims.values())
+    names = network.dims | {name: name for name in known}
     for name, size in dims.items():
-        if dim_name(str(name)) not in known:
+        if name not in names:
             raise ArgumentError(
                 f"the model has no dimension {name!r}. It has: {', '.join(known) or 'none'}."
             )
@@ -66,25 +72,33 @@ def _checked(known: Sequence[str], dims: Mapping[str, int]) -> dict[str, int]:
                 f"{name} must be one whole number from 0 up, not {size!r}. To tune at several "
                 "sizes, leave it dynamic and give them to tune."
             )
-    return {dim_name(name): int(size) for name, size in dims.items()}
+    return {names[name]: int(size) for name, size in dims.items()}
 
 
 def _model(name: str, network: Network, sizes: Sizes) -> Model:
     # Binding last gives the very workloads that the dynamic model has at these sizes, so records
     # serve both. Only what cannot be followed symbolically is bound from the start.
+    source = Source(network.inputs, sizes, functools.partial(_model, name, network))
     try:
         graph = convert(network, {})
-        merged = {graph.same.get(dim, dim): size for dim, size in sizes.items()}
-        agreed = all(merged[graph.same.get(dim, dim)] == size for dim, size in sizes.items())
+        merged = dict(sizes)
+        for dropped, kept in graph.same.items():
+            if (size := merged.pop(dropped.name, None)) is not None and (var := as_index(kept).var):
+                merged.setdefault(var.name, size)
+        agreed = all(
+            bound(kept, merged) == sizes[dropped.name]
+            for dropped, kept in graph.same.items()
+            if dropped.name in sizes
+        )
         if agreed and all(need.holds(merged) for need in graph.requirements):
-            return _assembled(name, graph, merged)
+            return _assembled(name, graph, merged, source)
     except (ModelError, WorkloadError):
         if not sizes:
             raise
-    return _assembled(name, convert(network, sizes), {})
+    return _assembled(name, convert(network, sizes), {}, source)
 
 
-def _assembled(name: str, graph: Graph, sizes: Sizes) -> Model:
+def _assembled(name: str, graph: Graph, sizes: Sizes, source: Source) -> Model:
     layers = []
     distinct: dict[tuple[Workload, tuple[str, ...]], Workload] = {}
     for stages in partition(list(graph.outputs.values())):
@@ -104,7 +118,17 @@ def _assembled(name: str, graph: Graph, sizes: Sizes) -> Model:
         for group in (graph.inputs, graph.outputs)
     )
     wiring = Wiring(graph.inputs, graph.outputs, sizes, tuple(dict.fromkeys(graph.requirements)))
-    return Model(name, inputs, outputs, tuple(layers), wiring)
+    _require_room(layers)
+    return Model(name, inputs, outputs, tuple(layers), wiring, source)
+
+
+def _require_room(layers: Sequence[Layer]) -> None:
+    """Each layer keeps its weights, and whatever it computes from them alone."""
+    weights = [x for layer in layers for x in layer.sources if isinstance(x, Weight)]
+    made = [stage for layer in layers for stage in layer.workload.stages if stage.constant]
+    sizes = [byte_size(x) for x in (*weights, *made) if not x.dims]
+    require_proportion(max(sizes, default=0), weights)
+    require_proportion(sum(sizes), weights, times=4)
 
 
 def _heaviest(stages: Sequence[Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,6 +45,15 @@ class Wiring:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
+class Source:
+    """The inputs as the file declares them, the `sizes` that are fixed, and the model at others."""
+
+    inputs: Mapping[str, Tensor]
+    sizes: Mapping[str, int]
+    model_at: Callable[[Mapping[str, int]], Model]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class Model:
     """What `load_onnx` returns. It stands for its tasks wherever several are accepted.
 
@@ -56,6 +65,7 @@ class Model:
     outputs: Mapping[str, Tensor]
     layers: tuple[Layer, ...]
     wiring: Wiring
+    source: Source
 
     @property
     def dims(self) -> tuple[str, ...]:

@@ -10,18 +10,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from registry.workload import te
-from registry.workload.index import Extent, Index, as_extent, product
+from registry.workload.index import Extent, Index, as_extent, as_index, product
 from registry.workload.ranges import bounds
 from registry.workload.value import Value, as_value
 from tuner.cpu.memory import Array
 from tuner.graph.errors import ModelError
 from tuner.graph.exact import exact_sizes
 from tuner.graph.sizes import Requirement, fixed
-from tuner.graph.tensors import value_of, weight, weight_of
+from tuner.graph.tensors import as_weight, weight_of
 from tuner.graph.view import View, compute
 
 # Constants up to this many elements are held as arrays, and folded as the model is read.
 SMALL = 4096
+_MOST_SIZES = 1 << 16
 
 # An array is known while importing. One of dtype `object` holds sizes, some with dimensions.
 Data: TypeAlias = View | Array
@@ -37,7 +38,6 @@ _DTYPES = {
     9: "bool",
     11: "float64",
 }
-INTEGER_CODES = [code for code, dtype in _DTYPES.items() if "int" in dtype]
 _OTHER_DTYPES = {
     4: "uint16",
     8: "string",
@@ -118,13 +118,15 @@ class Call:
         operand = self.data(position)
         if not isinstance(operand, View) or operand.base.constant:
             return as_array(operand)
-        if (sizes := exact_sizes(operand)) is None:
+        if (sizes := exact_sizes(operand, self.require)) is None:
             raise ModelError(f"input {position} must be a constant or follow from shapes")
         return size_array(sizes, fixed(operand.shape))
 
     def sizes(self, position: int, attribute: str = "") -> list[Any] | None:
         """The numbers in an optional input, which older opsets give as an attribute."""
         if self.has(position):
+            if bounds(product(self.data(position).shape))[0] > _MOST_SIZES:
+                raise ModelError(f"input {position} has over {_MOST_SIZES:,} numbers")
             return [_plain(item) for item in self.known(position).ravel().tolist()]
         return list(self.attribute(attribute)) if attribute in self.node.attributes else None
 
@@ -150,7 +152,8 @@ class Call:
 
         A skip connection joins `h` and `h // 2 * 2`, which are equal only at some sizes.
         """
-        matched, wanted = [], dict[int, Index]()
+        sizes = [(a - x.ndim, n) for x in operands for a, n in enumerate(x.shape)]
+        matched, wanted = [], {axis: as_index(n) for axis, n in sizes if type(n) is int and n != 1}
         for x in operands:
             for axis, size in enumerate(x.shape):
                 if isinstance(size, int) or axis == but:
@@ -158,7 +161,7 @@ class Call:
                 first = wanted.setdefault(axis - x.ndim, size)
                 if not (first - size).is_const and not (first.var and size.var):
                     self.require_equal(first, size)
-                    x = as_view(x).slice(axis, 0, first)
+                    x = as_view(x).slice(axis, 0, as_extent(first))
             matched.append(x)
         return matched
 
@@ -190,22 +193,22 @@ def as_array(data: Data) -> Array:
     """The values of a constant."""
     if not isinstance(data, View):
         return data
-    return value_of(data.stored()).reshape(fixed(data.shape))
+    return as_weight(data.stored()).read().reshape(fixed(data.shape))
 
 
 def folded(data: Data) -> Data:
     """A stage that reads only constants becomes one: an array if it is small, else a weight."""
     if not isinstance(data, View):
-        return size_array(data.ravel().tolist(), data.shape) if data.dtype == object else data
+        if data.dtype == object:
+            return size_array(data.ravel().tolist(), data.shape)
+        return np.asarray(data) if data.size <= SMALL else as_view(data)
     base = data.base
     if not base.constant:
         return data
     count = product(data.shape)
     if isinstance(count, int) and count <= SMALL and not data.assumed:
         return as_array(data)
-    if base.body is None:
-        return data
-    return replace(data, base=weight(base.shape, base.dtype, lambda: value_of(base)))
+    return replace(data, base=as_weight(base))
 
 
 def as_view(data: Data) -> View:

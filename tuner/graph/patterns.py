@@ -11,22 +11,16 @@ import numpy as np
 
 from tuner.cpu.memory import Array
 from tuner.graph.file import Network
-from tuner.graph.node import INTEGER_CODES, Data, Node, as_array, dtype_of
+from tuner.graph.node import Data, Node, as_array, as_view, dtype_of
 from tuner.graph.sizes import fixed
-from tuner.graph.tensors import weight
+from tuner.graph.tensors import derived
 from tuner.graph.view import View
-
-# Operators through which an error in the last place reaches a rounding.
-_CARRYING = frozenset(
-    {"Abs", "Add", "Cast", "Clip", "Div", "Log", "Max", "Min", "Mul", "Neg", "Sub", "Where"}
-    | {"Concat", "Expand", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-)
 
 
 def simplified(network: Network) -> Network:
     network = replace(network, constants=dict(network.constants))
     network = replace(network, nodes=_needed(network))
-    network = replace(network, nodes=_mark_exact_divisions(network))
+    network = replace(network, nodes=_allow_reciprocals(network))
     network = replace(network, nodes=_share_repeats(network))
     network = replace(network, nodes=_fold_batch_norms(network))
     return replace(network, nodes=_merge_siblings(network))
@@ -48,17 +42,31 @@ def _needed(network: Network) -> list[Node]:
     return nodes
 
 
-def _mark_exact_divisions(network: Network) -> list[Node]:
-    """A quotient that is rounded must not come from a reciprocal: 41 × (1 / 41) is below 1."""
-    rounded: set[str] = set()
-    marked: dict[int, list[Node]] = {}
-    for node in reversed(network.nodes):
-        reaches = node.op in _CARRYING and not rounded.isdisjoint(node.outputs)
-        truncates = node.op == "Cast" and node.attributes.get("to") in INTEGER_CODES
-        if reaches or truncates or node.op in ("Ceil", "Floor", "Round"):
-            rounded.update(node.inputs)
-        if reaches and node.op == "Div":
-            marked[id(node)] = [replace(node, attributes={"exact": True})]
+def _allow_reciprocals(network: Network) -> list[Node]:
+    """Mark the divisions that are part of a GELU, of attention or of a normalisation.
+
+    Dividing is slow, and there a last digit is already lost to a sum's order or to `erf`.
+    Anywhere else it may decide something: 41 × (1 / 41) is below 1.
+    """
+    uses = _Uses(network)
+    makers = {name: node for node in network.nodes for name in node.outputs}
+
+    def comes_from(name: str, op: str, *before: str) -> bool:
+        node = makers.get(name)
+        if node is None or node.op != op:
+            return False
+        return not before or any(comes_from(source, *before) for source in node.inputs)
+
+    def is_marked(node: Node) -> bool:
+        masked = uses.only(node, "Add") or uses.only(node, "Where") or node
+        return bool(
+            uses.only(node, "Erf")
+            or (uses.only(masked, "Softmax") and comes_from(node.inputs[0], "MatMul"))
+            or comes_from(node.inputs[1], "Sqrt", "Add", "ReduceMean")
+        )
+
+    divisions = (node for node in network.nodes if node.op == "Div" and len(node.inputs) == 2)
+    marked = {id(n): [replace(n, attributes={"reciprocal": is_marked(n)})] for n in divisions}
     return _with(network.nodes, marked)
 
 
@@ -118,7 +126,8 @@ def _fold_batch_norms(network: Network) -> list[Node]:
 
 def _scaled(w: Data, scale: Array) -> View:
     column = scale.reshape(-1, *[1] * (w.ndim - 1))
-    return View.of(weight(w.shape, dtype_of(w), lambda: as_array(w) * column))
+    source, shape = as_view(w).stored(), fixed(w.shape)
+    return View.of(derived(shape, w.dtype, [source], lambda array: array.reshape(shape) * column))
 
 
 class _Projection(NamedTuple):

@@ -13,6 +13,9 @@ from tuner.graph.inputs import sizes_of
 from tuner.graph.model import Model
 from tuner.graph.sizes import Shape, fixed
 from tuner.graph.tensors import storage
+from tuner.kernel.sizes import require_defined
+
+Shapes = tuple[tuple[int, ...], ...]  # Of a call's inputs.
 
 _ALIGNMENT = 256  # What CUDA's allocator gives, and a whole number of any CPU's cache lines.
 
@@ -65,6 +68,10 @@ def plan_for(model: Model, shapes: Sequence[tuple[int, ...]]) -> Plan:
         )
         for layer in model.layers
     ]
+    pairs = zip(model.layers, steps, strict=True)
+    for workload, own in {id(x.workload): (x.workload, s.sizes) for x, s in pairs}.values():
+        if own:
+            require_defined(workload, own)
     slots = [Slot(*homes[storage(x)], shape_of[x.shape], x.dtype) for x in tensors]
     outputs = [(fixed(x.shape, sizes), x.dtype) for x in wiring.outputs.values()]
     return Plan(slots, steps, arena_bytes, outputs)

@@ -33,10 +33,10 @@ class Requirement:
 
 
 class SameSize(ModelError):
-    """Two dimensions meet where sizes must agree, so the import starts again with them as one."""
+    """A dimension meets a size that it must equal, so the import starts again with that size."""
 
-    def __init__(self, kept: str, dropped: str) -> None:
-        super().__init__(f"the dimensions {kept} and {dropped} must be equal")
+    def __init__(self, kept: Extent, dropped: index.Var) -> None:
+        super().__init__(f"the sizes {kept} and {dropped} must be equal")
         self.kept, self.dropped = kept, dropped
 
 
@@ -73,9 +73,9 @@ def is_sum(size: Extent) -> bool:
 def agree(a: Extent, b: Extent, what: str) -> None:
     if a == b:
         return
-    first, second = as_index(a).var, as_index(b).var
-    if first and second:
-        raise SameSize(first.name, second.name)
+    for kept, other in ((a, b), (b, a)):
+        if (dropped := as_index(other).var) and dropped not in as_index(kept).vars:
+            raise SameSize(kept, dropped)
     raise ModelError(f"{what} differ: {a} and {b}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import weakref
@@ -22,28 +23,45 @@ Span = tuple[int, int]
 
 
 class WeightFile:
-    """Held open, so that the weights outlive the file's name."""
+    """With `hold` it stays open, so that the weights outlive the file's name."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, hold: bool = True) -> None:
         if not path.is_file():
             raise ModelError(f"{str(path)!r} is not a file" if path.exists() else "no such file")
-        self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-        self.size, self._modified = self._stamp()
+        self.path, self._absolute = path, path.absolute()
+        self._held = os.open(path, os.O_RDONLY) if hold else None
+        if self._held is not None:
+            weakref.finalize(self, os.close, self._held)
+        with self.opened() as descriptor:
+            self.size, self._modified = _stamp(descriptor)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        if self._held is not None:
+            yield self._held
+            return
+        try:
+            with open(self._absolute, "rb", buffering=0) as file:
+                yield file.fileno()
+        except OSError as error:
+            raise ModelError(f"cannot read {str(self.path)!r}: {error.strerror}") from None
 
     def read(self, offset: int, shape: tuple[int, ...], dtype: str) -> Array:
         array = np.empty(shape, np.dtype(dtype).newbyteorder("<"))
         rest = array.reshape(-1).view(np.uint8).data
-        while rest and (count := os.preadv(self.descriptor, [rest], offset)):
-            rest, offset = rest[count:], offset + count
-        if rest or self._stamp() != (self.size, self._modified):
-            raise ModelError(f"{str(self.path)!r} has changed since it was loaded: load it again")
+        with self.opened() as descriptor:
+            while rest and (count := os.preadv(descriptor, [rest], offset)):
+                rest, offset = rest[count:], offset + count
+            if rest or _stamp(descriptor) != (self.size, self._modified):
+                raise ModelError(
+                    f"{str(self.path)!r} has changed since it was loaded: load it again"
+                )
         return array
 
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.descriptor)
-        return status.st_size, status.st_mtime_ns
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
 def without_weights(file: WeightFile) -> tuple[bytes, dict[int, Span]]:
@@ -72,7 +90,7 @@ def without_weights(file: WeightFile) -> tuple[bytes, dict[int, Span]]:
                 kept.append(data[start:end])
         return b"".join(kept)
 
-    with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
+    with file.opened() as opened, mmap.mmap(opened, 0, access=mmap.ACCESS_READ) as data:
         if data[:24] == b"version https://git-lfs.":
             raise ModelError("it is only a Git LFS pointer: fetch the model with `git lfs pull`")
         return stripped((0, file.size), (_GRAPH, _INITIALIZER, _RAW_DATA)), spans

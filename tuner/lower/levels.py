@@ -138,9 +138,9 @@ def _clamp(level: Level, guards: Guards, inner: set[Var]) -> tuple[Index, Guards
     return extent, tuple(kept)
 
 
-def versions(tile: Sequence[Level], guards: Guards, body: Body) -> Block:
+def versions(tile: Sequence[Level], guards: Guards, body: Body, held: bool = False) -> Block:
     """`body` for the full tile and for each tail. The guards name no loop that is not yet open,
-    but for those of the tile."""
+    but for those of the tile. A tile that is `held` runs many times in each version."""
     inner = {level.var for level in tile}
     lanes = {level.var for level in tile if level.lane}
     rows_guard = next((g for g in guards if g.vars.isdisjoint(lanes) and _is_dynamic(g)), None)
@@ -160,7 +160,7 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body) -> Block:
 
         tail: Block = ()
         # A dynamic size can leave any tail. Rows cannot be masked, so each count gets its copy.
-        if len(tails) > (_MOST_DYNAMIC_TAILS if guard is rows_guard else _MOST_TAILS):
+        if len(tails) > (_MOST_DYNAMIC_TAILS if held and guard is rows_guard else _MOST_TAILS):
             tail = choose(rest, (*settled, guard), budget - 1)
         else:
             for value in tails:

@@ -132,7 +132,7 @@ class Reduction:
                 *nest(spatial, (), result),
             ]
 
-        return versions(spatial, guards, version)
+        return versions(spatial, guards, version, held=True)
 
     def _in_runs(
         self, band: Sequence[Level], held: Sequence[Level], acc: Load

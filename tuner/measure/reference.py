@@ -67,6 +67,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "tanh": np.tanh,
     "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,

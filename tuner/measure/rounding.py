@@ -161,7 +161,7 @@ def _passed_on(node: Op, result: Array, values: list[Array], errors: list[Array]
             moved = -np.log1p(-da / a)
         case "sqrt":
             moved = result - np.sqrt(a - da)
-        case "tanh" | "erf":
+        case "tanh" | "erf" | "sin" | "cos":
             moved = da * _STEEPEST
         case "floor" | "round" | "cast" if node.op != "cast" or not is_float(node.dtype):
             step = {"floor": np.floor, "round": np.rint, "cast": np.trunc}[node.op]

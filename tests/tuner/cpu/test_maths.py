@@ -10,6 +10,7 @@ from registry.target import Target
 from tuner.cpu import jit, maths
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
+EXACT |= {"sin": np.sin, "cos": np.cos}
 TARGETS = ["cpu -mcpu=x86-64-v4", "cpu -mcpu=haswell", "cpu -mcpu=x86-64", "cpu -mcpu=neoverse-n1"]
 
 

@@ -22,7 +22,7 @@ VECTORS(int, int) VECTORS(longlong, long long) VECTORS(float, float) VECTORS(dou
 
 #define UNARY(name, single) extern "C" double name(double); extern "C" float single(float);
 UNARY(exp, expf) UNARY(log, logf) UNARY(sqrt, sqrtf) UNARY(tanh, tanhf) UNARY(erf, erff)
-UNARY(fabs, fabsf) UNARY(floor, floorf) UNARY(rint, rintf)
+UNARY(fabs, fabsf) UNARY(floor, floorf) UNARY(rint, rintf) UNARY(sin, sinf) UNARY(cos, cosf)
 extern "C" double fmod(double, double), copysign(double, double), fma(double, double, double);
 extern "C" float fmaf(float, float, float);
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }

@@ -8,8 +8,8 @@ from tuner.graph.operators import (
     pointwise,
     products,
     reductions,
+    rotary,
     sampling,
-    trigonometry,
     windows,
 )
 
@@ -21,7 +21,7 @@ OPERATORS: dict[str, Converter] = {
     **products.OPERATORS,
     **reductions.OPERATORS,
     **sampling.OPERATORS,
-    **trigonometry.OPERATORS,
+    **rotary.OPERATORS,
     **windows.OPERATORS,
 }
 

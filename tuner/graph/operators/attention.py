@@ -12,7 +12,7 @@ from tuner.graph.errors import ModelError
 from tuner.graph.node import Call, Converter
 from tuner.graph.operators.pointwise import pointwise
 from tuner.graph.operators.products import product
-from tuner.graph.operators.reductions import softmax
+from tuner.graph.operators.reductions import masked_softmax, softmax
 from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute
 
@@ -48,10 +48,8 @@ def _attention(call: Call) -> View:
         scores = pointwise(operator.add, scores, mask, name="add")
     if call.attribute("is_causal", 0):
         scores = _causal(scores.simple())
-    weights = softmax(scores, scores.ndim - 1)
-    if call.has(3):  # A query that may attend to nothing gives zeros.
-        weights = pointwise(lambda p: te.where(p == p, p, 0), weights, name="where")
-
+    # A query that may attend to nothing gives zeros.
+    weights = (masked_softmax if call.has(3) else softmax)(scores, scores.ndim - 1)
     result = product(weights, v).reshape([batch, heads, length, v.shape[-1]])
     if call.data(0).ndim == 4:
         return result

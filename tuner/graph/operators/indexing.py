@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,33 +12,47 @@ from registry.workload import ops, te
 from registry.workload.index import Extent, as_extent
 from registry.workload.ranges import bounds
 from registry.workload.value import Operand, Value, as_value
-from tuner.graph.node import Call, Converter, Data, as_array, as_view, axis_in
+from tuner.cpu.memory import Array
+from tuner.graph.node import SMALL, Call, Converter, Data, as_array, as_view, axis_in
 from tuner.graph.operators.movement import reshaped, sliced
+from tuner.graph.operators.pointwise import MOST_OPERANDS
 from tuner.graph.sizes import agree, fixed
-from tuner.graph.tensors import weight
+from tuner.graph.tensors import derived, require_proportion
 from tuner.graph.view import View, compute
+
+_MOST_JOINED = 1 << 20
 
 
 def _concat(call: Call) -> Data:
     axis = axis_in(call.attribute("axis"), call.data(0).ndim)
     given = call.matched(call.all, but=axis)
     arrays = [x for x in given if not isinstance(x, View)]
-    if len(arrays) == len(given):
+    if len(arrays) == len(given) and sum(x.size for x in arrays) <= _MOST_JOINED:
         return np.concatenate(arrays, axis)
-    shape: list[Extent] = list(given[0].shape)
     for x in given:
-        for position, (a, b) in enumerate(zip(shape, x.shape, strict=True)):
+        for position, (a, b) in enumerate(zip(given[0].shape, x.shape, strict=True)):
             if position != axis:
                 agree(a, b, f"the sizes of axis {position}")
-    parts = [as_view(x).simple() for x in given if x.shape[axis] != 0] or [call.view(0)]
-    starts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
-    shape[axis] = starts[-1]
+    return _joined(
+        [as_view(x).simple() for x in given if x.shape[axis] != 0] or [call.view(0)], axis
+    )
+
+
+def _joined(parts: Sequence[View], axis: int) -> View:
     if len(parts) == 1:
         return parts[0]
+    starts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
+    shape = [*parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :]]
     if all(x.base.constant and all(isinstance(size, int) for size in x.shape) for x in parts):
-        dtype = parts[0].dtype
-        joined = weight(shape, dtype, lambda: np.concatenate(list(map(as_array, parts)), axis))
-        return View.of(joined)
+
+        def join(*arrays: Array) -> Array:
+            shaped = (a.reshape(fixed(x.shape)) for a, x in zip(arrays, parts, strict=True))
+            return np.concatenate(list(shaped), axis)
+
+        return View.of(derived(shape, parts[0].dtype, [x.stored() for x in parts], join))
+    if len(parts) > MOST_OPERANDS:
+        groups = (parts[n : n + MOST_OPERANDS] for n in range(0, len(parts), MOST_OPERANDS))
+        return _joined([_joined(group, axis) for group in groups], axis)
 
     def pick(at: list[Value], low: int, high: int) -> Value:
         if high - low == 1:
@@ -59,8 +74,9 @@ def _gather(call: Call) -> Data:
         call.require(place + 1, x.shape[axis])
         shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
         return reshaped(sliced(x, axis, place, 1), shape)
-    if not isinstance(x, View) and not isinstance(indices, View) and indices.dtype != object:
-        return x.take(indices, axis)
+    known = isinstance(indices, np.ndarray) and indices.dtype != object
+    if known and not isinstance(x, View) and x.size * math.prod(fixed(indices.shape)) <= SMALL**2:
+        return np.asarray(x.take(as_array(indices), axis))
     return View.of(ops.take(call.view(0).tensor(), call.view(1).tensor(), axis))
 
 
@@ -110,6 +126,7 @@ def _scatter_nd(call: Call) -> View:
     rows = indices.reshape(-1, depth)
     if not len(rows):
         return x
+    require_proportion(16 * math.prod(fixed(x.shape[:depth])), [])
     sources = np.full(fixed(x.shape[:depth]), -1, "int32")
     sources[tuple(np.array(fixed(rows.ravel().tolist())).reshape(rows.shape).T)] = range(len(rows))
     written, source = as_view(sources >= 0), as_view(np.maximum(sources, 0))

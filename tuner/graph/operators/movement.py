@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from registry.workload import index, te
-from registry.workload.index import Extent, as_extent, as_index, ceil_div, product
+from registry.workload.dtypes import is_float
+from registry.workload.index import Extent, as_extent, ceil_div, product
 from registry.workload.ranges import bounds
 from tuner.graph.errors import ModelError
 from tuner.graph.node import (
@@ -25,7 +26,7 @@ from tuner.graph.node import (
     size_array,
 )
 from tuner.graph.sizes import agree, alike, broadcast, fixed, quotient
-from tuner.graph.tensors import alias
+from tuner.graph.tensors import alias, derived
 from tuner.graph.view import View, compute
 
 _FAR = 2**31 - 1  # Exporters write a slice's open end as this or more.
@@ -143,14 +144,26 @@ def _slice(call: Call) -> Data:
     for start, end, axis, step in zip(starts, ends, axes, fixed(steps), strict=True):
         axis = axis_in(axis, x.ndim)
         size = x.shape[axis]
-        if all(isinstance(n, int) for n in (start, end, size)):
-            taken = range(*slice(start, end, step).indices(as_index(size).const))
-            x = sliced(x, axis, max(taken.start, 0), len(taken), step)
-            continue
+        if step == 0:
+            raise ModelError("a step must not be 0")
+        # Backwards, a start is clamped to the first element and an end to the place before it.
         least, most = (0, size) if step > 0 else (-1, size - 1)
-        first, last = (_position(call, n, size, least, most) for n in (start, end))
+        if isinstance(start, int) and isinstance(end, int) and isinstance(size, int):
+            begin, stop = (
+                min(max(n + size * (n < 0), low), size - (step < 0))
+                for n, low in ((start, 0), (end, least))
+            )
+            count = len(range(begin, stop, step))
+            x = sliced(x, axis, begin if count else 0, count, step if count > 1 else 1)
+            continue
+        if step < 0:
+            call.require(1, size)
+        first, last = _position(call, start, size, 0, most), _position(call, end, size, least, most)
         span = as_extent(last - first if step > 0 else first - last)
+        if isinstance(span, int):
+            span = max(span, 0)
         call.require(0, span)
+        step = min(max(step, -_FAR), _FAR)
         x = sliced(x, axis, first, as_extent(ceil_div(span, abs(step))), step)
     return x
 
@@ -230,8 +243,11 @@ def _range(call: Call) -> Data:
     (start,), (limit,), (step,) = map(call.needed, range(3))
     dtype = dtype_of(call.data(0))
     if all(isinstance(n, int | float) for n in (start, limit, step)):
-        count = max(math.ceil((limit - start) / step), 0)
-        return np.asarray(start + step * np.arange(count), dtype)
+        count = math.ceil((limit - start) / step) if is_float(dtype) else -((start - limit) // step)
+        count = max(count, 0)
+        return View.of(
+            derived([count], dtype, [], lambda: np.asarray(start + step * np.arange(count), dtype))
+        )
     if any(isinstance(n, float) and not n.is_integer() for n in (start, limit, step)):
         raise ModelError("a range of fractions needs fixed ends")
     start, limit, step = (int(n) if isinstance(n, float) else n for n in (start, limit, step))

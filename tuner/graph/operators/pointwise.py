@@ -10,16 +10,19 @@ from collections.abc import Callable
 import numpy as np
 
 from registry.workload import te
-from registry.workload.dtypes import is_float
+from registry.workload.dtypes import held, is_float
 from registry.workload.expr import const
 from registry.workload.index import Index, product
 from registry.workload.value import Operand, Value
 from tuner.graph.errors import ModelError
-from tuner.graph.node import Call, Converter, Data, as_view, dtype_named, dtype_of
+from tuner.graph.node import Call, Converter, Data, as_view, dtype_named, dtype_of, folded
+from tuner.graph.operators.power import power
 from tuner.graph.sizes import broadcast
 from tuner.graph.view import View, compute
 
 Function = Callable[..., Operand]
+
+MOST_OPERANDS = 32  # Of one stage.
 
 
 def pointwise(function: Function, *operands: Data, name: str) -> View:
@@ -66,7 +69,8 @@ def _map(function: Function, **defaults: float) -> Converter:
     """`function` takes an element of each input, then the attributes."""
 
     def convert(call: Call) -> View:
-        settings = [call.attribute(name, default) for name, default in defaults.items()]
+        # An attribute is a float32, and so is its default.
+        settings = [call.attribute(name, held(x, "float32")) for name, x in defaults.items()]
         operands = call.matched(call.all)
         return pointwise(lambda *xs: function(*xs, *settings), *operands, name=call.node.op.lower())
 
@@ -74,7 +78,30 @@ def _map(function: Function, **defaults: float) -> Converter:
 
 
 def _fold(function: Callable[[Value, Value], Value]) -> Converter:
-    return _map(lambda *xs: functools.reduce(function, xs))
+    def convert(call: Call) -> View:
+        return _combined(call, function, lambda total: total)
+
+    return convert
+
+
+def _mean(call: Call) -> View:
+    return _combined(call, operator.add, lambda total: total / len(call.operands))
+
+
+def _combined(
+    call: Call, function: Callable[[Value, Value], Value], finish: Callable[[Value], Value]
+) -> View:
+    """From the first operand to the last. Very many take several stages."""
+
+    def reduced(*xs: Value) -> Value:
+        return functools.reduce(function, xs)
+
+    operands, name = call.matched(call.all), call.node.op.lower()
+    while len(operands) > MOST_OPERANDS:
+        operands[:MOST_OPERANDS] = [
+            folded(pointwise(reduced, *operands[:MOST_OPERANDS], name=name))
+        ]
+    return pointwise(lambda *xs: finish(reduced(*xs)), *operands, name=name)
 
 
 def _sigmoid(x: Value) -> Value:
@@ -82,11 +109,27 @@ def _sigmoid(x: Value) -> Value:
 
 
 def _softplus(x: Value) -> Value:
-    return te.maximum(x, 0) + te.log(te.exp(-abs(x)) + 1)
+    small = te.exp(-abs(x))
+    near_one = small + 1
+    # The ratio makes up for the digits of `small` that adding 1 has lost.
+    return te.maximum(x, 0) + te.where(
+        near_one == 1, small, te.log(near_one) * (small / (near_one - 1))
+    )
+
+
+def _exp_less_one(x: Value) -> Value:
+    """For x below 0. Subtracting 1 from exp(x) would leave no digits near 0."""
+    half = te.tanh(x * 0.5)
+    return half * 2 / (1 - half)
 
 
 def _elu(x: Value, alpha: float) -> Value:
-    return te.where(x < 0, (te.exp(x) - 1) * alpha, x)
+    return te.where(x < 0, _exp_less_one(x) * alpha, x)
+
+
+def _celu(x: Value, alpha: float) -> Value:
+    below = _exp_less_one(x / alpha) if alpha > 0 else te.exp(x / alpha) - 1
+    return te.where(x < 0, below * alpha, x)
 
 
 def _hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
@@ -94,7 +137,7 @@ def _hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
 
 
 def _sign(x: Value) -> Value:
-    return te.cast(te.cast(x > 0, "int8") - te.cast(x < 0, "int8"), x.dtype)
+    return te.where(x > 0, 1, te.where(x < 0, te.cast(-1, x.dtype), x))
 
 
 def _is_inf(x: Value, negative: int, positive: int) -> Value:
@@ -109,7 +152,9 @@ def _truncated(a: Value, b: Value) -> Value:
 def _mod(a: Value, b: Value, fmod: int) -> Value:
     if not fmod:
         return a % b
-    return te.where(a < 0, -(-a % abs(b)), a % abs(b))
+    if is_float(a.dtype):
+        return te.where(a < 0, -(-a % abs(b)), a % abs(b))
+    return a - _truncated(a, b) * b
 
 
 def _gelu(call: Call) -> View:
@@ -127,39 +172,23 @@ def _div(call: Call) -> View:
     a, b = call.matched([call.data(0), call.data(1)])
     if not is_float(dtype_of(a)):
         return pointwise(_truncated, a, b, name="div")
-    # Dividing is slow. These two kinds of divisor have a reciprocal that cannot overflow.
-    exact = call.attribute("exact", False)
+    # These two kinds of divisor have a reciprocal that cannot overflow.
+    allowed = call.attribute("reciprocal", False)
     if isinstance(b, View):
-        if not exact and b.base.name == "sqrt" and product(b.shape) != product(a.shape):
+        if allowed and b.base.name == "sqrt" and product(b.shape) != product(a.shape):
             scale = pointwise(lambda x: 1 / x, b, name="reciprocal")
             return pointwise(operator.mul, a, scale, name="mul")
     elif b.size == 1 and 1e-18 < abs(b.item()) < 1e18:
         is_power_of_two = abs(math.frexp(b.item())[0]) == 0.5
-        if is_power_of_two or not exact:
+        if is_power_of_two or allowed:
             return pointwise(operator.mul, a, np.asarray(1 / b), name="mul")
     return pointwise(operator.truediv, a, b, name="div")
 
 
 def _pow(call: Call) -> View:
-    base, exponent = call.data(0), call.data(1)
-    dtype = dtype_of(base)
-    power = None if isinstance(exponent, View) or exponent.size != 1 else exponent.item()
-
-    def element(x: Value, y: Value) -> Value:
-        if power is not None and power in range(1, 17):
-            return x ** int(power)
-        if power in (0.5, -0.5) and is_float(dtype):
-            return te.sqrt(x) if power > 0 else 1 / te.sqrt(x)
-        real = dtype if is_float(dtype) else "float64"
-        x, y = te.cast(x, real), te.cast(y, real)
-        size = te.exp(y * te.log(abs(x)))
-        half = te.floor(y * 0.5) * 2
-        negative = te.where(y == half, size, te.where(y == half + 1, -size, math.nan))
-        value = te.where((y == 0) | (x == 1), 1, te.where(x < 0, negative, size))
-        # The nudge keeps a whole result from being truncated to the number below it.
-        return value if is_float(dtype) else te.cast(value * (1 + 1e-14), dtype)
-
-    return pointwise(element, base, exponent, name="pow")
+    base, exponent = call.matched([call.data(0), call.data(1)])
+    known = None if isinstance(exponent, View) or exponent.size != 1 else exponent.item()
+    return pointwise(lambda x, y: power(x, y, known), base, exponent, name="pow")
 
 
 def _clip(call: Call) -> View:
@@ -196,8 +225,9 @@ OPERATORS: dict[str, Converter] = {
     "Cast": _cast,
     "CastLike": _cast,
     "Ceil": _map(lambda x: -te.floor(-x)),
-    "Celu": _map(lambda x, alpha: _elu(x / alpha, 1.0) * alpha, alpha=1.0),
+    "Celu": _map(_celu, alpha=1.0),
     "Clip": _clip,
+    "Cos": _map(te.cos),
     "Div": _div,
     "Dropout": _dropout,
     "Elu": _map(_elu, alpha=1.0),
@@ -217,7 +247,7 @@ OPERATORS: dict[str, Converter] = {
     "LessOrEqual": _map(operator.le),
     "Log": _map(te.log),
     "Max": _fold(te.maximum),
-    "Mean": _map(lambda *xs: functools.reduce(operator.add, xs) / len(xs)),
+    "Mean": _mean,
     "Min": _fold(te.minimum),
     "Mish": _map(lambda x: x * te.tanh(_softplus(x))),
     "Mod": _map(_mod, fmod=0),
@@ -233,6 +263,7 @@ OPERATORS: dict[str, Converter] = {
     "Selu": _map(lambda x, a, gamma: _elu(x, a) * gamma, alpha=1.67326319, gamma=1.05070102),
     "Sigmoid": _map(_sigmoid),
     "Sign": _map(_sign),
+    "Sin": _map(te.sin),
     "Softplus": _map(_softplus),
     "Softsign": _map(lambda x: x / (abs(x) + 1)),
     "Sqrt": _map(te.sqrt),

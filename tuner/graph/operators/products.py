@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 
 from registry.workload import ops, te
+from registry.workload.dtypes import is_float
 from registry.workload.value import Value
 from tuner.graph.errors import ModelError
 from tuner.graph.node import Call, Converter
@@ -56,6 +57,8 @@ def _gemm(call: Call) -> View:
     a, b = operand(call.view(0), "transA"), operand(call.view(1), "transB")
     result = product(a, b)
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
+    if not is_float(result.dtype):  # A whole factor keeps integers out of floats.
+        alpha, beta = (int(n) if float(n).is_integer() else n for n in (alpha, beta))
     if alpha != 1:
         result = pointwise(lambda x: te.cast(x * alpha, x.dtype), result, name="mul")
     if not call.has(2) or beta == 0:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from registry.workload import ops, te
-from registry.workload.dtypes import limits
-from registry.workload.index import product
-from registry.workload.value import Value
-from tuner.graph.node import Call, Converter, Data, axis_in, folded
+from registry.workload.dtypes import is_float, limits
+from registry.workload.index import ceil_div, product
+from registry.workload.value import Operand, Value
+from tuner.graph.node import Call, Converter, Data, axis_in, dtype_named, folded
 from tuner.graph.operators.movement import reshaped
 from tuner.graph.operators.pointwise import pointwise
 from tuner.graph.view import View, compute, inverse
 
 Reducer = Callable[[Value, Sequence[Value]], Value]
 Reduction = Callable[[View, Sequence[int]], View]
+
+_SCAN_BLOCK = 32
 
 
 def _reduced(x: View, axes: Iterable[int], reducer: Reducer, name: str) -> View:
@@ -57,7 +61,26 @@ def _min(x: View, axes: Sequence[int]) -> View:
 
 def _mean(x: View, axes: Sequence[int]) -> View:
     count = product(x.shape[axis] for axis in axes)
-    return _map(lambda total: total / count, _sum(x, axes), "mean")
+    if is_float(x.dtype):
+        return _map(lambda total: total / count, _sum(x, axes), "mean")
+    # The sum of the elements may overflow, but those of their quotients and remainders cannot.
+    n, wide = te.maximum(count, 1), _as(x, "int64")
+    parts = (_sum(_map(part, wide, "part"), axes) for part in (lambda v: v // n, lambda v: v % n))
+
+    def truncated(whole: Value, rest: Value) -> Value:
+        floor = whole + rest // n
+        return te.cast(floor + te.cast((floor < 0) & (rest % n != 0), "int64"), x.dtype)
+
+    return pointwise(truncated, *parts, name="mean")
+
+
+def _as(x: View, dtype: str) -> View:
+    return x if x.dtype == dtype else pointwise(lambda v: te.cast(v, dtype), x, name="cast")
+
+
+def _in_floats(reduce: Reduction) -> Reduction:
+    """For a reduction whose steps leave the integers, or their range, though its result may not."""
+    return lambda x, axes: _as(reduce(x if is_float(x.dtype) else _as(x, "float64"), axes), x.dtype)
 
 
 def _squares(x: View) -> View:
@@ -128,18 +151,51 @@ def _position_of(extreme: Reduction) -> Converter:
 def _cumulative_sum(call: Call) -> View:
     x = call.view(0).simple()
     axis = axis_in(call.needed(1)[0], x.ndim)
-    k = te.reduce_axis(x.shape[axis])
+    return _scan(x, axis, call.attribute("reverse", 0), call.attribute("exclusive", 0))
+
+
+def _scan(x: View, axis: int, reverse: int, exclusive: int, levels: int = 2) -> View:
+    """Each element sums those before it in its block, and adds the total of the earlier blocks.
+
+    That takes time in proportion to the length, where summing all before it takes its square.
+    """
+    size = x.shape[axis]
+    is_short = size <= _SCAN_BLOCK**2 // 4 if isinstance(size, int) else not levels
+    k = te.reduce_axis(size if is_short else _SCAN_BLOCK)
+
+    def term(at: list[Value], place: Value, counted: Operand = True) -> Value:
+        value = x[[*at[:axis], place, *at[axis + 1 :]]]
+        inside = counted if is_short else (place < size) & counted
+        return te.cast(te.sum(te.where(inside, value, te.cast(0, x.dtype)), k), x.dtype)
+
+    def within(at: list[Value]) -> Value:
+        place = k if is_short else at[axis] // _SCAN_BLOCK * _SCAN_BLOCK + k
+        return term(at, place, (place - at[axis] if reverse else at[axis] - place) >= exclusive)
+
+    if is_short:
+        return compute(x.shape, within, "cumsum", x.order)
+    shape = [*x.shape[:axis], ceil_div(size, _SCAN_BLOCK), *x.shape[axis + 1 :]]
+    totals = compute(shape, lambda at: term(at, at[axis] * _SCAN_BLOCK + k), "sum", x.order)
+    earlier = _scan(totals, axis, reverse, 1, levels - 1)
+    earlier = replace(earlier, assumed=frozenset(range(x.ndim)))
 
     def element(at: list[Value]) -> Value:
-        behind = k - at[axis] if call.attribute("reverse", 0) else at[axis] - k
-        term = x[[*at[:axis], k, *at[axis + 1 :]]]
-        counted = behind >= call.attribute("exclusive", 0)
-        return te.cast(te.sum(te.where(counted, term, te.cast(0, x.dtype)), k), x.dtype)
+        return within(at) + earlier[[*at[:axis], at[axis] // _SCAN_BLOCK, *at[axis + 1 :]]]
 
     return compute(x.shape, element, "cumsum", x.order)
 
 
+def masked_softmax(x: View, axis: int) -> View:
+    """A row in which everything is minus infinity gives zeros."""
+    shift = _map(lambda top: te.where(top == -math.inf, 0, top), _max(x, [axis]), "shift")
+    powers = pointwise(lambda v, by: te.exp(v - by), x, shift, name="exp")
+    scale = _map(lambda total: te.where(total == 0, 0, 1 / total), _sum(powers, [axis]), "scale")
+    return pointwise(operator.mul, powers, scale, name="softmax")
+
+
 def softmax(x: View, axis: int) -> View:
+    if x.shape[axis] == 0:
+        return x
     order = x.order
     result = View.of(ops.softmax(x.transpose(order).tensor(), order.index(axis)))
     return result.transpose(inverse(order))
@@ -181,7 +237,11 @@ def _layer_norm(call: Call) -> list[View]:
     axes = range(axis_in(call.attribute("axis", -1), x.ndim), x.ndim)
     result, *statistics = _standardised(call, x, axes, call.node.op == "LayerNormalization")
     shift = call.data(2) if call.has(2) else None
-    return [_affine(result, call.data(1), shift, "layer_norm"), *statistics]
+    stash = dtype_named(call.attribute("stash_type", 1)) if call.node.outputs[1:] else x.dtype
+    return [
+        _affine(result, call.data(1), shift, "layer_norm"),
+        *(_as(s, stash) for s in statistics),
+    ]
 
 
 def _group_norm(call: Call) -> View:
@@ -220,8 +280,8 @@ OPERATORS: dict[str, Converter] = {
     "LpNormalization": _lp_normalization,
     "RMSNormalization": _layer_norm,
     "ReduceL1": _reduction(_l1),
-    "ReduceL2": _reduction(_l2),
-    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ReduceL2": _reduction(_in_floats(_l2)),
+    "ReduceLogSumExp": _reduction(_in_floats(_log_sum_exp)),
     "ReduceMax": _reduction(_max),
     "ReduceMean": _reduction(_mean),
     "ReduceMin": _reduction(_min),

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from registry.workload import te
+from registry.workload.dtypes import is_float
 from registry.workload.index import Extent, as_extent
-from registry.workload.value import Operand, Value
+from registry.workload.value import Operand, Value, as_value
 from tuner.graph.errors import ModelError
-from tuner.graph.node import Call, Converter, axis_in, dtype_of
-from tuner.graph.sizes import agree, fixed, quotient
+from tuner.graph.node import Call, Converter, axis_in
+from tuner.graph.sizes import agree, fixed, greatest, quotient
 from tuner.graph.view import View, compute, inverse
+
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
 def _resize(call: Call) -> View:
@@ -23,6 +26,7 @@ def _resize(call: Call) -> View:
     call.only("antialias", 0)
     call.only("keep_aspect_ratio_policy", "stretch")
     shape, scales = list(x.shape), dict[int, Any]()
+    real = functools.partial(te.cast, dtype="float32" if x.dtype == "float32" else "float64")
     axes = [axis_in(axis, x.ndim) for axis in call.attribute("axes", range(x.ndim))]
     factors = call.sizes(2)
     for axis, given in zip(axes, factors or call.needed(3), strict=True):
@@ -35,7 +39,7 @@ def _resize(call: Call) -> View:
         else:
             shape[axis] = int(np.float32(fixed([size])[0]) * np.float32(given))
         if shape[axis] != size or (factors and given != 1):
-            scales[axis] = given if factors else _real(given) / _real(size)
+            scales[axis] = given if factors else real(given) / real(size)
     order = x.order
     source, back = x.transpose(order).tensor(), inverse(order)
 
@@ -50,17 +54,24 @@ def _resize(call: Call) -> View:
 
         if mode == "nearest" and (times := _repeats(call, size, shape[axis], scales[axis])):
             return sample([*at[:axis], at[axis] // times, *at[axis + 1 :]], todo[1:])
-        place = _coordinate(call, _real(at[axis]), _real(size), _real(shape[axis]), scales[axis])
+        if mode == "nearest" and not factors:
+            return near(_nearest(call, at[axis], size, shape[axis]))
+        # A scale is a float32, and which element is nearest follows its rounding.
+        kind = functools.partial(te.cast, dtype="float32") if mode == "nearest" else real
+        place = _coordinate(call, kind(at[axis]), kind(size), kind(shape[axis]), scales[axis])
         if mode == "nearest":
             return near(_rounded(call, place))
         below = te.floor(place)
         if mode == "linear":
             return near(below) * (below + 1 - place) + near(below + 1) * (place - below)
-        weights = _cubic_weights(call, place, _real(size))
+        weights = _cubic_weights(call, place, real(size))
         return functools.reduce(operator.add, (near(below + n) * w for n, w in weights.items()))
 
-    dtype = dtype_of(x)
-    return compute(shape, lambda at: te.cast(sample(at, list(scales)), dtype), "resize", order)
+    def element(at: list[Value]) -> Value:
+        value = sample(at, list(scales))
+        return te.cast(value if is_float(x.dtype) else te.round(value), x.dtype)
+
+    return compute(shape, element, "resize", order)
 
 
 def _repeats(call: Call, size: Extent, resized: Extent, scale: Operand) -> int | None:
@@ -89,8 +100,22 @@ def _cubic_weights(call: Call, place: Value, size: Value) -> dict[int, Value]:
     return {n: w / total for n, w in weights.items()}
 
 
-def _real(value: Operand) -> Value:
-    return te.cast(value, "float32")
+def _nearest(call: Call, i: Value, size: Extent, resized: Extent) -> Value:
+    """`_rounded` of `_coordinate`, in whole numbers, which leave no doubt about a tie."""
+    match mode := call.attribute("coordinate_transformation_mode", "half_pixel"):
+        case "asymmetric":
+            over, under = i * size, resized
+        case "half_pixel" | "half_pixel_symmetric" | "pytorch_half_pixel":
+            over, under = (2 * i + 1) * size - resized, 2 * resized
+        case "align_corners":
+            over, under = i * (size - 1), resized - 1
+        case _:
+            raise ModelError(f"coordinate_transformation_mode={mode!r} is not supported")
+    rounding = call.only("nearest_mode", *_ROUNDINGS)
+    under = greatest(under, 1)
+    lift = {"floor": 0, "ceil": 2 * under - 1, "round_prefer_ceil": under}.get(rounding, under - 1)
+    place = (2 * over + lift) // (2 * under)
+    return te.where(as_value(resized) > 1, place, 0) if mode == "pytorch_half_pixel" else place
 
 
 def _coordinate(call: Call, i: Value, size: Value, resized: Value, scale: Operand) -> Value:
@@ -110,7 +135,7 @@ def _coordinate(call: Call, i: Value, size: Value, resized: Value, scale: Operan
 
 
 def _rounded(call: Call, place: Value) -> Value:
-    mode = call.only("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    mode = call.only("nearest_mode", *_ROUNDINGS)
     half = 0.5 if mode.startswith("round") else 0.0
     up = mode in ("ceil", "round_prefer_floor")
     return -te.floor(half - place) if up else te.floor(place + half)
@@ -129,6 +154,9 @@ def _grid_sample(call: Call) -> View:
         size = te.cast(sizes[axis], grid.dtype)
         share = (grid[[at[0], *at[2:], len(sizes) - 1 - axis]] + 1) * 0.5
         place = share * (size - 1) if call.attribute("align_corners", 0) else share * size - 0.5
+        # Far outside, floats are too coarse for the weights to add up to 1.
+        margin = 2 if padding == "zeros" else 0
+        place = te.minimum(te.maximum(place, -margin), size - 1 + margin)
 
         def near(whole: Value) -> Value:
             clamped = te.minimum(te.maximum(te.cast(whole, "int64"), 0), sizes[axis] - 1)

@@ -59,7 +59,12 @@ def _sliding(call: Call, x: View, kernel: Sequence[int]) -> list[_Window]:
         if _padding(call).startswith("SAME"):
             rest = 0 if window.stride == 1 else fixed([size])[0] % window.stride
             window = _shared_out(call, window, max(window.span - (rest or window.stride), 0))
-        call.require(window.span, size + window.before + window.after)
+        room = size + window.before + window.after
+        least = max(window.span - window.stride, 0)
+        if call.attribute("ceil_mode", 0) and isinstance(room, int) and least < room < window.span:
+            # A single window may overhang, and its taps beyond the padding meet nothing.
+            window = window._replace(taps=(room - 1) // window.dilation + 1, stride=room)
+        call.require(window.span, room)
         windows.append(window)
     return windows
 

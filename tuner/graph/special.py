@@ -1,0 +1,90 @@
+"""Runs a model at valid sizes that its dynamic form took to be impossible.
+
+Importing keeps sizes simple by assuming the usual: that `x[:8]` has eight elements, or that two
+sizes which meet are equal rather than broadcast. Where a call shows otherwise, the model is
+imported again with the dimensions in question fixed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+from registry.errors import ArgumentError, RegistryError, WorkloadError
+from registry.workload.index import as_index
+from tuner.graph.errors import ModelError
+from tuner.graph.inputs import read_sizes
+from tuner.graph.model import Model
+from tuner.graph.plan import Shapes, plan_for
+from tuner.graph.sizes import Sizes, bound
+
+_Compiled = TypeVar("_Compiled")
+
+_MOST_MODELS = 16
+_MOST_SHAPES = 512
+
+
+class SpecialCases(Generic[_Compiled]):
+    """They are compiled under the dispatch blocks that were open when this was made."""
+
+    def __init__(self, model: Model, build: Callable[[Model], _Compiled]) -> None:
+        self._model, self._build = model, build
+        self._context = contextvars.copy_context()
+        self._by_sizes: dict[frozenset[tuple[str, int]], tuple[Model, _Compiled]] = {}
+        self._by_shapes: dict[Shapes, _Compiled | None] = {}
+
+    def known(self, shapes: Shapes) -> _Compiled | None:
+        return self._by_shapes.get(shapes)
+
+    def find(self, shapes: Shapes) -> _Compiled | None:
+        """The model that takes these shapes, or None if the file allows none."""
+        if (known := self._by_shapes.get(shapes, ...)) is not ...:
+            return known
+        found = next(filter(None, (self._at(fix, shapes) for fix in self._fixes(shapes))), None)
+        if len(self._by_shapes) >= _MOST_SHAPES:
+            self._by_shapes.clear()
+        self._by_shapes[shapes] = found
+        return found
+
+    def _fixes(self, shapes: Shapes) -> Iterator[Sizes]:
+        """Ever more dimensions with their sizes, since the fewer are fixed, the more calls fit."""
+        source = self._model.source
+        try:
+            sizes = read_sizes(source.inputs, shapes)
+        except ArgumentError:
+            return
+        if any(sizes[name] != size for name, size in source.sizes.items()):
+            return
+        wiring, involved = self._model.wiring, set[str]()
+        for need in (need for need in wiring.requirements if not need.holds(sizes)):
+            involved |= {var.name for var in as_index(need.large - need.small).vars}
+        for declared, taken in zip(source.inputs.values(), wiring.inputs.values(), strict=True):
+            for a, b in zip(declared.shape, taken.shape, strict=True):
+                if bound(a, sizes) != bound(b, sizes):
+                    involved |= {var.name for var in as_index(a - b).vars}
+        tiny = {name for name in involved or sizes if sizes[name] <= 1}
+        for names in dict.fromkeys(map(frozenset, (tiny, involved, sizes))):
+            if not names <= source.sizes.keys():
+                yield {**source.sizes, **{name: sizes[name] for name in names}}
+
+    def _at(self, sizes: Sizes, shapes: Shapes) -> _Compiled | None:
+        key = frozenset(sizes.items())
+        model, compiled = self._by_sizes.get(key, (None, None))
+        try:
+            model = model or self._model.source.model_at(sizes)
+            plan_for(model, shapes)
+        except (ArgumentError, ModelError, WorkloadError):
+            return None
+        if compiled is None:
+            compiled = self._compiled(model)
+            if len(self._by_sizes) >= _MOST_MODELS:
+                self._by_sizes, self._by_shapes = {}, {}
+            self._by_sizes[key] = model, compiled
+        return compiled
+
+    def _compiled(self, model: Model) -> _Compiled:
+        with contextlib.suppress(RegistryError):  # The registry may have been closed since.
+            return self._context.copy().run(self._build, model)
+        return contextvars.Context().run(self._build, model)
