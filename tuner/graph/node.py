@@ -16,7 +16,7 @@ from registry.workload.value import Value, as_value
 from tuner.cpu.memory import Array
 from tuner.graph.errors import ModelError
 from tuner.graph.exact import exact_sizes
-from tuner.graph.sizes import Requirement, fixed
+from tuner.graph.sizes import Requirement, agree, fixed
 from tuner.graph.tensors import as_weight, weight_of
 from tuner.graph.view import View, compute
 
@@ -146,6 +146,15 @@ class Call:
     def require_equal(self, a: Extent, b: Extent) -> None:
         self.require(a, b)
         self.require(b, a)
+
+    def sized(self, x: View, axis: int, size: Extent) -> View:
+        """`x` with the fixed size that a weight has, on an axis that the file leaves dynamic."""
+        if isinstance(x.shape[axis], int) or not isinstance(size, int):
+            return x
+        if as_index(x.shape[axis]).var:
+            agree(size, x.shape[axis], "the sizes of an axis")
+        self.require_equal(size, x.shape[axis])
+        return x.slice(axis, 0, size)
 
     def matched(self, operands: Sequence[Data], but: int | None = None) -> list[Data]:
         """The operands with one expression for each dynamic axis, counted from the last.

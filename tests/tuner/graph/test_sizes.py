@@ -100,8 +100,9 @@ def test_a_branch_that_shapes_decide(tmp_path):
     for width in (1, 3):
         run = tuner.compile(tuner.load_onnx(path, {"width": width}))
         assert_right(run, path, {"x": floats(4, width)})
-    with pytest.raises(TunebookError, match="If: input 0 must be a constant or follow from shapes"):
-        tuner.load_onnx(path)
+    run = tuner.compile(tuner.load_onnx(path))
+    for width in (1, 3):
+        assert_right(run, path, {"x": floats(4, width)})
 
 
 def test_a_dynamic_axis_is_cut_into_windows(tmp_path):

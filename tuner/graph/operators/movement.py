@@ -100,6 +100,8 @@ def _squeeze(call: Call) -> Data:
             if not isinstance(size, int):
                 call.require(2, size)
     dropped = {axis_in(axis, x.ndim) for axis in axes}
+    for axis in dropped:
+        x = call.sized(x, axis, 1) if isinstance(x, View) else x
     return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 

@@ -49,13 +49,17 @@ def _by_matrix(a: View, b: View) -> View:
     return result.reshape([*a.shape[:-1], b.shape[1]])
 
 
+def _product(call: Call, a: View, b: View) -> View:
+    return product(call.sized(a, a.ndim - 1, b.shape[-2:][0]) if a.ndim and b.ndim else a, b)
+
+
 def _gemm(call: Call) -> View:
     def operand(x: View, flag: str) -> View:
         swapped = call.attribute(flag, 0) and x.ndim > 1
         return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) if swapped else x
 
     a, b = operand(call.view(0), "transA"), operand(call.view(1), "transB")
-    result = product(a, b)
+    result = _product(call, a, b)
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     if not is_float(result.dtype):  # A whole factor keeps integers out of floats.
         alpha, beta = (int(n) if float(n).is_integer() else n for n in (alpha, beta))
@@ -75,5 +79,5 @@ def _einsum(call: Call) -> View:
 OPERATORS: dict[str, Converter] = {
     "Einsum": _einsum,
     "Gemm": _gemm,
-    "MatMul": lambda call: product(call.view(0), call.view(1)),
+    "MatMul": lambda call: _product(call, call.view(0), call.view(1)),
 }

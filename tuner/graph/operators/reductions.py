@@ -246,6 +246,8 @@ def _layer_norm(call: Call) -> list[View]:
 
 def _group_norm(call: Call) -> View:
     x = call.view(0)
+    if call.node.op == "InstanceNormalization":
+        x = call.sized(x, 1, call.data(1).shape[0])
     batch, channels, *sizes = x.shape
     groups = call.attribute("num_groups") if call.node.op == "GroupNormalization" else channels
     grouped = x.reshape([batch, groups, 1 if groups == channels else channels // groups, *sizes])

@@ -69,6 +69,9 @@ def _resize(call: Call) -> View:
 
     def element(at: list[Value]) -> Value:
         value = sample(at, list(scales))
+        for axis in scales:  # A clamped position is in range only if the axis has an element.
+            if not factors and quotient(shape[axis], x.shape[axis]) is None:
+                value = te.where(as_value(x.shape[axis]) > 0, value, 0)
         return te.cast(value if is_float(x.dtype) else te.round(value), x.dtype)
 
     return compute(shape, element, "resize", order)

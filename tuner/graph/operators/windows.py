@@ -83,6 +83,7 @@ def _with_bias(call: Call, result: Tensor) -> View:
 
 def _conv(call: Call) -> View:
     x, w = call.view(0), call.view(1)
+    x = call.sized(x, 1, w.shape[1] * call.attribute("group", 1))
     windows = _sliding(call, x, fixed(w.shape[2:]))
     result = _CONVOLUTIONS[len(windows) - 1](
         x.transpose(_channels_last(x)).tensor(),
@@ -98,6 +99,7 @@ def _conv(call: Call) -> View:
 
 def _conv_transpose(call: Call) -> View:
     x, w = call.view(0), call.view(1)
+    x = call.sized(x, 1, w.shape[0])
     windows = _windows(call, x, fixed(w.shape[2:]))
     extras = list(call.attribute("output_padding", [0] * len(windows)))
     wanted = call.attribute("output_shape", None)
