@@ -8,7 +8,7 @@ from registry.rules.chooser import Chooser
 from registry.rules.view import body, is_placed, iterations, left_alone, operations, operations_in
 from registry.schedule import Stage
 from registry.schedule.primitives.placement import can_merge
-from registry.workload.expr import Expr, Load, loads, walk
+from registry.workload.expr import BY_LANES, Expr, Load, loads, walk
 from registry.workload.index import Index, Var
 
 _MOST_NODES = 80
@@ -77,4 +77,6 @@ def _terms(index: Index, sizes: Mapping[Var, int]) -> int:
 
 
 def _size(expr: Expr | None) -> int:
-    return 0 if expr is None else len(operations_in(expr))
+    """An index from data, or a division lane by lane, becomes several operations."""
+    nodes = () if expr is None else operations_in(expr)
+    return sum(8 if node.op == "checked" or node.op in BY_LANES else 1 for node in nodes)

@@ -9,6 +9,8 @@ from registry.rules.view import View, body, extent, lanes, operations, operation
 from registry.schedule import Loop, Stage
 from registry.workload.index import Index
 
+_OPERATIONS_A_STATEMENT = 24  # A longer term counts as several.
+
 
 def register_tile(stage: Stage, choose: Chooser) -> None:
     """for i, j, k  ->  for io, jo, k, unroll ii, vectorize ji
@@ -49,12 +51,13 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
     spatial = [loop for loop in loops.values() if loop.kind != "reduce"]
     reduced = [loop for loop in loops.values() if loop.kind == "reduce"]
     held = tile.vectors * tile.rows * tile.layers if tile else 1
+    weight = -(-problem.operations // _OPERATIONS_A_STATEMENT)
     # The loop over vectors grows with the size, so a schedule that unrolled it could not be shared.
     growing = loops[tile.vector] if tile else None
     if tile and (tap := sliding_tap(problem, tile)) is not None:
         reduced, taps = [loop for loop in reduced if loop != loops[tap]], [loops[tap]]
     else:
-        reduced, taps = _reduction_order(reduced, growing, held, choose)
+        reduced, taps = _reduction_order(reduced, growing, held * weight, choose)
 
     stage.reorder(*spatial, *reduced, *taps, *unrolled, *vector)
     for loop in (*taps, *unrolled):
@@ -104,7 +107,7 @@ def _reduction_order(
         if may_unroll(held, map(extent, wide[len(wide) - n :]))
         and growing not in wide[len(wide) - n :]
     ]
-    depth = choose.one_of("unrolled_taps", map(str, reversed(depths)))
+    depth = choose.one_of("unrolled_taps", map(str, reversed(depths or [0])))
     cut = len(wide) - int(depth)
     rolled, taps = wide[:cut], wide[cut:]
     longest = max(rolled, key=extent, default=None)

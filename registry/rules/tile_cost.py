@@ -24,6 +24,7 @@ _WAYS = 8
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
 _MOST_STATEMENTS = 200
+_MOST_OPERATIONS = 1000  # LLVM's time grows faster than a block's length.
 _MOST_TAPS = 8
 _MOST_SLIDING_TAPS = 32
 # A tile that is counted this much slower than the best is not worth a trial.
@@ -139,7 +140,7 @@ class _Tiles:
         if not any(p.reduces):
             transposes = self.strides(p.write_back[0])[0] != 1
             fits: Array = held <= np.where(transposes, p.lanes, modest)
-            return fits
+            return np.asarray(fits & (held <= max(_MOST_OPERATIONS // p.operations, 1)))
         # What is loaded again for each row is gone before the next; the rest must stay.
         shared = [(self.sizes[1] > 1) & (self.strides(read)[1] == 0) for read in p.reads]
         kept = sum(self.count(r, self.sizes) * s for r, s in zip(p.reads, shared, strict=True))

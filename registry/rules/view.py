@@ -15,7 +15,7 @@ from registry.schedule.plan import Nest
 from registry.workload import Tensor
 from registry.workload.decide import decide
 from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, load, loads, walk
+from registry.workload.expr import BY_LANES, TRANSCENDENTAL, Expr, Load, Op, load, loads, walk
 from registry.workload.index import Extent, Index, Var, as_index
 from registry.workload.ranges import simplify
 
@@ -198,6 +198,7 @@ def body(stage: Stage) -> Expr:
 def operations(expr: Expr) -> int:
     """Roughly how many instructions an expression takes."""
     weights = dict.fromkeys(TRANSCENDENTAL, 14) | {"div": 6, "sqrt": 6}
+    weights |= dict.fromkeys(BY_LANES, 100)
     weights |= {each.name: 2 for each in INSTRUCTIONS if not each.accumulates}
     return sum(weights.get(node.op, 1) for node in operations_in(expr))
 

@@ -32,6 +32,7 @@ from registry.workload.index import Index, Var
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 COMMUTATIVE = frozenset({"add", "mul", "max", "min", "eq", "ne", "and", "or"})
 TRANSCENDENTAL = frozenset({"exp", "log", "tanh", "erf", "sin", "cos"})
+BY_LANES = frozenset({"floordiv", "mod"})  # No CPU has these for vectors.
 
 
 class Source(Protocol):

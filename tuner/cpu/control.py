@@ -24,6 +24,10 @@ from tuner.lower.levels import Level
 
 _LONG = 256  # Statements run.
 
+# Lines without a branch. LLVM's time grows much faster than that length, unless it is told to spare
+# the effort, and no tile that fits the registers comes near it.
+_LONGEST_OPTIMISED = 3000
+
 
 @dataclass
 class ModuleText:
@@ -45,7 +49,11 @@ class Writer:
 
     def finish(self, signature: str) -> None:
         body = "\n".join(self.text.scope.lines)
-        self.module.definitions[f"define {signature} nounwind {{\nentry:\n{body}\n}}\n"] = None
+        longest = max(block.count("\n") for block in body.split(":\n"))
+        plain = " noinline optnone" * (longest > _LONGEST_OPTIMISED)
+        self.module.definitions[f"define {signature} nounwind{plain} {{\nentry:\n{body}\n}}\n"] = (
+            None
+        )
 
     def finish_internal(self, params: list[str]) -> str:
         self.text.line("ret void")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from registry.schedule.instructions import SWAPPED, of_operation
@@ -33,6 +33,7 @@ from tuner.cpu.dot import dot, word, words_of
 from tuner.cpu.program import BAD_INDEX
 from tuner.cpu.text import literal, type_of, vector_literal
 from tuner.cpu.transpose import PIECE_BYTES, load_transposed, store_transposed
+from tuner.lower.choices import is_choice, shared_choices
 from tuner.lower.ir import Buffer, Fold, Hint, Lanes, Store
 
 # The type and present value of each register, by its buffer and offset.
@@ -46,6 +47,14 @@ def register_of(target: Load) -> tuple[Buffer, int]:
     (offset,) = target.indices
     assert isinstance(offset, Index)
     return target.source, offset.const
+
+
+def _implied(mask: Expr) -> Iterator[Expr]:
+    """The mask, and ever weaker ones: a value that was computed under any of them will do."""
+    while isinstance(mask, Op) and mask.op == "and":
+        yield mask
+        mask = mask.args[0]
+    yield from (mask, TRUE)
 
 
 class Straight:
@@ -87,7 +96,10 @@ class Straight:
         if isinstance(expr, Const):
             return literal(expr.value, expr.dtype, width)
         known = self._passing if self._is_changing(expr) else self._lasting
-        key = (expr, mask, width, self.lanes if width > 1 else None)
+        lanes = self.lanes if width > 1 else None
+        if is_choice(expr):
+            mask = next((m for m in _implied(mask) if (expr, m, width, lanes) in known), mask)
+        key = (expr, mask, width, lanes)
         if key not in known:
             if width != own:
                 known[key] = self.text.splat(self.value(expr, mask), expr.dtype, width)
@@ -116,6 +128,8 @@ class Straight:
     def _operation(self, node: Op, mask: Expr, width: int) -> str:
         first = node.args[0]
         if node.op == "where":
+            for shared in shared_choices(node):
+                self.value(shared, mask)
             then = self.value(node.args[1], op("and", mask, first), width)
             if node.args[2] is const(0, node.dtype) and self._is_vector_load(node.args[1]):
                 return then  # Its mask has already put zeros in the other lanes.

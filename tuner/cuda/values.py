@@ -10,6 +10,7 @@ from registry.workload.expr import COMPARISONS, Const, Expr, Load, Op, children,
 from registry.workload.index import Atom, Index, Term, Var
 from registry.workload.ranges import bounds, simplify
 from tuner.cuda.arithmetic import TYPES, conversion, literal, operation
+from tuner.lower.choices import shared_choices
 
 INT_MAX = 2**31 - 1
 
@@ -101,6 +102,9 @@ class Values:
 
     def _where(self, node: Op) -> str:
         """Only the branch that is taken may read memory, so each keeps its lines to itself."""
+        for shared in shared_choices(node):
+            self._uses[shared] += 1  # So that it gets a name.
+            self.text(shared)
         condition = self.text(node.args[0])
         outer = self.lines, self.known
         branches = []

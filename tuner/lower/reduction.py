@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from registry.workload.dtypes import is_float
-from registry.workload.expr import TRANSCENDENTAL, Expr, Load, Op, const, loads, op, walk
+from registry.workload.expr import BY_LANES, TRANSCENDENTAL, Expr, Load, Op, const, loads, op, walk
 from registry.workload.index import Index, Var, as_index, ceil_div
 from registry.workload.ranges import bounds
 from tuner.lower.accumulate import (
@@ -201,7 +201,7 @@ class Reduction:
         """Whether the write-back may be repeated for every register: a long one would only slow
         the compiler and spill the accumulators."""
         nodes = walk(self.finish(self._identity))
-        if not any(isinstance(node, Op) and node.op in TRANSCENDENTAL for node in nodes):
+        if not any(isinstance(node, Op) and node.op in TRANSCENDENTAL | BY_LANES for node in nodes):
             return True
         return math.prod(_padded(x) // _width(x) for x in band if not x.reduces) <= 4
 
