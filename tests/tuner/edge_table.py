@@ -111,6 +111,8 @@ UNARY = [
     Row("log", _each(te.log), _precisely(np.log), 4),
     Row("tanh", ops.tanh, _precisely(np.tanh), 4),
     Row("erf", _each(te.erf), _precisely(_erf), 4),
+    Row("sin", _each(te.sin), _precisely(np.sin), 4),
+    Row("cos", _each(te.cos), _precisely(np.cos), 4),
     Row("relu", ops.relu, lambda x: np.maximum(x, 0), signed=False),
     Row(
         "sigmoid",

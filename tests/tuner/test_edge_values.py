@@ -22,7 +22,7 @@ _CPUS = ("", "-mcpu=skylake-avx512", "-mcpu=haswell", "-mcpu=x86-64")
 _TARGETS = [Target.parse(f"cpu {cpu} -threads=1") for cpu in reversed(_CPUS)]
 TARGETS = {target.isa: target for target in _TARGETS if jit.can_run(target)}
 BACK_ENDS = [*(f"{isa} {form}" for isa in TARGETS for form in ("scalar", "vector")), "cuda"]
-QUICK_ROWS = 24
+QUICK_ROWS = 26
 
 
 def vectorised(workload, target):
