@@ -8,8 +8,9 @@ from alembic.util import CommandError
 from sqlalchemy import Connection
 
 from registry.errors import RegistryError
-from registry.store import schema, sqlite, tables
-from registry.store.location import Location
+from registry.store import schema, tables
+from registry.store.connection import sqlite
+from registry.store.connection.location import Location
 
 
 def migrate(connection: Connection) -> None:

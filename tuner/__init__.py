@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from registry import lazy
 
 if TYPE_CHECKING:
-    from tuner.cli.report.page import write_report
+    from tuner.frontends.onnx.load import load_onnx
     from tuner.graph.compile import compile
-    from tuner.graph.load import load_onnx
     from tuner.measure.verify import verify
+    from tuner.report.page import write_report
     from tuner.search.on_miss import tune_on_miss
     from tuner.search.tune import tune
 
@@ -21,11 +21,11 @@ __all__ = ["compile", "load_onnx", "tune", "tune_on_miss", "verify", "write_repo
 
 _HOMES = {
     "compile": "graph.compile",
-    "load_onnx": "graph.load",
+    "load_onnx": "frontends.onnx.load",
     "tune": "search.tune",
     "tune_on_miss": "search.on_miss",
     "verify": "measure.verify",
-    "write_report": "cli.report.page",
+    "write_report": "report.page",
 }
 
 lazy.export(__name__, _HOMES)

@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from registry.dispatch.nearest import Neighbour
+from registry.dispatch.relatives import Neighbour
 from registry.dispatch.resolution import Adaptation
 from registry.errors import ScheduleError
 from registry.rules import complete, derive

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Literal, NamedTuple, Self, TypeAlias
 
-from registry.dispatch.nearest import nearest_record
+from registry.dispatch.relatives import nearest_record
 from registry.dispatch.resolution import Resolution
 from registry.dispatch.sharing import compete
 from registry.dispatch.sources import (

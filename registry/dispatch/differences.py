@@ -10,8 +10,8 @@ from registry.errors import ScheduleError
 from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
-from registry.workload.expr import Op, walk
-from registry.workload.printing import format_type
+from registry.workload.scalar.expr import Op, walk
+from registry.workload.scalar.printing import format_type
 
 if TYPE_CHECKING:
     from registry.store import Record

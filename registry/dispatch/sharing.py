@@ -10,9 +10,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from registry.analysis.estimate import estimate
 from registry.dispatch.adapt import Lender, at_home, refitted, replayed
-from registry.dispatch.estimate import estimate
-from registry.dispatch.nearest import OTHER_KIND, Neighbour, neighbours
+from registry.dispatch.relatives import OTHER_KIND, Neighbour, neighbours
 from registry.dispatch.resolution import Adaptation, Candidate
 from registry.dispatch.sources import StoredSource, skip_damaged
 from registry.errors import ScheduleError

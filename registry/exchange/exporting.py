@@ -15,8 +15,8 @@ from registry.errors import ArgumentError, RegistryError
 from registry.exchange import auto_scheduler, lines, meta_schedule, native
 from registry.exchange.importing import Importer
 from registry.store import DamagedRecordWarning, Registry
+from registry.store.connection.location import Address, is_url, without_password
 from registry.store.destination import appearing_whole, make_way
-from registry.store.location import Address, is_url, without_password
 from registry.store.queries import Filters, check_filters, checked_choice
 from registry.store.record import NATIVE, Record
 

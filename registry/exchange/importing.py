@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from registry.errors import ArgumentError, RegistryError, WorkloadError
 from registry.exchange import auto_scheduler, foreign, lines, meta_schedule, native
 from registry.exchange.lines import BadLine, Item
-from registry.store import Registry, sqlite
-from registry.store.location import Address, is_url, without_password
+from registry.store import Registry
+from registry.store.connection import sqlite
+from registry.store.connection.location import Address, is_url, without_password
 from registry.store.record import DIALECTS, NATIVE, PinChange, Record, Run, StoredWorkload
 from registry.workload import Workload
 

@@ -1,6 +1,6 @@
 """The search space, one rule a file. The default schedule is its preferred choices."""
 
-from registry.rules.chooser import Chooser as Chooser, Rule as Rule
+from registry.rules.common.chooser import Chooser as Chooser, Rule as Rule
 from registry.rules.manual import ScheduleFn as ScheduleFn, apply_manual as apply_manual
 from registry.rules.space import (
     GPU_RULES,

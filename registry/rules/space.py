@@ -9,23 +9,23 @@ from typing import Any
 
 from registry.errors import ScheduleError, WorkloadError
 from registry.rules import gpu
-from registry.rules.cache_blocks import cache_blocks
-from registry.rules.cache_read import cache_read
-from registry.rules.chooser import Chooser, Rule, leaning
-from registry.rules.coalesce import coalesce
-from registry.rules.compute_location import compute_location
-from registry.rules.inline import inline
-from registry.rules.memo import apply_once
-from registry.rules.pack import pack
-from registry.rules.prefetch import prefetch
-from registry.rules.register_tile import register_tile
-from registry.rules.rfactor import rfactor
-from registry.rules.split_groups import split_groups
-from registry.rules.stream_blocks import stream_blocks
-from registry.rules.stride_phases import stride_phases
-from registry.rules.tensorize import tensorize
-from registry.rules.view import left_alone
-from registry.rules.winograd import winograd
+from registry.rules.common.chooser import Chooser, Rule, leaning
+from registry.rules.common.inline import inline
+from registry.rules.common.memo import apply_once
+from registry.rules.common.stride_phases import stride_phases
+from registry.rules.common.view import left_alone
+from registry.rules.common.winograd import winograd
+from registry.rules.cpu.cache_blocks import cache_blocks
+from registry.rules.cpu.cache_read import cache_read
+from registry.rules.cpu.coalesce import coalesce
+from registry.rules.cpu.compute_location import compute_location
+from registry.rules.cpu.pack import pack
+from registry.rules.cpu.prefetch import prefetch
+from registry.rules.cpu.register_tile import register_tile
+from registry.rules.cpu.rfactor import rfactor
+from registry.rules.cpu.split_groups import split_groups
+from registry.rules.cpu.stream_blocks import stream_blocks
+from registry.rules.cpu.tensorize import tensorize
 from registry.schedule import Schedule, Stage, replay
 from registry.schedule.launch import check_launches
 from registry.target import Target

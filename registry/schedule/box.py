@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from registry.workload.expr import Expr, Load
-from registry.workload.index import Atom, Extent, Index, Var, as_index
-from registry.workload.ranges import bounds, simplify
+from registry.workload.scalar.expr import Expr, Load
+from registry.workload.scalar.index import Atom, Extent, Index, Var, as_index
+from registry.workload.scalar.ranges import bounds, simplify
 
 
 class Box(NamedTuple):

@@ -10,9 +10,9 @@ from functools import cached_property, lru_cache
 from registry.errors import ScheduleError
 from registry.target import Target
 from registry.workload import Tensor, Workload
-from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import Expr, Load, Op, load, loads, substitute, transform
-from registry.workload.index import Index, Var
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import Expr, Load, Op, load, loads, substitute, transform
+from registry.workload.scalar.index import Index, Var
 
 _NONE: frozenset[str] = frozenset()
 

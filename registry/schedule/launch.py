@@ -10,15 +10,15 @@ import math
 from typing import Any, NamedTuple
 
 from registry.errors import ScheduleError
-from registry.gpu import THREAD_REGISTERS, WARP, DeviceLimits
 from registry.schedule.flow import Definition
 from registry.schedule.legality import check_placements, refusal
 from registry.schedule.loops import BLOCK_AXES, THREAD_AXES
 from registry.schedule.plan import Plan
 from registry.target import Target
-from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import loads, substitute
-from registry.workload.index import Extent, Var
+from registry.target.gpu import THREAD_REGISTERS, WARP, DeviceLimits
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import loads, substitute
+from registry.workload.scalar.index import Extent, Var
 
 MOST_TILE_BYTES = 32 << 10
 _PLACING = frozenset({"bind", "parallel", "reorder", "compute_at", "cache_read", "pack", "inline"})

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
 from registry.schedule.plan import Plan
-from registry.workload.expr import loads
+from registry.workload.scalar.expr import loads
 
 MAX_FACTOR = 1 << 40
 

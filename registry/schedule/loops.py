@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from registry.schedule.flow import Definition
-from registry.workload.index import Extent, Kind, as_extent, ceil_div, product
+from registry.workload.scalar.index import Extent, Kind, as_extent, ceil_div, product
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from registry.schedule.box import Box, corners, cover
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.loops import Fuse, Loops, Split
-from registry.workload.expr import Expr
-from registry.workload.index import Extent, Index, Kind, Var, as_index, product
-from registry.workload.ranges import bounds, simplify
+from registry.workload.scalar.expr import Expr
+from registry.workload.scalar.index import Extent, Index, Kind, Var, as_index, product
+from registry.workload.scalar.ranges import bounds, simplify
 
 
 @dataclass(frozen=True, eq=False)

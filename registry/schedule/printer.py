@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from registry.schedule.flow import Definition
 from registry.schedule.plan import Nest, Plan
-from registry.workload.decide import decide
-from registry.workload.expr import Expr, load, substitute
-from registry.workload.index import Index, Var
-from registry.workload.printing import format_expr
-from registry.workload.ranges import simplify
+from registry.workload.scalar.decide import decide
+from registry.workload.scalar.expr import Expr, load, substitute
+from registry.workload.scalar.index import Index, Var
+from registry.workload.scalar.printing import format_expr
+from registry.workload.scalar.ranges import simplify
 
 _ASSIGN = {"sum": "+=", "max": "max=", "min": "min="}
 _LONGEST = 160

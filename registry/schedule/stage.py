@@ -12,7 +12,7 @@ from registry.schedule.primitives import PRIMITIVES
 from registry.schedule.steps import Steps
 from registry.target import Target
 from registry.workload import Tensor
-from registry.workload.index import Extent
+from registry.workload.scalar.index import Extent
 
 
 @dataclass(frozen=True)

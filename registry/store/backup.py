@@ -11,9 +11,9 @@ import sqlalchemy as sa
 
 from registry.errors import RegistryError
 from registry.store import schema, tables
-from registry.store.database import RETRY_SECONDS, Database
+from registry.store.connection.database import RETRY_SECONDS, Database
+from registry.store.connection.location import Location
 from registry.store.destination import appearing_whole
-from registry.store.location import Location
 
 _BATCH = 2000
 

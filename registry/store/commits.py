@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from registry.errors import ArgumentError, RegistryError
 from registry.schedule import Schedule
 from registry.store import lookups, pinning, queries, writes
-from registry.store.database import Database
+from registry.store.connection.database import Database
 from registry.store.record import (
     NATIVE,
     STATUSES,

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from registry.store import tables
-from registry.store.database import Database
+from registry.store.connection.database import Database
 
 VERSION = sa.table("alembic_version", sa.column("version_num", sa.Text))
 

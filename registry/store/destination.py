@@ -9,7 +9,7 @@ from pathlib import Path
 
 from registry.errors import RegistryError
 from registry.files import replacing
-from registry.store import sqlite
+from registry.store.connection import sqlite
 
 
 def make_way(

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from registry.errors import ArgumentError, RegistryError, TargetError
 from registry.schedule import Task
 from registry.store import lookups, writes
-from registry.store.database import Database
+from registry.store.connection.database import Database
 from registry.store.record import (
     DIALECTS,
     NATIVE,

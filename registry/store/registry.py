@@ -14,8 +14,8 @@ import sqlalchemy as sa
 from registry.errors import ArgumentError, TunebookError
 from registry.schedule import Schedule, Task
 from registry.store import backup, commits, lookups, pinning, queries, schema, upkeep
-from registry.store.database import RETRY_SECONDS
-from registry.store.location import Address, Location
+from registry.store.connection.database import RETRY_SECONDS
+from registry.store.connection.location import Address, Location
 from registry.store.queries import Failure, Filters, WorkloadLike, checked_count
 from registry.store.record import (
     NATIVE,

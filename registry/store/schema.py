@@ -19,8 +19,8 @@ from registry.errors import RegistryError
 from registry.files import scratch_beside
 from registry.store import compatibility, tables
 from registry.store.compatibility import VERSION
-from registry.store.database import Database, Work
-from registry.store.location import Address, Location
+from registry.store.connection.database import Database, Work
+from registry.store.connection.location import Address, Location
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed from a wheel, beside it in a checkout.

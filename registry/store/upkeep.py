@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from registry.errors import RegistryError, TunebookError
 from registry.store import lookups, queries, writes
-from registry.store.database import Database
+from registry.store.connection.database import Database
 from registry.store.record import NATIVE, StoredWorkload, parse_target
 from registry.store.tables import pins, records, targets
 from registry.workload import Workload

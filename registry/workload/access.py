@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from registry.errors import WorkloadError
-from registry.workload.expr import COMPARISONS, Expr, Load, Op, children, loads, walk
-from registry.workload.index import Atom, Extent, Index, Var, as_index, product
-from registry.workload.printing import format_expr
-from registry.workload.prove import Either, Fact, proves
-from registry.workload.ranges import bounds
+from registry.workload.scalar.expr import COMPARISONS, Expr, Load, Op, children, loads, walk
+from registry.workload.scalar.index import Atom, Extent, Index, Var, as_index, product
+from registry.workload.scalar.printing import format_expr
+from registry.workload.scalar.prove import Either, Fact, proves
+from registry.workload.scalar.ranges import bounds
 from registry.workload.tensor import Tensor
 from registry.workload.validate import atoms
 

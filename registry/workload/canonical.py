@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from registry.errors import WorkloadError
 from registry.workload.define import define
-from registry.workload.expr import Expr, Load, load, loads, transform
-from registry.workload.index import Extent, Index, Var
 from registry.workload.keys import digest, input_key, sort_stage
+from registry.workload.scalar.expr import Expr, Load, load, loads, transform
+from registry.workload.scalar.index import Extent, Index, Var
 from registry.workload.tensor import Tensor, make_stage
 from registry.workload.validate import MAX_NAME, MAX_TENSORS, valid_extent
 

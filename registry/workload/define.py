@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from registry.errors import WorkloadError
 from registry.workload.access import check_accesses
-from registry.workload.dtypes import ITEM_BYTES, is_float, promote
-from registry.workload.expr import (
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, promote
+from registry.workload.scalar.expr import (
     TRUE,
     Const,
     Expr,
@@ -20,10 +20,10 @@ from registry.workload.expr import (
     op,
     substitute,
 )
-from registry.workload.index import Extent, Index, Var, as_index, broadcast
+from registry.workload.scalar.index import Extent, Index, Var, as_index, broadcast
+from registry.workload.scalar.value import Operand, Value, as_value, cast, settled
 from registry.workload.tensor import Reducer, Tensor, make_stage
 from registry.workload.validate import check_domain, check_size, valid_name, valid_shape
-from registry.workload.value import Operand, Value, as_value, cast, settled
 
 
 @dataclass(frozen=True, eq=False)

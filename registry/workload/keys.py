@@ -9,8 +9,8 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from registry.workload.expr import COMMUTATIVE, COMPARISONS, Const, Expr, Load, Op, load, op
-from registry.workload.index import Extent, Index, Term, Var
+from registry.workload.scalar.expr import COMMUTATIVE, COMPARISONS, Const, Expr, Load, Op, load, op
+from registry.workload.scalar.index import Extent, Index, Term, Var
 from registry.workload.tensor import Tensor
 
 Pattern = tuple[tuple[int, ...], ...]

@@ -12,8 +12,8 @@ from typing import Any
 
 from registry.errors import SpecError, WorkloadError
 from registry.workload import ops, te
-from registry.workload.dtypes import SHORT_NAMES
-from registry.workload.index import Index
+from registry.workload.scalar.dtypes import SHORT_NAMES
+from registry.workload.scalar.index import Index
 from registry.workload.tensor import Tensor
 
 MAX_SPEC_LENGTH = 4096

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from registry.errors import WorkloadError
-from registry.workload.dtypes import is_float
-from registry.workload.expr import Expr, load, loads, op
-from registry.workload.index import Extent, Index, Var, as_index
-from registry.workload.printing import format_expr, format_type
-from registry.workload.value import Operand, Value, arithmetic, as_value, cast
+from registry.workload.scalar.dtypes import is_float
+from registry.workload.scalar.expr import Expr, load, loads, op
+from registry.workload.scalar.index import Extent, Index, Var, as_index
+from registry.workload.scalar.printing import format_expr, format_type
+from registry.workload.scalar.value import Operand, Value, arithmetic, as_value, cast
 
 Reducer: TypeAlias = Literal["sum", "max", "min"]
 _Method: TypeAlias = "Callable[[Tensor, Tensor | Index | float], Tensor]"

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from registry.errors import WorkloadError
-from registry.workload.dtypes import ITEM_BYTES, SHORT_NAMES
-from registry.workload.expr import Expr, children, loads
-from registry.workload.index import Atom, Extent, Index, as_extent
-from registry.workload.ranges import bounds
+from registry.workload.scalar.dtypes import ITEM_BYTES, SHORT_NAMES
+from registry.workload.scalar.expr import Expr, children, loads
+from registry.workload.scalar.index import Atom, Extent, Index, as_extent
+from registry.workload.scalar.ranges import bounds
 from registry.workload.tensor import Tensor
 
 MAX_NAME = 300

@@ -11,10 +11,11 @@ from functools import cached_property
 from typing import Any
 
 from registry.errors import WorkloadError
-from registry.workload import index, serialize
+from registry.workload import serialize
 from registry.workload.canonical import bound_extent, canonicalize, rebuilt
-from registry.workload.expr import Op, walk
-from registry.workload.index import Extent
+from registry.workload.scalar import index
+from registry.workload.scalar.expr import Op, walk
+from registry.workload.scalar.index import Extent
 from registry.workload.tensor import Tensor
 from registry.workload.validate import MAX_NAME, check_domain, check_size, valid_name, valid_shape
 

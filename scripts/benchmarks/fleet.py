@@ -16,11 +16,11 @@ from typing import Any
 
 from registry import Registry, Target, Task
 from scripts.benchmarks.race import describe_machine
-from tuner.measure.fleet import Fleet
-from tuner.measure.node import Node
+from tuner.measure.fleet.fleet import Fleet
+from tuner.measure.fleet.node import Node
 from tuner.search.driver import Driver
 from tuner.search.fleet import spread
-from tuner.search.station import Settings
+from tuner.search.resources import Settings
 
 SIZES = (7, 13, 31)
 PROBLEMS = {

@@ -18,7 +18,7 @@ import tuner
 from registry import Registry, Workload, dispatch
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.output import duration
-from tuner.measure.compare import mismatch
+from tuner.reference.compare import mismatch
 
 HEADS = {
     "dense": ("dense(f32[n,12544], const.f32[1024,12544])", F.linear),

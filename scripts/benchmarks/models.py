@@ -27,11 +27,11 @@ import tuner
 from registry import Registry, Target, TunebookError, dispatch
 from scripts.benchmarks import models_networks as networks
 from scripts.benchmarks.race import describe_machine, race, speedup
-from tuner.cli.bench_model import TOLERANCE, layer_rows, onnx_runtime, print_layers
+from tuner.cli.commands.bench_model import TOLERANCE, layer_rows, onnx_runtime, print_layers
 from tuner.cli.output import duration
 from tuner.graph.executor import CompiledModel
 from tuner.graph.model import Model
-from tuner.measure.compare import mismatch
+from tuner.reference.compare import mismatch
 
 Feeds = dict[str, np.ndarray]
 

@@ -8,8 +8,8 @@ from importlib import metadata
 from pathlib import Path
 
 from registry import Target
-from tuner.cpu.program import COMPILER
-from tuner.measure.contest import race, speedup
+from tuner.measure.race import race, speedup
+from tuner.runtime.program import COMPILER
 
 __all__ = ["describe_machine", "race", "speedup"]
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from registry import Target
-from tuner.cpu import jit
-from tuner.cpu.memory import aligned_empty
+from tuner.runtime import jit
+from tuner.runtime.memory import aligned_empty
 
 _CHAINS = 12  # Enough independent sums to hide the latency of each.
 

@@ -21,16 +21,16 @@ import numpy as np
 from registry import Registry, Schedule, Task
 from scripts.benchmarks.race import describe_machine
 from tuner.measure.measurer import Measurement, Measurer
-from tuner.search import relatives
 from tuner.search.driver import Driver
 from tuner.search.evolution import Evolution
 from tuner.search.fingerprint import fingerprint
-from tuner.search.kin import Kin
-from tuner.search.model import Examples, Experience, Predictor
+from tuner.search.leaderboard import FINALISTS, Leaderboard
+from tuner.search.learning import relatives
+from tuner.search.learning.cost_model import Examples, Experience, Predictor
+from tuner.search.learning.kin import Kin
+from tuner.search.resources import Resources, Settings
 from tuner.search.result import Progress
 from tuner.search.space import Candidate, Space
-from tuner.search.standings import FINALISTS, Standings
-from tuner.search.station import Settings, Station
 
 # A workload, and the relatives that the registry holds in the third arm.
 PROBLEMS = {
@@ -240,11 +240,11 @@ def _cost_of_proposing(count: int) -> None:
 def _propose(task: Task, count: int, seed: int) -> float:
     with Registry(":memory:") as db:
         space = Space(task)
-        station = Station(db, task.target, Settings(Measurer, count))
+        resources = Resources(db, task.target, Settings(Measurer, count))
         started, default = time.perf_counter(), space.default()
-        standings = Standings(space, station, default.fingerprint)
-        model = Predictor(None, standings.examples(), default.features)
-        evolution = Evolution(space, standings, random.Random(seed))
+        leaderboard = Leaderboard(space, resources, default.fingerprint)
+        model = Predictor(None, leaderboard.examples(), default.features)
+        evolution = Evolution(space, leaderboard, random.Random(seed))
         evolution.propose(count, model, [default], descend=False)
         return time.perf_counter() - started
 

@@ -20,9 +20,9 @@ from registry.errors import TuningError
 from registry.rules import default_schedule
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.output import duration, print_table
-from tuner.measure.compare import mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
 
 LAYERS = {
     "dense": "dense(f32[n,768], const.f32[768,768])",

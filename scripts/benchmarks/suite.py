@@ -24,13 +24,13 @@ from registry import Registry, Task, TunebookError, dispatch
 from scripts.benchmarks import roofline
 from scripts.benchmarks.peers import onnx_runtime, pytorch
 from scripts.benchmarks.race import describe_machine, race, speedup
-from tuner.cli.bench import ready_to_call
+from tuner.cli.commands.bench import ready_to_call
 from tuner.cli.inputs import read_tasks
 from tuner.cli.numpy_peer import numpy_equivalent
 from tuner.cli.output import duration, plain
 from tuner.cli.spec_calls import read_calls
-from tuner.measure.compare import mismatch, tolerance_for
-from tuner.measure.samples import sample_inputs
+from tuner.reference.compare import mismatch, tolerance_for
+from tuner.reference.samples import sample_inputs
 
 PEERS = ("NumPy", "PyTorch", "ORT")
 COLUMNS = ("tuning", "tuned", *PEERS, "tuned ×", "default ×", "GFLOP/s", "of the roof")

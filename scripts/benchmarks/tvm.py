@@ -21,9 +21,9 @@ from typing import Any
 
 from registry import Record, Registry, Task
 from scripts.benchmarks.race import describe_machine, race, speedup
-from tuner.cli.bench import ready_to_call
+from tuner.cli.commands.bench import ready_to_call
 from tuner.cli.output import duration
-from tuner.measure.samples import sample_inputs
+from tuner.reference.samples import sample_inputs
 
 # The spec, and the peer's arguments for the same computation.
 PROBLEMS = {

@@ -21,16 +21,16 @@ import numpy as np
 import tuner
 from registry import Registry, Target, Task, TunebookError, Workload, dispatch
 from registry.errors import ScheduleError
-from registry.gpu import local_gpu
 from registry.rules.space import default_schedule, derive, sample
+from registry.target.gpu import local_gpu
 from scripts.gpu import peers
-from tuner.cli.bench import device_timer, ready_to_call
+from tuner.cli.commands.bench import device_timer, ready_to_call
 from tuner.cli.output import duration
-from tuner.measure.compare import mismatch, tolerance_for
-from tuner.measure.contest import race_on_device, speedup
 from tuner.measure.measurer import Measurer, require_measurable
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.measure.race import race_on_device, speedup
+from tuner.reference.compare import mismatch, tolerance_for
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
 
 # Each has a full size, then a tiny one.
 LINES = {

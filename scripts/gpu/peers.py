@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from registry import TunebookError, Workload
-from registry.gpu import local_gpu
+from registry.target.gpu import local_gpu
 from scripts.benchmarks.peers.fusion import fused
+from tuner.backends.cuda.device import device
+from tuner.backends.cuda.stopwatch import GRAPH_SECONDS, MOST_REPEATS
 from tuner.cli.spec_calls import bind, read_calls
-from tuner.cuda.device import device
-from tuner.cuda.stopwatch import GRAPH_SECONDS, MOST_REPEATS
-from tuner.measure.compare import mismatch
+from tuner.reference.compare import mismatch
 
 _PEER_TOLERANCE = 1e-3  # cuDNN may choose Winograd's algorithm too.
 

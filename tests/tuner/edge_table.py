@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from registry import ops, te
-from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.scalar.dtypes import ITEM_BYTES
 
 DTYPES = tuple(ITEM_BYTES)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tuner.cpu import jit, pool
-from tuner.cpu.codegen import generate
+from tuner.backends.cpu.codegen import generate
+from tuner.runtime import jit, pool
 
 _ARM_ROOT = Path("/usr/aarch64-linux-gnu")
 _ARM_PROGRAMS = ("qemu-aarch64", "aarch64-linux-gnu-ld")

@@ -10,12 +10,12 @@ import tuner
 from registry import Schedule, Target, Workload, te
 from registry.errors import WorkloadError
 from registry.rules import default_schedule
-from tests.tuner.cuda import proof
-from tests.tuner.cuda.emulator import Library
+from tests.tuner.backends.cuda import proof
+from tests.tuner.backends.cuda.emulator import Library
 from tests.tuner.edge_table import BINARY, groups
-from tuner.cpu import jit
-from tuner.cuda import nvrtc
-from tuner.cuda.codegen import generate
+from tuner.backends.cuda import nvrtc
+from tuner.backends.cuda.codegen import generate
+from tuner.runtime import jit
 
 GROUPS = {name: (rows, arrays) for name, rows, arrays in groups()}
 _CPUS = ("", "-mcpu=skylake-avx512", "-mcpu=haswell", "-mcpu=x86-64")

@@ -6,17 +6,18 @@ import re
 import pytest
 
 import tuner
-from registry import Target, Workload, host
+from registry import Target, Workload
 from registry.errors import TargetError
 from registry.rules import default_schedule, sample
+from registry.target import host
 from tests.tuner.foreign import require_qemu, run_on_arm
 from tests.tuner.random_cases import random_workload
 from tests.tuner.test_random_schedules import check_seed
-from tuner.cpu import jit
-from tuner.cpu.codegen import generate
-from tuner.measure.compare import mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.backends.cpu.codegen import generate
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
+from tuner.runtime import jit
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -64,7 +64,7 @@ def test_the_cost_model_leaves_the_process_its_cores():
     code = """
         import os
         import numpy as np
-        from tuner.search.model import Trees
+        from tuner.search.learning.cost_model import Trees
 
         print(os.sched_getaffinity(0))
         rows = np.random.default_rng(0).random((64, 4), "float32")

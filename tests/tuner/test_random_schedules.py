@@ -11,12 +11,12 @@ from registry.schedule import replay
 from tests.tuner.foreign import portable
 from tests.tuner.guarded import Guarded
 from tests.tuner.random_cases import random_steps, random_workload
-from tuner.cpu import jit
-from tuner.cpu.codegen import generate
+from tuner.backends.cpu.codegen import generate
 from tuner.kernel.kernel import as_callable
-from tuner.measure.compare import mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
+from tuner.runtime import jit
 
 _NAMES = ("cpu -threads=2", "cpu -threads=1", "cpu -mcpu=haswell -threads=3", "cpu -mcpu=x86-64")
 TARGETS = [t for t in map(Target.parse, _NAMES[:1] * 2 + _NAMES) if jit.can_run(t)]

@@ -9,9 +9,9 @@ from registry import Registry, Workload, dispatch, resolve
 from registry.rules import sample
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
-from tuner.measure.compare import mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
 
 # `a`, `b` and `c` are sizes, `n` may also be 0, and `s` is a stride.
 FAMILIES = (

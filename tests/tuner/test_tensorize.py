@@ -14,9 +14,9 @@ from registry.schedule.instructions import INSTRUCTIONS
 from tests.tuner.foreign import require_qemu, run_on_arm
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import run_guarded
-from tuner.cpu import jit
-from tuner.cpu.codegen import generate
-from tuner.measure.reference import evaluate
+from tuner.backends.cpu.codegen import generate
+from tuner.reference.interpreter import evaluate
+from tuner.runtime import jit
 
 CPUS = ("x86-64", "haswell", "alderlake", "skylake-avx512", "znver4", "neoverse-n1", "neoverse-v1")
 SIGNS = list(itertools.product(("u8", "i8"), repeat=2))

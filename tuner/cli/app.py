@@ -14,22 +14,20 @@ from typing import Annotated
 import typer
 
 from registry.errors import TunebookError
-from tuner.cli import (
+from tuner.cli import help, output, streams
+from tuner.cli.commands import (
     bench,
     database,
     exchange,
     explain,
-    help,
     listing,
-    output,
     pins,
     prune,
     show,
-    streams,
     tune,
     verify,
 )
-from tuner.cli.report.command import report
+from tuner.cli.commands.report import report
 
 app = typer.Typer(
     help="Find and remember the fastest way to run each tensor computation.",

@@ -101,7 +101,7 @@ def suffix(point: Mapping[str, int]) -> str:
 def _models(
     path: str, sizes: Mapping[str, list[int]], bind_all: bool
 ) -> Iterator[tuple[dict[str, int], Model]]:
-    from tuner.graph.load import OnnxFile
+    from tuner.frontends.onnx.load import OnnxFile
 
     file = OnnxFile(path)
     own = {name: dict.fromkeys(sizes[name]) for name in file.dims if name in sizes}

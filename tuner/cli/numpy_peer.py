@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from registry.workload import Workload
 from tuner.cli.spec_calls import bind, read_calls
-from tuner.cpu.memory import Array
+from tuner.runtime.memory import Array
 
 
 def numpy_equivalent(workload: Workload, arrays: Sequence[Array]) -> Callable[[], Any] | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from registry.workload import Workload, ops
-from registry.workload.dtypes import SHORT_NAMES
+from registry.workload.scalar.dtypes import SHORT_NAMES
 
 _DTYPES = {short: dtype for dtype, short in SHORT_NAMES.items()}
 _OPERATORS = {

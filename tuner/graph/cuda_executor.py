@@ -12,17 +12,17 @@ import numpy as np
 
 from registry.errors import ArgumentError
 from registry.target import Target
-from tuner.cpu.memory import Array
-from tuner.cpu.program import BAD_INDEX
-from tuner.cuda.device import device
-from tuner.cuda.module import Module
-from tuner.cuda.stopwatch import Stopwatch
+from tuner.backends.cuda.caller import Caller
+from tuner.backends.cuda.device import device
+from tuner.backends.cuda.module import Module
+from tuner.backends.cuda.stopwatch import Stopwatch
 from tuner.graph.executor import CompiledModel, LayerTime, entry_at, resolution_at
 from tuner.graph.inputs import checked_inputs
 from tuner.graph.model import Model
 from tuner.graph.plan import Plan
-from tuner.kernel.cuda import Caller
 from tuner.kernel.kernel import failed
+from tuner.runtime.memory import Array
+from tuner.runtime.program import BAD_INDEX
 
 _REMEMBERED_SIZES = 4
 

@@ -13,8 +13,6 @@ import numpy as np
 from registry.dispatch import Resolution
 from registry.errors import ArgumentError
 from registry.target import Target
-from tuner.cpu.memory import Array, aligned_empty
-from tuner.cpu.outputs import new_output
 from tuner.graph.inputs import checked_inputs
 from tuner.graph.kernels import kernels_for
 from tuner.graph.model import Model
@@ -22,6 +20,8 @@ from tuner.graph.plan import Plan, Shapes, Slot, plan_for
 from tuner.graph.special import SpecialCases
 from tuner.kernel.dynamic import DynamicKernel
 from tuner.kernel.kernel import Kernel
+from tuner.runtime.memory import Array, aligned_empty
+from tuner.runtime.outputs import new_output
 
 _REMEMBERED_SIZES = 512
 

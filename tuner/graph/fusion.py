@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from registry.workload import Tensor
-from registry.workload.dtypes import is_float
+from registry.workload.scalar.dtypes import is_float
 from tuner.graph.tensors import Alias, producers_first, storage
 
 # Stages by the names that the operators give them.

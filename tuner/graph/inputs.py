@@ -8,13 +8,13 @@ import numpy as np
 
 from registry.errors import ArgumentError
 from registry.workload import Tensor
-from registry.workload.index import as_index
-from registry.workload.printing import format_type
-from tuner.cpu.memory import Array
-from tuner.cpu.program import Argument
+from registry.workload.scalar.index import as_index
+from registry.workload.scalar.printing import format_type
 from tuner.graph.model import Model
 from tuner.graph.sizes import bound
-from tuner.kernel.arguments import plain, typed_array
+from tuner.runtime.arguments import plain, typed_array
+from tuner.runtime.memory import Array
+from tuner.runtime.program import Argument
 
 
 def checked_inputs(model: Model, given: object) -> list[Array]:

@@ -9,9 +9,9 @@ from functools import cached_property
 
 from registry.schedule import Task
 from registry.workload import Tensor, Workload
-from tuner.cpu.memory import Array
 from tuner.graph.sizes import Requirement
 from tuner.graph.tensors import Weight
+from tuner.runtime.memory import Array
 
 
 @dataclass(frozen=True)

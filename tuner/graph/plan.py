@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from registry.workload import Tensor
-from registry.workload.dtypes import ITEM_BYTES
+from registry.workload.scalar.dtypes import ITEM_BYTES
 from tuner.graph.buffers import Buffer, place
 from tuner.graph.inputs import sizes_of
 from tuner.graph.model import Model

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from registry.workload import index
-from registry.workload.index import Atom, Extent, Index, as_extent, as_index, product
-from registry.workload.ranges import bounds
+from registry.workload.scalar import index
+from registry.workload.scalar.index import Atom, Extent, Index, as_extent, as_index, product
+from registry.workload.scalar.ranges import bounds
 from tuner.graph.errors import ModelError
 
 Shape = tuple[Extent, ...]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from registry.errors import ArgumentError, RegistryError, WorkloadError
-from registry.workload.index import as_index
+from registry.workload.scalar.index import as_index
 from tuner.graph.errors import ModelError
 from tuner.graph.inputs import read_sizes
 from tuner.graph.model import Model

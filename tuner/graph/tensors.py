@@ -11,12 +11,12 @@ import numpy as np
 
 from registry.workload import Tensor, Workload
 from registry.workload.canonical import rebuilt
-from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.index import Extent
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.index import Extent
 from registry.workload.validate import valid_dtype, valid_shape
-from tuner.cpu.memory import Array
 from tuner.graph.errors import ModelError
 from tuner.graph.sizes import fixed
+from tuner.runtime.memory import Array
 
 # For one constant that is computed while loading, unless the weights behind it are as large.
 MOST_FOLDED_BYTES = 1 << 30
@@ -82,7 +82,7 @@ def as_weight(tensor: Tensor) -> Weight:
             raise ModelError("it would take too long to compute a constant that the file describes")
 
     def make(*values: Array) -> Array:
-        from tuner.measure.reference import evaluate
+        from tuner.reference.interpreter import evaluate
 
         with np.errstate(over="ignore"):
             return np.asarray(evaluate(extract(stages)[0], values)[0]).astype(tensor.dtype)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from registry.workload import Tensor, te
 from registry.workload.define import define
-from registry.workload.index import Extent, as_extent, product
-from registry.workload.value import Operand, Value, as_value
+from registry.workload.scalar.index import Extent, as_extent, product
+from registry.workload.scalar.value import Operand, Value, as_value
 from tuner.graph.errors import ModelError
 from tuner.graph.sizes import Shape, agree, is_sum, quotient, typical
 from tuner.graph.tensors import alias

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from registry.errors import ArgumentError
-from tuner.cpu import jit
-from tuner.cpu.memory import Array, aligned_copy, aligned_empty
-from tuner.cpu.program import Argument
-from tuner.kernel.arguments import as_array, typed_array
 from tuner.kernel.code import Code, code_of
 from tuner.kernel.kernel import Kernel, as_callable
+from tuner.runtime import jit
+from tuner.runtime.arguments import as_array, typed_array
+from tuner.runtime.memory import Array, aligned_copy, aligned_empty
+from tuner.runtime.program import Argument
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from registry.workload import serialize
-from tuner.cpu import cache, jit
-from tuner.cpu.codegen import generate
-from tuner.cpu.encoding import decoded, encoded
-from tuner.cpu.program import Function, Program
+from tuner.backends.cpu.codegen import generate
+from tuner.runtime import cache, jit
+from tuner.runtime.encoding import decoded, encoded
+from tuner.runtime.program import Function, Program
 
 if TYPE_CHECKING:
     from registry.schedule import Schedule

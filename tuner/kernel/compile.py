@@ -10,11 +10,11 @@ from registry.rules import for_every_size
 from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
-from tuner.cpu.jit import require_runnable
 from tuner.kernel.build import build
 from tuner.kernel.dynamic import DynamicKernel, build_dynamic
 from tuner.kernel.kernel import Kernel
 from tuner.kernel.samples import is_binding
+from tuner.runtime.jit import require_runnable
 
 
 def compile(
@@ -51,7 +51,7 @@ def build_for_target(
     schedule: Schedule, constants: Mapping[str, object] | None, resolution: Resolution | None
 ) -> Kernel:
     if schedule.target.kind == "cuda":
-        from tuner.kernel.cuda import build_for_cuda
+        from tuner.backends.cuda.caller import build_for_cuda
 
         return build_for_cuda(schedule, constants, resolution)
     return build(schedule, constants, resolution)
@@ -59,7 +59,7 @@ def build_for_target(
 
 def _require_back_end(task: Task) -> None:
     if task.target.kind == "cuda":
-        from tuner.cuda import nvrtc  # The CPU does not pay for this import.
+        from tuner.backends.cuda import nvrtc  # The CPU does not pay for this import.
 
         nvrtc.library(task.target.arch)
     else:

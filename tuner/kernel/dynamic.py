@@ -9,16 +9,16 @@ from registry.dispatch import Resolution
 from registry.dispatch.resolution import Kind
 from registry.schedule import Schedule, Task, replay
 from registry.workload import Workload
-from tuner.cpu import jit
-from tuner.cpu.memory import Array
-from tuner.cpu.program import Argument, Function
 from tuner.kernel import sizes as sizing
-from tuner.kernel.arguments import ordered_inputs, signature
 from tuner.kernel.build import CpuVariant, checked_constants
 from tuner.kernel.kernel import Kernel
 from tuner.kernel.samples import LateMisses, Sample, at_sizes, resolve_samples
 from tuner.kernel.sizes import Sizes, label
 from tuner.kernel.variants import Choice, reconcile
+from tuner.runtime import jit
+from tuner.runtime.arguments import ordered_inputs, signature
+from tuner.runtime.memory import Array
+from tuner.runtime.program import Argument, Function
 
 _T = TypeVar("_T")
 
@@ -183,7 +183,10 @@ def build_dynamic(
     """Compile the variants that dispatch suggests, or only the schedule of `resolution`."""
     make: Callable[[Schedule, dict[str, Array], dict[Any, Any]], SizedCode]
     if task.target.kind == "cuda":
-        from tuner.kernel.cuda import CudaVariant, host_copies  # The CPU does not pay for this.
+        from tuner.backends.cuda.caller import (  # The CPU does not pay for this.
+            CudaVariant,
+            host_copies,
+        )
 
         make, arrays = CudaVariant, host_copies(task.workload, constants)
     else:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from registry.errors import ArgumentError
-from tuner.cpu import entry, jit
-from tuner.cpu.memory import Array
-from tuner.cpu.program import BAD_INDEX, Function, Program
-from tuner.kernel.arguments import convert_and_call, signature
+from tuner.runtime import entry, jit
+from tuner.runtime.arguments import convert_and_call, signature
+from tuner.runtime.memory import Array
+from tuner.runtime.program import BAD_INDEX, Function, Program
 
 if TYPE_CHECKING:
     from collections.abc import Callable

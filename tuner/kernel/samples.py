@@ -13,7 +13,7 @@ from registry.dispatch.sources import Source, StoredSource
 from registry.errors import DispatchError, ScheduleError, WorkloadError
 from registry.schedule import Task, replay
 from registry.workload import Workload
-from registry.workload.index import Extent
+from registry.workload.scalar.index import Extent
 from tuner.kernel.sizes import Sizes, distance, evaluate, label, solve
 
 MOST_STORED, MOST_BORROWED = 8, 4

@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.workload import Workload
-from registry.workload.index import Extent, Index, Var, as_index
+from registry.workload.scalar.index import Extent, Index, Var, as_index
 from registry.workload.validate import MAX_ELEMENTS
-from tuner.cpu.program import Argument, sized_shape
-from tuner.kernel.arguments import signature
+from tuner.runtime.arguments import signature
+from tuner.runtime.program import Argument, sized_shape
 
 Sizes: TypeAlias = Mapping[str, int]
 

@@ -8,19 +8,19 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from registry.dispatch.estimate import estimate
+from registry.analysis.estimate import estimate
 from registry.errors import ScheduleError
 from registry.rules import RULES, default_schedule, derive, for_every_size
-from registry.rules.stride_phases import stride_phases
-from registry.rules.winograd import winograd
+from registry.rules.common.stride_phases import stride_phases
+from registry.rules.common.winograd import winograd
 from registry.schedule import Schedule, Task, replay
-from tuner.cpu import cache
-from tuner.cpu.memory import Array
 from tuner.kernel.code import identity
 from tuner.kernel.samples import Sample
 from tuner.kernel.sizes import evaluate
 from tuner.lower import lower
 from tuner.lower.layouts import layouts
+from tuner.runtime import cache
+from tuner.runtime.memory import Array
 
 SPARE_BYTES = 256 << 10  # Layouts may differ where the copies cost no more than this in all.
 

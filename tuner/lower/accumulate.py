@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from registry.workload.dtypes import is_float, limits
-from registry.workload.expr import Expr, Op, const, op
-from registry.workload.index import Extent, Var, as_index, product
-from registry.workload.ranges import bounds
+from registry.workload.scalar.dtypes import is_float, limits
+from registry.workload.scalar.expr import Expr, Op, const, op
+from registry.workload.scalar.index import Extent, Var, as_index, product
+from registry.workload.scalar.ranges import bounds
 from tuner.lower.ir import LoopKind
 
 COMBINE = {"sum": "add", "max": "max", "min": "min"}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 
-from registry.workload.expr import Expr, Op, children, walk
+from registry.workload.scalar.expr import Expr, Op, children, walk
 
 
 def is_choice(expr: Expr) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from registry.workload.expr import Expr, loads
-from registry.workload.index import as_index
+from registry.workload.scalar.expr import Expr, loads
+from registry.workload.scalar.index import as_index
 from tuner.lower.ir import Block, Buffer, For, Function, Hint, If, Parallel, expressions, leaves
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from registry.schedule.plan import undecided
-from registry.workload.decide import decide
-from registry.workload.expr import Expr, Load, loads, substitute, walk
-from registry.workload.index import Index, Var, as_index, ceil_div, product
-from registry.workload.ranges import bounds
+from registry.workload.scalar.decide import decide
+from registry.workload.scalar.expr import Expr, Load, loads, substitute, walk
+from registry.workload.scalar.index import Index, Var, as_index, ceil_div, product
+from registry.workload.scalar.ranges import bounds
 from tuner.lower.ir import Block, Store
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level
 

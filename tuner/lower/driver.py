@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from registry.schedule import Schedule
-from registry.workload.index import dim
+from registry.workload.scalar.index import dim
 from tuner.lower.constants import separate_constants
 from tuner.lower.ir import Block, Function, Module
 from tuner.lower.slide import slide

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from registry.workload.decide import conjuncts
-from registry.workload.expr import Const, Expr, Load, Op, all_of, loads, op
+from registry.workload.scalar.decide import conjuncts
+from registry.workload.scalar.expr import Const, Expr, Load, Op, all_of, loads, op
 from tuner.lower.ir import Block, If, Store
 from tuner.lower.levels import Guards, Level, holds, nest
 

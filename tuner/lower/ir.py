@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
-from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import TRUE, Expr, Load, load, op
-from registry.workload.index import Extent, Index, Var, as_index, product
-from registry.workload.ranges import simplify
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import TRUE, Expr, Load, load, op
+from registry.workload.scalar.index import Extent, Index, Var, as_index, product
+from registry.workload.scalar.ranges import simplify
 
 # An argument comes from the caller. A shared buffer lasts for the call, and a thread buffer for
 # one iteration of a parallel loop. A register is indexed by constants once loops are unrolled.

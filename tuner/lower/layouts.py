@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 
-from registry.workload.expr import Const, Load, Op
-from registry.workload.index import Atom, Index, Var
+from registry.workload.scalar.expr import Const, Load, Op
+from registry.workload.scalar.index import Atom, Index, Var
 from tuner.lower.ir import Buffer, Function, Hint, leaves
 
 

@@ -15,10 +15,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from registry.workload.decide import at_least_zero
-from registry.workload.expr import FALSE, TRUE, Expr, all_of, op
-from registry.workload.index import Extent, Index, Var, as_index, minimum
-from registry.workload.ranges import bounds, simplify
+from registry.workload.scalar.decide import at_least_zero
+from registry.workload.scalar.expr import FALSE, TRUE, Expr, all_of, op
+from registry.workload.scalar.index import Extent, Index, Var, as_index, minimum
+from registry.workload.scalar.ranges import bounds, simplify
 from tuner.lower.ir import Block, For, If, LoopKind, Parallel
 
 Guards: TypeAlias = tuple[Index, ...]

@@ -12,10 +12,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from registry.workload.dtypes import is_float
-from registry.workload.expr import BY_LANES, TRANSCENDENTAL, Expr, Load, Op, const, loads, op, walk
-from registry.workload.index import Index, Var, as_index, ceil_div
-from registry.workload.ranges import bounds
+from registry.workload.scalar.dtypes import is_float
+from registry.workload.scalar.expr import (
+    BY_LANES,
+    TRANSCENDENTAL,
+    Expr,
+    Load,
+    Op,
+    const,
+    loads,
+    op,
+    walk,
+)
+from registry.workload.scalar.index import Index, Var, as_index, ceil_div
+from registry.workload.scalar.ranges import bounds
 from tuner.lower.accumulate import (
     COMBINE,
     RUN,

@@ -11,8 +11,8 @@ import collections
 import itertools
 from collections.abc import Iterator, Sequence
 
-from registry.workload.expr import Load, loads
-from registry.workload.index import Index
+from registry.workload.scalar.expr import Load, loads
+from registry.workload.scalar.index import Index
 from tuner.lower.ir import Block, For, If, Parallel, Statement, Store
 
 

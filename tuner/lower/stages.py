@@ -11,11 +11,11 @@ from registry.schedule.plan import Plan, undecided
 from registry.schedule.primitives.nesting import MAX_UNROLLED
 from registry.target import Target
 from registry.workload import Tensor
-from registry.workload.decide import decide, decide_node
-from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import Expr, Load, const, load, loads, op, substitute, transform
-from registry.workload.index import Extent, Index, Var, as_index, ceil_div
-from registry.workload.ranges import bounds
+from registry.workload.scalar.decide import decide, decide_node
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import Expr, Load, const, load, loads, op, substitute, transform
+from registry.workload.scalar.index import Extent, Index, Var, as_index, ceil_div
+from registry.workload.scalar.ranges import bounds
 from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
 from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from registry.schedule.loops import Loops, Split
-from registry.workload.index import Extent, Index, Var, as_index
-from registry.workload.ranges import simplify
+from registry.workload.scalar.index import Extent, Index, Var, as_index
+from registry.workload.scalar.ranges import simplify
 from tuner.lower.levels import Level
 
 

@@ -6,10 +6,10 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from registry.workload.decide import conjuncts, decide_node
-from registry.workload.expr import FALSE, TRUE, Const, Expr, Load, Op, all_of, load, op
-from registry.workload.index import Index, Var, as_extent, as_index, maximum
-from registry.workload.ranges import bounds, simplify
+from registry.workload.scalar.decide import conjuncts, decide_node
+from registry.workload.scalar.expr import FALSE, TRUE, Const, Expr, Load, Op, all_of, load, op
+from registry.workload.scalar.index import Index, Var, as_extent, as_index, maximum
+from registry.workload.scalar.ranges import bounds, simplify
 from tuner.lower.ir import Block, Fold, For, Hint, If, Lanes, Parallel, Statement, Store
 
 Values = dict[Var, Index | int]

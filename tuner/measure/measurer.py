@@ -17,16 +17,16 @@ from typing import Self
 from registry.errors import ArgumentError
 from registry.schedule import Schedule
 from registry.target import Target
-from registry.workload.dtypes import is_float
-from tuner.cpu import jit
-from tuner.cuda import device, nvrtc
-from tuner.measure.channel import Failure
-from tuner.measure.compare import tolerance_for
-from tuner.measure.farm import Farm, Job
-from tuner.measure.process import Worker
-from tuner.measure.runner import Entrant, Inputs, OutOfTime, Runner, Subject
-from tuner.measure.samples import Probe
-from tuner.measure.timing import Timing
+from registry.workload.scalar.dtypes import is_float
+from tuner.backends.cuda import device, nvrtc
+from tuner.measure.workers.channel import Failure
+from tuner.measure.workers.pool import Job, WorkerPool
+from tuner.measure.workers.process import Worker
+from tuner.measure.workers.runner import Entrant, Inputs, OutOfTime, Runner, Subject
+from tuner.measure.workers.timing import Timing
+from tuner.reference.compare import tolerance_for
+from tuner.reference.samples import Probe
+from tuner.runtime import jit
 
 COMPILE_SECONDS = 20.0
 GRACE_SECONDS = 0.5  # How long after a deadline the work in hand may go on.
@@ -53,7 +53,7 @@ class Measurer:
     in order or by name; those not given are made up.
     """
 
-    worker_module = "tuner.measure.worker"
+    worker_module = "tuner.measure.workers.main"
 
     def __init__(
         self,
@@ -66,10 +66,10 @@ class Measurer:
         require_measurable(self.target)
         self._timeout = checked_number(timeout, "timeout")
         checked_number(compile_timeout, "compile_timeout")
-        self._farm = Farm(self.worker_module, compile_timeout)
+        self._compilers = WorkerPool(self.worker_module, compile_timeout)
         self._runner = Runner(self.worker_module, str(self.target))
         self._probed: set[tuple[str, str]] = set()  # The keys of subjects and of those that passed.
-        self._workers = [self._runner.worker, *self._farm.workers]
+        self._workers = [self._runner.worker, *self._compilers.workers]
         weakref.finalize(self, _stop, self._workers)
 
     def __enter__(self) -> Self:
@@ -81,7 +81,7 @@ class Measurer:
     def start(self) -> None:
         """Launch the workers now, so that they start up while the caller does something else."""
         self._runner.start()
-        for worker in self._farm.workers:
+        for worker in self._compilers.workers:
             worker.start()
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ class Measurer:
         subject = self._subject(waiting, incumbent, inputs)
         end = math.inf if deadline is None else deadline
         rivals = [] if incumbent is None else [incumbent]
-        size = BATCH_FOR_EACH_COMPILER * len(self._farm.workers)
+        size = BATCH_FOR_EACH_COMPILER * len(self._compilers.workers)
         with contextlib.suppress(OutOfTime):
             while waiting and time.monotonic() < end:
                 entrants = self._compile(subject, [*rivals, *waiting[:size]], tolerance, end)
@@ -181,10 +181,10 @@ class Measurer:
         self._runner.start()
         jobs = [Job(subject.definition, str(self.target), json.dumps(s.trace)) for s in schedules]
         start_by = end if all_or_none else (time.monotonic() + end) / 2
-        results = self._farm.compile(jobs, start_by=start_by, finish_by=end)
+        results = self._compilers.compile(jobs, start_by=start_by, finish_by=end)
         if again := [job for job, result in results.items() if _may_be_chance(result)]:
             results = {job: result for job, result in results.items() if job not in again}
-            results |= self._farm.compile(again, start_by=end, finish_by=end)
+            results |= self._compilers.compile(again, start_by=end, finish_by=end)
         usual = tolerance_for(subject.workload)
         entrants: list[Entrant] = []
         for schedule, job in zip(schedules, jobs, strict=True):

@@ -11,7 +11,7 @@ from registry.store.record import PASSING, Check, Record
 
 if TYPE_CHECKING:
     from tuner.measure.measurer import Measurement
-    from tuner.measure.runner import Inputs
+    from tuner.measure.workers.runner import Inputs
 
 
 class Race(Protocol):

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from registry.errors import ScheduleError, TunebookError, TuningError
 from registry.store.record import PASSING, Check
 from registry.target import Target
-from tuner.cpu import jit
-from tuner.cpu.program import COMPILER
 from tuner.measure.measurer import Measurement, Measurer, checked_number, require_measurable
 from tuner.measure.standards import is_to_blame
+from tuner.runtime import jit
+from tuner.runtime.program import COMPILER
 
 if TYPE_CHECKING:
     from registry.schedule import Task

@@ -12,14 +12,14 @@ from registry.errors import RegistryError, TunebookError
 from registry.schedule import Task
 from registry.store import Registry
 from registry.target import Target
-from tuner.measure.fleet import Fleet
+from tuner.measure.fleet.fleet import Fleet
 from tuner.search import budget
-from tuner.search.campaign import DESCENT_FROM, Campaign
 from tuner.search.interrupts import exit_on_sigterm
-from tuner.search.kin import Kin
+from tuner.search.learning.kin import Kin
+from tuner.search.resources import Resources, Settings
 from tuner.search.result import Progress, Stop, TuneResult
-from tuner.search.station import Settings, Station
 from tuner.search.stored import is_spent, stored_result
+from tuner.search.task_search import DESCENT_FROM, TaskSearch
 from tuner.search.tasks import require_memory
 
 _WARM_TASKS = 8  # How many keep their pools of candidates while others have their turn.
@@ -45,8 +45,8 @@ class Driver:
         """`seconds` counts from `started`, a value of `time.monotonic()`."""
         self._tasks, self._db, self._settings, self._progress = tasks, db, settings, progress
         self._results = [TuneResult(task) for task in tasks]
-        self._stations: dict[Target, Station] = {}
-        self._open: OrderedDict[int, Campaign] = OrderedDict()
+        self._resources_by_target: dict[Target, Resources] = {}
+        self._open: OrderedDict[int, TaskSearch] = OrderedDict()
         self._held: set[int] = set()  # The tasks that some lane is working on.
         self._started = time.monotonic() if started is None else started
         self._end = None if settings.seconds is None else self._started + settings.seconds
@@ -58,8 +58,8 @@ class Driver:
         with exit_on_sigterm(), contextlib.ExitStack() as self._cleanup:
             for number, task in enumerate(self._tasks):
                 with self._isolated(number):
-                    if is_spent(task, self._station(task)):
-                        self._results[number] = stored_result(task, self._station(task), "trials")
+                    if is_spent(task, self._resources(task)):
+                        self._results[number] = stored_result(task, self._resources(task), "trials")
                     else:
                         self._vet(task)
             waiting = [n for n, result in enumerate(self._results) if result.stop is None]
@@ -78,7 +78,7 @@ class Driver:
         # Under a time limit, spare lanes would take from the tasks that most deserve a machine.
         depth = _LANES_FOR_EACH_MACHINE if self._end is None else 1
         jobs = []
-        for target in self._stations:
+        for target in self._resources_by_target:
             if numbers := [n for n in waiting if self._tasks[n].target == target]:
                 lanes = min(len(numbers), depth * len(fleet.of_kind(target)))
                 jobs += [(target, self._lane(numbers, lanes))] * lanes
@@ -102,7 +102,7 @@ class Driver:
         seconds, number = end - self._started, None
         share = seconds * lanes / max(len(numbers), 1)
         while (free := self._free(numbers)) or waiting:
-            curves = (campaign.curve for n, campaign in self._open.items() if n in numbers)
+            curves = (search.curve for n, search in self._open.items() if n in numbers)
             finals = sum(map(budget.final_seconds, curves)) / lanes
             deadline = end - min(finals, _MOST_FOR_FINALS * seconds)
             if time.monotonic() >= deadline:
@@ -119,7 +119,7 @@ class Driver:
         while waiting:
             task = self._tasks[number := waiting.pop()]
             with self._isolated(number):
-                self._results[number] = stored_result(task, self._station(task), "seconds")
+                self._results[number] = stored_result(task, self._resources(task), "seconds")
 
     def _free(self, numbers: set[int]) -> list[int]:
         return [n for n in self._open if n in numbers and n not in self._held]
@@ -133,40 +133,42 @@ class Driver:
         task = self._tasks[number]
         with self._isolated(number):
             if number not in self._open:
-                self._open[number] = Campaign(task, self._station(task), share, self._kin)
-            campaign = self._turn_to(number)
-            before = campaign.new_trials
-            stop = campaign.round(deadline, finishing=self._is_late(campaign, deadline))
-            self._trials_made += campaign.new_trials - before
-            if not stop and self._settings.trials is None and budget.has_converged(campaign.curve):
+                self._open[number] = TaskSearch(task, self._resources(task), share, self._kin)
+            search = self._turn_to(number)
+            before = search.new_trials
+            stop = search.round(deadline, finishing=self._is_late(search, deadline))
+            self._trials_made += search.new_trials - before
+            if not stop and self._settings.trials is None and budget.has_converged(search.curve):
                 stop = "converged"
             if stop:
                 self._finish(number, stop)
             else:
-                self._results[number] = campaign.result()
+                self._results[number] = search.result()
 
-    def _turn_to(self, number: int) -> Campaign:
+    def _turn_to(self, number: int) -> TaskSearch:
         self._open.move_to_end(number)
-        resting = [campaign for n, campaign in self._open.items() if n not in self._held]
+        resting = [search for n, search in self._open.items() if n not in self._held]
         if len(resting) >= _WARM_TASKS:
             resting[-_WARM_TASKS].shed()
         return self._open[number]
 
-    def _is_late(self, campaign: Campaign, deadline: float | None) -> bool:
+    def _is_late(self, search: TaskSearch, deadline: float | None) -> bool:
         if deadline is None:
             return False
         used = (time.monotonic() - self._started) / (deadline - self._started)
-        return used >= DESCENT_FROM or budget.is_converging(campaign.curve)
+        return used >= DESCENT_FROM or budget.is_converging(search.curve)
 
     def _finish(self, number: int, stop: Stop) -> None:
         self._open[number].finish(self._end)
         self._results[number] = self._open.pop(number).result(stop)
 
-    def _station(self, task: Task) -> Station:
-        if task.target not in self._stations:
-            station = self._stations[task.target] = Station(self._db, task.target, self._settings)
-            self._cleanup.callback(station.close)
-        return self._stations[task.target]
+    def _resources(self, task: Task) -> Resources:
+        if task.target not in self._resources_by_target:
+            resources = self._resources_by_target[task.target] = Resources(
+                self._db, task.target, self._settings
+            )
+            self._cleanup.callback(resources.close)
+        return self._resources_by_target[task.target]
 
     @contextlib.contextmanager
     def _isolated(self, number: int) -> Iterator[None]:
@@ -179,9 +181,9 @@ class Driver:
             raise
         except Exception as error:
             cause = str(error) if isinstance(error, TunebookError) else repr(error)
-            campaign = self._open.pop(number, None)
+            search = self._open.pop(number, None)
             nothing = TuneResult(self._tasks[number], stop="failed", error=cause)
-            self._results[number] = campaign.result("failed", cause) if campaign else nothing
+            self._results[number] = search.result("failed", cause) if search else nothing
         finally:
             self._held.discard(number)
         self._trials_left += self._owed(self._results[number]) - self._owed(before)

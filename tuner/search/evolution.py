@@ -16,8 +16,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from registry.schedule import Schedule
-from tuner.search.features import decision_features
-from tuner.search.model import Predictor
+from tuner.search.leaderboard import Entry, Leaderboard
+from tuner.search.learning.cost_model import Predictor
+from tuner.search.learning.features import decision_features
 from tuner.search.space import (
     Candidate,
     Decisions,
@@ -27,7 +28,6 @@ from tuner.search.space import (
     mutated,
     neighbours,
 )
-from tuner.search.standings import Entry, Standings
 
 # For each trial:
 _BRED, _DERIVED, _SAMPLED = 24, 2.5, 0.5
@@ -40,20 +40,20 @@ _CURIOSITY = (0.0, 0.05, 0.0, 0.15, 0.0, 0.05, 0.1, 0.4)
 
 
 class Evolution:
-    def __init__(self, space: Space, standings: Standings, rng: random.Random) -> None:
-        self._space, self._standings, self._rng = space, standings, rng
+    def __init__(self, space: Space, leaderboard: Leaderboard, rng: random.Random) -> None:
+        self._space, self._leaderboard, self._rng = space, leaderboard, rng
         self._pool: dict[bytes, Candidate] = {}
         self._derived: set[int] = set()
         self._parents: dict[bytes, Schedule] = {}
         self._uses: Counter[tuple[str, str]] = Counter()
-        for entry in standings.entries:
+        for entry in leaderboard.entries:
             self._uses.update(_genes(entry.record.decisions))
 
     def propose(
         self, count: int, model: Predictor, seeds: Sequence[Candidate], *, descend: bool
     ) -> list[Candidate]:
         """Up to `count` untried programs, seeds first. None means that the space is exhausted."""
-        self._pool = {k: c for k, c in self._pool.items() if k not in self._standings.tried}
+        self._pool = {k: c for k, c in self._pool.items() if k not in self._leaderboard.tried}
         batch = self._choose(self._admit(seeds), (count + 1) // 2, model, curious=False)
         parents = self._breeders(seeds)
         if descend and parents and parents[0].choices:
@@ -72,7 +72,7 @@ class Evolution:
 
     def _breeders(self, seeds: Sequence[Candidate]) -> list[Schedule]:
         """The leaders, and the best of other kinds of schedule, which may yet overtake them."""
-        ranked = self._standings.ranked()[:64]
+        ranked = self._leaderboard.ranked()[:64]
         niches: dict[frozenset[str], Entry] = {}
         for entry in ranked:
             niches.setdefault(frozenset(entry.record.decisions), entry)
@@ -90,7 +90,7 @@ class Evolution:
 
     def _grow(self, parents: list[Schedule], count: int, model: Predictor) -> None:
         rng, space = self._rng, self._space
-        early = len(self._standings.tried) < 24
+        early = len(self._leaderboard.tried) < 24
         samples = math.ceil(count * (_FIRST_SAMPLED if early else _SAMPLED))
         self._admit(space.sample(rng) for _ in range(samples))
         if early and parents:
@@ -133,7 +133,7 @@ class Evolution:
         """Put in the pool those that are untried, and return them."""
         admitted = []
         for candidate in candidates:
-            if candidate and candidate.fingerprint not in self._standings.tried:
+            if candidate and candidate.fingerprint not in self._leaderboard.tried:
                 admitted.append(self._pool.setdefault(candidate.fingerprint, candidate))
         return admitted
 
@@ -151,7 +151,7 @@ class Evolution:
             best = left.pop(worth.index(max(worth)))
             self._uses.update(genes[best])
             self._pool.pop(best.fingerprint)
-            self._standings.tried.add(best.fingerprint)
+            self._leaderboard.tried.add(best.fingerprint)
             chosen.append(best)
         return chosen
 

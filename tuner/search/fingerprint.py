@@ -12,8 +12,8 @@ from registry.schedule import Schedule
 from registry.schedule.flow import Definition
 from registry.schedule.launch import roots
 from registry.schedule.plan import Plan
-from registry.workload.expr import Expr
-from registry.workload.index import Index, Var
+from registry.workload.scalar.expr import Expr
+from registry.workload.scalar.index import Index, Var
 
 
 def fingerprint(schedule: Schedule) -> bytes:

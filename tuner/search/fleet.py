@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from registry.errors import ArgumentError
 from registry.schedule import Task
 from registry.target import Target
-from tuner.measure import cluster
-from tuner.measure.fleet import Fleet
-from tuner.search.station import Settings
+from tuner.measure.fleet import cluster
+from tuner.measure.fleet.fleet import Fleet
+from tuner.search.resources import Settings
 
 
 @contextlib.contextmanager

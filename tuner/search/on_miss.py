@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from registry.schedule import Schedule, Task, replay
 from registry.store import Registry
-from registry.store.location import Address
+from registry.store.connection.location import Address
 from tuner.measure.measurer import checked_number
 from tuner.search.tune import checked_trials, tune, writable
 

@@ -13,8 +13,8 @@ from registry.rules import Rule, derive, sample
 from registry.rules.space import strict_rules
 from registry.schedule import Schedule, Task, replay
 from registry.store import Record
-from tuner.search.features import Rows, features
 from tuner.search.fingerprint import fingerprint
+from tuner.search.learning.features import Rows, features
 
 Decisions: TypeAlias = Mapping[str, Any]
 

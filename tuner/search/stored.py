@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from registry.schedule import Task
 from registry.store import Record
 from registry.store.record import compact_json
-from tuner.cpu.program import COMPILER
+from tuner.runtime.program import COMPILER
+from tuner.search.resources import Resources
 from tuner.search.result import Stop, TuneResult
-from tuner.search.station import Station
 
 
-def is_spent(task: Task, station: Station) -> bool:
+def is_spent(task: Task, resources: Resources) -> bool:
     """Whether the registry already holds the task's trials, and nothing waits to be measured."""
-    limit = station.settings.trials
-    if limit is None or station.trial_count(task) < limit:
+    limit = resources.settings.trials
+    if limit is None or resources.trial_count(task) < limit:
         return False
-    return not needs_race(_history(task, station), trials_left=0)
+    return not needs_race(_history(task, resources), trials_left=0)
 
 
 def is_unmeasured(record: Record) -> bool:
@@ -37,10 +37,10 @@ def needs_race(records: Sequence[Record], trials_left: int) -> bool:
     return leader.original is None and _replays(leader)
 
 
-def _history(task: Task, station: Station) -> list[Record]:
-    records = station.db.history(task.workload, task.target)
+def _history(task: Task, resources: Resources) -> list[Record]:
+    records = resources.db.history(task.workload, task.target)
     return (
-        [record for record in records if record.is_strict] if station.settings.strict else records
+        [record for record in records if record.is_strict] if resources.settings.strict else records
     )
 
 
@@ -49,13 +49,13 @@ def _replays(record: Record) -> bool:
     return dataclasses.replace(record).damage() is None
 
 
-def stored_result(task: Task, station: Station, stop: Stop) -> TuneResult:
+def stored_result(task: Task, resources: Resources, stop: Stop) -> TuneResult:
     """The result as the registry has it, found without replaying the task's history."""
-    records = _history(task, station)
+    records = _history(task, resources)
     if not records:
         return summary(task, [], None, 0, stop)
-    trials = station.trial_count(task)
-    trace = compact_json(station.space(task).default().schedule.trace)
+    trials = resources.trial_count(task)
+    trace = compact_json(resources.space(task).default().schedule.trace)
     timed = [record for record in records if record.score and record.compiler == COMPILER]
     default = next((record for record in timed if record.trace_json == trace), None)
     return summary(task, records, default, trials, stop, check=True)

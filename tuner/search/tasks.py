@@ -9,13 +9,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
-from registry import host
 from registry.errors import ArgumentError, TuningError, WorkloadError
 from registry.schedule import Task
-from registry.target import Target
+from registry.target import Target, host
 from registry.workload import Workload
-from registry.workload.dtypes import ITEM_BYTES
 from registry.workload.files import ListedWorkload, read_workloads
+from registry.workload.scalar.dtypes import ITEM_BYTES
 
 MAX_TASKS = 100_000
 

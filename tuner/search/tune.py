@@ -13,22 +13,21 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from registry import host
 from registry.dispatch.context import Context, is_strict_here
 from registry.errors import ArgumentError, RegistryError, TunebookError
 from registry.rules import Rule
 from registry.schedule import Task
 from registry.store import Registry
-from registry.store.location import Address, Location
-from registry.target import Target
+from registry.store.connection.location import Address, Location
+from registry.target import Target, host
 from registry.workload import Workload
 from tuner.measure.measurer import Measurer, checked_number, require_measurable
-from tuner.measure.runner import Inputs, Subject
+from tuner.measure.workers.runner import Inputs, Subject
 from tuner.search.driver import Driver
 from tuner.search.fleet import on_ray
 from tuner.search.progress import reporter
+from tuner.search.resources import Settings
 from tuner.search.result import Progress, TuneResult
-from tuner.search.station import Settings
 from tuner.search.tasks import Dims, HasTasks, gather, require_memory, sweep
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 
-from registry.rules.chooser import Chooser
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import body, extent, is_placed, left_alone, operations_in
 from registry.rules.gpu.shape import fused, if_it_fits, is_bound
-from registry.rules.view import body, extent, is_placed, left_alone, operations_in
 from registry.schedule import Loop, Stage
 from registry.schedule.loops import BLOCK_AXES
-from registry.workload.index import Index
+from registry.workload.scalar.index import Index
 
 _STRIDE_FROM = 256 * 1024
 _STRIDING_BLOCKS = (1024, 256, 512, 2048, 4096)

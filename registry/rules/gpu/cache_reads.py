@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from registry.rules.chooser import Chooser
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import extent, is_placed
 from registry.rules.gpu.shape import has_reuse, if_it_fits, is_bound, of_kind
-from registry.rules.view import extent, is_placed
 from registry.schedule import Loop, Stage
 from registry.schedule.launch import packed_loops, size_of
-from registry.workload.index import Index
+from registry.workload.scalar.index import Index
 
 _MOST_UNREAD = 4  # A box with more elements than this for each that is read is packed instead.
 

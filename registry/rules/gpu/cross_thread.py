@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from registry.gpu import WARP
-from registry.rules.chooser import Chooser
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import extent, is_placed, left_alone
 from registry.rules.gpu.shape import (
     bind_threads,
     fused,
@@ -14,9 +14,9 @@ from registry.rules.gpu.shape import (
     terms,
     terms_are_adjacent,
 )
-from registry.rules.view import extent, is_placed, left_alone
 from registry.schedule import Stage
 from registry.schedule.launch import geometry
+from registry.target.gpu import WARP
 
 _TERMS_A_THREAD = 16
 _BLOCK = 128

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from registry.rules.chooser import Chooser
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.inline import keeps_indices_small
+from registry.rules.common.view import body, operations
 from registry.rules.gpu.shape import is_unclaimed
-from registry.rules.inline import keeps_indices_small
-from registry.rules.view import body, operations
 from registry.schedule import Stage
-from registry.workload.expr import loads
+from registry.workload.scalar.expr import loads
 
 _MOST_OPERATIONS = 24
 _MOST_LOADS = 3

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 
-from registry.gpu import WARP
-from registry.rules.chooser import Chooser
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import MOST_GUESTS, extent, private_producers
 from registry.rules.gpu.shape import (
     bind_threads,
     fused,
@@ -18,10 +18,10 @@ from registry.rules.gpu.shape import (
     terms,
     widest_step,
 )
-from registry.rules.view import MOST_GUESTS, extent, private_producers
 from registry.schedule import Stage
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.launch import size_of
+from registry.target.gpu import WARP
 
 _ELEMENTS_A_THREAD = 8
 _LONG_ROW = 1 << 15

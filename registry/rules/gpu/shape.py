@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from registry.errors import ScheduleError
-from registry.rules.view import extent, is_placed, left_alone, view
+from registry.rules.common.view import extent, is_placed, left_alone, view
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches

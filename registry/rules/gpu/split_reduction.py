@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from registry.rules.chooser import Chooser
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import extent
 from registry.rules.gpu.shape import (
     has_reuse,
     is_unclaimed,
@@ -11,7 +12,6 @@ from registry.rules.gpu.shape import (
     terms,
     terms_are_adjacent,
 )
-from registry.rules.view import extent
 from registry.schedule import Stage
 
 _LEAST_TERMS = 1024

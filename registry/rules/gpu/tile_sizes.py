@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from registry.rules.chooser import Chooser
-from registry.rules.view import extent
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import extent
 from registry.schedule import Stage
 from registry.schedule.flow import Definition
-from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import Load
-from registry.workload.index import Index, Var
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import Load
+from registry.workload.scalar.index import Index, Var
 
 _MOST_RESULTS = 128
 _SPARE_REGISTERS = 32  # For operands and addresses.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from registry.rules.chooser import Chooser
+from registry.rules.common.chooser import Chooser
 from registry.rules.gpu.shape import fused, has_reuse, is_unclaimed, of_kind
 from registry.rules.gpu.tile_sizes import Cut, depths, spatial_cuts
 from registry.schedule import Loop, Stage

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from registry.gpu import WARP
-from registry.rules.chooser import Chooser
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import view
 from registry.rules.gpu.shape import fused, is_unclaimed, require_fit
-from registry.rules.view import view
 from registry.schedule import Stage
+from registry.target.gpu import WARP
 
 _LEAST_SIDE = 8
 

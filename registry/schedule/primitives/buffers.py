@@ -11,8 +11,8 @@ from registry.schedule.loops import Prefetch
 from registry.schedule.plan import Plan
 from registry.schedule.primitives.step import Outcome, Step
 from registry.workload import Tensor
-from registry.workload.expr import Expr, Load, load, transform
-from registry.workload.index import Index, Var
+from registry.workload.scalar.expr import Expr, Load, load, transform
+from registry.workload.scalar.index import Index, Var
 from registry.workload.tensor import make_stage
 
 

@@ -9,9 +9,9 @@ from registry.schedule.flow import Definition, Flow
 from registry.schedule.legality import check_placements, check_vector_loop, require_unplaced
 from registry.schedule.plan import undecided
 from registry.schedule.primitives.step import Outcome, Step
-from registry.workload.expr import Expr, Load, loads, substitute, transform
-from registry.workload.index import Atom, Index, Var, as_index
-from registry.workload.ranges import bounds, simplify
+from registry.workload.scalar.expr import Expr, Load, loads, substitute, transform
+from registry.workload.scalar.index import Atom, Index, Var, as_index
+from registry.workload.scalar.ranges import bounds, simplify
 
 
 def compute_at(step: Step, loop: str) -> Outcome:

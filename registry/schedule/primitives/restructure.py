@@ -10,8 +10,8 @@ from registry.schedule.legality import check_placements, refusal, require_unplac
 from registry.schedule.primitives.step import Outcome, Step
 from registry.schedule.rewrites import REWRITES
 from registry.schedule.rewrites.stages import Replacement, new_stage
-from registry.workload.expr import load, substitute
-from registry.workload.index import Var
+from registry.workload.scalar.expr import load, substitute
+from registry.workload.scalar.index import Var
 
 
 def rfactor(step: Step, loop: str) -> Outcome:

@@ -14,8 +14,8 @@ from registry.schedule.primitives.step import Outcome, Step
 from registry.schedule.rewrites.stages import new_stage, read, zero_outside
 from registry.target import Target
 from registry.workload import Tensor
-from registry.workload.expr import Expr, Load, Op, const, load, op, substitute
-from registry.workload.index import Index, Var, as_extent, as_index, ceil_div
+from registry.workload.scalar.expr import Expr, Load, Op, const, load, op, substitute
+from registry.workload.scalar.index import Index, Var, as_extent, as_index, ceil_div
 
 _BYTES = ("uint8", "int8")
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from registry.schedule.flow import Definition
 from registry.workload import Tensor
-from registry.workload.expr import Expr, Load, Op, all_of, const, load, loads, op
-from registry.workload.index import Extent, Index, Var, as_index
+from registry.workload.scalar.expr import Expr, Load, Op, all_of, const, load, loads, op
+from registry.workload.scalar.index import Extent, Index, Var, as_index
 from registry.workload.tensor import Reducer, make_stage
 
 

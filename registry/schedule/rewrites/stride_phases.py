@@ -19,11 +19,11 @@ from registry.schedule.rewrites.stages import (
     zero_outside,
 )
 from registry.workload import Tensor
-from registry.workload.decide import conjuncts
-from registry.workload.dtypes import is_float
-from registry.workload.expr import Const, Load, Op, load, op, substitute
-from registry.workload.index import Atom, Index, Var, as_index
-from registry.workload.ranges import bounds
+from registry.workload.scalar.decide import conjuncts
+from registry.workload.scalar.dtypes import is_float
+from registry.workload.scalar.expr import Const, Load, Op, load, op, substitute
+from registry.workload.scalar.index import Atom, Index, Var, as_index
+from registry.workload.scalar.ranges import bounds
 
 
 def build(flow: Flow, stage: Definition) -> Replacement | None:

@@ -25,10 +25,10 @@ from registry.schedule.rewrites.stages import (
     zero_outside,
 )
 from registry.workload import Tensor
-from registry.workload.dtypes import is_float
-from registry.workload.expr import Expr, Load, const, op, substitute
-from registry.workload.index import Extent, Index, Var, as_index, product
-from registry.workload.ranges import simplify
+from registry.workload.scalar.dtypes import is_float
+from registry.workload.scalar.expr import Expr, Load, const, op, substitute
+from registry.workload.scalar.index import Extent, Index, Var, as_index, product
+from registry.workload.scalar.ranges import simplify
 
 Matrix = Sequence[Sequence[float]]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numbers
 
 from registry.errors import WorkloadError
-from registry.workload.index import Extent
-from registry.workload.printing import format_type
+from registry.workload.scalar.index import Extent
+from registry.workload.scalar.printing import format_type
 from registry.workload.tensor import Tensor
 
 

@@ -8,12 +8,20 @@ from collections.abc import Sequence
 
 from registry.errors import WorkloadError
 from registry.workload.define import define
-from registry.workload.dtypes import is_float
-from registry.workload.index import Atom, Extent, Index, as_extent, as_index, maximum, product
 from registry.workload.ops.arguments import axis_positions, check_tensors, shown
+from registry.workload.scalar.dtypes import is_float
+from registry.workload.scalar.index import (
+    Atom,
+    Extent,
+    Index,
+    as_extent,
+    as_index,
+    maximum,
+    product,
+)
+from registry.workload.scalar.value import Value, as_value
 from registry.workload.tensor import Tensor
 from registry.workload.validate import valid_shape
-from registry.workload.value import Value, as_value
 
 
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from registry.errors import WorkloadError
 from registry.workload import te
 from registry.workload.define import elementwise
-from registry.workload.dtypes import promote
 from registry.workload.ops.arguments import check_tensors
+from registry.workload.scalar.dtypes import promote
+from registry.workload.scalar.value import Value
 from registry.workload.tensor import Tensor
-from registry.workload.value import Value
 
 
 def relu(x: Tensor) -> Tensor:

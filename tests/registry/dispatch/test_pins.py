@@ -12,8 +12,8 @@ from registry.schedule import replay
 from registry.store import DamagedRecordWarning
 from tests.registry.dispatch.support import damage, dense, factors, tiled
 from tests.registry.store.support import db, location, sql
-from tuner.cli.report.survey import survey
-from tuner.measure.reference import evaluate
+from tuner.reference.interpreter import evaluate
+from tuner.report.survey import survey
 
 __all__ = ["db", "location"]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from registry import Schedule, Target, Workload, dispatch, resolve
-from registry.dispatch.estimate import estimate
+from registry.analysis.estimate import estimate
 from registry.rules import default_schedule
 from registry.store import Trial
 from tests.registry.dispatch.support import AVX2, AVX512, dense, factors, tiled, tiling

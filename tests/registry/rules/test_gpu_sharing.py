@@ -3,7 +3,7 @@
 import pytest
 
 from registry import Registry, Schedule, Workload, dispatch, resolve
-from registry.dispatch.estimate import estimate
+from registry.analysis.estimate import estimate
 from registry.rules import default_schedule, derive
 
 CUDA = "cuda -arch=sm_90"

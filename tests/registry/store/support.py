@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from registry.schedule import Schedule
 from registry.store import Registry
-from registry.store.location import Location
+from registry.store.connection.location import Location
 from registry.workload import Workload
 from tests.registry.store import postgres
 

@@ -9,7 +9,8 @@ import pytest
 import sqlalchemy as sa
 
 from registry.errors import RegistryError
-from registry.store import Registry, database, writes
+from registry.store import Registry, writes
+from registry.store.connection import database
 from tests.registry.store import postgres
 from tests.registry.store.support import AVX2, client, dense, fork, sql, tiled, wait
 

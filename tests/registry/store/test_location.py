@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from registry.errors import RegistryError
 from registry.store import Registry
-from registry.store.location import Location
+from registry.store.connection.location import Location
 from tests.registry.store import postgres
 from tests.registry.store.support import sql
 

@@ -11,7 +11,8 @@ import pytest
 import sqlalchemy as sa
 
 from registry.errors import RegistryError
-from registry.store import Registry, sqlite
+from registry.store import Registry
+from registry.store.connection import sqlite
 from tests.registry.store.support import AVX2, ROOT, dense, fork, sql, tiled, wait
 
 

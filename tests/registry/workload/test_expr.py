@@ -5,10 +5,11 @@ import math
 
 import numpy as np
 
-from registry.workload import expr, te
-from registry.workload.dtypes import ITEM_BYTES, limits, promote
-from registry.workload.expr import const, load, op
-from registry.workload.index import Var, as_index
+from registry.workload import te
+from registry.workload.scalar import expr
+from registry.workload.scalar.dtypes import ITEM_BYTES, limits, promote
+from registry.workload.scalar.expr import const, load, op
+from registry.workload.scalar.index import Var, as_index
 
 
 def test_promotion_and_limits_are_numpys():

@@ -7,8 +7,8 @@ import pytest
 
 from registry.errors import WorkloadError
 from registry.workload import Workload
-from registry.workload.expr import Load, loads
-from tuner.measure.reference import evaluate
+from registry.workload.scalar.expr import Load, loads
+from tuner.reference.interpreter import evaluate
 
 
 def windows(x, kernel, stride, padding, dilation, fill=0):

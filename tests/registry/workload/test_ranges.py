@@ -7,10 +7,10 @@ import random
 import pytest
 
 from registry.errors import WorkloadError
-from registry.workload import index
-from registry.workload.index import Var, as_index
-from registry.workload.prove import Either, proves
-from registry.workload.ranges import bounds, simplify
+from registry.workload.scalar import index
+from registry.workload.scalar.index import Var, as_index
+from registry.workload.scalar.prove import Either, proves
+from registry.workload.scalar.ranges import bounds, simplify
 
 N = index.dim("n")
 

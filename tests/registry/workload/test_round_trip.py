@@ -5,9 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from registry.workload import Workload, expr, te
+from registry.workload import Workload, te
 from registry.workload.files import read_workloads, write_workloads
-from registry.workload.value import Value
+from registry.workload.scalar import expr
+from registry.workload.scalar.value import Value
 
 INTEGERS = ["int8", "uint8", "int16", "int32", "int64"]
 

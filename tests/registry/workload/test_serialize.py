@@ -8,8 +8,8 @@ import pytest
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.workload import Workload, te
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
 
 SPEC = "take(max_pool2d(f32[n,2,4,4] * f32[1,1,1,1], 3, 1, 1), i32[2], 1)"
 JUNK = [None, True, -1, 0, 1, 2, 5, 2**70, 1.5, "", "n", "add", "int8", "bool", [], [0], {}, [[]]]

@@ -9,8 +9,8 @@ import pytest
 
 from registry.errors import WorkloadError
 from registry.workload import Workload, te
-from registry.workload.index import Index
-from tuner.measure.reference import evaluate
+from registry.workload.scalar.index import Index
+from tuner.reference.interpreter import evaluate
 
 A = te.placeholder((4, 6), name="A")
 V = te.placeholder((4,), name="V")

@@ -11,7 +11,7 @@ import pytest
 
 from registry.errors import WorkloadError
 from registry.workload import Workload, ops, te
-from registry.workload.expr import loads
+from registry.workload.scalar.expr import loads
 
 parse = Workload.parse
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.tuner.graph.networks import save
+from tests.tuner.frontends.onnx.networks import save
 from tuner.cli import main
 from tuner.cli.inputs import read_tasks
 

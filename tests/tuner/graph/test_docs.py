@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from tests.tuner.graph.networks import residual
-from tuner.graph.operators import OPERATORS
+from tests.tuner.frontends.onnx.networks import residual
+from tuner.frontends.onnx.operators import OPERATORS
 
 MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
 

@@ -11,9 +11,16 @@ import pytest
 
 import tuner
 from registry import Registry, dispatch
-from tests.tuner.graph.networks import assert_right, encoder, floats, residual, save, sentence
-from tuner.cpu import jit
+from tests.tuner.frontends.onnx.networks import (
+    assert_right,
+    encoder,
+    floats,
+    residual,
+    save,
+    sentence,
+)
 from tuner.graph.plan import plan_for
+from tuner.runtime import jit
 
 
 @pytest.fixture(scope="module")

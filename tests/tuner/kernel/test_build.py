@@ -10,11 +10,11 @@ import pytest
 from registry.errors import ArgumentError, TargetError
 from registry.schedule import Schedule
 from registry.target import Target
-from tests.tuner.programs import ADD, elementwise
-from tuner.cpu import jit, memory
-from tuner.cpu.program import Argument, Function, Program
+from tests.tuner.runtime.programs import ADD, elementwise
 from tuner.kernel import build as building, code
 from tuner.kernel.build import build
+from tuner.runtime import jit, memory
+from tuner.runtime.program import Argument, Function, Program
 
 DENSE = "dense(f32[3,8], const.f32[5,8]) + const.f32[5]"
 X, W, B = (np.random.default_rng(0).random(s, "float32") for s in [(3, 8), (5, 8), 5])

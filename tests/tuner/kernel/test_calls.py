@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from registry.errors import ArgumentError
-from tests.tuner.programs import ADD, PARAMETERS, SUBTRACT, elementwise, native
-from tuner.cpu import entry
+from tests.tuner.runtime.programs import ADD, PARAMETERS, SUBTRACT, elementwise, native
+from tuner.runtime import entry
 
 SHAPE = (3, 4)
 X = np.arange(12, dtype="float32").reshape(SHAPE)

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 from registry import Schedule, Target, Workload, ops, te
-from registry.workload import index
-from tuner.cpu import jit
-from tuner.cpu.encoding import decoded, encoded
-from tuner.cpu.program import Argument, Function, Program
+from registry.workload.scalar import index
 from tuner.kernel import code
 from tuner.kernel.build import build
+from tuner.runtime import jit
+from tuner.runtime.encoding import decoded, encoded
+from tuner.runtime.program import Argument, Function, Program
 
 START = """
 import sys, numpy as np, tuner
-from tuner.cpu import jit
+from tuner.runtime import jit
 from tuner.kernel import code
 if sys.argv[1] == "warm":
     del jit.compile_object, code.generate

@@ -16,11 +16,11 @@ from registry.rules import derive, for_every_size, sample
 from registry.schedule import replay
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
-from tuner.cpu import jit
 from tuner.kernel import build, code, variants
-from tuner.measure.compare import mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
+from tuner.runtime import jit
 
 DENSE = "dense(f32[n,24], const.f32[40,24])"
 W = np.random.default_rng(0).random((40, 24), "float32")

@@ -10,8 +10,8 @@ from registry import Registry, Schedule, Task, Workload, dispatch
 from registry.dispatch import MissWarning
 from registry.errors import DispatchError
 from registry.rules import default_schedule, sample
-from tuner.cpu import jit
 from tuner.kernel import code, samples, variants
+from tuner.runtime import jit
 from tuner.search.tasks import gather, sweep
 
 LAYER = Workload.parse("dense(f32[n,24], const.f32[40,24])")

@@ -5,14 +5,14 @@ import pytest
 
 from registry import Workload, ops, te
 from registry.rules import default_schedule
-from tests.tuner.cuda import proof
+from tests.tuner.backends.cuda import proof
 from tests.tuner.lower.test_rounding import emulated
-from tuner.cpu import codegen
-from tuner.cuda import codegen as cuda_codegen
+from tuner.backends.cpu import codegen
+from tuner.backends.cuda import codegen as cuda_codegen
 from tuner.kernel.build import build
-from tuner.measure.compare import mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
 
 CPU = "cpu -mcpu=skylake-avx512 -threads=2"
 

@@ -11,10 +11,10 @@ import tuner
 from registry import Registry, Schedule, Workload, ops, te
 from registry.rules import default_schedule, derive
 from registry.workload.files import read_workloads
-from tuner.cpu.codegen import generate
-from tuner.measure.compare import mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.backends.cpu.codegen import generate
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
 
 ROOT = Path(__file__).parents[3]
 TARGET = "cpu -threads=2"

@@ -9,14 +9,14 @@ import pytest
 import tuner
 from registry import Schedule, Workload, ops, te
 from registry.rules import complete, default_schedule, sample
-from tests.tuner.cuda import proof
-from tests.tuner.cuda.emulator import Library
+from tests.tuner.backends.cuda import proof
+from tests.tuner.backends.cuda.emulator import Library
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
-from tuner.cuda import codegen, nvrtc
-from tuner.measure.compare import mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.samples import sample_inputs
+from tuner.backends.cuda import codegen, nvrtc
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
 
 # One accumulator that took in all of a sum's terms would be off by 1e-4 or more.
 LONG_SUMS = [

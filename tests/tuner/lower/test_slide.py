@@ -9,10 +9,10 @@ import pytest
 from registry import Workload
 from registry.rules import default_schedule
 from tests.tuner.test_random_schedules import run_guarded
-from tuner.cpu import jit
-from tuner.cpu.codegen import generate
+from tuner.backends.cpu.codegen import generate
 from tuner.lower import driver
-from tuner.measure.samples import sample_inputs
+from tuner.reference.samples import sample_inputs
+from tuner.runtime import jit
 
 SPECS = [
     "conv2d(f32[1,4,56,56], const.f32[4,1,3,3], padding=1, groups=4)",

@@ -7,7 +7,7 @@ import pytest
 
 from registry import Schedule, Workload
 from tests.tuner.test_random_schedules import run_guarded
-from tuner.cpu.codegen import generate
+from tuner.backends.cpu.codegen import generate
 
 
 def tiled(depth, block):

@@ -5,7 +5,7 @@ import pytest
 
 import tuner
 from registry import Schedule, Workload
-from tuner.cpu.codegen import generate
+from tuner.backends.cpu.codegen import generate
 from tuner.lower import reduction
 
 

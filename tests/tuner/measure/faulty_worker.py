@@ -13,7 +13,7 @@ import time
 import zlib
 
 from registry.schedule import Schedule
-from tuner.measure import worker
+from tuner.measure.workers import main as worker
 
 # What each does after the real kernel has run; %out is the first output and %in the first input.
 AFTERWARDS = {
@@ -87,7 +87,7 @@ def broken(program, fault):
 
 
 def install():
-    from tuner.measure import compiler
+    from tuner.measure.workers import compiler
 
     generate = compiler.generate
 

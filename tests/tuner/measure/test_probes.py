@@ -14,10 +14,10 @@ from tests.tuner.measure.test_measurer import FaultyMeasurer
 from tests.tuner.random_cases import random_workload
 from tests.tuner.test_random_schedules import TARGETS
 from tuner.kernel.build import build
-from tuner.measure.compare import Expected, mismatch
-from tuner.measure.reference import evaluate
-from tuner.measure.rounding import evaluate_with_bounds
-from tuner.measure.samples import probe_inputs, sample_inputs
+from tuner.reference.compare import Expected, mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.rounding import evaluate_with_bounds
+from tuner.reference.samples import probe_inputs, sample_inputs
 
 PROBES = ("realistic", "badly scaled")
 SCRIPTS = Path(__file__).parents[3] / "scripts"

@@ -7,9 +7,9 @@ from registry.store import Check, Trial
 from tests.tuner.measure.faulty_worker import marked
 from tests.tuner.measure.test_measurer import FaultyMeasurer
 from tests.tuner.search.fake import Machine
-from tuner.cpu.program import COMPILER
 from tuner.measure import verify as audit
 from tuner.measure.measurer import Measurement
+from tuner.runtime.program import COMPILER
 
 RELU = Workload.parse("relu(f32[40])")
 SCHEDULE = marked(RELU, "off")

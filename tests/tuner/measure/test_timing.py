@@ -2,7 +2,7 @@
 
 import pytest
 
-from tuner.measure.timing import Contender, Timer
+from tuner.measure.workers.timing import Contender, Timer
 
 
 class Machine:

@@ -8,7 +8,7 @@ import pytest
 
 from registry import Task
 from tests.tuner.search.fake import DENSE, TARGET, Machine, cost
-from tuner.search import budget, campaign, driver
+from tuner.search import budget, driver, task_search as search
 from tuner.search.progress import reporter
 
 
@@ -16,7 +16,7 @@ from tuner.search.progress import reporter
 def clock(monkeypatch):
     """Time that passes only when a test says so."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in (driver, campaign):
+    for module in (driver, search):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

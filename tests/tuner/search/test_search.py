@@ -10,12 +10,13 @@ import pytest
 from registry import Registry, Schedule, Task
 from registry.rules import RULES, default_schedule
 from tests.tuner.search.fake import DENSE, TARGET, Machine, cost
-from tuner.cpu import jit
-from tuner.search import relatives, standings, station, stored
-from tuner.search.features import features
+from tuner.runtime import jit
+from tuner.search import leaderboard as leaderboard, resources as resources, stored
 from tuner.search.fingerprint import fingerprint
-from tuner.search.kin import Kin
-from tuner.search.model import Examples, Predictor
+from tuner.search.learning import relatives
+from tuner.search.learning.cost_model import Examples, Predictor
+from tuner.search.learning.features import features
+from tuner.search.learning.kin import Kin
 from tuner.search.space import Space
 
 TASK = Task(DENSE, TARGET)
@@ -123,7 +124,7 @@ def test_a_rule_of_ones_own_is_searched(db):
 
 def test_an_older_compilers_records_seed_the_search_but_do_not_count(db, monkeypatch):
     with monkeypatch.context() as patch:
-        for module in (standings, station, stored):
+        for module in (leaderboard, resources, stored):
             patch.setattr(module, "COMPILER", "older")
         Machine(lambda schedule: cost(schedule) / 100).tune([TASK], db, trials=10, seed=0)
     old = db.best(TASK)

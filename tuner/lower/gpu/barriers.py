@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from registry.workload.expr import TRUE, loads
+from registry.workload.scalar.expr import TRUE, loads
 from tuner.lower.gpu.places import IN_BLOCK, DoubleBuffer
 from tuner.lower.ir import Block, Buffer, For, If, Statement, expressions, leaves
 

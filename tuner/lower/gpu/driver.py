@@ -11,7 +11,7 @@ from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches, geometry, roots, size_of
 from registry.schedule.loops import BLOCK_AXES
 from registry.workload import Tensor
-from registry.workload.index import Extent, Var, dim
+from registry.workload.scalar.index import Extent, Var, dim
 from tuner.lower.constants import separate_constants, touched
 from tuner.lower.gpu.barriers import with_barriers
 from tuner.lower.gpu.places import IN_BLOCK, Place

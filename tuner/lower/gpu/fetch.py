@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from registry.schedule.launch import size_of
-from registry.workload.decide import decide
-from registry.workload.expr import Expr, Load, loads, substitute, walk
-from registry.workload.index import Index, Var
+from registry.workload.scalar.decide import decide
+from registry.workload.scalar.expr import Expr, Load, loads, substitute, walk
+from registry.workload.scalar.index import Index, Var
 from tuner.lower.gpu.nests import Loop, guarded, is_vector, most_lanes
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Lanes

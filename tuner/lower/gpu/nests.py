@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from registry.schedule.launch import size_of
 from registry.schedule.plan import undecided
-from registry.workload.dtypes import ITEM_BYTES
-from registry.workload.expr import FALSE, Expr, Load, loads
-from registry.workload.index import Index, Var, as_index
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import FALSE, Expr, Load, loads
+from registry.workload.scalar.index import Index, Var, as_index
 from tuner.lower.ir import Block, For, If, Lanes, LoopKind, Store
 from tuner.lower.levels import holds
 

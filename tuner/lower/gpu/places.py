@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from registry.schedule.box import Box
 from registry.schedule.launch import size_of
-from registry.workload.expr import Expr, Load
-from registry.workload.index import Index, Var, as_index
-from registry.workload.ranges import bounds, simplify
+from registry.workload.scalar.expr import Expr, Load
+from registry.workload.scalar.index import Index, Var, as_index
+from registry.workload.scalar.ranges import bounds, simplify
 from tuner.lower.ir import Buffer, Scope
 
 # Shared memory. A block is one iteration of the grid's parallel loops, which this scope lasts for.

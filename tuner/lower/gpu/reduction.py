@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from registry.gpu import WARP
 from registry.schedule.launch import size_of
 from registry.schedule.plan import undecided
-from registry.workload.expr import FALSE, Expr, Load, Op, const, load, op, walk
-from registry.workload.index import Index, Var, as_index
-from registry.workload.ranges import bounds
+from registry.target.gpu import WARP
+from registry.workload.scalar.expr import FALSE, Expr, Load, Op, const, load, op, walk
+from registry.workload.scalar.index import Index, Var, as_index
+from registry.workload.scalar.ranges import bounds
 from tuner.lower.accumulate import COMBINE, RUN, WIDE, accumulate, added, find_cut, identity
 from tuner.lower.gpu.nests import Loop, guarded, uniform, when
 from tuner.lower.gpu.places import IN_BLOCK

@@ -13,9 +13,9 @@ from registry.schedule.loops import THREAD_AXES
 from registry.schedule.plan import Plan
 from registry.schedule.primitives.nesting import MAX_UNROLLED
 from registry.workload import Tensor
-from registry.workload.decide import decide, decide_node
-from registry.workload.expr import Expr, Load, load, loads, substitute, transform
-from registry.workload.index import Index, Var, as_index
+from registry.workload.scalar.decide import decide, decide_node
+from registry.workload.scalar.expr import Expr, Load, load, loads, substitute, transform
+from registry.workload.scalar.index import Index, Var, as_index
 from tuner.lower.gpu.fetch import MOST_ROUNDS_UNROLLED, Fetch, Steps, fetch, memory_order
 from tuner.lower.gpu.nests import Loop, guarded, most_lanes, uniform
 from tuner.lower.gpu.places import IN_BLOCK, Place, contiguous_side, shared_place, with_overshoot

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from registry.schedule.launch import size_of
 from registry.schedule.loops import THREAD_AXES
-from registry.workload.index import Index, Var
-from registry.workload.ranges import simplify
+from registry.workload.scalar.index import Index, Var
+from registry.workload.scalar.ranges import simplify
 
 
 class Share(NamedTuple):

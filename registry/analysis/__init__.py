@@ -1,0 +1,1 @@
+"""What a schedule will cost, without running it."""

@@ -1,0 +1,193 @@
+"""An analytic estimate of a schedule's time, by which sharing ranks schedules without running them.
+
+It models a generic out-of-order core in cycles. Only ratios between estimates are used, so the
+constants need to be right for no one CPU.
+"""
+
+from __future__ import annotations
+
+import math
+
+from registry.analysis.gpu_estimate import estimate_launches
+from registry.analysis.launch_profile import profile
+from registry.analysis.operations import Operations
+from registry.analysis.summarize import summarize
+from registry.analysis.summary import Access, Pack, StageSummary, Tile
+from registry.schedule import Schedule
+from registry.target import Target
+
+_HERTZ = 3e9
+_CALL = 1000
+_REGION = 3000  # Waking the threads, and waiting for the last.
+_TASK = 40
+_VECTOR_PORTS = 2
+_LOAD_PORTS = 2
+_ISSUE_WIDTH = 4
+_LATENCY = 4  # Of one dependent multiply-add.
+_WINDOW = 16  # Steps over which the core overlaps one accumulation with the next.
+_LOOP_ENTRY = 12
+_RESTART = 4
+_SPILL = 1.5
+_MOST_SHUFFLED_STRIDE = 4
+_PARALLEL_COPY_BYTES = 64 << 10
+# Bytes a cycle that one core draws from L2, L3 and memory.
+_BANDWIDTHS = (40.0, 16.0, 6.0)
+# Computing and fetching add up as a norm of this order: the shorter mostly hides behind the longer.
+_OVERLAP, _OVERLAP_IF_PREFETCHED = 2.5, 3.5
+
+
+def estimate(schedule: Schedule) -> float:
+    """Roughly the seconds that one call takes, with its constants prepared. Always positive."""
+    target = schedule.target
+    if target.kind == "cuda":
+        return estimate_launches(profile(schedule.plan), target.limits)
+    stages = [s for s in summarize(schedule.plan, target) if not s.constant and s.outputs]
+    touched = {a.name: a.walk.bytes[0] for s in stages for a in s.accesses if not a.local}
+    resident = sum(touched.values())
+    return (_CALL + sum(_stage(stage, target, resident) for stage in stages)) / _HERTZ
+
+
+def _stage(stage: StageSummary, target: Target, resident: int) -> float:
+    compute = sum(tile.steps * _step(stage, tile, target) for tile in stage.tiles)
+    compute += _finishing(stage, target)
+    memory = _fetching(stage, target, resident)
+    order = _OVERLAP_IF_PREFETCHED if any(a.prefetched for a in stage.accesses) else _OVERLAP
+    longer, shorter = max(compute, memory, 1), min(compute, memory)
+    cycles = longer * math.pow(1 + (shorter / longer) ** order, 1 / order)
+
+    regions, tasks, busy = stage.parallelism
+    forks = next((d for d, x in enumerate(stage.levels) if x.mark == "parallel"), 0)
+    overhead = regions * (_REGION + _TASK * tasks / busy) if forks >= stage.enclosing else 0
+    packing = sum(_packing(stage, pack, target, forks) for pack in stage.packs if not pack.constant)
+    return cycles / busy + overhead + packing
+
+
+def _step(stage: StageSummary, tile: Tile, target: Target) -> float:
+    """One pass through the tile takes as long as its scarcest resource."""
+    vectors = tile.vectors
+    arithmetic = vectors * (_instructions(stage.body) + 2 * stage.masked)
+    reads = [access for access in stage.accesses if access.role == "read"]
+    loads = sum(tile.accesses(read) * _load(read, stage.lanes) for read in reads)
+    latency = 0.0
+    if stage.reduces:
+        # A tail is compiled apart, and needs only its own share of the registers.
+        needed = stage.registers * vectors / max(stage.tiles[0].vectors, 1)
+        loads += max(needed - target.registers, 0) * _SPILL * _LOAD_PORTS
+        latency = _LATENCY * min(stage.chain / _WINDOW, 1)
+    limits = (
+        arithmetic / _VECTOR_PORTS,
+        loads / _LOAD_PORTS,
+        (arithmetic + loads + 2) / _ISSUE_WIDTH,
+        latency,
+    )
+    # No core overlaps them perfectly: of two tiles at the arithmetic limit, fewer loads wins.
+    return max(limits) + 0.04 * sum(limits) + _RESTART / _steps_in_a_row(stage)
+
+
+def _steps_in_a_row(stage: StageSummary) -> float:
+    """How many steps run before an inner reduction loop ends and starts again."""
+    steps = 1
+    for level in reversed(stage.levels):
+        if level.reduces and level.mark != "vectorize":
+            steps *= level.extent
+            if level.mark is None and level.extent > 1:
+                break
+    return steps if steps < stage.chain else math.inf
+
+
+def _instructions(count: Operations) -> float:
+    return count.arithmetic + count.selections + 10 * count.divisions + 16 * count.transcendentals
+
+
+def _load(access: Access, lanes: int) -> float:
+    """In plain loads."""
+    if lanes == 1 or access.stride == 0:
+        return 1
+    if access.stride == 1:
+        return 1 if access.packed else 1.3  # Packed vectors never straddle a cache line.
+    if access.stride is not None and 1 < access.stride <= _MOST_SHUFFLED_STRIDE:
+        return 2.5 * access.stride
+    return 2.5 * lanes
+
+
+def _finishing(stage: StageSummary, target: Target) -> float:
+    """What happens outside the reduction: emptying the registers, the epilogue and the store."""
+    across = stage.lanes > 1 and stage.levels[-1].reduces
+    lanes = 1 if across else stage.lanes
+    results = stage.outputs / max(lanes * stage.lane_use, 1)
+    cycles = _instructions(stage.epilogue) / _VECTOR_PORTS
+    for access in stage.accesses:
+        if access.role == "epilogue":
+            cycles += _load(access, lanes) / _LOAD_PORTS
+        elif access.role == "store":
+            cycles += _store(stage, access, lanes)
+    if not stage.reduces:
+        # The store has a port of its own, so part of it hides behind the body.
+        return results * (cycles - 0.5)
+    chain = max(stage.chain, 1)
+    entries = sum(tile.steps for tile in stage.tiles) / chain
+    each = 0.25 + 2 * math.log2(stage.lanes) * across
+    if stage.tile_bytes:  # Each register is added to a tile in memory, wherever that fits.
+        each += 3.5 + 3 * (stage.tile_bytes > target.caches.l1) * (stage.lanes > 1)
+        each += 8 * (stage.tile_bytes > target.caches.l2) * (stage.lanes > 1)
+    return results * cycles + stage.vectors / chain * each + entries * min(_LOOP_ENTRY, chain)
+
+
+def _store(stage: StageSummary, access: Access, lanes: int) -> float:
+    if lanes == 1 or access.stride == 1:
+        return 1
+    if access.stride is None:
+        return 3 * lanes
+    # Vectors across the rows are transposed together, so more of them make longer pieces.
+    tile, last = stage.tiles[0], len(stage.levels) - 1
+    together = min(tile.vectors / tile.copies.get(last, 1), lanes)
+    return math.log2(2 * together) + 2 * lanes / together
+
+
+def _fetching(stage: StageSummary, target: Target, resident: int) -> float:
+    """Cycles to bring in what does not stay in each cache, for all the threads' work together."""
+    caches, busy = target.caches, stage.parallelism.busy
+    inward = [sum(sizes) for sizes in zip(*(a.walk.bytes for a in stage.streams), strict=True)]
+    trips = [1]
+    for level in stage.levels:
+        trips.append(trips[-1] * level.extent)
+    cycles = 0.0
+    for capacity, shares, bandwidth in zip(
+        (caches.l1, caches.l2, caches.l3 / busy), (1, busy, busy), _BANDWIDTHS, strict=True
+    ):
+        # Conflicts begin well before a cache is full, so take the mean over two capacities.
+        for room in (capacity * 0.55, capacity * 0.95):
+            if resident > room * shares or inward[0] > room * shares:
+                cycles += _traffic(stage, inward, trips, room) / bandwidth / 2
+    return cycles
+
+
+def _traffic(stage: StageSummary, inward: list[int], trips: list[int], room: float) -> float:
+    """The loop whose one iteration fits fetches what it touches once, each time that it runs."""
+    fits = next((depth for depth, size in enumerate(inward) if size <= room), len(inward) - 1)
+    depth = max(fits - 1, 0)
+    total = 0.0
+    for access in stage.streams:
+        if access.local and access.walk.bytes[0] <= room / 2:
+            continue
+        runs = trips[depth]
+        if access.role != "read" and stage.tile_bytes <= room / 2:
+            runs = math.prod(level.extent for level in stage.levels[:depth] if not level.reduces)
+        # A line that is written is fetched first, and evicted later.
+        total += runs * access.walk.bytes[depth] * (2 if access.role == "store" else 1)
+    return total
+
+
+def _packing(stage: StageSummary, pack: Pack, target: Target, forks: int) -> float:
+    lanes = target.vector_bytes // pack.item_bytes
+    moves = 1.5 if pack.stride in (0, 1) else 3 * lanes if pack.stride is None else 2 + lanes / 3
+    size = pack.elements * pack.item_bytes
+    source = sum(access.walk.bytes[0] for access in pack.sources)
+    level = (source > target.caches.l2) + (source > target.caches.l3)
+    cycles = pack.elements / lanes * (moves + _instructions(pack.operations) / _VECTOR_PORTS)
+    cycles += size / _BANDWIDTHS[level] * (2 if size > target.caches.l1 else 1) + _LOOP_ENTRY
+    if stage.parallelism.regions and pack.depth > forks:
+        return pack.runs * cycles / stage.parallelism.busy
+    if size >= _PARALLEL_COPY_BYTES and target.threads > 1:
+        return pack.runs * (cycles / target.threads + _REGION)
+    return pack.runs * cycles

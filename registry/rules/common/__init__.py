@@ -1,0 +1,1 @@
+"""What all rules share, and the rules that suit every target."""

@@ -1,0 +1,21 @@
+"""Offer Winograd's algorithm for a convolution with windows of three taps."""
+
+from __future__ import annotations
+
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import extent
+from registry.schedule import Stage
+from registry.schedule.rewrites import REWRITES
+
+_LEAST_CHANNELS = 8
+
+
+def winograd(stage: Stage, choose: Chooser) -> None:
+    """It is never the default, which no measurement has checked: it rounds more coarsely."""
+    if not REWRITES["winograd"].build(stage.steps.plan.flow, stage.definition):
+        return
+    # With few channels the transforms cost more than the products that they save.
+    if max(map(extent, stage.definition.tensor.reduce_axes)) >= _LEAST_CHANNELS:
+        form = choose.one_of("winograd", ("direct", "tile 4", "tile 2"))
+        if form != "direct":
+            stage.rewrite("winograd", tile=int(form[-1]))

@@ -1,0 +1,196 @@
+"""Compute a stage's producers block by block inside it, so that what they make stays in cache."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import (
+    MOST_GUESTS,
+    block_sizes,
+    extent,
+    is_placed,
+    iterations,
+    lanes,
+    left_alone,
+    operations,
+    operations_in,
+    private_producers,
+)
+from registry.rules.cpu.threads import wants_threads
+from registry.schedule import Loop, Stage
+from registry.schedule.flow import Definition, Flow
+from registry.schedule.launch import size_of
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import Expr, loads
+from registry.workload.scalar.index import Atom, Index, Var
+
+_CHEAP = 24  # Operations for each element.
+# What a halo may cost: the operations that staying in cache saves an element, and a share of all.
+_SAVED, _TOLERATED = 8, 0.1
+
+# For each axis of a producer, the positions of the consumer's axes that cut it into blocks.
+Carried = dict[Var, frozenset[int]]
+
+
+class Member(NamedTuple):
+    """`axes` are the consumer's axes that cut this producer and every one before it."""
+
+    stage: Definition
+    axes: tuple[int, ...]
+
+
+def compute_location(stage: Stage, choose: Chooser) -> None:
+    """for i: P[i]; for i: C[i]  ->  parallel for block: (for i: P[i]; for i: C[i])
+
+    Only axes that index every producer are cut, so nothing but a window's halo is computed twice.
+    Halos grow along a chain, which ends where they cost more than the cache saves.
+    """
+    if is_placed(stage) or not left_alone(stage):
+        return
+    flow, definition = stage.steps.plan.flow, stage.definition
+    group = _group(stage)
+    if not group:
+        return
+    everyone = [definition, *(member.stage for member in group)]
+    l2 = stage.target.caches.l2
+    undivided = _undivided_bytes(flow, definition, group)
+    streams = undivided > l2 * 3 // 4  # Each block then fetches it again.
+    between = sum(_bytes(member.stage) for member in group)
+    heavy = streams and between < max(undivided, stage.target.caches.l3 // 4)
+    counts = [len(group), 0] if not heavy else [0, len(group)]
+    count = choose.one_of("producers", [*counts, *range(len(group) - 1, 0, -1)])
+    if not count:
+        return
+    axes, members = group[count - 1].axes, [member.stage for member in group[:count]]
+
+    threaded = wants_threads(stage, [definition, *members], choose)
+    reuses = any(_is_product(flow, member) for member in everyone)
+    room = l2 // 4 if reuses else stage.target.caches.l1 // 2
+    held = sum(map(_bytes, members)) + (0 if reuses else _bytes(definition))
+    loops = stage.loops
+    blocks = max(held / room, 2 * stage.target.threads if threaded else 1)
+    if streams and reuses:
+        # The arithmetic hides that fetch only if each element serves enough positions.
+        positions = math.prod(extent(loops[a]) for a in axes)
+        blocks = max(min(blocks, positions / (3 * lanes(stage))), stage.target.threads)
+    before = stage.steps.mark()
+    outer, made = _cut(stage, axes, blocks, choose)
+    stage.reorder(*outer, *(loop for loop in stage.loops if loop not in outer))
+    for loop in outer if threaded else ():
+        stage.parallel(loop)
+    total = _cost(flow, definition)
+    for member in members:
+        Stage(stage.steps, member.key).compute_at(outer[-1])
+        computed = made * math.prod(map(size_of, stage.steps.plan.box(member.key).shape))
+        total += _cost(flow, member)
+        wasted = _cost(flow, member) * (computed / _elements(member) - 1)
+        if wasted > _SAVED * _elements(member) + _TOLERATED * total:
+            return stage.steps.undo(before)
+        before = stage.steps.mark()
+
+
+def _cut(
+    stage: Stage, axes: tuple[int, ...], blocks: float, choose: Chooser
+) -> tuple[list[Loop], float]:
+    """The loops over about this many blocks: some whole axes, and a part of the next. With them
+    the number of blocks, of which a short last one counts as a fraction."""
+    loops, own = stage.loops, stage.definition.tensor.axes
+    reads = stage.steps.plan.flow.reads(stage.definition)
+    groups = dict(pair for read in reads for i in read.indices for pair in _grouped(i).items())
+    # Blocks that held part of a group would each compute all that the group reads.
+    axes = axes[: next((n + 1 for n, a in enumerate(axes) if own[a] in groups), len(axes))]
+    before = {a: math.prod(extent(loops[b]) for b in axes if b < a) for a in axes}
+    fitting = next((a for a in axes if before[a] * extent(loops[a]) >= blocks), axes[-1])
+    axis = choose.one_of("cut_axis", (fitting, *axes))
+
+    total, unit = extent(loops[axis]), groups.get(own[axis], 1)
+    if axis == len(own) - 1:  # Rows are cut into whole vectors.
+        unit = math.lcm(unit, lanes(stage) * (4 if total > 64 else 1))
+    size = choose.size("cut", block_sizes(total, unit), total * before[axis] / blocks)
+    outer = [*(loops[a] for a in axes if a < axis), stage.split(loops[axis], size)[0]]
+    return outer, before[axis] * total / size
+
+
+def _group(stage: Stage) -> list[Member]:
+    """The producers that can move in, nearest first."""
+    flow, host = stage.steps.plan.flow, stage.definition
+    axes = {n for n, axis in enumerate(host.tensor.axes) if extent(axis) > 1}
+    carried: dict[str, Carried] = {host.key: {host.tensor.axes[n]: frozenset((n,)) for n in axes}}
+    group: list[Member] = []
+    for producer in private_producers(flow, host, carried):
+        if len(group) == MOST_GUESTS:
+            break
+        consumers, handle = flow.consumers(producer), Stage(stage.steps, producer.key)
+        if not left_alone(handle) or is_placed(handle) or flow.is_output(producer):
+            continue
+        if producer.writes.constant or not producer.stores_in_place or producer.term_guards:
+            continue
+        reads = [(c, r) for c in consumers for r in flow.reads(c) if r.source is producer.writes]
+        if operations(flow.expand(producer.body)) > _CHEAP and any(
+            var.kind == "reduce" and len(index.vars) > 1
+            for _, read in reads
+            for index in read.indices
+            for var in index.vars
+        ):
+            continue  # Every block would compute the windows' overlap again.
+        own = {
+            axis: functools.reduce(
+                frozenset.intersection, (_cut_by(r.indices[d], carried[c.key]) for c, r in reads)
+            )
+            for d, axis in enumerate(producer.tensor.axes)
+        }
+        common = axes & frozenset().union(*own.values())
+        if common:
+            axes, carried[producer.key] = common, own
+            group.append(Member(producer, tuple(sorted(common))))
+    return group
+
+
+def _cut_by(index: Expr, carried: Carried) -> frozenset[int]:
+    terms = (*index.terms, *_grouped(index)) if isinstance(index, Index) else ()
+    return frozenset().union(*(carried.get(term, ()) for term in terms if isinstance(term, Var)))
+
+
+def _grouped(index: Expr) -> dict[Var, int]:
+    """The axes whose groups of this many results each reduce their own stretch of the index."""
+    if not isinstance(index, Index) or all(var.kind != "reduce" for var in index.vars):
+        return {}
+    quotients = (t.args for t in index.terms if isinstance(t, Atom) and t.op == "div")
+    return {a.var: b.const for a, b in quotients if a.var and b.is_const and b.const > 0}
+
+
+def _elements(stage: Definition) -> int:
+    return math.prod(map(extent, stage.tensor.axes))
+
+
+def _cost(flow: Flow, stage: Definition) -> int:
+    """Its loads, stores and operations, but for conditions, which are mostly decided ahead."""
+
+    def steps(expr: Expr) -> int:
+        conditions = sum(node.dtype == "bool" for node in operations_in(expr))
+        return operations(expr) - conditions + len(loads(expr))
+
+    finish = 1 if stage.epilogue is None else steps(stage.epilogue)
+    return iterations(stage) * steps(flow.expand(stage.body)) + _elements(stage) * finish
+
+
+def _bytes(stage: Definition) -> int:
+    return _elements(stage) * ITEM_BYTES[stage.writes.dtype]
+
+
+def _is_product(flow: Flow, stage: Definition) -> bool:
+    """Whether it is a long reduction in which each operand serves several results."""
+    wide = {axis for axis in stage.tensor.axes if extent(axis) > 1}
+    long = iterations(stage) > 16 * _elements(stage)
+    return long and all(wide - read.vars for read in stage.operands)
+
+
+def _undivided_bytes(flow: Flow, host: Definition, group: list[Member]) -> int:
+    """The size of the operands that every block reads whole, such as weights."""
+    cut = {host.tensor.axes[n] for n in group[-1].axes}
+    whole = [read for read in flow.reads(host) if cut.isdisjoint(read.vars)]
+    whole += [r for member in group for r in flow.reads(member.stage) if r.source.constant]
+    return sum(math.prod(read.source.shape) * ITEM_BYTES[read.dtype] for read in whole)

@@ -1,0 +1,55 @@
+"""Fetch an operand's vectors ahead of the loops that stream them."""
+
+from __future__ import annotations
+
+import math
+
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.view import Access, View, view
+from registry.schedule import Stage
+
+
+def prefetch(stage: Stage, choose: Chooser) -> None:
+    """The hardware's own prefetcher reaches only a few lines ahead, and rests while a panel of
+    weights is reused. So the next panel is fetched meanwhile, a little at each step."""
+    if stage.definition.tensor.reducer is None:
+        return
+    seen = view(stage, whole=True)
+    rolled = [
+        n for n in seen.marked(None) if seen.loops[n].kind == "reduce" and seen.extents[n] > 1
+    ]
+    if not rolled or not seen.marked("vectorize"):
+        return
+    packs, caches = stage.steps.plan.loops[stage.handle].packs, stage.target.caches
+    for slot in dict.fromkeys(read.slot for read in seen.reads):
+        read = next(read for read in seen.reads if read.slot == slot)
+        size = seen.size(read) * read.item_bytes
+        if slot is None or read.from_data or read.strides[rolled[-1]] == 0 or size <= 2 * caches.l1:
+            continue
+        whole = slot in packs and packs[slot] is None
+        panel = _panel_loop(seen, read, caches.l2 // 2) if whole else None
+        # Trials find the weights in the cache, where a model does not. So they get no say in this.
+        if panel is not None and (read.constant or choose.whether(f"next_panel{slot}", True)):
+            stage.prefetch(stage.operands[slot], seen.loops[panel], 1)
+        if read.strides[-1] == 0:
+            continue
+        worthwhile = whole and panel is None and size > caches.l2 and seen.is_reused(read)
+        ahead = choose.one_of(
+            f"prefetch{slot}", (2048, 0, 4096, 1024, 8192) if worthwhile else (0, 2048, 1024, 4096)
+        )
+        if ahead:
+            step = _bytes_inside(seen, read, rolled[-1])
+            stage.prefetch(stage.operands[slot], seen.loops[rolled[-1]], max(ahead // step, 1))
+
+
+def _panel_loop(seen: View, read: Access, room: int) -> int | None:
+    """The innermost loop whose every iteration reads a new panel several times, if that fits."""
+    wide = [n for n in seen.marked(None, "parallel") if seen.extents[n] > 1]
+    reusing = max((n for n in wide if read.strides[n] == 0), default=0)
+    loop = max((n for n in wide if n < reusing and read.strides[n] != 0), default=None)
+    return loop if loop is not None and _bytes_inside(seen, read, loop) <= room else None
+
+
+def _bytes_inside(seen: View, read: Access, loop: int) -> int:
+    inner = range(loop + 1, len(seen.loops))
+    return read.item_bytes * math.prod(seen.extents[n] for n in inner if read.strides[n] != 0)

@@ -1,0 +1,1 @@
+"""Reaching a database: its address, its driver, and work that is retried."""

@@ -1,0 +1,118 @@
+"""The limits and features that the system states, and the names of CPUs."""
+
+import math
+import os
+
+import pytest
+
+from registry import Target
+from registry.errors import TargetError
+from registry.target import host
+
+GROUPS = "sys/fs/cgroup"
+MEMINFO = {"proc/meminfo": "MemTotal: 8000 kB\nMemFree: 10 kB\nMemAvailable: 6000 kB"}
+V2 = {"proc/self/cgroup": "0::/pod/job"}
+V1 = {"proc/self/cgroup": "5:memory:/pod/job\n4:cpu,cpuacct:/pod/job\n3:cpuset:/other"}
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "ROOT", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write
+
+
+def quota(folder, microseconds):
+    prefix = f"{GROUPS}/cpu/{folder}/cpu.cfs"
+    return {f"{prefix}_quota_us": microseconds, f"{prefix}_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 16),
+        (V2 | {f"{GROUPS}/pod/job/cpu.max": "max 100000"}, 16),
+        (V2 | {f"{GROUPS}/pod/job/cpu.max": "250000 100000"}, 3),
+        (V2 | {f"{GROUPS}/pod/job/cpu.max": "800 100", f"{GROUPS}/pod/cpu.max": "50 100"}, 1),
+        (V1 | quota("pod/job", 400000), 4),
+        (V1 | quota("pod/job", -1), 16),
+        (V1 | quota(".", 200000), 2),  # A container sees its own group at the top.
+    ],
+)
+def test_threads_follow_the_quota(system, files, threads):
+    system(files)
+    assert host.threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("value", "threads"), [("3", 3), (" 4,2", 4), ("99", 16), ("0", 16), ("", 16), ("all", 16)]
+)
+def test_threads_follow_omp_num_threads(system, monkeypatch, value, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    assert host.threads() == threads
+
+
+def memory(folder, limit, used, cached):
+    files = zip(limit, (5000, 3000), strict=True)
+    stat = {f"{folder}/memory.stat": f"active_file 7\n{cached} {used}"}
+    return {f"{folder}/memory.{name}": size for name, size in files} | stat
+
+
+@pytest.mark.parametrize(
+    ("files", "total", "free"),
+    [
+        ({}, math.inf, math.inf),
+        (MEMINFO | V2 | {f"{GROUPS}/pod/memory.max": "max"}, 8000 << 10, 6000 << 10),
+        (
+            MEMINFO | V2 | memory(f"{GROUPS}/pod", ("max", "current"), 500, "inactive_file"),
+            5000,
+            2500,
+        ),
+        (
+            V1
+            | memory(
+                f"{GROUPS}/memory", ("limit_in_bytes", "usage_in_bytes"), 1, "total_inactive_file"
+            ),
+            5000,
+            2001,
+        ),
+    ],
+)
+def test_memory_follows_the_tightest_limit(system, files, total, free):
+    system(files)
+    assert (host.total_memory(), host.free_memory()) == (total, free)
+
+
+def test_arm_extensions_come_from_the_kernel(system):
+    system({"proc/cpuinfo": "processor\t: 0\nFeatures\t: fp asimd asimddp svei8mm\n"})
+    features = host.features.__wrapped__()
+    assert (features["dotprod"], features["i8mm"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "isa", "extensions"),
+    [
+        ("lunarlake", "avx2", {"avxvnni"}),
+        ("core_4th_gen_avx", "avx2", set()),
+        ("diamondrapids", "avx512", {"avx512vnni"}),
+        ("goldmont-plus", "sse2", set()),
+        ("cortex-a53", "neon", set()),
+        ("neoverse-n1", "neon", {"dotprod"}),
+        ("ampere1b", "neon", {"dotprod", "i8mm"}),
+    ],
+)
+def test_cpus_go_by_llvms_names(name, isa, extensions):
+    target = Target.parse(f"cpu -mcpu={name}")
+    assert target.is_host or (target.isa, target.extensions) == (isa, extensions)
+
+
+def test_an_unknown_cpu_is_refused():
+    with pytest.raises(TargetError, match="unknown CPU 'abacus'"):
+        Target.parse("cpu -mcpu=abacus")

@@ -1,0 +1,21 @@
+"""A measuring worker that spoils the kernels of some block sizes."""
+
+import dataclasses
+
+from tuner.backends.cuda import code
+from tuner.measure.workers import main as worker
+
+ILLEGAL, IDLE = 64, 32
+_SPOILERS = {ILLEGAL: "__builtin_assume(threadIdx.x > 5000u);", IDLE: "if (threadIdx.x) return;"}
+
+
+def spoiled(schedule, constants, generate=code.generate):
+    program = generate(schedule, constants)
+    spoiler = _SPOILERS.get(program.run.launches[0].block[0], "")
+    head, brace, body = program.source.partition("__launch_bounds__")
+    return dataclasses.replace(program, source=head + brace + body.replace("{", "{" + spoiler, 1))
+
+
+if __name__ == "__main__":
+    code.generate = spoiled
+    worker.main()

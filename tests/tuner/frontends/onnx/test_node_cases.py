@@ -1,0 +1,94 @@
+"""ONNX's own node tests, for every operator that the importer claims."""
+
+import copy
+import importlib
+import pkgutil
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case import node as node_cases
+
+import tuner
+from tuner.frontends.onnx.file import OLDEST_OPSET
+from tuner.frontends.onnx.operators import OPERATORS
+from tuner.graph.errors import ModelError
+
+# The forms that docs/models.md lists as refused. Any other refusal fails.
+_ANYWHERE = "the element type .* is not supported|an input must be a tensor"
+_LIMITS = {
+    "Attention": "cache of keys|window_size|outputs after the first",
+    "BatchNormalization": "training_mode",
+    "Dropout": "training mode",
+    "GridSample": "cubic|reflection",
+    "MaxPool": "outputs after the first",
+    "Resize": "antialias|tf_crop_and_resize|keep_aspect_ratio_policy",
+    "ScatterND": "reduction",
+}
+# It counts as padding the cells that ceil_mode adds. ONNX Runtime and PyTorch do not, nor do we.
+_DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+
+
+def _cases():
+    modules = {m.name.replace("_", ""): m.name for m in pkgutil.iter_modules(node_cases.__path__)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # Importing a module builds its cases, and those of other operators take long.
+        for name in map(str.lower, OPERATORS):
+            module = modules.get(name) or modules.get(f"{name}op") or modules[f"{name}norm"]
+            importlib.import_module(f"{node_cases.__name__}.{module}")
+    found = {op: [] for op in OPERATORS}
+    for case in node_cases._NodeTestCases:
+        op = case.model.graph.node[0].op_type
+        if op in found and "_expanded" not in case.name and case.name != _DISPUTED:
+            found[op].append(case)
+    return found
+
+
+def _array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def _loaded(case, path):
+    """The cases pass shapes and axes as inputs, where an exported model has constants."""
+    model = copy.deepcopy(case.model)
+    names = [value.name for value in model.graph.input]
+    inputs = dict(zip(names, map(_array, case.data_sets[0][0]), strict=True))
+    # No operator whose newest version is older than this changed its meaning since.
+    model.opset_import[0].version = max(model.opset_import[0].version, OLDEST_OPSET)
+    while True:
+        onnx.save(model, path)
+        try:
+            return tuner.load_onnx(path), inputs
+        except ModelError as error:
+            if not (needs := re.search(r"input (\d+) must be a constant", str(error))):
+                raise
+        name = model.graph.node[0].input[int(needs[1])]
+        model.graph.initializer.append(numpy_helper.from_array(np.array(inputs.pop(name)), name))
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return _cases()
+
+
+@pytest.mark.parametrize("op", sorted(OPERATORS))
+def test_node_cases(op, cases, tmp_path):
+    passed, failures = 0, []
+    for case in cases[op]:
+        try:
+            model, inputs = _loaded(case, tmp_path / f"{case.name}.onnx")
+            results = tuner.compile(model)(inputs).values()
+            for result, expected in zip(results, map(_array, case.data_sets[0][1]), strict=True):
+                np.testing.assert_allclose(result, expected, 1e-3, 1e-5, strict=True)
+            passed += 1
+        except ModelError as error:
+            if not re.search(f"{_ANYWHERE}|{_LIMITS.get(op, _ANYWHERE)}", str(error)):
+                failures.append(f"{case.name}: {str(error).split(':', 2)[-1]}")
+        except AssertionError as error:
+            failures.append(f"{case.name}: {error}")
+    assert not failures, "\n".join(failures)
+    assert passed

@@ -1,0 +1,138 @@
+"""The native pool: coverage, worker numbers, sleep, fork, affinity and exit."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.tuner.runtime.programs import elementwise, native
+from tuner.runtime import pool
+
+INT = ctypes.c_int64
+TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, INT, INT, INT)
+COUNT = "%old = atomicrmw fadd ptr %p0, float 1.0 monotonic"
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    """Lets the pool start eight threads on any machine."""
+    cores = os.sched_getaffinity(0) | set(range(8))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "sched_getaffinity", lambda pid: cores)
+        pool.parallel_for()
+        yield
+    pool.parallel_for()
+
+
+def region(task, count, threads):
+    call = ctypes.CFUNCTYPE(None, TASK, ctypes.c_void_p, INT, INT)(pool.parallel_for())
+    call(TASK(lambda closure, *span: task(*span)), None, count, threads)
+
+
+def workers():
+    tasks = Path("/proc/self/task").iterdir()
+    return [task for task in tasks if (task / "comm").read_text() == "tunebook\n"]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize("count", [0, 1, 2, 7, 1000, 2**40 + 1])
+def test_chunks_cover_the_range_once(many_cores, count, threads):
+    chunks = []
+    region(lambda *chunk: chunks.append(chunk), count, threads)
+    chunks.sort()
+    assert [0] + [end for _, end, _ in chunks] == [begin for begin, _, _ in chunks] + [count]
+    assert all(begin < end and 0 <= worker < threads for begin, end, worker in chunks)
+
+
+def test_each_worker_wakes_and_starts_on_its_own_share(many_cores):
+    for _ in range(2):
+        first, together = {}, threading.Barrier(8, timeout=30)
+
+        def task(begin, end, worker, first=first, together=together):
+            if worker not in first:
+                first[worker] = begin
+                together.wait()
+
+        region(task, 800, 8)
+        assert first == {worker: 100 * worker for worker in range(8)}
+        time.sleep(0.02)
+
+
+def test_a_region_inside_a_region_runs_alone(many_cores):
+    inner = []
+    region(lambda *_: region(lambda *chunk: inner.append(chunk), 10, 4), 2, 2)
+    assert inner == [(0, 10, 0)] * 2
+
+
+def test_eight_callers_with_different_thread_counts_lose_nothing(many_cores):
+    def hammer(threads):
+        count = native(elementwise("run", 257, 1, COUNT, threads), "", "n", (257,))
+        totals = np.zeros(257, "float32")
+        for _ in range(3000):
+            count(out=totals)
+        return set(totals.tolist())
+
+    with ThreadPoolExecutor(8) as callers:
+        assert list(callers.map(hammer, range(1, 9))) == [{3000}] * 8
+
+
+def test_idle_workers_sleep(many_cores):
+    region(lambda *chunk: None, 100, 4)
+    assert len(workers()) >= 3
+    for _ in range(1000):
+        states = {(task / "stat").read_text().split()[2] for task in workers()}
+        if states == {"S"}:
+            break
+        time.sleep(0.01)
+    assert states == {"S"}
+
+
+def run_script(body):
+    start = f"""
+import os, threading, numpy as np
+from tests.tuner.runtime.programs import elementwise, native
+def counter(): return native(elementwise("run", 999, 1, {COUNT!r}, 4), "", "n", (999,))
+def right(count): return (count(out=np.zeros(999, "float32")) == 1).all()
+def workers():
+    tasks = os.listdir("/proc/self/task")
+    return [int(t) for t in tasks if open(f"/proc/self/task/{{t}}/comm").read() == "tunebook\\n"]
+"""
+    root = Path(__file__).parents[3]
+    done = subprocess.run(
+        [sys.executable, "-c", start + body], cwd=root, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_fork_and_exit_while_another_thread_runs_kernels():
+    run_script("""
+count = counter()
+assert right(count)
+def forever():
+    while True: right(count)
+threading.Thread(target=forever, daemon=True).start()
+for _ in range(10):
+    if not (child := os.fork()):
+        threads = min(4, len(os.sched_getaffinity(0)))
+        os._exit(0 if right(count) and right(counter()) and len(workers()) == threads - 1 else 1)
+    assert os.waitpid(child, 0)[1] == 0
+""")
+
+
+def test_workers_keep_to_the_processs_cores():
+    run_script("""
+cores = os.sched_getaffinity(0)
+os.sched_setaffinity(0, {min(cores)})
+assert right(counter()) and not workers()
+os.sched_setaffinity(0, cores)
+assert right(counter()) and len(workers()) == min(4, len(cores)) - 1
+os.sched_setaffinity(0, {max(cores)})
+assert right(counter()) and all(os.sched_getaffinity(w) == {max(cores)} for w in workers())
+""")

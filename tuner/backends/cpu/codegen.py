@@ -1,0 +1,108 @@
+"""Renders loop IR as LLVM IR text: a kernel's functions, and their parallel regions.
+
+The IR is final as written, with accumulators already in SSA form, so LLVM's optimisation
+passes are not run: they would double the time to compile and gain nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from registry.errors import TargetError
+from registry.schedule import Schedule
+from registry.workload.scalar.index import Var, as_index, product
+from tuner.backends.cpu.control import ModuleText, Writer
+from tuner.backends.cpu.workspace import Workspace
+from tuner.lower import ir, lower
+from tuner.lower.layouts import layouts
+from tuner.lower.levels import Level
+from tuner.runtime.program import Argument, Function, Program
+
+
+def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
+    """The program for a schedule, given the names of the inputs that are bound ahead of time."""
+    if schedule.target.kind != "cpu":
+        raise TargetError(f"cannot write LLVM IR for '{schedule.target}': it is not a CPU.")
+    lowered = lower(schedule, constants)
+    module = ModuleText(schedule.target)
+    names = _Names(lowered.run.inputs + (lowered.prepare.inputs if lowered.prepare else ()))
+    run = _define(module, "run", lowered.run, names)
+    prepare = _define(module, "prepare", lowered.prepare, names) if lowered.prepare else None
+    source = "\n".join([*module.definitions, *module.declarations, ""])
+    # Variants of a dynamic kernel compare their layouts; no other program needs them.
+    packed = layouts(lowered.prepare) if lowered.prepare and run.dims else {}
+    return Program(source, run, prepare, {names.of(b): digest for b, digest in packed.items()})
+
+
+class _Names:
+    """Callers find arguments by name, so a buffer of ours must not take an input's."""
+
+    def __init__(self, inputs: Iterable[ir.Buffer]) -> None:
+        self.names = {buffer: buffer.name for buffer in inputs}
+
+    def describe(self, buffers: Iterable[ir.Buffer]) -> tuple[Argument, ...]:
+        return tuple(
+            Argument(self.of(b), (b.size,) if b.skewed else b.shape, b.dtype) for b in buffers
+        )
+
+    def of(self, buffer: ir.Buffer) -> str:
+        if buffer not in self.names:
+            name = buffer.name
+            while buffer.scope != "argument" and name in self.names.values():
+                name += "'"
+            self.names[buffer] = name
+        return self.names[buffer]
+
+
+def _define(module: ModuleText, symbol: str, function: ir.Function, names: _Names) -> Function:
+    workspace = Workspace(function, module.target.threads)
+    writer = _KernelWriter(module, workspace, worker="0")
+    writer.text.scope.vars = workspace.sizes(writer.text)
+    writer.text.line("store i32 0, ptr %workspace")
+    for nest in function.nests:
+        writer.block(nest)
+    writer.text.line(f"ret i32 {writer.text.value('load i32, ptr %workspace')}")
+    writer.finish(f"i32 @{symbol}(ptr %args, ptr %workspace, ptr %parallel_for)")
+    dims = tuple(var.name for var in function.dims)
+    sides = (function.inputs, function.outputs, function.bound)
+    inputs, outputs, bound = map(names.describe, sides)
+    return Function(symbol, inputs, outputs, bound, workspace.bytes, dims)
+
+
+class _KernelWriter(Writer):
+    """A function that finds its buffers in the arguments and the workspace: a kernel, or a task."""
+
+    def __init__(self, module: ModuleText, workspace: Workspace, worker: str) -> None:
+        super().__init__(
+            module, lambda buffer: workspace.base(buffer, self.addressing, worker), workspace.slack
+        )
+        self.workspace = workspace
+
+    def parallel(self, region: ir.Parallel) -> None:
+        text = self.text
+        captured = {var: value for scope in text.scopes[1:] for var, value in scope.vars.items()}
+        symbol = self._task(region, list(captured))
+        slots = [("ptr", "%args"), ("ptr", "%workspace"), *(("i64", v) for v in captured.values())]
+        closure = text.hoisted(symbol, 0, lambda: text.value(f"alloca i64, i64 {len(slots)}"))
+        for slot, (kind, value) in enumerate(slots):
+            place = text.value(f"getelementptr i64, ptr {closure}, i64 {slot}")
+            text.line(f"store {kind} {value}, ptr {place}")
+        count = self.addressing.scalar(as_index(product(Level(var).extent for var in region.vars)))
+        threads = self.module.target.threads
+        text.line(
+            f"call void %parallel_for(ptr @{symbol}, ptr {closure}, i64 {count}, i64 {threads})"
+        )
+
+    def _task(self, region: ir.Parallel, captured: list[Var]) -> str:
+        task = _KernelWriter(self.module, self.workspace, worker="%worker")
+        text = task.text
+        places = (
+            text.value(f"getelementptr i64, ptr %closure, i64 {n}") for n in itertools.count()
+        )
+        text.line(f"%args = load ptr, ptr {next(places)}")
+        text.line(f"%workspace = load ptr, ptr {next(places)}")
+        text.scope.vars = self.workspace.sizes(text)
+        text.scope.vars |= {var: text.value(f"load i64, ptr {next(places)}") for var in captured}
+        task.call_apart(region)
+        return task.finish_internal(["ptr %closure", "i64 %begin", "i64 %end", "i64 %worker"])

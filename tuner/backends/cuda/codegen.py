@@ -1,0 +1,135 @@
+"""Renders a GPU schedule as CUDA C: one kernel for each launch, needing no header."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from registry.schedule import Schedule
+from registry.schedule.launch import size_of
+from registry.workload.scalar.expr import Op, walk
+from registry.workload.scalar.index import Var, as_index
+from tuner.backends.cuda.arithmetic import HELPERS, TYPES
+from tuner.backends.cuda.program import Launch, Program, Routine
+from tuner.backends.cuda.statements import Statements, indented
+from tuner.backends.cuda.values import Names
+from tuner.lower import gpu
+from tuner.lower.ir import Buffer, expressions, leaves
+from tuner.runtime.program import Argument
+
+STATIC_SHARED_BYTES = 48 << 10  # More must be dynamic, and asked for at the launch.
+
+
+def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
+    """The program for a schedule, given the names of the inputs that are bound ahead of time."""
+    run, prepare = gpu.lower_for_gpu(schedule, constants)
+    module = _Module([tensor.name for tensor in schedule.workload.inputs])
+    routines = module.define("run", run), prepare and module.define("prepare", prepare)
+    kernels = "\n\n".join(module.kernels)
+    helpers = [text for name, text in HELPERS.items() if re.search(rf"\b{name}[<(]", kernels)]
+    return Program("\n\n".join([*helpers, kernels]) + "\n", *routines)
+
+
+class _Module:
+    def __init__(self, inputs: list[str]) -> None:
+        self.kernels: list[str] = []
+        self._taken = set(inputs)
+        self._arguments: dict[Buffer, Argument] = {}
+        self._symbols = Names()
+
+    def define(self, role: str, routine: gpu.Routine) -> Routine:
+        function = routine.function
+        given = [*function.inputs, *function.outputs, *function.bound]
+        used = (b for launch in routine.launches for b in _in_global_memory(launch))
+        scratch = [buffer for buffer in dict.fromkeys(used) if buffer not in given]
+        slots = {buffer: slot for slot, buffer in enumerate((*given, *scratch))}
+        launches, dynamic = [], bool(function.dims)
+        for launch in routine.launches:
+            symbol = self._symbols.fresh(f"{role}_{launch.name}")
+            self.kernels.append("\n".join(_kernel(symbol, launch, function.dims)))
+            own = [slots[buffer] for buffer in _in_global_memory(launch)]
+            own += [len(slots)] * dynamic + [len(slots) + dynamic] * _checks_indices(launch)
+            shared = launch.shared_offsets[1]
+            asked = shared if shared > STATIC_SHARED_BYTES else 0
+            launches.append(Launch(symbol, launch.grid, launch.threads.block, asked, tuple(own)))
+        checks = any(map(_checks_indices, routine.launches))
+        sides = (function.inputs, function.outputs, function.bound, scratch)
+        inputs, outputs, bound, own_arrays = (tuple(map(self._argument, side)) for side in sides)
+        dims = tuple(var.name for var in function.dims)
+        own_arrays += (Argument("sizes", (len(dims),), "int64"),) * dynamic
+        own_arrays += (Argument("status", (), "int32"),) * checks
+        return Routine(inputs, outputs, bound, own_arrays, tuple(launches), checks, dims)
+
+    def _argument(self, buffer: Buffer) -> Argument:
+        """Callers find arguments by name, so a buffer of ours must not take an input's."""
+        if buffer not in self._arguments:
+            name = buffer.name
+            while buffer.scope != "argument" and name in self._taken:
+                name += "'"
+            self._taken.add(name)
+            self._arguments[buffer] = Argument(name, buffer.shape, buffer.dtype)
+        return self._arguments[buffer]
+
+
+def _kernel(symbol: str, launch: gpu.Launch, dims: Sequence[Var]) -> Iterator[str]:
+    names = Names()
+    written = {leaf.target.source for leaf in leaves(launch.body)}
+    parameters = [
+        f"{'const ' * (b not in written)}{TYPES[b.dtype]}* __restrict__ {names.of(b, b.name)}"
+        for b in _in_global_memory(launch)
+    ]
+    parameters += ["const long long* __restrict__ sizes"] * bool(dims)
+    parameters += ["int* status"] * _checks_indices(launch)
+    grid = ", ".join(names.index(as_index(size)) for size in launch.grid)
+    yield f"// grid ({grid}), block {launch.threads.block}"
+    yield f'extern "C" __global__ void __launch_bounds__({launch.threads.size}) {symbol}('
+    yield f"    {', '.join(parameters)}) {{"
+    body = list(Statements(names).block(launch.body))
+    for position, var in enumerate(dims):
+        yield f"  const long long {names.of(var, var.name)} = sizes[{position}];"
+    yield from indented(_buffers(launch, names))
+    yield from indented(_indices(launch, names, "\n".join(body)))
+    yield from indented(body)
+    yield "}"
+
+
+def _buffers(launch: gpu.Launch, names: Names) -> Iterator[str]:
+    offsets, total = launch.shared_offsets
+    if total > STATIC_SHARED_BYTES:
+        yield "extern __shared__ float4 pool[];"
+    for buffer in launch.buffers:
+        kind, name = TYPES[buffer.dtype], names.of(buffer, buffer.name)
+        if buffer.scope != "register" and buffer not in offsets:
+            continue
+        size = max(size_of(buffer.size), 1)
+        if buffer.scope == "register":
+            yield f"{kind} {name}[{size}] = {{}};"
+        elif total > STATIC_SHARED_BYTES:
+            yield f"{kind}* const {name} = ({kind}*)(pool + {offsets[buffer] // 16});"
+        else:
+            yield f"__shared__ {kind} {name}[{size}] __align__(16);  // {list(buffer.shape)}"
+
+
+def _indices(launch: gpu.Launch, names: Names, body: str) -> Iterator[str]:
+    threads = launch.threads
+    x, y, z = threads.block
+    strides = zip(threads.axes, (x, y, z), (1, x, x * y), strict=True)
+    rank = [axis + f" * {stride}" * (stride > 1) for axis, size, stride in strides if size > 1]
+    sources = {**launch.blocks, **{var: axis for axis, var in threads.axes.items()}}
+    for var, source in (sources | {threads.rank: " + ".join(rank)}).items():
+        name = names.of(var, var.name)
+        if re.search(rf"\b{name}\b", body):
+            yield f"const int {name} = {source};"
+            # With the range known, the compiler splits addresses into a base and constants.
+            # NVRTC 13.0 can crash when it is told the same of a block's index.
+            if isinstance(var.extent, int) and var not in launch.blocks:
+                yield f"__builtin_assume((unsigned){name} < {var.extent}u);"
+
+
+def _in_global_memory(launch: gpu.Launch) -> list[Buffer]:
+    return [buffer for buffer in launch.buffers if buffer.scope in ("argument", "shared")]
+
+
+def _checks_indices(launch: gpu.Launch) -> bool:
+    nodes = walk(*(expr for leaf in leaves(launch.body) for expr in expressions(leaf)))
+    return any(isinstance(node, Op) and node.op == "checked" for node in nodes)

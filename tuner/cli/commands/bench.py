@@ -1,0 +1,164 @@
+"""`tunebook bench`: race the dispatched kernel against the default schedule and NumPy."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from registry.errors import TunebookError, TuningError
+from tuner.cli import inputs, options, output
+from tuner.cli.commands import bench_model
+
+if TYPE_CHECKING:
+    from registry.schedule import Task
+    from tuner.kernel.kernel import Kernel
+    from tuner.runtime.memory import Array
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A speed-up is the dispatched kernel's. Without a NumPy equivalent, NumPy's are None."""
+
+    workload: str
+    target: str
+    kind: str | None = None
+    record: str | None = None
+    seconds: float | None = None
+    gflops: float | None = None
+    default_seconds: float | None = None
+    speedup_over_default: float | None = None
+    numpy_seconds: float | None = None
+    speedup_over_numpy: float | None = None
+    error: str | None = None
+
+
+def bench(
+    sources: inputs.Sources,
+    db: options.Db = options.DEFAULT_DB,
+    target: inputs.OneTarget = "cpu",
+    dim: inputs.Dims = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How often each contestant is timed.")] = 7,
+    json: options.Json = False,
+) -> None:
+    """Time the kernel that dispatch gives, beside the default schedule and NumPy.
+
+    Every result is checked first. Nothing is stored. On a GPU the times are the device's, without
+    copies, and NumPy is left out.
+    """
+    from registry.dispatch import dispatch
+
+    if any(map(inputs.is_model, sources)):
+        return bench_model.bench_models(sources, db, target, dim, rounds, json)
+    tasks = inputs.read_tasks(sources, dim, target)
+    with contextlib.ExitStack() as stack:
+        if db == options.DEFAULT_DB and not os.path.exists(db):
+            output.note(f"There is no {db} yet, so these are default schedules.")
+        else:
+            stack.enter_context(dispatch(stack.enter_context(options.reading(db))))
+        standings = [_standing(task, rounds) for task in tasks]
+    if json:
+        output.print_json_list(map(asdict, standings))
+    else:
+        headers = "workload", "schedule", "time", "GFLOP/s", "vs default", "NumPy", "vs NumPy"
+        output.print_table(headers, map(_row, standings), right=headers[2:], wrap=("workload",))
+    failed = [standing for standing in standings if standing.error]
+    for standing in failed:
+        output.note(f"error: {standing.workload}: {standing.error}")
+    if failed:
+        raise typer.Exit(1)
+
+
+def ready_to_call(
+    task: Task, arrays: Sequence[Array], **keywords: Any
+) -> tuple[Kernel, Callable[[], Any]]:
+    """The kernel with its constants bound, and a function that calls it on the other arrays."""
+    from tuner.kernel.compile import compile
+
+    given = list(zip(task.workload.inputs, arrays, strict=True))
+    kernel = compile(task, constants={t.name: a for t, a in given if t.constant}, **keywords)
+    call = functools.partial(kernel, *(a for t, a in given if not t.constant))
+    return cast("Kernel", kernel), call  # A task to time has fixed sizes.
+
+
+def device_timer(call: Any) -> Callable[[int], float]:
+    """Times on the GPU what a function from `ready_to_call` runs there."""
+    run: Callable[[int], float] = call.func.stopwatch(*call.args).run
+    return run
+
+
+def _standing(task: Task, rounds: int) -> Standing:
+    try:
+        return _race(task, rounds)
+    except (TunebookError, MemoryError) as error:
+        return Standing(task.name, str(task.target), error=str(error) or "out of memory")
+
+
+def _race(task: Task, rounds: int) -> Standing:
+    from registry.rules import default_schedule
+    from tuner.cli.numpy_peer import numpy_equivalent
+    from tuner.measure.measurer import require_measurable
+    from tuner.measure.race import race, race_on_device, speedup
+    from tuner.reference.compare import mismatch, tolerance_for
+    from tuner.reference.interpreter import evaluate
+    from tuner.reference.samples import sample_inputs
+
+    if task.target.kind == "cuda":
+        require_measurable(task.target)
+    workload = task.workload
+    arrays = sample_inputs(workload)
+    expected, usual = evaluate(workload, arrays), tolerance_for(workload)
+    kernel, ours = ready_to_call(task, arrays)
+    plain = ready_to_call(task, arrays, schedule=default_schedule(workload, task.target))
+    contestants = {}
+    for name, (compiled, call) in {"dispatched": (kernel, ours), "default": plain}.items():
+        if fault := mismatch(call(), expected, max(usual, compiled.schedule.tolerance or 0)):
+            raise TuningError(f"the {name} kernel is wrong: {fault}. Run `tunebook verify`.")
+        contestants[name] = call
+    if task.target.kind == "cuda":
+        watches = {name: device_timer(call) for name, call in contestants.items()}
+        times = race_on_device(watches, rounds=rounds)
+    else:
+        # NumPy's rules differ in corners, such as casts that overflow. It is then no equivalent.
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            peer = numpy_equivalent(workload, arrays)
+            if peer and not mismatch(peer(), expected, usual):
+                contestants["numpy"] = peer
+        times = race(contestants, rounds=rounds)
+    seconds = {name: statistics.median(turns) for name, turns in times.items()}
+    gains = {name: speedup(times["dispatched"], turns) for name, turns in times.items()}
+    resolution = kernel.resolution
+    assert resolution is not None
+    return Standing(
+        task.name,
+        str(task.target),
+        resolution.kind,
+        resolution.record.id if resolution.record else None,
+        seconds["dispatched"],
+        workload.flops / seconds["dispatched"] / 1e9,
+        seconds["default"],
+        gains["default"],
+        seconds.get("numpy"),
+        gains.get("numpy"),
+    )
+
+
+def _row(standing: Standing) -> list[str]:
+    def shown(number: float | None, form: str) -> str:
+        return "-" if number is None else form.format(number)
+
+    return [
+        standing.workload,
+        standing.kind or "failed",
+        output.duration(standing.seconds),
+        shown(standing.gflops, "{:.1f}"),
+        shown(standing.speedup_over_default, "{:.2f}×"),
+        output.duration(standing.numpy_seconds),
+        shown(standing.speedup_over_numpy, "{:.2f}×"),
+    ]

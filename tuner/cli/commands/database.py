@@ -1,0 +1,69 @@
+"""`tunebook db`: upgrade, check and back up a registry."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from tuner.cli import options, output
+
+app = typer.Typer(
+    help="Upgrade, check or back up the registry.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+@app.command()
+def upgrade(db: options.Db = options.DEFAULT_DB, json: options.Json = False) -> None:
+    """Bring the schema up to date. A SQLite file is backed up first."""
+    from registry import store
+    from registry.store.connection.location import without_password
+
+    result, shown = store.upgrade(db), without_password(db)
+    if json:
+        output.print_json(vars(result))
+    elif result.before is None:
+        output.say(f"Created {shown} at revision {result.after}.")
+    elif result.before == result.after:
+        output.say(f"{shown} is up to date, at revision {result.after}.")
+    else:
+        output.say(f"Upgraded {shown} from revision {result.before} to {result.after}.")
+        if result.backup:
+            output.say(f"The file as it was is in {result.backup}.")
+
+
+@app.command()
+def check(db: options.Db = options.DEFAULT_DB, json: options.Json = False) -> None:
+    """Look for damage, and replay every good record. Changes nothing."""
+    with options.reading(db) as registry:
+        problems = registry.check()
+    if json:
+        output.print_json({"ok": not problems, "problems": problems})
+    else:
+        for problem in problems:
+            output.say(problem)
+        verdict = output.count(len(problems), "problem") if problems else "no problems"
+        output.say(f"{registry.location}: {verdict}.")
+    if problems:
+        raise typer.Exit(1)
+
+
+@app.command()
+def backup(
+    file: Annotated[str | None, typer.Argument(metavar="FILE", help="A new SQLite file.")] = None,
+    path: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="The same, as an option.")
+    ] = None,
+    db: options.Db = options.DEFAULT_DB,
+    json: options.Json = False,
+) -> None:
+    """Copy the registry to a SQLite file, even while it is being written."""
+    destination = file or path
+    if not destination or (file and path):
+        raise typer.BadParameter("name one file for the backup")
+    with options.reading(db) as registry:
+        registry.backup(destination)
+    if json:
+        output.print_json({"path": destination})
+    else:
+        output.say(f"Backed up {registry.location} to {destination}.")

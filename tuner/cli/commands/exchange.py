@@ -1,0 +1,110 @@
+"""`tunebook import` and `export`: move records between registries, files and TVM."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from registry.errors import RegistryError
+from tuner.cli import options, output
+
+if TYPE_CHECKING:
+    from registry.exchange import ImportReport
+
+
+class Format(StrEnum):
+    tunebook = "tunebook"
+    sqlite = "sqlite"
+    auto_scheduler = "auto_scheduler"
+    meta_schedule = "meta_schedule"
+
+
+def import_files(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE...",
+            help="Exports, registry files or URLs, auto_scheduler logs, MetaSchedule folders.",
+        ),
+    ],
+    db: options.Db = options.DEFAULT_DB,
+    json: options.Json = False,
+) -> None:
+    """Merge records into the registry. Importing twice adds nothing.
+
+    Good lines come in and bad ones are reported; the exit status is 1 if any was skipped.
+    """
+    from registry.exchange import import_records
+    from registry.store.connection.location import without_password
+
+    results: list[dict[str, Any]] = []
+    for source in sources:
+        try:
+            report = import_records(db, source)
+        except RegistryError as error:
+            output.note(f"error: {error}")
+            results.append({"source": without_password(source), "error": str(error)})
+            continue
+        problems = [problem._asdict() for problem in report.problems]
+        results.append({**vars(report), "problems": problems, "error": None})
+        if not json:
+            _print_report(report)
+    if json:
+        output.print_json(results)
+    if any(result["error"] or result["skipped"] for result in results):
+        raise typer.Exit(1)
+
+
+def _print_report(report: ImportReport) -> None:
+    for problem in report.problems:
+        output.note(str(problem))
+    parts = [f"added {output.count(report.added, 'record')}"]
+    if report.present:
+        parts.append(f"{report.present:,} already here")
+    if report.skipped:
+        parts.append(f"skipped {output.count(report.skipped, 'bad line')}")
+    if report.pins_declined:
+        parts.append(f"{output.count(report.pins_declined, 'pin')} gave way to this registry's")
+    output.say(f"{report.source}: {', '.join(parts)}.")
+
+
+def export(
+    path: Annotated[
+        str,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Where to write; - is standard output."
+        ),
+    ],
+    workload: options.AnyWorkload = None,
+    db: options.Db = options.DEFAULT_DB,
+    target: options.AnyTarget = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Only the best record of each workload and target.")
+    ] = False,
+    format: Annotated[
+        Format | None,
+        typer.Option(help="Default: sqlite if FILE ends in .db, else tunebook's JSON Lines."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace whatever is at FILE.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Write records to a file, a small registry or TVM's formats."""
+    import sys
+
+    from registry.exchange import export_records
+
+    piped = path == "-"
+    if piped and (json or format in (Format.sqlite, Format.meta_schedule)):
+        raise typer.BadParameter("only JSON Lines can go to standard output, and without --json")
+    with options.reading(db) as registry:
+        filters = options.selection(registry, workload, target)
+        destination = sys.stdout if piped else path
+        written = export_records(
+            registry, destination, format=format, best=best, overwrite=force, **filters
+        )
+    if json:
+        output.print_json({"path": path, "records": written})
+    elif not piped:
+        output.say(f"Wrote {output.count(written, 'record')} to {path}.")

@@ -1,0 +1,44 @@
+"""`tunebook report`: write the registry as one HTML page."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from tuner.cli import options, output
+
+
+def report(
+    path: Annotated[
+        str,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Where to write; - is standard output."
+        ),
+    ],
+    workload: options.AnyWorkload = None,
+    db: options.Db = options.DEFAULT_DB,
+    name: Annotated[str | None, typer.Option(help="By name; * and ? are wildcards.")] = None,
+    target: options.AnyTarget = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace whatever is at FILE.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Write the registry as one HTML page that works offline."""
+    import sys
+
+    from tuner.report.page import write_report
+
+    piped = path == "-"
+    if piped and json:
+        raise typer.BadParameter("the page and --json cannot both go to standard output")
+    if workload is not None and name is not None:
+        raise typer.BadParameter("give either WORKLOAD or --name")
+    with options.reading(db) as registry:
+        filters = options.selection(registry, workload, target)
+        filters.setdefault("name", name)
+        destination = sys.stdout if piped else path
+        rows = write_report(registry, destination, overwrite=force, **filters)
+    if json:
+        output.print_json({"path": path, "workloads": rows})
+    elif not piped:
+        output.say(f"Wrote a report of {output.count(rows, 'workload')} to {path}.")

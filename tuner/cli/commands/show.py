@@ -1,0 +1,103 @@
+"""`tunebook show`: one record, as a loop nest, Python, generated code or its trace."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tuner.cli import options, output
+
+if TYPE_CHECKING:
+    from registry.store import Check, Record
+
+
+class View(StrEnum):
+    loops = "loops"
+    python = "python"
+    code = "code"
+    trace = "trace"
+
+
+def show(
+    reference: options.Reference,
+    db: options.Db = options.DEFAULT_DB,
+    target: options.AnyTarget = None,
+    view: Annotated[
+        View | None,
+        typer.Option("--as", help="Print only the loop nest, Python, generated code or trace."),
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Show a record, or a workload's best record."""
+    with options.reading(db) as registry:
+        record = options.one_record(registry, reference, target)
+    replays = record.dialect == "tunebook" and record.damage() is None
+    if json:
+        fields = output.record_json(record) | {"damage": record.damage()}
+        if replays:
+            fields |= {"spec": record.workload.spec, "trace": record.trace}
+            fields |= {"loops": _render(record, View.loops), "python": _render(record, View.python)}
+        else:
+            fields["text"] = record.trace_json
+        if view and view not in fields:
+            fields[view] = _render(record, view)
+        output.print_json(fields)
+    elif view:
+        output.say(_render(record, view))
+    else:
+        _print_facts(record)
+        if replays:
+            output.say(f"\n{record.workload}\n\n{_render(record, View.loops)}")
+        else:
+            output.say("\nAdd `--as trace` to see what is stored.")
+
+
+def _render(record: Record, view: View) -> str:
+    match view:
+        case View.loops:
+            return str(record.schedule).rstrip("\n")
+        case View.python:
+            return record.schedule.to_python().rstrip("\n")
+        case View.trace:
+            return str(record.trace_json)  # A damaged one may be no text.
+        case View.code:
+            from tuner.backends.cpu import codegen as cpu
+            from tuner.backends.cuda import codegen as cuda
+
+            # Generating needs no such machine, so another one's code can be read here too.
+            generate = cuda.generate if record.target.kind == "cuda" else cpu.generate
+            constants = [tensor.name for tensor in record.workload.inputs if tensor.constant]
+            return generate(record.schedule, constants).source.rstrip("\n")
+
+
+def _standard(check: Check) -> str:
+    bound = "tunebook's own bound" if check.tolerance is None else f"{check.tolerance:g}"
+    return f"to {bound}, on {'the given' if check.user_inputs else 'generated'} inputs"
+
+
+def _print_facts(record: Record) -> None:
+    time = output.duration(record.seconds) if record.seconds else "never measured"
+    if speed := output.gflops(record):
+        time += f", {speed:,.1f} GFLOP/s"
+    if record.score != record.seconds:
+        time += f" (ranked as {output.duration(record.score)})"
+    flags = [flag for flag in ("pinned", "retired") if getattr(record, flag)]
+    facts = {
+        "record": record.id,
+        "workload": f"{record.workload_name} ({record.workload_hash[:12]})",
+        "target": record.target_name,
+        "dialect": None if record.dialect == "tunebook" else record.dialect,
+        "time": time if record.status == "ok" else None,
+        "failed": None if record.status == "ok" else f"{record.status}: {record.error}",
+        "origin": ", ".join([record.origin, *flags]),
+        "created": f"{record.created:%Y-%m-%d %H:%M:%S} UTC",
+        "run": record.run and f"{record.run[:8]}, compiler {record.compiler}",
+        "checked": record.check and _standard(record.check),
+        "revises": record.original,
+        "damaged": record.damage(),
+    }
+    for label, text in facts.items():
+        if text:
+            output.say(f"{label:<9} {text}")

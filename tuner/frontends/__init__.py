@@ -1,0 +1,1 @@
+"""Each package here turns one format's operators into a graph."""

@@ -1,0 +1,206 @@
+"""Reads an ONNX file as plain nodes and constants."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from registry.workload import Tensor, te
+from registry.workload.scalar.index import Extent
+from tuner.frontends.onnx.messages import attribute_value, elements, misfit, parsed
+from tuner.frontends.onnx.node import SMALL, Branch, Data, Node, dtype_named
+from tuner.frontends.onnx.weights import Span, WeightFile, without_weights
+from tuner.graph.errors import ModelError
+from tuner.graph.tensors import weight
+from tuner.graph.view import View
+from tuner.runtime.memory import Array
+
+if TYPE_CHECKING:
+    import onnx
+
+OLDEST_OPSET = 11
+_MOST_HELD_OPEN = 16
+_STANDARD = ("", "ai.onnx")
+
+
+@dataclass(frozen=True)
+class Network:
+    """`refused` has the inputs and constants that cannot be held, each with the reason.
+
+    `dims` has an identifier for each dimension, by its name in the file.
+    """
+
+    opset: int
+    inputs: dict[str, Tensor]
+    outputs: list[str]
+    constants: dict[str, Data]
+    nodes: list[Node]
+    refused: dict[str, str]
+    dims: dict[str, str] = field(default_factory=dict)
+
+
+def read_network(path: Path) -> Network:
+    file = WeightFile(path)
+    message, spans = without_weights(file)
+    model = parsed(message)
+    if not model.ir_version or not model.graph.output:
+        raise ModelError("it is not an ONNX model: it has no graph with outputs")
+    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
+    if not model.opset_import:
+        raise ModelError("it is cut short: it names no opset")
+    opset = versions[0] if versions else OLDEST_OPSET
+    if opset < OLDEST_OPSET:
+        raise ModelError(
+            f"it has opset {opset}, and the oldest supported is {OLDEST_OPSET}: "
+            "export it again, or convert it with onnx.version_converter"
+        )
+    placed = {model.graph.initializer[n].name: span for n, span in spans.items()}
+    if model.functions:
+        from onnx.inliner import inline_local_functions
+
+        model = inline_local_functions(model)
+
+    graph, reader = model.graph, _Reader(file)
+    tensors, nodes = _contents(graph, reader)
+    network = Network(opset, {}, [output.name for output in graph.output], {}, nodes, {})
+    for name, tensor in tensors.items():
+        try:
+            dtype = dtype_named(tensor.data_type)
+        except ModelError as error:
+            network.refused[name] = str(error)
+        else:
+            network.constants[name] = reader.constant(tensor, dtype, placed.get(name))
+    for value in graph.input:
+        try:
+            if value.name not in tensors:
+                network.inputs[value.name] = _input(value, network.dims)
+        except ModelError as error:
+            network.refused[value.name] = str(error)
+    return network
+
+
+def _dim(text: str, known: dict[str, str]) -> Extent:
+    """A name in the file becomes an identifier that no other name has."""
+    if text not in known:
+        stem = "".join(c if f"_{c}".isidentifier() else "_" for c in text[:200])
+        stem = stem if stem.isidentifier() else f"_{stem}"
+        numbered = (f"{stem}_{n}" for n in itertools.count(2))
+        known[text] = next(x for x in itertools.chain([stem], numbered) if x not in known.values())
+    return te.dim(known[text])
+
+
+def _input(value: onnx.ValueInfoProto, dims: dict[str, str]) -> Tensor:
+    kind = value.type.tensor_type
+    if not kind.HasField("shape"):
+        raise ModelError("an input must be a tensor with a known number of axes")
+    shape: list[Extent] = [
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else _dim(str(size.dim_param).strip("?") or f"{value.name}_{axis}", dims)
+        for axis, size in enumerate(kind.shape.dim)
+    ]
+    return te.placeholder(shape, dtype_named(kind.elem_type))
+
+
+def _contents(
+    graph: onnx.GraphProto, reader: _Reader
+) -> tuple[dict[str, onnx.TensorProto], list[Node]]:
+    """Its constants, whether initializers or nodes, and its other nodes."""
+    tensors, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
+    for node in graph.node:
+        if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
+            tensors.update(dict.fromkeys(node.output, node.attribute[0].t))
+        else:
+            nodes.append(_node(node, reader))
+    return tensors, nodes
+
+
+def _branch(graph: onnx.GraphProto, reader: _Reader) -> Branch:
+    tensors, nodes = _contents(graph, reader)
+    constants = {name: reader.inline(tensor) for name, tensor in tensors.items()}
+    return Branch(constants, nodes, [output.name for output in graph.output])
+
+
+def _node(node: onnx.NodeProto, reader: _Reader) -> Node:
+    attributes: dict[str, Any] = {}
+    inputs = list(node.input)
+    for attribute in node.attribute:
+        value = attribute_value(attribute)
+        try:
+            if attribute.type == attribute.TENSOR:
+                value = reader.inline(value)
+            elif attribute.type == attribute.GRAPH and node.op_type == "If":
+                value = _branch(attribute.g, reader)
+                inputs += value.captured
+        except ModelError as error:
+            value = error  # Listed with the other problems, if the node's converter asks.
+        attributes[attribute.name] = value
+    op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+    name = node.name or next(iter(node.output), op)
+    return Node(_label(op), _label(name), tuple(inputs), tuple(node.output), attributes)
+
+
+def _label(text: object) -> str:
+    return "".join(c if c.isprintable() else "?" for c in str(text)[-120:]) or "?"
+
+
+class _Reader:
+    def __init__(self, file: WeightFile) -> None:
+        self.file = file
+        self.external: dict[Path, WeightFile] = {}
+
+    def constant(self, tensor: onnx.TensorProto, dtype: str, span: Span | None) -> Data:
+        shape = tuple(tensor.dims)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if tensor.data_location == tensor.EXTERNAL:
+            file, span = self._beside(tensor, size)
+        elif span is not None:
+            file = self.file
+        else:
+            return self.inline(tensor)
+        if span[1] - span[0] != size or min(shape, default=0) < 0:
+            raise misfit(tensor)
+        read = functools.partial(file.read, span[0], shape, dtype)
+        return read() if math.prod(shape) <= SMALL else View.of(weight(shape, dtype, read))
+
+    def inline(self, tensor: onnx.TensorProto) -> Array:
+        dtype = dtype_named(tensor.data_type)
+        if tensor.data_location == tensor.EXTERNAL:
+            size = math.prod(tensor.dims) * np.dtype(dtype).itemsize
+            file, span = self._beside(tensor, size)
+            if span[1] - span[0] != size or min(tensor.dims, default=0) < 0:
+                raise misfit(tensor)
+            return file.read(span[0], tuple(tensor.dims), dtype)
+        return elements(tensor, dtype)
+
+    def _beside(self, tensor: onnx.TensorProto, size: int) -> tuple[WeightFile, Span]:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = Path(entries.get("location", ""))
+        if location.is_absolute() or ".." in location.parts:
+            raise ModelError(f"its external data {str(location)!r} is outside the model's folder")
+        path = self.file.path.parent / location
+        if path not in self.external:
+            if not path.is_file():
+                raise ModelError(
+                    f"its external data {str(path)!r} is missing: keep that file beside the model"
+                )
+            # A download cache keeps a model and its data as links into one other folder.
+            homes = self.file.path.parent.resolve(), self.file.path.resolve().parent
+            if not any(map(path.resolve().is_relative_to, homes)):
+                raise ModelError(
+                    f"its external data {str(location)!r} is a link to outside the model's "
+                    "folder: put the file itself there, or link to the model in the same way"
+                )
+            self.external[path] = WeightFile(path, hold=len(self.external) < _MOST_HELD_OPEN)
+        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
+        if not (offset.isdecimal() and length.isdecimal()):
+            raise ModelError(f"the place of {tensor.name!r} in its external data is damaged")
+        if int(offset) + int(length) > self.external[path].size:
+            raise ModelError(f"its external data {str(path)!r} is cut short: copy it again")
+        return self.external[path], (int(offset), int(offset) + int(length))

@@ -1,0 +1,42 @@
+"""ONNX's operators, each as a function from a call to its results."""
+
+from tuner.frontends.onnx.node import Converter
+from tuner.frontends.onnx.operators import (
+    attention,
+    indexing,
+    movement,
+    pointwise,
+    products,
+    reductions,
+    rotary,
+    sampling,
+    windows,
+)
+
+OPERATORS: dict[str, Converter] = {
+    **attention.OPERATORS,
+    **indexing.OPERATORS,
+    **movement.OPERATORS,
+    **pointwise.OPERATORS,
+    **products.OPERATORS,
+    **reductions.OPERATORS,
+    **sampling.OPERATORS,
+    **rotary.OPERATORS,
+    **windows.OPERATORS,
+}
+
+_REFUSED = {
+    "a model is a fixed sequence of kernels, so recurrent layers are": "GRU LSTM RNN",
+    "a model is a fixed sequence of kernels, so loops are": "Loop Scan",
+    "a result whose shape depends on data is": "Compress NonMaxSuppression NonZero Unique",
+    "export the model in float32: quantised operators are": (
+        "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv "
+        "QLinearMatMul QuantizeLinear"
+    ),
+}
+
+
+def refusal(op: str) -> str:
+    """Why an operator is not in `OPERATORS`."""
+    found = (cause for cause, names in _REFUSED.items() if op in names.split())
+    return f"{next(found, 'this operator is')} not supported"

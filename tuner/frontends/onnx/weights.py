@@ -1,0 +1,131 @@
+"""Leaves a model's weights in their files until a kernel packs them."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tuner.graph.errors import ModelError
+from tuner.runtime.memory import Array
+
+# Field numbers in onnx.proto, from the model down to the bytes of an initializer.
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_LEAST_BYTES = 1 << 14
+
+Span = tuple[int, int]
+
+
+class WeightFile:
+    """With `hold` it stays open, so that the weights outlive the file's name."""
+
+    def __init__(self, path: Path, hold: bool = True) -> None:
+        if not path.is_file():
+            raise ModelError(f"{str(path)!r} is not a file" if path.exists() else "no such file")
+        self.path, self._absolute = path, path.absolute()
+        self._held = os.open(path, os.O_RDONLY) if hold else None
+        if self._held is not None:
+            weakref.finalize(self, os.close, self._held)
+        with self.opened() as descriptor:
+            self.size, self._modified = _stamp(descriptor)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        if self._held is not None:
+            yield self._held
+            return
+        try:
+            with open(self._absolute, "rb", buffering=0) as file:
+                yield file.fileno()
+        except OSError as error:
+            raise ModelError(f"cannot read {str(self.path)!r}: {error.strerror}") from None
+
+    def read(self, offset: int, shape: tuple[int, ...], dtype: str) -> Array:
+        array = np.empty(shape, np.dtype(dtype).newbyteorder("<"))
+        rest = array.reshape(-1).view(np.uint8).data
+        with self.opened() as descriptor:
+            while rest and (count := os.preadv(descriptor, [rest], offset)):
+                rest, offset = rest[count:], offset + count
+            if rest or _stamp(descriptor) != (self.size, self._modified):
+                raise ModelError(
+                    f"{str(self.path)!r} has changed since it was loaded: load it again"
+                )
+        return array
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def without_weights(file: WeightFile) -> tuple[bytes, dict[int, Span]]:
+    """The model's message less its large initializers' bytes, and where those lie, by position.
+
+    Protobuf's own parser would hold the whole file in memory twice.
+    """
+    if not file.size:
+        raise ModelError("the file is empty")
+    spans: dict[int, Span] = {}
+    seen = 0
+
+    def stripped(span: Span, path: tuple[int, ...]) -> bytes:
+        nonlocal seen
+        kept = []
+        for number, start, payload, end in _fields(data, span):
+            if number != path[0] or payload is None:
+                kept.append(data[start:end])
+            elif path[1:]:
+                inner = stripped((payload, end), path[1:])
+                kept += [_encoded(number << 3 | _DELIMITED), _encoded(len(inner)), inner]
+                seen += number == _INITIALIZER
+            elif end - payload >= _LEAST_BYTES:
+                spans[seen] = (payload, end)
+            else:
+                kept.append(data[start:end])
+        return b"".join(kept)
+
+    with file.opened() as opened, mmap.mmap(opened, 0, access=mmap.ACCESS_READ) as data:
+        if data[:24] == b"version https://git-lfs.":
+            raise ModelError("it is only a Git LFS pointer: fetch the model with `git lfs pull`")
+        return stripped((0, file.size), (_GRAPH, _INITIALIZER, _RAW_DATA)), spans
+
+
+def _fields(data: mmap.mmap, span: Span) -> Iterator[tuple[int, int, int | None, int]]:
+    """Each field's number, its start, where its payload starts if it has a length, and its end."""
+    start, limit = span
+    while start < limit:
+        tag, end = _varint(data, start, limit)
+        kind, payload = tag & 7, None
+        if kind == _VARINT:
+            end = _varint(data, end, limit)[1]
+        elif kind == _DELIMITED:
+            length, payload = _varint(data, end, limit)
+            end = payload + length
+        elif kind in (_FIXED32, _FIXED64):
+            end += 4 if kind == _FIXED32 else 8
+        else:
+            raise ModelError("it is not an ONNX model")
+        if end > limit:
+            raise ModelError("it is cut short, or is not an ONNX model")
+        yield tag >> 3, start, payload, end
+        start = end
+
+
+def _varint(data: mmap.mmap, start: int, limit: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[start : min(start + 10, limit)]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, start + count + 1
+    raise ModelError("it is cut short, or is not an ONNX model")
+
+
+def _encoded(value: int) -> bytes:
+    digits = [value >> shift & 0x7F for shift in range(0, max(value.bit_length(), 1), 7)]
+    return bytes([digit | 0x80 for digit in digits[:-1]] + digits[-1:])

@@ -1,0 +1,182 @@
+"""Shares a cluster's machines among the driver's lanes, as machines come and go.
+
+Each lane of the driver has its own machines, so that a workload's reference result is computed
+once. Nothing is queued here: a machine that two lanes share answers them in the order asked.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from registry.errors import TuningError
+from registry.target import Target
+from tuner.measure.fleet.lanes import Lanes
+from tuner.measure.fleet.machine import Link, Lost, Machine, admit, introduce
+from tuner.measure.fleet.remote import FleetMeasurer
+
+START_SECONDS = 60.0  # How long to wait for a target's first machine.
+PATIENCE_SECONDS = 60.0  # How long to wait for another, once its last is lost.
+STRAGGLER_SECONDS = 10.0  # How long to wait for the others, once one machine has answered.
+LATE_SECONDS = 3.0  # How long after a deadline an answer is waited for.
+_SECONDS_BETWEEN_LOOKS = 5.0
+
+
+class Fleet:
+    """`discover` gives links to the machines that have appeared since it was last called."""
+
+    def __init__(
+        self,
+        discover: Callable[[], Iterable[Link]],
+        wanted: Sequence[str],
+        timeout: float | None = None,
+    ) -> None:
+        self.machines: list[Machine] = []
+        self.lanes, self.timeout = Lanes(), timeout
+        self._discover, self._wanted = discover, list(wanted)
+        self._starting: dict[Link, Future[tuple[dict[str, Any], float]]] = {}
+        self._running: dict[int, Target] = {}
+        self._lane = threading.local()
+        self._looked = -math.inf
+        self._last_loss: dict[Target, float] = {}
+        self._gather()
+
+    def targets(self, wanted: str) -> list[Target]:
+        """Each kind of machine that fits the text."""
+        return sorted({m.targets[wanted] for m in self.machines if wanted in m.targets}, key=str)
+
+    def of_kind(self, target: Target) -> list[Machine]:
+        return [machine for machine in self.machines if target in machine.targets.values()]
+
+    def share(self, target: Target) -> int:
+        """How many machines each of the target's lanes may have."""
+        lanes = sum(its == target for its in self._running.values())
+        return math.ceil(len(self.of_kind(target)) / lanes)
+
+    def measurer(self, target: Target) -> FleetMeasurer:
+        return FleetMeasurer(self, target)
+
+    def run(self, jobs: Sequence[tuple[Target, Callable[[], None]]]) -> None:
+        """Run each job in a lane, with an even share of its target's machines."""
+        self._running = {lane: target for lane, (target, _) in enumerate(jobs)}
+        for target in set(self._running.values()):
+            lanes = [lane for lane, its in self._running.items() if its == target]
+            machines = sorted(self.of_kind(target), key=lambda machine: len(machine.lanes))
+            for n in range(max(len(lanes), len(machines)) if machines else 0):
+                machines[n % len(machines)].lanes.add(lanes[n % len(lanes)])
+        self.lanes.run([functools.partial(self._work, n, job) for n, (_, job) in enumerate(jobs)])
+
+    def mine(self, target: Target, deadline: float | None = None) -> list[Machine]:
+        """The calling lane's machines. There are none only if the deadline has passed."""
+        self.lanes.check()
+        self._look()
+        while not (machines := self.of_kind(target)):
+            if deadline is not None and time.monotonic() >= deadline:
+                return []
+            if time.monotonic() >= self._last_loss[target] + PATIENCE_SECONDS:
+                raise TuningError(
+                    f"every machine of kind '{target}' was lost: add one to the cluster, and the "
+                    "same command resumes"
+                )
+            self.lanes.wait(None, 0.1)
+            self._look()
+        lane, fair = self._lane.number, self.share(target)
+        for spare in [machine for machine in machines if not machine.lanes]:
+            for machine in machines:
+                if len(machine.lanes) > 1:
+                    machine.lanes.discard(lane)
+            if sum(lane in machine.lanes for machine in machines) < fair:
+                spare.lanes.add(lane)
+        if not any(lane in machine.lanes for machine in machines):
+            min(machines, key=lambda machine: len(machine.lanes)).lanes.add(lane)
+        return [machine for machine in machines if lane in machine.lanes]
+
+    def answer(self, machine: Machine, future: Future[Any], deadline: float | None) -> Any:
+        """The result, or None if it is too late. Raises `Lost`."""
+        late = None if deadline is None else max(deadline + LATE_SECONDS - time.monotonic(), 0)
+        self.lanes.wait(future, late)
+        try:
+            return future.result() if future.done() else None
+        except Lost as loss:
+            if machine in self.machines:
+                self.machines.remove(machine)
+                self._last_loss |= dict.fromkeys(machine.targets.values(), time.monotonic())
+                _warn(f"lost {machine.link.name}: {loss}. Its trials in flight are made again.")
+            raise
+
+    def _work(self, lane: int, job: Callable[[], None]) -> None:
+        self._lane.number = lane
+        job()
+        del self._running[lane]
+        for machine in self.machines:
+            machine.lanes.discard(lane)
+
+    def _gather(self) -> None:
+        """Wait until there is a machine for each wanted target, and a little for the rest."""
+        started, found, seen = time.monotonic(), math.inf, set()
+        while True:
+            seen |= {machine.facts["host"] for machine in self._look(strict=True)}
+            missing = [text for text in self._wanted if not self.targets(text)]
+            now = time.monotonic()
+            found = math.inf if missing else min(found, now)
+            if not self._starting or now >= min(started + START_SECONDS, found + STRAGGLER_SECONDS):
+                break
+            time.sleep(0.02)
+        waiting = ", ".join(link.name for link in self._starting)
+        if missing:
+            raise TuningError(
+                f"no free machine in the cluster fits the target {missing[0]!r}."
+                + (f" It has: {'; '.join(sorted(seen))}." if seen else "")
+                + (f" Other jobs seem to hold cores or GPUs of {waiting}." if waiting else "")
+                + ("" if seen or waiting else " No node offers such a processor to Ray.")
+            )
+        if waiting:
+            _warn(f"starting without {waiting}: a machine is used once it is wholly free")
+        self._warn_of_shared_cores()
+
+    def _look(self, strict: bool = False) -> list[Machine]:
+        """Take in machines that have started. Unless `strict`, an unfit one is only left out."""
+        if time.monotonic() >= self._looked + _SECONDS_BETWEEN_LOOKS:
+            self._looked = time.monotonic()
+            self._starting |= {link: introduce(link, self._wanted) for link in self._discover()}
+        found = []
+        for link in [link for link, future in self._starting.items() if future.done()]:
+            try:
+                found.append(admit(link, self._starting.pop(link)))
+            except Lost as loss:
+                _warn(f"lost {link.name} as it started: {loss}")
+            except TuningError as error:
+                if strict:
+                    raise
+                _warn(str(error))
+                link.end()
+        for machine in found:
+            if machine.targets:
+                self.machines.append(machine)
+            else:
+                machine.link.end()  # Other jobs may have it.
+        return found
+
+    def _warn_of_shared_cores(self) -> None:
+        for machine in self.machines:
+            facts = machine.facts
+            cores = set(facts["cores"])
+            sharers = [
+                other
+                for other in self.machines
+                if other.facts["kernel"] == facts["kernel"] and cores & set(other.facts["cores"])
+            ]
+            if sum(other.facts["threads"] for other in sharers) > len(cores) and sharers[1:]:
+                names = " and ".join(other.link.name for other in sharers)
+                _warn(f"{names} share cores, and disturb each other's times: see taskset(1)")
+                return
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, stacklevel=2)

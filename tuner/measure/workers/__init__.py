@@ -1,0 +1,1 @@
+"""The processes on this machine that compile, check and time candidates."""

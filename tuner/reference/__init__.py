@@ -1,0 +1,1 @@
+"""The right answers: an interpreter in float64, sample data, and comparison."""

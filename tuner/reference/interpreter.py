@@ -1,0 +1,351 @@
+"""The result that kernels are checked against: a NumPy interpreter of workloads.
+
+It never sees a schedule. Floats are computed in float64 and integers exactly, wrapping in their
+own type. A stage is evaluated block by block, so that temporaries stay small; every array has
+one axis for each of the stage's, of length 1 where it does not vary.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from registry.errors import ArgumentError
+from registry.workload import Tensor, Workload
+from registry.workload.scalar.dtypes import is_float, limits
+from registry.workload.scalar.expr import (
+    COMPARISONS,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    op,
+    substitute,
+    transform,
+    walk,
+)
+from registry.workload.scalar.index import Atom, Index, Var, as_index
+from registry.workload.scalar.ranges import simplify
+
+Array: TypeAlias = NDArray[Any]
+Block: TypeAlias = Mapping[Var, range]
+# From a block and a stage's factors to products, each given by its own factors.
+Terms: TypeAlias = Callable[[Block, list[Expr]], list[list[Array]]]
+
+# Elements in one temporary: few enough for the cache, or enough to keep BLAS busy.
+_BLOCK = 2**16
+_PRODUCT_BLOCK = 2**21
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **COMPARISONS,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "max": np.maximum,
+    "min": np.minimum,
+    "neg": np.negative,
+    "abs": np.abs,
+    "floor": np.floor,
+    "round": np.rint,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+}
+_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+# These jump, so the digits that float64 has beyond float32 could change their result entirely.
+_STEPS = frozenset({*COMPARISONS, "floor", "round", "floordiv", "mod"})
+
+
+def evaluate(workload: Workload, inputs: Sequence[Array]) -> list[Array]:
+    """The workload's outputs: float64 for floats, and their own type for the rest."""
+    _check_inputs(workload, inputs)
+    arrays = dict(zip(workload.inputs, map(np.asarray, inputs), strict=True))
+    with np.errstate(all="ignore"):
+        for stage in in_order(workload, arrays):
+            arrays[stage] = stage_values(stage, arrays)
+    return [arrays[tensor] for tensor in workload.outputs]
+
+
+def in_order(workload: Workload, *tables: dict[Tensor, Array]) -> Iterator[Tensor]:
+    """The stages. After each, the tables lose what no later stage reads."""
+    last_reader = {tensor: stage for stage in workload.stages for tensor in stage.producers}
+    for stage in workload.stages:
+        yield stage
+        for tensor, table in itertools.product(stage.producers, tables):
+            if last_reader[tensor] is stage and tensor not in workload.outputs:
+                table.pop(tensor, None)
+
+
+def _check_inputs(workload: Workload, inputs: Sequence[Array]) -> None:
+    if workload.dims:
+        raise ArgumentError(f"bind the dimensions of '{workload.name}' before evaluating it")
+    if len(inputs) != len(workload.inputs):
+        raise ArgumentError(
+            f"'{workload.name}' takes {len(workload.inputs)} inputs, not {len(inputs)}"
+        )
+    for tensor, array in zip(workload.inputs, map(np.asarray, inputs), strict=True):
+        fits = array.dtype.kind == "f" if is_float(tensor.dtype) else array.dtype == tensor.dtype
+        if array.shape != tensor.shape or not fits:
+            raise ArgumentError(
+                f"the input '{tensor!r}' is given as {array.dtype} of shape {list(array.shape)}"
+            )
+
+
+def stage_values(stage: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
+    def terms(block: Block, factors: list[Expr]) -> list[list[Array]]:
+        return [list(map(Interpreter(block, arrays).value, factors))]
+
+    return over_blocks(stage, stage.reducer, stage.dtype, terms)
+
+
+def over_blocks(stage: Tensor, reducer: str | None, dtype: str, terms: Terms) -> Array:
+    """Reduce, over the stage's axes, what `terms` makes of the factors of its body."""
+    shape = [as_index(size).const for size in stage.shape]
+    least, most = limits(dtype)
+    start = {"max": least, "min": most}.get(reducer or "", 0)
+    if 0 in stage.extents:
+        return np.full(shape, start, _working(dtype))
+
+    axes, body = _linearised(stage)
+    spatial = [axis for axis in axes if axis.kind == "spatial"]
+    reduced = tuple(range(len(spatial), len(axes)))
+    result = np.full([_extent(axis) for axis in spatial], start, _working(dtype))
+    factors = _factors(body) if reducer == "sum" else [body]
+    if len(factors) > 1:
+        blocks = _blocks(axes, [frozenset(spatial), *(f.vars for f in factors)], _PRODUCT_BLOCK)
+    else:
+        blocks = _blocks(axes, [frozenset(axes)], _BLOCK)
+
+    for block in blocks:
+        lengths = [len(span) for span in block.values()]
+        window: list[Any] = [slice(block[axis].start, block[axis].stop) for axis in spatial]
+        part = result[*window, ...]
+        for values in terms(block, factors):
+            if reducer is None:
+                part[...] = values[0]
+            elif len(factors) > 1:
+                total = _sum_of_products(values, lengths, len(spatial))
+                part += total.astype(part.dtype, copy=False)
+            else:
+                combine, each = _REDUCERS[reducer], np.broadcast_to(values[0], lengths)
+                combine(part, combine.reduce(each, axis=reduced, dtype=part.dtype), out=part)
+    return result.reshape(shape)
+
+
+def _linearised(stage: Tensor) -> tuple[list[Var], Expr]:
+    """Split each axis that is divided by a factor of its extent, as a grouped convolution's is.
+
+    The loads are then strided views, and the groups separate matrix products.
+    """
+    assert stage.body is not None
+    divisors = {
+        term.args[0].var: term.args[1].const
+        for node in walk(stage.body)
+        if isinstance(node, Index)
+        for term in node.terms
+        if isinstance(term, Atom) and term.op == "div" and term.args[1].is_const
+    }
+    axes: list[Var] = []
+    splits: dict[Var, Index] = {}
+    for axis in (*stage.axes, *stage.reduce_axes):
+        divisor = divisors.get(axis, 0)
+        if divisor > 0 and _extent(axis) % divisor == 0:
+            axes += [Var(axis.name, n, axis.kind) for n in (_extent(axis) // divisor, divisor)]
+            splits[axis] = axes[-2].index * divisor + axes[-1].index
+        else:
+            axes.append(axis)
+    body = substitute(stage.body, splits)
+    return axes, transform(body, lambda node: simplify(node) if isinstance(node, Index) else node)
+
+
+def _factors(node: Expr, depth: int = 3) -> list[Expr]:
+    if isinstance(node, Op) and node.op == "mul" and depth:
+        return [factor for arg in node.args for factor in _factors(arg, depth - 1)]
+    return [node]
+
+
+def _blocks(axes: list[Var], groups: list[frozenset[Var]], limit: int) -> Iterator[Block]:
+    """Cover the axes with blocks in which no group of axes spans more than `limit` points."""
+    steps = {axis: _extent(axis) for axis in axes}
+    for group in groups:
+        members = [axis for axis in axes if axis in group]
+        while math.prod(steps[axis] for axis in members) > limit:
+            # Products want squarish blocks; a single pass wants long rows.
+            divisible = [axis for axis in members if steps[axis] > 1]
+            axis = max(divisible, key=steps.__getitem__) if len(groups) > 1 else divisible[0]
+            steps[axis] = -(-steps[axis] // 2)
+    for starts in itertools.product(*(range(0, _extent(axis), steps[axis]) for axis in axes)):
+        yield {
+            axis: range(start, min(start + steps[axis], _extent(axis)))
+            for axis, start in zip(axes, starts, strict=True)
+        }
+
+
+def _sum_of_products(factors: list[Array], lengths: list[int], rank: int) -> Array:
+    """Sum over the axes from `rank` on."""
+    is_integer = factors[0].dtype.kind != "f"
+    if is_integer:
+        # BLAS has no integers, but float64 is exact while every sum stays below 2^53.
+        largest = math.prod(max(-int(factor.min()), int(factor.max()), 1) for factor in factors)
+        is_exact = largest * math.prod(lengths[rank:]) < 2**53
+        factors = [factor.astype(np.float64 if is_exact else np.int64) for factor in factors]
+    shape = np.broadcast_shapes(*(factor.shape for factor in factors))
+    operands: list[Any] = []
+    for factor in factors:
+        operands += [factor.squeeze(), [a for a, length in enumerate(factor.shape) if length > 1]]
+    total = np.einsum(*operands, [a for a in range(rank) if shape[a] > 1], optimize="greedy")
+    total = np.reshape(total, shape[:rank]).astype(np.int64 if is_integer else np.float64)
+    repeats = math.prod(lengths[rank:]) // math.prod(shape[rank:])
+    return np.asarray(total * repeats)
+
+
+class Interpreter:
+    """The values of expressions over one block."""
+
+    def __init__(self, block: Block, arrays: Mapping[Tensor, Array]) -> None:
+        self.block = block
+        self.arrays = arrays
+        self.done: dict[tuple[Expr, Expr], Array] = {}
+
+    def value(self, node: Expr, taken: Expr = TRUE) -> Array:
+        """`taken` says where the enclosing `where`s use the value. Elsewhere it is arbitrary."""
+        key = (node, taken if has_checks(node) else TRUE)
+        if key not in self.done:
+            if isinstance(node, Index):
+                result = self._index(node)
+            elif isinstance(node, Const):
+                result = self._scalar(node.value, node.dtype)
+            elif isinstance(node, Load):
+                result = self.read(self.arrays[node.source], node, taken)
+            else:
+                result = self._op(node, taken)
+            self.done[key] = np.asarray(result, _working(node.dtype))
+        return self.done[key]
+
+    def _scalar(self, value: float, dtype: str) -> Array:
+        return np.full([1] * len(self.block), value, _working(dtype))
+
+    def _index(self, index: Index) -> Array:
+        total = self._scalar(index.const, "int64")
+        for term, coefficient in index.terms.items():
+            if isinstance(term, Var):
+                span = self.block[term]
+                shape = [-1 if axis is term else 1 for axis in self.block]
+                values = np.arange(span.start, span.stop, dtype=np.int64).reshape(shape)
+            else:
+                function = _FUNCTIONS["floordiv" if term.op == "div" else term.op]
+                values = functools.reduce(function, map(self.value, term.args))
+            total = total + values * coefficient
+        return total
+
+    def read(self, source: Array, node: Load, taken: Expr) -> Array:
+        """The elements of `source` at the load's indices."""
+        if source.size == 0:  # Then a guard keeps the value from being used.
+            return self._scalar(0, node.dtype)
+        view = self._view(source, node.indices)
+        if view is not None:
+            return view
+        # Positions are out of range only where a guard discards the value.
+        positions = (
+            np.clip(self.value(index, taken), 0, size - 1)
+            for index, size in zip(node.indices, source.shape, strict=True)
+        )
+        return np.asarray(source[tuple(positions)])
+
+    def _view(self, source: Array, indices: tuple[Expr, ...]) -> Array | None:
+        """The load without a copy, if its indices are linear and in range all over the block."""
+        first: list[Any] = []
+        strides = dict.fromkeys(self.block, 0)
+        for index, size, step in zip(indices, source.shape, source.strides, strict=True):
+            if not isinstance(index, Index):
+                return None
+            start = index.const
+            reach = []
+            for term, coefficient in index.terms.items():
+                if not isinstance(term, Var):
+                    return None
+                start += coefficient * self.block[term].start
+                reach.append(coefficient * (len(self.block[term]) - 1))
+                strides[term] += coefficient * step
+            below, above = sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach)
+            if start + below < 0 or start + above >= size:
+                return None
+            first.append(slice(start, start + 1))
+        shape = [len(span) if strides[axis] else 1 for axis, span in self.block.items()]
+        return np.lib.stride_tricks.as_strided(
+            source[*first, ...], shape, list(strides.values()), writeable=False
+        )
+
+    def _op(self, node: Op, taken: Expr) -> Array:
+        if node.op == "where":
+            condition, then, otherwise = node.args
+            return np.where(
+                self.value(condition, taken),
+                self.value(then, op("and", taken, condition)),
+                self.value(otherwise, op("and", taken, op("not", condition))),
+            )
+        args = [self.value(arg, taken) for arg in node.args]
+        if node.op == "checked":
+            return self._checked(args[0], args[1].item(), taken)
+        to_integer = node.op == "cast" and not is_float(node.dtype)
+        if node.args[0].dtype == "float32" and (node.op in _STEPS or to_integer):
+            args = [arg.astype(np.float32) for arg in args]
+        if node.op == "cast":
+            return _cast(args[0], node.dtype)
+        result = np.asarray(_FUNCTIONS[node.op](*args))
+        if node.op == "exp" and node.dtype == "float32":
+            result[result > np.finfo(np.float32).max] = np.inf
+        return result
+
+    def _checked(self, index: Array, size: int, taken: Expr) -> Array:
+        outside = (index < -size) | (index >= size)
+        if outside.any() and (outside := outside & self.value(taken)).any():
+            first = np.broadcast_to(index, outside.shape)[outside][0]
+            raise ArgumentError(f"the index {first} is out of range for {size} elements")
+        return np.where(index < 0, index + size, index)
+
+
+@functools.lru_cache(maxsize=4096)
+def has_checks(node: Expr) -> bool:
+    return any(isinstance(part, Op) and part.op == "checked" for part in walk(node))
+
+
+def _cast(values: Array, dtype: str) -> Array:
+    if is_float(dtype) or values.dtype.kind != "f":
+        return values.astype(dtype)
+    least, most = limits(dtype)
+    values = np.nan_to_num(values.astype(np.float64), nan=0.0)
+    too_large = values >= most  # Apart from the clip, since float64 cannot hold int64's largest.
+    inside = np.where(too_large, 0.0, np.maximum(values, least)).astype(dtype)
+    return np.where(too_large, np.array(most, dtype), inside)
+
+
+def _working(dtype: str) -> str:
+    return "float64" if is_float(dtype) else dtype
+
+
+def _extent(axis: Var) -> int:
+    assert isinstance(axis.extent, int)
+    return axis.extent

@@ -1,0 +1,167 @@
+"""Gather everything that the report shows, as plain data for its script."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from registry.errors import TunebookError
+from registry.store import Record, Registry
+from registry.store.queries import Filters
+from registry.store.record import NATIVE, parse_workload
+from tuner.cli import output
+from tuner.report import coverage
+from tuner.report.history import History, Outcome, histories
+
+# These keep a row's share of the page to a few kilobytes, however long it was tuned.
+MOST_DOTS = 96
+MOST_CAUSES = 5
+LONGEST_TEXT = 12_000
+LONGEST_CAUSE = 400
+_NUMBER = re.compile(r"(?<![\w.])(?:0x[0-9a-f]+|[0-9][0-9.,]*(?:e[-+]?[0-9]+)?)")
+
+
+def survey(db: Registry, filters: Filters) -> dict[str, Any]:
+    """A row is one workload on one target. Other lists refer to rows by their place."""
+    found = histories(db.find(retired=True, **filters))
+    pinned = {h.best.workload_hash for h in found if h.best and h.best.pinned}
+    targets: dict[tuple[str, str], int] = {}
+    rows, members = [], []
+    for place, history in enumerate(found):
+        newest = history.newest
+        target = targets.setdefault((newest.dialect, newest.target_name), len(targets))
+        if newest.workload_hash in pinned:  # It may be pinned at another thread count.
+            served = db.find(top=1, workload=newest.workload_hash, target=newest.target_name)
+            history.best = next(served, history.best)
+        row = {"target": target, **_row(db, history)}
+        if newest.dialect == NATIVE:
+            try:
+                workload = parse_workload(newest.definition or "")
+            except TunebookError as error:
+                row["note"] = _text(f"The stored workload is damaged: {error}")
+            else:
+                row["spec"] = _text(coverage.describe(workload))
+                if not workload.dims:
+                    members.append(
+                        coverage.Member(place, workload.family_hash, target, row["spec"])
+                    )
+        rows.append({key: value for key, value in row.items() if value is not None})
+    return {
+        # A page gets passed around, and need not say where on the disk its registry lies.
+        "registry": _text(db.path.name if db.path else db.location),
+        "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "targets": [
+            _text(name if dialect == NATIVE else f"{name} (TVM {dialect})")
+            for dialect, name in targets
+        ],
+        "rows": rows,
+        "families": coverage.families(members),
+        "causes": _causes(found),
+    }
+
+
+def _row(db: Registry, history: History) -> dict[str, Any]:
+    newest, trials = history.newest, history.trials
+    row: dict[str, Any] = {
+        "name": _text(newest.workload_name or newest.workload_hash[:12]),
+        "hash": newest.workload_hash[:12],
+        "updated": f"{newest.created:%Y-%m-%d %H:%M}",
+        "trials": len(trials),
+        "failed": history.failures.total(),
+        "causes": _own_causes(history),
+    }
+    best = history.best
+    if best and (damage := best.damage()):
+        row["note"] = _text(f"Record {best.id[:8]} is damaged, and is passed over: {damage}")
+        best = _next_best(db, best)
+    # Scores compare fairly where times drift. Scaled, they agree with the time in the table.
+    own = best if best and best.target_name == newest.target_name else None
+    row |= _curve(trials, own.seconds / own.score if own and own.seconds and own.score else 1)
+    if best is None:
+        return row
+    row |= {
+        "record": best.id[:8],
+        "origin": _text(best.origin),
+        "pinned": best.pinned or None,
+        "seconds": _rounded(best.seconds),
+        "gflops": _rounded(output.gflops(best)),
+    }
+    if best.dialect != NATIVE:
+        return row | {"note": "This record is TVM's. `tunebook export` hands it back to TVM."}
+    if own is None:
+        row["note"] = _text(f"This pin was made for {best.target_name}, and was timed there.")
+    elif best.seconds and best.score and (default := history.default_score(best)):
+        speedup = default / best.score
+        row |= {"default": _rounded(best.seconds * speedup), "speedup": _rounded(speedup)}
+    return row | {"loops": _text(str(best.schedule))}
+
+
+def _next_best(db: Registry, damaged: Record) -> Record | None:
+    try:
+        ranked = db.records(damaged.workload.hash, damaged.target)
+    except TunebookError:
+        return None
+    return next((record for record in ranked if record.damage() is None), None)
+
+
+def _curve(trials: Sequence[Outcome], scale: float) -> dict[str, Any]:
+    """Each improvement, and an even sample of all trials, as `[trial, score or None]`."""
+    steps: list[list[Any]] = []
+    least = math.inf
+    for number, trial in enumerate(trials, 1):
+        if trial.score and trial.score < least:
+            least = trial.score
+            steps.append([number, _rounded(scale * least)])
+    dots = [[n, _rounded(t.score and scale * t.score)] for n, t in enumerate(trials, 1)]
+    return {"steps": _thinned(steps), "dots": _thinned(dots)}
+
+
+def _thinned(points: list[list[Any]]) -> list[list[Any]]:
+    if len(points) <= MOST_DOTS:
+        return points
+    return [points[i * (len(points) - 1) // (MOST_DOTS - 1)] for i in range(MOST_DOTS)]
+
+
+def _causes(found: Sequence[History]) -> list[dict[str, Any]]:
+    """Each cause, the commonest first, shown by its first message."""
+    examples: dict[tuple[str, str], str] = {}
+    counts: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
+    for place, history in enumerate(found):
+        for (status, error), number in history.failures.items():
+            key = _cause(status, error)
+            examples.setdefault(key, error)
+            counts[key][place] += number
+    return [
+        {
+            "status": _text(key[0]),
+            "error": _text(examples[key], LONGEST_CAUSE),
+            "records": rows.total(),
+            "rows": rows.most_common(),
+        }
+        for key, rows in sorted(counts.items(), key=lambda item: -item[1].total())
+    ]
+
+
+def _own_causes(history: History) -> list[list[Any]]:
+    found: dict[tuple[str, str], list[Any]] = {}
+    for (status, error), number in history.failures.items():
+        shown = [0, _text(status), _text(error, LONGEST_CAUSE)]
+        found.setdefault(_cause(status, error), shown)[0] += number
+    return sorted(found.values(), reverse=True)[:MOST_CAUSES]
+
+
+def _cause(status: str, error: str) -> tuple[str, str]:
+    """Messages that differ only in their numbers are one cause."""
+    return status, _NUMBER.sub("0", error[:LONGEST_CAUSE])
+
+
+def _text(text: str, longest: int = LONGEST_TEXT) -> str:
+    return output.plain(text if len(text) <= longest else text[:longest] + "…")
+
+
+def _rounded(value: float | None) -> float | None:
+    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None

@@ -1,0 +1,1 @@
+"""What a built kernel needs: memory, threads, native calls and the code cache."""

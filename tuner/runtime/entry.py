@@ -1,0 +1,126 @@
+"""A compiled function as a Python builtin, through the generic entry in entry.ll.
+
+The entry reads NumPy's array structure and calls its C API, both fixed within an ABI version.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from string import Template
+from typing import Any, NoReturn
+
+import numpy as np
+
+from registry.errors import TargetError
+from tuner.runtime import jit, outputs, pool
+from tuner.runtime.memory import HUGE_PAGE, Array
+from tuner.runtime.program import Function
+
+RETAINED_WORKSPACE_BYTES = 128 << 20
+ALIGNED_OUTPUT_BYTES = 8 << 10  # Below this, aligning an output costs more than it saves.
+
+_NUMPY_ABI = 2
+_ABI_VERSION, _NEW_FROM_DESCR, _SET_BASE_OBJECT = 0, 94, 282  # Places in NumPy's API table
+_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+_METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x2
+_OUT = sys.intern("out")
+_LARGEST = 1 << 62  # Sizes are cut to this, which no allocation reaches, so that they never wrap.
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def bind(
+    library: jit.Library,
+    function: Function,
+    bound: Sequence[Array],
+    *,
+    fallback: Callable[..., Any],
+    fail: Callable[[int], NoReturn],
+) -> Callable[..., Any]:
+    """`function` as `f(*inputs, out=...)`, which keeps `library` and `bound` alive.
+
+    It runs on plain, aligned, C-contiguous NumPy arrays of the right dtype and shape. Any other
+    call goes to `fallback` with nothing touched, and a result other than 0 goes to `fail`.
+    """
+    pool.parallel_for()  # Lets the pool catch up with the process's affinity.
+    passed = (*function.inputs, *function.outputs)
+    dtypes = [np.dtype(argument.dtype) for argument in passed]
+    shapes = [np.array(argument.shape, np.int64) for argument in passed]
+    plan = [library.address(function.symbol), len(function.inputs), len(function.outputs)]
+    plan += [len(bound), min(function.workspace_bytes, _LARGEST)]
+    for argument, dtype, shape in zip(passed, dtypes, shapes, strict=True):
+        size = min(math.prod(argument.shape) * dtype.itemsize, _LARGEST)
+        plan += [id(dtype), len(shape), size, shape.ctypes.data]
+    for array in bound:
+        plan += [0, 0, 0, array.ctypes.data]
+    referred_to = (library, dtypes, shapes, tuple(bound))
+    state = (np.array(plan, np.uint64).tobytes(), fallback, fail, referred_to)
+    builtin: Callable[..., Any] = _new_builtin(_method(), state, None)
+    return builtin
+
+
+def source() -> str:
+    """The entry's IR, which is the same in every process."""
+    return Template(Path(__file__).with_suffix(".ll").read_text()).substitute(
+        type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
+        readable=_CONTIGUOUS | _ALIGNED,
+        writable=_CONTIGUOUS | _ALIGNED | _WRITEABLE,
+        retained_bytes=RETAINED_WORKSPACE_BYTES,
+        aligned_from_bytes=ALIGNED_OUTPUT_BYTES,
+        recycled_from_bytes=outputs.RECYCLED_FROM_BYTES,
+        huge_page=HUGE_PAGE,
+        half_huge_page=HUGE_PAGE // 2,
+    )
+
+
+def _addresses() -> dict[str, int]:
+    api = _numpy_api()
+    return {
+        "python.ndarray": id(np.ndarray),
+        "python.tuple": id(tuple),
+        "python.memory_error": id(MemoryError),
+        "python.lend": id(outputs.lend),
+        "python.out": id(_OUT),
+        "python.uint8": id(np.dtype("uint8")),
+        "numpy.new_from_descr": api[_NEW_FROM_DESCR],
+        "numpy.set_base_object": api[_SET_BASE_OBJECT],
+        "pool.parallel_for": pool.parallel_for(),
+    }
+
+
+def _numpy_api() -> Any:
+    capsule = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
+    api = ctypes.cast(_open_capsule(capsule, None), ctypes.POINTER(ctypes.c_void_p))
+    if ctypes.PYFUNCTYPE(ctypes.c_uint)(api[_ABI_VERSION])() >> 24 != _NUMPY_ABI:
+        raise TargetError(f"kernels cannot take arrays of NumPy {np.__version__}: install NumPy 2")
+    return api
+
+
+@functools.cache
+def _method() -> _MethodDef:
+    library = jit.load_forever(source(), _addresses())
+    if ctypes.CFUNCTYPE(ctypes.c_int)(library.address("start"))():
+        raise MemoryError("this process has no thread-local key left for kernels' workspaces")
+    method = _MethodDef(b"kernel", library.address("call"), _METH_FASTCALL | _METH_KEYWORDS, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # Builtins point at it until exit.
+    return method

@@ -1,0 +1,55 @@
+"""Memory for results. Large blocks are used again once nothing refers to them.
+
+The C library hands such blocks straight back to the system, and having their pages cleared for
+every call takes longer than many a kernel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import weakref
+
+import numpy as np
+
+from tuner.runtime.memory import HUGE_PAGE, Array, huge_pages
+
+RECYCLED_FROM_BYTES = 16 << 20
+MOST_IDLE_BYTES = 256 << 20
+
+# Oldest first. Finalisers run at any moment, so each change is one atomic step, under no lock.
+_idle: list[mmap.mmap] = []
+
+
+def new_output(shape: tuple[int, ...], dtype: str) -> Array:
+    """Like `numpy.empty`."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < RECYCLED_FROM_BYTES:
+        return np.empty(shape, dtype)
+    return lend(size).view(dtype).reshape(shape)
+
+
+def lend(size: int) -> Array:
+    """This many aligned bytes, which are taken back when the last view of them is gone."""
+    pages = _take(size) or huge_pages(size)
+    whole = np.frombuffer(pages, np.uint8)  # NumPy makes this the base of every view.
+    weakref.finalize(whole, _give_back, pages).atexit = False
+    start = -whole.ctypes.data % HUGE_PAGE
+    return whole[start : start + size]
+
+
+def _take(size: int) -> mmap.mmap | None:
+    for pages in _idle[::-1]:
+        if size <= len(pages) - HUGE_PAGE <= 2 * size:
+            with contextlib.suppress(ValueError):  # Another thread was first.
+                _idle.remove(pages)
+                return pages
+    return None
+
+
+def _give_back(pages: mmap.mmap) -> None:
+    if len(pages) <= MOST_IDLE_BYTES:
+        _idle.append(pages)
+    while sum(map(len, _idle[:])) > MOST_IDLE_BYTES:
+        del _idle[:1]

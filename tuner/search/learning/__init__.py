@@ -1,0 +1,1 @@
+"""What the search learns from: features, the cost model, and related workloads."""

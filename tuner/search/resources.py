@@ -1,0 +1,110 @@
+"""What the tasks of one call share: its settings and, for each target, workers and a cost model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from registry.rules import Rule
+from registry.schedule import Schedule, Task
+from registry.store import Check, Registry
+from registry.target import Target
+from tuner.measure.fleet.fleet import Fleet
+from tuner.measure.measurer import Measurement
+from tuner.measure.standards import check_of
+from tuner.measure.workers.runner import Inputs
+from tuner.runtime.program import COMPILER
+from tuner.search.learning.cost_model import Experience
+from tuner.search.space import Space
+
+_TRIALS_FOR_EACH_MACHINE = 4
+_LARGEST_BATCH = 64  # The model learns only between rounds.
+
+
+class Measuring(Protocol):
+    """What the search needs of `tuner.measure.measurer.Measurer`."""
+
+    def start(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def measure(
+        self,
+        schedules: Iterable[Schedule],
+        *,
+        incumbent: Schedule | None,
+        inputs: Inputs | None,
+        tolerance: float | None,
+        deadline: float | None,
+    ) -> Iterator[Measurement]: ...
+
+    def race(
+        self,
+        schedules: Iterable[Schedule],
+        *,
+        inputs: Inputs | None,
+        tolerance: float | None,
+        deadline: float | None,
+    ) -> list[Measurement]: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The checked arguments of `tune`. At least one of `trials` and `seconds` is set."""
+
+    measurer: Callable[[Target], Measuring]
+    trials: int | None = None
+    seconds: float | None = None
+    seed: int = 0
+    inputs: Inputs | Callable[[Task], Inputs | None] | None = None
+    tolerance: float | None = None
+    rules: Sequence[Rule] | None = None
+    fleet: Fleet | None = None
+    strict: bool = False
+
+    def inputs_for(self, task: Task) -> Inputs | None:
+        return self.inputs(task) if callable(self.inputs) else self.inputs
+
+    def check_for(self, task: Task) -> Check:
+        return check_of(self.tolerance, self.inputs_for(task))
+
+
+class Resources:
+    """Nothing is started or written until a task has something to measure."""
+
+    def __init__(self, db: Registry, target: Target, settings: Settings) -> None:
+        self.db, self.target, self.settings = db, target, settings
+        self.experience = Experience()
+        self.has_studied = False
+        self._checks: dict[Task, Check] = {}
+        self._measurer: Measuring | None = None
+
+    @property
+    def measurer(self) -> Measuring:
+        if self._measurer is None:
+            self._measurer = self.settings.measurer(self.target)
+        return self._measurer
+
+    def space(self, task: Task) -> Space:
+        return Space(task, self.settings.rules, self.settings.strict)
+
+    def trial_count(self, task: Task) -> int:
+        """The stored trials whose verdicts hold for this call."""
+        if task not in self._checks:
+            self._checks[task] = self.settings.check_for(task)
+        return self.db.trial_count(task.workload, task.target, COMPILER, self._checks[task])
+
+    def batch(self, usual: int) -> int:
+        """The size of a round. It grows when several machines serve the task that asks."""
+        machines = self.settings.fleet.share(self.target) if self.settings.fleet else 1
+        return max(usual, min(_TRIALS_FOR_EACH_MACHINE * machines, _LARGEST_BATCH))
+
+    @functools.cached_property
+    def run(self) -> str:
+        return self.db.start_run(self.target, compiler=COMPILER, seed=self.settings.seed)
+
+    def close(self) -> None:
+        if self._measurer is not None:
+            self._measurer.close()

@@ -1,0 +1,171 @@
+"""The search for one task, a round at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+import time
+
+from registry.schedule import Task
+from registry.store import Record
+from registry.target import Target
+from tuner.search.evolution import Evolution
+from tuner.search.leaderboard import Leaderboard
+from tuner.search.learning import relatives
+from tuner.search.learning.cost_model import Predictor
+from tuner.search.learning.kin import Kin
+from tuner.search.resources import Resources
+from tuner.search.result import Stop, TuneResult
+from tuner.search.space import Candidate
+from tuner.search.stored import needs_race, summary
+
+DESCENT_FROM = 0.75  # Of the budget.
+_HOPELESS = 16  # So many failures in a row, with nothing that works, end the search.
+_TRIALS_A_SECOND = 12  # Only to guess how much preparation a budget in seconds is worth.
+_MOST_STUDIED = 384
+
+
+class TaskSearch:
+    """`curve` has this call's trials, its seconds and the best score, after each round."""
+
+    def __init__(
+        self, task: Task, resources: Resources, seconds: float | None = None, kin: Kin | None = None
+    ) -> None:
+        """`seconds` is about how long the task can expect to get. Tasks should share a `kin`."""
+        self._kin = kin or Kin(resources.db)
+        self._seeds: list[Candidate] | None = None
+        self._seeded_at = 0
+        self.task, self._resources = task, resources
+        self._space = resources.space(task)
+        self._default = self._space.default()
+        self._leaderboard = leaderboard = Leaderboard(
+            self._space, resources, self._default.fingerprint
+        )
+        self._limit = resources.settings.trials
+        guesses = [(self._limit or 0) - leaderboard.trials] if self._limit else []
+        self._expected = min(guesses + ([int(seconds * _TRIALS_A_SECOND)] if seconds else []))
+        rng = random.Random(f"{resources.settings.seed} {task.workload.hash} {leaderboard.trials}")
+        self._evolution = Evolution(self._space, leaderboard, rng)
+        self._opened = False
+        self._failures: list[Record] = []
+        self.new_trials = 0
+        self.curve: list[tuple[int, float, float]] = []
+        self._seconds = 0.0
+
+    def round(self, deadline: float | None, *, finishing: bool = False) -> Stop | None:
+        """Propose and measure a batch. Returns why to stop, if there is a reason."""
+        started = time.monotonic()
+        stop = self._round(deadline, finishing)
+        self._seconds += time.monotonic() - started
+        if ranked := self._leaderboard.ranked():
+            self.curve.append((self.new_trials, self._seconds, ranked[0].score))
+        return stop
+
+    def finish(self, deadline: float | None) -> None:
+        self._leaderboard.close(deadline)
+        self.share()
+
+    def share(self) -> None:
+        """Pass on what was learned, before other tasks have their turn."""
+        if self.new_trials > 1:
+            self._resources.experience.add(self.task.workload.hash, self._leaderboard.examples())
+        if self._leaderboard.ranked():
+            self._kin.add(self.task)
+        # Its relatives may have moved on by its next turn.
+        if self._leaderboard.trials >= 2 * self._seeded_at:
+            self._seeds = None
+
+    def shed(self) -> None:
+        self._evolution.shed()
+        self._seeds = None if self._seeds is None else []
+
+    def result(self, stop: Stop | None = None, error: str | None = None) -> TuneResult:
+        leaderboard = self._leaderboard
+        ranked = leaderboard.ranked()
+        default = next(
+            (e.record for e in ranked if e.fingerprint == self._default.fingerprint), None
+        )
+        result = summary(
+            self.task,
+            [entry.record for entry in leaderboard.entries if not entry.withdrawn],
+            default,
+            leaderboard.trials,
+            stop,
+        )
+        return dataclasses.replace(result, new_trials=self.new_trials, error=error or result.error)
+
+    def _round(self, deadline: float | None, finishing: bool) -> Stop | None:
+        leaderboard = self._leaderboard
+        leaderboard.refresh()
+        if self._default.fingerprint not in leaderboard.tried and self._left():
+            self._resources.measurer.start()
+            self._untried_seeds()  # Read the registry while the workers start.
+            self._try([self._default], deadline)
+            self._open(deadline)
+            return None if self._left() else "trials"
+        if needs_race([entry.record for entry in leaderboard.entries], self._left()):
+            self._open(deadline)
+        if not self._left():
+            return "trials"
+        batch = self._propose(finishing)
+        if not batch:
+            return "exhausted"
+        self._open(deadline)
+        self._try(batch, deadline)
+        if not leaderboard.has_incumbent:
+            leaderboard.open(deadline)
+        if len(self._failures) >= _HOPELESS and not leaderboard.ranked():
+            return "failed"
+        return None if self._left() else "trials"
+
+    def _open(self, deadline: float | None) -> None:
+        if not self._opened:
+            self._opened = True
+            self._leaderboard.open(deadline)
+
+    def _left(self) -> int:
+        return 2**62 if self._limit is None else max(self._limit - self._leaderboard.trials, 0)
+
+    def _propose(self, finishing: bool) -> list[Candidate]:
+        leaderboard = self._leaderboard
+        seeds = self._untried_seeds()
+        shared = self._resources.experience.trees()
+        model = Predictor(shared, leaderboard.examples(), self._default.features)
+        # Small batches while each trial still teaches much, but enough to keep all cores compiling.
+        size = max(8 if leaderboard.trials < 64 else 16, min(2 * Target.host().threads, 32))
+        late = self._limit is not None and leaderboard.trials >= DESCENT_FROM * self._limit
+        return self._evolution.propose(
+            min(self._resources.batch(size), self._left()), model, seeds, descend=finishing or late
+        )
+
+    def _untried_seeds(self) -> list[Candidate]:
+        if self._seeds is None:
+            self._seeds, self._seeded_at = self._find_seeds(), self._leaderboard.trials
+        self._seeds = [s for s in self._seeds if s.fingerprint not in self._leaderboard.tried]
+        return self._seeds
+
+    def _find_seeds(self) -> list[Candidate]:
+        """Schedules of relatives, of older compilers, and of trials that reached no verdict.
+
+        Finding them also trains the model.
+        """
+        resources, db = self._resources, self._resources.db
+        near = self._kin.nearest(self.task)
+        rows = min(2 * self._expected, _MOST_STUDIED)
+        if rows >= 32:
+            relatives.study_relatives(db, resources.experience, self.task, near, rows)
+            if not resources.has_studied:
+                resources.has_studied = True
+                relatives.study_recent(db, resources.experience, self.task, rows)
+        older = [entry for entry in self._leaderboard.ranked(trusted=False) if not entry.trusted]
+        again = [self._space.derive(entry.record.decisions) for entry in older[:8]]
+        again += self._leaderboard.undecided()[:8]
+        return [*filter(None, again), *relatives.seeds(db, self._space, near)]
+
+    def _try(self, batch: list[Candidate], deadline: float | None) -> None:
+        before = self._leaderboard.trials
+        try:
+            records = self._leaderboard.try_out(batch, deadline)
+        finally:
+            self.new_trials += self._leaderboard.trials - before
+        self._failures += [record for record in records if record.status != "ok"]
