@@ -15,6 +15,7 @@ from registry.analysis.summarize import summarize
 from registry.analysis.summary import Access, Pack, StageSummary, Tile
 from registry.schedule import Schedule
 from registry.target import Target
+from registry.target.cpu import PARALLEL_COPY_BYTES
 
 _HERTZ = 3e9
 _CALL = 1000
@@ -29,7 +30,6 @@ _LOOP_ENTRY = 12
 _RESTART = 4
 _SPILL = 1.5
 _MOST_SHUFFLED_STRIDE = 4
-_PARALLEL_COPY_BYTES = 64 << 10
 # Bytes a cycle that one core draws from L2, L3 and memory.
 _BANDWIDTHS = (40.0, 16.0, 6.0)
 # Computing and fetching add up as a norm of this order: the shorter mostly hides behind the longer.
@@ -39,7 +39,7 @@ _OVERLAP, _OVERLAP_IF_PREFETCHED = 2.5, 3.5
 def estimate(schedule: Schedule) -> float:
     """Roughly the seconds that one call takes, with its constants prepared. Always positive."""
     target = schedule.target
-    if target.kind == "cuda":
+    if target.is_gpu:
         return estimate_launches(profile(schedule.plan), target.limits)
     stages = [s for s in summarize(schedule.plan, target) if not s.constant and s.outputs]
     touched = {a.name: a.walk.bytes[0] for s in stages for a in s.accesses if not a.local}
@@ -188,6 +188,6 @@ def _packing(stage: StageSummary, pack: Pack, target: Target, forks: int) -> flo
     cycles += size / _BANDWIDTHS[level] * (2 if size > target.caches.l1 else 1) + _LOOP_ENTRY
     if stage.parallelism.regions and pack.depth > forks:
         return pack.runs * cycles / stage.parallelism.busy
-    if size >= _PARALLEL_COPY_BYTES and target.threads > 1:
+    if size >= PARALLEL_COPY_BYTES and target.threads > 1:
         return pack.runs * (cycles / target.threads + _REGION)
     return pack.runs * cycles

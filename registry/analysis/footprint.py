@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from registry.target import CACHE_LINE
 from registry.workload.scalar.expr import Expr
 from registry.workload.scalar.index import Extent, Index, Var, as_index
 from registry.workload.scalar.ranges import simplify
-
-CACHE_LINE = 64
 
 
 class Walk(NamedTuple):

@@ -117,7 +117,7 @@ def _complete(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
     # The rewrites take a dynamic batch, but no other dynamic axis; and parts need a known count.
     plain = [rule for rule in every if rule not in (stride_phases, winograd, gpu.split_reduction)]
     # Nor can a GPU hold a dynamic row in shared memory.
-    plainest = [rule for rule in plain if target.kind != "cuda" or rule in (inline, gpu.auto_bind)]
+    plainest = [rule for rule in plain if not target.is_gpu or rule in (inline, gpu.auto_bind)]
     # The larger the size, the fewer of its loops are short enough for the rules to unroll.
     attempts = (64, every), (64, plain), (1024, plain), (1 << 14, plain), (1024, plainest)
     for size, allowed in attempts:
@@ -133,14 +133,14 @@ def _complete(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
 def for_every_size(workload: Workload, made: Schedule) -> Schedule:
     """The steps that were made for one size of a dynamic workload, if they hold for all."""
     schedule = replay(workload, made.target, made.steps.trace, made.decisions)
-    if made.target.kind == "cuda":
+    if made.target.is_gpu:
         check_launches(schedule.plan, made.target.limits)
     return schedule
 
 
 def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
     taken = {stage.handle for stage in schedule.stages if not left_alone(stage)}
-    if schedule.target.kind == "cpu" and len(taken) == len(schedule.plan.loops):
+    if not schedule.target.is_gpu and len(taken) == len(schedule.plan.loops):
         return schedule
     for rule in _rules_for(schedule.target, rules):
         # A stage that nobody bound would run on one thread, however it was scheduled otherwise.
@@ -148,7 +148,7 @@ def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
         for key in keys if rule in _PRODUCERS_FIRST else reversed(keys):
             _apply(rule, Stage(schedule.steps, key), chooser)
     schedule.decisions, schedule.choices = chooser.decisions, chooser.choices
-    if schedule.target.kind == "cuda":
+    if schedule.target.is_gpu:
         check_launches(schedule.plan, schedule.target.limits)
     return schedule
 
@@ -161,8 +161,8 @@ def strict_rules(target: Target, rules: Rules) -> Sequence[Rule]:
 def _rules_for(target: Target, rules: Rules) -> Sequence[Rule]:
     """On a GPU, `(mine, *RULES)` means the caller's own rules and then the GPU's."""
     if rules is None:
-        return GPU_RULES if target.kind == "cuda" else RULES
-    if target.kind == "cuda" and any(rule in RULES and rule not in GPU_RULES for rule in rules):
+        return {"cpu": RULES, "cuda": GPU_RULES}.get(target.kind, (stride_phases, winograd, inline))
+    if target.is_gpu and any(rule in RULES and rule not in GPU_RULES for rule in rules):
         return (*(rule for rule in rules if rule not in RULES), *GPU_RULES)
     return rules
 

@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
 
 def for_target(plan: Plan, op: str, key: str, target: Target) -> Plan:
     """The plan that a step on the stage `key` has made, as the target will run it."""
-    if target.kind != "cuda":
+    if not target.is_gpu:
         if op == "bind":
             raise ScheduleError(
                 f"cannot bind a loop for '{target}': only a GPU has blocks and threads.\n"

@@ -1,8 +1,6 @@
 """A machine's identity and facts."""
 
-from registry.target.target import (
-    ISAS as ISAS,
-    MAX_THREADS as MAX_THREADS,
-    Caches as Caches,
-    Target as Target,
-)
+from registry.target.cpu import CACHE_LINE, ISAS, MAX_THREADS, Caches
+from registry.target.target import KINDS, Kind, Target
+
+__all__ = ["CACHE_LINE", "ISAS", "KINDS", "MAX_THREADS", "Caches", "Kind", "Target"]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from registry.errors import TargetError
 
 WARP = 32
 THREAD_REGISTERS = 255
+# Ends the name of a stand-in GPU, so that its times are never taken for a real one's.
+EMULATED = "-emulated"
 
 # Shared memory that a block may ask for, in KiB, and the multiprocessors of a typical device.
 _ARCHITECTURES = {
@@ -51,6 +55,22 @@ class Gpu(NamedTuple):
     arch: str
     emulated: bool
     limits: DeviceLimits
+
+
+def identify(options: Mapping[str, str]) -> tuple[str, str, int]:
+    """Without an architecture, it is this machine's GPU."""
+    if "arch" not in options:
+        try:
+            gpu = local_gpu()
+        except TargetError as error:
+            raise TargetError(
+                f"target 'cuda' is read from the GPU, but {error}. To compile without one, "
+                "name an architecture: 'cuda -arch=sm_90'"
+            ) from None
+        return gpu.arch + EMULATED * gpu.emulated, "", 0
+    if not re.fullmatch(rf"sm_\d{{2,3}}[a-z]?({EMULATED})?", arch := options["arch"]):
+        raise TargetError(f"target 'cuda -arch={arch}' needs an architecture: 'cuda -arch=sm_90'")
+    return arch, "", 0
 
 
 def limits_of(arch: str) -> DeviceLimits:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from registry.schedule.plan import undecided
+from registry.target.cpu import PARALLEL_COPY_BYTES
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.expr import Expr, Load, loads, substitute, walk
 from registry.workload.scalar.index import Index, Var, as_index, ceil_div, product
@@ -12,7 +13,6 @@ from registry.workload.scalar.ranges import bounds
 from tuner.lower.ir import Block, Store
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level
 
-_PARALLEL_FROM_BYTES = 64 << 10
 _TRANSPOSED_ROWS = 8
 
 
@@ -77,7 +77,7 @@ def copy_nest(
             tile = [vector_level(copy.take_inner(last, lanes * (4 if rows else 1)), lanes)]
 
     levels = [Level(var) for var in copy.loops]
-    if may_fork and bounds(target.source.bytes)[1] >= _PARALLEL_FROM_BYTES:
+    if may_fork and bounds(target.source.bytes)[1] >= PARALLEL_COPY_BYTES:
         tasks = 1.0
         for position, level in enumerate(levels):
             if tasks < 16:

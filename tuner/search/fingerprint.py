@@ -21,7 +21,7 @@ def fingerprint(schedule: Schedule) -> bytes:
     plan = schedule.plan
     rewrites = [(s["name"], s["params"]) for s in schedule.steps.trace if s["op"] == "rewrite"]
     stages = [_stage(plan, stage, schedule.target.threads > 1) for stage in plan.flow.live]
-    if schedule.target.kind == "cuda":
+    if schedule.target.is_gpu:
         # Even at a loop of one iteration, a placed stage is no launch of its own.
         stages.append([root.name for root in roots(plan)])
     return hashlib.blake2b(repr((rewrites, stages)).encode(), digest_size=16).digest()

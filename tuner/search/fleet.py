@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from registry.errors import ArgumentError
 from registry.schedule import Task
-from registry.target import Target
+from registry.target import KINDS, Target
 from tuner.measure.fleet import cluster
 from tuner.measure.fleet.fleet import Fleet
 from tuner.search.resources import Settings
@@ -24,7 +24,7 @@ def on_ray(
 ) -> Iterator[tuple[Sequence[Task], Settings]]:
     """The tasks and settings for the driver, while the cluster's machines are held."""
     cluster.checked_address(address)
-    if target != "cuda":  # Which GPU that is, only a node can say.
+    if target not in KINDS:  # Which machine a bare kind means, only a node can say.
         Target.parse(target)
     wanted = list(dict.fromkeys(_wanted(task, target) for task in tasks))
     kinds = {text.split()[0] for text in wanted}
@@ -33,7 +33,7 @@ def on_ray(
     if not tasks:
         yield tasks, settings
         return
-    with cluster.joined(address, gpus=kinds == {"cuda"}) as discover:
+    with cluster.joined(address, gpus=KINDS[kinds.pop()].limits is not None) as discover:
         yield spread(Fleet(discover, wanted, timeout), tasks, target, settings)
 
 

@@ -33,8 +33,7 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
         seen.write_back,
         max(operations(value), 1),
         lanes(stage),
-        # For Arm, LLVM loads neighbouring scalars in pairs, ahead of their use.
-        stage.target.registers - 2 * (stage.target.isa == "neon"),
+        stage.target.tile_registers,
         stage.target.threads if may_fork(stage) else 1,
     )
     tile = _choose_tile(problem, choose)

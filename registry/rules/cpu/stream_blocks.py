@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from registry.analysis.footprint import CACHE_LINE
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.view import Access, View, block_sizes, view
 from registry.schedule import Stage
+from registry.target import CACHE_LINE
 
 _RUN = 256  # Bytes. The hardware fetches shorter runs no faster than single lines.
 _STREAMS = 8  # How many rows it follows at once.

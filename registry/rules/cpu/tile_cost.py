@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from registry.rules.common.view import Access
+from registry.target.cpu import spare_registers
 
 Array = NDArray[Any]
 
@@ -167,7 +168,7 @@ class _Tiles:
                 others * math.prod(taps.values()) + under_way + 2 <= p.registers
             )
             rows = step * self.count(read, self.sizes) * (1 - 1 / self.sizes[1])
-            kept = held + rows + others + p.registers // 8 <= p.registers
+            kept = held + rows + others + spare_registers(p.registers) <= p.registers
             yield _Window(n, tap, step / length, slides & whole, slides & kept)
 
     def cycles(self) -> Array:

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from registry.target.cpu import spare_registers
 from registry.workload.scalar.expr import Load, loads
 from tuner.backends.cpu.text import FunctionText
 from tuner.lower.ir import Fold, Hint, Store
@@ -26,7 +27,7 @@ def pieces(run: Run, registers: int) -> list[Run]:
     if len(held) in (0, 1, len(updates)):
         return [run]
     in_turn = all(s.target is held[n % len(held)] for n, s in enumerate(updates.values()))
-    spare = registers // 8  # For the statement at hand, and for loads that LLVM starts early.
+    spare = spare_registers(registers)
     if not in_turn or len(held) + _most_kept(list(updates.values())) + spare <= registers:
         return [run]
     starts = [0, *list(updates)[len(held) :: len(held)], len(run)]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from registry.schedule.instructions import SWAPPED, of_operation
+from registry.target import CACHE_LINE
 from registry.workload.scalar.decide import conjuncts
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import (
@@ -39,7 +40,6 @@ from tuner.runtime.program import BAD_INDEX
 # The type and present value of each register, by its buffer and offset.
 Registers: TypeAlias = dict[tuple[Buffer, int], tuple[str, str]]
 
-_CACHE_LINE = 64
 _MOST_STRIDE = 4
 
 
@@ -394,7 +394,7 @@ class Straight:
     def _prefetch(self, target: Load, near: bool) -> None:
         (offset,) = target.indices
         assert isinstance(offset, Index)
-        line = offset.const * ITEM_BYTES[target.dtype] // _CACHE_LINE
+        line = offset.const * ITEM_BYTES[target.dtype] // CACHE_LINE
         key = (target.source, Index(offset.terms), line)
         if key not in self._lasting:
             pointer = self.addressing.pointer(target.source, offset)

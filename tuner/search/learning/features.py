@@ -35,8 +35,7 @@ WIDTH = _WHOLE + _STAGES_KEPT * _EACH_STAGE + _DECISIONS
 
 def features(schedule: Schedule) -> Rows:
     """The whole kernel, then its busiest stages or launches, then the rules' decisions."""
-    on_gpu = schedule.target.kind == "cuda"
-    values = _gpu_values(schedule) if on_gpu else _cpu_values(schedule)
+    values = _gpu_values(schedule) if schedule.target.is_gpu else _cpu_values(schedule)
     row = np.zeros(WIDTH, np.float32)
     row[: len(values)] = values
     row[DECISIONS] = decision_features([schedule.decisions])[0]

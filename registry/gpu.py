@@ -1,0 +1,3 @@
+"""Another name for `registry.target.gpu`."""
+
+from registry.target.gpu import *  # noqa: F403
