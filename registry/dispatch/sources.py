@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from registry.dispatch.resolution import Resolution
 from registry.errors import ArgumentError, DispatchError, ScheduleError
 from registry.rules import ScheduleFn, apply_manual, complete
-from registry.rules.cpu.spread import spread
+from registry.rules.spread import spread
 from registry.schedule import Schedule, Task, replay
 from registry.target import Target
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from registry.rules.common.chooser import Chooser, Rule, leaning
 from registry.rules.common.inline import inline
 from registry.rules.common.memo import apply_once
 from registry.rules.common.stride_phases import stride_phases
+from registry.rules.common.traits import traits
 from registry.rules.common.view import left_alone
 from registry.rules.common.winograd import winograd
 from registry.rules.cpu.cache_blocks import cache_blocks
@@ -32,7 +34,7 @@ from registry.target import Target
 from registry.workload import Workload
 
 # Each rule visits every stage before the next rule starts.
-RULES: tuple[Rule, ...] = (
+_BUILT_IN = (
     stride_phases,
     winograd,
     tensorize,
@@ -47,11 +49,6 @@ RULES: tuple[Rule, ...] = (
     pack,
     cache_read,
     prefetch,
-)
-GPU_RULES: tuple[Rule, ...] = (
-    stride_phases,
-    winograd,
-    inline,
     gpu.recompute,
     gpu.split_reduction,
     gpu.fuse_rows,
@@ -61,9 +58,14 @@ GPU_RULES: tuple[Rule, ...] = (
     gpu.transpose,
     gpu.auto_bind,
 )
-# A chain of elementwise stages joins a write-back link by link, from its head.
-_PRODUCERS_FIRST = (inline, gpu.recompute)
-_BUILT_IN = (*RULES, *GPU_RULES)
+
+
+@functools.cache
+def _built_in(kind: str) -> tuple[Rule, ...]:
+    return tuple(rule for rule in _BUILT_IN if traits(rule).kind in (None, kind))
+
+
+RULES, GPU_RULES = _built_in("cpu"), _built_in("cuda")
 
 Rules = Sequence[Rule] | None
 
@@ -113,11 +115,10 @@ def _complete(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
     workload, target = schedule.workload, schedule.target
     if not workload.dims:
         return _run(schedule.copy(), chooser, rules)
-    every = _rules_for(target, rules)
-    # The rewrites take a dynamic batch, but no other dynamic axis; and parts need a known count.
-    plain = [rule for rule in every if rule not in (stride_phases, winograd, gpu.split_reduction)]
-    # Nor can a GPU hold a dynamic row in shared memory.
-    plainest = [rule for rule in plain if not target.is_gpu or rule in (inline, gpu.auto_bind)]
+    every = rules_for(target, rules)
+    plain = [rule for rule in every if not traits(rule).needs_fixed_sizes]
+    # A GPU cannot hold a dynamic row in shared memory.
+    plainest = [rule for rule in plain if not target.is_gpu or traits(rule).essential]
     # The larger the size, the fewer of its loops are short enough for the rules to unroll.
     attempts = (64, every), (64, plain), (1024, plain), (1 << 14, plain), (1024, plainest)
     for size, allowed in attempts:
@@ -140,12 +141,13 @@ def for_every_size(workload: Workload, made: Schedule) -> Schedule:
 
 def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
     taken = {stage.handle for stage in schedule.stages if not left_alone(stage)}
+    rules = rules_for(schedule.target, rules)
     if not schedule.target.is_gpu and len(taken) == len(schedule.plan.loops):
         return schedule
-    for rule in _rules_for(schedule.target, rules):
-        # A stage that nobody bound would run on one thread, however it was scheduled otherwise.
-        keys = [k for k in schedule.plan.flow.stages if k not in taken or rule is gpu.auto_bind]
-        for key in keys if rule in _PRODUCERS_FIRST else reversed(keys):
+    for rule in rules:
+        declared = traits(rule)
+        keys = [k for k in schedule.plan.flow.stages if k not in taken or declared.visits_scheduled]
+        for key in keys if declared.producers_first else reversed(keys):
             _apply(rule, Stage(schedule.steps, key), chooser)
     schedule.decisions, schedule.choices = chooser.decisions, chooser.choices
     if schedule.target.is_gpu:
@@ -153,15 +155,16 @@ def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
     return schedule
 
 
-def strict_rules(target: Target, rules: Rules) -> Sequence[Rule]:
-    """Without those that offer a rewrite which mixes elements."""
-    return [rule for rule in _rules_for(target, rules) if rule is not winograd]
+def shapes_layout(decision: str) -> bool:
+    """Whether the decision of this name, such as `s0.vectors`, shapes a packed constant."""
+    name = decision.rpartition(".")[2]
+    return any(name in traits(rule).layout_decisions for rule in _BUILT_IN)
 
 
-def _rules_for(target: Target, rules: Rules) -> Sequence[Rule]:
+def rules_for(target: Target, rules: Rules = None) -> Sequence[Rule]:
     """On a GPU, `(mine, *RULES)` means the caller's own rules and then the GPU's."""
     if rules is None:
-        return {"cpu": RULES, "cuda": GPU_RULES}.get(target.kind, (stride_phases, winograd, inline))
+        return _built_in(target.kind)
     if target.is_gpu and any(rule in RULES and rule not in GPU_RULES for rule in rules):
         return (*(rule for rule in rules if rule not in RULES), *GPU_RULES)
     return rules

@@ -10,9 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from registry.analysis.estimate import estimate
 from registry.errors import ScheduleError
-from registry.rules import RULES, default_schedule, derive, for_every_size
-from registry.rules.common.stride_phases import stride_phases
-from registry.rules.common.winograd import winograd
+from registry.rules import RULES, default_schedule, derive, for_every_size, shapes_layout, traits
 from registry.schedule import Schedule, Task, replay
 from tuner.kernel.code import identity
 from tuner.kernel.samples import Sample
@@ -25,8 +23,6 @@ from tuner.runtime.memory import Array
 SPARE_BYTES = 256 << 10  # Layouts may differ where the copies cost no more than this in all.
 
 _MOST_LEADERS = 4
-# The decisions that shape a packed operand.
-_SHAPING = ("winograd", "rfactor", "parts", "vector", "vectors", "unrolled_taps", "longest_last")
 # How much it matters to keep an answer as it is.
 _WEIGHTS = {"manual": 10.0, "exact": 1.0, "shared": 0.3, "default": 0.3}
 # An estimate cannot show a change to be better than what was measured or asked for.
@@ -65,7 +61,7 @@ def _portable(task: Task, sample: Sample, position: int) -> Choice:
     made = sample.resolution.schedule
     with contextlib.suppress(ScheduleError):
         return Choice(for_every_size(task.workload, made).trace, position, "kept")
-    rules = [rule for rule in RULES if rule not in (stride_phases, winograd)]
+    rules = [rule for rule in RULES if not traits(rule).needs_fixed_sizes]
     try:
         refitted = derive(made.workload, task.target, made.decisions, rules)
         trace = for_every_size(task.workload, refitted).trace
@@ -129,8 +125,8 @@ class _Election:
     def _refits(self, position: int, leader: int) -> Iterator[Choice]:
         """The rules at the sample's size, with the leader's layout and various other decisions."""
         ours, theirs = (self.samples[n].resolution.schedule for n in (position, leader))
-        shape = {k: v for k, v in theirs.decisions.items() if _is_shaping(k)}
-        rest = {k: v for k, v in ours.decisions.items() if not _is_shaping(k)}
+        shape = {k: v for k, v in theirs.decisions.items() if shapes_layout(k)}
+        rest = {k: v for k, v in ours.decisions.items() if not shapes_layout(k)}
         for decisions, origin in [(rest, position), ({}, leader), (theirs.decisions, leader)]:
             with contextlib.suppress(ScheduleError):
                 trace = derive(ours.workload, self.task.target, decisions | shape).trace
@@ -161,7 +157,3 @@ class _Election:
 
     def _dynamic(self, trace: list[Any]) -> Schedule:
         return replay(self.task.workload, self.task.target, trace)
-
-
-def _is_shaping(decision: str) -> bool:
-    return decision.rpartition(".")[2] in _SHAPING

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from registry.errors import ScheduleError, TuningError
-from registry.rules import Rule, derive, sample
-from registry.rules.space import strict_rules
+from registry.rules import Rule, derive, rules_for, sample, traits
 from registry.schedule import Schedule, Task, replay
 from registry.store import Record
 from tuner.search.fingerprint import fingerprint
@@ -58,9 +57,10 @@ class Space:
     def allowed(self, schedule: Schedule) -> Candidate | None:
         return None if self.strict and not schedule.is_strict else Candidate(schedule)
 
-    @property
-    def _rules(self) -> Sequence[Rule] | None:
-        return strict_rules(self.task.target, self.rules) if self.strict else self.rules
+    @functools.cached_property
+    def _rules(self) -> Sequence[Rule]:
+        rules = rules_for(self.task.target, self.rules)
+        return [rule for rule in rules if not (self.strict and traits(rule).changes_rounding)]
 
     def _made(self, make: Callable[..., Schedule], *arguments: Any) -> Candidate | None:
         try:

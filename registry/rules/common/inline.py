@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import (
     body,
     is_placed,
@@ -23,6 +24,8 @@ _MOST_REPEATS = 1.6
 _MOST_INDEX_TERMS = 200
 
 
+# A chain of elementwise stages joins a write-back link by link, from its head.
+@Traits(producers_first=True, essential=True)
 def inline(stage: Stage, choose: Chooser) -> None:
     """A stage is inlined where that repeats little or no work."""
     definition, flow = stage.definition, stage.steps.plan.flow

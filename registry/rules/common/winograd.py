@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import extent
 from registry.schedule import Stage
 from registry.schedule.rewrites import REWRITES
@@ -10,6 +11,7 @@ from registry.schedule.rewrites import REWRITES
 _LEAST_CHANNELS = 8
 
 
+@Traits(changes_rounding=True, needs_fixed_sizes=True, layout_decisions=("winograd",))
 def winograd(stage: Stage, choose: Chooser) -> None:
     """It is never the default, which no measurement has checked: it rounds more coarsely."""
     if not REWRITES["winograd"].build(stage.steps.plan.flow, stage.definition):

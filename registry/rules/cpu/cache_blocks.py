@@ -6,6 +6,7 @@ import itertools
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import Access, View, block_sizes, extent, view
 from registry.rules.cpu.threads import may_fork, wants_threads
 from registry.schedule import Loop, Stage
@@ -13,6 +14,7 @@ from registry.schedule import Loop, Stage
 _LEAST_DEPTH = 256  # Steps, beside which adding the registers to a tile in memory costs little.
 
 
+@Traits(kind="cpu")
 def cache_blocks(stage: Stage, choose: Chooser) -> None:
     """for io, jo, k  ->  parallel for j-block, i-block: for k-block: for jo, io, k
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import view
 from registry.schedule import Stage
 
 
+@Traits(kind="cpu")
 def cache_read(stage: Stage, choose: Chooser) -> None:
     """The copy keeps the tensor's layout but has short rows, which share the cache better."""
     plan, threads = stage.steps.plan, [x for x in stage.loops if x.mark == "parallel"]

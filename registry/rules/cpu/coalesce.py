@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import body, operations_in, view
 from registry.schedule import Stage
 from registry.workload.scalar.index import Index
 
 
+@Traits(kind="cpu")
 def coalesce(stage: Stage, choose: Chooser) -> None:
     """for y in 14, x in 14: .. A[y * 14 + x]  ->  for y_x in 196: .. A[y_x]"""
     plan, definition = stage.steps.plan, stage.definition

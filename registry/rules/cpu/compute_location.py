@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import (
     MOST_GUESTS,
     block_sizes,
@@ -42,6 +43,7 @@ class Member(NamedTuple):
     axes: tuple[int, ...]
 
 
+@Traits(kind="cpu")
 def compute_location(stage: Stage, choose: Chooser) -> None:
     """for i: P[i]; for i: C[i]  ->  parallel for block: (for i: P[i]; for i: C[i])
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import Access, View, is_placed, view
 from registry.schedule import Loop, Stage
 
 _LEAST_REUSE, _AMPLE_REUSE = 8, 256
 
 
+@Traits(kind="cpu")
 def pack(stage: Stage, choose: Chooser) -> None:
     """A constant is packed once, for nothing. Any other operand is packed where it is then read
     often enough to pay for the copy."""

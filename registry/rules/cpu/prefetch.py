@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import Access, View, view
 from registry.schedule import Stage
 
 
+@Traits(kind="cpu")
 def prefetch(stage: Stage, choose: Chooser) -> None:
     """The hardware's own prefetcher reaches only a few lines ahead, and rests while a panel of
     weights is reused. So the next panel is fetched meanwhile, a little at each step."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import View, body, extent, lanes, operations, operations_in, view
 from registry.rules.cpu.threads import may_fork
 from registry.rules.cpu.tile_cost import Problem, Tile, may_unroll, ranked_tiles, sliding_tap
@@ -12,6 +13,7 @@ from registry.workload.scalar.index import Index
 _OPERATIONS_A_STATEMENT = 24  # A longer term counts as several.
 
 
+@Traits(kind="cpu", layout_decisions=("vector", "vectors", "unrolled_taps", "longest_last"))
 def register_tile(stage: Stage, choose: Chooser) -> None:
     """for i, j, k  ->  for io, jo, k, unroll ii, vectorize ji
 

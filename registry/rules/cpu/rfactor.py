@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import PARALLEL_FROM, extent, lanes, left_alone, work
 from registry.schedule import Stage
 
 
+@Traits(kind="cpu", layout_decisions=("rfactor", "parts"))
 def rfactor(stage: Stage, choose: Chooser) -> None:
     """for k: S += x  ->  for part, k: P[part] += x; for part: S += P[part]"""
     tensor, threads, width = stage.definition.tensor, stage.target.threads, lanes(stage)

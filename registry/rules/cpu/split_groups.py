@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import fixed_depth, offsets
 from registry.schedule import Loop, Stage
 from registry.workload.scalar.index import Atom
 
 
+@Traits(kind="cpu")
 def split_groups(stage: Stage, choose: Chooser) -> None:
     """for o in 64: .. X[o // 16]  ->  for g in 4, o in 16: .. X[g]
 

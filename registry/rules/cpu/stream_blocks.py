@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import Access, View, block_sizes, view
 from registry.schedule import Stage
 from registry.target import CACHE_LINE
@@ -13,6 +14,7 @@ _RUN = 256  # Bytes. The hardware fetches shorter runs no faster than single lin
 _STREAMS = 8  # How many rows it follows at once.
 
 
+@Traits(kind="cpu")
 def stream_blocks(stage: Stage, choose: Chooser) -> None:
     """Where the loops cross an operand's rows, they stay in a few of them for a while."""
     seen = view(stage)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import extent, iterations, left_alone
 from registry.schedule import Stage
 from registry.schedule.instructions import available
@@ -13,6 +14,7 @@ from registry.schedule.primitives.tensorize import byte_operands, can_group
 _LEAST_REUSE = 3
 
 
+@Traits(kind="cpu")
 def tensorize(stage: Stage, choose: Chooser) -> None:
     """It is preferred where each byte that a call must gather into words is used several times."""
     definition, offered = stage.definition, available(stage.target)

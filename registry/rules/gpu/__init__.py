@@ -1,4 +1,4 @@
-"""The rules for GPUs. `GPU_RULES`, in `space.py`, gives their order."""
+"""The rules for GPUs. `space.py` gives their order."""
 
 from registry.rules.gpu.auto_bind import auto_bind as auto_bind
 from registry.rules.gpu.cache_reads import cache_reads as cache_reads

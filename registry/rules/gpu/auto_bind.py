@@ -6,6 +6,7 @@ import itertools
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import body, extent, is_placed, left_alone, operations_in
 from registry.rules.gpu.shape import fused, if_it_fits, is_bound
 from registry.schedule import Loop, Stage
@@ -18,6 +19,8 @@ _MOST_CASES = 8
 _MOST_UNROLLED_TERMS = 32
 
 
+# A stage that nobody bound would run on one thread, however it was scheduled otherwise.
+@Traits(kind="cuda", visits_scheduled=True, essential=True)
 def auto_bind(stage: Stage, choose: Chooser) -> None:
     """for i, j  ->  for blockIdx.x, threadIdx.x
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import extent, is_placed
 from registry.rules.gpu.shape import has_reuse, if_it_fits, is_bound, of_kind
 from registry.schedule import Loop, Stage
@@ -14,6 +15,7 @@ from registry.workload.scalar.index import Index
 _MOST_UNREAD = 4  # A box with more elements than this for each that is read is packed instead.
 
 
+@Traits(kind="cuda")
 def cache_reads(stage: Stage, choose: Chooser) -> None:
     """for ko, ki: .. A[i, k]  ->  for ko: (the block copies a box of A; for ki: .. copy)
 

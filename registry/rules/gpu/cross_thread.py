@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import extent, is_placed, left_alone
 from registry.rules.gpu.shape import (
     bind_threads,
@@ -22,6 +23,7 @@ _TERMS_A_THREAD = 16
 _BLOCK = 128
 
 
+@Traits(kind="cuda")
 def cross_thread(stage: Stage, choose: Chooser) -> None:
     """for i, k: S[i] += x  ->  for blockIdx.x, ko, threadIdx.x: part += x; S[i] = sum(parts)
 

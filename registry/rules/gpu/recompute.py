@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.inline import keeps_indices_small
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import body, operations
 from registry.rules.gpu.shape import is_unclaimed
 from registry.schedule import Stage
@@ -14,6 +15,7 @@ _MOST_LOADS = 3
 _MOST_READS = 4
 
 
+@Traits(kind="cuda", producers_first=True)
 def recompute(stage: Stage, choose: Chooser) -> None:
     """Padding, above all, then happens on the way into shared memory."""
     definition, flow = stage.definition, stage.steps.plan.flow

@@ -6,6 +6,7 @@ import itertools
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import MOST_GUESTS, extent, private_producers
 from registry.rules.gpu.shape import (
     bind_threads,
@@ -27,6 +28,7 @@ _ELEMENTS_A_THREAD = 8
 _LONG_ROW = 1 << 15
 
 
+@Traits(kind="cuda")
 def fuse_rows(stage: Stage, choose: Chooser) -> None:
     """for i: M[i]; for i, j: C[i, j] = f(M[i])  ->  for blockIdx.x: (M; for threadIdx.x: C)"""
     definition, device = stage.definition, stage.target.limits

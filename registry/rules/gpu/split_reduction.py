@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import extent
 from registry.rules.gpu.shape import (
     has_reuse,
@@ -19,6 +20,7 @@ _LEAST_SHARE = 64
 _LEAST_WORK = 1 << 20  # Less takes no longer than the second launch would.
 
 
+@Traits(kind="cuda", needs_fixed_sizes=True)
 def split_reduction(stage: Stage, choose: Chooser) -> None:
     """for k: S += x  ->  for part, k: P[part] += x; then, in another launch, S += P[part]"""
     definition, device = stage.definition, stage.target.limits

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.gpu.shape import fused, has_reuse, is_unclaimed, of_kind
 from registry.rules.gpu.tile_sizes import Cut, depths, spatial_cuts
 from registry.schedule import Loop, Stage
@@ -20,6 +21,7 @@ class _Levels(NamedTuple):
     run: Loop
 
 
+@Traits(kind="cuda")
 def multi_level_tiling(stage: Stage, choose: Chooser) -> None:
     """for i, j, k  ->  for blockIdx.x, threadIdx.x, ko, km, ki, strides, runs
 

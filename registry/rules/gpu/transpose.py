@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
 from registry.rules.common.view import view
 from registry.rules.gpu.shape import fused, is_unclaimed, require_fit
 from registry.schedule import Stage
@@ -11,6 +12,7 @@ from registry.target.gpu import WARP
 _LEAST_SIDE = 8
 
 
+@Traits(kind="cuda")
 def transpose(stage: Stage, choose: Chooser) -> None:
     """for i, j: C[i, j] = A[j, i]  ->  for blockIdx.x: (copy a square of A; for threads: C)"""
     if stage.definition.tensor.reducer or len(stage.operands) > 4 or not is_unclaimed(stage):

@@ -1,0 +1,31 @@
+"""What a rule declares about itself, so that nothing else needs to know it by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from registry.rules.common.chooser import Rule
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Decorates a rule. A plain function has the defaults."""
+
+    kind: str | None = None  # Of the targets that it is for. None is all.
+    changes_rounding: bool = False  # By more than the order of sums, which `strict` forbids.
+    needs_fixed_sizes: bool = False  # Its steps may not replay where an axis is dynamic.
+    essential: bool = False  # It is kept when a GPU's other rules fail on a dynamic workload.
+    producers_first: bool = False
+    visits_scheduled: bool = False  # It also sees the stages that were scheduled by hand.
+    layout_decisions: tuple[str, ...] = ()  # Those that shape a packed constant.
+
+    def __call__(self, rule: Rule) -> Rule:
+        vars(rule)["_traits"] = self
+        return rule
+
+
+_PLAIN = Traits()
+
+
+def traits(rule: Rule) -> Traits:
+    return getattr(rule, "_traits", _PLAIN)
