@@ -162,12 +162,15 @@ def shapes_layout(decision: str) -> bool:
 
 
 def rules_for(target: Target, rules: Rules = None) -> Sequence[Rule]:
-    """On a GPU, `(mine, *RULES)` means the caller's own rules and then the GPU's."""
+    """Built-in rules for another kind of target stand for this kind's: on a GPU, `(mine, *RULES)`
+    is the caller's own and then the GPU's. A common rule that was left out stays out."""
+    usual = _built_in(target.kind)
     if rules is None:
-        return _built_in(target.kind)
-    if target.is_gpu and any(rule in RULES and rule not in GPU_RULES for rule in rules):
-        return (*(rule for rule in rules if rule not in RULES), *GPU_RULES)
-    return rules
+        return usual
+    if not any(rule in _BUILT_IN and rule not in usual for rule in rules):
+        return rules
+    own = [rule for rule in rules if rule not in _BUILT_IN]
+    return (*own, *(rule for rule in usual if rule in rules or traits(rule).kind))
 
 
 def _apply(rule: Rule, stage: Stage, chooser: Chooser) -> None:

@@ -10,7 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 from registry.analysis.estimate import estimate
 from registry.errors import ScheduleError
-from registry.rules import RULES, default_schedule, derive, for_every_size, shapes_layout, traits
+from registry.rules import (
+    default_schedule,
+    derive,
+    for_every_size,
+    rules_for,
+    shapes_layout,
+    traits,
+)
 from registry.schedule import Schedule, Task, replay
 from tuner.kernel.code import identity
 from tuner.kernel.samples import Sample
@@ -61,7 +68,7 @@ def _portable(task: Task, sample: Sample, position: int) -> Choice:
     made = sample.resolution.schedule
     with contextlib.suppress(ScheduleError):
         return Choice(for_every_size(task.workload, made).trace, position, "kept")
-    rules = [rule for rule in RULES if not traits(rule).needs_fixed_sizes]
+    rules = [rule for rule in rules_for(task.target) if not traits(rule).needs_fixed_sizes]
     try:
         refitted = derive(made.workload, task.target, made.decisions, rules)
         trace = for_every_size(task.workload, refitted).trace

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from registry import Target, Task, Workload, ops, te
+from registry import Schedule, Target, Task, Workload, ops, te
 from registry.rules import RULES, apply_manual, default_schedule, derive, mutate, sample
 from registry.schedule.launch import geometry, roots, shared_bytes
 
@@ -176,3 +176,14 @@ def test_a_rule_of_ones_own_goes_before_the_gpus():
     schedule = derive(Workload.parse("softmax(f32[9,8]) + f32[8]"), TARGET, {}, (own, *RULES))
     assert {launch.grid for launch in launches(schedule)} == {(1, 9, 1)}
     assert derive(Workload.parse(MATMUL), TARGET, {}, RULES).trace == default(MATMUL).trace
+
+
+def test_a_common_rule_that_is_left_out_of_the_cpus_list_stays_out():
+    workload = Workload.parse("conv2d(f32[1,16,14,14], const.f32[16,16,3,3], padding=1)")
+    decisions = {f"{Schedule(workload, TARGET).anchor.handle}.winograd": "tile 2"}
+    assert not derive(workload, TARGET, decisions, RULES).is_strict
+    without = [rule for rule in RULES if rule.__name__ != "winograd"]
+    assert (
+        derive(workload, TARGET, decisions, without).trace
+        == default_schedule(workload, TARGET).trace
+    )
