@@ -48,12 +48,9 @@ def refitted(task: Task, lender: Lender, *, keep_sizes: bool) -> Schedule | None
     Sizes that are kept move to the nearest on offer. Otherwise only the structure is kept (which
     loop fills the vectors, what is packed and where), and the rules size the tiles and blocks.
     """
-    decisions = lender.record.decisions
-    if not decisions:
+    if not lender.record.decisions:
         return None
-    if not lender.same_family:
-        theirs, ours = at_home(lender.record), Schedule(task.workload, task.target)
-        decisions = _of_anchor(decisions, theirs.anchor.handle, ours.anchor.handle)
+    decisions = decisions_for(task, lender.record, lender.same_family)
     if not keep_sizes:
         decisions = {name: value for name, value in decisions.items() if type(value) is not int}
     return derive(task.workload, task.target, decisions)
@@ -70,10 +67,17 @@ def _at_home(record: Record, definition: str | None) -> Schedule:
     return replay(record.workload, record.target, record.trace, record.decisions)
 
 
-def _of_anchor(decisions: dict[str, Any], theirs: str, ours: str) -> dict[str, Any]:
-    """A decision's name starts with its stage. Those of stages that a step made are kept."""
+def decisions_for(task: Task, record: Record, same_family: bool) -> dict[str, Any]:
+    """The record's decisions, under the names that the task's stages give them.
+
+    A name starts with its stage. From another family only the anchor's decisions carry over, and
+    those of stages that a step made.
+    """
+    if same_family:
+        return record.decisions
+    theirs, ours = at_home(record).anchor.handle, Schedule(task.workload, task.target).anchor.handle
     kept = {}
-    for name, value in decisions.items():
+    for name, value in record.decisions.items():
         stage, _, rest = name.partition(".")
         if stage == theirs:
             kept[f"{ours}.{rest}"] = value

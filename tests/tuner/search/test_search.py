@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from registry import Registry, Schedule, Task
-from registry.rules import RULES, default_schedule
+from registry.rules import RULES, default_schedule, derive
 from tests.tuner.search.fake import DENSE, TARGET, Machine, cost
 from tuner.runtime import jit
 from tuner.search import leaderboard as leaderboard, resources as resources, stored
@@ -84,6 +84,17 @@ def test_a_relatives_best_schedule_is_among_the_first_trials(db):
     seeds = relatives.seeds(db, Space(other), Kin(db).nearest(other))
     (machine := Machine()).tune([other], db, trials=9, seed=0)
     assert {seed.fingerprint for seed in seeds} & set(machine.programs[1:5])
+
+
+def test_a_relatives_decisions_reach_an_anchor_that_is_another_stage(db):
+    theirs = Task("dense(f32[64,256], const.f32[256,256])", TARGET)
+    ours = Task("dense(softmax(f32[64,256]), const.f32[256,256])", TARGET)
+    db.commit(derive(theirs.workload, TARGET, {"s0.rows": 5}), seconds=1.0)
+    default = default_schedule(ours.workload, TARGET)
+    rows = f"{default.anchor.handle}.rows"
+    assert rows != "s0.rows" and default.decisions[rows] != 5
+    derived = relatives.seeds(db, Space(ours), Kin(db).nearest(ours))[0]
+    assert derived.schedule.decisions[rows] == 5
 
 
 def test_the_registry_is_read_no_more_for_each_task_as_a_family_grows(db, monkeypatch):

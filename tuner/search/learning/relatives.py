@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from registry.dispatch.adapt import decisions_for
 from registry.errors import ScheduleError
 from registry.rules import complete
 from registry.schedule import Task, replay_anchor
@@ -31,9 +32,10 @@ def seeds(db: Registry, space: Space, relatives: Sequence[Relative]) -> list[Can
 def _carried(record: Record, space: Space) -> Iterator[Candidate | None]:
     workload, target = space.task.workload, space.task.target
     try:
+        same_family = record.workload.family_hash == workload.family_hash
         if record.decisions and record.origin != "manual":
-            yield space.derive(record.decisions)
-        if record.workload.family_hash == workload.family_hash:
+            yield space.derive(decisions_for(space.task, record, same_family))
+        if same_family:
             yield space.replay(record.trace)
         else:
             yield space.allowed(complete(replay_anchor(workload, target, record.schedule)))
