@@ -1,4 +1,8 @@
-"""Finds the stored workloads that are nearest to a task, without reading their definitions."""
+"""Finds a task's relatives, for sharing, dynamic sizes, seeds and training, by sizes alone.
+
+A relative is a stored task of the same family or with the same anchor. The nearest is on the most
+alike target, and then has the least distance between the logarithms of the anchors' extents.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +11,25 @@ import heapq
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from registry.dispatch.differences import differences
 from registry.dispatch.sources import StoredSource
 from registry.errors import TargetError
 from registry.schedule import Task
+from registry.target import Target
 
 if TYPE_CHECKING:
-    from registry.store import Record, Relative
+    from registry.store import Record, Registry, Relative
 
 OTHER_KIND = 4  # The tier after the last one that can share.
 # A miss with no relatives at all looks through this many workloads for something to name.
 _MOST_STRANGERS = 512
 _STRANGERS_COMPARED = 3
+_NEAREST = {"family": 3, "anchor": 2}
+_ROWS_A_LOOKUP = 32  # On average: a group of n is read again after n / 32 lookups.
 
 
 class Neighbour(NamedTuple):
@@ -35,17 +43,14 @@ class Neighbour(NamedTuple):
 
 
 def neighbours(task: Task, stores: Sequence[StoredSource]) -> list[Neighbour]:
-    """Those with the task's anchor: by tier, then by distance in the anchor's log extents."""
-    workload, target, found = task.workload, task.target, []
-    for source in stores:
-        for relative in source.registry.relatives(workload, by="anchor"):
-            tier = target.tier(relative.target)
-            apart = distance(workload.anchor_sizes, relative.anchor_sizes)
-            alike = len(relative.sizes) == len(workload.sizes)
-            if apart != math.inf:
-                found.append(
-                    Neighbour(OTHER_KIND if tier is None else tier, apart, alike, relative, source)
-                )
+    """Those with the task's anchor, nearest first."""
+    workload, target = task.workload, task.target
+    ours, count = _logs(workload.anchor_sizes), len(workload.sizes)
+    found = [
+        Neighbour(tier, math.dist(ours, logs), len(relative.sizes) == count, relative, source)
+        for source in stores
+        for tier, logs, relative in _placed(task, source.registry.relatives(workload, by="anchor"))
+    ]
     return sorted(
         found,
         key=lambda n: (
@@ -58,7 +63,71 @@ def neighbours(task: Task, stores: Sequence[StoredSource]) -> list[Neighbour]:
     )
 
 
-def distance(ours: tuple[int, ...], theirs: tuple[int, ...]) -> float:
+class _Placed(NamedTuple):
+    tier: int
+    logs: tuple[float, ...]
+    relative: Relative
+
+
+def _placed(task: Task, relatives: Iterable[Relative]) -> Iterator[_Placed]:
+    """Without damaged rows, whose extents do not line up with the task's."""
+    ours = task.workload.anchor_sizes
+    for relative in relatives:
+        if _distance(ours, relative.anchor_sizes) != math.inf:
+            tier = task.target.tier(relative.target)
+            yield _Placed(
+                OTHER_KIND if tier is None else tier, _logs(relative.anchor_sizes), relative
+            )
+
+
+class RelativeCache:
+    """For many tasks in a row. Other processes' tasks may show in it a little late."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._groups: dict[tuple[str, str, Target], dict[tuple[str, Target], _Placed]] = {}
+        self._lookups = Counter[tuple[str, str, Target]]()
+
+    def nearest(self, task: Task) -> list[Relative]:
+        """The nearest few of its family, and then a few others with its anchor."""
+        ours = _logs(task.workload.anchor_sizes)
+        found: dict[tuple[str, Target], Relative] = {}
+        for relation, count in _NEAREST.items():
+            key = _group_of(task, relation)
+            if self._lookups[key] * _ROWS_A_LOOKUP >= len(self._groups.get(key, ())):
+                stored = self._registry.relatives(task.workload, by=relation)
+                stored = sorted(stored, key=lambda r: (r.workload_hash, str(r.target)))
+                self._groups[key], self._lookups[key] = _usable(task, stored), 0
+            self._lookups[key] += 1
+            known = {(task.workload.hash, task.target), *found}
+            near = heapq.nsmallest(
+                count + len(known),
+                self._groups[key].items(),
+                key=lambda item: (item[1].tier, math.dist(ours, item[1].logs)),
+            )
+            found.update([(k, placed.relative) for k, placed in near if k not in known][:count])
+        return list(found.values())
+
+    def add(self, task: Task) -> None:
+        """Note that `task` now has a record to serve."""
+        from registry.store import Relative  # Only here: dispatch alone loads no SQL.
+
+        workload = task.workload
+        new = Relative(workload.hash, task.name, task.target, workload.sizes, workload.anchor_sizes)
+        for relation in _NEAREST:
+            self._groups.get(_group_of(task, relation), {}).update(_usable(task, [new]))
+
+
+def _group_of(task: Task, relation: str) -> tuple[str, str, Target]:
+    return relation, getattr(task.workload, f"{relation}_hash"), task.target
+
+
+def _usable(task: Task, relatives: list[Relative]) -> dict[tuple[str, Target], _Placed]:
+    usable = (placed for placed in _placed(task, relatives) if placed.tier != OTHER_KIND)
+    return {(x.relative.workload_hash, x.relative.target): x for x in usable}
+
+
+def _distance(ours: tuple[int, ...], theirs: tuple[int, ...]) -> float:
     """Infinite unless the extents line up, which they do not in a damaged row."""
     try:
         return math.dist(_logs(ours), _logs(theirs))
@@ -85,7 +154,7 @@ def _strangers(task: Task, source: StoredSource) -> Iterator[Record]:
     """The best records of the few workloads whose extents are most like the task's."""
     rows = itertools.islice(source.registry.definitions(dialect="tunebook"), _MOST_STRANGERS)
     ours = task.workload.anchor_sizes
-    queue = [(distance(ours, _sizes(row.anchor_sizes)), n, row.hash) for n, row in enumerate(rows)]
+    queue = [(_distance(ours, _sizes(row.anchor_sizes)), n, row.hash) for n, row in enumerate(rows)]
     heapq.heapify(queue)
     left = _STRANGERS_COMPARED
     while queue and left:

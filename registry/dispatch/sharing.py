@@ -140,12 +140,12 @@ def compete(task: Task, stores: Sequence[StoredSource], notes: list[str]) -> tup
 
 def _shortlist(found: list[Neighbour]) -> list[Neighbour]:
     """Nearest first, but with a place for one whose trace may cover every stage."""
-    kin = next((near for near in found if near.same_stages), None)
+    alike = next((near for near in found if near.same_stages), None)
     first = found[:_MOST_ASKED]
-    if kin is None or kin in first[:SHORTLIST]:
+    if alike is None or alike in first[:SHORTLIST]:
         return first
-    others = [near for near in first if near is not kin]
-    return [*others[: SHORTLIST - 1], kin, *others[SHORTLIST - 1 :]]
+    others = [near for near in first if near is not alike]
+    return [*others[: SHORTLIST - 1], alike, *others[SHORTLIST - 1 :]]
 
 
 def _calibration(offers: list[_Offer]) -> dict[Lender, float]:

@@ -19,15 +19,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from registry import Registry, Schedule, Task
+from registry.dispatch.relatives import RelativeCache
 from scripts.benchmarks.race import describe_machine
 from tuner.measure.measurer import Measurement, Measurer
 from tuner.search.driver import Driver
 from tuner.search.evolution import Evolution
 from tuner.search.fingerprint import fingerprint
 from tuner.search.leaderboard import FINALISTS, Leaderboard
-from tuner.search.learning import relatives
+from tuner.search.learning import training
 from tuner.search.learning.cost_model import Examples, Experience, Predictor
-from tuner.search.learning.kin import Kin
 from tuner.search.resources import Resources, Settings
 from tuner.search.result import Progress
 from tuner.search.space import Candidate, Space
@@ -173,7 +173,7 @@ def _one_seed(task: Task, stock: Registry, memo: Memo, trials: int, seed: int) -
     seen = [Candidate(schedule) for schedule in cold]
     own = Examples.of([c.features for c in seen], [t if t < math.inf else None for t in cold_times])
     experience = Experience()
-    relatives.study_relatives(stock, experience, task, Kin(stock).nearest(task), trials)
+    training.study_relatives(stock, experience, task, RelativeCache(stock).nearest(task), trials)
     trained = Predictor(None, own, seen[0].features)
     borrowed = Predictor(experience.trees(), Examples.of([], []), seen[0].features)
     tried = {candidate.fingerprint for candidate in seen}

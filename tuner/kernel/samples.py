@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from registry.dispatch import Resolution, context
+from registry.dispatch.relatives import OTHER_KIND, neighbours
 from registry.dispatch.sources import Source, StoredSource
 from registry.errors import DispatchError, ScheduleError, WorkloadError
 from registry.schedule import Task, replay
@@ -181,19 +182,21 @@ def _stored_sizes(task: Task, sources: Sequence[Source], share: bool) -> list[Si
     matches = list(_matches(task, sources, share))
     hashes = {(match.tier, match.workload_hash) for match in matches}
     own: list[Sizes] = []
-    kin: list[Sizes] = []
+    borrowed: list[Sizes] = []
     for tier, anchor_only in sorted({(m.tier, m.anchor_only) for m in matches}):
-        if tier > 1 and (own or kin):  # Pins ignore the thread count, so tier 1 is always asked.
+        if tier > 1 and (
+            own or borrowed
+        ):  # Pins ignore the thread count, so tier 1 is always asked.
             break
         group = [m.sizes for m in matches if (m.tier, m.anchor_only) == (tier, anchor_only)]
         for sizes in _spread(group):
             if len(own) == MOST_STORED:
                 return own
             with contextlib.suppress(WorkloadError):
-                found = own if (tier, task.workload.bind(**sizes).hash) in hashes else kin
+                found = own if (tier, task.workload.bind(**sizes).hash) in hashes else borrowed
                 if sizes not in found:
                     found.append(sizes)
-    return own or (kin[:MOST_BORROWED] if share else [])
+    return own or (borrowed[:MOST_BORROWED] if share else [])
 
 
 def _spread(candidates: Sequence[Sizes]) -> Iterator[Sizes]:
@@ -208,11 +211,11 @@ def _spread(candidates: Sequence[Sizes]) -> Iterator[Sizes]:
 
 def _matches(task: Task, sources: Sequence[Source], share: bool) -> Iterator[_Match]:
     workload, extents = task.workload, _extents(task.workload)
-    stores = [source.registry for source in sources if isinstance(source, StoredSource)]
-    member = _any_member(workload) if stores else workload
-    for relative in (each for store in stores for each in store.relatives(member, by="anchor")):
-        tier = task.target.tier(relative.target)
-        if tier is None or (tier > 1 and not share):
+    stores = [source for source in sources if isinstance(source, StoredSource)]
+    member = _any_member(workload) if stores else None
+    for near in neighbours(Task(member, task.target), stores) if member else ():
+        tier, relative = near.tier, near.relative
+        if tier == OTHER_KIND or (tier > 1 and not share):
             continue
         if sizes := _fitting(workload, extents, relative.sizes):
             yield _Match(tier, False, sizes, relative.workload_hash)
@@ -220,12 +223,12 @@ def _matches(task: Task, sources: Sequence[Source], share: bool) -> Iterator[_Ma
             yield _Match(tier, True, sizes, relative.workload_hash)
 
 
-def _any_member(workload: Workload) -> Workload:
+def _any_member(workload: Workload) -> Workload | None:
     """Relatives are stored under the hashes of bound sizes."""
     for sizes in typical_sizes(workload)[1:]:
         with contextlib.suppress(WorkloadError):
             return workload.bind(**sizes)
-    return workload
+    return None
 
 
 def _fitting(workload: Workload, extents: Sequence[Extent], stored: Sequence[int]) -> Sizes | None:

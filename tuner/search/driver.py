@@ -8,6 +8,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 
+from registry.dispatch.relatives import RelativeCache
 from registry.errors import RegistryError, TunebookError
 from registry.schedule import Task
 from registry.store import Registry
@@ -15,7 +16,6 @@ from registry.target import Target
 from tuner.measure.fleet.fleet import Fleet
 from tuner.search import budget
 from tuner.search.interrupts import exit_on_sigterm
-from tuner.search.learning.kin import Kin
 from tuner.search.resources import Resources, Settings
 from tuner.search.result import Progress, Stop, TuneResult
 from tuner.search.stored import is_spent, stored_result
@@ -52,7 +52,7 @@ class Driver:
         self._end = None if settings.seconds is None else self._started + settings.seconds
         self._trials_made = 0
         self._trials_left = sum(map(self._owed, self._results))
-        self._kin = Kin(db)
+        self._relatives = RelativeCache(db)
 
     def run(self) -> list[TuneResult]:
         with exit_on_sigterm(), contextlib.ExitStack() as self._cleanup:
@@ -133,7 +133,7 @@ class Driver:
         task = self._tasks[number]
         with self._isolated(number):
             if number not in self._open:
-                self._open[number] = TaskSearch(task, self._resources(task), share, self._kin)
+                self._open[number] = TaskSearch(task, self._resources(task), share, self._relatives)
             search = self._turn_to(number)
             before = search.new_trials
             stop = search.round(deadline, finishing=self._is_late(search, deadline))

@@ -23,7 +23,7 @@ from tuner.runtime.program import COMPILER
 from tuner.search.interrupts import uninterrupted
 from tuner.search.learning.cost_model import Examples
 from tuner.search.learning.features import Rows, features
-from tuner.search.learning.relatives import spread
+from tuner.search.learning.training import spread
 from tuner.search.resources import Resources
 from tuner.search.space import Candidate, Space
 from tuner.search.stored import is_unmeasured

@@ -6,16 +6,17 @@ import dataclasses
 import random
 import time
 
+from registry.dispatch.relatives import RelativeCache
 from registry.schedule import Task
 from registry.store import Record
 from registry.target import Target
 from tuner.search.evolution import Evolution
 from tuner.search.leaderboard import Leaderboard
-from tuner.search.learning import relatives
+from tuner.search.learning import training
 from tuner.search.learning.cost_model import Predictor
-from tuner.search.learning.kin import Kin
 from tuner.search.resources import Resources
 from tuner.search.result import Stop, TuneResult
+from tuner.search.seeds import seeds_from
 from tuner.search.space import Candidate
 from tuner.search.stored import needs_race, summary
 
@@ -29,10 +30,14 @@ class TaskSearch:
     """`curve` has this call's trials, its seconds and the best score, after each round."""
 
     def __init__(
-        self, task: Task, resources: Resources, seconds: float | None = None, kin: Kin | None = None
+        self,
+        task: Task,
+        resources: Resources,
+        seconds: float | None = None,
+        relatives: RelativeCache | None = None,
     ) -> None:
-        """`seconds` is about how long the task can expect to get. Tasks should share a `kin`."""
-        self._kin = kin or Kin(resources.db)
+        """`seconds` is about how long the task can expect. Tasks should share `relatives`."""
+        self._relatives = relatives or RelativeCache(resources.db)
         self._seeds: list[Candidate] | None = None
         self._seeded_at = 0
         self.task, self._resources = task, resources
@@ -70,7 +75,7 @@ class TaskSearch:
         if self.new_trials > 1:
             self._resources.experience.add(self.task.workload.hash, self._leaderboard.examples())
         if self._leaderboard.ranked():
-            self._kin.add(self.task)
+            self._relatives.add(self.task)
         # Its relatives may have moved on by its next turn.
         if self._leaderboard.trials >= 2 * self._seeded_at:
             self._seeds = None
@@ -150,17 +155,17 @@ class TaskSearch:
         Finding them also trains the model.
         """
         resources, db = self._resources, self._resources.db
-        near = self._kin.nearest(self.task)
+        near = self._relatives.nearest(self.task)
         rows = min(2 * self._expected, _MOST_STUDIED)
         if rows >= 32:
-            relatives.study_relatives(db, resources.experience, self.task, near, rows)
+            training.study_relatives(db, resources.experience, self.task, near, rows)
             if not resources.has_studied:
                 resources.has_studied = True
-                relatives.study_recent(db, resources.experience, self.task, rows)
+                training.study_recent(db, resources.experience, self.task, rows)
         older = [entry for entry in self._leaderboard.ranked(trusted=False) if not entry.trusted]
         again = [self._space.derive(entry.record.decisions) for entry in older[:8]]
         again += self._leaderboard.undecided()[:8]
-        return [*filter(None, again), *relatives.seeds(db, self._space, near)]
+        return [*filter(None, again), *seeds_from(db, self._space, near)]
 
     def _try(self, batch: list[Candidate], deadline: float | None) -> None:
         before = self._leaderboard.trials

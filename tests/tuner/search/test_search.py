@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from registry import Registry, Schedule, Task
+from registry.dispatch.relatives import RelativeCache
 from registry.rules import RULES, default_schedule, derive
 from tests.tuner.search.fake import DENSE, TARGET, Machine, cost
 from tuner.runtime import jit
 from tuner.search import leaderboard as leaderboard, resources as resources, stored
 from tuner.search.fingerprint import fingerprint
-from tuner.search.learning import relatives
 from tuner.search.learning.cost_model import Examples, Predictor
 from tuner.search.learning.features import features
-from tuner.search.learning.kin import Kin
+from tuner.search.seeds import seeds_from
 from tuner.search.space import Space
 
 TASK = Task(DENSE, TARGET)
@@ -81,7 +81,7 @@ def test_the_model_ranks_unseen_candidates():
 def test_a_relatives_best_schedule_is_among_the_first_trials(db):
     Machine().tune([TASK], db, trials=32, seed=0)
     other = Task("relu(dense(f32[127,509], const.f32[769,509]))", TARGET)
-    seeds = relatives.seeds(db, Space(other), Kin(db).nearest(other))
+    seeds = seeds_from(db, Space(other), RelativeCache(db).nearest(other))
     (machine := Machine()).tune([other], db, trials=9, seed=0)
     assert {seed.fingerprint for seed in seeds} & set(machine.programs[1:5])
 
@@ -93,7 +93,7 @@ def test_a_relatives_decisions_reach_an_anchor_that_is_another_stage(db):
     default = default_schedule(ours.workload, TARGET)
     rows = f"{default.anchor.handle}.rows"
     assert rows != "s0.rows" and default.decisions[rows] != 5
-    derived = relatives.seeds(db, Space(ours), Kin(db).nearest(ours))[0]
+    derived = seeds_from(db, Space(ours), RelativeCache(db).nearest(ours))[0]
     assert derived.schedule.decisions[rows] == 5
 
 
@@ -104,14 +104,14 @@ def test_the_registry_is_read_no_more_for_each_task_as_a_family_grows(db, monkey
     db.commit_many((Schedule(task(n).workload, TARGET), 1.0) for n in range(1000, 1320))
     reads, read = [], db.relatives
     monkeypatch.setattr(db, "relatives", lambda *a, **k: reads.append(k) or read(*a, **k))
-    kin = Kin(db)
+    relatives = RelativeCache(db)
     for rows in range(10, 19):
-        nearest = kin.nearest(task(rows))
-        kin.add(task(rows))
+        nearest = relatives.nearest(task(rows))
+        relatives.add(task(rows))
     assert [relative.sizes for relative in nearest] == [(17,), (16,), (15,), (14,), (13,)]
     assert len(reads) == 2
     db.commit(Schedule(task(5).workload, TARGET), seconds=1.0)  # As another process would.
-    assert [kin.nearest(task(4))[0].sizes for _ in range(4)][-1] == (5,)
+    assert [relatives.nearest(task(4))[0].sizes for _ in range(4)][-1] == (5,)
 
 
 def test_a_tiny_space_ends_early_and_says_why(db):

@@ -1,46 +1,22 @@
-"""What the registry knows that helps with a new task: schedules to start from, and examples."""
+"""Trains the cost model on the trials that the registry holds of other tasks."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
-from registry.dispatch.adapt import decisions_for
-from registry.errors import ScheduleError
-from registry.rules import complete
-from registry.schedule import Task, replay_anchor
+from registry.schedule import Task
 from registry.store import Record, Registry
 from registry.store.record import Relative
 from tuner.runtime.program import COMPILER
 from tuner.search.learning.cost_model import Examples, Experience
 from tuner.search.learning.features import features
-from tuner.search.space import Candidate, Space
 
 T = TypeVar("T")
 
 _RECORDS_READ = 512  # Of one workload. Reading a record costs far less than making its features.
-
-
-def seeds(db: Registry, space: Space, relatives: Sequence[Relative]) -> list[Candidate]:
-    """The relatives' best schedules, carried over to this task."""
-    records = [r for x in relatives for r in db.records(x.workload_hash, x.target, limit=2)]
-    return [seed for record in records for seed in _carried(record, space) if seed is not None]
-
-
-def _carried(record: Record, space: Space) -> Iterator[Candidate | None]:
-    workload, target = space.task.workload, space.task.target
-    try:
-        same_family = record.workload.family_hash == workload.family_hash
-        if record.decisions and record.origin != "manual":
-            yield space.derive(decisions_for(space.task, record, same_family))
-        if same_family:
-            yield space.replay(record.trace)
-        else:
-            yield space.allowed(complete(replay_anchor(workload, target, record.schedule)))
-    except ScheduleError:
-        return  # It is damaged, or does not fit: one seed fewer.
 
 
 def study_relatives(

@@ -1,0 +1,32 @@
+"""The schedules that a search starts from: the best of its task's relatives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from registry.dispatch.adapt import decisions_for
+from registry.errors import ScheduleError
+from registry.rules import complete
+from registry.schedule import replay_anchor
+from registry.store import Record, Registry, Relative
+from tuner.search.space import Candidate, Space
+
+
+def seeds_from(db: Registry, space: Space, relatives: Sequence[Relative]) -> list[Candidate]:
+    """The relatives' best schedules, carried over to this task."""
+    records = [r for x in relatives for r in db.records(x.workload_hash, x.target, limit=2)]
+    return [seed for record in records for seed in _carried(record, space) if seed is not None]
+
+
+def _carried(record: Record, space: Space) -> Iterator[Candidate | None]:
+    workload, target = space.task.workload, space.task.target
+    try:
+        same_family = record.workload.family_hash == workload.family_hash
+        if record.decisions and record.origin != "manual":
+            yield space.derive(decisions_for(space.task, record, same_family))
+        if same_family:
+            yield space.replay(record.trace)
+        else:
+            yield space.allowed(complete(replay_anchor(workload, target, record.schedule)))
+    except ScheduleError:
+        return  # It is damaged, or does not fit: one seed fewer.
