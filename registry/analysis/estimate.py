@@ -7,24 +7,22 @@ constants need to be right for no one CPU.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from registry.analysis.gpu_estimate import estimate_launches
 from registry.analysis.launch_profile import profile
-from registry.analysis.operations import Operations
 from registry.analysis.summarize import summarize
 from registry.analysis.summary import Access, Pack, StageSummary, Tile
 from registry.schedule import Schedule
 from registry.target import Target
-from registry.target.cpu import PARALLEL_COPY_BYTES
+from registry.target.cpu import LATENCY, PARALLEL_COPY_BYTES, VECTOR_PORTS
 
 _HERTZ = 3e9
 _CALL = 1000
 _REGION = 3000  # Waking the threads, and waiting for the last.
 _TASK = 40
-_VECTOR_PORTS = 2
 _LOAD_PORTS = 2
 _ISSUE_WIDTH = 4
-_LATENCY = 4  # Of one dependent multiply-add.
 _WINDOW = 16  # Steps over which the core overlaps one accumulation with the next.
 _LOOP_ENTRY = 12
 _RESTART = 4
@@ -41,7 +39,11 @@ def estimate(schedule: Schedule) -> float:
     target = schedule.target
     if target.is_gpu:
         return estimate_launches(profile(schedule.plan), target.limits)
-    stages = [s for s in summarize(schedule.plan, target) if not s.constant and s.outputs]
+    return estimate_stages(summarize(schedule.plan, target), target)
+
+
+def estimate_stages(summaries: Iterable[StageSummary], target: Target) -> float:
+    stages = [s for s in summaries if not s.constant and s.outputs]
     touched = {a.name: a.walk.bytes[0] for s in stages for a in s.accesses if not a.local}
     resident = sum(touched.values())
     return (_CALL + sum(_stage(stage, target, resident) for stage in stages)) / _HERTZ
@@ -65,7 +67,7 @@ def _stage(stage: StageSummary, target: Target, resident: int) -> float:
 def _step(stage: StageSummary, tile: Tile, target: Target) -> float:
     """One pass through the tile takes as long as its scarcest resource."""
     vectors = tile.vectors
-    arithmetic = vectors * (_instructions(stage.body) + 2 * stage.masked)
+    arithmetic = vectors * (stage.body.instructions + 2 * stage.masked)
     reads = [access for access in stage.accesses if access.role == "read"]
     loads = sum(tile.accesses(read) * _load(read, stage.lanes) for read in reads)
     latency = 0.0
@@ -73,9 +75,9 @@ def _step(stage: StageSummary, tile: Tile, target: Target) -> float:
         # A tail is compiled apart, and needs only its own share of the registers.
         needed = stage.registers * vectors / max(stage.tiles[0].vectors, 1)
         loads += max(needed - target.registers, 0) * _SPILL * _LOAD_PORTS
-        latency = _LATENCY * min(stage.chain / _WINDOW, 1)
+        latency = LATENCY * min(stage.chain / _WINDOW, 1)
     limits = (
-        arithmetic / _VECTOR_PORTS,
+        arithmetic / VECTOR_PORTS,
         loads / _LOAD_PORTS,
         (arithmetic + loads + 2) / _ISSUE_WIDTH,
         latency,
@@ -95,10 +97,6 @@ def _steps_in_a_row(stage: StageSummary) -> float:
     return steps if steps < stage.chain else math.inf
 
 
-def _instructions(count: Operations) -> float:
-    return count.arithmetic + count.selections + 10 * count.divisions + 16 * count.transcendentals
-
-
 def _load(access: Access, lanes: int) -> float:
     """In plain loads."""
     if lanes == 1 or access.stride == 0:
@@ -115,7 +113,7 @@ def _finishing(stage: StageSummary, target: Target) -> float:
     across = stage.lanes > 1 and stage.levels[-1].reduces
     lanes = 1 if across else stage.lanes
     results = stage.outputs / max(lanes * stage.lane_use, 1)
-    cycles = _instructions(stage.epilogue) / _VECTOR_PORTS
+    cycles = stage.epilogue.instructions / VECTOR_PORTS
     for access in stage.accesses:
         if access.role == "epilogue":
             cycles += _load(access, lanes) / _LOAD_PORTS
@@ -147,30 +145,24 @@ def _store(stage: StageSummary, access: Access, lanes: int) -> float:
 def _fetching(stage: StageSummary, target: Target, resident: int) -> float:
     """Cycles to bring in what does not stay in each cache, for all the threads' work together."""
     caches, busy = target.caches, stage.parallelism.busy
-    inward = [sum(sizes) for sizes in zip(*(a.walk.bytes for a in stage.streams), strict=True)]
-    trips = [1]
-    for level in stage.levels:
-        trips.append(trips[-1] * level.extent)
     cycles = 0.0
     for capacity, shares, bandwidth in zip(
         (caches.l1, caches.l2, caches.l3 / busy), (1, busy, busy), _BANDWIDTHS, strict=True
     ):
         # Conflicts begin well before a cache is full, so take the mean over two capacities.
         for room in (capacity * 0.55, capacity * 0.95):
-            if resident > room * shares or inward[0] > room * shares:
-                cycles += _traffic(stage, inward, trips, room) / bandwidth / 2
+            if resident > room * shares or stage.footprints[0] > room * shares:
+                cycles += _traffic(stage, room) / bandwidth / 2
     return cycles
 
 
-def _traffic(stage: StageSummary, inward: list[int], trips: list[int], room: float) -> float:
-    """The loop whose one iteration fits fetches what it touches once, each time that it runs."""
-    fits = next((depth for depth, size in enumerate(inward) if size <= room), len(inward) - 1)
-    depth = max(fits - 1, 0)
+def _traffic(stage: StageSummary, room: float) -> float:
+    depth, trips = stage.fetching_loop(room)
     total = 0.0
     for access in stage.streams:
         if access.local and access.walk.bytes[0] <= room / 2:
             continue
-        runs = trips[depth]
+        runs = trips
         if access.role != "read" and stage.tile_bytes <= room / 2:
             runs = math.prod(level.extent for level in stage.levels[:depth] if not level.reduces)
         # A line that is written is fetched first, and evicted later.
@@ -184,7 +176,7 @@ def _packing(stage: StageSummary, pack: Pack, target: Target, forks: int) -> flo
     size = pack.elements * pack.item_bytes
     source = sum(access.walk.bytes[0] for access in pack.sources)
     level = (source > target.caches.l2) + (source > target.caches.l3)
-    cycles = pack.elements / lanes * (moves + _instructions(pack.operations) / _VECTOR_PORTS)
+    cycles = pack.elements / lanes * (moves + pack.operations.instructions / VECTOR_PORTS)
     cycles += size / _BANDWIDTHS[level] * (2 if size > target.caches.l1 else 1) + _LOOP_ENTRY
     if stage.parallelism.regions and pack.depth > forks:
         return pack.runs * cycles / stage.parallelism.busy

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from registry.schedule import Loop
 from registry.target import CACHE_LINE
 from registry.workload.scalar.expr import Expr
-from registry.workload.scalar.index import Extent, Index, Var, as_index
+from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import simplify
 
 
@@ -22,9 +23,9 @@ class Walk(NamedTuple):
     bytes: tuple[int, ...]
 
 
-def fixed(extent: Extent | None) -> int:
-    assert isinstance(extent, int), "dimensions are bound before a plan is summarised"
-    return extent
+def extent(of: Loop | Var) -> int:
+    assert isinstance(of.extent, int), "only stages of static size are analysed"
+    return of.extent
 
 
 def stride_along(indices: Sequence[Expr], shape: Sequence[int], var: Var) -> int | None:
@@ -51,15 +52,15 @@ def walk_of(
     mentions = [index.vars for index in indices]
     for depth in range(len(loops) - 1, -1, -1):
         var = loops[depth]
-        extent, moved = fixed(var.extent), False
-        if depth >= outside and extent > 1:
-            running[var] = extent
+        trips, moved = extent(var), False
+        if depth >= outside and trips > 1:
+            running[var] = trips
             for side, mentioned in enumerate(mentions):
                 if var in mentioned:
                     index, size, moved = indices[side], shape[side], True
                     reach = _reach(index, running) if isinstance(index, Index) else size
                     spans[side] = max(min(math.ceil(reach) + 1, size), 1)
-                    counts[side] = min(counts[side] * extent, spans[side])
+                    counts[side] = min(counts[side] * trips, spans[side])
         moves.append(moved)
         elements.append(math.prod(counts) if moved else elements[-1])
         lines.append(_line_bytes(spans, counts, shape, item) if moved else lines[-1])
@@ -71,7 +72,7 @@ def dense_walk(used: frozenset[Var], item: int, loops: Sequence[Var], outside: i
     moves = [d >= outside and var in used and var.extent != 1 for d, var in enumerate(loops)]
     elements = [1]
     for var, moved in zip(reversed(loops), reversed(moves), strict=True):
-        elements.append(elements[-1] * fixed(var.extent) if moved else elements[-1])
+        elements.append(elements[-1] * extent(var) if moved else elements[-1])
     elements.reverse()
     return Walk(tuple(moves), tuple(elements), tuple(count * item for count in elements))
 

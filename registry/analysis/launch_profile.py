@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from registry.rules.common.view import operations
+from registry.analysis.operations import operations
 from registry.schedule.flow import Definition
 from registry.schedule.launch import (
     Geometry,

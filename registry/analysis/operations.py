@@ -1,13 +1,25 @@
-"""How many operations of each cost an expression takes."""
+"""How many operations an expression or a stage takes."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from registry.analysis.footprint import fixed
-from registry.workload.scalar.expr import TRANSCENDENTAL, Expr, Op, substitute, walk
+from registry.analysis.footprint import extent
+from registry.schedule.flow import Definition, Flow
+from registry.schedule.instructions import INSTRUCTIONS
+from registry.workload.scalar.expr import (
+    BY_LANES,
+    TRANSCENDENTAL,
+    Expr,
+    Op,
+    loads,
+    substitute,
+    walk,
+)
 from registry.workload.scalar.index import Var
 
 _DIVISIONS = frozenset({"div", "sqrt", "floordiv", "mod"})
@@ -22,10 +34,19 @@ class Operations(NamedTuple):
     transcendentals: float = 0
     selections: float = 0
 
+    @property
+    def instructions(self) -> float:
+        return self.arithmetic + self.selections + 10 * self.divisions + 16 * self.transcendentals
+
+
+@functools.lru_cache(maxsize=1024)
+def operations_in(*exprs: Expr) -> tuple[Op, ...]:
+    return tuple(node for node in walk(*exprs) if isinstance(node, Op))
+
 
 @functools.lru_cache(maxsize=1024)
 def count_operations(*exprs: Expr) -> Operations:
-    nodes = [node for node in walk(*exprs) if isinstance(node, Op)]
+    nodes = operations_in(*exprs)
     divisions = sum(node.op in _DIVISIONS for node in nodes)
     transcendentals = sum(node.op in TRANSCENDENTAL for node in nodes)
     selections = sum(node.op in ("where", "checked") or node.dtype == "bool" for node in nodes)
@@ -37,9 +58,51 @@ def count_operations(*exprs: Expr) -> Operations:
 def count_unrolled(expr: Expr, axes: tuple[Var, ...]) -> Operations:
     """For each copy. Where unrolled axes pick among cases, the picking folds away and the copies
     share what their cases have in common, as in Winograd's transforms."""
-    tested = [node.vars for node in walk(expr) if isinstance(node, Op) and node.op == "eq"]
+    tested = [node.vars for node in operations_in(expr) if node.op == "eq"]
     picking = [axis for axis in axes if {axis} in tested]
-    ranges = (range(fixed(axis.extent)) for axis in picking)
+    ranges = (range(extent(axis)) for axis in picking)
     cases = list(itertools.islice(itertools.product(*ranges), _MOST_CASES)) or [()]
     copies = (substitute(expr, dict(zip(picking, case, strict=False))) for case in cases)
     return Operations(*(total / len(cases) for total in count_operations(*copies)))
+
+
+@functools.lru_cache(maxsize=1024)
+def operations(expr: Expr) -> int:
+    """Roughly how many instructions an expression takes."""
+    weights = dict.fromkeys(TRANSCENDENTAL, 14) | {"div": 6, "sqrt": 6}
+    weights |= dict.fromkeys(BY_LANES, 100)
+    weights |= {each.name: 2 for each in INSTRUCTIONS if not each.accumulates}
+    return sum(weights.get(node.op, 1) for node in operations_in(expr))
+
+
+def iterations(stage: Definition) -> int:
+    return math.prod(e for e in stage.tensor.extents if isinstance(e, int))
+
+
+def results(stage: Definition) -> int:
+    return math.prod(map(extent, stage.tensor.axes))
+
+
+def terms(stage: Definition) -> int:
+    return math.prod(map(extent, stage.tensor.reduce_axes))
+
+
+def work(flow: Flow, stages: Sequence[Definition], width: int) -> float:
+    """Roughly how many vector operations these stages take."""
+    total = 0
+    for stage in stages:
+        total += iterations(stage) * (operations(flow.expand(stage.body)) + 1)
+        if stage.epilogue is not None:
+            total += results(stage) * operations(stage.epilogue)
+    return total / width
+
+
+def scalar_work(flow: Flow, stage: Definition) -> int:
+    """Its loads, stores and operations, but for conditions, which are mostly decided ahead."""
+
+    def steps(expr: Expr) -> int:
+        conditions = sum(node.dtype == "bool" for node in operations_in(expr))
+        return operations(expr) - conditions + len(loads(expr))
+
+    finish = 1 if stage.epilogue is None else steps(stage.epilogue)
+    return iterations(stage) * steps(flow.expand(stage.body)) + results(stage) * finish

@@ -10,11 +10,12 @@ import functools
 import math
 from collections.abc import Sequence
 
-from registry.analysis.footprint import dense_walk, fixed, stride_along, walk_of
+from registry.analysis.footprint import dense_walk, extent, stride_along, walk_of
 from registry.analysis.operations import Operations, count_operations, count_unrolled
 from registry.analysis.summary import Access, Level, Pack, Parallelism, Role, StageSummary, Tile
 from registry.schedule.box import without_offsets
 from registry.schedule.flow import Definition
+from registry.schedule.launch import size_of
 from registry.schedule.plan import Plan
 from registry.target import Target
 from registry.workload import Tensor
@@ -51,7 +52,7 @@ class _Summarizer:
         self.levels = (
             *(self.host.levels[: self.enclosing] if self.host else ()),
             *(
-                Level(fixed(var.extent), self.loops.marks.get(loop), var.kind == "reduce")
+                Level(extent(var), self.loops.marks.get(loop), var.kind == "reduce")
                 for loop, var in self.nest.loops.items()
             ),
         )
@@ -79,8 +80,8 @@ class _Summarizer:
         accumulators = tiles[0].vectors if reduces else 0
         if reduces and self._is_long(lanes):
             accumulators = accumulators // tiles[0].copies[len(levels) - 1] * _VECTORS_A_STEP
-        box = math.prod(map(fixed, self.plan.box(stage.key).shape))
-        terms = math.prod(fixed(axis.extent) for axis in stage.tensor.reduce_axes)
+        box = math.prod(map(size_of, self.plan.box(stage.key).shape))
+        terms = math.prod(extent(axis) for axis in stage.tensor.reduce_axes)
         inside = levels[self.enclosing + self.loops.tile_depth :]
         spills = any(x.reduces and x.extent > 1 for x in levels[self.enclosing : start])
         return StageSummary(
@@ -222,7 +223,7 @@ class _Summarizer:
         used = frozenset[Var]().union(*(index.vars for index in indices))
         path = dense_walk(used, item, self.vars, depth)
         moving = [var for var, moves in zip(self.vars, path.moves, strict=True) if moves]
-        shape = [fixed(size) for size in tensor.shape]
+        shape = list(map(size_of, tensor.shape))
         once = tensor.constant and depth == 0
         pack = Pack(
             name=tensor.name,
@@ -254,7 +255,7 @@ class _Summarizer:
         if producer is not None and self.plan.loops[producer.key].attach is not None:
             extents = self.plan.box(producer.key).shape
             outside = len(self.plan.enclosing(producer.key))
-        shape, item = [fixed(extent) for extent in extents], ITEM_BYTES[tensor.dtype]
+        shape, item = list(map(size_of, extents)), ITEM_BYTES[tensor.dtype]
         indices = self._placed(at)
         stride = stride_along(indices, shape, self.vars[-1]) if self.vars else 0
         path = walk_of(indices, shape, item, self.vars, outside)

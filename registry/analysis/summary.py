@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from registry.analysis.footprint import Walk
@@ -115,10 +116,27 @@ class StageSummary:
         """How many times the body is issued, as a vector or as a scalar."""
         return sum(tile.steps * tile.vectors for tile in self.tiles)
 
-    @property
+    @cached_property
     def streams(self) -> list[Access]:
         """The accesses that bring in memory of their own: a stencil's taps count once."""
         return list(dict.fromkeys(self.accesses))
+
+    @cached_property
+    def footprints(self) -> list[int]:
+        """For each depth, the bytes that the loops from there inward touch."""
+        return [sum(sizes) for sizes in zip(*(a.walk.bytes for a in self.streams), strict=True)]
+
+    def fetching_loop(self, room: float) -> tuple[int, int]:
+        """The depth of the outermost loop whose one iteration fits in a cache, and how often that
+        loop runs. Each run fetches what it touches once."""
+        fitting = (depth for depth, size in enumerate(self.footprints[1:]) if size <= room)
+        depth = next(fitting, max(len(self.levels) - 1, 0))
+        return depth, math.prod(level.extent for level in self.levels[:depth])
+
+    def traffic(self, access: Access, room: float) -> float:
+        """Bytes of `access` that come into a cache of this size."""
+        depth, runs = self.fetching_loop(room)
+        return runs * access.walk.bytes[depth]
 
     @property
     def lane_use(self) -> float:

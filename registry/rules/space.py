@@ -13,9 +13,9 @@ from registry.rules import gpu
 from registry.rules.common.chooser import Chooser, Rule, leaning
 from registry.rules.common.inline import inline
 from registry.rules.common.memo import apply_once
+from registry.rules.common.stages import left_alone
 from registry.rules.common.stride_phases import stride_phases
 from registry.rules.common.traits import traits
-from registry.rules.common.view import left_alone
 from registry.rules.common.winograd import winograd
 from registry.rules.cpu.cache_blocks import cache_blocks
 from registry.rules.cpu.cache_read import cache_read

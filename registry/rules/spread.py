@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from registry.rules.common.view import PARALLEL_FROM, is_placed, lanes, work
+from registry.analysis.operations import work
+from registry.analysis.view import lanes
+from registry.rules.common.stages import PARALLEL_FROM, is_placed
 from registry.rules.space import derive
 from registry.schedule import Schedule, Stage
 

@@ -13,6 +13,8 @@ from registry.target import host
 
 MAX_THREADS = 1024
 CACHE_LINE = 64
+VECTOR_PORTS = 2
+LATENCY = 4  # In cycles, of one dependent multiply-add.
 PARALLEL_COPY_BYTES = 64 << 10  # A smaller copy is not worth waking the threads for.
 
 

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from registry.analysis.operations import iterations, operations, operations_in
+from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import is_placed, left_alone
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import (
-    body,
-    is_placed,
-    iterations,
-    left_alone,
-    operations,
-    operations_in,
-)
 from registry.schedule import Stage
 from registry.schedule.primitives.placement import can_merge
 from registry.workload.scalar.expr import BY_LANES, Expr, Load, loads, walk

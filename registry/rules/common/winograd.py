@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from registry.analysis.footprint import extent
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import extent
 from registry.schedule import Stage
 from registry.schedule.rewrites import REWRITES
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 
+from registry.analysis.footprint import extent
+from registry.analysis.view import AccessPattern, View, view
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import block_sizes
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import Access, View, block_sizes, extent, view
 from registry.rules.cpu.threads import may_fork, wants_threads
 from registry.schedule import Loop, Stage
 
@@ -39,7 +41,7 @@ def _block_product(
     stage: Stage,
     seen: View,
     outer: list[int],
-    operands: tuple[Access, Access],
+    operands: tuple[AccessPattern, AccessPattern],
     threaded: bool,
     choose: Chooser,
 ) -> None:
@@ -54,7 +56,7 @@ def _block_product(
 
     # Bytes that one register tile reads of each operand, over the whole reduction.
     inside = [n for n in range(len(seen.loops)) if n not in outer]
-    panel, strip = (_bytes(seen, access, inside) for access in operands)
+    panel, strip = (seen.bytes(access, inside) for access in operands)
     caches = stage.target.caches
     depth = next(
         (seen.loops[n] for n in seen.marked(None) if n in inside and seen.extents[n] > 1), None
@@ -75,7 +77,7 @@ def _block_product(
     fitting = min(caches.l2 / 2 / (strip * share), rows * columns / wanted)
     # A shallow product is bound by its stores, which are fastest along the rows of the result.
     store = seen.write_back[0]
-    written = seen.size(store) * store.item_bytes
+    written = seen.bytes(store)
     by_rows = store.strides[-1] == 1 and written > caches.l2 and panel * columns <= caches.l2 / 4
     by_rows = by_rows and panel <= caches.l1 / 8
     row_block, row_tile = _cut(stage, row, "row_block", 1 if by_rows else fitting, choose)
@@ -119,7 +121,3 @@ def _cut(
         return [loop], []
     block, tile = stage.split(loop, size)
     return [block], [tile]
-
-
-def _bytes(seen: View, access: Access, loops: list[int]) -> int:
-    return access.item_bytes * math.prod(seen.extents[n] for n in loops if access.strides[n] != 0)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from registry.analysis.view import view
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import view
 from registry.schedule import Stage
 
 

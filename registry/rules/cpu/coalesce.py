@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 
+from registry.analysis.operations import operations_in
+from registry.analysis.view import body, view
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import body, operations_in, view
 from registry.schedule import Stage
 from registry.workload.scalar.index import Index
 

@@ -6,26 +6,24 @@ import functools
 import math
 from typing import NamedTuple
 
+from registry.analysis.footprint import extent
+from registry.analysis.operations import iterations, operations, results, scalar_work
+from registry.analysis.view import lanes
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.traits import Traits
-from registry.rules.common.view import (
+from registry.rules.common.stages import (
     MOST_GUESTS,
     block_sizes,
-    extent,
     is_placed,
-    iterations,
-    lanes,
     left_alone,
-    operations,
-    operations_in,
     private_producers,
 )
+from registry.rules.common.traits import Traits
 from registry.rules.cpu.threads import wants_threads
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.launch import size_of
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.expr import Expr, loads
+from registry.workload.scalar.expr import Expr
 from registry.workload.scalar.index import Atom, Index, Var
 
 _CHEAP = 24  # Operations for each element.
@@ -83,13 +81,13 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     stage.reorder(*outer, *(loop for loop in stage.loops if loop not in outer))
     for loop in outer if threaded else ():
         stage.parallel(loop)
-    total = _cost(flow, definition)
+    total = scalar_work(flow, definition)
     for member in members:
         Stage(stage.steps, member.key).compute_at(outer[-1])
         computed = made * math.prod(map(size_of, stage.steps.plan.box(member.key).shape))
-        total += _cost(flow, member)
-        wasted = _cost(flow, member) * (computed / _elements(member) - 1)
-        if wasted > _SAVED * _elements(member) + _TOLERATED * total:
+        total += scalar_work(flow, member)
+        wasted = scalar_work(flow, member) * (computed / results(member) - 1)
+        if wasted > _SAVED * results(member) + _TOLERATED * total:
             return stage.steps.undo(before)
         before = stage.steps.mark()
 
@@ -164,29 +162,14 @@ def _grouped(index: Expr) -> dict[Var, int]:
     return {a.var: b.const for a, b in quotients if a.var and b.is_const and b.const > 0}
 
 
-def _elements(stage: Definition) -> int:
-    return math.prod(map(extent, stage.tensor.axes))
-
-
-def _cost(flow: Flow, stage: Definition) -> int:
-    """Its loads, stores and operations, but for conditions, which are mostly decided ahead."""
-
-    def steps(expr: Expr) -> int:
-        conditions = sum(node.dtype == "bool" for node in operations_in(expr))
-        return operations(expr) - conditions + len(loads(expr))
-
-    finish = 1 if stage.epilogue is None else steps(stage.epilogue)
-    return iterations(stage) * steps(flow.expand(stage.body)) + _elements(stage) * finish
-
-
 def _bytes(stage: Definition) -> int:
-    return _elements(stage) * ITEM_BYTES[stage.writes.dtype]
+    return results(stage) * ITEM_BYTES[stage.writes.dtype]
 
 
 def _is_product(flow: Flow, stage: Definition) -> bool:
     """Whether it is a long reduction in which each operand serves several results."""
     wide = {axis for axis in stage.tensor.axes if extent(axis) > 1}
-    long = iterations(stage) > 16 * _elements(stage)
+    long = iterations(stage) > 16 * results(stage)
     return long and all(wide - read.vars for read in stage.operands)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+from registry.analysis.view import AccessPattern, View, view
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import is_placed
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import Access, View, is_placed, view
 from registry.schedule import Loop, Stage
 
 _LEAST_REUSE, _AMPLE_REUSE = 8, 256
@@ -32,7 +33,7 @@ def pack(stage: Stage, choose: Chooser) -> None:
             if seen.size(read) > 4 * math.prod(n for n in operand.tensor.shape if type(n) is int):
                 continue
             # Rows that are read once, as they lie, make several streams, which memory may favour.
-            large = seen.size(read) * read.item_bytes > stage.target.caches.l3
+            large = seen.bytes(read) > stage.target.caches.l3
             optional = read.strides[-1] == 1 and not seen.is_reused(read)
             if not optional or choose.whether(f"pack{read.slot}", not large):
                 stage.pack(operand)
@@ -43,7 +44,7 @@ def pack(stage: Stage, choose: Chooser) -> None:
                 stage.pack(operand, places[place])
 
 
-def _places(stage: Stage, seen: View, read: Access) -> dict[str, Loop | None]:
+def _places(stage: Stage, seen: View, read: AccessPattern) -> dict[str, Loop | None]:
     """Where a copy would be reused enough: innermost first, unless it is made too often there."""
     plan = stage.steps.plan
     own = plan.loops[stage.handle]
@@ -56,26 +57,20 @@ def _places(stage: Stage, seen: View, read: Access) -> dict[str, Loop | None]:
     # Just outside a loop that reads it again; further in, the same copy would be made again.
     for depth in reversed([n for n in still if n not in tile and n >= first]):
         reuse = math.prod(seen.extents[n] for n in still if n >= depth)
-        size = math.prod(
-            e for e, s in zip(seen.extents[depth:], read.strides[depth:], strict=True) if s != 0
-        )
+        size = seen.bytes(read, range(depth, len(seen.loops)))
         inside_region = seen.loops[depth].mark == "parallel"
-        if (
-            reuse >= _LEAST_REUSE
-            and not inside_region
-            and size * read.item_bytes <= 4 * stage.target.caches.l2
-        ):
+        if reuse >= _LEAST_REUSE and not inside_region and size <= 4 * stage.target.caches.l2:
             if reuse < min(total / 2, _AMPLE_REUSE):
                 costly.add(f"{len(places)} out")
             places[f"{len(places)} out"] = seen.loops[depth - 1] if depth else None
     whole = not hosts and not is_placed(stage) and None not in places.values()
-    fits = seen.size(read) * read.item_bytes <= 4 * stage.target.caches.l3
+    fits = seen.bytes(read) <= 4 * stage.target.caches.l3
     if whole and fits and total >= _LEAST_REUSE:
         places["whole"] = None
     return dict(sorted(places.items(), key=lambda place: place[0] in costly))
 
 
-def _needs_packing(stage: Stage, seen: View, read: Access) -> bool:
+def _needs_packing(stage: Stage, seen: View, read: AccessPattern) -> bool:
     """Whether its vectors must be gathered, or lie so far apart that they evict each other."""
     if read.strides[-1] not in (0, 1):
         return True
@@ -86,7 +81,7 @@ def _needs_packing(stage: Stage, seen: View, read: Access) -> bool:
     ]
     step = min(filter(None, steps), default=0) * read.item_bytes
     l1 = stage.target.caches.l1
-    if step < 1024 or seen.size(read) * read.item_bytes <= 2 * l1:
+    if step < 1024 or seen.bytes(read) <= 2 * l1:
         return False
     # Scalars are still found again in the cache, unless their lines crowd into a few of its sets.
     terms = math.prod(

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
+from registry.analysis.view import AccessPattern, View, view
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import Access, View, view
 from registry.schedule import Stage
 
 
@@ -25,7 +23,7 @@ def prefetch(stage: Stage, choose: Chooser) -> None:
     packs, caches = stage.steps.plan.loops[stage.handle].packs, stage.target.caches
     for slot in dict.fromkeys(read.slot for read in seen.reads):
         read = next(read for read in seen.reads if read.slot == slot)
-        size = seen.size(read) * read.item_bytes
+        size = seen.bytes(read)
         if slot is None or read.from_data or read.strides[rolled[-1]] == 0 or size <= 2 * caches.l1:
             continue
         whole = slot in packs and packs[slot] is None
@@ -44,7 +42,7 @@ def prefetch(stage: Stage, choose: Chooser) -> None:
             stage.prefetch(stage.operands[slot], seen.loops[rolled[-1]], max(ahead // step, 1))
 
 
-def _panel_loop(seen: View, read: Access, room: int) -> int | None:
+def _panel_loop(seen: View, read: AccessPattern, room: int) -> int | None:
     """The innermost loop whose every iteration reads a new panel several times, if that fits."""
     wide = [n for n in seen.marked(None, "parallel") if seen.extents[n] > 1]
     reusing = max((n for n in wide if read.strides[n] == 0), default=0)
@@ -52,6 +50,5 @@ def _panel_loop(seen: View, read: Access, room: int) -> int | None:
     return loop if loop is not None and _bytes_inside(seen, read, loop) <= room else None
 
 
-def _bytes_inside(seen: View, read: Access, loop: int) -> int:
-    inner = range(loop + 1, len(seen.loops))
-    return read.item_bytes * math.prod(seen.extents[n] for n in inner if read.strides[n] != 0)
+def _bytes_inside(seen: View, read: AccessPattern, loop: int) -> int:
+    return seen.bytes(read, range(loop + 1, len(seen.loops)))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from registry.analysis.footprint import extent
+from registry.analysis.operations import operations, operations_in
+from registry.analysis.tiles import Problem, Tile, may_unroll, ranked_tiles, sliding_tap
+from registry.analysis.view import View, body, lanes, view
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import View, body, extent, lanes, operations, operations_in, view
 from registry.rules.cpu.threads import may_fork
-from registry.rules.cpu.tile_cost import Problem, Tile, may_unroll, ranked_tiles, sliding_tap
 from registry.schedule import Loop, Stage
 from registry.workload.scalar.index import Index
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
+from registry.analysis.footprint import extent
+from registry.analysis.operations import results, terms, work
+from registry.analysis.view import lanes
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import PARALLEL_FROM, left_alone
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import PARALLEL_FROM, extent, lanes, left_alone, work
 from registry.schedule import Stage
 
 
@@ -14,14 +15,13 @@ from registry.schedule import Stage
 def rfactor(stage: Stage, choose: Chooser) -> None:
     """for k: S += x  ->  for part, k: P[part] += x; for part: S += P[part]"""
     tensor, threads, width = stage.definition.tensor, stage.target.threads, lanes(stage)
-    results = math.prod(map(extent, tensor.axes))
-    terms = math.prod(map(extent, tensor.reduce_axes))
-    if threads == 1 or results >= terms or results > 4 * width * threads or not left_alone(stage):
+    count, length = results(stage.definition), terms(stage.definition)
+    if threads == 1 or count >= length or count > 4 * width * threads or not left_alone(stage):
         return
     if work(stage.steps.plan.flow, [stage.definition], width) < 2 * PARALLEL_FROM:
         return
-    rows = results // extent(tensor.axes[-1]) if tensor.axes else 1
-    crowded = results < 2 * threads or (rows == 1 and terms >= 32 * results)
+    rows = count // extent(tensor.axes[-1]) if tensor.axes else 1
+    crowded = count < 2 * threads or (rows == 1 and length >= 32 * count)
     if not choose.whether("rfactor", crowded):
         return
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from registry.analysis.view import fixed_depth, offsets
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import fixed_depth, offsets
 from registry.schedule import Loop, Stage
 from registry.workload.scalar.index import Atom
 

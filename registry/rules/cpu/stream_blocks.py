@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+from registry.analysis.view import AccessPattern, View, view
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import block_sizes
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import Access, View, block_sizes, view
 from registry.schedule import Stage
 from registry.target import CACHE_LINE
 
@@ -23,7 +24,7 @@ def stream_blocks(stage: Stage, choose: Chooser) -> None:
     large = [
         access
         for access in (*seen.reads, *seen.write_back)
-        if seen.size(access) * access.item_bytes > stage.target.caches.l1
+        if seen.bytes(access) > stage.target.caches.l1
     ]
     if not spatial or not large or seen.operands or stage.definition.writes.constant:
         return
@@ -34,7 +35,7 @@ def stream_blocks(stage: Stage, choose: Chooser) -> None:
 
 
 def _block_columns(
-    stage: Stage, seen: View, large: list[Access], column: int, depth: int, choose: Chooser
+    stage: Stage, seen: View, large: list[AccessPattern], column: int, depth: int, choose: Chooser
 ) -> None:
     """for jo, k: .. A[k, jo]  ->  for j-block, k-block: for jo, k"""
     read = next((x for x in large if x in seen.reads and x.strides[-1] == 1), None)
@@ -60,7 +61,7 @@ def _block_columns(
 
 
 def _block_transpose(
-    stage: Stage, seen: View, large: list[Access], spatial: list[int], choose: Chooser
+    stage: Stage, seen: View, large: list[AccessPattern], spatial: list[int], choose: Chooser
 ) -> None:
     """for io, jo: B[io, jo] = A[jo, io]  ->  for i-block, j-block: for io, jo"""
     last = spatial[-1]
@@ -85,6 +86,6 @@ def _block_transpose(
     stage.reorder(row_block, *between, column_block, *tiles)
 
 
-def _step(access: Access, loop: int) -> int:
+def _step(access: AccessPattern, loop: int) -> int:
     """In bytes; 0 if it stands still or moves unevenly."""
     return abs(access.strides[loop] or 0) * access.item_bytes

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+from registry.analysis.footprint import extent
+from registry.analysis.operations import iterations
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import left_alone
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import extent, iterations, left_alone
 from registry.schedule import Stage
 from registry.schedule.instructions import available
 from registry.schedule.primitives.tensorize import byte_operands, can_group

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from registry.analysis.operations import work
+from registry.analysis.view import fixed_depth, lanes
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.view import PARALLEL_FROM, fixed_depth, is_placed, lanes, work
+from registry.rules.common.stages import PARALLEL_FROM, is_placed
 from registry.schedule import Stage
 from registry.schedule.flow import Definition
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 
+from registry.analysis.footprint import extent
+from registry.analysis.operations import operations_in
+from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import is_placed, left_alone
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import body, extent, is_placed, left_alone, operations_in
 from registry.rules.gpu.shape import fused, if_it_fits, is_bound
 from registry.schedule import Loop, Stage
 from registry.schedule.loops import BLOCK_AXES

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+from registry.analysis.footprint import extent
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import is_placed
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import extent, is_placed
 from registry.rules.gpu.shape import has_reuse, if_it_fits, is_bound, of_kind
 from registry.schedule import Loop, Stage
 from registry.schedule.launch import packed_loops, size_of

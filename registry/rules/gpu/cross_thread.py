@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from registry.analysis.footprint import extent
+from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import is_placed, left_alone
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import extent, is_placed, left_alone
 from registry.rules.gpu.shape import (
     bind_threads,
     fused,
     has_reuse,
     lane_counts,
     of_kind,
-    results,
-    terms,
     terms_are_adjacent,
 )
 from registry.schedule import Stage

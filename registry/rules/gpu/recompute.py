@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from registry.analysis.operations import operations
+from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.inline import keeps_indices_small
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import body, operations
 from registry.rules.gpu.shape import is_unclaimed
 from registry.schedule import Stage
 from registry.workload.scalar.expr import loads

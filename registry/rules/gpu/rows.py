@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 
+from registry.analysis.footprint import extent
+from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import MOST_GUESTS, private_producers
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import MOST_GUESTS, extent, private_producers
 from registry.rules.gpu.shape import (
     bind_threads,
     fused,
@@ -15,8 +17,6 @@ from registry.rules.gpu.shape import (
     if_it_fits,
     is_unclaimed,
     lane_counts,
-    results,
-    terms,
     widest_step,
 )
 from registry.schedule import Stage

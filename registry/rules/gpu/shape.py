@@ -7,21 +7,15 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from registry.analysis.footprint import extent
+from registry.analysis.view import view
 from registry.errors import ScheduleError
-from registry.rules.common.view import extent, is_placed, left_alone, view
+from registry.rules.common.stages import is_placed, left_alone
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches
 
 _MOST_ROUNDS_UNROLLED = 8
-
-
-def results(stage: Definition) -> int:
-    return math.prod(map(extent, stage.tensor.axes))
-
-
-def terms(stage: Definition) -> int:
-    return math.prod(map(extent, stage.tensor.reduce_axes))
 
 
 def has_reuse(stage: Definition) -> bool:

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
+from registry.analysis.footprint import extent
+from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
-from registry.rules.common.view import extent
-from registry.rules.gpu.shape import (
-    has_reuse,
-    is_unclaimed,
-    of_kind,
-    results,
-    terms,
-    terms_are_adjacent,
-)
+from registry.rules.gpu.shape import has_reuse, is_unclaimed, of_kind, terms_are_adjacent
 from registry.schedule import Stage
 
 _LEAST_TERMS = 1024

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from registry.analysis.footprint import extent
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.view import extent
 from registry.schedule import Stage
 from registry.schedule.flow import Definition
 from registry.workload.scalar.dtypes import ITEM_BYTES

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from registry import Schedule, Workload, te
+from registry.analysis.view import offsets
 from registry.rules import RULES, complete, default_schedule, derive, mutate, sample
 from registry.rules.common import memo
-from registry.rules.common.view import offsets
 
 TARGET = "cpu -mcpu=x86-64-v4 -threads=4"
 GOLDEN = {

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from registry.analysis.estimate import estimate
+from registry.analysis.estimate import estimate_stages
 from registry.analysis.gpu_estimate import estimate_launches, limits, resident_blocks
 from registry.analysis.launch_profile import profile
 from registry.analysis.summarize import summarize
@@ -62,7 +62,7 @@ def _cpu_values(schedule: Schedule) -> list[float]:
     everything = summarize(schedule.plan, schedule.target)
     stages = sorted((s for s in everything if not s.constant), key=lambda s: -s.points)
     work, caches = max(schedule.workload.flops, 1), schedule.target.caches
-    values = _whole(stages, estimate(schedule), work, caches)
+    values = _whole(stages, estimate_stages(everything, schedule.target), work, caches)
     for stage in stages[:_STAGES_KEPT]:
         values += _stage(stage, work, caches)
     return values
@@ -111,8 +111,8 @@ def _whole(stages: list[StageSummary], seconds: float, work: int, caches: Caches
         share(stage.outputs for stage in roots),
         share(pack.runs * pack.elements for pack in packs),
         share(pack.runs * pack.elements for pack in packs if pack.stride != 1),
-        share(_traffic(s, a, caches.l1) for s in stages for a in s.streams),
-        share(_traffic(s, a, caches.l2) for s in stages for a in s.streams),
+        share(s.traffic(a, caches.l1) for s in stages for a in s.streams),
+        share(s.traffic(a, caches.l2) for s in stages for a in s.streams),
         _log(sum(tile.vectors for stage in stages for tile in stage.tiles)),
     ]
 
@@ -155,7 +155,7 @@ def _stage(stage: StageSummary, work: int, caches: Caches) -> list[float]:
 
 
 def _access(stage: StageSummary, access: Access, caches: Caches) -> list[float]:
-    walk, points, streams = access.walk, max(stage.points, 1), stage.streams
+    walk, points = access.walk, max(stage.points, 1)
     # What is read between two uses of one element decides which cache it comes from.
     idle = [d for d, x in enumerate(stage.levels) if x.extent > 1 and not walk.moves[d]]
     serial = [d for d in idle if stage.levels[d].mark not in ("unroll", "vectorize")]
@@ -167,22 +167,12 @@ def _access(stage: StageSummary, access: Access, caches: Caches) -> list[float]:
         access.prefetched,
         _log(walk.bytes[0]),
         _log(walk.bytes[reused + 1]),
-        _log(sum(other.walk.bytes[reused + 1] for other in streams)),
+        _log(stage.footprints[reused + 1]),
         _log(stage.levels[reused].extent if serial else 1),
         _log(walk.bytes[reused + 1] / max(walk.elements[reused + 1] * access.item_bytes, 1)),
-        _log(_traffic(stage, access, caches.l1) / points),
-        _log(_traffic(stage, access, caches.l2) / points),
+        _log(stage.traffic(access, caches.l1) / points),
+        _log(stage.traffic(access, caches.l2) / points),
     ]
-
-
-def _traffic(stage: StageSummary, access: Access, capacity: int) -> float:
-    """Bytes of `access` that come into a cache, if it keeps the largest inner nest that fits."""
-    repeats, streams = 1.0, stage.streams
-    for depth, level in enumerate(stage.levels):
-        if sum(other.walk.bytes[depth + 1] for other in streams) <= capacity:
-            return repeats * access.walk.bytes[depth]
-        repeats *= level.extent
-    return repeats * access.item_bytes
 
 
 def _log(value: float) -> float:

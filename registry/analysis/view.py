@@ -1,42 +1,33 @@
-"""What a rule sees of a stage: its loops, and how each one moves through memory."""
+"""A stage while it is being scheduled: its loops, and how each one moves through memory."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
+from registry.analysis.footprint import extent
 from registry.schedule import Loop, Stage
 from registry.schedule.box import without_offsets
-from registry.schedule.flow import Definition, Flow
-from registry.schedule.instructions import INSTRUCTIONS
+from registry.schedule.flow import Flow
 from registry.schedule.plan import Nest
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import (
-    BY_LANES,
-    TRANSCENDENTAL,
     Expr,
     Load,
-    Op,
     load,
     loads,
-    walk,
 )
 from registry.workload.scalar.index import Extent, Index, Var, as_index
 from registry.workload.scalar.ranges import simplify
 
-# Below this many vector operations, waking another thread costs more than it saves.
-PARALLEL_FROM = 4000
-# Stages that a rule moves into one other. A longer chain is computed in several such groups.
-MOST_GUESTS = 24
-
 Boxes: TypeAlias = tuple[tuple[Tensor, tuple[Extent, ...]], ...]
 
 
-class Access(NamedTuple):
+class AccessPattern(NamedTuple):
     """`strides` has, for each loop, the step in elements: 0 if it stands still, None if uneven.
 
     `slot` is the operand that makes the read.
@@ -52,18 +43,22 @@ class Access(NamedTuple):
 class View(NamedTuple):
     loops: list[Loop]
     extents: tuple[int, ...]
-    reads: tuple[Access, ...]
-    write_back: tuple[Access, ...]  # The store, then what the epilogue reads.
+    reads: tuple[AccessPattern, ...]
+    write_back: tuple[AccessPattern, ...]  # The store, then what the epilogue reads.
 
-    def size(self, access: Access) -> int:
-        """Elements that these loops touch, counting overlapping windows apart."""
-        return math.prod(e for e, s in zip(self.extents, access.strides, strict=True) if s != 0)
+    def size(self, access: AccessPattern, loops: Iterable[int] | None = None) -> int:
+        """Elements that `loops`, or else all, touch. Overlapping windows are counted apart."""
+        loops = range(len(self.loops)) if loops is None else loops
+        return math.prod(self.extents[n] for n in loops if access.strides[n] != 0)
 
-    def is_reused(self, access: Access) -> bool:
+    def bytes(self, access: AccessPattern, loops: Iterable[int] | None = None) -> int:
+        return self.size(access, loops) * access.item_bytes
+
+    def is_reused(self, access: AccessPattern) -> bool:
         return self.size(access) < math.prod(self.extents)
 
     @property
-    def operands(self) -> tuple[Access, Access] | None:
+    def operands(self) -> tuple[AccessPattern, AccessPattern] | None:
         """If it is a product that reuses both: the one that fills the vectors, and the other."""
         reduces = any(loop.kind == "reduce" for loop in self.loops)
         if not reduces or len(self.reads) != 2 or not all(map(self.is_reused, self.reads)):
@@ -86,7 +81,7 @@ def view(stage: Stage, whole: bool = False) -> View:
 @functools.lru_cache(maxsize=128)  # One rule after another looks at the same stages.
 def _accesses(
     flow: Flow, key: str, nest: Nest, first: int, boxes: Boxes
-) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
+) -> tuple[tuple[AccessPattern, ...], tuple[AccessPattern, ...]]:
     definition = flow.stages[key]
 
     @functools.cache  # The taps of a stencil all move alike.
@@ -94,9 +89,9 @@ def _accesses(
         offset, from_data = _in_buffer(boxes, read)
         return _strides(offset, from_data, nest)[first:], bool(from_data)
 
-    def access(read: Load, slot: int | None = None) -> Access:
+    def access(read: Load, slot: int | None = None) -> AccessPattern:
         strides, from_data = moving(_centred(read))
-        return Access(slot, strides, read.source.constant, ITEM_BYTES[read.dtype], from_data)
+        return AccessPattern(slot, strides, read.source.constant, ITEM_BYTES[read.dtype], from_data)
 
     reads = [
         access(read, slot)
@@ -162,79 +157,10 @@ def _flat(read: Load, shape: tuple[int, ...]) -> tuple[Index, frozenset[Var]]:
     return Index(simplify(offset).terms), from_data
 
 
-def extent(of: Loop | Var) -> int:
-    assert isinstance(of.extent, int), "rules visit only stages of static size"
-    return of.extent
-
-
-def left_alone(stage: Stage) -> bool:
-    """Whether the stage has its plain loops, with nothing marked or placed in them."""
-    loops = stage.steps.plan.loops[stage.handle]
-    plain = loops.order == loops.axes and not (loops.marks or loops.packs or loops.prefetches)
-    return plain and loops.tile_at is None and not stage.inlined and not fixed_depth(stage)
-
-
-def is_placed(stage: Stage) -> bool:
-    return stage.steps.plan.loops[stage.handle].attach is not None
-
-
-def private_producers(flow: Flow, host: Definition, taken: Container[str]) -> Iterator[Definition]:
-    """Nearest first, the stages that only the host and those `taken` read. The caller adds to
-    `taken` as it goes."""
-    waiting, reader = dict[int, Definition](), host
-    while True:
-        if reader is host or reader.key in taken:
-            producers = filter(None, (flow.producers.get(r.source) for r in flow.reads(reader)))
-            waiting |= {flow.positions[producer.key]: producer for producer in producers}
-        if not waiting:
-            return
-        reader = waiting.pop(max(waiting))
-        if all(c is host or c.key in taken for c in flow.consumers(reader)):
-            yield reader
-
-
-@functools.lru_cache(maxsize=1024)
-def operations_in(expr: Expr) -> tuple[Op, ...]:
-    return tuple(node for node in walk(expr) if isinstance(node, Op))
-
-
 def body(stage: Stage) -> Expr:
     """What the innermost statement computes, without the conditions that always hold."""
     return decide(stage.steps.plan.flow.expand(stage.definition.body))
 
 
-@functools.lru_cache(maxsize=1024)
-def operations(expr: Expr) -> int:
-    """Roughly how many instructions an expression takes."""
-    weights = dict.fromkeys(TRANSCENDENTAL, 14) | {"div": 6, "sqrt": 6}
-    weights |= dict.fromkeys(BY_LANES, 100)
-    weights |= {each.name: 2 for each in INSTRUCTIONS if not each.accumulates}
-    return sum(weights.get(node.op, 1) for node in operations_in(expr))
-
-
-def iterations(stage: Definition) -> int:
-    return math.prod(e for e in stage.tensor.extents if isinstance(e, int))
-
-
 def lanes(stage: Stage) -> int:
     return stage.steps.plan.flow.lanes(stage.definition, stage.target)
-
-
-def work(flow: Flow, stages: Sequence[Definition], width: int) -> float:
-    """Roughly how many vector operations these stages take."""
-    total = 0
-    for stage in stages:
-        total += iterations(stage) * (operations(flow.expand(stage.body)) + 1)
-        if stage.epilogue is not None:
-            total += math.prod(map(extent, stage.tensor.axes)) * operations(stage.epilogue)
-    return total / width
-
-
-def block_sizes(total: int, multiple_of: int = 1) -> list[int]:
-    """Sizes that cut `total` into nearly equal parts, about three to each doubling."""
-    units = -(-total // multiple_of)
-    round_numbers = [n << shift for shift in range(units.bit_length()) for n in (1, 3)]
-    sizes = {-(-units // parts) for parts in round_numbers}
-    sizes |= {n for n in round_numbers if n * 8 <= units}
-    sizes |= {n for n in range(1, min(units, 32)) if units % n == 0}
-    return [min(size * multiple_of, total) for size in sorted(sizes)]

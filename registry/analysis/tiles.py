@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from registry.rules.common.view import Access
-from registry.target.cpu import spare_registers
+from registry.analysis.view import AccessPattern
+from registry.target.cpu import LATENCY, VECTOR_PORTS, spare_registers
 
 Array = NDArray[Any]
 
-_LATENCY = 4
 _WAYS = 8
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
@@ -50,8 +49,8 @@ class Problem(NamedTuple):
     extents: tuple[int, ...]
     reduces: tuple[bool, ...]
     fixed: tuple[int, ...]
-    reads: tuple[Access, ...]
-    write_back: tuple[Access, ...]
+    reads: tuple[AccessPattern, ...]
+    write_back: tuple[AccessPattern, ...]
     operations: int
     lanes: int
     registers: int
@@ -127,11 +126,11 @@ class _Tiles:
         self.extents = np.array([*problem.extents, 1], float)[self.loops]
         self.iterations = float(math.prod(problem.extents))
 
-    def strides(self, access: Access) -> Array:
+    def strides(self, access: AccessPattern) -> Array:
         """Along each side of each tile; NaN where uneven."""
         return np.array([*access.strides, 0], float)[self.loops]
 
-    def count(self, access: Access, sizes: Array) -> Array:
+    def count(self, access: AccessPattern, sizes: Array) -> Array:
         counts: Array = np.where(self.strides(access) != 0, sizes, 1).prod(axis=0)
         return counts
 
@@ -194,8 +193,8 @@ class _Tiles:
                 price * np.where(moving, sizes, 1).prod(axis=0) * (new + (1 - new) / rows)
                 for price, moving, new in zip(prices, moves, fresh, strict=True)
             )
-            busy = np.maximum(held * p.operations / 2, loading)
-            step = np.maximum(busy, _LATENCY * any(p.reduces)) + 0.2 * loading + 0.5
+            busy = np.maximum(held * p.operations / VECTOR_PORTS, loading)
+            step = np.maximum(busy, LATENCY * any(p.reduces)) + 0.2 * loading + 0.5
             finish = held * np.where(self.across, (8 + sizes[0]) / lengths[0], writing)
             total += times * (steps * step + finish)
             versions += times > 0
@@ -209,7 +208,7 @@ class _Tiles:
         cycles: Array = (repeats * total + sum(packing)) * waiting * clutter
         return cycles
 
-    def _price(self, read: Access) -> tuple[Array, Array]:
+    def _price(self, read: AccessPattern) -> tuple[Array, Array]:
         """Cycles for each load, and for packing the operand first where that is cheaper."""
         p, stride = self.p, self.strides(read)[0]
         awkward = (stride != 0) & (stride != 1)

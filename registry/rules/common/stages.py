@@ -1,0 +1,50 @@
+"""What rules ask about a stage's place among the others, and the sizes of its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+
+from registry.analysis.view import fixed_depth
+from registry.schedule import Stage
+from registry.schedule.flow import Definition, Flow
+
+# Below this many vector operations, waking another thread costs more than it saves.
+PARALLEL_FROM = 4000
+# Stages that a rule moves into one other. A longer chain is computed in several such groups.
+MOST_GUESTS = 24
+
+
+def left_alone(stage: Stage) -> bool:
+    """Whether the stage has its plain loops, with nothing marked or placed in them."""
+    loops = stage.steps.plan.loops[stage.handle]
+    plain = loops.order == loops.axes and not (loops.marks or loops.packs or loops.prefetches)
+    return plain and loops.tile_at is None and not stage.inlined and not fixed_depth(stage)
+
+
+def is_placed(stage: Stage) -> bool:
+    return stage.steps.plan.loops[stage.handle].attach is not None
+
+
+def private_producers(flow: Flow, host: Definition, taken: Container[str]) -> Iterator[Definition]:
+    """Nearest first, the stages that only the host and those `taken` read. The caller adds to
+    `taken` as it goes."""
+    waiting, reader = dict[int, Definition](), host
+    while True:
+        if reader is host or reader.key in taken:
+            producers = filter(None, (flow.producers.get(r.source) for r in flow.reads(reader)))
+            waiting |= {flow.positions[producer.key]: producer for producer in producers}
+        if not waiting:
+            return
+        reader = waiting.pop(max(waiting))
+        if all(c is host or c.key in taken for c in flow.consumers(reader)):
+            yield reader
+
+
+def block_sizes(total: int, multiple_of: int = 1) -> list[int]:
+    """Sizes that cut `total` into nearly equal parts, about three to each doubling."""
+    units = -(-total // multiple_of)
+    round_numbers = [n << shift for shift in range(units.bit_length()) for n in (1, 3)]
+    sizes = {-(-units // parts) for parts in round_numbers}
+    sizes |= {n for n in round_numbers if n * 8 <= units}
+    sizes |= {n for n in range(1, min(units, 32)) if units % n == 0}
+    return [min(size * multiple_of, total) for size in sorted(sizes)]
