@@ -11,8 +11,8 @@ from registry.workload.scalar.expr import Expr, load, substitute
 from registry.workload.scalar.index import Index, Var
 from registry.workload.scalar.printing import format_expr
 from registry.workload.scalar.ranges import simplify
+from registry.workload.scalar.reducers import REDUCERS
 
-_ASSIGN = {"sum": "+=", "max": "max=", "min": "min="}
 _LONGEST = 160
 
 
@@ -60,7 +60,7 @@ def _stage(plan: Plan, stage: Definition, indent: int, around: dict[Var, Var]) -
     if stage.tensor.reducer is None:
         yield line(depth, f"{target} = {text(stage.epilogue_for(stage.body, {}))}")
         return
-    yield line(depth, f"acc {_ASSIGN[stage.tensor.reducer]} {text(stage.body)}")
+    yield line(depth, f"acc {REDUCERS[stage.tensor.reducer].symbol}= {text(stage.body)}")
     written = text(stage.epilogue_for(stage.value, {})).replace(f"{stage.tensor.name}[]", "acc")
     yield line(loops.tile_depth, f"{target} = {written}")
 

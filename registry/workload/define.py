@@ -22,7 +22,7 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import Extent, Index, Var, as_index, broadcast
 from registry.workload.scalar.value import Operand, Value, as_value, cast, settled
-from registry.workload.tensor import Reducer, Tensor, make_stage
+from registry.workload.tensor import Tensor, make_stage
 from registry.workload.validate import check_domain, check_size, valid_name, valid_shape
 
 
@@ -30,7 +30,7 @@ from registry.workload.validate import check_domain, check_size, valid_name, val
 class _Reduction:
     """Stands in for a stage, as the source of a load, until `define` knows the stage's axes."""
 
-    name: Reducer
+    name: str
     axes: tuple[Var, ...]
     body: Expr
 
@@ -39,7 +39,7 @@ class _Reduction:
         return self.body.dtype
 
 
-def reduction(reducer: Reducer, operand: Operand, axis: Value | Sequence[Value]) -> Value:
+def reduction(reducer: str, operand: Operand, axis: Value | Sequence[Value]) -> Value:
     axes = tuple(map(_reduce_var, axis if isinstance(axis, list | tuple) else [axis]))
     if len(set(axes)) < len(axes):
         raise WorkloadError(f"te.{reducer} is given the same axis twice")

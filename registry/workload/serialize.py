@@ -21,6 +21,7 @@ from registry.workload.scalar import expr, index
 from registry.workload.scalar.dtypes import is_float, limits
 from registry.workload.scalar.expr import COMPARISONS, TRANSCENDENTAL, Const, Expr, Load, Op
 from registry.workload.scalar.index import Extent, Index, Kind, Term, Var, as_index
+from registry.workload.scalar.reducers import REDUCERS
 from registry.workload.tensor import Tensor, make_stage
 from registry.workload.validate import (
     MAX_INDEX_DEPTH,
@@ -139,7 +140,7 @@ def _decode_stage(item: Mapping[str, Any], tensors: Sequence[Tensor]) -> Tensor:
     axes = _decode_axes(item.get("axes"), "spatial")
     reduce_axes = _decode_axes(item.get("reduce_axes"), "reduce")
     reducer = item.get("reducer")
-    if reducer not in (("sum", "max", "min") if reduce_axes else (None,)):
+    if reducer not in (tuple(REDUCERS) if reduce_axes else (None,)):
         raise WorkloadError(f"stage '{name}' cannot have the reducer {reducer!r:.40}")
     nodes: list[Expr] = []
     for node in _list(item.get("body"), "a body", MAX_NODES, least=1):

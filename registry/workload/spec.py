@@ -12,14 +12,13 @@ from typing import Any
 
 from registry.errors import SpecError, WorkloadError
 from registry.workload import ops, te
-from registry.workload.scalar.dtypes import SHORT_NAMES
+from registry.workload.scalar.dtypes import LONG_NAMES, SHORT_NAMES
 from registry.workload.scalar.index import Index
 from registry.workload.tensor import Tensor
 
 MAX_SPEC_LENGTH = 4096
 MAX_SPEC_NESTING = 64
 
-_DTYPES = {name: dtype for dtype, short in SHORT_NAMES.items() for name in (short, dtype)}
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -109,7 +108,7 @@ class _Reader:
         # Any name in an input's shape is a dimension, and may then be used in arguments too.
         shapes = [node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)]
         names = {n.id for shape in shapes for n in ast.walk(shape) if isinstance(n, ast.Name)}
-        self.dims = names.difference(_DTYPES, ops.__all__, ["const"])
+        self.dims = names.difference(LONG_NAMES, ops.__all__, ["const"])
 
     def read(self, node: ast.expr) -> Any:
         try:
@@ -155,8 +154,8 @@ class _Reader:
     def _name(self, name: str) -> Index | str:
         if name in self.dims:
             return te.dim(name)
-        if name in _DTYPES:
-            return _DTYPES[name]
+        if name in LONG_NAMES:
+            return LONG_NAMES[name]
         if name in ops.__all__:
             raise WorkloadError(f"'{name}' is an operator: call it, as in {name}(...)")
         hint = _suggestion(name, [*self.dims, "True", "False", "None"])
@@ -173,18 +172,18 @@ class _Reader:
                 constant = True
             case _:
                 raise self.error(node.value, "an input is written f32[2,3] or const.f32[2,3]")
-        if name not in _DTYPES:
-            hint = _suggestion(name, _DTYPES, cutoff=0.7) or "."
+        if name not in LONG_NAMES:
+            hint = _suggestion(name, LONG_NAMES, cutoff=0.7) or "."
             known = ", ".join(SHORT_NAMES.values())
             raise self.error(node.value, f"unknown element type '{name}'{hint} Types: {known}.")
         shape = self.read(node.slice)
-        tensor = te.placeholder(shape, _DTYPES[name], f"x{len(self.inputs)}", constant=constant)
+        tensor = te.placeholder(shape, LONG_NAMES[name], f"x{len(self.inputs)}", constant=constant)
         self.inputs.append(tensor)
         return tensor
 
     def _call(self, node: ast.Call) -> Any:
         name = ast.unparse(node.func)
-        if name.removeprefix("const.") in _DTYPES:
+        if name.removeprefix("const.") in LONG_NAMES:
             raise self.error(node, f"an input's shape goes in square brackets: {name}[2,3]")
         if name not in ops.__all__:
             hint = _suggestion(name, ops.__all__) or f". Operators: {', '.join(ops.__all__)}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from registry.errors import WorkloadError
 from registry.workload.scalar.dtypes import is_float
@@ -14,7 +14,6 @@ from registry.workload.scalar.index import Extent, Index, Var, as_index
 from registry.workload.scalar.printing import format_expr, format_type
 from registry.workload.scalar.value import Operand, Value, arithmetic, as_value, cast
 
-Reducer: TypeAlias = Literal["sum", "max", "min"]
 _Method: TypeAlias = "Callable[[Tensor, Tensor | Index | float], Tensor]"
 
 
@@ -35,7 +34,8 @@ def _operators(name: str) -> tuple[_Method, _Method]:
 class Tensor:
     """Built by `te` and `ops`, which check it; this constructor does not.
 
-    `body` is None for an input. In a reduction it is the expression being reduced.
+    `body` is None for an input. In a reduction it is the expression being reduced, and
+    `reducer` is a name in `REDUCERS`.
     """
 
     name: str
@@ -44,7 +44,7 @@ class Tensor:
     constant: bool = False
     axes: tuple[Var, ...] = ()
     reduce_axes: tuple[Var, ...] = ()
-    reducer: Reducer | None = None
+    reducer: str | None = None
     body: Expr | None = None
 
     __array_ufunc__ = None  # A NumPy scalar on the left then defers to the operators below.
@@ -111,7 +111,7 @@ def make_stage(
     name: str,
     axes: tuple[Var, ...],
     body: Expr,
-    reducer: Reducer | None = None,
+    reducer: str | None = None,
     reduce_axes: tuple[Var, ...] = (),
 ) -> Tensor:
     """A stage whose shape, type and constness follow from its axes and body. Not checked."""

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from registry.errors import WorkloadError
-from registry.workload.scalar.dtypes import ITEM_BYTES, SHORT_NAMES
+from registry.workload.scalar.dtypes import ITEM_BYTES, LONG_NAMES
 from registry.workload.scalar.expr import Expr, children, loads
 from registry.workload.scalar.index import Atom, Extent, Index, as_extent
 from registry.workload.scalar.ranges import bounds
+from registry.workload.scalar.reducers import REDUCERS
 from registry.workload.tensor import Tensor
 
 MAX_NAME = 300
@@ -23,8 +24,6 @@ MAX_NODES = 5000  # Of one stage.
 MAX_DEPTH = 128
 MAX_INDEX_DEPTH = 24
 MAX_INDEX_TERMS = 1000
-
-_LONG_NAMES = {short: dtype for dtype, short in SHORT_NAMES.items()}
 
 
 def valid_name(name: object, what: str) -> str:
@@ -45,7 +44,7 @@ def valid_dim_name(name: object) -> str:
 def valid_dtype(dtype: object) -> str:
     """NumPy's name for a type given by that name, by a spec's name, or as a NumPy type."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
-    name = _LONG_NAMES.get(name, name)
+    name = LONG_NAMES.get(name, name)
     if name not in ITEM_BYTES:
         raise WorkloadError(f"unknown element type {name!r:.60}; use {', '.join(ITEM_BYTES)}")
     return name
@@ -115,7 +114,8 @@ def check_domain(stage: Tensor) -> None:
             )
         if var.kind == "spatial":
             raise WorkloadError(f"stage '{stage.name}' uses '{var}', an axis of another stage")
-    if stage.reducer in ("max", "min") and 0 in stage.extents and 0 not in stage.shape:
+    picks = stage.reducer is not None and REDUCERS[stage.reducer].picks
+    if picks and 0 in stage.extents and 0 not in stage.shape:
         raise WorkloadError(
             f"stage '{stage.name}' takes the {stage.reducer} over an axis of extent 0, "
             "which has no value"

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from registry.workload.scalar.dtypes import is_float, limits
+from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import Expr, Op, const, op
 from registry.workload.scalar.index import Extent, Var, as_index, product
 from registry.workload.scalar.ranges import bounds
+from registry.workload.scalar.reducers import REDUCERS
 from tuner.lower.ir import LoopKind
 
-COMBINE = {"sum": "add", "max": "max", "min": "min"}
 WIDE = "float64"
 RUN = 256  # Additions. In float32 that many lose at most 1.5e-5 of their terms' magnitudes.
 
@@ -37,8 +37,7 @@ class Cut(NamedTuple):
 
 
 def identity(reducer: str, dtype: str) -> Expr:
-    least, greatest = limits(dtype)
-    return const({"sum": 0, "max": least, "min": greatest}[reducer], dtype)
+    return const(REDUCERS[reducer].identity(dtype), dtype)
 
 
 def accumulate(reducer: str, total: Expr, term: Expr) -> Expr:
@@ -47,7 +46,7 @@ def accumulate(reducer: str, total: Expr, term: Expr) -> Expr:
     if reducer == "sum" and is_float(total.dtype) and is_product(term):
         assert isinstance(term, Op)
         return op("fma", *term.args, total)
-    return op(COMBINE[reducer], total, term)
+    return op(REDUCERS[reducer].op, total, term)
 
 
 def is_product(term: Expr) -> bool:

@@ -26,8 +26,8 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import Index, Var, as_index, ceil_div
 from registry.workload.scalar.ranges import bounds
+from registry.workload.scalar.reducers import REDUCERS
 from tuner.lower.accumulate import (
-    COMBINE,
     RUN,
     WIDE,
     accumulate,
@@ -190,7 +190,7 @@ class Reduction:
         parts: list[Expr] = [registers.at([*place, across.lane.index + at]) for at in starts]
         scalar = Buffer("total", (1,), self.term.dtype, "register").at([as_index(0)])
         total = functools.reduce(functools.partial(accumulate, self.reducer), parts)
-        return Fold(scalar, COMBINE[self.reducer], total, Lanes(across.lane, width)), scalar
+        return Fold(scalar, REDUCERS[self.reducer].op, total, Lanes(across.lane, width)), scalar
 
     def _write(self, value: Expr, guards: Guards) -> Block:
         return [Store(self.target, self.finish(value), holds(guards))]

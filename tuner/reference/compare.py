@@ -8,12 +8,13 @@ from typing import TypeAlias
 import numpy as np
 
 from registry.workload import Workload
+from registry.workload.scalar.dtypes import DTYPES
 from registry.workload.scalar.expr import walk
 from tuner.reference.interpreter import Array
 
 Outputs: TypeAlias = Array | Sequence[Array]
 
-TOLERANCES = {"float32": 1e-4, "float64": 1e-10}
+TOLERANCES = {name: dtype.tolerance for name, dtype in DTYPES.items() if dtype.tolerance}
 _CHUNK = 2**16  # Elements compared at a time, so that the temporaries stay in the cache.
 
 

@@ -33,6 +33,7 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import Atom, Index, Var, as_index
 from registry.workload.scalar.ranges import simplify
+from registry.workload.scalar.reducers import REDUCERS
 
 Array: TypeAlias = NDArray[Any]
 Block: TypeAlias = Mapping[Var, range]
@@ -73,7 +74,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "not": np.logical_not,
 }
-_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 # These jump, so the digits that float64 has beyond float32 could change their result entirely.
 _STEPS = frozenset({*COMPARISONS, "floor", "round", "floordiv", "mod"})
 
@@ -123,8 +123,7 @@ def stage_values(stage: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
 def over_blocks(stage: Tensor, reducer: str | None, dtype: str, terms: Terms) -> Array:
     """Reduce, over the stage's axes, what `terms` makes of the factors of its body."""
     shape = [as_index(size).const for size in stage.shape]
-    least, most = limits(dtype)
-    start = {"max": least, "min": most}.get(reducer or "", 0)
+    start = REDUCERS[reducer].identity(dtype) if reducer else 0
     if 0 in stage.extents:
         return np.full(shape, start, _working(dtype))
 
@@ -149,7 +148,8 @@ def over_blocks(stage: Tensor, reducer: str | None, dtype: str, terms: Terms) ->
                 total = _sum_of_products(values, lengths, len(spatial))
                 part += total.astype(part.dtype, copy=False)
             else:
-                combine, each = _REDUCERS[reducer], np.broadcast_to(values[0], lengths)
+                combine: Any = _FUNCTIONS[REDUCERS[reducer].op]
+                each = np.broadcast_to(values[0], lengths)
                 combine(part, combine.reduce(each, axis=reduced, dtype=part.dtype), out=part)
     return result.reshape(shape)
 

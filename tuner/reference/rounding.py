@@ -17,6 +17,7 @@ from registry.workload import Tensor, Workload
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import COMPARISONS, TRANSCENDENTAL, TRUE, Expr, Load, Op, op
 from registry.workload.scalar.index import as_index
+from registry.workload.scalar.reducers import REDUCERS
 from tuner.reference.interpreter import (
     Array,
     Block,
@@ -69,7 +70,8 @@ def _stage_errors(
         ]
         return [[*sizes[:n], e, *most[n + 1 :]] for n, e in enumerate(off) if e is not _EXACT]
 
-    error = over_blocks(stage, "max" if stage.reducer == "min" else stage.reducer, "float64", terms)
+    picks = stage.reducer is not None and REDUCERS[stage.reducer].picks
+    error = over_blocks(stage, "max" if picks else stage.reducer, "float64", terms)
     if sums:
         error += count * np.finfo(stage.dtype).smallest_subnormal
     return _settled(error, stage.dtype)

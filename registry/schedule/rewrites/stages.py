@@ -10,7 +10,7 @@ from registry.schedule.flow import Definition
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, Load, Op, all_of, const, load, loads, op
 from registry.workload.scalar.index import Extent, Index, Var, as_index
-from registry.workload.tensor import Reducer, make_stage
+from registry.workload.tensor import make_stage
 
 
 class Replacement(NamedTuple):
@@ -29,7 +29,7 @@ def new_stage(
     axes: Sequence[Var],
     body: Expr,
     reduce_axes: Sequence[Var] = (),
-    reducer: Reducer | None = None,
+    reducer: str | None = None,
 ) -> Tensor:
     stage = make_stage(name, tuple(axes), body, reducer, tuple(reduce_axes))
     return stage if loads(body) else replace(stage, constant=True)

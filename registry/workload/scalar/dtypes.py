@@ -1,29 +1,43 @@
 """The element types, by NumPy's names."""
 
 import ctypes
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
-ITEM_BYTES = {
-    "bool": 1,
-    "int8": 1,
-    "uint8": 1,
-    "int16": 2,
-    "int32": 4,
-    "int64": 8,
-    "float32": 4,
-    "float64": 8,
+
+class DType(NamedTuple):
+    """`short` is its name in specs. A float has its way of rounding, and the relative error that
+    a correct kernel may show."""
+
+    short: str
+    bytes: int
+    kind: Literal["bool", "signed", "unsigned", "float"]
+    round: Callable[[float], float] = float
+    tolerance: float = 0.0
+
+
+# Narrower types come first within a kind, and integers before floats: `promote` takes the first.
+DTYPES = {
+    "bool": DType("bool", 1, "bool"),
+    "int8": DType("i8", 1, "signed"),
+    "uint8": DType("u8", 1, "unsigned"),
+    "int16": DType("i16", 2, "signed"),
+    "int32": DType("i32", 4, "signed"),
+    "int64": DType("i64", 8, "signed"),
+    "float32": DType("f32", 4, "float", lambda x: ctypes.c_float(x).value, 1e-4),
+    "float64": DType("f64", 8, "float", float, 1e-10),
 }
-SHORT_NAMES = {
-    dtype: dtype.replace("float", "f").replace("uint", "u").replace("int", "i")
-    for dtype in ITEM_BYTES
-}
+ITEM_BYTES = {name: dtype.bytes for name, dtype in DTYPES.items()}
+SHORT_NAMES = {name: dtype.short for name, dtype in DTYPES.items()}
+LONG_NAMES = {given: name for name, dtype in DTYPES.items() for given in (dtype.short, name)}
 
 
 def is_float(dtype: str) -> bool:
-    return dtype.startswith("float")
+    return dtype in DTYPES and DTYPES[dtype].kind == "float"
 
 
 def is_signed(dtype: str) -> bool:
-    return dtype.startswith("int")
+    return dtype in DTYPES and DTYPES[dtype].kind == "signed"
 
 
 def limits(dtype: str) -> tuple[int | float, int | float]:
@@ -37,7 +51,7 @@ def limits(dtype: str) -> tuple[int | float, int | float]:
 def held(value: int | float, dtype: str) -> int | float:
     """`value` as an element of this type holds it: floats round and integers wrap."""
     if is_float(dtype):
-        return ctypes.c_float(value).value if dtype == "float32" else float(value)
+        return DTYPES[dtype].round(value)
     if dtype == "bool":
         return bool(value)
     least = limits(dtype)[0]
@@ -48,7 +62,10 @@ def promote(a: str, b: str) -> str:
     """The type that NumPy gives to arithmetic on arrays of these two types."""
     if a == b or "bool" in (a, b):
         return b if a == "bool" else a
-    if is_float(a) or is_float(b):
-        exact_in_float32 = all(t == "float32" or ITEM_BYTES[t] <= 2 for t in (a, b))
-        return "float32" if exact_in_float32 else "float64"
-    return "int16" if {a, b} == {"int8", "uint8"} else max(a, b, key=ITEM_BYTES.__getitem__)
+    holding = (name for name in DTYPES if _holds(name, a) and _holds(name, b))
+    return next(holding, "float64")
+
+
+def _holds(wide: str, narrow: str) -> bool:
+    wider = ITEM_BYTES[wide] > ITEM_BYTES[narrow]
+    return wide == narrow or (wider and (is_float(wide) or not is_float(narrow)))

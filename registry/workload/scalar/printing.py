@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from registry.workload.scalar.dtypes import SHORT_NAMES, held
+from registry.workload.scalar.dtypes import SHORT_NAMES, held, is_float
 from registry.workload.scalar.expr import Const, Expr, Load
 from registry.workload.scalar.index import Extent, Index
 
@@ -64,9 +64,9 @@ def format_expr(expr: Expr) -> str:
 
 
 def _literal(node: Const) -> str:
-    if node.dtype == "float32":
+    if is_float(node.dtype) and node.dtype != "float64":
         for digits in range(6, 10):
             short = float(f"{node.value:.{digits}g}")
-            if held(short, "float32") == node.value:
+            if held(short, node.dtype) == node.value:
                 return repr(short)
     return repr(node.value)

@@ -13,7 +13,8 @@ from registry.target.gpu import WARP
 from registry.workload.scalar.expr import FALSE, Expr, Load, Op, const, load, op, walk
 from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import bounds
-from tuner.lower.accumulate import COMBINE, RUN, WIDE, accumulate, added, find_cut, identity
+from registry.workload.scalar.reducers import REDUCERS
+from tuner.lower.accumulate import RUN, WIDE, accumulate, added, find_cut, identity
 from tuner.lower.gpu.nests import Loop, guarded, uniform, when
 from tuner.lower.gpu.places import IN_BLOCK
 from tuner.lower.gpu.threads import Threads
@@ -105,7 +106,7 @@ class Reduction:
         size = size_of(registers.size)
         each = Loop(Var("e", size), "unroll" if size <= _MOST_UNROLLED else "serial")
         acc = load(registers, (each.var.index,))
-        combine = COMBINE[self.reducer]
+        combine = REDUCERS[self.reducer].op
         folded = each.around([Fold(acc, combine, acc, Lanes(x, min(width, WARP)))])
         if width <= WARP:
             return folded
