@@ -14,7 +14,7 @@ from registry.workload.scalar.index import Atom, Extent, Index, Var, as_index, p
 from registry.workload.scalar.printing import format_expr
 from registry.workload.scalar.prove import Either, Fact, proves
 from registry.workload.scalar.ranges import bounds
-from registry.workload.tensor import Tensor
+from registry.workload.tensor_base import TensorBase
 from registry.workload.validate import atoms
 
 Facts = tuple[Fact, ...]
@@ -25,7 +25,7 @@ _MAX_VISITS = 20_000
 _MAX_FACTS = 64
 
 
-def check_accesses(stage: Tensor) -> None:
+def check_accesses(stage: TensorBase) -> None:
     assert stage.body is not None
     if 0 in stage.extents:
         return
@@ -48,7 +48,7 @@ def _doubtful(node: Load) -> Iterator[tuple[Index, Index]]:
                 yield index, as_index(size)
 
 
-def _domain_facts(stage: Tensor) -> Facts:
+def _domain_facts(stage: TensorBase) -> Facts:
     """What is known about dimensions whenever the body runs at all."""
     facts = [extent - 1 for extent in stage.extents if isinstance(extent, Index)]
     for source in stage.producers:
@@ -59,7 +59,7 @@ def _domain_facts(stage: Tensor) -> Facts:
     return tuple(dict.fromkeys(facts))
 
 
-def _check_divisors(stage: Tensor, domain: Facts) -> None:
+def _check_divisors(stage: TensorBase, domain: Facts) -> None:
     assert stage.body is not None
     indices = [node for node in walk(stage.body) if isinstance(node, Index) and not node.var]
     for index in indices:
@@ -71,7 +71,7 @@ def _check_divisors(stage: Tensor, domain: Facts) -> None:
                 )
 
 
-def _guarded(stage: Tensor, wanted: set[Load]) -> Iterator[tuple[Load, Facts]]:
+def _guarded(stage: TensorBase, wanted: set[Load]) -> Iterator[tuple[Load, Facts]]:
     """Each use of the wanted loads, with what the `where`s around it say about the axes."""
     assert stage.body is not None
     seen: set[tuple[Expr, Facts]] = set()
@@ -123,7 +123,9 @@ def _both(first: Facts, second: Facts) -> Facts:
     return tuple(dict.fromkeys((*first, *second)))[:_MAX_FACTS]
 
 
-def _check_by_trying(stage: Tensor, node: Load, index: Index, size: Index, facts: Facts) -> None:
+def _check_by_trying(
+    stage: TensorBase, node: Load, index: Index, size: Index, facts: Facts
+) -> None:
     """Accept the access if every point can be tried; otherwise try some, for the message."""
     axes = _related(index.vars | size.vars, facts)
     facts = tuple(fact for fact in facts if _vars(fact) <= axes)

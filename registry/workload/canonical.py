@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from registry.errors import WorkloadError
-from registry.workload.define import define
 from registry.workload.keys import digest, input_key, sort_stage
 from registry.workload.scalar.expr import Expr, Load, load, loads, transform
 from registry.workload.scalar.index import Extent, Index, Var
-from registry.workload.tensor import Tensor, make_stage
+from registry.workload.tensor import Tensor, define, make_stage
 from registry.workload.validate import MAX_NAME, MAX_TENSORS, valid_extent
 
 CANONICAL_VERSION = 1

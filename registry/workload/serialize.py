@@ -16,13 +16,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from registry.errors import WorkloadError
-from registry.workload.define import check_stage
 from registry.workload.scalar import expr, index
 from registry.workload.scalar.dtypes import is_float, limits
 from registry.workload.scalar.expr import COMPARISONS, TRANSCENDENTAL, Const, Expr, Load, Op
 from registry.workload.scalar.index import Extent, Index, Kind, Term, Var, as_index
 from registry.workload.scalar.reducers import REDUCERS
-from registry.workload.tensor import Tensor, make_stage
+from registry.workload.tensor import Tensor, check_stage, make_stage
 from registry.workload.validate import (
     MAX_INDEX_DEPTH,
     MAX_INDEX_TERMS,

@@ -12,11 +12,10 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from registry.errors import WorkloadError
-from registry.workload.define import define, reduction
 from registry.workload.scalar import index, value
 from registry.workload.scalar.index import Extent, Index, Var
 from registry.workload.scalar.value import Operand, Value
-from registry.workload.tensor import Tensor
+from registry.workload.tensor import Tensor, define, reduction
 from registry.workload.validate import (
     valid_dim_name,
     valid_dtype,

@@ -1,71 +1,47 @@
-"""A tensor: an input, or a stage that computes each of its elements from other tensors."""
+"""Tensors, and how a function of axes becomes checked stages, one for each reduction in it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
 from registry.errors import WorkloadError
-from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.expr import Expr, load, loads, op
-from registry.workload.scalar.index import Extent, Index, Var, as_index
-from registry.workload.scalar.printing import format_expr, format_type
-from registry.workload.scalar.value import Operand, Value, arithmetic, as_value, cast
+from registry.workload.access import check_accesses
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, promote
+from registry.workload.scalar.expr import (
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    const,
+    load,
+    loads,
+    op,
+    substitute,
+)
+from registry.workload.scalar.index import Extent, Index, Var, as_index, broadcast
+from registry.workload.scalar.printing import format_expr
+from registry.workload.scalar.value import Operand, Value, arithmetic, as_value, cast, settled
+from registry.workload.tensor_base import TensorBase
+from registry.workload.validate import check_domain, check_size, valid_name, valid_shape
 
 _Method: TypeAlias = "Callable[[Tensor, Tensor | Index | float], Tensor]"
 
 
-def _elementwise(function: Callable[..., Value], name: str, *operands: object) -> Tensor:
-    from registry.workload.define import elementwise  # It builds tensors, so it imports this file.
-
-    return elementwise(function, *operands, name=name)
-
-
 def _operators(name: str) -> tuple[_Method, _Method]:
     def apply(a: object, b: object) -> Tensor:
-        return _elementwise(lambda x, y: arithmetic(name, x, y), name, a, b)
+        return elementwise(lambda x, y: arithmetic(name, x, y), a, b, name=name)
 
     return apply, lambda self, other: apply(other, self)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
-    """Built by `te` and `ops`, which check it; this constructor does not.
-
-    `body` is None for an input. In a reduction it is the expression being reduced, and
-    `reducer` is a name in `REDUCERS`.
-    """
-
-    name: str
-    shape: tuple[Extent, ...]
-    dtype: str
-    constant: bool = False
-    axes: tuple[Var, ...] = ()
-    reduce_axes: tuple[Var, ...] = ()
-    reducer: str | None = None
-    body: Expr | None = None
+class Tensor(TensorBase):
+    """Built by `te` and `ops`, which check it; this constructor does not."""
 
     __array_ufunc__ = None  # A NumPy scalar on the left then defers to the operators below.
     __iter__ = None  # Python would otherwise iterate through __getitem__, without end.
-
-    @cached_property
-    def producers(self) -> tuple[Tensor, ...]:
-        """The tensors that this one reads, each once, in the order of its loads."""
-        found = [] if self.body is None else loads(self.body)
-        return tuple(dict.fromkeys(node.source for node in found))
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        """The shape, then the extents of the reduction axes."""
-        return (*self.shape, *(a.extent for a in self.reduce_axes if a.extent is not None))
-
-    @cached_property
-    def dims(self) -> frozenset[Var]:
-        """The dimensions in its extents and its body."""
-        parts = [e for e in (*self.extents, self.body) if e is not None and not isinstance(e, int)]
-        return frozenset(var for part in parts for var in part.vars if var.kind == "dim")
 
     def __getitem__(self, key: Operand | tuple[Operand, ...]) -> Value:
         indices = key if isinstance(key, tuple) else (key,)
@@ -90,21 +66,7 @@ class Tensor:
     __truediv__, __rtruediv__ = _operators("div")
 
     def __neg__(self) -> Tensor:
-        return _elementwise(lambda x: -x, "neg", self)
-
-    def __repr__(self) -> str:
-        kind = format_type(self.dtype, self.shape)
-        kind = f"const.{kind}" if self.constant and self.body is None else kind
-        return f"{self.name}: {kind}" if self.name else kind
-
-    def __str__(self) -> str:
-        if self.body is None:
-            return repr(self)
-        body = format_expr(self.body)
-        if self.reducer:
-            over = ", ".join(f"{axis} < {axis.extent}" for axis in self.reduce_axes)
-            body = f"{self.reducer}({body} for {over})"
-        return f"{self!r} = [{', '.join(axis.name for axis in self.axes)}] -> {body}"
+        return elementwise(lambda x: -x, self, name="neg")
 
 
 def make_stage(
@@ -125,3 +87,188 @@ def make_stage(
         and all(var.kind != "dim" for var in body.vars)
     )
     return Tensor(name, shape, body.dtype, constant, axes, reduce_axes, reducer, body)
+
+
+@dataclass(frozen=True, eq=False)
+class _Reduction:
+    """Stands in for a stage, as the source of a load, until `define` knows the stage's axes."""
+
+    name: str
+    axes: tuple[Var, ...]
+    body: Expr
+
+    @property
+    def dtype(self) -> str:
+        return self.body.dtype
+
+
+def reduction(reducer: str, operand: Operand, axis: Value | Sequence[Value]) -> Value:
+    axes = tuple(map(_reduce_var, axis if isinstance(axis, list | tuple) else [axis]))
+    if len(set(axes)) < len(axes):
+        raise WorkloadError(f"te.{reducer} is given the same axis twice")
+    body = settled(as_value(operand))
+    check_size(body, reducer)
+    if reducer == "sum" and ITEM_BYTES[body.dtype] < 4:
+        body = _widened(body, {})
+    if not axes:
+        return Value(body)
+    is_bool = body.dtype == "bool"
+    source = _Reduction(reducer, axes, cast(body, "uint8") if is_bool else body)
+    free = sorted(body.vars.difference(axes), key=lambda var: var.serial)
+    result = load(source, tuple(var.index for var in free))
+    return Value(cast(result, "bool") if is_bool else result)
+
+
+def define(
+    shape: Sequence[Extent],
+    function: Callable[..., Operand],
+    name: str,
+    axis_names: Sequence[str] | None = None,
+) -> Tensor:
+    """The stage whose element at some axes is `function(*axes)`."""
+    valid_name(name, "a stage")
+    sizes = valid_shape(shape)
+    names = axis_names or [f"i{position}" for position in range(len(sizes))]
+    axes = tuple(Var(*pair) for pair in zip(names, sizes, strict=True))
+    body = settled(as_value(function(*(Value(axis.index, weak=True) for axis in axes))))
+    check_size(body, name)
+    return _stage(name, axes, body)
+
+
+def check_stage(stage: Tensor) -> Tensor:
+    check_domain(stage)
+    check_accesses(stage)
+    return stage
+
+
+def elementwise(function: Callable[..., Operand], *operands: object, name: str) -> Tensor:
+    """Apply `function` to the elements of tensors and to numbers, broadcasting as NumPy does."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    shape = broadcast_shape(name, *(tensor.shape for tensor in tensors))
+
+    def element(*axes: Value) -> Operand:
+        return function(
+            *(
+                x[stretched(x.shape, axes, shape)] if isinstance(x, Tensor) else as_value(x)
+                for x in operands
+            )
+        )
+
+    return define(shape, element, name)
+
+
+def broadcast_shape(name: str, *shapes: Sequence[Extent]) -> tuple[Extent, ...]:
+    result: list[Extent] = []
+    for position in range(-max(map(len, shapes), default=0), 0):
+        sizes = dict.fromkeys(s[position] for s in shapes if len(s) >= -position)
+        sizes.pop(1, None)
+        if len(sizes) > 1:
+            raise WorkloadError(
+                f"{name}: the shapes {' and '.join(str(list(s)) for s in shapes)} do not "
+                f"broadcast: axis {position} has sizes {' and '.join(map(str, sizes))}"
+            )
+        result.append(next(iter(sizes), 1))
+    return tuple(result)
+
+
+def stretched(
+    shape: Sequence[Extent], axes: Sequence[Value], result: Sequence[Extent]
+) -> tuple[Operand, ...]:
+    """The indices into `shape` of the element that broadcasts to `axes` of `result`."""
+    indices: list[Operand] = []
+    for position in range(-len(shape), 0):
+        axis = axes[position].expr
+        assert isinstance(axis, Index)
+        indices.append(axis if shape[position] == result[position] else broadcast(axis))
+    return tuple(indices)
+
+
+def _stage(name: str, axes: tuple[Var, ...], body: Expr) -> Tensor:
+    if isinstance(body, Load) and isinstance(body.source, _Reduction):
+        return _reduction_stage(name, axes, body.source, body.source.body)
+    return check_stage(make_stage(name, axes, _split_off(name, body)))
+
+
+def _reduction_stage(name: str, axes: tuple[Var, ...], source: _Reduction, body: Expr) -> Tensor:
+    return check_stage(make_stage(name, axes, _split_off(name, body), source.name, source.axes))
+
+
+def _split_off(name: str, body: Expr) -> Expr:
+    """Replace each reduction inside `body` with a load from a stage of its own."""
+    done: dict[tuple[Expr, Expr], Expr] = {}
+
+    def visit(node: Expr, guard: Expr) -> Expr:
+        if not any(isinstance(found.source, _Reduction) for found in loads(node)):
+            return node
+        if (node, guard) not in done:
+            done[node, guard] = rebuild(node, guard)
+        return done[node, guard]
+
+    def rebuild(node: Expr, guard: Expr) -> Expr:
+        if isinstance(node, Load) and isinstance(node.source, _Reduction):
+            return _own_stage(f"{name}_{node.source.name}", node.source, guard)
+        if isinstance(node, Load):
+            return load(node.source, tuple(visit(index, guard) for index in node.indices))
+        assert isinstance(node, Op)
+        if node.op != "where":
+            return op(node.op, *(visit(arg, guard) for arg in node.args), dtype=node.dtype)
+        condition = visit(node.args[0], guard)
+        then = visit(node.args[1], op("and", guard, condition))
+        otherwise = visit(node.args[2], op("and", guard, op("not", condition)))
+        return op("where", condition, then, otherwise)
+
+    return visit(body, TRUE)
+
+
+def _own_stage(name: str, source: _Reduction, guard: Expr) -> Load:
+    def build(body: Expr) -> Load:
+        free = [var for var in body.vars.difference(source.axes) if var.kind != "dim"]
+        free.sort(key=lambda var: (var.kind == "reduce", var.serial))
+        axes = {var: Var(var.name, var.extent) for var in free}
+        stage = _reduction_stage(name, tuple(free), source, body)
+        assert stage.body is not None
+        renamed = substitute(stage.body, {old: new.index for old, new in axes.items()})
+        stage = make_stage(name, tuple(axes.values()), renamed, source.name, source.axes)
+        return load(stage, tuple(var.index for var in free))
+
+    # A `where` around the reduction moves into it only if its reads rely on that.
+    checked = any(not isinstance(i, Index) for node in loads(source.body) for i in node.indices)
+    if guard is TRUE or not checked:
+        try:
+            return build(source.body)
+        except WorkloadError:
+            if guard is TRUE:
+                raise
+    for axis in guard.vars.intersection(source.axes):
+        raise WorkloadError(
+            f"stage '{name}' reduces over '{axis}' under a condition on an outer '{axis}'; "
+            "give the inner reduction a te.reduce_axis of its own"
+        )
+    return build(op("where", guard, source.body, cast(as_index(0), source.dtype)))
+
+
+def _reduce_var(axis: object) -> Var:
+    var = axis.expr.var if isinstance(axis, Value) and isinstance(axis.expr, Index) else None
+    if var is None or var.kind != "reduce":
+        raise WorkloadError(
+            f"cannot reduce over '{axis}': make the axis with te.reduce_axis. "
+            "To choose between two values, use te.maximum or te.minimum."
+        )
+    return var
+
+
+def _widened(node: Expr, done: dict[Expr, Expr]) -> Expr:
+    """A narrow integer as `int32`, with its products taken in `int32` too."""
+    if node not in done:
+        match node:
+            case Const():
+                done[node] = const(node.value, "int32")
+            case Op("mul", (a, b)):
+                done[node] = op("mul", _widened(a, done), _widened(b, done))
+            case Op("where", (condition, a, b)):
+                done[node] = op("where", condition, _widened(a, done), _widened(b, done))
+            case Op("cast", (a,), to) if not is_float(a.dtype) and promote(a.dtype, to) == to:
+                done[node] = _widened(a, done)
+            case _:
+                done[node] = cast(node, "int32")
+    return done[node]

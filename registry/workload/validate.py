@@ -13,7 +13,7 @@ from registry.workload.scalar.expr import Expr, children, loads
 from registry.workload.scalar.index import Atom, Extent, Index, as_extent
 from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.reducers import REDUCERS
-from registry.workload.tensor import Tensor
+from registry.workload.tensor_base import TensorBase
 
 MAX_NAME = 300
 MAX_RANK = 16
@@ -98,7 +98,7 @@ def check_size(body: Expr, name: str) -> None:
             _check_magnitude(node, f"an index expression of stage '{name}'")
 
 
-def check_domain(stage: Tensor) -> None:
+def check_domain(stage: TensorBase) -> None:
     """Check a stage's axes, and that its body uses no others."""
     assert stage.body is not None
     valid_shape(stage.shape)

@@ -16,6 +16,7 @@ from registry.workload.canonical import bound_extent, canonicalize, rebuilt
 from registry.workload.scalar import index
 from registry.workload.scalar.expr import Op, walk
 from registry.workload.scalar.index import Extent
+from registry.workload.spec import bind_spec, parse_spec
 from registry.workload.tensor import Tensor
 from registry.workload.validate import MAX_NAME, check_domain, check_size, valid_name, valid_shape
 
@@ -62,8 +63,6 @@ class Workload:
     @classmethod
     def parse(cls, spec: str, name: str | None = None) -> Workload:
         """Read a spec such as `relu(dense(f32[8,64], const.f32[32,64]))`."""
-        from registry.workload.spec import parse_spec
-
         inputs, outputs, text = parse_spec(spec)
         return cls(inputs, outputs, name, spec=text)
 
@@ -87,8 +86,6 @@ class Workload:
 
     def bind(self, /, **dims: int) -> Workload:
         """The workload with these dimensions fixed: the same as if it were written with them."""
-        from registry.workload.spec import bind_spec
-
         for name, size in dims.items():
             if name not in self.dims:
                 known = ", ".join(self.dims) or "none"

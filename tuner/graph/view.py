@@ -13,9 +13,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from registry.workload import Tensor, te
-from registry.workload.define import define
 from registry.workload.scalar.index import Extent, as_extent, product
 from registry.workload.scalar.value import Operand, Value, as_value
+from registry.workload.tensor import define
 from tuner.graph.errors import ModelError
 from tuner.graph.sizes import Shape, agree, is_sum, quotient, typical
 from tuner.graph.tensors import alias

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from registry.errors import WorkloadError
-from registry.workload.define import define
 from registry.workload.ops.arguments import axis_positions, check_tensors, shown
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.index import (
@@ -20,7 +19,7 @@ from registry.workload.scalar.index import (
     product,
 )
 from registry.workload.scalar.value import Value, as_value
-from registry.workload.tensor import Tensor
+from registry.workload.tensor import Tensor, define
 from registry.workload.validate import valid_shape
 
 

@@ -7,11 +7,10 @@ from collections.abc import Callable
 
 from registry.errors import WorkloadError
 from registry.workload import te
-from registry.workload.define import elementwise
 from registry.workload.ops.arguments import check_tensors
 from registry.workload.scalar.dtypes import promote
 from registry.workload.scalar.value import Value
-from registry.workload.tensor import Tensor
+from registry.workload.tensor import Tensor, elementwise
 
 
 def relu(x: Tensor) -> Tensor:

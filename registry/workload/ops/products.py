@@ -9,11 +9,10 @@ from collections import Counter
 
 from registry.errors import WorkloadError
 from registry.workload import te
-from registry.workload.define import broadcast_shape, define, stretched
 from registry.workload.ops.arguments import check_inner, check_rank, check_tensors, shown
 from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Operand, Value
-from registry.workload.tensor import Tensor
+from registry.workload.tensor import Tensor, broadcast_shape, define, stretched
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

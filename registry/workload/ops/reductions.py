@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 
 from registry.errors import WorkloadError
 from registry.workload import te
-from registry.workload.define import define
 from registry.workload.ops.arguments import axis_positions, check_tensors, shown
 from registry.workload.ops.pointwise import as_float
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.index import product
 from registry.workload.scalar.value import Value
-from registry.workload.tensor import Tensor
+from registry.workload.tensor import Tensor, define
 
 Axes = tuple[Value, ...]
 

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from registry.errors import WorkloadError
 from registry.workload import te
-from registry.workload.define import define
 from registry.workload.ops.arguments import (
     check_rank,
     check_tensors,
@@ -19,7 +18,7 @@ from registry.workload.ops.arguments import (
 from registry.workload.scalar.dtypes import limits
 from registry.workload.scalar.index import Extent, product
 from registry.workload.scalar.value import Value, as_value
-from registry.workload.tensor import Tensor
+from registry.workload.tensor import Tensor, define
 
 _T = TypeVar("_T")
 Sizes: TypeAlias = int | Sequence[int]

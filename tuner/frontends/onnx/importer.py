@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from registry.workload import Tensor
-from registry.workload.define import define
 from registry.workload.scalar import index
 from registry.workload.scalar.index import Extent, as_extent, as_index
+from registry.workload.tensor import define
 from tuner.frontends.onnx.file import Network
 from tuner.frontends.onnx.folding import fold_sizes
 from tuner.frontends.onnx.node import Call, Data, Node, as_view, folded
