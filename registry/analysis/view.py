@@ -59,11 +59,20 @@ class View(NamedTuple):
 
     @property
     def operands(self) -> tuple[AccessPattern, AccessPattern] | None:
-        """If it is a product that reuses both: the one that fills the vectors, and the other."""
+        """If it is a product that reuses all its reads: the operand that fills the vectors, and
+        the one across it. They are the largest read, and the largest that moves where that one
+        stands still. Others, such as scales, go along with them."""
         reduces = any(loop.kind == "reduce" for loop in self.loops)
-        if not reduces or len(self.reads) != 2 or not all(map(self.is_reused, self.reads)):
+        if not reduces or not self.reads or not all(map(self.is_reused, self.reads)):
             return None
-        wide, other = sorted(self.reads, key=lambda read: read.strides[-1] == 0)
+        largest = max(self.reads, key=self.bytes)
+        still = [n for n, stride in enumerate(largest.strides) if stride == 0]
+        rest = (read for read in self.reads if read is not largest)
+        across = max(rest, key=lambda r: (self.size(r, still) > 1, self.bytes(r)), default=None)
+        if across is None:
+            return None
+        pair = (read for read in self.reads if read is largest or read is across)
+        wide, other = sorted(pair, key=lambda read: read.strides[-1] == 0)
         return wide, other
 
     def marked(self, *marks: str | None) -> list[int]:

@@ -20,8 +20,9 @@ _LEAST_DEPTH = 256  # Steps, beside which adding the registers to a tile in memo
 def cache_blocks(stage: Stage, choose: Chooser) -> None:
     """for io, jo, k  ->  parallel for j-block, i-block: for k-block: for jo, io, k
 
-    Any product of two operands is taken as a matrix product. Its *columns* are the loops that
-    move only the operand that fills the vectors, and its *rows* those that move only the other.
+    A reduction that reuses all it reads is taken as a matrix product. Its *columns* are the loops
+    that move the operand that fills the vectors and not the one across it, and its *rows* the
+    reverse.
     """
     seen = view(stage)
     spatial = itertools.takewhile(lambda n: seen.loops[n].kind != "reduce", seen.marked(None))

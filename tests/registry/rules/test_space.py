@@ -184,3 +184,18 @@ def test_remembered_rules_give_what_they_give_afresh(name):
         memo._outcomes.cache_clear()
         fresh = derive(schedule.workload, TARGET, schedule.decisions)
         assert (fresh.trace, fresh.choices) == (schedule.trace, schedule.choices)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [lambda i, j, k: (0, k), lambda i, j, k: (j, k // 32), lambda i, j, k: (i, 0)],
+    ids=["for each term", "for each group of weights", "for each row"],
+)
+def test_a_product_with_a_third_operand_is_blocked_for_the_caches(scale):
+    x = te.placeholder((512, 2048), name="x")
+    w = te.placeholder((512, 2048), name="w", constant=True)
+    s = te.placeholder((512, 2048), name="s")
+    k = te.reduce_axis(2048, name="k")
+    y = te.compute((512, 512), lambda i, j: te.sum(x[i, k] * w[j, k] * s[scale(i, j, k)], axis=k))
+    decisions = default_schedule(Workload([x, w, s], [y]), TARGET).decisions
+    assert {"s0.row_block", "s0.column_block", "s0.depth_block"} <= set(decisions)
