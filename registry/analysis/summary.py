@@ -142,12 +142,3 @@ class StageSummary:
     def lane_use(self) -> float:
         """The share of the issued lanes that do work."""
         return min(self.points / (self.vectors * self.lanes), 1.0) if self.vectors else 1.0
-
-    def reuse(self, access: Access) -> tuple[float, ...]:
-        """For each depth, how often the loops from there inward touch each of their elements."""
-        touches = [1]
-        for level in reversed(self.levels):
-            counted = access.role == "read" or not level.reduces
-            touches.append(touches[-1] * level.extent if counted else touches[-1])
-        pairs = zip(reversed(touches), access.walk.elements, strict=True)
-        return tuple(count / max(distinct, 1) for count, distinct in pairs)

@@ -47,7 +47,6 @@ def test_packing_makes_a_strided_read_contiguous_and_is_free_for_a_constant():
     (stage,) = summarize(sch.plan, TARGET)
     weights = by_name(stage)["x1"]
     assert (weights.stride, weights.packed, stage.packs[0].constant) == (1, True, True)
-    assert stage.reuse(weights) == (12, 12, 6, 6, 1, 1)
 
 
 def test_an_attached_stage_counts_what_it_recomputes():
