@@ -9,18 +9,15 @@ them is one group: a normalisation, or attention with its mask.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from registry.workload import Tensor
 from registry.workload.scalar.dtypes import is_float
+from tuner.graph.patterns import Pattern, pattern_of
 from tuner.graph.tensors import Alias, producers_first, storage
 
-# Stages by the names that the operators give them.
-_ALONE = frozenset(
-    {"conv1d", "conv2d", "conv3d", "conv2d_transpose", "pool", "matmul", "einsum"}
-    | {"concat", "resize"}
-)
-_PREPARING = frozenset({"pad", "dilate", "view"})
+# Each starts a kernel, and shares it with no other origin.
+_ALONE = (Pattern.WINDOW, Pattern.MATRIX_PRODUCT, Pattern.JOIN, Pattern.RESAMPLE)
 _MOST_STAGES = 48
 _MOST_READS = 256  # With the stages, within what a workload may hold.
 
@@ -34,7 +31,8 @@ def partition(outputs: Sequence[Tensor]) -> list[list[Tensor]]:
     for stage in stages:
         for producer in stage.producers:
             readers[producer].append(stage)
-    origins = _origins(tensors)
+    patterns = {tensor: pattern_of(tensor) for tensor in tensors}
+    origins = _origins(patterns)
 
     roots: dict[Tensor, Tensor] = {}
     sizes: Counter[Tensor] = Counter()
@@ -46,17 +44,31 @@ def partition(outputs: Sequence[Tensor]) -> list[list[Tensor]]:
         root = found.pop() if len(found) == 1 and stage not in stored else None
         if root and reads[root] + len(stage.producers) + reads[stage] > _MOST_READS:
             return None
-        return root if root and (sizes[root] < _MOST_STAGES or stage.name in _PREPARING) else None
+        is_copy = patterns[stage] is Pattern.COPY
+        return root if root and (sizes[root] < _MOST_STAGES or is_copy) else None
+
+    def belongs(stage: Tensor, root: Tensor) -> bool:
+        origin, wanted = origins[stage], origins[root]
+        if patterns[stage] is Pattern.COPY or origin is wanted:
+            return True
+        if origin is None:
+            # A mask made from integers stays apart: made-up integers would overflow it in tuning.
+            return wanted is None or patterns[wanted] is not Pattern.BATCHED_PRODUCT
+        return wanted is not None and not (patterns[origin] in _ALONE or patterns[wanted] in _ALONE)
+
+    def is_light(stage: Tensor) -> bool:
+        plain = not stage.reducer and patterns[stage] not in _ALONE
+        return plain and all(is_float(producer.dtype) for producer in stage.producers)
 
     for stage in reversed(stages):
         root = host(stage)
-        roots[stage] = root if root and _belongs(stage, origins[stage], origins[root]) else stage
+        roots[stage] = root if root and belongs(stage, root) else stage
         sizes[roots[stage]] += 1
         reads[roots[stage]] += len(stage.producers)
 
     # What could not join a reduction before it is better computed by its reader than on its own.
     for root, members in reversed(_groups(stages, roots).items()):
-        if (reader := host(root)) and all(map(_is_light, members)):
+        if (reader := host(root)) and all(map(is_light, members)):
             roots.update(dict.fromkeys(members, reader))
             sizes[reader] += len(members)
             reads[reader] += reads[root]
@@ -70,28 +82,13 @@ def _groups(stages: Sequence[Tensor], roots: dict[Tensor, Tensor]) -> dict[Tenso
     return groups
 
 
-def _origins(tensors: Sequence[Tensor]) -> dict[Tensor, Tensor | None]:
+def _origins(patterns: Mapping[Tensor, Pattern]) -> dict[Tensor, Tensor | None]:
     origins: dict[Tensor, Tensor | None] = {}
     depths: dict[Tensor, int] = {}
-    for tensor in tensors:
+    for tensor, pattern in patterns.items():
         reads = (tensor.of,) if isinstance(tensor, Alias) else tensor.producers
         depths[tensor] = 1 + max((depths[read] for read in reads), default=0)
         before = [origin for read in tensor.producers if (origin := origins[read])]
-        own = tensor.reducer or tensor.name in _ALONE
+        own = tensor.reducer or pattern in _ALONE
         origins[tensor] = tensor if own else max(before, key=depths.__getitem__, default=None)
     return origins
-
-
-def _belongs(stage: Tensor, origin: Tensor | None, wanted: Tensor | None) -> bool:
-    """Whether a stage of this origin joins a group whose output has the origin `wanted`."""
-    if stage.name in _PREPARING or origin is wanted:
-        return True
-    if origin is None:
-        # A mask made from integers stays apart: made-up integers would overflow it while tuning.
-        return wanted is None or wanted.name != "batch_matmul"
-    return wanted is not None and origin.name not in _ALONE and wanted.name not in _ALONE
-
-
-def _is_light(stage: Tensor) -> bool:
-    plain = not stage.reducer and stage.name not in _ALONE
-    return plain and all(is_float(producer.dtype) for producer in stage.producers)
