@@ -1,1 +1,1 @@
-"""Whole models: ONNX import, layouts, fusion into workloads, and running them."""
+"""A model as tensors and stages, whatever it came from: layouts, fusion, and running it."""

@@ -4,4 +4,4 @@ from registry.errors import TunebookError
 
 
 class ModelError(TunebookError, ValueError):
-    """A model's file cannot be read, or holds something that is not supported."""
+    """A model cannot be read, or holds something that is not supported."""

@@ -46,7 +46,7 @@ class Wiring:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Source:
-    """The inputs as the file declares them, the `sizes` that are fixed, and the model at others."""
+    """The inputs as they were declared, the `sizes` that are fixed, and the model at others."""
 
     inputs: Mapping[str, Tensor]
     sizes: Mapping[str, int]
@@ -55,7 +55,7 @@ class Source:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
-    """What `load_onnx` returns. It stands for its tasks wherever several are accepted.
+    """What a front end returns. It stands for its tasks wherever several are accepted.
 
     `inputs` and `outputs` map names to tensors with a `shape` and a `dtype`.
     """

@@ -20,7 +20,7 @@ _PROBES = (512 * 3 * 5 * 7, 512 * 9 * 5 * 7)
 
 @dataclass(frozen=True)
 class Requirement:
-    """`small <= large`, which the import of `node` took for granted."""
+    """`small <= large`, which `node` took for granted."""
 
     small: Extent
     large: Extent
@@ -33,7 +33,7 @@ class Requirement:
 
 
 class SameSize(ModelError):
-    """A dimension meets a size that it must equal, so the import starts again with that size."""
+    """A dimension meets a size that it must equal, so the graph is built again with that size."""
 
     def __init__(self, kept: Extent, dropped: index.Var) -> None:
         super().__init__(f"the sizes {kept} and {dropped} must be equal")
@@ -52,6 +52,12 @@ def fixed(shape: Sequence[Extent], sizes: Sizes | None = None) -> tuple[int, ...
         if not isinstance(value, int):
             raise ModelError(f"it needs a fixed size in place of {value}")
     return tuple(as_index(value).const for value in values)
+
+
+def axis_in(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"a tensor of {rank} axes has no axis {axis}")
+    return axis % rank
 
 
 def typical(size: Extent) -> int:

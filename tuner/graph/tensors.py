@@ -29,7 +29,7 @@ class Weight(Tensor):
 
     make: Callable[..., Array] = field(kw_only=True)  # From the values of `needs`.
     needs: tuple[Weight, ...] = field(default=(), kw_only=True)
-    stored: bool = field(default=False, kw_only=True)  # Whether the model's file holds it.
+    stored: bool = field(default=False, kw_only=True)  # Whether it was given, not computed.
 
     def read(self) -> Array:
         """Each weight behind it is made once, and kept only while it is needed."""

@@ -14,8 +14,9 @@ import numpy as np
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.messages import attribute_value, elements, misfit, parsed
-from tuner.frontends.onnx.node import SMALL, Branch, Data, Node, dtype_named
+from tuner.frontends.onnx.node import Branch, Node, dtype_named
 from tuner.frontends.onnx.weights import Span, WeightFile, without_weights
+from tuner.graph.data import SMALL, Data
 from tuner.graph.errors import ModelError
 from tuner.graph.tensors import weight
 from tuner.graph.view import View

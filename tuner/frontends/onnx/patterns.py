@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tuner.frontends.onnx.file import Network
-from tuner.frontends.onnx.node import Data, Node, as_array, as_view, dtype_of
+from tuner.frontends.onnx.node import Node
+from tuner.graph.data import Data, as_array, dtype_of
+from tuner.graph.ops.norms import fold_batch_norm
 from tuner.graph.sizes import fixed
-from tuner.graph.tensors import derived
-from tuner.graph.view import View
-from tuner.runtime.memory import Array
 
 
 def simplified(network: Network) -> Network:
@@ -114,20 +113,11 @@ def _fold_batch_norms(network: Network) -> list[Node]:
         w, *vectors = (constants[name] for name in names)
         if any(vector.shape != w.shape[:1] for vector in vectors):
             continue
-        gamma, beta, mean, variance, *bias = (as_array(v).astype(np.float64) for v in vectors)
-        scale = gamma / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
-        result = norm.outputs[0]
-        constants[f"{result}\0w"] = _scaled(w, scale.astype(dtype_of(w)))
-        constants[f"{result}\0b"] = (beta + (sum(bias) - mean) * scale).astype(dtype_of(w))
+        result, epsilon = norm.outputs[0], norm.attributes.get("epsilon", 1e-5)
+        constants[f"{result}\0w"], constants[f"{result}\0b"] = fold_batch_norm(w, vectors, epsilon)
         inputs = (conv.inputs[0], f"{result}\0w", f"{result}\0b")
         replaced |= {id(conv): [replace(conv, inputs=inputs, outputs=(result,))], id(norm): []}
     return _with(network.nodes, replaced)
-
-
-def _scaled(w: Data, scale: Array) -> View:
-    column = scale.reshape(-1, *[1] * (w.ndim - 1))
-    source, shape = as_view(w).stored(), fixed(w.shape)
-    return View.of(derived(shape, w.dtype, [source], lambda array: array.reshape(shape) * column))
 
 
 class _Projection(NamedTuple):

@@ -2,26 +2,20 @@
 
 from tuner.frontends.onnx.node import Converter
 from tuner.frontends.onnx.operators import (
-    attention,
     indexing,
     movement,
     pointwise,
     products,
     reductions,
-    rotary,
-    sampling,
     windows,
 )
 
 OPERATORS: dict[str, Converter] = {
-    **attention.OPERATORS,
     **indexing.OPERATORS,
     **movement.OPERATORS,
     **pointwise.OPERATORS,
     **products.OPERATORS,
     **reductions.OPERATORS,
-    **sampling.OPERATORS,
-    **rotary.OPERATORS,
     **windows.OPERATORS,
 }
 

@@ -1,222 +1,96 @@
-"""Operators that copy elements from computed positions: joins, gathers and pads."""
+"""Operators that copy elements from computed positions, or read between them."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from registry.workload import ops, te
-from registry.workload.scalar.index import Extent, as_extent
-from registry.workload.scalar.ranges import bounds
-from registry.workload.scalar.value import Operand, Value, as_value
-from tuner.frontends.onnx.node import SMALL, Call, Converter, Data, as_array, as_view, axis_in
-from tuner.frontends.onnx.operators.movement import reshaped, sliced
-from tuner.frontends.onnx.operators.pointwise import MOST_OPERANDS
-from tuner.graph.sizes import agree, fixed
-from tuner.graph.tensors import derived, require_proportion
-from tuner.graph.view import View, compute
-from tuner.runtime.memory import Array
-
-_MOST_JOINED = 1 << 20
+from registry.workload.scalar.index import Extent
+from tuner.frontends.onnx.node import Call, Converter
+from tuner.graph.ops import (
+    indexing,
+    sampling,
+)
+from tuner.graph.sizes import (
+    axis_in,
+)
+from tuner.graph.view import View
 
 
-def _concat(call: Call) -> Data:
-    axis = axis_in(call.attribute("axis"), call.data(0).ndim)
-    given = call.matched(call.all, but=axis)
-    arrays = [x for x in given if not isinstance(x, View)]
-    if len(arrays) == len(given) and sum(x.size for x in arrays) <= _MOST_JOINED:
-        return np.concatenate(arrays, axis)
-    for x in given:
-        for position, (a, b) in enumerate(zip(given[0].shape, x.shape, strict=True)):
-            if position != axis:
-                agree(a, b, f"the sizes of axis {position}")
-    return _joined(
-        [as_view(x).simple() for x in given if x.shape[axis] != 0] or [call.view(0)], axis
-    )
-
-
-def _joined(parts: Sequence[View], axis: int) -> View:
-    if len(parts) == 1:
-        return parts[0]
-    starts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
-    shape = [*parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :]]
-    if all(x.base.constant and all(isinstance(size, int) for size in x.shape) for x in parts):
-
-        def join(*arrays: Array) -> Array:
-            shaped = (a.reshape(fixed(x.shape)) for a, x in zip(arrays, parts, strict=True))
-            return np.concatenate(list(shaped), axis)
-
-        return View.of(derived(shape, parts[0].dtype, [x.stored() for x in parts], join))
-    if len(parts) > MOST_OPERANDS:
-        groups = (parts[n : n + MOST_OPERANDS] for n in range(0, len(parts), MOST_OPERANDS))
-        return _joined([_joined(group, axis) for group in groups], axis)
-
-    def pick(at: list[Value], low: int, high: int) -> Value:
-        if high - low == 1:
-            return parts[low][[*at[:axis], at[axis] - starts[low], *at[axis + 1 :]]]
-        middle = (low + high) // 2
-        return te.where(at[axis] < starts[middle], pick(at, low, middle), pick(at, middle, high))
-
-    lead = next((x for x in parts if not x.base.constant), parts[0])
-    return compute(shape, lambda at: pick(at, 0, len(parts)), "concat", lead.order)
-
-
-def _gather(call: Call) -> Data:
-    x, indices = call.data(0), call.data(1)
-    axis = axis_in(call.attribute("axis", 0), x.ndim)
-    if not isinstance(indices, View) and indices.size == 1:
-        (place,) = call.needed(1)
-        place = as_extent(place + x.shape[axis]) if bounds(place)[1] < 0 else place
-        call.require(0, place)
-        call.require(place + 1, x.shape[axis])
-        shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
-        return reshaped(sliced(x, axis, place, 1), shape)
-    known = isinstance(indices, np.ndarray) and indices.dtype != object
-    if known and not isinstance(x, View) and x.size * math.prod(fixed(indices.shape)) <= SMALL**2:
-        return np.asarray(x.take(as_array(indices), axis))
-    return View.of(ops.take(call.view(0).tensor(), call.view(1).tensor(), axis))
-
-
-def _gather_elements(call: Call) -> View:
-    x, indices = call.view(0).tensor(), call.view(1).simple()
-    axis = axis_in(call.attribute("axis", 0), indices.ndim)
-
-    def element(at: list[Value]) -> Value:
-        # Read as data, a position that cannot be proved in range is checked at run time.
-        places = [
-            i if a == b or isinstance(a - b, int) else te.cast(te.cast(i, "int32"), "int64")
-            for i, a, b in zip(at, x.shape, indices.shape, strict=True)
-        ]
-        return x[*places[:axis], indices[at], *places[axis + 1 :]]
-
-    return compute(indices.shape, element, "gather")
-
-
-def _gather_nd(call: Call) -> View:
-    x, indices = call.view(0).tensor(), call.view(1).simple()
-    batch, (depth,) = call.attribute("batch_dims", 0), fixed(indices.shape[-1:])
-    outer = indices.ndim - 1
-
-    def element(at: list[Value]) -> Value:
-        return x[*at[:batch], *(indices[[*at[:outer], n]] for n in range(depth)), *at[outer:]]
-
-    return compute([*indices.shape[:-1], *x.shape[batch + depth :]], element, "gather")
+def _axis(call: Call, default: Any = 0) -> int:
+    return axis_in(call.attribute("axis", default), call.data(0).ndim)
 
 
 def _one_hot(call: Call) -> View:
-    indices, values = call.view(0).simple(), call.view(2).simple()
-    axis, (depth,) = axis_in(call.attribute("axis", -1), indices.ndim + 1), call.needed(1)
-    depth = int(depth) if isinstance(depth, float) else depth
-
-    def element(at: list[Value]) -> Value:
-        hot = te.cast(indices[[*at[:axis], *at[axis + 1 :]]], "int64")
-        return te.where((hot == at[axis]) | (hot == at[axis] - depth), values[[1]], values[[0]])
-
-    return compute([*indices.shape[:axis], depth, *indices.shape[axis:]], element, "one_hot")
+    indices, (depth,) = call.view(0), call.needed(1)
+    axis = axis_in(call.attribute("axis", -1), indices.ndim + 1)
+    return indexing.one_hot(
+        indices, int(depth) if type(depth) is float else depth, call.view(2), axis
+    )
 
 
 def _scatter_nd(call: Call) -> View:
-    """Assignment to a slice. Its indices are inverted here, so that the kernel only gathers."""
     call.only("reduction", "none")
-    x, indices = call.view(0).simple(), call.known(1)
-    depth = indices.shape[-1]
-    rows = indices.reshape(-1, depth)
-    if not len(rows):
-        return x
-    require_proportion(16 * math.prod(fixed(x.shape[:depth])), [])
-    sources = np.full(fixed(x.shape[:depth]), -1, "int32")
-    sources[tuple(np.array(fixed(rows.ravel().tolist())).reshape(rows.shape).T)] = range(len(rows))
-    written, source = as_view(sources >= 0), as_view(np.maximum(sources, 0))
-    updates = call.view(2).reshape([len(rows), *x.shape[depth:]]).tensor()
-
-    def element(at: list[Value]) -> Value:
-        return te.where(written[at[:depth]], updates[source[at[:depth]], *at[depth:]], x[at])
-
-    return compute(x.shape, element, "scatter", x.order)
-
-
-def padded(x: View, pads: Sequence[Sequence[Extent]], fill: Operand, order: Sequence[int]) -> View:
-    """`x` with `fill` around it. `pads` has a pair for each axis."""
-
-    def element(at: list[Value]) -> Value:
-        places = [i - before for i, (before, _) in zip(at, pads, strict=True)]
-        inside = as_value(True)
-        for place, size, pair in zip(places, x.shape, pads, strict=True):
-            if any(n != 0 for n in pair):
-                inside = inside & (place >= 0) & (place < size)
-        return te.where(inside, x[places], te.cast(fill, x.dtype))
-
-    shape = [as_extent(size + a + b) for size, (a, b) in zip(x.shape, pads, strict=True)]
-    return compute(shape, element, "pad", order)
+    return indexing.scatter(call.view(0), call.known(1), call.view(2))
 
 
 def _pad(call: Call) -> View:
-    amounts = call.needed(1)
+    x, amounts = call.view(0), call.needed(1)
     if all(n == 0 for n in amounts):
-        return call.view(0)
-    x = call.view(0).simple()
+        return x
     axes = call.sizes(3) or range(x.ndim)
     pads: list[Sequence[Extent]] = [(0, 0)] * x.ndim
     for axis, *pair in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
         pads[axis_in(axis, x.ndim)] = pair
     mode = call.only("mode", "constant", "edge", "reflect", "wrap")
-    if mode == "constant":
-        given = call.data(2) if call.has(2) else np.zeros((), x.dtype)
-        fill = given.reshape(()).simple()[[]] if isinstance(given, View) else given.item()
-        return padded(x, pads, fill, x.order)
-    # Negative amounts crop before anything is repeated.
-    for axis, (first, last) in enumerate(pads):
-        before, after = (-n if isinstance(n, int) and n < 0 else 0 for n in (first, last))
-        x = x.slice(axis, before, x.shape[axis] - before - after)
-        pads[axis] = (first + before, last + after)
-
-    def source(i: Value, size: Extent, pair: Sequence[Extent]) -> Value:
-        if all(n == 0 for n in pair):
-            return i
-        call.require(1, size)
-        i = i - pair[0]
-        if mode == "wrap":
-            return i % te.maximum(size, 1)
-        if mode == "reflect":
-            period = te.maximum(2 * size - 2, 1)
-            i = te.minimum(i % period, period - i % period)
-        return te.minimum(te.maximum(i, 0), size - 1)
-
-    def element(at: list[Value]) -> Value:
-        return _unless_empty(x, x[list(map(source, at, x.shape, pads))])
-
-    shape = [as_extent(size + a + b) for size, (a, b) in zip(x.shape, pads, strict=True)]
-    return compute(shape, element, "pad", x.order)
-
-
-def _unless_empty(x: View, value: Value) -> Value:
-    """A clamped position is in range only if the axis has an element."""
-    filled = as_value(True)
-    for size in x.shape:
-        filled &= as_value(size) > 0
-    return te.where(filled, value, te.cast(0, value.dtype))
+    return indexing.pad(call.assume, x, pads, mode, call.optional(2))
 
 
 def _trilu(call: Call) -> View:
-    x, (k,) = call.view(0).simple(), call.sizes(1) or [0]
+    (k,) = call.sizes(1) or [0]
+    return indexing.triangle(call.view(0), k, call.attribute("upper", 1))
 
-    def element(at: list[Value]) -> Value:
-        kept = at[-1] - at[-2] >= k if call.attribute("upper", 1) else at[-1] - at[-2] <= k
-        return te.where(kept, x[at], te.cast(0, x.dtype))
 
-    return compute(x.shape, element, "trilu", x.order)
+def _resize(call: Call) -> View:
+    x, factors = call.view(0), call.sizes(2)
+    call.only("antialias", 0)
+    call.only("keep_aspect_ratio_policy", "stretch")
+    mode = call.only("mode", "nearest", "linear", "cubic")
+    how = sampling.Interpolation(
+        mode,
+        call.only("coordinate_transformation_mode", *sampling.ALIGNMENTS),
+        call.only("nearest_mode", *sampling.ROUNDINGS) if mode == "nearest" else "floor",
+        call.attribute("cubic_coeff_a", -0.75),
+        call.attribute("exclude_outside", 0),
+    )
+    axes = [axis_in(axis, x.ndim) for axis in call.attribute("axes", range(x.ndim))]
+    wanted = dict(zip(axes, factors or call.needed(3), strict=True))
+    return sampling.resize(x, wanted, how, factors=bool(factors))
+
+
+def _grid_sample(call: Call) -> View:
+    return sampling.grid_sample(
+        call.view(0),
+        call.view(1),
+        nearest=call.only("mode", "linear", "bilinear", "nearest") == "nearest",
+        zeros=call.only("padding_mode", "zeros", "border") == "zeros",
+        align_corners=call.attribute("align_corners", 0),
+    )
 
 
 OPERATORS: dict[str, Converter] = {
-    "Concat": _concat,
-    "Gather": _gather,
-    "GatherElements": _gather_elements,
-    "GatherND": _gather_nd,
+    "Concat": lambda call: indexing.concat(call.assume, call.all, _axis(call, ...)),
+    "Gather": lambda call: indexing.take(call.assume, call.data(0), call.data(1), _axis(call)),
+    "GatherElements": lambda call: indexing.take_along_axis(
+        call.view(0), call.view(1), _axis(call)
+    ),
+    "GatherND": lambda call: indexing.gather(
+        call.view(0), call.view(1), call.attribute("batch_dims", 0)
+    ),
+    "GridSample": _grid_sample,
     "OneHot": _one_hot,
     "Pad": _pad,
+    "Resize": _resize,
     "ScatterND": _scatter_nd,
     "Trilu": _trilu,
 }

@@ -1,56 +1,22 @@
-"""Matrix products."""
+"""Matrix products, and attention."""
 
 from __future__ import annotations
 
-import operator
-
-from registry.workload import ops, te
-from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.value import Value
+from registry.workload import ops
+from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.node import Call, Converter
-from tuner.frontends.onnx.operators.pointwise import pointwise
 from tuner.graph.errors import ModelError
-from tuner.graph.sizes import agree, broadcast
-from tuner.graph.view import View, compute
-
-
-def product(a: View, b: View) -> View:
-    if not a.ndim or not b.ndim:
-        raise ModelError("an operand has no axes")
-    agree(a.shape[-1], b.shape[-2:][0], "the inner sizes")
-    if b.ndim == 1:
-        return product(a, b.reshape([*b.shape, 1])).reshape(a.shape[:-1])
-    if b.ndim == 2:
-        return _by_matrix(a, b.simple())
-    if a.ndim == 1:
-        return product(a.reshape([1, *a.shape]), b).reshape([*b.shape[:-2], b.shape[-1]])
-    batch = broadcast(a.shape[:-2], b.shape[:-2])
-    left, right = (x.simple().expand([*batch, *x.shape[-2:]]) for x in (a, b))
-    k = te.reduce_axis(a.shape[-1])
-
-    def element(at: list[Value]) -> Value:
-        return te.sum(left[[*at[:-1], k]] * right[[*at[:-2], k, at[-1]]], k)
-
-    name = "matmul" if a.base.constant or b.base.constant else "batch_matmul"
-    return compute([*batch, a.shape[-2], b.shape[-1]], element, name)
-
-
-def _by_matrix(a: View, b: View) -> View:
-    """Rows that were merged by a reshape stay apart, and keep their order in memory."""
-    digits = [digit.extent for digits in a.axes[:-1] for digit in digits]
-    rows = a.reshape([*(digits or a.shape[:-1]), a.shape[-1]]).simple()
-    last, k = rows.ndim - 1, te.reduce_axis(a.shape[-1])
-    result = compute(
-        [*rows.shape[:-1], b.shape[1]],
-        lambda at: te.sum(rows[[*at[:-1], k]] * b[[k, at[-1]]], k),
-        "matmul",
-        [*(axis for axis in rows.order if axis != last), last],
-    )
-    return result.reshape([*a.shape[:-1], b.shape[1]])
+from tuner.graph.ops import (
+    attention,
+    products,
+)
+from tuner.graph.view import View
 
 
 def _product(call: Call, a: View, b: View) -> View:
-    return product(call.sized(a, a.ndim - 1, b.shape[-2:][0]) if a.ndim and b.ndim else a, b)
+    return products.matmul(
+        call.assume.sized(a, a.ndim - 1, b.shape[-2:][0]) if a.ndim and b.ndim else a, b
+    )
 
 
 def _gemm(call: Call) -> View:
@@ -59,16 +25,8 @@ def _gemm(call: Call) -> View:
         return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) if swapped else x
 
     a, b = operand(call.view(0), "transA"), operand(call.view(1), "transB")
-    result = _product(call, a, b)
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
-    if not is_float(result.dtype):  # A whole factor keeps integers out of floats.
-        alpha, beta = (int(n) if float(n).is_integer() else n for n in (alpha, beta))
-    if alpha != 1:
-        result = pointwise(lambda x: te.cast(x * alpha, x.dtype), result, name="mul")
-    if not call.has(2) or beta == 0:
-        return result
-    add = operator.add if beta == 1 else lambda x, c: x + te.cast(c * beta, x.dtype)
-    return pointwise(add, result, call.data(2), name="add")
+    return products.scaled_sum(_product(call, a, b), call.optional(2), alpha, beta)
 
 
 def _einsum(call: Call) -> View:
@@ -76,8 +34,54 @@ def _einsum(call: Call) -> View:
     return View.of(ops.einsum(call.attribute("equation"), *operands))
 
 
+def _attention(call: Call) -> View:
+    if any(map(call.has, (4, 5, 6))):
+        raise ModelError("a cache of keys and values is not supported")
+    call.only("left_window_size", -1)
+    call.only("right_window_size", -1)
+    result = attention.attention(
+        _heads(call, 0, "q_num_heads"),
+        _heads(call, 1, "kv_num_heads"),
+        _heads(call, 2, "kv_num_heads"),
+        call.view(3) if call.has(3) else None,
+        causal=call.attribute("is_causal", 0),
+        scale=call.attribute("scale", None),
+        cap=call.attribute("softcap", 0.0),
+    )
+    if call.data(0).ndim == 4:
+        return result
+    batch, heads, length, depth = result.shape
+    return result.transpose([0, 2, 1, 3]).reshape([batch, length, heads * depth])
+
+
+def _heads(call: Call, position: int, name: str) -> View:
+    """[batch, heads, length, depth]"""
+    x = call.view(position)
+    if x.ndim == 4:
+        return x
+    heads: Extent = call.attribute(name)
+    return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).transpose([0, 2, 1, 3])
+
+
+def _rotary_embedding(call: Call) -> View:
+    cos, sin = call.view(1), call.view(2)
+    if call.has(3):
+        cos, sin = (View.of(ops.take(t.tensor(), call.view(3).tensor(), 0)) for t in (cos, sin))
+    result = attention.rotary(
+        _heads(call, 0, "num_heads").transpose([0, 2, 1, 3]),
+        cos,
+        sin,
+        rotated=call.attribute("rotary_embedding_dim", 0),
+        interleaved=call.attribute("interleaved", 0),
+    )
+    given = call.view(0)
+    return result.transpose([0, 2, 1, 3]) if given.ndim == 4 else result.reshape(given.shape)
+
+
 OPERATORS: dict[str, Converter] = {
+    "Attention": _attention,
     "Einsum": _einsum,
     "Gemm": _gemm,
     "MatMul": lambda call: _product(call, call.view(0), call.view(1)),
+    "RotaryEmbedding": _rotary_embedding,
 }

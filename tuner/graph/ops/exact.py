@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from registry.workload import Tensor
 from registry.workload.scalar import index
@@ -13,11 +13,12 @@ from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import COMPARISONS, Const, Expr, Load, Op, substitute
 from registry.workload.scalar.index import Extent, Index, as_extent, as_index
 from registry.workload.scalar.ranges import bounds
+from tuner.graph.data import Data, as_array, size_array
+from tuner.graph.graph import Assumptions
 from tuner.graph.sizes import fixed, greatest, least, truncated, typical
 from tuner.graph.tensors import Alias, Weight, producers_first
 from tuner.graph.view import View
-
-Require: TypeAlias = Callable[[Extent, Extent], None]  # That the first is at most the second.
+from tuner.runtime.memory import Array
 
 _MOST_ELEMENTS = 64
 # Floats hold multiples of a small power of two exactly, so no rounding has to be imitated.
@@ -33,10 +34,18 @@ class _Inexact(Exception):
     """The value is no expression over dimensions."""
 
 
-def exact_sizes(view: View, require: Require | None = None) -> list[Extent] | None:
+def known_values(assume: Assumptions, x: Data) -> Array | None:
+    """Its elements, if it is a constant or follows from shapes."""
+    if not isinstance(x, View) or x.base.constant:
+        return as_array(x)
+    sizes = exact_sizes(x, assume)
+    return None if sizes is None else size_array(sizes, fixed(x.shape))
+
+
+def exact_sizes(view: View, assume: Assumptions | None = None) -> list[Extent] | None:
     """Its elements in row-major order, if they are whole and depend on dimensions alone.
 
-    With `require`, a comparison that the sizes leave open is taken to go as at a typical size.
+    With `assume`, a comparison that the sizes leave open is taken to go as at a typical size.
     """
     count = index.product(view.shape)
     if not isinstance(count, int) or count > _MOST_ELEMENTS:
@@ -79,7 +88,7 @@ def exact_sizes(view: View, require: Require | None = None) -> list[Extent] | No
             case Op("and" | "or", (first, second)):
                 known = value(first)
                 return known if bool(known.over) == (node.op == "or") else value(second)
-        return _applied(node, [value(arg) for arg in node.args], require)
+        return _applied(node, [value(arg) for arg in node.args], assume)
 
     try:
         found = [element(stored, n) for n in range(math.prod(fixed(stored.shape)))]
@@ -94,11 +103,11 @@ def _number(value: float) -> _Ratio:
     return _Ratio(*value.as_integer_ratio())
 
 
-def _compared(name: str, a: Extent, b: Extent, require: Require | None) -> bool:
+def _compared(name: str, a: Extent, b: Extent, assume: Assumptions | None) -> bool:
     test, (low, high) = COMPARISONS[name], bounds(a - b)
     if len(answers := {test(n, 0) for n in (low, high, min(max(low, 0), high))}) == 1:
         return bool(answers.pop())
-    if require is None:
+    if assume is None:
         raise _Inexact
     usual = typical(as_extent(a - b))
     answer = bool(test(usual, 0))
@@ -106,13 +115,13 @@ def _compared(name: str, a: Extent, b: Extent, require: Require | None) -> bool:
     sign = (usual > 0) - (usual < 0)
     below, zero, above = (test(n, 0) == answer for n in (-1, 0, 1))
     if not (below and (zero or sign < 0)):
-        require(b + (not zero), a)
+        assume.at_most(b + (not zero), a)
     if not (above and (zero or sign > 0)):
-        require(a + (not zero), b)
+        assume.at_most(a + (not zero), b)
     return answer
 
 
-def _applied(node: Op, args: Sequence[_Ratio], require: Require | None) -> _Ratio:
+def _applied(node: Op, args: Sequence[_Ratio], assume: Assumptions | None) -> _Ratio:
     under = math.lcm(*(x.under for x in args))
     match node.op, [x.over * (under // x.under) for x in args]:
         case "cast", [_] if is_float(node.dtype):
@@ -122,7 +131,7 @@ def _applied(node: Op, args: Sequence[_Ratio], require: Require | None) -> _Rati
         case "floor", [a]:
             return _Ratio(as_extent(a // under))
         case name, [a, b] if name in COMPARISONS:
-            return _Ratio(int(_compared(name, a, b, require)))
+            return _Ratio(int(_compared(name, a, b, assume)))
         case "not", [a]:
             return _Ratio(1 - a)
         case "cast", [0 | 1 as flag] if under == 1:

@@ -1,0 +1,77 @@
+"""What flows along a graph's edges: views, and small arrays that are known while it is built."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from registry.workload import te
+from registry.workload.scalar.index import Extent, Index, as_extent, product
+from registry.workload.scalar.value import Value, as_value
+from tuner.graph.sizes import (
+    fixed,
+)
+from tuner.graph.tensors import (
+    as_weight,
+    weight_of,
+)
+from tuner.graph.view import View, compute
+from tuner.runtime.memory import Array
+
+# Constants up to this many elements are held as arrays, and folded as the graph is built.
+SMALL = 4096
+
+# An array of dtype `object` holds sizes, some with dimensions.
+Data: TypeAlias = View | Array
+
+
+def dtype_of(data: Data) -> str:
+    return "int64" if data.dtype == object else str(data.dtype)
+
+
+def size_array(sizes: Sequence[Extent], shape: Sequence[int] | None = None) -> Array:
+    items = [as_extent(size) if isinstance(size, Index) else size for size in sizes]
+    array = np.array(items, object if any(isinstance(n, Index) for n in items) else np.int64)
+    return array if shape is None else array.reshape(shape)
+
+
+def as_array(data: Data) -> Array:
+    """The values of a constant."""
+    if not isinstance(data, View):
+        return data
+    return as_weight(data.stored()).read().reshape(fixed(data.shape))
+
+
+def folded(data: Data) -> Data:
+    """A stage that reads only constants becomes one: an array if it is small, else a weight."""
+    if not isinstance(data, View):
+        if data.dtype == object:
+            return size_array(data.ravel().tolist(), data.shape)
+        return np.asarray(data) if data.size <= SMALL else as_view(data)
+    base = data.base
+    if not base.constant:
+        return data
+    count = product(data.shape)
+    if isinstance(count, int) and count <= SMALL and not data.assumed:
+        return as_array(data)
+    return replace(data, base=as_weight(base))
+
+
+def as_view(data: Data) -> View:
+    if isinstance(data, View):
+        return data
+    if data.dtype != object:
+        return View.of(weight_of(data))
+    items = data.ravel().tolist()
+
+    def element(at: list[Value]) -> Value:
+        value = as_value(items[-1])
+        for position, item in enumerate(items[:-1]):
+            value = te.where(at[0] == position, item, value)
+        return value
+
+    return compute([math.prod(data.shape)], element, "sizes").reshape(data.shape)

@@ -1,0 +1,86 @@
+"""Attention, and rotary position embeddings."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+from registry.workload import te
+from registry.workload.scalar.value import Value
+from tuner.graph.ops import (
+    norms,
+    products,
+)
+from tuner.graph.ops.pointwise import (
+    pointwise,
+)
+from tuner.graph.sizes import (
+    fixed,
+)
+from tuner.graph.view import View, compute
+
+
+def attention(
+    q: View,
+    k: View,
+    v: View,
+    mask: View | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    cap: float = 0.0,
+) -> View:
+    """Operands and result are [batch, heads, length, depth]. `cap` bounds the scores softly."""
+    batch, heads, length, depth = q.shape
+    groups = k.shape[1]
+    # Heads that share their keys get an axis of their own, along which the keys are broadcast.
+    outer = [batch, heads] if groups == heads else [batch, groups, heads // groups]
+    if groups != heads:
+        q = q.reshape([*outer, length, depth])
+        k, v = (x.reshape([batch, groups, 1, *x.shape[2:]]) for x in (k, v))
+
+    scale = fixed([depth])[0] ** -0.5 if scale is None else scale
+    scores = pointwise(
+        lambda x: te.tanh(x * (scale / cap)) * cap if cap else x * scale,
+        products.matmul(q, k.transpose([*range(len(outer)), k.ndim - 1, k.ndim - 2])),
+        name="mul",
+    )
+    if mask is not None:
+        if mask.dtype == "bool":
+            zero = te.cast(0, q.dtype)
+            mask = pointwise(lambda on: te.where(on, zero, -math.inf), mask, name="mask")
+        mask = mask.expand([batch, heads, *scores.shape[-2:]]).reshape(scores.shape)
+        scores = pointwise(operator.add, scores, mask, name="add")
+    if causal:
+        scores = _causal(scores.simple())
+    # A query that may attend to nothing gives zeros.
+    weights = (norms.softmax if mask is None else norms.masked_softmax)(scores, scores.ndim - 1)
+    return products.matmul(weights, v).reshape([batch, heads, length, v.shape[-1]])
+
+
+def _causal(scores: View) -> View:
+    def element(at: list[Value]) -> Value:
+        return te.where(at[-1] <= at[-2], scores[at], -math.inf)
+
+    return compute(scores.shape, element, "causal", scores.order)
+
+
+def rotary(x: View, cos: View, sin: View, *, rotated: int = 0, interleaved: bool = False) -> View:
+    """`x` is [batch, length, heads, depth], and `rotated` of its depth turns, by default all."""
+    x, (depth,) = x.simple(), fixed(x.shape[3:])
+    half = (rotated or depth) // 2
+    cos, sin = (t.simple().expand([*x.shape[:2], half]) for t in (cos, sin))
+
+    def element(at: list[Value]) -> Value:
+        *row, i = at
+        j = te.minimum(i, 2 * half - 1) if 2 * half < depth else i
+        if interleaved:
+            pair, side = j // 2, j % 2
+            other = pair * 2 + 1 - side
+        else:
+            pair, side, other = j % half, j // half, (j + half) % (2 * half)
+        across = x[[*row, other]] * sin[[*row[:2], pair]]
+        turned = x[at] * cos[[*row[:2], pair]] + te.where(side == 0, -across, across)
+        return te.where(i < 2 * half, turned, x[at]) if 2 * half < depth else turned
+
+    return compute(x.shape, element, "rotary", x.order)
