@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 
 @contextlib.contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """An unused name in the same folder. Nothing is left of it, nor of folders made in vain."""
-    scratch = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    """A name in a new folder beside `path`. Nothing is left of it, nor of folders made in vain."""
     made = [folder for folder in path.parents if not folder.exists()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # SQLite would not say why it cannot create the file, nor name the one that was meant.
-        scratch.touch()
-        scratch.unlink()
-        yield scratch
+        with tempfile.TemporaryDirectory(suffix=".partial", prefix=".", dir=path.parent) as own:
+            yield Path(own, path.name[:100])
     finally:
-        for suffix in ("", "-journal", "-wal", "-shm"):
-            with contextlib.suppress(OSError):
-                os.unlink(f"{scratch}{suffix}")
         for folder in made:
             with contextlib.suppress(OSError):
                 folder.rmdir()

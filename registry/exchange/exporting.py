@@ -14,6 +14,7 @@ from typing import IO, Unpack, cast
 from registry.errors import ArgumentError, RegistryError
 from registry.exchange import auto_scheduler, lines, meta_schedule, native
 from registry.exchange.importing import Importer
+from registry.files import scratch_beside
 from registry.store import DamagedRecordWarning, Registry
 from registry.store.connection.location import Address, is_url, without_password
 from registry.store.destination import appearing_whole, make_way
@@ -115,9 +116,8 @@ def _is_export(path: Path) -> bool:
 
 
 def _write_registry(text: Iterable[str], path: Path) -> int:
-    with appearing_whole(path) as whole:
-        # Built beside it and then copied, which leaves one file with a rollback journal.
-        draft = whole.with_name(whole.name + "-draft")
+    # Built apart and then copied, which leaves one file with a rollback journal.
+    with appearing_whole(path) as whole, scratch_beside(whole) as draft:
         try:
             with Registry(draft) as copy:
                 importer = Importer(lambda: copy, str(path))
@@ -125,9 +125,6 @@ def _write_registry(text: Iterable[str], path: Path) -> int:
                 copy.backup(whole)
         except RegistryError as error:
             raise RegistryError(str(error).replace(str(draft), str(path))) from None
-        finally:
-            for suffix in ("", "-wal", "-shm"):
-                Path(f"{draft}{suffix}").unlink(missing_ok=True)
     for problem in importer.report.problems:
         warnings.warn(f"left out of {path}: {problem.message}", DamagedRecordWarning, stacklevel=3)
     return importer.report.added

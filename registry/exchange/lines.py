@@ -31,12 +31,6 @@ _PADDING = re.compile(r"[\s\0\ufeff\x1a]*")
 _NEXT_LINE = re.compile(r"((?:[\s\0\ufeff\x1a]*(?:(?:#|//).*+)?\n)*+)(.*)")
 _BLOCK = 4096
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TOO_DEEP = f"nested more than {MAX_NESTING} deep"
 _decode = json.JSONDecoder().raw_decode
 codecs.register_error("tunebook.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -160,16 +154,7 @@ def _rest_of_line(stream: IO[str], path: Path) -> str:
 def _open_text(path: Path) -> Iterator[IO[str]]:
     with path.open("rb") as file:
         data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        with io.TextIOWrapper(data, _encoding(data.peek(4)[:4]), "tunebook.mark") as stream:
+        start = data.peek(4)[:4]
+        encoding = json.detect_encoding(start) if any(start) else "utf-8"  # A crash leaves NULs.
+        with io.TextIOWrapper(data, encoding, "tunebook.mark") as stream:
             yield stream
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 still shows in the zero half of each ASCII character.
-    zeros = [byte == 0 for byte in start]
-    if zeros == [False, True, False, True]:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False, True, False] else "utf-8"

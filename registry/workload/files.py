@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
 import json
 import os
@@ -22,13 +21,6 @@ MAX_LINE = 8_000_000
 MAX_WORKLOADS = 100_000
 _MISTAKES_SHOWN = 50
 
-# UTF-32 comes first because its little-endian mark begins with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Byte order marks turn up inside files that were joined; Ctrl-Z ends some from Windows.
 _INVISIBLE = str.maketrans("", "", "\ufeff\u200b\x1a")
 
@@ -117,23 +109,14 @@ def _text(path: str | os.PathLike[str]) -> str:
         raise SpecError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise SpecError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB; split it")
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)
+    if encoding == "utf-8" and b"\0" in data:  # A name may start a file in any script.
+        encoding = json.detect_encoding(data[-4:])
     try:
         # Bytes that are not UTF-8 do no harm in a comment, so each line answers for its own.
-        text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+        text = data.decode(encoding, "surrogateescape" if "utf-8" in encoding else "strict")
     except UnicodeDecodeError:
         raise SpecError(f"{path} is not valid {encoding.upper()}; save it as UTF-8") from None
     if "\0" in text:
         raise SpecError(f"{path} is not a text file; a workload file has one spec a line")
     return text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero that is half of each ASCII character.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"

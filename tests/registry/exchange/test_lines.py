@@ -17,6 +17,8 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16-be": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
+    "utf-32-le": CLEAN.encode("utf-32-le"),
+    "nuls-first": b"\0" * 9 + CLEAN.encode(),
     "gzip": gzip.compress(CLEAN.encode()),
     "padded": CLEAN.replace("\n", " \t\n\n  # remark\n// more\n\ufeff").encode() + b"\0\0\x1a",
     "no-last-newline": CLEAN.strip().encode(),

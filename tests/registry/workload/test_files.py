@@ -22,6 +22,8 @@ VARIANTS = {
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "utf-16 unmarked": CLEAN.encode("utf-16-le"),
+    "utf-16 unmarked, not from ASCII": ("\u200b" + CLEAN).encode("utf-16-le"),
+    "utf-32 unmarked": CLEAN.encode("utf-32-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "blanks and tabs": CLEAN.replace("\n", " \n\n\t").replace("é: ", "é\t:\t").encode(),
     "comments": CLEAN.replace("\n", "  # it's: fine\n").encode(),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import re
 import signal
 import socket
 import threading
@@ -13,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
+from urllib.parse import urlsplit
 
 from registry.errors import ArgumentError, TuningError
 from tuner.measure.fleet.machine import Link, Lost
@@ -20,7 +20,6 @@ from tuner.measure.fleet.node import Node
 
 CONNECT_SECONDS = 5.0
 _MOST_ACTORS = 4  # For one place: an actor that dies on a live node is replaced, but not for ever.
-_HOST_AND_PORT = re.compile(r"(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):([1-9][0-9]{0,4})", re.ASCII)
 
 
 def checked_address(address: object) -> str:
@@ -28,13 +27,20 @@ def checked_address(address: object) -> str:
     named = "the address of a Ray cluster"
     if address == "auto":
         named, address = "$RAY_ADDRESS", os.environ.get("RAY_ADDRESS") or "auto"
-    match = _HOST_AND_PORT.fullmatch(address) if isinstance(address, str) else None
-    if address != "auto" and not (match and int(match[2]) < 2**16):
+    if address != "auto" and not _is_host_and_port(address):
         raise ArgumentError(
             f"{named} must be HOST:PORT, as `ray start --head` prints it, or 'auto'; it is "
             f"{address!r}. tunebook joins a cluster from one of its nodes, and never starts one."
         )
     return str(address)
+
+
+def _is_host_and_port(address: object) -> bool:
+    try:
+        url = urlsplit(f"//{address}")
+        return bool(url.netloc == address and url.hostname and url.port and url.username is None)
+    except ValueError:
+        return False
 
 
 @contextlib.contextmanager
@@ -70,7 +76,7 @@ def _resolved(address: str) -> str:
         found = canonicalize_bootstrap_address(address)
     except (OSError, ValueError):
         found = None
-    if not found or not _HOST_AND_PORT.fullmatch(found):
+    if not found or not _is_host_and_port(found):
         raise TuningError(f"no Ray cluster was found at {address!r}: start one with `ray start`")
     return found
 
@@ -78,11 +84,11 @@ def _resolved(address: str) -> str:
 def _connect(address: str) -> None:
     import ray
 
-    host, _, port = address.rpartition(":")
+    url = urlsplit(f"//{address}")
     handler = signal.getsignal(signal.SIGTERM)
     try:
         # Ray itself would keep trying for minutes.
-        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        socket.create_connection((url.hostname, url.port or 0), CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         raise TuningError(
