@@ -5,8 +5,12 @@ A command imports what it needs inside its function, so that `--help` answers at
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import errno
+import io
+import json
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Annotated
@@ -14,7 +18,7 @@ from typing import Annotated
 import typer
 
 from registry.errors import TunebookError
-from tuner.cli import help, output, streams
+from tuner.cli import output
 from tuner.cli.commands import (
     bench,
     database,
@@ -28,6 +32,9 @@ from tuner.cli.commands import (
     verify,
 )
 from tuner.cli.commands.report import report
+from tuner.report.text import plain
+
+_LOOK_ALIKES = {"µ": "u", "×": "x", "…": "...", "–": "-", "·": "*", "²": "^2"}
 
 app = typer.Typer(
     help="Find and remember the fastest way to run each tensor computation.",
@@ -39,20 +46,28 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-app.command("tune")(tune.tune)
-app.command("bench")(bench.bench)
-app.command("explain")(explain.explain)
-app.command("list")(listing.list_records)
-app.command("show")(show.show)
-app.command("pin")(pins.pin)
-app.command("unpin")(pins.unpin)
-app.command("verify")(verify.verify)
-app.command("prune")(prune.prune)
-app.command("import")(exchange.import_files)
-app.command("export")(exchange.export)
-app.command("report")(report)
+# Arguments are hidden and described here, since Typer would list them with their Python types.
+_SOURCE = (
+    "SOURCE is a spec such as 'dense(f32[8,64], const.f32[32,64])', a file with one a line, or an "
+    "ONNX model."
+)
+_WORKLOAD = "WORKLOAD is a name, a spec or the start of a hash. Default: every one."
+_RECORD = "RECORD is the start of a record's id, or a workload's name, spec or hash for its best."
+_FILE = "FILE is an export, a registry or its URL, an auto_scheduler log or a MetaSchedule folder."
+
+app.command("tune", epilog=_SOURCE)(tune.tune)
+app.command("bench", epilog=_SOURCE)(bench.bench)
+app.command("explain", epilog=_SOURCE)(explain.explain)
+app.command("list", epilog=_WORKLOAD)(listing.list_records)
+app.command("show", epilog=_RECORD)(show.show)
+app.command("pin", epilog=_RECORD)(pins.pin)
+app.command("unpin", epilog=_RECORD)(pins.unpin)
+app.command("verify", epilog=_WORKLOAD)(verify.verify)
+app.command("prune", epilog=_WORKLOAD)(prune.prune)
+app.command("import", epilog=_FILE)(exchange.import_files)
+app.command("export", epilog=_WORKLOAD)(exchange.export)
+app.command("report", epilog=_WORKLOAD)(report)
 app.add_typer(database.app, name="db")
-help.use_for(app)
 
 
 def _print_version(asked: bool) -> None:
@@ -79,20 +94,41 @@ def _options(
 
 
 def run(argv: Sequence[str] | None = None) -> int:
-    streams.prepare()
-    fault: OSError | None = None
+    codecs.register_error("tunebook.look-alike", _look_alike)
+    streams = [stream for stream in (sys.stdout, sys.stderr) if type(stream) is io.TextIOWrapper]
+    for stream in streams:
+        stream.reconfigure(errors="tunebook.look-alike")
     try:
-        status = _status(argv)
+        # A stream is None if the command was started with it closed.
+        with (
+            contextlib.redirect_stdout(sys.stdout or io.StringIO()),
+            contextlib.redirect_stderr(sys.stderr or io.StringIO()),
+        ):
+            status = _status(argv)
+            sys.stdout.flush()
+            return status
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
             raise
-        status, fault = 1, error
-    fault = streams.flush() or fault
-    # A reader that has seen enough, as `head` has, needs no message.
-    if fault and fault.errno != errno.EPIPE:
-        with contextlib.suppress(OSError):
-            output.note(f"error: cannot write {fault.filename or 'the output'}: {fault.strerror}")
-    return status or int(fault is not None)
+        if error.errno != errno.EPIPE:  # A reader that has seen enough needs no message.
+            message = f"error: cannot write {error.filename or 'the output'}: {error.strerror}"
+            with contextlib.suppress(OSError):
+                print(plain(message), file=sys.stderr)
+        return 1
+    finally:
+        for stream in streams:
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and print a traceback.
+                with contextlib.suppress(OSError):
+                    stream.close()
+
+
+def _look_alike(error: UnicodeError) -> tuple[str, int]:
+    """Where the locale lacks them, our few symbols get a look-alike, and others an escape."""
+    assert isinstance(error, UnicodeEncodeError)
+    characters = error.object[error.start : error.end]
+    return "".join(_LOOK_ALIKES.get(c) or json.dumps(c)[1:-1] for c in characters), error.end
 
 
 def _status(argv: Sequence[str] | None) -> int:

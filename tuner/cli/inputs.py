@@ -19,19 +19,14 @@ if TYPE_CHECKING:
     from registry.workload import Workload
     from tuner.graph.model import Model
 
-Sources = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="SPEC|FILE|MODEL.onnx...",
-        help="A spec such as 'dense(f32[8,64], const.f32[32,64])', a file with one a line, "
-        "or an ONNX model.",
-    ),
-]
+Sources = Annotated[list[str], typer.Argument(metavar="SOURCE", hidden=True)]
 Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZES", help="Sizes for a dimension: n=1,2,3. Repeatable."),
 ]
-OneTarget = Annotated[str, typer.Option("--target", help="Such as 'cpu' or 'cpu -threads=1'.")]
+OneTarget = Annotated[
+    str, typer.Option("--target", metavar="TARGET", help="Such as 'cpu' or 'cpu -threads=1'.")
+]
 
 _NAME = re.compile(r"\w+(\[\w+=[\w=,]+])?")
 _SWEEP = re.compile(r"\s*([^\W\d]\w*)\s*=(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*)*)")

@@ -31,24 +31,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Forbid rewrites that mix elements, such as Winograd's.")
 ]
-AnyWorkload = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="WORKLOAD", help="A name, a spec or the start of a hash. Default: every one."
-    ),
-]
+AnyWorkload = Annotated[str | None, typer.Argument(metavar="WORKLOAD", hidden=True)]
 AnyTarget = Annotated[
     str | None,
-    typer.Option("--target", help="Only this target: 'cpu' is this machine. Default: every one."),
-]
-AnyDialect = Annotated[Dialect | None, typer.Option("--dialect", help="Only this compiler's.")]
-Reference = Annotated[
-    str,
-    typer.Argument(
-        metavar="RECORD|WORKLOAD",
-        help="The start of a record's id, or a workload's name, spec or hash for its best record.",
+    typer.Option(
+        "--target",
+        metavar="TARGET",
+        help="Only this target: 'cpu' is this machine. Default: every one.",
     ),
 ]
+AnyDialect = Annotated[Dialect | None, typer.Option("--dialect", help="Only this compiler's.")]
+Reference = Annotated[str, typer.Argument(metavar="RECORD", hidden=True)]
 
 
 def reading(location: str) -> Registry:

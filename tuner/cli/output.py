@@ -11,19 +11,14 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from registry.errors import TunebookError
+from tuner.report.text import gflops, plain
 
 if TYPE_CHECKING:
     from registry.store import Record
 
-# Control characters would let a stored name move the cursor or reorder the line.
-_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNBOUNDED_WIDTH = 10_000
 _WORD_END = re.compile(r"(?<= )|(?<=\w\()")
 _GAP = 2  # Between columns.
-
-
-def plain(text: str) -> str:
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def say(text: str = "") -> None:
@@ -141,13 +136,6 @@ def duration(seconds: float | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def gflops(record: Record) -> float | None:
-    try:
-        return record.workload.flops / record.seconds / 1e9 if record.seconds else None
-    except TunebookError:
-        return None  # TVM's records and damaged ones do not say how much work they do.
 
 
 def record_json(record: Record) -> dict[str, Any]:

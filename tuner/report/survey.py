@@ -13,9 +13,9 @@ from registry.errors import TunebookError
 from registry.store import Record, Registry
 from registry.store.queries import Filters
 from registry.store.record import NATIVE, parse_workload
-from tuner.cli import output
 from tuner.report import coverage
 from tuner.report.history import History, Outcome, histories
+from tuner.report.text import gflops, plain
 
 # These keep a row's share of the page to a few kilobytes, however long it was tuned.
 MOST_DOTS = 96
@@ -88,7 +88,7 @@ def _row(db: Registry, history: History) -> dict[str, Any]:
         "origin": _text(best.origin),
         "pinned": best.pinned or None,
         "seconds": _rounded(best.seconds),
-        "gflops": _rounded(output.gflops(best)),
+        "gflops": _rounded(gflops(best)),
     }
     if best.dialect != NATIVE:
         return row | {"note": "This record is TVM's. `tunebook export` hands it back to TVM."}
@@ -160,7 +160,7 @@ def _cause(status: str, error: str) -> tuple[str, str]:
 
 
 def _text(text: str, longest: int = LONGEST_TEXT) -> str:
-    return output.plain(text if len(text) <= longest else text[:longest] + "…")
+    return plain(text if len(text) <= longest else text[:longest] + "…")
 
 
 def _rounded(value: float | None) -> float | None:

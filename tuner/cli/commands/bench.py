@@ -44,10 +44,12 @@ def bench(
     db: options.Db = options.DEFAULT_DB,
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
-    rounds: Annotated[int, typer.Option(min=1, help="How often each contestant is timed.")] = 7,
+    rounds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How often each contestant is timed.")
+    ] = 7,
     json: options.Json = False,
 ) -> None:
-    """Time the kernel that dispatch gives, beside the default schedule and NumPy.
+    """Time the kernel that dispatch gives. It races the default schedule and NumPy.
 
     Every result is checked first. Nothing is stored. On a GPU the times are the device's, without
     copies, and NumPy is left out.

@@ -50,14 +50,14 @@ def check(db: options.Db = options.DEFAULT_DB, json: options.Json = False) -> No
 
 @app.command()
 def backup(
-    file: Annotated[str | None, typer.Argument(metavar="FILE", help="A new SQLite file.")] = None,
+    file: Annotated[str | None, typer.Argument(metavar="FILE", hidden=True)] = None,
     path: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="The same, as an option.")
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="FILE, as an option.")
     ] = None,
     db: options.Db = options.DEFAULT_DB,
     json: options.Json = False,
 ) -> None:
-    """Copy the registry to a SQLite file, even while it is being written."""
+    """Copy the registry to a new SQLite FILE. It may be written meanwhile."""
     destination = file or path
     if not destination or (file and path):
         raise typer.BadParameter("name one file for the backup")

@@ -22,13 +22,7 @@ class Format(StrEnum):
 
 
 def import_files(
-    sources: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="FILE...",
-            help="Exports, registry files or URLs, auto_scheduler logs, MetaSchedule folders.",
-        ),
-    ],
+    sources: Annotated[list[str], typer.Argument(metavar="FILE", hidden=True)],
     db: options.Db = options.DEFAULT_DB,
     json: options.Json = False,
 ) -> None:

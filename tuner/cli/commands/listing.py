@@ -12,6 +12,7 @@ import typer
 from typer import Option
 
 from tuner.cli import options, output
+from tuner.report.text import gflops
 
 if TYPE_CHECKING:
     from registry.store import Record, Registry
@@ -30,15 +31,20 @@ class Origin(StrEnum):
 def list_records(
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
-    name: Annotated[str | None, Option(help="By name; * and ? are wildcards.")] = None,
-    hash: Annotated[str | None, Option(help="By the start of a workload's hash.")] = None,
+    name: Annotated[
+        str | None, Option(metavar="NAME", help="By name; * and ? are wildcards.")
+    ] = None,
+    hash: Annotated[
+        str | None, Option(metavar="HASH", help="By the start of a workload's hash.")
+    ] = None,
     family: Annotated[
-        str | None, Option(help="Every size of this workload: its name, spec or hash.")
+        str | None,
+        Option(metavar="WORKLOAD", help="Every size of this workload: its name, spec or hash."),
     ] = None,
     target: options.AnyTarget = None,
     dialect: options.AnyDialect = None,
     origin: Annotated[Origin | None, Option(help="By how the record was made.")] = None,
-    run: Annotated[str | None, Option(help="By the start of a run's id.")] = None,
+    run: Annotated[str | None, Option(metavar="RUN", help="By the start of a run's id.")] = None,
     since: Annotated[
         str | None, Option(metavar="DATE", help="From this day or time, in UTC.")
     ] = None,
@@ -46,7 +52,10 @@ def list_records(
         str | None, Option(metavar="DATE", help="Up to and including this one.")
     ] = None,
     top: Annotated[
-        int | None, Option(min=1, help="The best so many of each workload and target. Default: 1.")
+        int | None,
+        Option(
+            min=1, metavar="N", help="The best so many of each workload and target. Default: 1."
+        ),
     ] = None,
     history: Annotated[
         bool, Option("--history", help="Every record in order, failed and retired ones too.")
@@ -55,7 +64,9 @@ def list_records(
     runs: Annotated[bool, Option("--runs", help="List the tuning runs.")] = False,
     limit: Annotated[
         int | None,
-        Option(min=1, help=f"At most so many records. Default: {TABLE_ROWS} in a table."),
+        Option(
+            min=1, metavar="N", help=f"At most so many records. Default: {TABLE_ROWS} in a table."
+        ),
     ] = None,
     json: options.Json = False,
 ) -> None:
@@ -127,7 +138,7 @@ def _print_records(found: Iterator[Record], limit: int, history: bool) -> None:
 
 
 def _row(record: Record, label: str) -> list[str]:
-    speed = output.gflops(record)
+    speed = gflops(record)
     state = "pinned" if record.pinned else "retired" if record.retired else None
     return [
         record.id[:8],

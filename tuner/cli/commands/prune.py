@@ -13,7 +13,11 @@ def prune(
     keep: Annotated[
         int,
         typer.Option(
-            "--keep", "--top", min=1, help="How many to keep for each workload and target."
+            "--keep",
+            "--top",
+            min=1,
+            metavar="N",
+            help="How many to keep for each workload and target.",
         ),
     ],
     workload: options.AnyWorkload = None,

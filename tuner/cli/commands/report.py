@@ -18,7 +18,9 @@ def report(
     ],
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
-    name: Annotated[str | None, typer.Option(help="By name; * and ? are wildcards.")] = None,
+    name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By name; * and ? are wildcards.")
+    ] = None,
     target: options.AnyTarget = None,
     force: Annotated[bool, typer.Option("--force", help="Replace whatever is at FILE.")] = False,
     json: options.Json = False,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.cli import options, output
+from tuner.report.text import gflops
 
 if TYPE_CHECKING:
     from registry.store import Check, Record
@@ -79,7 +80,7 @@ def _standard(check: Check) -> str:
 
 def _print_facts(record: Record) -> None:
     time = output.duration(record.seconds) if record.seconds else "never measured"
-    if speed := output.gflops(record):
+    if speed := gflops(record):
         time += f", {speed:,.1f} GFLOP/s"
     if record.score != record.seconds:
         time += f" (ranked as {output.duration(record.score)})"

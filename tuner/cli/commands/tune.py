@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner.cli import inputs, options, output
+from tuner.report.text import gflops
 
 if TYPE_CHECKING:
     from tuner.search.result import TuneResult
@@ -22,20 +23,31 @@ def tune(
     trials: Annotated[
         int | None,
         typer.Option(
-            min=1, help="The total for each workload, counting those stored. Default: 256."
+            min=1,
+            metavar="N",
+            help="The total for each workload, counting those stored. Default: 256.",
         ),
     ] = None,
     seconds: Annotated[
-        float | None, typer.Option(min=0.001, help="A time limit that all the workloads share.")
+        float | None,
+        typer.Option(
+            min=0.001, metavar="SECONDS", help="A time limit that all the workloads share."
+        ),
     ] = None,
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
-    seed: Annotated[int | None, typer.Option(help="Makes the proposals repeatable.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Makes the proposals repeatable.")
+    ] = None,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="The relative error to allow in outputs.")
+        float | None,
+        typer.Option(min=0, metavar="NUMBER", help="The relative error to allow in outputs."),
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(min=0.001, help="Seconds after which a kernel counts as hung.")
+        float | None,
+        typer.Option(
+            min=0.001, metavar="SECONDS", help="Seconds after which a kernel counts as hung."
+        ),
     ] = None,
     ray: Annotated[
         str | None,
@@ -94,7 +106,7 @@ def _print(results: Sequence[TuneResult]) -> None:
 
 def _row(result: TuneResult) -> list[str]:
     best = result.best
-    rate = best and output.gflops(best)
+    rate = best and gflops(best)
     notes = [
         result.stop in ("converged", "exhausted") and result.reason,
         result.error and "failed",

@@ -18,18 +18,25 @@ def verify(
     db: options.Db = options.DEFAULT_DB,
     target: options.AnyTarget = None,
     top: Annotated[
-        int, typer.Option(min=1, help="How many of each workload and target to time side by side.")
+        int,
+        typer.Option(
+            min=1, metavar="N", help="How many of each workload and target to time side by side."
+        ),
     ] = 1,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="The relative error to allow in outputs.")
+        float | None,
+        typer.Option(min=0, metavar="NUMBER", help="The relative error to allow in outputs."),
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(min=0.001, help="Seconds after which a kernel counts as hung.")
+        float | None,
+        typer.Option(
+            min=0.001, metavar="SECONDS", help="Seconds after which a kernel counts as hung."
+        ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only report; store nothing.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Recompile, check and retime the best records, and demote bad ones.
+    """Recompile, check and retime the best records. Bad ones are demoted.
 
     The exit status is 1 if any was bad.
     """
