@@ -28,9 +28,9 @@ def empty_cache(tmp_path, monkeypatch):
     from tuner.kernel import code
 
     monkeypatch.setenv("TUNEBOOK_CACHE_DIR", str(tmp_path / "cache"))
-    code._loaded.cache_clear()
+    code._cached.cache_clear()
     yield tmp_path / "cache"
-    code._loaded.cache_clear()
+    code._cached.cache_clear()
 
 
 @pytest.fixture

@@ -91,6 +91,11 @@ class Target:
         return self.kind == "cpu" and (self.name, self.isa) == cpu.local_cpu()
 
     @property
+    def is_local(self) -> bool:
+        """Whether this machine has this very processor. Raises if it has none of the kind."""
+        return (self.name, self.isa) == KINDS[self.kind].identify({})[:2]
+
+    @property
     def extensions(self) -> frozenset[str]:
         """Which of the optional instruction sets that kernels can use it has."""
         return cpu.extensions_of(self.name, self.isa) if self.isa else frozenset()

@@ -18,6 +18,7 @@ from registry import Registry, Target, Task
 from scripts.benchmarks.race import describe_machine
 from tuner.measure.fleet.fleet import Fleet
 from tuner.measure.fleet.node import Node
+from tuner.measure.measurer import Measurer
 from tuner.search.driver import Driver
 from tuner.search.fleet import spread
 from tuner.search.resources import Settings
@@ -67,7 +68,7 @@ def _costs(link: Stopwatch, specs: list[str], trials: int) -> tuple[float, float
     """The driver's seconds for a trial, and the machine's."""
     new = [link]
     fleet = Fleet(lambda: [new.pop()] if new else [], ["cpu"])
-    tasks, settings = spread(fleet, [*map(Task, specs)], "cpu", Settings(fleet.measurer, trials))
+    tasks, settings = spread(fleet, [*map(Task, specs)], "cpu", Settings(Measurer, trials))
     with tempfile.TemporaryDirectory() as folder, Registry(Path(folder) / "fleet.db") as db:
         link.seconds, started = 0.0, time.perf_counter()
         results = Driver(tasks, db, settings).run()

@@ -8,8 +8,8 @@ from importlib import metadata
 from pathlib import Path
 
 from registry import Target
+from tuner.backends.cpu.backend import CpuBackend
 from tuner.measure.race import race, speedup
-from tuner.runtime.program import COMPILER
 
 __all__ = ["describe_machine", "race", "speedup"]
 
@@ -21,5 +21,5 @@ def describe_machine(*packages: str) -> str:
     versions = [f"{name} {metadata.version(name)}" for name in ("llvmlite", "numpy", *packages)]
     return (
         f"{model[1] if model else platform.machine()} ({Target.host()})\n"
-        f"Python {platform.python_version()}, compiler {COMPILER}, {', '.join(versions)}"
+        f"Python {platform.python_version()}, compiler {CpuBackend.compiler}, {', '.join(versions)}"
     )

@@ -24,9 +24,10 @@ from registry.errors import ScheduleError
 from registry.rules.space import default_schedule, derive, sample
 from registry.target.gpu import local_gpu
 from scripts.gpu import peers
+from tuner.backends.choice import backend_for
 from tuner.cli.commands.bench import device_timer, ready_to_call
 from tuner.cli.output import duration
-from tuner.measure.measurer import Measurer, require_measurable
+from tuner.measure.measurer import Measurer
 from tuner.measure.race import race_on_device, speedup
 from tuner.reference.compare import mismatch, tolerance_for
 from tuner.reference.interpreter import evaluate
@@ -198,7 +199,7 @@ def main() -> int:
     sys.stdout.reconfigure(line_buffering=True)
     try:
         target = Target.parse("cuda")
-        require_measurable(target)
+        backend_for(target).require_measurable(target)
     except TunebookError as error:
         sys.exit(f"error: {error}")
     print(f"{local_gpu().name}, '{target}'")

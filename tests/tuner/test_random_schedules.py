@@ -12,11 +12,11 @@ from tests.tuner.foreign import portable
 from tests.tuner.guarded import Guarded
 from tests.tuner.random_cases import random_steps, random_workload
 from tuner.backends.cpu.codegen import generate
-from tuner.kernel.kernel import as_callable
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate
 from tuner.reference.samples import sample_inputs
 from tuner.runtime import jit
+from tuner.runtime.entry import as_callable
 
 _NAMES = ("cpu -threads=2", "cpu -threads=1", "cpu -mcpu=haswell -threads=3", "cpu -mcpu=x86-64")
 TARGETS = [t for t in map(Target.parse, _NAMES[:1] * 2 + _NAMES) if jit.can_run(t)]
@@ -40,11 +40,10 @@ def run_guarded(schedule, inputs, rng, sizes=None):
         return guards[-1].array
 
     arrays = {t.name: place(a.shape, a.dtype, a) for t, a in zip(tensors, inputs, strict=True)}
-    if sizes:
-        arrays["sizes"] = np.array([sizes[name] for name in program.run.dims], np.int64)
     for function in filter(None, (program.prepare, program.run.at(sizes or {}))):
         outputs = tuple(place(a.shape, a.dtype) for a in function.outputs)
-        call = as_callable(library, function, [arrays[a.name] for a in function.bound])
+        vector = [np.array([sizes[d] for d in function.dims], "int64")] if function.dims else []
+        call = as_callable(library, function, [arrays[a.name] for a in function.bound] + vector)
         call(*(arrays[a.name] for a in function.inputs), out=outputs)
         arrays |= {a.name: array for a, array in zip(function.outputs, outputs, strict=True)}
     assert all(guard.intact() for guard in guards)

@@ -47,8 +47,4 @@ def compile(
             "a model has its own constants and a schedule for each task: "
             "give schedules through dispatch or commit_manual"
         )
-    if Target.parse(target).kind == "cuda":
-        from tuner.graph.cuda_executor import CudaModel
-
-        return CudaModel(workload, Target.parse(target))
     return CompiledModel(workload, Target.parse(target))

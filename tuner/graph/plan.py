@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from registry.workload import Tensor
 from registry.workload.scalar.dtypes import ITEM_BYTES
@@ -14,67 +16,46 @@ from tuner.graph.model import Model
 from tuner.graph.sizes import Shape, fixed
 from tuner.graph.tensors import storage
 from tuner.kernel.sizes import require_defined
+from tuner.runtime.memory import Array
 
 Shapes = tuple[tuple[int, ...], ...]  # Of a call's inputs.
 
 _ALIGNMENT = 256  # What CUDA's allocator gives, and a whole number of any CPU's cache lines.
 
 
-class Slot(NamedTuple):
-    """A buffer in one shape. `at` is an offset in the arena, or which input or output it is."""
-
-    region: Literal["arena", "input", "output"]
-    at: int
-    shape: tuple[int, ...]
-    dtype: str
-
-
-class Step(NamedTuple):
-    """A layer's call, by positions in `slots`. `sizes` has its own workload's dimensions."""
-
-    arguments: tuple[int, ...]
-    result: int
-    sizes: dict[str, int]
-
-
 class Plan(NamedTuple):
-    """`steps` follow the model's layers, and `outputs` has a shape and a dtype for each output."""
+    """`offsets` has each buffer's place in the arena, and 0 for the inputs and outputs."""
 
-    slots: list[Slot]
-    steps: list[Step]
+    sizes: Mapping[str, int]
+    offsets: Array
     arena_bytes: int
     outputs: list[tuple[tuple[int, ...], str]]
 
 
+def places_of(model: Model) -> list[list[int]]:
+    """The buffers of each layer's arguments and result. Buffers are numbered from the model's
+    inputs, through its outputs, to the other layers' results."""
+    outer = _outer(model)
+    inner = (layer.result for layer in model.layers if layer.result not in outer)
+    place = {x: n for n, x in enumerate((*outer, *inner))}
+    return [[place[storage(x)] for x in (*each.arguments, each.result)] for each in model.layers]
+
+
 def plan_for(model: Model, shapes: Sequence[tuple[int, ...]]) -> Plan:
     """The plan for inputs of these shapes, or an error that says why they do not fit."""
-    sizes, wiring = sizes_of(model, shapes), model.wiring
-    tensors = dict.fromkeys(x for layer in model.layers for x in (*layer.arguments, layer.result))
-    shape_of = {shape: fixed(shape, sizes) for shape in {x.shape for x in tensors}}
-    homes: dict[Tensor, tuple[Literal["arena", "input", "output"], int]] = {}
-    homes |= {storage(x): ("input", n) for n, x in enumerate(wiring.inputs.values())}
-    homes |= {storage(x): ("output", n) for n, x in enumerate(wiring.outputs.values())}
+    sizes, outer = sizes_of(model, shapes), _outer(model)
+    shape_of = {shape: fixed(shape, sizes) for shape in {x.result.shape for x in model.layers}}
+    for workload in {id(layer.workload): layer.workload for layer in model.layers}.values():
+        if workload.dims:
+            require_defined(workload, {name: sizes[name] for name in workload.dims})
+    offsets, arena_bytes = place(list(_lifetimes(model, shape_of, outer).values()))
+    outputs = [(fixed(x.shape, sizes), x.dtype) for x in model.wiring.outputs.values()]
+    return Plan(sizes, np.array([0] * len(outer) + offsets, np.int64), arena_bytes, outputs)
 
-    buffers = _lifetimes(model, shape_of, homes)
-    offsets, arena_bytes = place(list(buffers.values()))
-    homes |= {x: ("arena", offset) for x, offset in zip(buffers, offsets, strict=True)}
 
-    position = {x: n for n, x in enumerate(tensors)}
-    steps = [
-        Step(
-            tuple(position[x] for x in layer.arguments),
-            position[layer.result],
-            {name: sizes[name] for name in layer.workload.dims},
-        )
-        for layer in model.layers
-    ]
-    pairs = zip(model.layers, steps, strict=True)
-    for workload, own in {id(x.workload): (x.workload, s.sizes) for x, s in pairs}.values():
-        if own:
-            require_defined(workload, own)
-    slots = [Slot(*homes[storage(x)], shape_of[x.shape], x.dtype) for x in tensors]
-    outputs = [(fixed(x.shape, sizes), x.dtype) for x in wiring.outputs.values()]
-    return Plan(slots, steps, arena_bytes, outputs)
+def _outer(model: Model) -> dict[Tensor, None]:
+    wiring = model.wiring
+    return dict.fromkeys(map(storage, (*wiring.inputs.values(), *wiring.outputs.values())))
 
 
 def _lifetimes(

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from registry.workload import serialize
-from tuner.backends.cpu.codegen import generate
-from tuner.runtime import cache, jit
-from tuner.runtime.encoding import decoded, encoded
-from tuner.runtime.program import Function, Program
+from tuner.backends.choice import backend_for
+from tuner.runtime import cache
+from tuner.runtime.encoding import code_from_bytes, code_to_bytes
+from tuner.runtime.program import Code
 
 if TYPE_CHECKING:
     from registry.schedule import Schedule
     from registry.target import Target
     from registry.workload import Workload
-
-
-class Code(NamedTuple):
-    program: Program
-    library: jit.Library
 
 
 @dataclass(frozen=True)
@@ -34,30 +27,31 @@ class _Request:
 
 
 def code_of(schedule: Schedule, constants: Iterable[str]) -> Code:
-    """The loaded code for `schedule`, with the inputs of these names bound ahead of time."""
+    """The code for `schedule`, with the inputs of these names bound ahead of time."""
     names = sorted(constants)
     key = cache.key("kernel", identity(schedule.workload, schedule.target), names, schedule.trace)
-    return _loaded(_Request(key, schedule, names))
+    return _cached(_Request(key, schedule, names))
+
+
+def compiled(schedule: Schedule, constants: Iterable[str]) -> Code:
+    """As `code_of`, without the cache."""
+    backend = backend_for(schedule.target)
+    program = backend.render(schedule, constants)
+    return Code(program, tuple(backend.build(program, schedule.target)))
 
 
 def identity(workload: Workload, target: Target) -> object:
     """All that a program takes from its workload and target, as JSON data."""
     # More than the workload's hash: callers find a program's arguments by their names.
     definition = serialize.encode(workload.inputs, workload.stages, workload.outputs)
-    return definition, jit.machine_key(target), target.threads, dataclasses.astuple(target.caches)
+    backend = backend_for(target)
+    return definition, str(target), backend.compiler, backend.toolchain(target)
 
 
 # Keyed by the trace itself, so it can never hide a new record or another schedule.
 @functools.lru_cache(maxsize=64)
-def _loaded(request: _Request) -> Code:
-    schedule = request.schedule
+def _cached(request: _Request) -> Code:
+    def make() -> bytes:
+        return code_to_bytes(compiled(request.schedule, request.constants))
 
-    def compiled() -> bytes:
-        program = generate(schedule, request.constants)
-        header = json.dumps(encoded(program)).encode()
-        return header + b"\n" + jit.compile_object(program.source, schedule.target)
-
-    header, _, machine_code = cache.fetch(request.key, compiled).partition(b"\n")
-    return Code(
-        decoded(json.loads(header), Program, Function), jit.load(machine_code, schedule.target)
-    )
+    return code_from_bytes(cache.fetch(request.key, make))

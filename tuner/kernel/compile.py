@@ -10,11 +10,12 @@ from registry.rules import for_every_size
 from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
-from tuner.kernel.build import build
+from tuner.backends.choice import backend_for
+from tuner.kernel.code import code_of
+from tuner.kernel.constants import checked_constants
 from tuner.kernel.dynamic import DynamicKernel, build_dynamic
 from tuner.kernel.kernel import Kernel
 from tuner.kernel.samples import is_binding
-from tuner.runtime.jit import require_runnable
 
 
 def compile(
@@ -31,39 +32,30 @@ def compile(
     """
     task = Task.of(workload, target)
     if schedule is None:
-        _require_back_end(task)  # Before dispatch, which might go on to tune.
+        backend_for(task.target).toolchain(task.target)  # Fails before dispatch goes on to tune.
         if task.workload.dims:
             return build_dynamic(task, constants)
         resolution = resolve(task)
     else:
         if isinstance(schedule, Schedule) and target == "cpu" and task.target == Target.host():
             task = Task.of(task, schedule.target)
-        if task.target.kind == "cuda":
-            _require_back_end(task)
         own = adopt(task, _for_every_size(task.workload, schedule), "the schedule")
         resolution = Resolution("manual", task, own, source="the caller of compile")
         if task.workload.dims:
             return build_dynamic(task, constants, resolution)
-    return build_for_target(resolution.schedule, constants, resolution)
+    return build(resolution.schedule, constants, resolution)
 
 
-def build_for_target(
-    schedule: Schedule, constants: Mapping[str, object] | None, resolution: Resolution | None
+def build(
+    schedule: Schedule,
+    constants: Mapping[str, object] | None = None,
+    resolution: Resolution | None = None,
 ) -> Kernel:
-    if schedule.target.kind == "cuda":
-        from tuner.backends.cuda.caller import build_for_cuda
-
-        return build_for_cuda(schedule, constants, resolution)
-    return build(schedule, constants, resolution)
-
-
-def _require_back_end(task: Task) -> None:
-    if task.target.kind == "cuda":
-        from tuner.backends.cuda import nvrtc  # The CPU does not pay for this import.
-
-        nvrtc.library(task.target.arch)
-    else:
-        require_runnable(task.target)
+    """The kernel keeps no reference to `constants`; those left out of it stay arguments."""
+    target = schedule.target
+    arrays = checked_constants(schedule.workload, target, constants)
+    module = backend_for(target).load(code_of(schedule, arrays), target, arrays, {})
+    return Kernel(schedule, module, {}, resolution)
 
 
 def _for_every_size(workload: Workload, schedule: Schedule) -> Schedule:

@@ -3,41 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from registry.dispatch import Resolution
 from registry.dispatch.resolution import Kind
-from registry.schedule import Schedule, Task, replay
+from registry.schedule import Task, replay
 from registry.workload import Workload
+from tuner.backends.choice import backend_for
+from tuner.backends.protocol import Module
 from tuner.kernel import sizes as sizing
-from tuner.kernel.build import CpuVariant, checked_constants
+from tuner.kernel.code import code_of
+from tuner.kernel.constants import checked_constants
 from tuner.kernel.kernel import Kernel
 from tuner.kernel.samples import LateMisses, Sample, at_sizes, resolve_samples
-from tuner.kernel.sizes import Sizes, label
+from tuner.kernel.sizes import label
 from tuner.kernel.variants import Choice, reconcile
-from tuner.runtime import jit
 from tuner.runtime.arguments import ordered_inputs, signature
-from tuner.runtime.memory import Array
-from tuner.runtime.program import Argument, Function
+from tuner.runtime.program import Sizes
 
 _T = TypeVar("_T")
-
-
-class SizedCode(Protocol):
-    """One schedule's code for every size, with its constants: a `CpuVariant` or a `CudaVariant`."""
-
-    function: Function
-    source: str
-    comment: str  # What starts one in that source.
-    most_sizes: int  # How many calls are worth keeping ready.
-
-    def with_constants(self, constants: dict[str, Array], held: dict[Any, Any]) -> SizedCode: ...
-
-    def shape_of(self, value: object, argument: Argument) -> tuple[int, ...]: ...
-
-    def entry(self, sizes: Sizes) -> Callable[..., Any]: ...
-
-    def kernel(self, sizes: Sizes, resolution: Resolution) -> Kernel: ...
 
 
 class _Variant(NamedTuple):
@@ -46,7 +30,7 @@ class _Variant(NamedTuple):
     sample: Sample
     origin: Sample
     choice: Choice
-    code: SizedCode
+    module: Module
 
     @property
     def kind(self) -> Kind:
@@ -62,7 +46,9 @@ class DynamicKernel:
 
     def __init__(self, task: Task, variants: Sequence[_Variant], misses: LateMisses | None) -> None:
         self._task, self._variants, self._misses = task, variants, misses
-        self._run = variants[0].code.function
+        self._backend = backend_for(task.target)
+        self.modules = tuple(variant.module for variant in variants)
+        self._run = self.modules[0].code.program.run
         self._calls: dict[object, Callable[..., Any]] = {}
         self._kernels: dict[object, Kernel] = {}
 
@@ -79,15 +65,14 @@ class DynamicKernel:
         if all(kind is int for _, kind, _ in key) and (known := self._kernels.get(key)):
             return known
         resolution = self.resolution_for(**sizes)
-        return self._remember(
-            self._kernels, key, self._to_run(sizes).code.kernel(sizes, resolution)
-        )
+        kernel = Kernel(resolution.schedule, self.modules[self.choose(sizes)], sizes, resolution)
+        return self._remember(self._kernels, key, kernel)
 
     def resolution_for(self, /, **sizes: int) -> Resolution:
         """The schedule that runs at these sizes, and where it came from."""
         workload = sizing.bind(self.workload, sizes)
         sizes = {name: int(sizes[name]) for name in self.workload.dims}
-        variant = self._nearest(sizes)
+        variant = self._variants[self._nearest(sizes)]
         answer = variant.origin.resolution
         task = at_sizes(self._task, workload, sizes)
         schedule = replay(workload, task.target, variant.choice.trace)
@@ -103,9 +88,12 @@ class DynamicKernel:
 
     def with_constants(self, constants: Mapping[str, object]) -> DynamicKernel:
         """The same code over other values of the same constants."""
-        arrays = checked_constants(self.workload, constants)
+        target, load = self._task.target, self._backend.load
+        arrays = checked_constants(self.workload, target, constants)
         held: dict[Any, Any] = {}
-        variants = [v._replace(code=v.code.with_constants(arrays, held)) for v in self._variants]
+        variants = [
+            v._replace(module=load(v.module.code, target, arrays, held)) for v in self._variants
+        ]
         return DynamicKernel(self._task, variants, self._misses)
 
     @property
@@ -123,8 +111,8 @@ class DynamicKernel:
         serving: dict[str, list[str]] = {}
         for variant in self._variants:
             sizes = label(variant.sample.sizes) or "every size"
-            serving.setdefault(variant.code.source, []).append(sizes)
-        mark = self._variants[0].code.comment
+            serving.setdefault(variant.module.code.program.source, []).append(sizes)
+        mark = self._backend.comment
         return "\n".join(
             f"{mark} For {'; '.join(sizes)}\n{text}" for text, sizes in serving.items()
         )
@@ -148,56 +136,46 @@ class DynamicKernel:
         run = self._run
         named = {name: value for name, value in keywords.items() if name != "out"}
         values = zip(ordered_inputs(run, args, named), run.inputs, strict=True)
-        shapes = tuple(self._variants[0].code.shape_of(*pair) for pair in values)
+        shapes = tuple(self._backend.shape_of(*pair) for pair in values)
         if call := self._calls.get(shapes):
             return call
         sizes = sizing.infer(run.dims, run.inputs, shapes)
         sizing.require_defined(self.workload, sizes)
-        return self._remember(self._calls, shapes, self.entry_at(sizes))
-
-    def entry_at(self, sizes: Sizes) -> Callable[..., Any]:
-        """The native call for sizes that are known to be valid. Unlike `at`, it replays nothing."""
-        return self._to_run(sizes).code.entry(sizes)
+        return self._remember(self._calls, shapes, self.modules[self.choose(sizes)].entry(sizes))
 
     def _remember(self, known: dict[object, _T], key: object, value: _T) -> _T:
-        if len(known) >= self._variants[0].code.most_sizes:
+        if len(known) >= self._backend.ready_sizes:
             known.clear()  # Atomic, unlike dropping the oldest, so callers need no lock.
         known[key] = value
         return value
 
-    def _to_run(self, sizes: Sizes) -> _Variant:
-        variant = self._nearest(sizes)
-        if self._misses and variant.kind == "default":
+    def choose(self, sizes: Sizes) -> int:
+        """Which of `modules` is to run at these valid sizes. If that is a miss, it is reported."""
+        position = self._nearest(sizes)
+        if self._misses and self._variants[position].kind == "default":
             self._misses.report(
                 lambda: self.resolution_for(**{d: sizes[d] for d in self._run.dims})
             )
-        return variant
+        return position
 
-    def _nearest(self, sizes: Sizes) -> _Variant:
-        return min(self._variants, key=lambda variant: sizing.distance(variant.sample.sizes, sizes))
+    def _nearest(self, sizes: Sizes) -> int:
+        gaps = [sizing.distance(variant.sample.sizes, sizes) for variant in self._variants]
+        return gaps.index(min(gaps))
 
 
 def build_dynamic(
     task: Task, constants: Mapping[str, object] | None, resolution: Resolution | None = None
 ) -> DynamicKernel:
     """Compile the variants that dispatch suggests, or only the schedule of `resolution`."""
-    make: Callable[[Schedule, dict[str, Array], dict[Any, Any]], SizedCode]
-    if task.target.kind == "cuda":
-        from tuner.backends.cuda.caller import (  # The CPU does not pay for this.
-            CudaVariant,
-            host_copies,
-        )
-
-        make, arrays = CudaVariant, host_copies(task.workload, constants)
-    else:
-        jit.require_runnable(task.target)
-        make, arrays = CpuVariant.of, checked_constants(task.workload, constants)
+    target = task.target
+    arrays = checked_constants(task.workload, target, constants)
     samples, misses = ([Sample({}, resolution)], None) if resolution else resolve_samples(task)
     held: dict[Any, Any] = {}
     variants = []
     for sample, choice in zip(samples, reconcile(task, samples, arrays), strict=True):
-        code = make(replay(task.workload, task.target, choice.trace), arrays, held)
-        variants.append(_Variant(sample, samples[choice.origin], choice, code))
+        code = code_of(replay(task.workload, target, choice.trace), arrays)
+        module = backend_for(target).load(code, target, arrays, held)
+        variants.append(_Variant(sample, samples[choice.origin], choice, module))
     return DynamicKernel(task, variants, misses)
 
 

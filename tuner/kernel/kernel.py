@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from registry.errors import ArgumentError
-from tuner.runtime import entry, jit
-from tuner.runtime.arguments import convert_and_call, signature
-from tuner.runtime.memory import Array
-from tuner.runtime.program import BAD_INDEX, Function, Program
+from tuner.backends.choice import backend_for
+from tuner.backends.protocol import Module, Stopwatch
+from tuner.backends.staging import Staging
+from tuner.kernel.constants import checked_constants
+from tuner.runtime.arguments import as_array, ordered_inputs, plain, signature
+from tuner.runtime.program import Sizes
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from registry.dispatch import Resolution
     from registry.schedule import Schedule
     from registry.workload import Workload
@@ -28,20 +30,41 @@ class Kernel:
     """
 
     # With `__call__` as a slot, Python goes straight to this kernel's native entry.
-    __slots__ = ("__call__", "__weakref__", "_program", "resolution", "schedule")
+    __slots__ = ("__call__", "__weakref__", "_sizes", "modules", "resolution", "schedule")
     __call__: Callable[..., Any]
 
     def __init__(
-        self,
-        schedule: Schedule,
-        program: Program,
-        call: Callable[..., Any],
-        resolution: Resolution | None,
+        self, schedule: Schedule, module: Module, sizes: Sizes, resolution: Resolution | None
     ) -> None:
-        self.schedule = schedule
-        self.resolution = resolution
-        self._program = program
-        self.__call__ = call
+        self.schedule, self.resolution = schedule, resolution
+        self.modules, self._sizes = (module,), sizes
+        self.__call__ = module.entry(sizes)
+
+    def choose(self, sizes: Sizes) -> int:
+        return 0
+
+    def resolution_for(self) -> Resolution:
+        assert self.resolution is not None
+        return self.resolution
+
+    def with_constants(self, constants: Mapping[str, object]) -> Kernel:
+        """The same code over other values of the same constants."""
+        target = self.schedule.target
+        arrays = checked_constants(self.workload, target, constants)
+        module = backend_for(target).load(self.modules[0].code, target, arrays, {})
+        return Kernel(self.schedule, module, self._sizes, self.resolution)
+
+    def stopwatch(self, *args: object, **keywords: object) -> Stopwatch:
+        """Times the kernel alone, on these host arrays or on copies that stay on its device."""
+        (module,), staging = self.modules, Staging(backend_for(self.schedule.target))
+        run = module.code.program.run.at(self._sizes)
+        given = zip(ordered_inputs(run, args, keywords), run.inputs, strict=True)
+        arrays = [plain(as_array(*pair, "input")) for pair in given]
+        arrays += [np.zeros(argument.shape, argument.dtype) for argument in run.outputs]
+        module.entry(self._sizes)(*arrays[: len(run.inputs)])  # Says what is missing or wrong.
+        stopwatch = module.stopwatch(self._sizes, [staging.place(*p) for p in enumerate(arrays)])
+        weakref.finalize(stopwatch, list.clear, [arrays, staging])  # They live as long as it does.
+        return stopwatch
 
     @property
     def workload(self) -> Workload:
@@ -50,15 +73,21 @@ class Kernel:
     @property
     def source(self) -> str:
         """The LLVM IR, or for a GPU the CUDA C."""
-        return self._program.source
+        return self.modules[0].code.program.source
 
     @property
     def assembly(self) -> str:
-        """The machine code, as text. It is compiled again for each request."""
-        return jit.assembly(self.source, self.schedule.target)
+        """The machine code, or a GPU's PTX. It is compiled again for each request."""
+        target = self.schedule.target
+        return backend_for(target).assembly(self.modules[0].code.program, target)
+
+    @property
+    def cubin(self) -> bytes:
+        """The machine code: for a GPU a cubin, and for a CPU an ELF object."""
+        return self.modules[0].code.objects[0]
 
     def __repr__(self) -> str:
-        run = self._program.run
+        run = self.modules[0].code.program.run.at(self._sizes)
         kind = f", {self.resolution.kind}" if self.resolution else ""
         return (
             f"<Kernel {self.workload.name}({signature(run.inputs)}) -> ({signature(run.outputs)}) "
@@ -70,26 +99,3 @@ class Kernel:
             "a kernel belongs to its process and cannot be pickled or copied: "
             "keep its schedule in a registry, and compile it where it is needed"
         )
-
-
-def as_callable(
-    library: jit.Library, function: Function, bound: Sequence[Array]
-) -> Callable[..., Any]:
-    """The native entry of `function`, with the Python conversions behind it."""
-    # Two entries, so that nothing refers to itself and constants are freed with their kernel.
-    converted = entry.bind(library, function, bound, fallback=_declined, fail=failed)
-    fallback = functools.partial(convert_and_call, function, converted)
-    return entry.bind(library, function, bound, fallback=fallback, fail=failed)
-
-
-def _declined(*args: object, **keywords: object) -> NoReturn:
-    raise ArgumentError("an array changed while it was being passed to the kernel")
-
-
-def failed(status: int) -> NoReturn:
-    if status == BAD_INDEX:
-        raise ArgumentError(
-            "an index in the kernel's data is out of range for the axis that it selects from: "
-            "check the indices that you passed"
-        )
-    raise RuntimeError(f"the kernel returned the unknown status {status}")

@@ -15,7 +15,8 @@ from registry.errors import DispatchError, ScheduleError, WorkloadError
 from registry.schedule import Task, replay
 from registry.workload import Workload
 from registry.workload.scalar.index import Extent
-from tuner.kernel.sizes import Sizes, distance, evaluate, label, solve
+from tuner.kernel.sizes import distance, evaluate, label, solve
+from tuner.runtime.program import Sizes
 
 MOST_STORED, MOST_BORROWED = 8, 4
 _MOST_BOUND = 64  # Only binding tells our own records from those of a workload of the same extents.

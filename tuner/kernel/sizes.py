@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Sequence
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.workload import Workload
 from registry.workload.scalar.index import Extent, Index, Var, as_index
 from registry.workload.validate import MAX_ELEMENTS
 from tuner.runtime.arguments import signature
-from tuner.runtime.program import Argument, sized_shape
-
-Sizes: TypeAlias = Mapping[str, int]
+from tuner.runtime.program import Argument, Sizes, sized_shape
 
 # A schedule loses more above the size that it was made for than below, where tiles are masked.
 _UPHILL = 1.5

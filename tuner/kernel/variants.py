@@ -19,6 +19,7 @@ from registry.rules import (
     traits,
 )
 from registry.schedule import Schedule, Task, replay
+from tuner.backends.choice import backend_for
 from tuner.kernel.code import identity
 from tuner.kernel.samples import Sample
 from tuner.kernel.sizes import evaluate
@@ -51,11 +52,11 @@ def reconcile(
     own = [_portable(task, sample, position) for position, sample in enumerate(samples)]
     size = sum(array.nbytes for array in constants.values())
     alike = all(choice.trace == own[0].trace for choice in own)
-    if alike or 8 * size <= SPARE_BYTES or task.target.kind == "cuda":  # A GPU packs none.
+    if alike or 8 * size <= SPARE_BYTES or not backend_for(task.target).packs_constants:
         return own
 
     def decide() -> bytes:
-        return json.dumps(_Election(task, samples, own, list(constants)).result()).encode()
+        return json.dumps(_LayoutSearch(task, samples, own, list(constants)).result()).encode()
 
     # Comparing layouts takes lowering, so the outcome is cached as code is.
     facts = [(s.sizes, s.resolution.kind, s.resolution.schedule.decisions) for s in samples]
@@ -77,7 +78,7 @@ def _portable(task: Task, sample: Sample, position: int) -> Choice:
     return Choice(trace, position, "refitted")
 
 
-class _Election:
+class _LayoutSearch:
     """Each layout is tried as the leader's; the one under which the other sizes lose least wins."""
 
     def __init__(

@@ -18,15 +18,20 @@ from registry.errors import ArgumentError
 from registry.schedule import Schedule
 from registry.target import Target
 from registry.workload.scalar.dtypes import is_float
-from tuner.backends.cuda import device, nvrtc
+from tuner.backends.choice import backend_for
 from tuner.measure.workers.channel import Failure
 from tuner.measure.workers.pool import Job, WorkerPool
 from tuner.measure.workers.process import Worker
-from tuner.measure.workers.runner import Entrant, Inputs, OutOfTime, Runner, Subject
 from tuner.measure.workers.timing import Timing
+from tuner.measure.workers.timing_client import (
+    Candidate,
+    Inputs,
+    OutOfTime,
+    SampleData,
+    TimingClient,
+)
 from tuner.reference.compare import tolerance_for
 from tuner.reference.samples import Probe
-from tuner.runtime import jit
 
 COMPILE_SECONDS = 20.0
 GRACE_SECONDS = 0.5  # How long after a deadline the work in hand may go on.
@@ -63,13 +68,15 @@ class Measurer:
         compile_timeout: float = COMPILE_SECONDS,
     ) -> None:
         self.target = Target.parse(target)
-        require_measurable(self.target)
+        backend_for(self.target).require_measurable(self.target)
         self._timeout = checked_number(timeout, "timeout")
         checked_number(compile_timeout, "compile_timeout")
-        self._compilers = WorkerPool(self.worker_module, compile_timeout)
-        self._runner = Runner(self.worker_module, str(self.target))
-        self._probed: set[tuple[str, str]] = set()  # The keys of subjects and of those that passed.
-        self._workers = [self._runner.worker, *self._compilers.workers]
+        self._compilers = WorkerPool(self.worker_module, self.target, compile_timeout)
+        self._timing = TimingClient(self.worker_module, self.target)
+        self._probed: set[tuple[str, str]] = (
+            set()
+        )  # The keys of sample data and of those that passed.
+        self._workers = [self._timing.worker, *self._compilers.workers]
         weakref.finalize(self, _stop, self._workers)
 
     def __enter__(self) -> Self:
@@ -80,7 +87,7 @@ class Measurer:
 
     def start(self) -> None:
         """Launch the workers now, so that they start up while the caller does something else."""
-        self._runner.start()
+        self._timing.start()
         for worker in self._compilers.workers:
             worker.start()
 
@@ -104,25 +111,25 @@ class Measurer:
         waiting = list(schedules)
         if not waiting:
             return
-        subject = self._subject(waiting, incumbent, inputs)
+        data = self._subject(waiting, incumbent, inputs)
         end = math.inf if deadline is None else deadline
         rivals = [] if incumbent is None else [incumbent]
         size = BATCH_FOR_EACH_COMPILER * len(self._compilers.workers)
         with contextlib.suppress(OutOfTime):
             while waiting and time.monotonic() < end:
-                entrants = self._compile(subject, [*rivals, *waiting[:size]], tolerance, end)
-                rival = entrants[0] if rivals and entrants else None
-                for entrant in entrants[len(rivals) :]:
+                candidates = self._compile(data, [*rivals, *waiting[:size]], tolerance, end)
+                rival = candidates[0] if rivals and candidates else None
+                for candidate in candidates[len(rivals) :]:
                     if time.monotonic() >= end:
                         return
-                    self._runner.deadline = end + GRACE_SECONDS
-                    if rival and self._enter(subject, rival, keep=[]):
+                    self._timing.deadline = end + GRACE_SECONDS
+                    if rival and self._load(data, rival, keep=[]):
                         rival, rivals = None, []
-                    outcome = self._trial(subject, entrant, rival)
-                    if _may_be_chance(outcome) and not isinstance(entrant.compiled, Failure):
-                        if rival and self._enter(subject, rival, keep=[]):
+                    outcome = self._trial(data, candidate, rival)
+                    if _may_be_chance(outcome) and not isinstance(candidate.compiled, Failure):
+                        if rival and self._load(data, rival, keep=[]):
                             rival, rivals = None, []
-                        outcome = self._trial(subject, entrant, rival)
+                        outcome = self._trial(data, candidate, rival)
                     yield _measurement(waiting.pop(0), outcome)
 
     def race(
@@ -140,19 +147,19 @@ class Measurer:
         field = list(schedules)
         if not field:
             return []
-        subject = self._subject(field, None, inputs)
+        data = self._subject(field, None, inputs)
         end = math.inf if deadline is None else deadline
-        entrants = self._compile(subject, field, tolerance, end, all_or_none=True)
-        self._runner.deadline = end + GRACE_SECONDS
+        candidates = self._compile(data, field, tolerance, end, all_or_none=True)
+        self._timing.deadline = end + GRACE_SECONDS
         try:
-            outcomes = self._heat(subject, list({e.key: e for e in entrants}.values()))
+            outcomes = self._race_distinct(data, list({e.key: e for e in candidates}.values()))
         except OutOfTime:
             return []
-        return [_measurement(s, outcomes[e.key]) for s, e in zip(field, entrants, strict=False)]
+        return [_measurement(s, outcomes[e.key]) for s, e in zip(field, candidates, strict=False)]
 
     def _subject(
         self, schedules: Sequence[Schedule], incumbent: Schedule | None, inputs: Inputs | None
-    ) -> Subject:
+    ) -> SampleData:
         workload = schedules[0].workload
         for schedule in (*schedules, incumbent or schedules[0]):
             if schedule.workload.hash != workload.hash:
@@ -166,81 +173,89 @@ class Measurer:
                     f"a schedule for '{schedule.target}' cannot be measured as '{self.target}': "
                     "replay its trace on that target first"
                 )
-        return Subject.of(workload, inputs)
+        return SampleData.of(workload, inputs)
 
     def _compile(
         self,
-        subject: Subject,
+        data: SampleData,
         schedules: Sequence[Schedule],
         tolerance: float | None,
         end: float,
         all_or_none: bool = False,
-    ) -> list[Entrant]:
+    ) -> list[Candidate]:
         """The first so many schedules: half of the time that is left is kept for timing them."""
         tolerance = checked_number(tolerance, "tolerance", zero=True)
-        self._runner.start()
-        jobs = [Job(subject.definition, str(self.target), json.dumps(s.trace)) for s in schedules]
+        self._timing.start()
+        jobs = [Job(data.definition, json.dumps(s.trace)) for s in schedules]
         start_by = end if all_or_none else (time.monotonic() + end) / 2
         results = self._compilers.compile(jobs, start_by=start_by, finish_by=end)
         if again := [job for job, result in results.items() if _may_be_chance(result)]:
             results = {job: result for job, result in results.items() if job not in again}
             results |= self._compilers.compile(again, start_by=end, finish_by=end)
-        usual = tolerance_for(subject.workload)
-        entrants: list[Entrant] = []
+        usual = tolerance_for(data.workload)
+        candidates: list[Candidate] = []
         for schedule, job in zip(schedules, jobs, strict=True):
             if job not in results:
-                return [] if all_or_none else entrants
+                return [] if all_or_none else candidates
             slack = (schedule.tolerance or 0) if tolerance is None else tolerance
             allowed = max(usual, slack) if tolerance is None else tolerance
             key = hashlib.sha256(f"{job.trace} {allowed} {slack}".encode()).hexdigest()
-            entrants.append(Entrant(key, results[job], allowed, _probes(subject, schedule), slack))
-        return entrants
+            candidates.append(Candidate(key, results[job], allowed, _probes(data, schedule), slack))
+        return candidates
 
-    def _enter(
-        self, subject: Subject, entrant: Entrant, keep: list[Entrant], rival: Entrant | None = None
+    def _load(
+        self,
+        data: SampleData,
+        candidate: Candidate,
+        keep: list[Candidate],
+        rival: Candidate | None = None,
     ) -> Failure | None:
-        """Load and check an entrant. The time that it is allowed follows from the rival's."""
-        self._runner.open(subject)
-        known = self._runner.seconds(rival) if rival else None
+        """Load and check a candidate. The time that it is allowed follows from the rival's."""
+        self._timing.open(data)
+        known = self._timing.seconds(rival) if rival else None
         # Without a rival, allow for scalar code that misses the cache at every step.
-        default = 10 + subject.workload.flops / 5e7 if known is None else 1 + 30 * known
+        default = 10 + data.workload.flops / 5e7 if known is None else 1 + 30 * known
         try:
-            self._runner.load(entrant, self._timeout or default, keep)
+            self._timing.load(candidate, self._timeout or default, keep)
         except Failure as failure:
             return failure
         return None
 
-    def _trial(self, subject: Subject, entrant: Entrant, rival: Entrant | None) -> Timing | Failure:
-        if failure := self._enter(subject, entrant, [rival] if rival else [], rival):
+    def _trial(
+        self, data: SampleData, candidate: Candidate, rival: Candidate | None
+    ) -> Timing | Failure:
+        if failure := self._load(data, candidate, [rival] if rival else [], rival):
             return failure
         try:
-            timing = self._runner.challenge(entrant, rival)
+            timing = self._timing.challenge(candidate, rival)
             if timing.ratio is None or timing.ratio < 1:
-                self._runner.check(entrant)
-                return self._probe(subject, entrant) or timing
+                self._timing.check(candidate)
+                return self._probe(data, candidate) or timing
         except Failure as failure:
             return failure
         return timing
 
-    def _probe(self, subject: Subject, entrant: Entrant) -> Failure | None:
-        """Check it on the data that shows a loss of precision. This unloads every entrant."""
-        if (subject.key, entrant.key) in self._probed:
+    def _probe(self, data: SampleData, candidate: Candidate) -> Failure | None:
+        """Check it on the data that shows a loss of precision. This unloads every candidate."""
+        if (data.key, candidate.key) in self._probed:
             return None
-        for probe in entrant.probes:
-            lenient = dataclasses.replace(entrant, tolerance=entrant.slack)
-            if failure := self._enter(subject.probed_with(probe), lenient, keep=[]):
+        for probe in candidate.probes:
+            lenient = dataclasses.replace(candidate, tolerance=candidate.slack)
+            if failure := self._load(data.probed_with(probe), lenient, keep=[]):
                 return Failure(failure.status, f"on {probe} data, {failure.error}")
         if len(self._probed) >= _MOST_PROBED:
             self._probed.clear()
-        self._probed.add((subject.key, entrant.key))
+        self._probed.add((data.key, candidate.key))
         return None
 
-    def _heat(self, subject: Subject, entrants: list[Entrant]) -> dict[str, Timing | Failure]:
-        """Race distinct entrants. Each pass ends the race, or finds or suspects one that fails."""
+    def _race_distinct(
+        self, data: SampleData, candidates: list[Candidate]
+    ) -> dict[str, Timing | Failure]:
+        """Each pass ends the race, or finds or suspects one that fails."""
         failures: dict[str, Failure] = {}
         suspects: set[str] = set()
-        while field := [entrant for entrant in entrants if entrant.key not in failures]:
-            found = self._line_up(subject, field) or self._checked_race(subject, field)
+        while field := [candidate for candidate in candidates if candidate.key not in failures]:
+            found = self._load_all(data, field) or self._checked_race(data, field)
             if isinstance(found, list):
                 return {**failures, **{e.key: t for e, t in zip(field, found, strict=True)}}
             failures |= {k: f for k, f in found.items() if k in suspects or not _may_be_chance(f)}
@@ -248,29 +263,29 @@ class Measurer:
         return dict(failures)
 
     def _checked_race(
-        self, subject: Subject, field: list[Entrant]
+        self, data: SampleData, field: list[Candidate]
     ) -> list[Timing] | dict[str, Failure]:
         """Everyone's time, or else who is to blame."""
         try:
-            timings = self._runner.race(field)
+            timings = self._timing.race(field)
         except Failure as failure:
             if len(field) == 1:
                 return {field[0].key: failure}
-            alone = (self._line_up(subject, [e]) or self._checked_race(subject, [e]) for e in field)
+            alone = (self._load_all(data, [e]) or self._checked_race(data, [e]) for e in field)
             culprits = {k: f for each in alone if isinstance(each, dict) for k, f in each.items()}
             nobody = Failure("timeout", f"the race broke off, though each runs alone: {failure}")
-            return culprits or {entrant.key: nobody for entrant in field}
-        for entrant in field:
+            return culprits or {candidate.key: nobody for candidate in field}
+        for candidate in field:
             try:
-                self._runner.check(entrant)
+                self._timing.check(candidate)
             except Failure as failure:
-                return {entrant.key: failure}
-        return {e.key: own for e in field if (own := self._probe(subject, e))} or timings
+                return {candidate.key: failure}
+        return {e.key: own for e in field if (own := self._probe(data, e))} or timings
 
-    def _line_up(self, subject: Subject, field: list[Entrant]) -> dict[str, Failure]:
-        for entrant in field:
-            if failure := self._enter(subject, entrant, field):
-                return {entrant.key: failure}
+    def _load_all(self, data: SampleData, field: list[Candidate]) -> dict[str, Failure]:
+        for candidate in field:
+            if failure := self._load(data, candidate, field):
+                return {candidate.key: failure}
         return {}
 
 
@@ -279,21 +294,12 @@ def _may_be_chance(outcome: object) -> bool:
     return isinstance(outcome, Failure) and outcome.status in ("crash", "error")
 
 
-def _probes(subject: Subject, schedule: Schedule) -> tuple[Probe, ...]:
+def _probes(data: SampleData, schedule: Schedule) -> tuple[Probe, ...]:
     """The user's inputs may meet conditions that ours would not. And a rewrite that mixes elements
     is known to spread an outlier's error."""
-    if subject.given or not any(is_float(tensor.dtype) for tensor in subject.workload.inputs):
+    if data.given or not any(is_float(tensor.dtype) for tensor in data.workload.inputs):
         return ()
     return ("realistic", "badly scaled") if schedule.is_strict else ("realistic",)
-
-
-def require_measurable(target: Target) -> None:
-    """Raise a TargetError unless this machine can compile and time `target`'s kernels."""
-    if target.kind == "cuda":
-        device.require_measurable(target)
-        nvrtc.library(target.arch)
-    else:
-        jit.require_runnable(target)
 
 
 def checked_number(value: float | None, name: str, *, zero: bool = False) -> float | None:

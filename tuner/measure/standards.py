@@ -1,4 +1,4 @@
-"""Decides whether a stored record that has just failed is to blame, by its own standard."""
+"""Whether a stored record still holds: its compiler, and its blame for a new failure."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Protocol
 from registry.rules import default_schedule
 from registry.schedule import Schedule
 from registry.store.record import PASSING, Check, Record
+from tuner.backends.choice import backend_for
 
 if TYPE_CHECKING:
     from tuner.measure.measurer import Measurement
-    from tuner.measure.workers.runner import Inputs
+    from tuner.measure.workers.timing_client import Inputs
 
 
 class Race(Protocol):
@@ -48,3 +49,8 @@ def check_of(tolerance: float | None, inputs: Inputs | None) -> Check:
 
 def _statuses(measurements: Sequence[Measurement]) -> list[str]:
     return [measurement.status for measurement in measurements]
+
+
+def is_current(record: Record) -> bool:
+    """Whether its time or its failure is that of the code which its schedule gives today."""
+    return record.compiler == backend_for(record.target).compiler

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 from registry.errors import ScheduleError, TunebookError, TuningError
 from registry.store.record import PASSING, Check
 from registry.target import Target
-from tuner.measure.measurer import Measurement, Measurer, checked_number, require_measurable
+from tuner.backends.choice import backend_for
+from tuner.measure.measurer import Measurement, Measurer, checked_number
 from tuner.measure.standards import is_to_blame
-from tuner.runtime import jit
-from tuner.runtime.program import COMPILER
 
 if TYPE_CHECKING:
     from registry.schedule import Task
@@ -72,17 +71,15 @@ def verify(
 def _obstacle(record: Record, asked: bool) -> str | None:
     try:
         target = record.target
-        if target.kind == "cuda":
-            require_measurable(target)
-            return None
+        backend_for(target).require_measurable(target)
     except TunebookError as error:
         return str(error)
-    if not jit.can_run(target):
-        return f"kernels for '{target}' cannot run on this machine"
     if target.threads > Target.host().threads:
         return f"this machine has fewer than {target.threads} threads"
-    if not (target.is_host or asked):
-        return f"'{target}' is another CPU: name it as the target to measure it here all the same"
+    if not (target.is_local or asked):
+        return (
+            f"'{target}' is another machine: name it as the target to measure it here all the same"
+        )
     return None
 
 
@@ -99,7 +96,8 @@ class _Audit:
 
     def all(self, leaders: list[Record]) -> Iterator[Verdict]:
         with Measurer(self.target, timeout=self.timeout) as measurer:
-            run = None if self.dry_run else self.db.start_run(self.target, compiler=COMPILER)
+            compiler = backend_for(self.target).compiler
+            run = None if self.dry_run else self.db.start_run(self.target, compiler=compiler)
             for _, records in itertools.groupby(leaders, lambda record: record.workload_hash):
                 yield from self._workload(measurer, run, list(records))
 

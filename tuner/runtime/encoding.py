@@ -1,13 +1,29 @@
-"""A program's description as JSON data, for the disk cache or another process."""
+"""Code as bytes, for the disk cache or another process."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from registry.workload.scalar.index import Atom, Index, Var, dim
-from tuner.runtime.program import Argument
+from tuner.runtime.program import Argument, Code, Function, Launch, Program
+
+_CLASSES = {each.__name__: each for each in (Index, Atom, Argument, Launch, Function, Program)}
+
+
+def code_to_bytes(code: Code) -> bytes:
+    header = json.dumps([encoded(code.program), list(map(len, code.objects))])
+    return b"".join([header.encode(), b"\n", *code.objects])
+
+
+def code_from_bytes(data: bytes) -> Code:
+    header, _, body = data.partition(b"\n")
+    program, sizes = json.loads(header)
+    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return Code(decoded(program), tuple(body[start:end] for start, end in spans))
 
 
 def encoded(value: Any) -> Any:
@@ -29,11 +45,10 @@ def encoded(value: Any) -> Any:
     return [type(value).__name__, *map(encoded, fields)]
 
 
-def decoded(value: Any, *classes: type) -> Any:
-    """Besides arguments and indices, it makes only objects of these classes."""
+def decoded(value: Any) -> Any:
     if not isinstance(value, list):
         return value
-    kind, *parts = (decoded(part, *classes) for part in value)
+    kind, *parts = map(decoded, value)
     match kind:
         case "dim":
             return dim(*parts)
@@ -41,4 +56,4 @@ def decoded(value: Any, *classes: type) -> Any:
             return dict(parts)
         case "tuple":
             return tuple(parts)
-    return {each.__name__: each for each in (Index, Atom, Argument, *classes)}[kind](*parts)
+    return _CLASSES[kind](*parts)

@@ -1,5 +1,16 @@
 """A compiled function as a Python builtin, through the generic entry in entry.ll.
 
+Each function is `i32 @symbol(ptr %args, ptr %workspace, ptr %parallel_for)`:
+
+- `args` holds its pointers. Arrays are C-contiguous and aligned to their element, and no written
+  one overlaps another.
+- `workspace` is 64-byte aligned, holds anything, and belongs to this call alone.
+- `parallel_for` is `void (ptr task, ptr closure, i64 count, i64 threads)`. It covers `0..count`
+  with calls of `void task(ptr closure, i64 begin, i64 end, i64 worker)`, where `worker` is below
+  `threads` and no two running calls of one region share it.
+- The result is 0, or `BAD_INDEX`. The code names no outside symbol but C's memory and maths
+  functions.
+
 The entry reads NumPy's array structure and calls its C API, both fixed within an ABI version.
 """
 
@@ -16,10 +27,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from registry.errors import TargetError
+from registry.errors import ArgumentError, TargetError
 from tuner.runtime import jit, outputs, pool
+from tuner.runtime.arguments import convert_and_call
 from tuner.runtime.memory import HUGE_PAGE, Array
-from tuner.runtime.program import Function
+from tuner.runtime.program import BAD_INDEX, BAD_INDEX_ADVICE, Function
 
 RETAINED_WORKSPACE_BYTES = 128 << 20
 ALIGNED_OUTPUT_BYTES = 8 << 10  # Below this, aligning an output costs more than it saves.
@@ -49,18 +61,32 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_ch
 )
 
 
-def bind(
-    library: jit.Library,
-    function: Function,
-    bound: Sequence[Array],
-    *,
-    fallback: Callable[..., Any],
-    fail: Callable[[int], NoReturn],
+def as_callable(
+    library: jit.Library, function: Function, bound: Sequence[Array]
+) -> Callable[..., Any]:
+    """The native entry of `function`, with the Python conversions behind it."""
+    # Two entries, so that nothing refers to itself and constants are freed with their kernel.
+    converted = _bind(library, function, bound, _declined)
+    return _bind(library, function, bound, functools.partial(convert_and_call, function, converted))
+
+
+def _declined(*args: object, **keywords: object) -> NoReturn:
+    raise ArgumentError("an array changed while it was being passed to the kernel")
+
+
+def _failed(status: int) -> NoReturn:
+    if status == BAD_INDEX:
+        raise ArgumentError(BAD_INDEX_ADVICE)
+    raise RuntimeError(f"the kernel returned the unknown status {status}")
+
+
+def _bind(
+    library: jit.Library, function: Function, bound: Sequence[Array], fallback: Callable[..., Any]
 ) -> Callable[..., Any]:
     """`function` as `f(*inputs, out=...)`, which keeps `library` and `bound` alive.
 
     It runs on plain, aligned, C-contiguous NumPy arrays of the right dtype and shape. Any other
-    call goes to `fallback` with nothing touched, and a result other than 0 goes to `fail`.
+    call goes to `fallback` with nothing touched.
     """
     pool.parallel_for()  # Lets the pool catch up with the process's affinity.
     passed = (*function.inputs, *function.outputs)
@@ -74,7 +100,7 @@ def bind(
     for array in bound:
         plan += [0, 0, 0, array.ctypes.data]
     referred_to = (library, dtypes, shapes, tuple(bound))
-    state = (np.array(plan, np.uint64).tobytes(), fallback, fail, referred_to)
+    state = (np.array(plan, np.uint64).tobytes(), fallback, _failed, referred_to)
     builtin: Callable[..., Any] = _new_builtin(_method(), state, None)
     return builtin
 

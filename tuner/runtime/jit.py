@@ -76,7 +76,6 @@ def assembly(source: str, target: Target) -> str:
 
 def machine_key(target: Target) -> tuple[str, str, str]:
     """All that `compile_object` takes from a target, with the features that it has here."""
-    _require_cpu(target)
     return target.machine, target.name, _features(target)
 
 
@@ -117,22 +116,16 @@ def load_forever(source: str, addresses: Mapping[str, int] | None = None) -> Lib
 
 def can_run(target: Target) -> bool:
     """Whether this machine has the instruction set of `target`."""
-    return target.kind == "cpu" and not _missing(target)
+    return not _missing(target)
 
 
 def require_runnable(target: Target) -> None:
     host.require_linux()
-    _require_cpu(target)
     if missing := _missing(target):
         raise TargetError(
             f"kernels for '{target}' cannot run here: this machine lacks {', '.join(missing)}. "
             f"Use the target 'cpu', or run on such a machine."
         )
-
-
-def _require_cpu(target: Target) -> None:
-    if target.kind != "cpu":
-        raise TargetError(f"LLVM compiles only for CPUs, not for '{target}': use a 'cpu' target")
 
 
 @functools.cache
@@ -187,7 +180,6 @@ _compiling_machine = functools.lru_cache(maxsize=8)(_machine)
 
 @contextlib.contextmanager
 def _module(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    _require_cpu(target)
     for name in set(re.findall(r"@llvm\.((?:x86|aarch64)\.[\w.]*)", source)):
         if not _has_intrinsic(target, name):
             raise CompileError(f"'{target}' does not have @llvm.{name}")

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from registry.target import host
+
 ALIGNMENT = 64
+POISON = 0xFF  # A byte that, as a float of any width, makes a NaN.
 HUGE_PAGE = 2 << 20
 
 Array = NDArray[Any]
@@ -39,10 +42,10 @@ def huge_pages(size: int) -> mmap.mmap:
     return pages
 
 
-def aligned_copy(array: Array) -> Array:
-    copy = aligned_empty(array.shape, array.dtype.name)
-    copy[...] = array
-    return copy
+def require_free(size: int) -> None:
+    """Linux promises memory that it does not have, and then kills or swaps."""
+    if size > (free := host.free_memory()):
+        raise MemoryError(f"it needs {size >> 20:,} MB, and {int(free) >> 20:,} MB are free")
 
 
 def _aligned(block: Array, alignment: int, shape: tuple[int, ...], dtype: str) -> Array:

@@ -58,7 +58,7 @@ _lock = threading.Lock()
 
 
 def parallel_for() -> int:
-    """The address of the function that `tuner.runtime.program` describes, valid for ever."""
+    """The address of the function that `tuner.runtime.entry` describes, valid for ever."""
     global _pool
     with _lock:
         if _pool is None:

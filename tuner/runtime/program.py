@@ -1,34 +1,25 @@
-"""A workload as LLVM IR, with what a caller must know to run it.
-
-Each function is `i32 @symbol(ptr %args, ptr %workspace, ptr %parallel_for)`:
-
-- `args` holds one pointer for each of its arguments. All are C-contiguous and aligned to their
-  element, and no written one overlaps another.
-- `workspace` is 64-byte aligned, holds anything, and belongs to this call alone.
-- `parallel_for` is `void (ptr task, ptr closure, i64 count, i64 threads)`. It covers `0..count`
-  with calls of `void task(ptr closure, i64 begin, i64 end, i64 worker)`, where `worker` is below
-  `threads` and no two running calls of one region share it.
-- The result is 0, or `BAD_INDEX`.
-
-The code names no outside symbol but C's memory and maths functions.
-"""
+"""A workload as a back end's source text, with what a caller must know to run it."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
+from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.index import Extent, as_index, dim
 
-# Stored times and failures are trusted only under the same version: raise it whenever the
-# generated code changes enough to change them.
-COMPILER = "2"
+Sizes: TypeAlias = Mapping[str, int]
 
-BAD_INDEX = 1  # An index that was read from data is out of range.
+BAD_INDEX = 1  # A function's status when an index that was read from data is out of range.
+BAD_INDEX_ADVICE = (
+    "an index in the kernel's data is out of range for the axis that it selects from: "
+    "check the indices that you passed"
+)
 
 
-def sized_shape(shape: tuple[Extent, ...], sizes: Mapping[str, int]) -> tuple[int, ...]:
+def sized_shape(shape: tuple[Extent, ...], sizes: Sizes) -> tuple[int, ...]:
     values = {dim(name): int(size) for name, size in sizes.items()}
     return tuple(as_index(extent).substitute(values).const for extent in shape)
 
@@ -39,28 +30,57 @@ class Argument:
     shape: tuple[Any, ...]  # Integers, or indices over dimensions.
     dtype: str
 
-    def at(self, sizes: Mapping[str, int]) -> Argument:
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.shape) * ITEM_BYTES[self.dtype])
+
+    def at(self, sizes: Sizes) -> Argument:
         return Argument(self.name, sized_shape(self.shape, sizes), self.dtype)
 
 
 @dataclass(frozen=True)
+class Launch:
+    """One GPU kernel. Its parameters are its function's pointers at `slots`.
+
+    `shared_bytes` is its dynamic shared memory.
+    """
+
+    symbol: str
+    grid: tuple[Any, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Function:
-    """Its `args` are `inputs`, `outputs`, `bound`, then a vector of the sizes of any `dims`."""
+    """Its pointers are `inputs`, `outputs`, `bound`, `scratch`, then a vector of the sizes of any
+    `dims`, then an int32 status if it `checks_indices`.
+
+    A CPU's is one symbol with a workspace. A GPU's is `launches`, which run in order.
+    """
 
     symbol: str
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
-    bound: tuple[Argument, ...]
-    workspace_bytes: Any  # An integer, or an index over dimensions.
+    bound: tuple[Argument, ...] = ()
+    workspace_bytes: Any = 0  # An integer, or an index over dimensions.
     dims: tuple[str, ...] = ()
+    scratch: tuple[Argument, ...] = ()
+    launches: tuple[Launch, ...] = ()
+    checks_indices: bool = False
 
-    def at(self, sizes: Mapping[str, int]) -> Function:
-        """The static description for these sizes. Their vector is its last bound argument."""
-        vector = (Argument("sizes", (len(self.dims),), "int64"),) if self.dims else ()
-        sides = (self.inputs, self.outputs, self.bound)
-        inputs, outputs, bound = (tuple(a.at(sizes) for a in side) for side in sides)
+    def at(self, sizes: Sizes) -> Function:
+        """The description at these sizes. A launch with nothing to do is left out."""
+        if not self.dims:
+            return self
+        sides = (self.inputs, self.outputs, self.bound, self.scratch)
+        inputs, outputs, bound, scratch = (tuple(a.at(sizes) for a in side) for side in sides)
         (workspace,) = sized_shape((self.workspace_bytes,), sizes)
-        return Function(self.symbol, inputs, outputs, bound + vector, workspace)
+        sized = (replace(x, grid=sized_shape(x.grid, sizes)) for x in self.launches)
+        launches = tuple(launch for launch in sized if min(launch.grid) > 0)
+        rest = (workspace, self.dims, scratch, launches, self.checks_indices)
+        return Function(self.symbol, inputs, outputs, bound, *rest)
 
 
 @dataclass(frozen=True)
@@ -76,3 +96,10 @@ class Program:
     prepare: Function | None
     # For a dynamic workload, a digest of each output of `prepare`: equal digests, equal bytes.
     layouts: Mapping[str, str] = field(default_factory=dict)
+
+
+class Code(NamedTuple):
+    """A program, and the machine code that its back end built from it."""
+
+    program: Program
+    objects: tuple[bytes, ...]

@@ -24,13 +24,13 @@ from tuner.search.tasks import require_memory
 
 _WARM_TASKS = 8  # How many keep their pools of candidates while others have their turn.
 _MOST_FOR_FINALS = 0.3  # Of the time.
-_LANES_FOR_EACH_MACHINE = 2  # It measures for one task while the driver proposes for the other.
+_THREADS_FOR_EACH_MACHINE = 2  # It measures for one task while the driver proposes for the other.
 
 
 class Driver:
     """Under `trials` alone, tasks go one after another. Under `seconds`, they take turns.
 
-    With a fleet, each target has several lanes that do so side by side. Only one runs at any
+    With a fleet, each target has several threads that do so side by side. Only one runs at any
     moment, and others run only while it measures, so the state here needs no lock.
     """
 
@@ -47,7 +47,7 @@ class Driver:
         self._results = [TuneResult(task) for task in tasks]
         self._resources_by_target: dict[Target, Resources] = {}
         self._open: OrderedDict[int, TaskSearch] = OrderedDict()
-        self._held: set[int] = set()  # The tasks that some lane is working on.
+        self._held: set[int] = set()  # The tasks that some thread is working on.
         self._started = time.monotonic() if started is None else started
         self._end = None if settings.seconds is None else self._started + settings.seconds
         self._trials_made = 0
@@ -64,7 +64,7 @@ class Driver:
                         self._vet(task)
             waiting = [n for n, result in enumerate(self._results) if result.stop is None]
             if self._settings.fleet is None:
-                self._lane(waiting, 1)()
+                self._job(waiting, 1)()
             else:
                 self._spread(waiting, self._settings.fleet)
         return self._results
@@ -75,22 +75,22 @@ class Driver:
             require_memory(task)
 
     def _spread(self, waiting: list[int], fleet: Fleet) -> None:
-        # Under a time limit, spare lanes would take from the tasks that most deserve a machine.
-        depth = _LANES_FOR_EACH_MACHINE if self._end is None else 1
+        # Under a time limit, spare threads would take from the tasks that most deserve a machine.
+        depth = _THREADS_FOR_EACH_MACHINE if self._end is None else 1
         jobs = []
         for target in self._resources_by_target:
             if numbers := [n for n in waiting if self._tasks[n].target == target]:
-                lanes = min(len(numbers), depth * len(fleet.of_kind(target)))
-                jobs += [(target, self._lane(numbers, lanes))] * lanes
+                threads = min(len(numbers), depth * len(fleet.of_kind(target)))
+                jobs += [(target, self._job(numbers, threads))] * threads
         fleet.run(jobs)
 
-    def _lane(self, numbers: list[int], lanes: int) -> Callable[[], None]:
-        """The work of each of the lanes that share these tasks."""
+    def _job(self, numbers: list[int], threads: int) -> Callable[[], None]:
+        """The work of each of the threads that share these tasks."""
         if self._end is None:
             return functools.partial(self._one_by_one, deque(numbers))
         tasks = self._tasks
         waiting = sorted(numbers, key=lambda n: tasks[n].weight * tasks[n].workload.flops)
-        return functools.partial(self._in_turns, set(numbers), waiting, lanes, self._end)
+        return functools.partial(self._in_turns, set(numbers), waiting, threads, self._end)
 
     def _one_by_one(self, waiting: deque[int]) -> None:
         while waiting:
@@ -98,12 +98,12 @@ class Driver:
             while self._results[number].stop is None:
                 self._round(number, None)
 
-    def _in_turns(self, numbers: set[int], waiting: list[int], lanes: int, end: float) -> None:
+    def _in_turns(self, numbers: set[int], waiting: list[int], threads: int, end: float) -> None:
         seconds, number = end - self._started, None
-        share = seconds * lanes / max(len(numbers), 1)
+        share = seconds * threads / max(len(numbers), 1)
         while (free := self._free(numbers)) or waiting:
             curves = (search.curve for n, search in self._open.items() if n in numbers)
-            finals = sum(map(budget.final_seconds, curves)) / lanes
+            finals = sum(map(budget.final_seconds, curves)) / threads
             deadline = end - min(finals, _MOST_FOR_FINALS * seconds)
             if time.monotonic() >= deadline:
                 break

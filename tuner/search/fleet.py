@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 from registry.errors import ArgumentError
@@ -11,6 +12,7 @@ from registry.schedule import Task
 from registry.target import KINDS, Target
 from tuner.measure.fleet import cluster
 from tuner.measure.fleet.fleet import Fleet
+from tuner.measure.fleet.remote import FleetMeasurer
 from tuner.search.resources import Settings
 
 
@@ -47,7 +49,8 @@ def spread(
         for task in tasks
         for kind in kinds[_wanted(task, target)]
     ]
-    return theirs, dataclasses.replace(settings, measurer=fleet.measurer, fleet=fleet)
+    measurer = functools.partial(FleetMeasurer, fleet)
+    return theirs, dataclasses.replace(settings, measurer=measurer, fleet=fleet)
 
 
 def _wanted(task: Task, target: Target | str) -> str:

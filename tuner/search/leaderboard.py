@@ -17,9 +17,8 @@ from registry.schedule import Schedule
 from registry.store import Check, Record, Trial
 from registry.store.record import PASSING
 from tuner.measure.measurer import Measurement
-from tuner.measure.standards import check_of, is_to_blame
-from tuner.measure.workers.runner import Inputs
-from tuner.runtime.program import COMPILER
+from tuner.measure.standards import check_of, is_current, is_to_blame
+from tuner.measure.workers.timing_client import Inputs
 from tuner.search.interrupts import uninterrupted
 from tuner.search.learning.cost_model import Examples
 from tuner.search.learning.features import Rows, features
@@ -59,7 +58,7 @@ class Entry:
 
     @property
     def trusted(self) -> bool:
-        return self.record.compiler == COMPILER
+        return is_current(self.record)
 
     @property
     def score(self) -> float:

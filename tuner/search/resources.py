@@ -11,11 +11,11 @@ from registry.rules import Rule
 from registry.schedule import Schedule, Task
 from registry.store import Check, Registry
 from registry.target import Target
+from tuner.backends.choice import backend_for
 from tuner.measure.fleet.fleet import Fleet
 from tuner.measure.measurer import Measurement
 from tuner.measure.standards import check_of
-from tuner.measure.workers.runner import Inputs
-from tuner.runtime.program import COMPILER
+from tuner.measure.workers.timing_client import Inputs
 from tuner.search.learning.cost_model import Experience
 from tuner.search.space import Space
 
@@ -94,7 +94,9 @@ class Resources:
         """The stored trials whose verdicts hold for this call."""
         if task not in self._checks:
             self._checks[task] = self.settings.check_for(task)
-        return self.db.trial_count(task.workload, task.target, COMPILER, self._checks[task])
+        return self.db.trial_count(
+            task.workload, task.target, backend_for(task.target).compiler, self._checks[task]
+        )
 
     def batch(self, usual: int) -> int:
         """The size of a round. It grows when several machines serve the task that asks."""
@@ -103,7 +105,9 @@ class Resources:
 
     @functools.cached_property
     def run(self) -> str:
-        return self.db.start_run(self.target, compiler=COMPILER, seed=self.settings.seed)
+        return self.db.start_run(
+            self.target, compiler=backend_for(self.target).compiler, seed=self.settings.seed
+        )
 
     def close(self) -> None:
         if self._measurer is not None:

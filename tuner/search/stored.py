@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from registry.schedule import Task
 from registry.store import Record
 from registry.store.record import compact_json
-from tuner.runtime.program import COMPILER
+from tuner.measure.standards import is_current
 from tuner.search.resources import Resources
 from tuner.search.result import Stop, TuneResult
 
@@ -30,7 +30,7 @@ def needs_race(records: Sequence[Record], trials_left: int) -> bool:
     """Whether a record has no time, or a run was cut short between its last trial and its final."""
     if any(is_unmeasured(record) and _replays(record) for record in records):
         return True
-    timed = [record for record in records if record.score and record.compiler == COMPILER]
+    timed = [record for record in records if record.score and is_current(record)]
     if trials_left or len(timed) < 2:
         return False
     leader = min(timed, key=lambda record: record.score or 0)
@@ -56,7 +56,7 @@ def stored_result(task: Task, resources: Resources, stop: Stop) -> TuneResult:
         return summary(task, [], None, 0, stop)
     trials = resources.trial_count(task)
     trace = compact_json(resources.space(task).default().schedule.trace)
-    timed = [record for record in records if record.score and record.compiler == COMPILER]
+    timed = [record for record in records if record.score and is_current(record)]
     default = next((record for record in timed if record.trace_json == trace), None)
     return summary(task, records, default, trials, stop, check=True)
 
@@ -69,7 +69,7 @@ def summary(
     stop: Stop | None,
     check: bool = False,
 ) -> TuneResult:
-    current = [record for record in records if record.compiler == COMPILER]
+    current = [record for record in records if is_current(record)]
     timed = sorted((record for record in current if record.score), key=lambda r: r.score or 0)
     best = next((record for record in timed if not check or _replays(record)), None)
     failures = [record for record in current if record.status != "ok"]

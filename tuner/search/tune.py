@@ -21,8 +21,9 @@ from registry.store import Registry
 from registry.store.connection.location import Address, Location
 from registry.target import Target, host
 from registry.workload import Workload
-from tuner.measure.measurer import Measurer, checked_number, require_measurable
-from tuner.measure.workers.runner import Inputs, Subject
+from tuner.backends.choice import backend_for
+from tuner.measure.measurer import Measurer, checked_number
+from tuner.measure.workers.timing_client import Inputs, SampleData
 from tuner.search.driver import Driver
 from tuner.search.fleet import on_ray
 from tuner.search.progress import reporter
@@ -92,7 +93,7 @@ def tune(
     tasks = sweep(gather(workloads, target if ray is None else "cpu"), dims)
     if inputs is not None and not callable(inputs):
         for task in tasks:
-            Subject.of(task.workload, inputs)
+            SampleData.of(task.workload, inputs)
     if ray is None:
         return _search(tasks, db, settings, progress, started)
     with on_ray(ray, tasks, target, settings, timeout) as (theirs, settings):
@@ -127,7 +128,7 @@ def _is_new_file(db: Registry | Address) -> bool:
 def _is_hopeless(task: Task) -> bool:
     try:
         require_memory(task)
-        require_measurable(task.target)
+        backend_for(task.target).require_measurable(task.target)
     except TunebookError:
         return True
     return False

@@ -173,8 +173,8 @@ def test_a_second_start_compiles_nothing_and_onnx_still_imports(cnn):
     tuner.compile(tuner.load_onnx(cnn, {"batch": 2}))
     script = f"""
 import sys, tuner
-from tuner.kernel import code
-code.generate = None
+from tuner.backends.cpu import codegen
+codegen.generate = None
 tuner.compile(tuner.load_onnx({str(cnn)!r}, {{"batch": 2}}))
 assert "onnx" not in sys.modules
 import onnx

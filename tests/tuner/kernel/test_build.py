@@ -11,8 +11,9 @@ from registry.errors import ArgumentError, TargetError
 from registry.schedule import Schedule
 from registry.target import Target
 from tests.tuner.runtime.programs import ADD, elementwise
-from tuner.kernel import build as building, code
-from tuner.kernel.build import build
+from tuner.backends.cpu import backend, codegen
+from tuner.kernel import code
+from tuner.kernel.compile import build
 from tuner.runtime import jit, memory
 from tuner.runtime.program import Argument, Function, Program
 
@@ -49,8 +50,8 @@ def test_prepare_runs_once_and_its_result_goes_with_the_kernel(monkeypatch, empt
         buffers.append(weakref.ref(array := np.zeros(shape, dtype)))
         return array
 
-    monkeypatch.setattr(code, "generate", lambda *_: Program(source, run, prepare))
-    monkeypatch.setattr(building, "aligned_empty", zeros)
+    monkeypatch.setattr(codegen, "generate", lambda *_: Program(source, run, prepare))
+    monkeypatch.setattr(backend, "aligned_empty", zeros)
     kernel = build(Schedule("f32[4] + const.f32[4]"), {"x1": B[:4]})
     np.testing.assert_array_equal([kernel(B[1:]), kernel(B[1:])], [B[1:] + B[:4]] * 2)
     gc.disable()
@@ -65,7 +66,7 @@ def test_code_is_compiled_once_and_outlives_the_cache(monkeypatch):
     first = build(packed(), {"x1": W, "x2": B})
     monkeypatch.delattr(jit, "compile_object")
     second = build(packed(), {"x1": 2 * W, "x2": B})
-    code._loaded.cache_clear()
+    code._cached.cache_clear()
     gc.collect()
     np.testing.assert_allclose([first(X), second(X)], [X @ W.T + B, 2 * X @ W.T + B], rtol=1e-5)
 
@@ -103,6 +104,6 @@ def test_a_kernel_describes_itself():
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (7,), (1000, 1001)])
 def test_buffers_are_aligned(shape):
-    array = memory.aligned_copy(np.ones(shape, "float32"))
-    assert array.shape == shape and array.flags.carray and array.all()
+    array = memory.aligned_empty(shape, "float32")
+    assert array.shape == shape and array.flags.carray
     assert array.ctypes.data % 64 == 0

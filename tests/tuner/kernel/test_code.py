@@ -11,7 +11,7 @@ import pytest
 from registry import Schedule, Target, Workload, ops, te
 from registry.workload.scalar import index
 from tuner.kernel import code
-from tuner.kernel.build import build
+from tuner.kernel.compile import build
 from tuner.runtime import jit
 from tuner.runtime.encoding import decoded, encoded
 from tuner.runtime.program import Argument, Function, Program
@@ -19,9 +19,9 @@ from tuner.runtime.program import Argument, Function, Program
 START = """
 import sys, numpy as np, tuner
 from tuner.runtime import jit
-from tuner.kernel import code
+from tuner.backends.cpu import codegen
 if sys.argv[1] == "warm":
-    del jit.compile_object, code.generate
+    del jit.compile_object, codegen.generate
 x, w = np.ones((40, 300), "float32"), np.ones((70, 300), "float32")
 kernel = tuner.compile("relu(dense(f32[40,300], const.f32[70,300]))", constants={"x1": w})
 assert (kernel(x) == 300).all() and "define" in kernel.source
@@ -47,7 +47,7 @@ def dense(names="xw", title=None):
 def test_whatever_changes_the_program_changes_the_key(empty_cache, monkeypatch):
     def is_new(schedule, constants=()):
         before = set(empty_cache.glob("code/*"))
-        code._loaded.cache_clear()
+        code._cached.cache_clear()
         code.code_of(schedule, constants)
         return set(empty_cache.glob("code/*")) != before
 
@@ -70,7 +70,7 @@ def test_a_damaged_kernel_is_compiled_again(empty_cache):
     first = build(Schedule(dense()), {"w": w})
     for path in empty_cache.glob("code/*"):
         path.write_bytes(path.read_bytes()[:-9])
-    code._loaded.cache_clear()
+    code._cached.cache_clear()
     second = build(Schedule(dense()), {"w": 2 * w})
     assert second.source == first.source and (second(x) == 16).all()
 
@@ -80,6 +80,6 @@ def test_a_program_survives_json():
     shape = (3, n * m + 1, index.maximum((n - 3) // 2, 0))
     function = Function("run", (Argument("tuple\n", shape, "int8"),), (), (), n % 7)
     program = Program("text", function, None)
-    assert decoded(json.loads(json.dumps(encoded(program))), Program, Function) == program
+    assert decoded(json.loads(json.dumps(encoded(program)))) == program
     with pytest.raises(TypeError, match="cannot hold"):
         encoded(index.Var("i", 3))

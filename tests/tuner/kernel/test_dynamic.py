@@ -16,7 +16,9 @@ from registry.rules import derive, for_every_size, sample
 from registry.schedule import replay
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
-from tuner.kernel import build, code, variants
+from tuner.backends import protocol
+from tuner.backends.cpu import backend, codegen
+from tuner.kernel import variants
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate
 from tuner.reference.samples import sample_inputs
@@ -126,7 +128,7 @@ def test_cache_blocks_do_not_shape_the_packed_layout(spec):
         decisions = {f"s{n}.{name}": size for n in (0, 1) for name, size in wanted.items()}
         schedule = for_every_size(workload, derive(bound, "cpu -mcpu=haswell", decisions))
         traces.append(str(schedule.trace))
-        layouts.add(tuple(code.generate(schedule, ["x1"]).layouts.values()))
+        layouts.add(tuple(codegen.generate(schedule, ["x1"]).layouts.values()))
         assert (
             mismatch(run_guarded(schedule, inputs, rng, {"n": 13}), evaluate(bound, inputs)) is None
         )
@@ -137,7 +139,7 @@ def test_no_call_compiles_or_packs(monkeypatch):
     weights = W.copy()
     kernel = tuner.compile(DENSE, constants={"x1": weights})
     weights[...] = 0
-    for module, name in [(jit, "load"), (code, "generate"), (build, "aligned_empty")]:
+    for module, name in [(jit, "load"), (codegen, "generate"), (backend, "aligned_empty")]:
         monkeypatch.delattr(module, name)
     for n in (0, 1, 2, 13, 100, 1009):
         np.testing.assert_allclose(kernel(rows(n)), rows(n) @ W.T, rtol=1e-5)
@@ -147,7 +149,7 @@ def test_no_call_compiles_or_packs(monkeypatch):
 def test_a_repeated_size_is_not_worked_out_again(monkeypatch):
     kernel = tuner.compile(DENSE, constants={"x1": W})
     first, fixed = kernel(rows(5)), kernel.at(n=5)
-    monkeypatch.delattr(build, "typed_array")
+    monkeypatch.delattr(protocol, "typed_array")
     np.testing.assert_array_equal(kernel(rows(5)), first)
     assert kernel.at(n=5) is fixed and fixed.workload == kernel.workload.bind(n=5)
 
@@ -162,7 +164,7 @@ def test_arguments_are_taken_as_by_any_kernel():
 
 
 def test_threads_call_at_many_sizes_while_sizes_are_forgotten(monkeypatch):
-    monkeypatch.setattr(build.CpuVariant, "most_sizes", 4)
+    monkeypatch.setattr(backend.CpuBackend, "ready_sizes", 4)
     kernel = tuner.compile(DENSE, constants={"x1": W})
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(lambda n: np.allclose(kernel(rows(n)), rows(n) @ W.T), range(200)))
@@ -219,7 +221,7 @@ def test_other_mistakes():
 def test_constants_go_with_the_kernel():
     kernel = tuner.compile(DENSE, constants={"x1": W})
     kernel(rows(3)), kernel.at(n=4)
-    packed = weakref.ref(kernel._variants[0].code.bound[0])
+    packed = weakref.ref(kernel.modules[0].bound[0])
     gc.disable()
     try:
         del kernel

@@ -10,6 +10,7 @@ from registry import Registry, Schedule, Task, Workload, dispatch
 from registry.dispatch import MissWarning
 from registry.errors import DispatchError
 from registry.rules import default_schedule, sample
+from tuner.backends.cpu import codegen
 from tuner.kernel import code, samples, variants
 from tuner.runtime import jit
 from tuner.search.tasks import gather, sweep
@@ -205,11 +206,11 @@ def test_large_weights_are_held_once_and_a_second_start_lowers_nothing(
     records = store(db, LARGE, 1, 13, 100, seed=seed)
     with dispatch(db):
         kernel = tuner.compile(LARGE, constants={"x1": w})
-        code._loaded.cache_clear()
-        for module, name in [(variants, "lower"), (code, "generate"), (jit, "compile_object")]:
+        code._cached.cache_clear()
+        for module, name in [(variants, "lower"), (codegen, "generate"), (jit, "compile_object")]:
             monkeypatch.delattr(module, name)
         assert tuner.compile(LARGE, constants={"x1": w}).source == kernel.source
-    assert len({id(array) for variant in kernel._variants for array in variant.code.bound}) == 1
+    assert len({id(array) for module in kernel.modules for array in module.bound}) == 1
     answers = [kernel.resolution_for(n=n) for n in (1, 13, 100)]
     assert "exact" in [answer.kind for answer in answers]
     for n, answer, record in zip((1, 13, 100), answers, records, strict=True):

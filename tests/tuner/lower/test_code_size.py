@@ -9,7 +9,7 @@ from tests.tuner.backends.cuda import proof
 from tests.tuner.lower.test_rounding import emulated
 from tuner.backends.cpu import codegen
 from tuner.backends.cuda import codegen as cuda_codegen
-from tuner.kernel.build import build
+from tuner.kernel.compile import build
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate
 from tuner.reference.samples import sample_inputs

@@ -87,15 +87,15 @@ def broken(program, fault):
 
 
 def install():
-    from tuner.measure.workers import compiler
+    from tuner.backends.cpu import codegen
 
-    generate = compiler.generate
+    generate = codegen.generate
 
     def faulty(schedule, constants):
         program, fault = generate(schedule, constants), fault_of(schedule)
         return broken(program, fault) if fault else program
 
-    compiler.generate = faulty
+    codegen.generate = faulty
 
 
 if __name__ == "__main__":

@@ -176,7 +176,8 @@ def test_closing_ends_the_workers():
 
 def test_workers_load_no_database_or_model():
     check = """
-import sys, tuner.measure.workers.main, tuner.measure.workers.timer, tuner.measure.workers.compiler
+import sys, tuner.measure.workers.main, tuner.measure.workers.timing_service
+import tuner.measure.workers.compiler
 print({"sqlalchemy", "alembic", "lightgbm"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", check], cwd=ROOT) == b"set()\n"
 

@@ -13,7 +13,7 @@ from tests.tuner.measure.faulty_worker import marked
 from tests.tuner.measure.test_measurer import FaultyMeasurer
 from tests.tuner.random_cases import random_workload
 from tests.tuner.test_random_schedules import TARGETS
-from tuner.kernel.build import build
+from tuner.kernel.compile import build
 from tuner.reference.compare import Expected, mismatch
 from tuner.reference.interpreter import evaluate
 from tuner.reference.rounding import evaluate_with_bounds

@@ -7,9 +7,9 @@ from registry.store import Check, Trial
 from tests.tuner.measure.faulty_worker import marked
 from tests.tuner.measure.test_measurer import FaultyMeasurer
 from tests.tuner.search.fake import Machine
+from tuner.backends.cpu.backend import CpuBackend
 from tuner.measure import verify as audit
 from tuner.measure.measurer import Measurement
-from tuner.runtime.program import COMPILER
 
 RELU = Workload.parse("relu(f32[40])")
 SCHEDULE = marked(RELU, "off")
@@ -51,7 +51,9 @@ def db():
 def verified(db, monkeypatch):
     def run(bench, check=None, seconds=1e-3, **options):
         trial = Trial(SCHEDULE, seconds, seconds, check=check)
-        db.pin(*db.commit_trials(db.start_run(SCHEDULE.target, compiler=COMPILER), [trial]))
+        db.pin(
+            *db.commit_trials(db.start_run(SCHEDULE.target, compiler=CpuBackend.compiler), [trial])
+        )
         monkeypatch.setattr(audit, "Measurer", bench)
         (verdict,) = audit.verify(db, **options)
         return verdict.status, db.best(RELU)

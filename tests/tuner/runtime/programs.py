@@ -1,8 +1,8 @@
 """Small programs written in IR by hand, to test the runtime apart from the code generator."""
 
 from registry.target import Target
-from tuner.kernel.kernel import as_callable
 from tuner.runtime import jit
+from tuner.runtime.entry import as_callable
 from tuner.runtime.program import Argument, Function
 
 PARAMETERS = "ptr %args, ptr %workspace, ptr %parallel_for"

@@ -56,8 +56,6 @@ def test_the_runtime_compiles_for_both_architectures(target, elf_machine):
 def test_foreign_code_is_refused():
     with pytest.raises(TargetError, match=f"lacks the {FOREIGN.machine} architecture"):
         jit.load(jit.compile_object(SQUARE, FOREIGN), FOREIGN)
-    with pytest.raises(TargetError, match="only for CPUs"):
-        jit.compile_object(SQUARE, Target.parse("cuda -arch=sm_90"))
 
 
 def test_library_calls_that_llvm_adds_are_resolved():

@@ -12,7 +12,7 @@ from registry.dispatch.relatives import RelativeCache
 from registry.rules import RULES, default_schedule, derive
 from tests.tuner.search.fake import DENSE, TARGET, Machine, cost
 from tuner.runtime import jit
-from tuner.search import leaderboard as leaderboard, resources as resources, stored
+from tuner.search import leaderboard as leaderboard, resources as resources
 from tuner.search.fingerprint import fingerprint
 from tuner.search.learning.cost_model import Examples, Predictor
 from tuner.search.learning.features import features
@@ -135,8 +135,7 @@ def test_a_rule_of_ones_own_is_searched(db):
 
 def test_an_older_compilers_records_seed_the_search_but_do_not_count(db, monkeypatch):
     with monkeypatch.context() as patch:
-        for module in (leaderboard, resources, stored):
-            patch.setattr(module, "COMPILER", "older")
+        patch.setattr("tuner.backends.cpu.backend.CpuBackend.compiler", "older")
         Machine(lambda schedule: cost(schedule) / 100).tune([TASK], db, trials=10, seed=0)
     old = db.best(TASK)
     (result,) = (machine := Machine()).tune([TASK], db, trials=6, seed=1)

@@ -11,7 +11,7 @@ from registry import Registry, Task, TunebookError, Workload, dispatch, ops, te
 from registry.rules import default_schedule
 from tests.tuner.measure.faulty_worker import fault_of
 from tests.tuner.search.processes import ENVIRONMENT
-from tuner.kernel import build
+from tuner.backends.cpu import module
 from tuner.measure.measurer import Measurer
 
 DENSE = Workload.parse("dense(f32[24,40], const.f32[48,40])")
@@ -159,7 +159,7 @@ def test_a_script_needs_no_main_guard_and_may_tune_from_a_thread(tmp_path):
 
 
 def test_the_search_packs_nothing_and_compile_packs_the_real_weights_once(db, monkeypatch):
-    packed, as_callable = [], build.as_callable
+    packed, as_callable = [], module.as_callable
 
     def counting(library, function, bound):
         call = as_callable(library, function, bound)
@@ -167,7 +167,7 @@ def test_the_search_packs_nothing_and_compile_packs_the_real_weights_once(db, mo
             return call
         return lambda weights, out: (packed.append(weights), call(weights, out=out))
 
-    monkeypatch.setattr(build, "as_callable", counting)
+    monkeypatch.setattr(module, "as_callable", counting)
     tuner.tune(DENSE, db, trials=12, seed=0)
     assert packed == []
     db.pin(next(r for r in db.records(DENSE) if any(step["op"] == "pack" for step in r.trace)))

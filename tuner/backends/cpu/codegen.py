@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from registry.errors import TargetError
 from registry.schedule import Schedule
 from registry.workload.scalar.index import Var, as_index, product
 from tuner.backends.cpu.control import ModuleText, Writer
@@ -22,8 +21,6 @@ from tuner.runtime.program import Argument, Function, Program
 
 def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
     """The program for a schedule, given the names of the inputs that are bound ahead of time."""
-    if schedule.target.kind != "cpu":
-        raise TargetError(f"cannot write LLVM IR for '{schedule.target}': it is not a CPU.")
     lowered = lower(schedule, constants)
     module = ModuleText(schedule.target)
     names = _Names(lowered.run.inputs + (lowered.prepare.inputs if lowered.prepare else ()))

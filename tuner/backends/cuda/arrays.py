@@ -14,6 +14,7 @@ from tuner.backends.cuda.device import device
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Argument
 
+ALIGNMENT = 16  # Of every pointer that a kernel is given.
 _LEGACY_STREAM = 1  # The default one, which is also what 0 means to the driver.
 
 
@@ -28,10 +29,6 @@ class View(NamedTuple):
     def overlaps(self, other: View) -> bool:
         end = min(self.pointer + self.size, other.pointer + other.size)
         return max(self.pointer, other.pointer) < end
-
-
-def byte_size(argument: Argument) -> int:
-    return int(math.prod(argument.shape) * np.dtype(argument.dtype).itemsize)
 
 
 def view_of(value: Any, argument: Argument, role: str) -> View | None:
@@ -54,7 +51,7 @@ def view_of(value: Any, argument: Argument, role: str) -> View | None:
         raise ArgumentError(f"{label} must have shape {argument.shape}, not {shape}")
     if interface.get("mask") is not None:
         raise ArgumentError(f"{label} is a masked array: fill it first")
-    size = byte_size(argument)
+    size = argument.nbytes
     for axis, stride in enumerate(interface.get("strides") or ()):
         if size and shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) * dtype.itemsize:
             raise ArgumentError(

@@ -10,12 +10,11 @@ from registry.schedule.launch import size_of
 from registry.workload.scalar.expr import Op, walk
 from registry.workload.scalar.index import Var, as_index
 from tuner.backends.cuda.arithmetic import HELPERS, TYPES
-from tuner.backends.cuda.program import Launch, Program, Routine
 from tuner.backends.cuda.statements import Statements, indented
 from tuner.backends.cuda.values import Names
 from tuner.lower import gpu
 from tuner.lower.ir import Buffer, expressions, leaves
-from tuner.runtime.program import Argument
+from tuner.runtime.program import Argument, Function, Launch, Program
 
 STATIC_SHARED_BYTES = 48 << 10  # More must be dynamic, and asked for at the launch.
 
@@ -37,7 +36,7 @@ class _Module:
         self._arguments: dict[Buffer, Argument] = {}
         self._symbols = Names()
 
-    def define(self, role: str, routine: gpu.Routine) -> Routine:
+    def define(self, role: str, routine: gpu.Routine) -> Function:
         function = routine.function
         given = [*function.inputs, *function.outputs, *function.bound]
         used = (b for launch in routine.launches for b in _in_global_memory(launch))
@@ -56,9 +55,7 @@ class _Module:
         sides = (function.inputs, function.outputs, function.bound, scratch)
         inputs, outputs, bound, own_arrays = (tuple(map(self._argument, side)) for side in sides)
         dims = tuple(var.name for var in function.dims)
-        own_arrays += (Argument("sizes", (len(dims),), "int64"),) * dynamic
-        own_arrays += (Argument("status", (), "int32"),) * checks
-        return Routine(inputs, outputs, bound, own_arrays, tuple(launches), checks, dims)
+        return Function(role, inputs, outputs, bound, 0, dims, own_arrays, tuple(launches), checks)
 
     def _argument(self, buffer: Buffer) -> Argument:
         """Callers find arguments by name, so a buffer of ours must not take an input's."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from registry.errors import ScheduleError, TargetError
 from registry.target import Target, host
 from registry.target.gpu import WARP
-from tuner.backends.cuda.program import Program
+from tuner.runtime.program import Program
 
 INSTALL = "pip install 'tunebook[cuda]'"
 

@@ -7,11 +7,15 @@ the work is captured many times over in one graph, which the GPU runs without th
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tuner.backends.cuda.device import Device
+from tuner.backends.cuda.module import DeviceCode
+from tuner.backends.protocol import Misbehaved
+from tuner.runtime.memory import POISON
 
 GRAPH_SECONDS = 400e-6
 MOST_REPEATS = 256
@@ -45,27 +49,31 @@ class _Graph:
             self._gpu.library.cuGraphExecDestroy(self._handle)  # A lost GPU may refuse.
 
 
-class Stopwatch:
-    """`enqueue` puts one call's work on the device's stream, and must not wait or allocate."""
-
-    def __init__(self, gpu: Device, enqueue: Callable[[], object]) -> None:
-        self._gpu, self._enqueue = gpu, enqueue
+class CudaStopwatch:
+    def __init__(self, code: DeviceCode, addresses: Sequence[int]) -> None:
+        self._code, self._enqueue = code, functools.partial(code.launch, addresses)
+        self._gpu = gpu = code.gpu
         self._graphs: list[_Graph] = []
         self._seconds = math.inf
         with gpu.active():
             self._events = [gpu.driver.Event(), gpu.driver.Event()]
         gpu.keep(self, (self._events, self._graphs))
 
-    def once(self) -> float:
-        """One plain call. Its seconds include the host's delays between launches."""
+    def check(self) -> float:
+        """Its seconds include the host's delays between launches."""
+        code = self._code
         with self._gpu.active():
+            for argument, pointer in zip(code.function.scratch, code.scratch, strict=False):
+                self._gpu.fill(pointer, POISON, argument.nbytes)
             self._seconds = self._between_events(self._enqueue)
+            if code.met_bad_index():
+                raise Misbehaved("it reported an index out of range on valid data")
         return self._seconds
 
     def run(self, calls: int) -> float:
         """The seconds that so many calls take, at the rate of at least that many."""
         if self._seconds == math.inf:
-            self.once()
+            self.check()
         with self._gpu.active():
             while not self._graphs or self._graphs[0].repeats * 2 <= self._wanted_repeats():
                 self._graphs[:] = [_Graph(self._gpu, self._enqueue, self._wanted_repeats())]

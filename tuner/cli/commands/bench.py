@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Result:
     """A speed-up is the dispatched kernel's. Without a NumPy equivalent, NumPy's are None."""
 
     workload: str
@@ -64,15 +64,15 @@ def bench(
             output.note(f"There is no {db} yet, so these are default schedules.")
         else:
             stack.enter_context(dispatch(stack.enter_context(options.reading(db))))
-        standings = [_standing(task, rounds) for task in tasks]
+        results = [_result(task, rounds) for task in tasks]
     if json:
-        output.print_json_list(map(asdict, standings))
+        output.print_json_list(map(asdict, results))
     else:
         headers = "workload", "schedule", "time", "GFLOP/s", "vs default", "NumPy", "vs NumPy"
-        output.print_table(headers, map(_row, standings), right=headers[2:], wrap=("workload",))
-    failed = [standing for standing in standings if standing.error]
-    for standing in failed:
-        output.note(f"error: {standing.workload}: {standing.error}")
+        output.print_table(headers, map(_row, results), right=headers[2:], wrap=("workload",))
+    failed = [result for result in results if result.error]
+    for result in failed:
+        output.note(f"error: {result.workload}: {result.error}")
     if failed:
         raise typer.Exit(1)
 
@@ -95,24 +95,26 @@ def device_timer(call: Any) -> Callable[[int], float]:
     return run
 
 
-def _standing(task: Task, rounds: int) -> Standing:
+def _result(task: Task, rounds: int) -> Result:
     try:
         return _race(task, rounds)
     except (TunebookError, MemoryError) as error:
-        return Standing(task.name, str(task.target), error=str(error) or "out of memory")
+        return Result(task.name, str(task.target), error=str(error) or "out of memory")
 
 
-def _race(task: Task, rounds: int) -> Standing:
+def _race(task: Task, rounds: int) -> Result:
+    import numpy as np
+
     from registry.rules import default_schedule
+    from tuner.backends.choice import backend_for
     from tuner.cli.numpy_peer import numpy_equivalent
-    from tuner.measure.measurer import require_measurable
     from tuner.measure.race import race, race_on_device, speedup
     from tuner.reference.compare import mismatch, tolerance_for
     from tuner.reference.interpreter import evaluate
     from tuner.reference.samples import sample_inputs
 
-    if task.target.kind == "cuda":
-        require_measurable(task.target)
+    backend = backend_for(task.target)
+    backend.require_measurable(task.target)
     workload = task.workload
     arrays = sample_inputs(workload)
     expected, usual = evaluate(workload, arrays), tolerance_for(workload)
@@ -123,7 +125,7 @@ def _race(task: Task, rounds: int) -> Standing:
         if fault := mismatch(call(), expected, max(usual, compiled.schedule.tolerance or 0)):
             raise TuningError(f"the {name} kernel is wrong: {fault}. Run `tunebook verify`.")
         contestants[name] = call
-    if task.target.kind == "cuda":
+    if backend.address_of(np.empty(0)) is None:  # A call would be mostly copies.
         watches = {name: device_timer(call) for name, call in contestants.items()}
         times = race_on_device(watches, rounds=rounds)
     else:
@@ -137,7 +139,7 @@ def _race(task: Task, rounds: int) -> Standing:
     gains = {name: speedup(times["dispatched"], turns) for name, turns in times.items()}
     resolution = kernel.resolution
     assert resolution is not None
-    return Standing(
+    return Result(
         task.name,
         str(task.target),
         resolution.kind,
@@ -151,16 +153,16 @@ def _race(task: Task, rounds: int) -> Standing:
     )
 
 
-def _row(standing: Standing) -> list[str]:
+def _row(result: Result) -> list[str]:
     def shown(number: float | None, form: str) -> str:
         return "-" if number is None else form.format(number)
 
     return [
-        standing.workload,
-        standing.kind or "failed",
-        output.duration(standing.seconds),
-        shown(standing.gflops, "{:.1f}"),
-        shown(standing.speedup_over_default, "{:.2f}×"),
-        output.duration(standing.numpy_seconds),
-        shown(standing.speedup_over_numpy, "{:.2f}×"),
+        result.workload,
+        result.kind or "failed",
+        output.duration(result.seconds),
+        shown(result.gflops, "{:.1f}"),
+        shown(result.speedup_over_default, "{:.2f}×"),
+        output.duration(result.numpy_seconds),
+        shown(result.speedup_over_numpy, "{:.2f}×"),
     ]

@@ -80,7 +80,7 @@ def _report(
         "default": lambda: list(default(feeds).values()),
     }
     machine = Target.parse(target)
-    if machine.kind == "cpu" and importlib.util.find_spec("onnxruntime"):
+    if machine.is_host and importlib.util.find_spec("onnxruntime"):
         try:
             peer = functools.partial(onnx_runtime(path, machine.threads).run, None, feeds)
             peer()

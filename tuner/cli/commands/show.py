@@ -64,13 +64,11 @@ def _render(record: Record, view: View) -> str:
         case View.trace:
             return str(record.trace_json)  # A damaged one may be no text.
         case View.code:
-            from tuner.backends.cpu import codegen as cpu
-            from tuner.backends.cuda import codegen as cuda
+            from tuner.backends.choice import backend_for
 
             # Generating needs no such machine, so another one's code can be read here too.
-            generate = cuda.generate if record.target.kind == "cuda" else cpu.generate
             constants = [tensor.name for tensor in record.workload.inputs if tensor.constant]
-            return generate(record.schedule, constants).source.rstrip("\n")
+            return backend_for(record.target).render(record.schedule, constants).source.rstrip("\n")
 
 
 def _standard(check: Check) -> str:

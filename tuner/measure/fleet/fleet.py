@@ -1,7 +1,7 @@
-"""Shares a cluster's machines among the driver's lanes, as machines come and go.
+"""Shares a cluster's machines among the driver's threads, as machines come and go.
 
-Each lane of the driver has its own machines, so that a workload's reference result is computed
-once. Nothing is queued here: a machine that two lanes share answers them in the order asked.
+Each thread of the driver has its own machines, so that a workload's reference result is computed
+once. Nothing is queued here: a machine that two threads share answers them in the order asked.
 """
 
 from __future__ import annotations
@@ -17,9 +17,8 @@ from typing import Any
 
 from registry.errors import TuningError
 from registry.target import Target
-from tuner.measure.fleet.lanes import Lanes
+from tuner.measure.fleet.cooperative import CooperativeThreads
 from tuner.measure.fleet.machine import Link, Lost, Machine, admit, introduce
-from tuner.measure.fleet.remote import FleetMeasurer
 
 START_SECONDS = 60.0  # How long to wait for a target's first machine.
 PATIENCE_SECONDS = 60.0  # How long to wait for another, once its last is lost.
@@ -38,11 +37,11 @@ class Fleet:
         timeout: float | None = None,
     ) -> None:
         self.machines: list[Machine] = []
-        self.lanes, self.timeout = Lanes(), timeout
+        self._threads, self.timeout = CooperativeThreads(), timeout
         self._discover, self._wanted = discover, list(wanted)
         self._starting: dict[Link, Future[tuple[dict[str, Any], float]]] = {}
         self._running: dict[int, Target] = {}
-        self._lane = threading.local()
+        self._own = threading.local()
         self._looked = -math.inf
         self._last_loss: dict[Target, float] = {}
         self._gather()
@@ -55,26 +54,25 @@ class Fleet:
         return [machine for machine in self.machines if target in machine.targets.values()]
 
     def share(self, target: Target) -> int:
-        """How many machines each of the target's lanes may have."""
-        lanes = sum(its == target for its in self._running.values())
-        return math.ceil(len(self.of_kind(target)) / lanes)
-
-    def measurer(self, target: Target) -> FleetMeasurer:
-        return FleetMeasurer(self, target)
+        """How many machines each of the target's threads may have."""
+        threads = sum(its == target for its in self._running.values())
+        return math.ceil(len(self.of_kind(target)) / threads)
 
     def run(self, jobs: Sequence[tuple[Target, Callable[[], None]]]) -> None:
-        """Run each job in a lane, with an even share of its target's machines."""
-        self._running = {lane: target for lane, (target, _) in enumerate(jobs)}
+        """Run each job in a thread, with an even share of its target's machines."""
+        self._running = {thread: target for thread, (target, _) in enumerate(jobs)}
         for target in set(self._running.values()):
-            lanes = [lane for lane, its in self._running.items() if its == target]
-            machines = sorted(self.of_kind(target), key=lambda machine: len(machine.lanes))
-            for n in range(max(len(lanes), len(machines)) if machines else 0):
-                machines[n % len(machines)].lanes.add(lanes[n % len(lanes)])
-        self.lanes.run([functools.partial(self._work, n, job) for n, (_, job) in enumerate(jobs)])
+            threads = [thread for thread, its in self._running.items() if its == target]
+            machines = sorted(self.of_kind(target), key=lambda machine: len(machine.users))
+            for n in range(max(len(threads), len(machines)) if machines else 0):
+                machines[n % len(machines)].users.add(threads[n % len(threads)])
+        self._threads.run(
+            [functools.partial(self._work, n, job) for n, (_, job) in enumerate(jobs)]
+        )
 
     def mine(self, target: Target, deadline: float | None = None) -> list[Machine]:
-        """The calling lane's machines. There are none only if the deadline has passed."""
-        self.lanes.check()
+        """The calling thread's machines. There are none only if the deadline has passed."""
+        self._threads.check()
         self._look()
         while not (machines := self.of_kind(target)):
             if deadline is not None and time.monotonic() >= deadline:
@@ -84,23 +82,23 @@ class Fleet:
                     f"every machine of kind '{target}' was lost: add one to the cluster, and the "
                     "same command resumes"
                 )
-            self.lanes.wait(None, 0.1)
+            self._threads.wait(None, 0.1)
             self._look()
-        lane, fair = self._lane.number, self.share(target)
-        for spare in [machine for machine in machines if not machine.lanes]:
+        thread, fair = self._own.number, self.share(target)
+        for spare in [machine for machine in machines if not machine.users]:
             for machine in machines:
-                if len(machine.lanes) > 1:
-                    machine.lanes.discard(lane)
-            if sum(lane in machine.lanes for machine in machines) < fair:
-                spare.lanes.add(lane)
-        if not any(lane in machine.lanes for machine in machines):
-            min(machines, key=lambda machine: len(machine.lanes)).lanes.add(lane)
-        return [machine for machine in machines if lane in machine.lanes]
+                if len(machine.users) > 1:
+                    machine.users.discard(thread)
+            if sum(thread in machine.users for machine in machines) < fair:
+                spare.users.add(thread)
+        if not any(thread in machine.users for machine in machines):
+            min(machines, key=lambda machine: len(machine.users)).users.add(thread)
+        return [machine for machine in machines if thread in machine.users]
 
     def answer(self, machine: Machine, future: Future[Any], deadline: float | None) -> Any:
         """The result, or None if it is too late. Raises `Lost`."""
         late = None if deadline is None else max(deadline + LATE_SECONDS - time.monotonic(), 0)
-        self.lanes.wait(future, late)
+        self._threads.wait(future, late)
         try:
             return future.result() if future.done() else None
         except Lost as loss:
@@ -110,12 +108,12 @@ class Fleet:
                 _warn(f"lost {machine.link.name}: {loss}. Its trials in flight are made again.")
             raise
 
-    def _work(self, lane: int, job: Callable[[], None]) -> None:
-        self._lane.number = lane
+    def _work(self, thread: int, job: Callable[[], None]) -> None:
+        self._own.number = thread
         job()
-        del self._running[lane]
+        del self._running[thread]
         for machine in self.machines:
-            machine.lanes.discard(lane)
+            machine.users.discard(thread)
 
     def _gather(self) -> None:
         """Wait until there is a machine for each wanted target, and a little for the rest."""

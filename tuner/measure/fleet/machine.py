@@ -35,7 +35,7 @@ class Machine:
     facts: dict[str, Any]
     ahead: float
     targets: dict[str, Target]
-    lanes: set[int] = field(default_factory=set)
+    users: set[int] = field(default_factory=set)
 
 
 def introduce(link: Link, wanted: list[str]) -> Future[tuple[dict[str, Any], float]]:

@@ -21,7 +21,6 @@ from registry.target import Target
 from registry.workload import Workload
 from tuner.measure.measurer import Measurement, Measurer
 from tuner.runtime import cache
-from tuner.runtime.program import COMPILER
 
 # The fields of a `Measurement` after its schedule, which the driver already has.
 Outcome: TypeAlias = tuple[str, str | None, float | None, float | None]
@@ -37,7 +36,6 @@ def versions() -> dict[str, str]:
         release = "unknown"
     return {
         "tunebook": release,
-        "compiler": COMPILER,
         "llvmlite": llvmlite.__version__,
         "source digest": cache.key()[:12],  # A checkout keeps its version while it is edited.
     }
@@ -76,13 +74,12 @@ class Node:
         """What `text` means here, unless it names another machine."""
         try:
             target = Target.parse(text)
-            if target.kind == "cuda":
-                return target if target == Target.parse("cuda") else None
+            local = target.is_local
         except TargetError:
             return None
-        if "threads=" not in text:
+        if target.threads > threads and "threads=" not in text:
             target = dataclasses.replace(target, threads=threads)
-        return target if target.is_host and target.threads <= threads else None
+        return target if local and target.threads <= threads else None
 
     def measurer(self, target: str, timeout: float | None) -> Measurer:
         if target not in self._measurers:

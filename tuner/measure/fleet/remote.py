@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from registry.errors import TuningError
 from registry.schedule import Schedule
 from registry.target import Target
 from tuner.measure.fleet import node
+from tuner.measure.fleet.fleet import Fleet
 from tuner.measure.fleet.machine import Lost, Machine
 from tuner.measure.measurer import Measurement
-
-if TYPE_CHECKING:
-    from tuner.measure.fleet.fleet import Fleet
 
 _MOST_LOSSES = 3  # A trial that takes so many machines with it may be the cause.
 
 
 class FleetMeasurer:
-    """A `Measurer` for one target, which sends each call to the calling lane's machines.
+    """A `Measurer` for one target, which sends each call to the calling thread's machines.
 
     `options` are passed on as they are. A deadline is put on each machine's clock.
     """

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import json
-import socket
-import struct
 from collections.abc import Sequence
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-Block = bytes | bytearray | memoryview
-
-_LENGTH = struct.Struct("<Q")
+Block = bytes | memoryview
 
 
 class Message(NamedTuple):
@@ -26,26 +23,12 @@ class Failure(Exception):
         self.status, self.error = status, error
 
 
-def send(connection: socket.socket, message: Message) -> None:
-    sizes = [memoryview(block).nbytes for block in message.blocks]
-    text = json.dumps([message.fields, sizes]).encode()
-    for block in (_LENGTH.pack(len(text)) + text, *message.blocks):
-        connection.sendall(block, socket.MSG_NOSIGNAL)
+def send(connection: Connection, message: Message) -> None:
+    for block in (json.dumps([message.fields, len(message.blocks)]).encode(), *message.blocks):
+        connection.send_bytes(block)
 
 
-def receive(connection: socket.socket) -> Message:
-    """Raises `EOFError` if the other side has gone."""
-    (length,) = _LENGTH.unpack(_read(connection, _LENGTH.size))
-    fields, sizes = json.loads(_read(connection, length))
-    return Message(fields, [_read(connection, size) for size in sizes])
-
-
-def _read(connection: socket.socket, size: int) -> bytearray:
-    block = bytearray(size)
-    rest = memoryview(block)
-    while rest:
-        count = connection.recv_into(rest)
-        if not count:
-            raise EOFError
-        rest = rest[count:]
-    return block
+def receive(connection: Connection) -> Message:
+    """Raises `EOFError` or `OSError` if the other side has gone."""
+    fields, count = json.loads(connection.recv_bytes())
+    return Message(fields, [connection.recv_bytes() for _ in range(count)])

@@ -7,48 +7,46 @@ import gc
 import os
 import resource
 import signal
-import socket
 import sys
 import threading
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from registry.errors import TunebookError
+from registry.target import Target
+from tuner.backends.choice import backend_for
+from tuner.backends.protocol import Misbehaved
 from tuner.measure.workers.channel import Failure, Message, receive, send
 
 
 def main() -> None:
-    role, descriptor = sys.argv[1:]
+    role, target, descriptor = sys.argv[1:]
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     # Job schedulers send it to every process. Dying of it would be blamed on the kernel in hand.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):  # When memory runs out, lose a trial and not the driver.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    service = _service(role)
+    service = _service(role, Target.parse(target))
     gc.freeze()
     gc.set_threshold(50_000)  # Lowering makes many objects, and few cycles.
-    with socket.socket(fileno=int(descriptor)) as connection:
-        connection.setblocking(True)
-        with contextlib.suppress(EOFError, ConnectionError):
-            send(connection, Message({}))
-            while True:
-                send(connection, _reply(service, receive(connection)))
+    with Connection(int(descriptor)) as connection, contextlib.suppress(EOFError, OSError):
+        send(connection, Message({}))
+        while True:
+            send(connection, _reply(service, receive(connection)))
 
 
-def _service(role: str) -> object:
+def _service(role: str, target: Target) -> object:
     """Each role imports only what it needs, to start sooner."""
+    backend_for(target).become_worker()
     if role == "compile":
         from tuner.measure.workers.compiler import Compiler
 
-        return Compiler()
-    if role == "time-cuda":
-        from tuner.measure.workers.cuda import DeviceBench
+        return Compiler(target)
+    from tuner.measure.workers.timing_service import TimingService
 
-        return DeviceBench()
-    from tuner.measure.workers.timer import CpuBench
-
-    return CpuBench()
+    return TimingService(target)
 
 
 def _reply(service: object, message: Message) -> Message:
@@ -58,6 +56,8 @@ def _reply(service: object, message: Message) -> Message:
         return reply
     except Failure as failure:
         status, text = failure.status, failure.error
+    except Misbehaved as error:
+        status, text = "wrong", str(error)
     except (MemoryError, OSError) as error:  # The second is a lack of files, pages or room.
         status, text = "memory", str(error) or "out of memory"
     except TunebookError as error:

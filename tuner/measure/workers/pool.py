@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import selectors
 import time
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple
 
 from registry.target import Target
 from tuner.measure.workers.channel import Failure, Message
@@ -20,14 +20,13 @@ class Job(NamedTuple):
     """The arguments of `Compiler.compile`."""
 
     workload: str
-    target: str
     trace: str
 
 
 class WorkerPool:
-    def __init__(self, module: str, timeout: float) -> None:
+    def __init__(self, module: str, target: Target, timeout: float) -> None:
         count = min(Target.host().threads, MAX_COMPILERS)
-        self.workers = [Worker(module, "compile") for _ in range(count)]
+        self.workers = [Worker(module, "compile", target) for _ in range(count)]
         self._timeout = timeout
         self._results: OrderedDict[Job, Message] = OrderedDict()
 
@@ -71,10 +70,8 @@ class WorkerPool:
     ) -> list[tuple[Worker, Message | Failure]]:
         """Wait until some worker has answered or is overdue."""
         until = min(finish_by, *(due for _, due in busy.values()))
-        with selectors.PollSelector() as selector:
-            for worker in busy:
-                selector.register(worker, selectors.EVENT_READ, worker)
-            ready = [key.data for key, _ in selector.select(min(until - time.monotonic(), 3600))]
+        workers: list[Any] = list(busy)
+        ready: list[Any] = wait(workers, min(until - time.monotonic(), 3600))
         done: list[tuple[Worker, Message | Failure]] = []
         for worker, (_, due) in busy.items():
             if worker in ready:

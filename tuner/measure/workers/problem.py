@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from registry.workload import Workload
+from tuner.backends.protocol import Backend, Misbehaved, Stopwatch
+from tuner.backends.staging import Staging
 from tuner.reference.compare import Expected, mismatch
-from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, Array, aligned_empty
-
-POISON = 0xFF  # As a float of either width, a NaN.
+from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty
+from tuner.runtime.program import Function
 
 _MARGIN = 4 * ALIGNMENT
 # Where NumPy puts large arrays. A schedule that is fast only on aligned input should not win.
@@ -23,7 +24,9 @@ _INPUT_OFFSET = 16
 class Problem:
     """`answers` are the right outputs and then, for a probe, the bounds on their errors."""
 
-    def __init__(self, workload: Workload, inputs: Sequence[Array], answers: list[Array]) -> None:
+    def __init__(
+        self, backend: Backend, workload: Workload, inputs: Sequence[Array], answers: list[Array]
+    ) -> None:
         expected = answers[: len(workload.outputs)]
         self._expected = Expected(expected, answers[len(expected) :])
         self.inputs = {
@@ -33,32 +36,55 @@ class Problem:
             )
             for n, (tensor, array) in enumerate(zip(workload.inputs, inputs, strict=True))
         }
-        self.outputs: list[Array] = []
-        self.blocks: list[Array] = []  # Each output between its two margins
+        self._outputs: list[Array] = []
+        self._blocks: list[Array] = []  # Each output between its two margins
         self._margins: list[Array] = []
         for tensor, answer in zip(workload.outputs, expected, strict=True):
             size = answer.size * np.dtype(tensor.dtype).itemsize
             block = aligned_empty((size + 2 * _MARGIN,), "uint8")
-            self.outputs.append(block[_MARGIN:-_MARGIN].view(tensor.dtype).reshape(answer.shape))
-            self.blocks.append(block)
+            self._outputs.append(block[_MARGIN:-_MARGIN].view(tensor.dtype).reshape(answer.shape))
+            self._blocks.append(block)
             self._margins += [block[:_MARGIN], block[-_MARGIN:]]
-        self.nbytes = sum(a.nbytes for a in (*inputs, *answers, *self.outputs))
+        self.nbytes = sum(a.nbytes for a in (*inputs, *answers, *self._outputs))
+        self._staging = Staging(backend)
+        self._addresses = self._place_inputs()
 
-    def poison(self) -> None:
+    def addresses(self, function: Function) -> list[int]:
+        """Of its inputs and outputs."""
+        blocks = (self._staging.place(n, block, copy=False) for n, block in enumerate(self._blocks))
+        inputs = [self._addresses[argument.name] for argument in function.inputs]
+        return inputs + [address + _MARGIN for address in blocks]
+
+    def check(self, stopwatch: Stopwatch, tolerance: float) -> float:
+        """Run once on poisoned memory and compare. Returns the seconds that the call took."""
+        self._poison()
+        try:
+            seconds = stopwatch.check()
+            for n, block in enumerate(self._blocks):
+                self._staging.fetch(n, block)
+            if any((margin != POISON).any() for margin in self._margins):
+                raise Misbehaved("it wrote outside its outputs")
+            if fault := mismatch(self._outputs, self._expected, tolerance):
+                raise Misbehaved(fault)
+        except Misbehaved:
+            self._place_inputs()  # Copies on a device cannot be made read-only.
+            raise
+        return seconds
+
+    def _place_inputs(self) -> dict[str, int]:
+        return {name: self._staging.place(name, array) for name, array in self.inputs.items()}
+
+    def _poison(self) -> None:
         """Make every output element wrong, so that one left unwritten is noticed."""
         for margin in self._margins:
             margin.fill(POISON)
-        for output, answer in zip(self.outputs, self._expected.arrays, strict=True):
+        for output, answer in zip(self._outputs, self._expected.arrays, strict=True):
             if output.dtype.kind == "f":
                 output.fill(np.nan)
             else:
                 np.invert(answer.astype(output.dtype), out=output)
-
-    def fault(self, tolerance: float) -> str | None:
-        """What is wrong with the outputs, if anything."""
-        if any((margin != POISON).any() for margin in self._margins):
-            return "it wrote outside its outputs"
-        return mismatch(self.outputs, self._expected, tolerance)
+        for n, block in enumerate(self._blocks):
+            self._staging.place(n, block)
 
 
 def _protected(array: Array, offset: int) -> Array:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from registry.errors import TuningError
+from registry.target import Target
 from tuner.measure.workers.channel import Block, Failure, Message, receive, send
 
 START_SECONDS = 120.0
@@ -24,10 +24,10 @@ _LOG_TAIL_BYTES = 1000
 
 
 class Worker:
-    """Runs `python -m module role`, and asks it one thing at a time."""
+    """Runs `python -m module role target`, and asks it one thing at a time."""
 
-    def __init__(self, module: str, role: str) -> None:
-        self._command = [sys.executable, "-P", "-m", module, role]
+    def __init__(self, module: str, role: str, target: Target) -> None:
+        self._command = [sys.executable, "-P", "-m", module, role, str(target)]
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
 
@@ -43,7 +43,7 @@ class Worker:
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         with contextlib.ExitStack() as resources:
             self._log = resources.enter_context(tempfile.TemporaryFile()).fileno()
-            self._connection, theirs = socket.socketpair()
+            self._connection, theirs = multiprocessing.Pipe()
             resources.enter_context(self._connection)
             with theirs:
                 try:
@@ -82,29 +82,26 @@ class Worker:
 
     def ask(self, request: str, blocks: Sequence[Block] = (), /, **fields: Any) -> None:
         self.wait_until_ready()
-        with self._exchange(START_SECONDS):
+        with self._exchange():
             send(self._connection, Message({"request": request, **fields}, blocks))
 
     def answer(self, timeout: float | None) -> Message:
         """The reply. Raises `Failure` if it tells of one, is late, or the worker has died."""
-        with self._exchange(timeout):
+        with self._exchange():
+            if not self._connection.poll(timeout):
+                raise Failure("timeout", f"stopped after {timeout:.3g} s")
             reply = receive(self._connection)
         if "failure" in reply.fields:
             raise Failure(*reply.fields["failure"])
         return reply
 
     @contextlib.contextmanager
-    def _exchange(self, timeout: float | None) -> Iterator[None]:
+    def _exchange(self) -> Iterator[None]:
         """Whatever cuts an exchange short leaves the worker out of step, and so ends it."""
-        started = time.monotonic()
         try:
             try:
-                self._connection.settimeout(None if timeout is None else max(timeout, 1e-3))
                 yield
-            except TimeoutError:
-                waited = time.monotonic() - started
-                raise Failure("timeout", f"stopped after {waited:.3g} s") from None
-            except (EOFError, ConnectionError):
+            except (EOFError, OSError):
                 raise self._cause_of_death() from None
         except BaseException:
             self.stop()

@@ -10,7 +10,8 @@ from typing import TypeVar
 from registry.schedule import Task
 from registry.store import Record, Registry
 from registry.store.record import Relative
-from tuner.runtime.program import COMPILER
+from tuner.backends.choice import backend_for
+from tuner.measure.standards import is_current
 from tuner.search.learning.cost_model import Examples, Experience
 from tuner.search.learning.features import features
 
@@ -33,7 +34,7 @@ def study_relatives(
 def study_recent(db: Registry, experience: Experience, task: Task, rows: int) -> None:
     """Learn from about `rows` of the target's newest trials, however large the registry is."""
     groups: defaultdict[str, list[Record]] = defaultdict(list)
-    for record in db.recent(task.target, COMPILER, 8 * rows):
+    for record in db.recent(task.target, backend_for(task.target).compiler, 8 * rows):
         if record.workload_hash != task.workload.hash and record.workload_hash not in experience:
             groups[record.workload_hash].append(record)
     share = rows / max(sum(map(len, groups.values())), 1)
@@ -49,7 +50,7 @@ def spread(ranked: Sequence[T], count: int) -> list[T]:
 
 
 def _learn(experience: Experience, records: Sequence[Record], count: int) -> None:
-    trusted = [record for record in records if record.compiler == COMPILER and record.score]
+    trusted = [record for record in records if is_current(record) and record.score]
     trusted.sort(key=lambda record: record.score or 0)
     chosen = [record for record in spread(trusted, count) if record.damage() is None]
     if len(chosen) > 1:

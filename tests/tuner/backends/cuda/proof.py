@@ -12,8 +12,8 @@ from registry.errors import TargetError
 from tests.tuner.backends.cuda.emulator import Library
 from tests.tuner.guarded import Guarded
 from tuner.backends.cuda import nvrtc
+from tuner.backends.cuda.arrays import ALIGNMENT
 from tuner.backends.cuda.codegen import generate
-from tuner.backends.cuda.program import ALIGNMENT
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate
 from tuner.reference.samples import sample_inputs
@@ -52,11 +52,13 @@ def emulate(program, library, inputs, reverse=False, sizes=None):
             [place(a.shape, a.dtype) for a in side] for side in (routine.outputs, routine.scratch)
         )
         given, bound = ([arrays[a.name] for a in side] for side in (routine.inputs, routine.bound))
-        pointers = [*given, *outputs, *bound, *scratch]
         if routine.dims:
-            scratch[routine.sizes_slot][...] = [sizes[name] for name in routine.dims]
+            scratch.append(place((len(routine.dims),), "int64"))
+            scratch[-1][...] = [sizes[name] for name in routine.dims]
         if routine.checks_indices:
+            scratch.append(place((), "int32"))
             scratch[-1][...] = 0
+        pointers = [*given, *outputs, *bound, *scratch]
         for x in routine.launches:
             own = [pointers[slot] for slot in x.slots]
             library.launch(x.symbol, x.grid, x.block, x.shared_bytes, own, reverse)

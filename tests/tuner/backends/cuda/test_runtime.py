@@ -14,7 +14,8 @@ from registry.errors import TargetError
 from registry.target.gpu import local_gpu
 from tests.tuner.backends.cuda import standin
 from tests.tuner.backends.cuda.proof import require_compilers
-from tuner.backends.cuda import code
+from tuner.backends.cuda import codegen
+from tuner.kernel import code
 
 SM_90 = "cuda -arch=sm_90"
 ADD = "f32[40] + f32[40]"
@@ -65,7 +66,8 @@ def test_cubins_come_from_the_disk_cache(empty_cache, monkeypatch):
     monkeypatch.setattr("tuner.runtime.cache._edited_since_start", lambda: False)
     first = tuner.compile(ADD, SM_90)
     assert tuner.compile(ADD, "cuda -arch=sm_80").cubin != first.cubin
-    monkeypatch.delattr(code, "generate")
+    monkeypatch.delattr(codegen, "generate")
+    code._cached.cache_clear()
     again = tuner.compile(ADD, SM_90)
     assert (again.source, again.cubin) == (first.source, first.cubin)
 

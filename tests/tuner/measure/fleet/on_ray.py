@@ -130,8 +130,8 @@ def the_manuals_example_runs(nodes, folder):
 
 def another_version_is_refused(nodes, folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(node, "COMPILER", "0")
-        with pytest.raises(TuningError, match=r"has compiler \w+, but the driver has 0"):
+        patch.setattr(node.llvmlite, "__version__", "0")
+        with pytest.raises(TuningError, match=r"has llvmlite \S+, but the driver has 0"):
             tuner.tune(SPECS, ":memory:", ray="auto")
 
 

@@ -1,4 +1,4 @@
-"""`python -m tests.tuner.backends.cuda.standin COMMAND...` runs a command against the stand-in driver."""
+"""`python -m tests.tuner.backends.cuda.standin COMMAND...` runs it against the stand-in driver."""
 
 import subprocess
 import sys

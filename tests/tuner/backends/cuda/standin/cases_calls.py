@@ -17,15 +17,14 @@ from registry import Target, Workload
 from registry.errors import ArgumentError, TargetError
 from registry.rules.space import default_schedule, derive
 from tests.tuner.backends.cuda.standin.driver import BLOCK_SECONDS, DRIVER, KERNEL_SECONDS
-from tuner.backends.cuda import code
+from tuner.backends.cuda import codegen
 from tuner.backends.cuda.device import device
-from tuner.backends.cuda.module import Module
+from tuner.backends.cuda.module import DeviceCode
 from tuner.backends.cuda.nvrtc import compile_source
-from tuner.backends.cuda.program import Launch, Program, Routine
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate
 from tuner.reference.samples import sample_inputs
-from tuner.runtime.program import Argument
+from tuner.runtime.program import Argument, Code, Function, Launch, Program
 
 A, B = np.random.default_rng(0).standard_normal((2, 6, 8), "float32")
 cuda.init()
@@ -200,12 +199,12 @@ def test_a_model_keeps_its_layers_results_on_the_device(tmp_path):
 
 def test_a_dynamic_kernel_serves_every_size_with_one_copy_of_its_weights(context, monkeypatch):
     kernel = tuner.compile("dense(f32[n,8], const.f32[6,8])", "cuda", constants={"x1": B})
-    monkeypatch.delattr(code, "cached")
+    monkeypatch.delattr(codegen, "generate")
     for n in (0, 1, 37, 5000, *range(2, 12)):
         x = np.random.default_rng(n).standard_normal((n, 8), "float32")
         np.testing.assert_allclose(kernel(x), x @ B.T, atol=1e-5)
     np.testing.assert_allclose(kernel(gpuarray.to_gpu(A)).get(), A @ B.T, atol=1e-5)
-    assert len({kernel.at(**sizes).module._bound[0] for sizes in kernel.samples}) == 1
+    assert len({module.at({"n": 1})._bound[0] for module in kernel.modules}) == 1
     with pytest.raises(ArgumentError, match=r"must have shape \(n, 8\)"):
         kernel(A.T)
 
@@ -223,10 +222,10 @@ def test_large_shared_memory_is_asked_for():
         extern __shared__ float4 pool[];
         ((float*)pool)[20000] = 3.0f; *out = ((float*)pool)[20000]; }"""
     launch, out = Launch("far", (1, 1, 1), (1, 1, 1), 100_000, (0,)), Argument("y", (), "float32")
-    program = Program(source, Routine((), (out,), (), (), (launch,), False), None)
+    program = Program(source, Function("run", (), (out,), launches=(launch,)), None)
     gpu, result = device(), np.zeros((), "float32")
     with gpu.active():
-        module = Module(gpu, code.Code(program, compile_source(source, "sm_90").cubin), {})
+        module = DeviceCode(gpu, Code(program, (compile_source(source, "sm_90").cubin,)), {}, {})
         module.launch([pointer := module.allocate(out)])
         gpu.download(result, pointer)
     assert result == 3
@@ -270,7 +269,7 @@ def test_a_forked_child_is_told_to_spawn(add):
 def test_a_sticky_error_says_that_the_process_is_lost():
     program = """if True:
         import tuner
-        module = tuner.compile("f32[6,8] + f32[6,8]", "cuda").module
+        module = tuner.compile("f32[6,8] + f32[6,8]", "cuda").modules[0].at({})
         with module.gpu.active():
             module.launch([16, 32, 48])
             module.gpu.stream.synchronize()"""

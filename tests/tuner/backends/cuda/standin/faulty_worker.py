@@ -2,14 +2,14 @@
 
 import dataclasses
 
-from tuner.backends.cuda import code
+from tuner.backends.cuda import codegen
 from tuner.measure.workers import main as worker
 
 ILLEGAL, IDLE = 64, 32
 _SPOILERS = {ILLEGAL: "__builtin_assume(threadIdx.x > 5000u);", IDLE: "if (threadIdx.x) return;"}
 
 
-def spoiled(schedule, constants, generate=code.generate):
+def spoiled(schedule, constants, generate=codegen.generate):
     program = generate(schedule, constants)
     spoiler = _SPOILERS.get(program.run.launches[0].block[0], "")
     head, brace, body = program.source.partition("__launch_bounds__")
@@ -17,5 +17,5 @@ def spoiled(schedule, constants, generate=code.generate):
 
 
 if __name__ == "__main__":
-    code.generate = spoiled
+    codegen.generate = spoiled
     worker.main()

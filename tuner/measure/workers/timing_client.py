@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from registry.errors import ArgumentError, TuningError
+from registry.target import Target
 from registry.workload import Workload
 from tuner.measure.workers.channel import Block, Failure, Message
 from tuner.measure.workers.process import Worker
@@ -33,7 +34,7 @@ class OutOfTime(Exception):
 
 
 @dataclass(frozen=True)
-class Subject:
+class SampleData:
     """A workload, with the sample inputs that the user gave for it by position."""
 
     workload: Workload
@@ -42,11 +43,11 @@ class Subject:
     key: str
     probe: Probe | None = None
 
-    def probed_with(self, probe: Probe) -> Subject:
+    def probed_with(self, probe: Probe) -> SampleData:
         return dataclasses.replace(self, key=f"{self.key} {probe}", probe=probe)
 
     @staticmethod
-    def of(workload: Workload, inputs: Inputs | None) -> Subject:
+    def of(workload: Workload, inputs: Inputs | None) -> SampleData:
         if workload.dims:
             raise ArgumentError(
                 f"cannot measure {workload.name!r} while it has dimensions without a size: "
@@ -61,11 +62,11 @@ class Subject:
                 given[position] = cast("Block", array.reshape(-1).view("uint8").data)
                 digest.update(b"%d:" % position)
                 digest.update(given[position])
-        return Subject(workload, definition, given, digest.hexdigest())
+        return SampleData(workload, definition, given, digest.hexdigest())
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     """A compiled candidate, or the reason why there is none.
 
     As a leader it must also pass `probes`, where it is allowed `slack` beyond the rounding.
@@ -78,11 +79,10 @@ class Entrant:
     slack: float = 0
 
 
-class Runner:
-    def __init__(self, module: str, target: str) -> None:
-        self.worker = Worker(module, "time-cuda" if target.startswith("cuda") else "time")
+class TimingClient:
+    def __init__(self, module: str, target: Target) -> None:
+        self.worker = Worker(module, "time", target)
         self.deadline = math.inf
-        self._target = target
         self._open: str | None = None
         self._overhead = _OVERHEAD_SECONDS
         self._loaded: dict[str, float] = {}  # The latest seconds of each
@@ -94,89 +94,87 @@ class Runner:
             self._open = None
             self.worker.start()
 
-    def open(self, subject: Subject) -> None:
-        """Make sure that the worker is running, with this subject's data at hand."""
+    def open(self, data: SampleData) -> None:
+        """Make sure that the worker is running, with this data's data at hand."""
         self.start()
-        if self._open == subject.key:
+        if self._open == data.key:
             return
         self._open, self._loaded = None, {}
         try:
-            reply = self._call(math.inf, "select", key=subject.key)
+            reply = self._call(math.inf, "select", key=data.key)
             if reply.fields["bytes"] is None:
-                reply = self._open_afresh(subject)
+                reply = self._open_afresh(data)
         except Failure as failure:
             raise TuningError(
-                f"cannot compute the right result of {subject.workload.name!r} to check "
+                f"cannot compute the right result of {data.workload.name!r} to check "
                 f"candidates against: {failure.error}"
             ) from None
         self._overhead = _OVERHEAD_SECONDS + reply.fields["bytes"] / _OVERHEAD_BYTES_A_SECOND
-        self._open = subject.key
+        self._open = data.key
 
-    def seconds(self, entrant: Entrant) -> float | None:
+    def seconds(self, candidate: Candidate) -> float | None:
         """Its latest time, if it is loaded."""
-        return self._loaded.get(entrant.key) if self.worker.running else None
+        return self._loaded.get(candidate.key) if self.worker.running else None
 
-    def load(self, entrant: Entrant, limit: float, keep: Sequence[Entrant]) -> None:
+    def load(self, candidate: Candidate, limit: float, keep: Sequence[Candidate]) -> None:
         """Load and check it, unloading all but `keep`. One call may take `limit` seconds."""
-        if isinstance(entrant.compiled, Failure):
-            raise Failure(entrant.compiled.status, entrant.compiled.error)
-        if entrant.key in self._loaded:
+        if isinstance(candidate.compiled, Failure):
+            raise Failure(candidate.compiled.status, candidate.compiled.error)
+        if candidate.key in self._loaded:
             return
         self._loaded = {e.key: self._loaded[e.key] for e in keep if e.key in self._loaded}
         reply = self._call(
             limit,
             "load",
-            entrant.compiled.blocks,
-            key=entrant.key,
+            candidate.compiled.blocks,
+            key=candidate.key,
             keep=list(self._loaded),
-            target=self._target,
-            tolerance=entrant.tolerance,
-            **entrant.compiled.fields,
+            tolerance=candidate.tolerance,
         )
         if (seconds := reply.fields["seconds"]) > limit:
             raise Failure("timeout", f"one call took {seconds:.3g} s; the limit is {limit:.3g} s")
-        self._loaded[entrant.key] = seconds
+        self._loaded[candidate.key] = seconds
 
-    def check(self, entrant: Entrant) -> None:
+    def check(self, candidate: Candidate) -> None:
         """Check it again: a race between threads need not show on the first call."""
-        limit = self._patience([entrant])
-        seconds = self._loaded.pop(entrant.key)
-        self._call(limit, "check", key=entrant.key, tolerance=entrant.tolerance)
-        self._loaded[entrant.key] = seconds
+        limit = self._patience([candidate])
+        seconds = self._loaded.pop(candidate.key)
+        self._call(limit, "check", key=candidate.key, tolerance=candidate.tolerance)
+        self._loaded[candidate.key] = seconds
 
-    def challenge(self, entrant: Entrant, rival: Entrant | None) -> Timing:
-        limit = self._patience([entrant, rival or entrant])
-        reply = self._call(limit, "challenge", key=entrant.key, rival=rival and rival.key)
-        return self._timings([entrant], reply)[0]
+    def challenge(self, candidate: Candidate, rival: Candidate | None) -> Timing:
+        limit = self._patience([candidate, rival or candidate])
+        reply = self._call(limit, "challenge", key=candidate.key, rival=rival and rival.key)
+        return self._timings([candidate], reply)[0]
 
-    def race(self, entrants: Sequence[Entrant]) -> list[Timing]:
-        reply = self._call(self._patience(entrants), "race", keys=[e.key for e in entrants])
-        return self._timings(entrants, reply)
+    def race(self, candidates: Sequence[Candidate]) -> list[Timing]:
+        reply = self._call(self._patience(candidates), "race", keys=[e.key for e in candidates])
+        return self._timings(candidates, reply)
 
-    def _patience(self, entrants: Sequence[Entrant]) -> float:
-        return sum(1 + 50 * self._loaded[entrant.key] for entrant in entrants)
+    def _patience(self, candidates: Sequence[Candidate]) -> float:
+        return sum(1 + 50 * self._loaded[candidate.key] for candidate in candidates)
 
-    def _timings(self, entrants: Sequence[Entrant], reply: Message) -> list[Timing]:
+    def _timings(self, candidates: Sequence[Candidate], reply: Message) -> list[Timing]:
         timings = [Timing(*pair) for pair in reply.fields["timings"]]
-        self._loaded.update((e.key, t.seconds) for e, t in zip(entrants, timings, strict=True))
+        self._loaded.update((e.key, t.seconds) for e, t in zip(candidates, timings, strict=True))
         return timings
 
-    def _open_afresh(self, subject: Subject) -> Message:
-        known = self._answers.get(subject.key, Message({"answers": None}))
+    def _open_afresh(self, data: SampleData) -> Message:
+        known = self._answers.get(data.key, Message({"answers": None}))
         reply = self._call(
             math.inf,
             "open",
-            [*subject.given.values(), *known.blocks],
-            key=subject.key,
-            workload=subject.definition,
-            given=list(subject.given),
-            probe=subject.probe,
+            [*data.given.values(), *known.blocks],
+            key=data.key,
+            workload=data.definition,
+            given=list(data.given),
+            probe=data.probe,
             answers=known.fields["answers"],
         )
         if "answers" in reply.fields:
-            self._answers[subject.key] = reply
-        if subject.key in self._answers:
-            self._answers.move_to_end(subject.key)
+            self._answers[data.key] = reply
+        if data.key in self._answers:
+            self._answers.move_to_end(data.key)
         while len(self._answers) > 1000 or self._answer_bytes() > KEPT_ANSWER_BYTES:
             self._answers.popitem(last=False)
         return reply
@@ -194,7 +192,7 @@ class Runner:
         try:
             self.worker.ask(request, blocks, **fields)
             wait = min(limit + self._overhead, self.deadline - time.monotonic())
-            return self.worker.answer(wait if wait < 1e9 else None)
+            return self.worker.answer(wait if wait < 1e6 else None)
         except Failure as failure:
             if failure.status == "timeout" and time.monotonic() >= self.deadline:
                 raise OutOfTime from None

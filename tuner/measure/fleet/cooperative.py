@@ -15,19 +15,19 @@ from typing import Any
 
 
 class _Stopped(BaseException):
-    """Unwinds a lane. It is no `Exception`, which would be taken for the failure of its task."""
+    """Unwinds a thread. It is no `Exception`, which would be taken for the failure of its task."""
 
 
-class Lanes:
+class CooperativeThreads:
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._stop: futures.Future[BaseException | None] = futures.Future()
 
     def run(self, jobs: Sequence[Callable[[], None]]) -> None:
-        """Run each job in a lane. An error in one, or a signal, stops all at their next `wait`."""
+        """Give each job a thread. An error in one, or a signal, stops all at their next `wait`."""
         threads = [
             threading.Thread(
-                target=contextvars.copy_context().run, args=(self._lane, job), daemon=True
+                target=contextvars.copy_context().run, args=(self._job, job), daemon=True
             )
             for job in jobs
         ]
@@ -42,7 +42,7 @@ class Lanes:
             raise error
 
     def wait(self, future: futures.Future[Any] | None, seconds: float | None) -> None:
-        """Let other lanes run until the future is done, or the seconds have passed."""
+        """Let other threads run until the future is done, or the seconds have passed."""
         if future is None or not future.done():
             self._turn.release()
             try:
@@ -58,7 +58,7 @@ class Lanes:
         if self._stop.done():
             raise _Stopped
 
-    def _lane(self, job: Callable[[], None]) -> None:
+    def _job(self, job: Callable[[], None]) -> None:
         with self._turn:
             try:
                 self.check()

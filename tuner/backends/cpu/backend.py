@@ -1,0 +1,102 @@
+"""The back end for CPUs: LLVM IR, built and run in this process."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from registry.target import Target
+from tuner.backends.cpu.module import CpuModule, poisoned
+from tuner.backends.cpu.pipeline import CpuPipeline
+from tuner.backends.protocol import Backend, Step
+from tuner.runtime import jit
+from tuner.runtime.memory import Array, aligned_empty
+from tuner.runtime.program import Code, Program
+
+if TYPE_CHECKING:
+    from registry.schedule import Schedule
+
+
+class HostBuffer:
+    def __init__(self, size: int) -> None:
+        self._block = aligned_empty((size,), "uint8")
+        self.address = self._block.ctypes.data
+
+    def write(self, array: Array) -> None:
+        np.ndarray(array.shape, array.dtype, self._block.data)[...] = array
+
+    def read(self, array: Array) -> None:
+        array[...] = np.ndarray(array.shape, array.dtype, self._block.data)
+
+
+class CpuBackend(Backend):
+    compiler = "2"
+    comment = ";"
+    packs_constants = True
+    ready_sizes = 2048
+
+    def __init__(self) -> None:
+        self._is_worker = False
+
+    def render(self, schedule: Schedule, constants: Iterable[str]) -> Program:
+        from tuner.backends.cpu import codegen  # Code from the cache is spared this import.
+
+        return codegen.generate(schedule, constants)
+
+    def toolchain(self, target: Target) -> object:
+        jit.require_runnable(target)
+        return jit.machine_key(target), dataclasses.astuple(target.caches)
+
+    def build(self, program: Program, target: Target) -> Sequence[bytes]:
+        if self._is_worker:  # Most candidates differ from an earlier one in a single nest.
+            return [_object(part, target) for part in _parts(program.source)]
+        return [jit.compile_object(program.source, target)]
+
+    def assembly(self, program: Program, target: Target) -> str:
+        return jit.assembly(program.source, target)
+
+    def load(
+        self, code: Code, target: Target, constants: Mapping[str, Array], held: dict[Any, Any]
+    ) -> CpuModule:
+        load: Callable[..., jit.Library] = jit.load if self._is_worker else _library
+        empty = poisoned if self._is_worker else aligned_empty
+        return CpuModule(code, load(code.objects, target), constants, held, empty)
+
+    def allocate(self, size: int) -> HostBuffer:
+        return HostBuffer(size)
+
+    def pipeline(self, steps: Sequence[Step]) -> CpuPipeline:
+        return CpuPipeline(steps)
+
+    def become_worker(self) -> None:
+        self._is_worker = True
+
+    def address_of(self, array: Array) -> int:
+        return array.ctypes.data
+
+
+@functools.lru_cache(maxsize=64)
+def _library(objects: tuple[bytes, ...], target: Target) -> jit.Library:
+    return jit.load(objects, target)
+
+
+@functools.lru_cache(maxsize=512)
+def _object(source: str, target: Target) -> bytes:
+    return jit.compile_object(source, target)
+
+
+def _parts(source: str) -> Iterator[str]:
+    """A module for each function, which declares what the function names. Nothing is inlined, so
+    the machine code is that of the whole."""
+    definitions = re.findall(r"(?ms)^define .*?^}\n", source)
+    heads = [f"declare {text[7 : text.index(' {')]}".replace("hidden ", "") for text in definitions]
+    heads += re.findall(r"(?m)^(?:declare |@).*", source)
+    declarations = {re.findall(r"@[\w.]+", head)[0]: head for head in heads}
+    for text in definitions:
+        _, *named = dict.fromkeys(re.findall(r"@[\w.]+", text))
+        yield "\n".join([text, *(declarations[name] for name in named if name in declarations)])

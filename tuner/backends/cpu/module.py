@@ -1,0 +1,104 @@
+"""CPU code in this process, with its constants packed."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.cpu.pipeline import native
+from tuner.backends.protocol import Misbehaved
+from tuner.runtime import jit, outputs, pool
+from tuner.runtime.entry import as_callable
+from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty, require_free
+from tuner.runtime.program import BAD_INDEX, Argument, Code, Sizes
+
+
+class CpuModule:
+    """Packs the constants, and copies those that the kernel reads as they are, into arrays from
+    `empty`. `held` has what other modules already keep, and gains what this one adds."""
+
+    def __init__(
+        self,
+        code: Code,
+        library: jit.Library,
+        constants: Mapping[str, Array],
+        held: dict[tuple[str, str], Array],
+        empty: Callable[[tuple[int, ...], str], Array],
+    ) -> None:
+        self.code, self.library = code, library
+        program, prepare = code.program, code.program.prepare
+        keys = {argument.name: ("given", argument.name) for argument in program.run.bound}
+        if prepare:
+            made = prepare.outputs
+            keys |= {a.name: ("packed", program.layouts.get(a.name, a.name)) for a in made}
+            if any(keys[argument.name] not in held for argument in made):
+                packed = tuple(empty(out.shape, out.dtype) for out in made)
+                inputs = [constants[argument.name] for argument in prepare.inputs]
+                as_callable(library, prepare, ())(*inputs, out=packed)
+                for argument, array in zip(made, packed, strict=True):
+                    held.setdefault(keys[argument.name], array)
+        for name, key in keys.items():
+            if key not in held:
+                held[key] = empty(constants[name].shape, constants[name].dtype.name)
+                held[key][...] = constants[name]
+        self.bound = [held[keys[argument.name]] for argument in program.run.bound]
+
+    def entry(self, sizes: Sizes) -> Callable[..., Any]:
+        return as_callable(self.library, self.code.program.run.at(sizes), self._bound_at(sizes))
+
+    def stopwatch(self, sizes: Sizes, addresses: Sequence[int]) -> CpuStopwatch:
+        run = self.code.program.run.at(sizes)
+        return CpuStopwatch(
+            self.library, run.symbol, addresses, self._bound_at(sizes), run.workspace_bytes
+        )
+
+    def _bound_at(self, sizes: Sizes) -> list[Array]:
+        dims = self.code.program.run.dims
+        return [*self.bound, np.array([sizes[d] for d in dims], np.int64)] if dims else self.bound
+
+
+class CpuStopwatch:
+    """Repeats a call in a native loop."""
+
+    def __init__(
+        self,
+        library: jit.Library,
+        symbol: str,
+        addresses: Sequence[int],
+        bound: Sequence[Array],
+        workspace_bytes: int,
+    ) -> None:
+        self._kept = library, bound
+        self._workspace = poisoned((workspace_bytes + ALIGNMENT,), "uint8")
+        pointers = [*addresses, *(array.ctypes.data for array in bound)]
+        args = (ctypes.c_void_p * len(pointers))(*pointers)
+        self._call = library.address(symbol), args, self._workspace.ctypes.data, pool.parallel_for()
+
+    def run(self, calls: int) -> float:
+        nanoseconds = ctypes.c_int64()
+        if status := native("repeat")(*self._call, calls, ctypes.byref(nanoseconds)):
+            cause = "an index out of range" if status == BAD_INDEX else f"status {status}"
+            raise Misbehaved(f"it reported {cause} on valid data")
+        return nanoseconds.value * 1e-9
+
+    def check(self) -> float:
+        self._workspace.fill(POISON)
+        seconds = self.run(1)
+        if (self._workspace[-ALIGNMENT:] != POISON).any():
+            raise Misbehaved("it wrote outside its workspace")
+        return seconds
+
+
+def poisoned(shape: tuple[int, ...], dtype: str) -> Array:
+    """Memory for a trial. It is recycled, since fresh pages cost more than many a trial does."""
+    size = Argument("", shape, dtype).nbytes
+    if size < HUGE_PAGE // 2:
+        block = aligned_empty((size,), "uint8")
+    else:
+        require_free(size)
+        block = outputs.lend(size)
+    block.fill(POISON)
+    return block.view(dtype).reshape(shape)

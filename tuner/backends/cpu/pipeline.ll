@@ -1,0 +1,117 @@
+; Loops that call kernels with no Python between them.
+;
+; A record is words: a kernel's function; how many buffers, constants and dimensions it has; each
+; buffer's place among the addresses; each constant's address; each dimension's place among the sizes.
+
+declare i32 @clock_gettime(i32, ptr)
+
+; Runs the records in order, and returns how many succeeded. %times may be null.
+define i64 @steps(ptr %records, i64 %count, ptr %sizes, ptr %parallel_for, ptr %addresses,
+                  ptr %workspace, ptr %times) nounwind {
+entry:
+  %untimed = icmp eq ptr %times, null
+  br label %next
+next:
+  %i = phi i64 [0, %entry], [%i.next, %run], [%i.next, %stop]
+  %more = icmp ult i64 %i, %count
+  br i1 %more, label %fetch, label %done
+fetch:
+  %record.at = getelementptr ptr, ptr %records, i64 %i
+  %record = load ptr, ptr %record.at
+  %i.next = add i64 %i, 1
+  br i1 %untimed, label %run, label %start
+run:
+  %fine = call i1 @step(ptr %record, ptr %addresses, ptr %sizes, ptr %workspace, ptr %parallel_for)
+  br i1 %fine, label %next, label %done
+start:
+  %before = call i64 @now()
+  %well = call i1 @step(ptr %record, ptr %addresses, ptr %sizes, ptr %workspace, ptr %parallel_for)
+  br i1 %well, label %stop, label %done
+stop:
+  %after = call i64 @now()
+  %taken = sub i64 %after, %before
+  %time.at = getelementptr i64, ptr %times, i64 %i
+  store i64 %taken, ptr %time.at
+  br label %next
+done:
+  ret i64 %i
+}
+
+define internal i1 @step(ptr %record, ptr %addresses, ptr %sizes, ptr %workspace,
+                         ptr %parallel_for) nounwind {
+  %head = load { ptr, i64, i64, i64 }, ptr %record
+  %function = extractvalue { ptr, i64, i64, i64 } %head, 0
+  %buffers = extractvalue { ptr, i64, i64, i64 } %head, 1
+  %constants = extractvalue { ptr, i64, i64, i64 } %head, 2
+  %dims = extractvalue { ptr, i64, i64, i64 } %head, 3
+  %places = getelementptr i64, ptr %record, i64 4
+  %bound = getelementptr i64, ptr %places, i64 %buffers
+  %dim.places = getelementptr i64, ptr %bound, i64 %constants
+  %pointers = add i64 %buffers, %constants
+  %with.vector = add i64 %pointers, 1
+  %args = alloca i64, i64 %with.vector
+  %vector = alloca i64, i64 %dims
+  call void @gather(ptr %args, ptr %addresses, ptr %places, i64 %buffers)
+  %bound.args = getelementptr i64, ptr %args, i64 %buffers
+  %bound.bytes = mul i64 %constants, 8
+  call void @llvm.memcpy.p0.p0.i64(ptr %bound.args, ptr %bound, i64 %bound.bytes, i1 false)
+  call void @gather(ptr %vector, ptr %sizes, ptr %dim.places, i64 %dims)
+  %vector.arg = getelementptr i64, ptr %args, i64 %pointers
+  store ptr %vector, ptr %vector.arg
+  %status = call i32 %function(ptr %args, ptr %workspace, ptr %parallel_for)
+  %fine = icmp eq i32 %status, 0
+  ret i1 %fine
+}
+
+define internal void @gather(ptr %into, ptr %from, ptr %places, i64 %count) nounwind {
+entry:
+  br label %next
+next:
+  %i = phi i64 [0, %entry], [%i.next, %copy]
+  %more = icmp ult i64 %i, %count
+  br i1 %more, label %copy, label %done
+copy:
+  %place.at = getelementptr i64, ptr %places, i64 %i
+  %place = load i64, ptr %place.at
+  %source = getelementptr i64, ptr %from, i64 %place
+  %word = load i64, ptr %source
+  %target = getelementptr i64, ptr %into, i64 %i
+  store i64 %word, ptr %target
+  %i.next = add i64 %i, 1
+  br label %next
+done:
+  ret void
+}
+
+; Makes one call %calls times, stores the nanoseconds, and returns the union of the statuses.
+define i64 @repeat(ptr %function, ptr %args, ptr %workspace, ptr %parallel_for, i64 %calls,
+                   ptr %nanoseconds) nounwind {
+entry:
+  %start = call i64 @now()
+  br label %loop
+loop:
+  %made = phi i64 [0, %entry], [%next, %loop]
+  %before = phi i32 [0, %entry], [%statuses, %loop]
+  %status = call i32 %function(ptr %args, ptr %workspace, ptr %parallel_for)
+  %statuses = or i32 %before, %status
+  %next = add i64 %made, 1
+  %more = icmp ult i64 %next, %calls
+  br i1 %more, label %loop, label %done
+done:
+  %stop = call i64 @now()
+  %taken = sub i64 %stop, %start
+  store i64 %taken, ptr %nanoseconds
+  %result = zext i32 %statuses to i64
+  ret i64 %result
+}
+
+define internal i64 @now() nounwind {
+  %time = alloca { i64, i64 }
+  call i32 @clock_gettime(i32 1, ptr %time) ; CLOCK_MONOTONIC
+  %parts = load { i64, i64 }, ptr %time
+  %seconds = extractvalue { i64, i64 } %parts, 0
+  %rest = extractvalue { i64, i64 } %parts, 1
+  %whole = mul i64 %seconds, 1000000000
+  %nanoseconds = add i64 %whole, %rest
+  ret i64 %nanoseconds
+}
