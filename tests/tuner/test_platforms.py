@@ -16,6 +16,7 @@ from registry.errors import ArgumentError
 ELSEWHERE = """
     import os, sys
     import alembic.command, llvmlite.binding, numpy, rich.console, sqlalchemy, typer
+    import multiprocessing.connection, platformdirs
     import ctypes.util, secrets, subprocess, tempfile, uuid
     sys.platform = sys.argv[1]
     for name in ("sched_getaffinity", "sched_setaffinity", "memfd_create", "register_at_fork",

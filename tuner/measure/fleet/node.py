@@ -19,6 +19,7 @@ from registry.errors import TargetError
 from registry.schedule import Schedule, replay
 from registry.target import Target
 from registry.workload import Workload
+from tuner.backends.choice import backend_for
 from tuner.measure.measurer import Measurement, Measurer
 from tuner.runtime import cache
 
@@ -36,6 +37,7 @@ def versions() -> dict[str, str]:
         release = "unknown"
     return {
         "tunebook": release,
+        "compiler": backend_for(Target.host()).compiler,
         "llvmlite": llvmlite.__version__,
         "source digest": cache.key()[:12],  # A checkout keeps its version while it is edited.
     }
@@ -77,7 +79,7 @@ class Node:
             local = target.is_local
         except TargetError:
             return None
-        if target.threads > threads and "threads=" not in text:
+        if target.threads and "threads=" not in text:
             target = dataclasses.replace(target, threads=threads)
         return target if local and target.threads <= threads else None
 

@@ -240,7 +240,7 @@ def test_threads_share_a_kernel(add):
 
 def test_a_small_kernel_is_timed_without_the_host_s_delay(add):
     stopwatch = add.stopwatch(A, B)
-    assert stopwatch.once() > 4 * KERNEL_SECONDS  # On the stand-in's clock, which is made up.
+    assert stopwatch.check() > 4 * KERNEL_SECONDS  # On the stand-in's clock, which is made up.
     assert stopwatch.run(10) == pytest.approx(10 * (KERNEL_SECONDS + BLOCK_SECONDS), rel=0.01)
 
 
