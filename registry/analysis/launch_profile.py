@@ -31,14 +31,13 @@ from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, Load, load, loads
-from registry.workload.scalar.index import Index, Var
+from registry.workload.scalar.index import Index, Var, evaluate
 
 SECTOR = 32  # Bytes that global memory moves at a time.
 _WAVEFRONT = 128  # Bytes that shared memory serves at a time.
 _BASE_REGISTERS = 28
 _LOOP_STEP = 3
 _LOADS_IN_FLIGHT = 4  # The compiler unrolls a plain loop this often.
-_COMBINE = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 Numbers = npt.NDArray[np.int64]
 
@@ -213,24 +212,13 @@ class _Counter:
 
     def _offsets(self, access: Load, loops: Mapping[Var, Numbers]) -> Numbers:
         """Where the access falls for these values of some loops, with the others at 0."""
-        axes = {a: _evaluate(self.nest.axes[a], loops) for a in access.vars if a in self.nest.axes}
+        axes = {a: evaluate(self.nest.axes[a], loops) for a in access.vars if a in self.nest.axes}
         offsets = np.zeros_like(next(iter(loops.values()), np.arange(1)))
         for index, size in zip(access.indices, access.source.shape, strict=True):
             # An index that comes from data is taken to follow the axes that pick it.
             known = index if isinstance(index, Index) else Index(dict.fromkeys(index.vars, 1))
-            offsets = offsets * size + _evaluate(known, axes)
+            offsets = offsets * size + evaluate(known, axes)
         return offsets
-
-
-def _evaluate(index: Index, values: Mapping[Var, Numbers | int]) -> Numbers | int:
-    total: Numbers | int = index.const
-    for term, coefficient in index.terms.items():
-        if isinstance(term, Var):
-            total = total + values.get(term, 0) * coefficient
-        else:
-            args = (_evaluate(arg, values) for arg in term.args)
-            total = total + functools.reduce(_COMBINE.get(term.op, np.multiply), args) * coefficient
-    return total
 
 
 def _bytes(tensor: Tensor) -> int:

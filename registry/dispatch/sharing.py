@@ -104,8 +104,8 @@ class _Contest:
         wins = ratio * MARGIN < 1
         unit = least * ratio if wins else least
         shared = [
-            Candidate(o.schedule, o.adaptation, cost / unit, o.lender.record, _source(o.lender))
-            for cost, o in order
+            Candidate(schedule, how, cost / unit, lender.record, str(lender.neighbour.source))
+            for cost, (lender, how, schedule, _) in order
         ]
         plain = Candidate(default, "default", least * ratio / unit)
         if wins:
@@ -189,7 +189,3 @@ def _home_estimate(lender: Lender) -> float | None:
 
 def _with_steps(schedule: Schedule, offers: list[_Offer]) -> _Offer | None:
     return next((o for o in offers if o.schedule.steps.trace == schedule.steps.trace), None)
-
-
-def _source(lender: Lender) -> str:
-    return str(lender.neighbour.source)

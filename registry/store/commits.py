@@ -66,7 +66,7 @@ def commit(
         schedule = trial.schedule
         if not isinstance(schedule, Schedule):
             raise ArgumentError(f"expected a Schedule to commit, not a {type(schedule).__name__}")
-        digest = schedule.workload.hash
+        digest, facts = schedule.workload.hash, (trial.seconds, trial.score, trial.error)
         definitions.setdefault(digest, schedule.workload)
         fields.append(
             {
@@ -76,7 +76,7 @@ def commit(
                 "trace_json": compact_json(schedule.steps.trace),  # Skips the defensive copy.
                 "decisions_json": compact_json(schedule.decisions),
                 "check": trial.check,
-                **(_UNMEASURED if manual else outcome(*_facts(trial))),
+                **(_UNMEASURED if manual else outcome(trial.status, *facts)),
             }
         )
     if not fields:
@@ -112,10 +112,6 @@ def _twins(connection: sa.Connection, record: Record) -> list[Record]:
     """The live, working records with the same task and trace."""
     query = lookups.HISTORY.where(records.c.trace == record.trace_json, records.c.status == "ok")
     return lookups.fetch(connection, query, lookups.task_key(record.workload_hash, record.target))
-
-
-def _facts(trial: Trial) -> tuple[str, float | None, float | None, str | None]:
-    return trial.status, trial.seconds, trial.score, trial.error
 
 
 def outcome(

@@ -116,21 +116,15 @@ def settle(connection: sa.Connection, originals: Iterable[str]) -> None:
             # By task, so that an imported line cannot retire a record of another workload.
             for row in versions(connection, original):
                 task = row.workload_id, row.target_id
-                if task in newest and not newest[task].retired:
-                    _retire(connection, newest[task].id)
-                if task in newest:
-                    _move_pin(connection, newest[task].id, row.id)
+                if older := newest.get(task):
+                    if not older.retired:
+                        retire = records.update().where(records.c.id == older.id)
+                        connection.execute(retire.values(retired=True))
+                    pin = pins.update().where(pins.c.record_id == older.id)
+                    connection.execute(pin.values(record_id=row.id))
                 newest[task] = row
             failed = [row.id for row in newest.values() if row.status != "ok"]
             connection.execute(pins.delete().where(pins.c.record_id.in_(failed)))
-
-
-def _retire(connection: sa.Connection, record_id: str) -> None:
-    connection.execute(records.update().where(records.c.id == record_id).values(retired=True))
-
-
-def _move_pin(connection: sa.Connection, old: str, new: str) -> None:
-    connection.execute(pins.update().where(pins.c.record_id == old).values(record_id=new))
 
 
 def _add_targets(connection: sa.Connection, keys: set[Key]) -> dict[Key, int]:

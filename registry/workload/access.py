@@ -10,7 +10,7 @@ from typing import Any
 
 from registry.errors import WorkloadError
 from registry.workload.scalar.expr import COMPARISONS, Expr, Load, Op, children, loads, walk
-from registry.workload.scalar.index import Atom, Extent, Index, Var, as_index, product
+from registry.workload.scalar.index import Extent, Index, Var, as_index, evaluate, product
 from registry.workload.scalar.printing import format_expr
 from registry.workload.scalar.prove import Either, Fact, proves
 from registry.workload.scalar.ranges import bounds
@@ -194,23 +194,7 @@ def _offender(
         return None
     values: dict[Var, Any] = {var: np.int64(n) for var, n in dims.items()}
     values.update(zip(extents, np.meshgrid(*choices, indexing="ij", sparse=True), strict=True))
-    on_arrays: dict[str, Any] = {
-        "mul": operator.mul,
-        "div": operator.floordiv,
-        "mod": operator.mod,
-        "min": np.minimum,
-        "max": np.maximum,
-    }
-
-    def term_value(term: Var | Atom) -> Any:
-        if isinstance(term, Var):
-            return values[term]
-        if term.op == "broadcast":
-            return np.int64(0)
-        return functools.reduce(on_arrays[term.op], map(value, term.args))
-
-    def value(part: Index) -> Any:
-        return sum((term_value(t) * c for t, c in part.terms.items()), np.int64(part.const))
+    value = functools.partial(evaluate, values=values)
 
     @functools.cache
     def holds(fact: Fact) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from registry.errors import WorkloadError
 from registry.workload.keys import digest, input_key, sort_stage
@@ -16,57 +15,42 @@ from registry.workload.validate import MAX_NAME, MAX_TENSORS, valid_extent
 CANONICAL_VERSION = 1
 
 
-@dataclass(frozen=True)
 class Canonical:
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    stages: tuple[Tensor, ...]
-    anchor: Tensor
-    dims: tuple[str, ...]
-    hash: str
-    family_hash: str
-    anchor_hash: str
+    """A computation's tensors, renamed and in order, and its hashes."""
 
-
-def canonicalize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Canonical:
-    outputs = [
-        _copy(tensor) if tensor.body is None or tensor in outputs[:position] else tensor
-        for position, tensor in enumerate(outputs)
-    ]
-    reachable = _producers_first(inputs, outputs, lambda stage: stage.producers)
-    dims = _ordered_dims(inputs, reachable)
-    dim_names = {var: f"d{position}" for position, var in enumerate(dims)}
-
-    keys = {tensor: input_key(tensor, n, dim_names) for n, tensor in enumerate(inputs)}
-    bodies: dict[Tensor, Expr] = {}
-    for stage in reachable:
-        bodies[stage], keys[stage] = sort_stage(stage, keys, dim_names)
-    reads = {stage: [node.source for node in loads(body)] for stage, body in bodies.items()}
-    stages = _producers_first(inputs, outputs, reads.__getitem__)
-
-    # Keys describe trees. Positions add which stages are shared, and which are returned.
-    tensors = [*inputs, *stages]
-    positions = {tensor: position for position, tensor in enumerate(tensors)}
-    wiring = str(
-        [
-            [positions[tensor] for tensor in group]
-            for group in (*(reads[s] for s in stages), outputs)
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        outputs = [
+            _copy(tensor) if tensor.body is None or tensor in outputs[:position] else tensor
+            for position, tensor in enumerate(outputs)
         ]
-    )
-    reductions = [stage for stage in stages if stage.reducer]
-    anchor = max(reductions, key=lambda stage: len(stage.extents), default=outputs[0])
+        reachable = _producers_first(inputs, outputs, lambda stage: stage.producers)
+        dims = _ordered_dims(inputs, reachable)
+        dim_names = {var: f"d{position}" for position, var in enumerate(dims)}
 
-    renamed = _renamed(inputs, stages, bodies)
-    return Canonical(
-        inputs=tuple(renamed[tensor] for tensor in inputs),
-        outputs=tuple(renamed[tensor] for tensor in outputs),
-        stages=tuple(renamed[tensor] for tensor in stages),
-        anchor=renamed[anchor],
-        dims=tuple(var.name for var in dims),
-        hash=_hash("exact", wiring, *(keys[tensor].exact for tensor in tensors)),
-        family_hash=_hash("family", wiring, *(keys[tensor].family for tensor in tensors)),
-        anchor_hash=_hash("anchor", keys[anchor].opaque),
-    )
+        keys = {tensor: input_key(tensor, n, dim_names) for n, tensor in enumerate(inputs)}
+        bodies: dict[Tensor, Expr] = {}
+        for stage in reachable:
+            bodies[stage], keys[stage] = sort_stage(stage, keys, dim_names)
+        reads = {stage: [node.source for node in loads(body)] for stage, body in bodies.items()}
+        stages = _producers_first(inputs, outputs, reads.__getitem__)
+
+        # Keys describe trees. Positions add which stages are shared, and which are returned.
+        tensors = [*inputs, *stages]
+        positions = {tensor: position for position, tensor in enumerate(tensors)}
+        groups = (*(reads[stage] for stage in stages), outputs)
+        wiring = str([[positions[tensor] for tensor in group] for group in groups])
+        reductions = [stage for stage in stages if stage.reducer]
+        anchor = max(reductions, key=lambda stage: len(stage.extents), default=outputs[0])
+
+        renamed = _renamed(inputs, stages, bodies)
+        self.inputs = tuple(renamed[tensor] for tensor in inputs)
+        self.outputs = tuple(renamed[tensor] for tensor in outputs)
+        self.stages = tuple(renamed[tensor] for tensor in stages)
+        self.anchor = renamed[anchor]
+        self.dims = tuple(var.name for var in dims)
+        self.hash = _hash("exact", wiring, *(keys[tensor].exact for tensor in tensors))
+        self.family_hash = _hash("family", wiring, *(keys[tensor].family for tensor in tensors))
+        self.anchor_hash = _hash("anchor", keys[anchor].opaque)
 
 
 def rebuilt(

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import cast
 
 from registry.errors import SpecError, WorkloadError
 from registry.files import replacing
@@ -81,13 +80,13 @@ def _read_line(line: str) -> ListedWorkload:
             raise SpecError(f"this is not one whole JSON object: {error}") from None
         if line[end:].lstrip()[:1] not in ("", "#"):
             raise SpecError("something follows the JSON object; give each workload its own line")
-        return cast("ListedWorkload", ListedWorkload.from_json(fields))
+        return ListedWorkload.from_json(fields)
     name, colon, spec = line.partition("#")[0].rpartition(":")
     if name.count("[") > name.count("]"):  # The colon is a slice, which the spec's reader explains.
-        return cast("ListedWorkload", ListedWorkload.parse(name + colon + spec))
+        return ListedWorkload.parse(name + colon + spec)
     if any("\udc80" <= character <= "\udcff" for character in name + spec):
         raise SpecError("this line is not UTF-8; save the file as UTF-8 or UTF-16")
-    return cast("ListedWorkload", ListedWorkload.parse(spec, " ".join(name.split()) or None))
+    return ListedWorkload.parse(spec, " ".join(name.split()) or None)
 
 
 def _line(workload: Workload) -> str:

@@ -19,7 +19,7 @@ from registry.workload.tensor import Tensor
 MAX_SPEC_LENGTH = 4096
 MAX_SPEC_NESTING = 64
 
-_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -141,7 +141,7 @@ class _Reader:
                 return -self._operand(operand)
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self._operand(operand)
-            case ast.BinOp(left, symbol, right) if type(symbol) in _ARITHMETIC:
+            case ast.BinOp(left, symbol, right) if type(symbol) in ARITHMETIC:
                 return self._arithmetic(symbol, self._operand(left), self._operand(right))
             case ast.BinOp(op=ast.MatMult()):
                 raise self.error(node, "write a matrix product as matmul(a, b)")
@@ -217,7 +217,7 @@ class _Reader:
 
     def _arithmetic(self, symbol: ast.operator, left: Any, right: Any) -> Any:
         try:
-            result = _ARITHMETIC[type(symbol)](left, right)
+            result = ARITHMETIC[type(symbol)](left, right)
         except ZeroDivisionError:
             raise WorkloadError("division by zero") from None
         except TypeError:

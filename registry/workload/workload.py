@@ -8,11 +8,11 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from registry.errors import WorkloadError
 from registry.workload import serialize
-from registry.workload.canonical import bound_extent, canonicalize, rebuilt
+from registry.workload.canonical import Canonical, bound_extent, rebuilt
 from registry.workload.scalar import index
 from registry.workload.scalar.expr import Op, walk
 from registry.workload.scalar.index import Extent
@@ -24,7 +24,7 @@ MAX_JSON_LENGTH = 4_000_000
 _NOT_ARITHMETIC = frozenset({"cast", "where", "checked"})
 
 
-class Workload:
+class Workload(Canonical):
     """What to compute. Two workloads are equal when their `hash` is, whatever their names.
 
     `stages` are copies of the tensors that it was built from: producers first, under unique
@@ -47,27 +47,19 @@ class Workload:
                 raise WorkloadError(f"'{tensor!r}' is computed; an input must be a te.placeholder")
             if tensor in inputs[:position]:
                 raise WorkloadError(f"'{tensor!r}' is listed twice among the inputs")
-        form = canonicalize(inputs, outputs)
-        self.inputs = form.inputs
-        self.outputs = form.outputs
-        self.stages = form.stages
-        self.anchor = form.anchor
-        self.dims = form.dims
-        self.hash = form.hash
-        self.family_hash = form.family_hash
-        self.anchor_hash = form.anchor_hash
+        super().__init__(inputs, outputs)
         self.spec = spec
         default_name = _shortened(spec) if spec else self.outputs[0].name
         self.name = valid_name(default_name if name is None else name, "a workload")
 
     @classmethod
-    def parse(cls, spec: str, name: str | None = None) -> Workload:
+    def parse(cls, spec: str, name: str | None = None) -> Self:
         """Read a spec such as `relu(dense(f32[8,64], const.f32[32,64]))`."""
         inputs, outputs, text = parse_spec(spec)
         return cls(inputs, outputs, name, spec=text)
 
     @classmethod
-    def from_json(cls, data: str | bytes | Mapping[str, Any]) -> Workload:
+    def from_json(cls, data: str | bytes | Mapping[str, Any]) -> Self:
         """Read what `to_json` wrote, checking it as a new definition is checked."""
         try:
             fields = _json_object(data)

@@ -33,16 +33,9 @@ _SWEEP = re.compile(r"\s*([^\W\d]\w*)\s*=(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*
 
 
 def read_tasks(
-    arguments: Sequence[str],
-    dims: Iterable[str] | None = None,
-    target: Target | str = "cpu",
-    *,
-    bind_all: bool = True,
+    arguments: Sequence[str], dims: Iterable[str] | None = None, target: Target | str = "cpu"
 ) -> list[Task]:
-    """The tasks in order, with `dims` such as `["n=1,2"]`. One error lists every mistake.
-
-    Unless `bind_all`, a dimension without sizes stays dynamic.
-    """
+    """The tasks in order, with `dims` such as `["n=1,2"]`. One error lists every mistake."""
     from registry.schedule import Task
     from registry.target import Target
     from tuner.search.tasks import sweep
@@ -56,7 +49,7 @@ def read_tasks(
             if not is_model(argument):
                 tasks += [Task(workload, machine) for workload in _read(argument)]
                 continue
-            for point, model in _models(argument, sizes, bind_all):
+            for point, model in _models(argument, sizes):
                 bound.update(point)
                 tasks += [
                     Task(task.workload, machine, name=task.name + suffix(point), weight=task.weight)
@@ -69,7 +62,7 @@ def read_tasks(
     if not tasks:
         raise SpecError(f"there is no workload in {', '.join(arguments) or 'the arguments'}")
     done = bound - {name for task in tasks for name in task.workload.dims}
-    return sweep(tasks, {k: v for k, v in sizes.items() if k not in done}, bind_all=bind_all)
+    return sweep(tasks, {k: v for k, v in sizes.items() if k not in done})
 
 
 def is_model(argument: str) -> bool:
@@ -81,7 +74,7 @@ def read_models(
 ) -> list[tuple[str, dict[str, int], Model]]:
     """Each model at every combination of the sizes given for its dimensions."""
     sizes = _sizes(dims or ())
-    models = [(path, *each) for path in paths for each in _models(path, sizes, True)]
+    models = [(path, *each) for path in paths for each in _models(path, sizes)]
     if unknown := sizes.keys() - {name for _, point, _ in models for name in point}:
         raise ArgumentError(
             f"sizes are given for {min(unknown)!r}, but no model has that dimension"
@@ -93,9 +86,7 @@ def suffix(point: Mapping[str, int]) -> str:
     return f"[{','.join(f'{name}={size}' for name, size in point.items())}]" if point else ""
 
 
-def _models(
-    path: str, sizes: Mapping[str, list[int]], bind_all: bool
-) -> Iterator[tuple[dict[str, int], Model]]:
+def _models(path: str, sizes: Mapping[str, list[int]]) -> Iterator[tuple[dict[str, int], Model]]:
     from tuner.frontends.onnx.load import OnnxFile
 
     file = OnnxFile(path)
@@ -103,7 +94,7 @@ def _models(
     for values in itertools.product(*own.values()):
         point = dict(zip(own, values, strict=True))
         model = file.model(point)
-        if model.dims and bind_all:
+        if model.dims:
             example = " ".join(f"--dim {name}=1,8" for name in model.dims)
             raise ModelError(f"{path} needs sizes for {', '.join(model.dims)}, as in {example}")
         yield point, model

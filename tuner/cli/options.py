@@ -31,6 +31,22 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Forbid rewrites that mix elements, such as Winograd's.")
 ]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(min=0, metavar="NUMBER", help="The relative error to allow in outputs."),
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option(min=0.001, metavar="SECONDS", help="Seconds after which a kernel counts as hung."),
+]
+Output = Annotated[
+    str,
+    typer.Option("--output", "-o", metavar="FILE", help="Where to write; - is standard output."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace whatever is at FILE.")]
+AnyName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="By name; * and ? are wildcards.")
+]
 AnyWorkload = Annotated[str | None, typer.Argument(metavar="WORKLOAD", hidden=True)]
 AnyTarget = Annotated[
     str | None,

@@ -12,16 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from registry.workload import Workload, ops
-from registry.workload.scalar.dtypes import SHORT_NAMES
-
-_DTYPES = {short: dtype for dtype, short in SHORT_NAMES.items()}
-_OPERATORS = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "truediv",
-    ast.FloorDiv: "floordiv",
-}
+from registry.workload.scalar.dtypes import LONG_NAMES
+from registry.workload.spec import ARITHMETIC
 
 
 @dataclass(frozen=True)
@@ -71,7 +63,7 @@ def _read(node: ast.expr, positions: Iterator[int]) -> Any:
         case ast.Subscript(kind):
             return Input(next(positions), constant=isinstance(kind, ast.Attribute))
         case ast.Name(name):
-            return _DTYPES[name]
+            return LONG_NAMES[name]
         case ast.Tuple(items) | ast.List(items):
             values = tuple(_read(item, positions) for item in items)
             return Call("tuple", values) if _has_tensor(values) else values
@@ -79,7 +71,7 @@ def _read(node: ast.expr, positions: Iterator[int]) -> Any:
             value = _read(operand, positions)
             return _arithmetic("mul", value, -1) if isinstance(sign, ast.USub) else value
         case ast.BinOp(left, symbol, right):
-            name = _OPERATORS[type(symbol)]
+            name = ARITHMETIC[type(symbol)].__name__
             return _arithmetic(name, _read(left, positions), _read(right, positions))
         case ast.Call(ast.Name(name), args, keywords):
             given = inspect.signature(getattr(ops, name)).bind(

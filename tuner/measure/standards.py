@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from registry.rules import default_schedule
-from registry.schedule import Schedule
 from registry.store.record import PASSING, Check, Record
 from tuner.backends.choice import backend_for
 
@@ -14,11 +13,7 @@ if TYPE_CHECKING:
     from tuner.measure.measurer import Measurement
     from tuner.measure.workers.timing_client import Inputs
 
-
-class Race(Protocol):
-    def __call__(
-        self, schedules: Sequence[Schedule], /, *, inputs: Inputs | None, tolerance: float | None
-    ) -> list[Measurement]: ...
+    Race = Callable[..., list[Measurement]]  # As `Measurer.race`.
 
 
 def is_to_blame(
@@ -31,24 +26,19 @@ def is_to_blame(
     if own is not None and not own.user_inputs:
         if own == check_of(tolerance, inputs):
             return True
-        return _statuses(race([schedule], inputs=None, tolerance=own.tolerance)) == ["wrong"]
+        again = race([schedule], inputs=None, tolerance=own.tolerance)
+        return [result.status for result in again] == ["wrong"]
     if own is not None and not inputs:
         return False
     # Its check cannot be repeated. What the default passes, though, is fair to ask of it.
     default = default_schedule(schedule.workload, schedule.target)
     tolerance = tolerance if own is None else own.tolerance
-    return _statuses(race([schedule, default], inputs=inputs, tolerance=tolerance)) == [
-        "wrong",
-        "ok",
-    ]
+    both = race([schedule, default], inputs=inputs, tolerance=tolerance)
+    return [result.status for result in both] == ["wrong", "ok"]
 
 
 def check_of(tolerance: float | None, inputs: Inputs | None) -> Check:
     return Check(tolerance, bool(inputs))
-
-
-def _statuses(measurements: Sequence[Measurement]) -> list[str]:
-    return [measurement.status for measurement in measurements]
 
 
 def is_current(record: Record) -> bool:

@@ -36,14 +36,7 @@ class _Style(NamedTuple):
 
 
 # In order of preference: logarithms and roots need positive values, and exponentials small ones.
-_STYLES = (
-    _Style(False, 1),
-    _Style(True, 1),
-    _Style(False, 2**-4),
-    _Style(True, 2**-4),
-    _Style(False, 2**-10),
-    _Style(True, 2**-10),
-)
+_STYLES = [_Style(positive, scale) for scale in (1, 2**-4, 2**-10) for positive in (False, True)]
 
 
 def sample_inputs(workload: Workload, seed: int = 0) -> list[Array]:

@@ -60,19 +60,15 @@ class Driver:
                 with self._isolated(number):
                     if is_spent(task, self._resources(task)):
                         self._results[number] = stored_result(task, self._resources(task), "trials")
-                    else:
-                        self._vet(task)
+                    elif self._settings.fleet is None:
+                        # It fails now, rather than when its turn comes hours later.
+                        require_memory(task)
             waiting = [n for n, result in enumerate(self._results) if result.stop is None]
             if self._settings.fleet is None:
                 self._job(waiting, 1)()
             else:
                 self._spread(waiting, self._settings.fleet)
         return self._results
-
-    def _vet(self, task: Task) -> None:
-        """What cannot be measured here fails now, rather than when its turn comes hours later."""
-        if self._settings.fleet is None:
-            require_memory(task)
 
     def _spread(self, waiting: list[int], fleet: Fleet) -> None:
         # Under a time limit, spare threads would take from the tasks that most deserve a machine.

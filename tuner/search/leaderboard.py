@@ -41,7 +41,6 @@ class Entry:
     record: Record
     fingerprint: bytes
     space: Space
-    known_features: Rows | None = None
     withdrawn: bool = False  # It failed in this run, though not in a way that demotes it.
 
     @property
@@ -50,11 +49,9 @@ class Entry:
         assert candidate is not None
         return candidate.schedule
 
-    @property
+    @functools.cached_property
     def features(self) -> Rows:
-        if self.known_features is None:
-            self.known_features = features(self.schedule)
-        return self.known_features
+        return features(self.schedule)
 
     @property
     def trusted(self) -> bool:
@@ -128,7 +125,7 @@ class Leaderboard:
                 self._enter(Entry(record, candidate.fingerprint, self._space))
                 self.trials += 1
                 self._stalls += record.status in PASSING
-            self.entries[-1].known_features = candidate.features
+            self.entries[-1].features = candidate.features
             self._unsettled |= record.status == "ok" and len(self.entries) > 1
             doubtful |= record.status == "ok" and result.ratio is None
             made.append(record)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from registry.rules import Rule
-from registry.schedule import Schedule, Task
+from registry.schedule import Task
 from registry.store import Check, Registry
 from registry.target import Target
 from tuner.backends.choice import backend_for
 from tuner.measure.fleet.fleet import Fleet
-from tuner.measure.measurer import Measurement
+from tuner.measure.fleet.remote import FleetMeasurer
+from tuner.measure.measurer import Measurer
 from tuner.measure.standards import check_of
 from tuner.measure.workers.timing_client import Inputs
 from tuner.search.learning.cost_model import Experience
@@ -22,32 +22,7 @@ from tuner.search.space import Space
 _TRIALS_FOR_EACH_MACHINE = 4
 _LARGEST_BATCH = 64  # The model learns only between rounds.
 
-
-class Measuring(Protocol):
-    """What the search needs of `tuner.measure.measurer.Measurer`."""
-
-    def start(self) -> None: ...
-
-    def close(self) -> None: ...
-
-    def measure(
-        self,
-        schedules: Iterable[Schedule],
-        *,
-        incumbent: Schedule | None,
-        inputs: Inputs | None,
-        tolerance: float | None,
-        deadline: float | None,
-    ) -> Iterator[Measurement]: ...
-
-    def race(
-        self,
-        schedules: Iterable[Schedule],
-        *,
-        inputs: Inputs | None,
-        tolerance: float | None,
-        deadline: float | None,
-    ) -> list[Measurement]: ...
+Measuring = Measurer | FleetMeasurer
 
 
 @dataclass(frozen=True)
@@ -66,9 +41,6 @@ class Settings:
 
     def inputs_for(self, task: Task) -> Inputs | None:
         return self.inputs(task) if callable(self.inputs) else self.inputs
-
-    def check_for(self, task: Task) -> Check:
-        return check_of(self.tolerance, self.inputs_for(task))
 
 
 class Resources:
@@ -93,7 +65,7 @@ class Resources:
     def trial_count(self, task: Task) -> int:
         """The stored trials whose verdicts hold for this call."""
         if task not in self._checks:
-            self._checks[task] = self.settings.check_for(task)
+            self._checks[task] = check_of(self.settings.tolerance, self.settings.inputs_for(task))
         return self.db.trial_count(
             task.workload, task.target, backend_for(task.target).compiler, self._checks[task]
         )

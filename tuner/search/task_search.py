@@ -30,14 +30,10 @@ class TaskSearch:
     """`curve` has this call's trials, its seconds and the best score, after each round."""
 
     def __init__(
-        self,
-        task: Task,
-        resources: Resources,
-        seconds: float | None = None,
-        relatives: RelativeCache | None = None,
+        self, task: Task, resources: Resources, seconds: float | None, relatives: RelativeCache
     ) -> None:
         """`seconds` is about how long the task can expect. Tasks should share `relatives`."""
-        self._relatives = relatives or RelativeCache(resources.db)
+        self._relatives = relatives
         self._seeds: list[Candidate] | None = None
         self._seeded_at = 0
         self.task, self._resources = task, resources

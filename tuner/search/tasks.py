@@ -44,7 +44,7 @@ def _parts(item: object) -> Iterable[Any]:
     return [getattr(item, "task", item)]
 
 
-def sweep(tasks: Sequence[Task], dims: Dims | None, *, bind_all: bool = True) -> list[Task]:
+def sweep(tasks: Sequence[Task], dims: Dims | None) -> list[Task]:
     """Each task at every combination of the sizes given for its dimensions."""
     sizes = _checked(dims)
     known = {name for task in tasks for name in task.workload.dims}
@@ -63,7 +63,7 @@ def sweep(tasks: Sequence[Task], dims: Dims | None, *, bind_all: bool = True) ->
     for task, grid in zip(tasks, grids, strict=True):
         missing = [name for name in task.workload.dims if name not in grid]
         place = f"{task.workload.place}: " if isinstance(task.workload, ListedWorkload) else ""
-        if missing and bind_all:
+        if missing:
             mistakes.append(
                 f"{place}{task.name!r} needs sizes for {', '.join(missing)}: give them as "
                 f"--dim {missing[0]}=1,8 or, in Python, dims={{{missing[0]!r}: [1, 8]}}"

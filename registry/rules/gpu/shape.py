@@ -77,15 +77,14 @@ def terms_are_adjacent(stage: Stage) -> bool:
     return widest_step(stage, last) <= 1
 
 
-def bind_threads(stage: Stage, loop: Loop, threads: int, lanes: int) -> Loop:
-    """Deal out the innermost loop to a block, `lanes` neighbours at a time. Returns the rounds."""
+def bind_threads(stage: Stage, loop: Loop, threads: int, lanes: int) -> None:
+    """Deal out the innermost loop to a block, `lanes` neighbours at a time."""
     rounds, thread, *vector = stage.split(loop, threads, *([lanes] if lanes > 1 else []))
     stage.bind(thread, "threadIdx.x")
     if vector:
         stage.vectorize(vector[0])
     if 1 < extent(rounds) <= _MOST_ROUNDS_UNROLLED:
         stage.unroll(rounds)
-    return rounds
 
 
 def lane_counts(total: int, threads: int) -> list[int]:

@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
 from registry.rules.gpu.shape import fused, has_reuse, is_unclaimed, of_kind
 from registry.rules.gpu.tile_sizes import Cut, depths, spatial_cuts
-from registry.schedule import Loop, Stage
+from registry.schedule import Stage
 
 _MOST_COPIES = 512  # Of the innermost statement.
-
-
-class _Levels(NamedTuple):
-    block: Loop
-    stride: Loop
-    thread: Loop
-    run: Loop
 
 
 @Traits(kind="cuda")
@@ -33,7 +25,7 @@ def multi_level_tiling(stage: Stage, choose: Chooser) -> None:
     cuts = spatial_cuts(stage, choose)
     slices = depths(stage, cuts, choose)
     spatial, reduced = of_kind(stage, "spatial"), of_kind(stage, "reduce")
-    levels = [_Levels(*stage.split(loop, *cut)) for loop, cut in zip(spatial, cuts, strict=True)]
+    levels = [stage.split(loop, *cut) for loop, cut in zip(spatial, cuts, strict=True)]
     blocks, strides, threads, runs = map(list, zip(*levels, strict=True))
 
     room = _MOST_COPIES // math.prod(cut.results for cut in cuts)

@@ -168,7 +168,8 @@ class Sqlite:
     def begin(self, connection: sa.Connection, *, exclusive: bool) -> None:
         # Not on opening: a file that is only read, or is no registry, must stay as it is.
         if not self._journal_set:
-            self.set_journal(connection, wal=not self._network)
+            mode = "DELETE" if self._network else "WAL"
+            connection.exec_driver_sql(f"PRAGMA journal_mode = {mode}").all()
             self._journal_set = True
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
@@ -187,9 +188,6 @@ class Sqlite:
             raise RegistryError("the upgrade would leave rows that refer to nothing: it was undone")
         for view in sa.inspect(connection).get_view_names():
             connection.execute(sa.select(sa.literal(1)).select_from(sa.table(view)).limit(0))
-
-    def set_journal(self, connection: sa.Connection, *, wal: bool) -> None:
-        connection.exec_driver_sql(f"PRAGMA journal_mode = {'WAL' if wal else 'DELETE'}").all()
 
     def transient(self, error: BaseException) -> bool:
         return _code(error) in _BUSY

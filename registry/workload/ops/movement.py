@@ -10,11 +10,11 @@ from registry.errors import WorkloadError
 from registry.workload.ops.arguments import axis_positions, check_tensors, shown
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.index import (
-    Atom,
     Extent,
     Index,
     as_extent,
     as_index,
+    factors_of,
     maximum,
     product,
 )
@@ -104,8 +104,5 @@ def _factored(sizes: Sequence[Extent]) -> tuple[int, Counter[Index]]:
         else:
             ((term, coefficient),) = size.terms.items()
             scale *= coefficient
-            if isinstance(term, Atom) and term.op == "mul":
-                factors.update(term.args)
-            else:
-                factors[Index({term: 1})] += 1
+            factors.update(factors_of(term))
     return scale, factors

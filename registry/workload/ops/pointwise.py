@@ -19,16 +19,11 @@ def relu(x: Tensor) -> Tensor:
 
 def gelu(x: Tensor) -> Tensor:
     """The exact form, with `erf`."""
-
-    def element(v: Value) -> Value:
-        v = as_float(v)
-        return v * 0.5 * (te.erf(v * math.sqrt(0.5)) + 1)
-
-    return _map("gelu", x, element)
+    return _map("gelu", x, lambda v: gelu_of(as_float(v)))
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return _map("sigmoid", x, lambda v: 1 / (te.exp(-as_float(v)) + 1))
+    return _map("sigmoid", x, lambda v: sigmoid_of(as_float(v)))
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -57,6 +52,14 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
     if max is None:
         return elementwise(te.maximum, x, min, name="clip")
     return elementwise(lambda v, a, b: te.minimum(te.maximum(v, a), b), x, min, max, name="clip")
+
+
+def gelu_of(x: Value) -> Value:
+    return x * 0.5 * (te.erf(x * math.sqrt(0.5)) + 1)
+
+
+def sigmoid_of(x: Value) -> Value:
+    return 1 / (te.exp(-x) + 1)
 
 
 def as_float(value: Value) -> Value:

@@ -6,16 +6,18 @@ constants but never looks at ranges, so its structure does not depend on sizes.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from registry.errors import WorkloadError
 
 Kind: TypeAlias = Literal["spatial", "reduce", "dim"]
 _serial = itertools.count()
+_IN_NUMPY = {"mul": "multiply", "div": "floor_divide", "min": "minimum", "max": "maximum"}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -174,7 +176,7 @@ class Index:
             raise WorkloadError("a product of sizes or indices has over 1000 terms")
         product = self * other.const + Index(other.terms) * self.const
         for (a, x), (b, y) in itertools.product(self.terms.items(), other.terms.items()):
-            factors = sorted((*_factors(a), *_factors(b)), key=_order)
+            factors = sorted((*factors_of(a), *factors_of(b)), key=_order)
             product += Index({Atom("mul", tuple(factors)): x * y})
         return product
 
@@ -293,13 +295,28 @@ def _extreme(op: Literal["min", "max"], a: Index, b: Index) -> Index:
     return Index({Atom(op, (a, b)): 1})
 
 
+def evaluate(index: Index, values: Mapping[Var, Any]) -> Any:
+    """Its value where variables are NumPy arrays, which broadcast. Those not given are 0."""
+    import numpy as np  # Only here, since most programs never need it for an index.
+
+    total: Any = np.int64(index.const)
+    for term, coefficient in index.terms.items():
+        if isinstance(term, Var):
+            total = total + values.get(term, 0) * coefficient
+        elif term.op != "broadcast":
+            args = (evaluate(arg, values) for arg in term.args)
+            combine = getattr(np, _IN_NUMPY.get(term.op, term.op))
+            total = total + functools.reduce(combine, args) * coefficient
+    return total
+
+
 def _collected(terms: dict[Term, int], const: int) -> Index:
     if 0 in terms.values():
         terms = {term: coefficient for term, coefficient in terms.items() if coefficient}
     return Index(terms, const)
 
 
-def _factors(term: Term) -> tuple[Index, ...]:
+def factors_of(term: Term) -> tuple[Index, ...]:
     return term.args if isinstance(term, Atom) and term.op == "mul" else (Index({term: 1}),)
 
 

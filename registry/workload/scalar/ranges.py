@@ -5,7 +5,16 @@ from __future__ import annotations
 import functools
 import math
 
-from registry.workload.scalar.index import Atom, Index, Term, Var, apply, as_index, product
+from registry.workload.scalar.index import (
+    Atom,
+    Index,
+    Term,
+    Var,
+    apply,
+    as_index,
+    factors_of,
+    product,
+)
 
 Bounds = tuple[float, float]
 
@@ -118,7 +127,7 @@ def _divmod(index: Index, divisor: int) -> tuple[Index, Index]:
 def _rejoin(index: Index) -> Index:
     for term, coefficient in index.terms.items():
         # Dynamic strides multiply the remainder, and the quotient with it.
-        factors = term.args if isinstance(term, Atom) and term.op == "mul" else (Index({term: 1}),)
+        factors = factors_of(term)
         for position, factor in enumerate(factors):
             part, others = factor.term, (*factors[:position], *factors[position + 1 :])
             if isinstance(part, Atom) and part.op == "mod" and (others or part.args[1].terms):

@@ -117,12 +117,9 @@ def unary(name: str, operand: Operand) -> Value:
     return Value(op(name, node), value.weak)
 
 
-def _forward(build: Callable[[str, Any, Any], Value], name: str) -> _Method:
-    return lambda self, other: build(name, self, other)
-
-
-def _reflected(build: Callable[[str, Any, Any], Value], name: str) -> _Method:
-    return lambda self, other: build(name, other, self)
+def _both_ways(build: Callable[[str, Any, Any], Value], name: str) -> tuple[_Method, _Method]:
+    """An operator's method, and its reflection."""
+    return lambda a, b: build(name, a, b), lambda a, b: build(name, b, a)
 
 
 class Value:
@@ -139,17 +136,16 @@ class Value:
     def dtype(self) -> str:
         return self.expr.dtype
 
-    __add__, __radd__ = _forward(arithmetic, "add"), _reflected(arithmetic, "add")
-    __sub__, __rsub__ = _forward(arithmetic, "sub"), _reflected(arithmetic, "sub")
-    __mul__, __rmul__ = _forward(arithmetic, "mul"), _reflected(arithmetic, "mul")
-    __truediv__, __rtruediv__ = _forward(arithmetic, "div"), _reflected(arithmetic, "div")
-    __floordiv__ = _forward(arithmetic, "floordiv")
-    __rfloordiv__ = _reflected(arithmetic, "floordiv")
-    __mod__, __rmod__ = _forward(arithmetic, "mod"), _reflected(arithmetic, "mod")
-    __lt__, __gt__ = _forward(compare, "lt"), _reflected(compare, "lt")
-    __le__, __ge__ = _forward(compare, "le"), _reflected(compare, "le")
-    __and__, __rand__ = _forward(logic, "and"), _reflected(logic, "and")
-    __or__, __ror__ = _forward(logic, "or"), _reflected(logic, "or")
+    __add__, __radd__ = _both_ways(arithmetic, "add")
+    __sub__, __rsub__ = _both_ways(arithmetic, "sub")
+    __mul__, __rmul__ = _both_ways(arithmetic, "mul")
+    __truediv__, __rtruediv__ = _both_ways(arithmetic, "div")
+    __floordiv__, __rfloordiv__ = _both_ways(arithmetic, "floordiv")
+    __mod__, __rmod__ = _both_ways(arithmetic, "mod")
+    __lt__, __gt__ = _both_ways(compare, "lt")
+    __le__, __ge__ = _both_ways(compare, "le")
+    __and__, __rand__ = _both_ways(logic, "and")
+    __or__, __ror__ = _both_ways(logic, "or")
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
         return compare("eq", self, other)

@@ -12,7 +12,7 @@ from registry.workload.scalar.index import Var, as_index
 from tuner.backends.cuda.arithmetic import HELPERS, TYPES
 from tuner.backends.cuda.statements import Statements, indented
 from tuner.backends.cuda.values import Names
-from tuner.lower import gpu
+from tuner.lower.gpu import driver
 from tuner.lower.ir import Buffer, expressions, leaves
 from tuner.runtime.program import Argument, Function, Launch, Program
 
@@ -21,7 +21,7 @@ STATIC_SHARED_BYTES = 48 << 10  # More must be dynamic, and asked for at the lau
 
 def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
     """The program for a schedule, given the names of the inputs that are bound ahead of time."""
-    run, prepare = gpu.lower_for_gpu(schedule, constants)
+    run, prepare = driver.lower_for_gpu(schedule, constants)
     module = _Module([tensor.name for tensor in schedule.workload.inputs])
     routines = module.define("run", run), prepare and module.define("prepare", prepare)
     kernels = "\n\n".join(module.kernels)
@@ -36,7 +36,7 @@ class _Module:
         self._arguments: dict[Buffer, Argument] = {}
         self._symbols = Names()
 
-    def define(self, role: str, routine: gpu.Routine) -> Function:
+    def define(self, role: str, routine: driver.Routine) -> Function:
         function = routine.function
         given = [*function.inputs, *function.outputs, *function.bound]
         used = (b for launch in routine.launches for b in _in_global_memory(launch))
@@ -68,7 +68,7 @@ class _Module:
         return self._arguments[buffer]
 
 
-def _kernel(symbol: str, launch: gpu.Launch, dims: Sequence[Var]) -> Iterator[str]:
+def _kernel(symbol: str, launch: driver.Launch, dims: Sequence[Var]) -> Iterator[str]:
     names = Names()
     written = {leaf.target.source for leaf in leaves(launch.body)}
     parameters = [
@@ -90,7 +90,7 @@ def _kernel(symbol: str, launch: gpu.Launch, dims: Sequence[Var]) -> Iterator[st
     yield "}"
 
 
-def _buffers(launch: gpu.Launch, names: Names) -> Iterator[str]:
+def _buffers(launch: driver.Launch, names: Names) -> Iterator[str]:
     offsets, total = launch.shared_offsets
     if total > STATIC_SHARED_BYTES:
         yield "extern __shared__ float4 pool[];"
@@ -107,7 +107,7 @@ def _buffers(launch: gpu.Launch, names: Names) -> Iterator[str]:
             yield f"__shared__ {kind} {name}[{size}] __align__(16);  // {list(buffer.shape)}"
 
 
-def _indices(launch: gpu.Launch, names: Names, body: str) -> Iterator[str]:
+def _indices(launch: driver.Launch, names: Names, body: str) -> Iterator[str]:
     threads = launch.threads
     x, y, z = threads.block
     strides = zip(threads.axes, (x, y, z), (1, x, x * y), strict=True)
@@ -123,10 +123,10 @@ def _indices(launch: gpu.Launch, names: Names, body: str) -> Iterator[str]:
                 yield f"__builtin_assume((unsigned){name} < {var.extent}u);"
 
 
-def _in_global_memory(launch: gpu.Launch) -> list[Buffer]:
+def _in_global_memory(launch: driver.Launch) -> list[Buffer]:
     return [buffer for buffer in launch.buffers if buffer.scope in ("argument", "shared")]
 
 
-def _checks_indices(launch: gpu.Launch) -> bool:
+def _checks_indices(launch: driver.Launch) -> bool:
     nodes = walk(*(expr for leaf in leaves(launch.body) for expr in expressions(leaf)))
     return any(isinstance(node, Op) and node.op == "checked" for node in nodes)

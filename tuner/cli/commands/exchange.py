@@ -65,12 +65,7 @@ def _print_report(report: ImportReport) -> None:
 
 
 def export(
-    path: Annotated[
-        str,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Where to write; - is standard output."
-        ),
-    ],
+    path: options.Output,
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
     target: options.AnyTarget = None,
@@ -81,7 +76,7 @@ def export(
         Format | None,
         typer.Option(help="Default: sqlite if FILE ends in .db, else tunebook's JSON Lines."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace whatever is at FILE.")] = False,
+    force: options.Force = False,
     json: options.Json = False,
 ) -> None:
     """Write records to a file, a small registry or TVM's formats."""

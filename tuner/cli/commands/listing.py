@@ -31,9 +31,7 @@ class Origin(StrEnum):
 def list_records(
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
-    name: Annotated[
-        str | None, Option(metavar="NAME", help="By name; * and ? are wildcards.")
-    ] = None,
+    name: options.AnyName = None,
     hash: Annotated[
         str | None, Option(metavar="HASH", help="By the start of a workload's hash.")
     ] = None,

@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
 import typer
 
 from tuner.cli import options, output
 
 
 def report(
-    path: Annotated[
-        str,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Where to write; - is standard output."
-        ),
-    ],
+    path: options.Output,
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
-    name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By name; * and ? are wildcards.")
-    ] = None,
+    name: options.AnyName = None,
     target: options.AnyTarget = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace whatever is at FILE.")] = False,
+    force: options.Force = False,
     json: options.Json = False,
 ) -> None:
     """Write the registry as one HTML page that works offline."""

@@ -39,16 +39,8 @@ def tune(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Makes the proposals repeatable.")
     ] = None,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="NUMBER", help="The relative error to allow in outputs."),
-    ] = None,
-    timeout: Annotated[
-        float | None,
-        typer.Option(
-            min=0.001, metavar="SECONDS", help="Seconds after which a kernel counts as hung."
-        ),
-    ] = None,
+    tolerance: options.Tolerance = None,
+    timeout: options.Timeout = None,
     ray: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster: HOST:PORT or 'auto'."),

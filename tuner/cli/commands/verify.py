@@ -23,16 +23,8 @@ def verify(
             min=1, metavar="N", help="How many of each workload and target to time side by side."
         ),
     ] = 1,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="NUMBER", help="The relative error to allow in outputs."),
-    ] = None,
-    timeout: Annotated[
-        float | None,
-        typer.Option(
-            min=0.001, metavar="SECONDS", help="Seconds after which a kernel counts as hung."
-        ),
-    ] = None,
+    tolerance: options.Tolerance = None,
+    timeout: options.Timeout = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only report; store nothing.")] = False,
     json: options.Json = False,
 ) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from registry.workload import Tensor
@@ -30,8 +30,8 @@ class _Ratio(NamedTuple):
     under: int = 1
 
 
-class _Inexact(Exception):
-    """The value is no expression over dimensions."""
+class Inexact(Exception):
+    """The value is no expression over dimensions, so a kernel has to compute it."""
 
 
 def known_values(assume: Assumptions, x: Data) -> Array | None:
@@ -80,7 +80,7 @@ def exact_sizes(view: View, assume: Assumptions | None = None) -> list[Extent] |
                 position = 0
                 for place, size in zip(indices, fixed(source.shape), strict=True):
                     if not isinstance(place, Index) or not place.is_const:
-                        raise _Inexact
+                        raise Inexact
                     position = position * size + place.const
                 return element(source, position)
             case Op("where", (condition, then, otherwise)):
@@ -92,23 +92,25 @@ def exact_sizes(view: View, assume: Assumptions | None = None) -> list[Extent] |
 
     try:
         found = [element(stored, n) for n in range(math.prod(fixed(stored.shape)))]
-    except (_Inexact, RecursionError):
+    except (Inexact, RecursionError):
         return None
     return [x.over for x in found] if all(x.under == 1 for x in found) else None
 
 
 def _number(value: float) -> _Ratio:
     if not math.isfinite(value) or value.as_integer_ratio()[1] > _FINEST:
-        raise _Inexact
+        raise Inexact
     return _Ratio(*value.as_integer_ratio())
 
 
-def _compared(name: str, a: Extent, b: Extent, assume: Assumptions | None) -> bool:
-    test, (low, high) = COMPARISONS[name], bounds(a - b)
+def compared(
+    test: Callable[..., bool], a: Extent, b: Extent, assume: Assumptions | None = None
+) -> bool:
+    low, high = bounds(a - b)
     if len(answers := {test(n, 0) for n in (low, high, min(max(low, 0), high))}) == 1:
         return bool(answers.pop())
     if assume is None:
-        raise _Inexact
+        raise Inexact
     usual = typical(as_extent(a - b))
     answer = bool(test(usual, 0))
     # The widest range of differences around the usual one that gives the same answer.
@@ -131,7 +133,7 @@ def _applied(node: Op, args: Sequence[_Ratio], assume: Assumptions | None) -> _R
         case "floor", [a]:
             return _Ratio(as_extent(a // under))
         case name, [a, b] if name in COMPARISONS:
-            return _Ratio(int(_compared(name, a, b, assume)))
+            return _Ratio(int(compared(COMPARISONS[name], a, b, assume)))
         case "not", [a]:
             return _Ratio(1 - a)
         case "cast", [0 | 1 as flag] if under == 1:
@@ -154,4 +156,4 @@ def _applied(node: Op, args: Sequence[_Ratio], assume: Assumptions | None) -> _R
             return _Ratio(least(a, b), under)
         case "mul", _ if (product := args[0].under * args[1].under) <= _FINEST:
             return _Ratio(as_extent(args[0].over * args[1].over), product)
-    raise _Inexact
+    raise Inexact

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 
 from registry.workload import te
+from registry.workload.ops.pointwise import sigmoid_of
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.value import Operand, Value
 
 _BITS = 6  # Any larger exponent overflows an integer, unless the base is 0 or ±1.
-
-
-def sigmoid(x: Value) -> Value:
-    return 1 / (te.exp(-x) + 1)
 
 
 def softplus(x: Value) -> Value:
@@ -52,7 +49,7 @@ def hard_swish(x: Value) -> Value:
 
 
 def swish(x: Value, alpha: float) -> Value:
-    return x * sigmoid(x * alpha)
+    return x * sigmoid_of(x * alpha)
 
 
 def mish(x: Value) -> Value:
@@ -61,10 +58,6 @@ def mish(x: Value) -> Value:
 
 def leaky_relu(x: Value, slope: Operand) -> Value:
     return te.where(x < 0, x * slope, x)
-
-
-def gelu(x: Value) -> Value:
-    return x * 0.5 * (te.erf(x * math.sqrt(0.5)) + 1)
 
 
 def tanh_gelu(x: Value) -> Value:

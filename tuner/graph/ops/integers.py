@@ -14,7 +14,7 @@ from registry.workload.scalar.dtypes import held
 from registry.workload.scalar.index import Extent
 from registry.workload.scalar.ranges import bounds
 from tuner.graph.data import SMALL, Data, as_view, dtype_of, size_array
-from tuner.graph.ops.exact import exact_sizes
+from tuner.graph.ops.exact import Inexact, compared, exact_sizes
 from tuner.graph.sizes import (
     fixed,
     greatest,
@@ -24,10 +24,6 @@ from tuner.graph.sizes import (
 )
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
-
-
-class _Undecided(Exception):
-    """The answer depends on the sizes, so a kernel has to compute it."""
 
 
 def fold(operation: str, operands: Sequence[Data]) -> Data | None:
@@ -41,7 +37,7 @@ def fold(operation: str, operands: Sequence[Data]) -> Data | None:
     rows = zip(*(x.ravel().tolist() for x in spread), strict=True)
     try:
         items = [_FUNCTIONS[operation](*row) for row in rows]
-    except _Undecided:
+    except Inexact:
         return None
     if operation in _COMPARISONS:
         return np.array(items, bool).reshape(spread[0].shape)
@@ -70,30 +66,19 @@ def _divide(a: Extent, b: Extent) -> Extent:
     if (exact := quotient(a, b)) is not None:
         return exact
     if bounds(b)[0] < 1:
-        raise _Undecided
+        raise Inexact
     return truncated(a, b)
-
-
-def _compare(test: Callable[[float, float], bool]) -> Callable[[Extent, Extent], bool]:
-    def decide(a: Extent, b: Extent) -> bool:
-        low, high = bounds(a - b)
-        answers = {test(n, 0) for n in (low, high, min(max(low, 0), high))}
-        if len(answers) > 1:
-            raise _Undecided
-        return answers.pop()
-
-    return decide
 
 
 def _remainder(a: Extent, b: Extent) -> Extent:
     if bounds(a)[0] < 0 or bounds(b)[0] < 1:
-        raise _Undecided
+        raise Inexact
     return 0 if quotient(a, b) is not None else a % b
 
 
 _COMPARISONS = ("eq", "ge", "gt", "le", "lt")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _compare(getattr(operator, name)) for name in _COMPARISONS},
+    **{name: functools.partial(compared, getattr(operator, name)) for name in _COMPARISONS},
     "abs": lambda a: greatest(a, -a),
     "add": operator.add,
     "div": _divide,

@@ -12,14 +12,6 @@ from registry.workload.scalar.index import Index, Var
 from registry.workload.scalar.ranges import simplify
 
 
-class Share(NamedTuple):
-    """In each of `rounds` a thread takes the iteration `values`, if `guard` is at least 0."""
-
-    rounds: Var
-    values: dict[Var, Index]
-    guard: Index
-
-
 class Threads(NamedTuple):
     """`axes` has a variable for each of threadIdx.x, y and z; `rank` counts through all three."""
 
@@ -40,8 +32,9 @@ class Threads(NamedTuple):
     def size(self) -> int:
         return size_of(self.rank.extent)
 
-    def share(self, loops: Sequence[Var]) -> Share:
-        """Neighbouring threads take neighbouring iterations of the last loop."""
+    def share(self, loops: Sequence[Var]) -> tuple[Var, dict[Var, Index], Index]:
+        """The rounds, the iteration that a thread takes in each, and the guard that must be at
+        least 0 for it. Neighbouring threads take neighbouring iterations of the last loop."""
         total = math.prod(size_of(var.extent) for var in loops)
         rounds = Var("round", -(-total // self.size))
         flat = rest = simplify(rounds.index * self.size + self.rank.index)
@@ -49,4 +42,4 @@ class Threads(NamedTuple):
         for var in loops[:0:-1]:
             extent = size_of(var.extent) or 1
             values[var], rest = simplify(rest % extent), simplify(rest // extent)
-        return Share(rounds, values | dict.fromkeys(loops[:1], rest), total - 1 - flat)
+        return rounds, values | dict.fromkeys(loops[:1], rest), total - 1 - flat

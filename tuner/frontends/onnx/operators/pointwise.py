@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from registry.workload import te
+from registry.workload.ops.pointwise import gelu_of, sigmoid_of
 from registry.workload.scalar.dtypes import held
 from registry.workload.scalar.value import Operand, Value
 from tuner.frontends.onnx.node import Call, Converter, dtype_named
@@ -50,7 +51,7 @@ def _mean(call: Call) -> View:
 
 def _gelu(call: Call) -> View:
     is_exact = call.only("approximate", "none", "tanh") == "none"
-    return pointwise(formulas.gelu if is_exact else formulas.tanh_gelu, call.data(0), name="gelu")
+    return pointwise(gelu_of if is_exact else formulas.tanh_gelu, call.data(0), name="gelu")
 
 
 def _div(call: Call) -> View:
@@ -115,7 +116,7 @@ OPERATORS: dict[str, Converter] = {
     "Relu": _map(lambda x: te.maximum(x, 0)),
     "Round": _map(te.round),
     "Selu": _map(formulas.selu, alpha=1.67326319, gamma=1.05070102),
-    "Sigmoid": _map(formulas.sigmoid),
+    "Sigmoid": _map(sigmoid_of),
     "Sign": _map(formulas.sign),
     "Sin": _map(te.sin),
     "Softplus": _map(formulas.softplus),
