@@ -15,12 +15,7 @@ from registry.schedule.plan import Nest
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.expr import (
-    Expr,
-    Load,
-    load,
-    loads,
-)
+from registry.workload.scalar.expr import Expr, Load, load, loads
 from registry.workload.scalar.index import Extent, Index, Var, as_index
 from registry.workload.scalar.ranges import simplify
 

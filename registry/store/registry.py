@@ -58,10 +58,7 @@ class Registry:
         where = Location.parse(location)
         self._path = where.path
         self._database = schema.open_database(
-            where,
-            readonly=readonly,
-            create=create and not readonly,
-            retry_seconds=retry_seconds,
+            where, readonly=readonly, create=create and not readonly, retry_seconds=retry_seconds
         )
 
     @property

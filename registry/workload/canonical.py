@@ -54,11 +54,7 @@ class Canonical:
 
 
 def rebuilt(
-    stage: Tensor,
-    name: str,
-    body: Expr,
-    sources: Mapping[Tensor, Tensor],
-    sizes: Mapping[Var, int],
+    stage: Tensor, name: str, body: Expr, sources: Mapping[Tensor, Tensor], sizes: Mapping[Var, int]
 ) -> Tensor:
     """A stage like `stage` on axes of its own, reading other sources, with dimensions bound."""
     old = (*stage.axes, *stage.reduce_axes)

@@ -24,8 +24,7 @@ class Dialect(StrEnum):
 
 
 Db = Annotated[
-    str,
-    typer.Option("--db", envvar="TUNEBOOK_DB", metavar="PATH|URL", help="The registry."),
+    str, typer.Option("--db", envvar="TUNEBOOK_DB", metavar="PATH|URL", help="The registry.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Strict = Annotated[

@@ -15,17 +15,8 @@ from tuner.graph.errors import ModelError
 from tuner.graph.fusion import partition
 from tuner.graph.graph import Graph
 from tuner.graph.model import Layer, Model, Source, Wiring
-from tuner.graph.sizes import (
-    SameSize,
-    Sizes,
-    bound,
-)
-from tuner.graph.tensors import (
-    Weight,
-    byte_size,
-    extract,
-    require_proportion,
-)
+from tuner.graph.sizes import SameSize, Sizes, bound
+from tuner.graph.tensors import Weight, byte_size, extract, require_proportion
 
 
 def build_model(

@@ -12,13 +12,8 @@ import numpy as np
 from registry.workload import te
 from registry.workload.scalar.index import Extent, Index, as_extent, product
 from registry.workload.scalar.value import Value, as_value
-from tuner.graph.sizes import (
-    fixed,
-)
-from tuner.graph.tensors import (
-    as_weight,
-    weight_of,
-)
+from tuner.graph.sizes import fixed
+from tuner.graph.tensors import as_weight, weight_of
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 

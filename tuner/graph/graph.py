@@ -11,14 +11,8 @@ from registry.workload.scalar.ranges import bounds
 from registry.workload.tensor import define
 from tuner.graph.data import Data, as_view, folded
 from tuner.graph.errors import ModelError
-from tuner.graph.sizes import (
-    Requirement,
-    agree,
-)
-from tuner.graph.tensors import (
-    Alias,
-    storage,
-)
+from tuner.graph.sizes import Requirement, agree
+from tuner.graph.tensors import Alias, storage
 from tuner.graph.view import View
 
 

@@ -24,11 +24,7 @@ class DeviceCode:
     """
 
     def __init__(
-        self,
-        gpu: Device,
-        code: Code,
-        constants: Mapping[str, Array],
-        uploaded: dict[str, Any],
+        self, gpu: Device, code: Code, constants: Mapping[str, Array], uploaded: dict[str, Any]
     ) -> None:
         self.gpu, self.function = gpu, code.program.run
         self._held: list[Any] = [uploaded]

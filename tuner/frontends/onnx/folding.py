@@ -5,9 +5,7 @@ from __future__ import annotations
 from registry.workload.scalar.index import product
 from tuner.frontends.onnx.node import Call, dtype_named
 from tuner.graph.data import Data, dtype_of
-from tuner.graph.ops import (
-    integers,
-)
+from tuner.graph.ops import integers
 
 _ELEMENTWISE = {
     op: op.lower()

@@ -13,9 +13,7 @@ from tuner.frontends.onnx.operators import OPERATORS, refusal
 from tuner.graph.data import Data
 from tuner.graph.errors import ModelError
 from tuner.graph.graph import Graph
-from tuner.graph.sizes import (
-    SameSize,
-)
+from tuner.graph.sizes import SameSize
 from tuner.graph.view import View
 
 _NAMED_NODES = 3

@@ -7,16 +7,9 @@ import operator
 
 from registry.workload import te
 from registry.workload.scalar.value import Value
-from tuner.graph.ops import (
-    norms,
-    products,
-)
-from tuner.graph.ops.pointwise import (
-    pointwise,
-)
-from tuner.graph.sizes import (
-    fixed,
-)
+from tuner.graph.ops import norms, products
+from tuner.graph.ops.pointwise import pointwise
+from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute
 
 

@@ -15,20 +15,10 @@ from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.value import Operand, Value, as_value
 from tuner.graph.data import SMALL, Data, as_array, as_view, size_array
 from tuner.graph.graph import Assumptions
-from tuner.graph.ops import (
-    movement,
-)
-from tuner.graph.ops.pointwise import (
-    MOST_OPERANDS,
-)
-from tuner.graph.sizes import (
-    agree,
-    fixed,
-)
-from tuner.graph.tensors import (
-    derived,
-    require_proportion,
-)
+from tuner.graph.ops import movement
+from tuner.graph.ops.pointwise import MOST_OPERANDS
+from tuner.graph.sizes import agree, fixed
+from tuner.graph.tensors import derived, require_proportion
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 

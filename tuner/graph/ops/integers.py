@@ -15,13 +15,7 @@ from registry.workload.scalar.index import Extent
 from registry.workload.scalar.ranges import bounds
 from tuner.graph.data import SMALL, Data, as_view, dtype_of, size_array
 from tuner.graph.ops.exact import Inexact, compared, exact_sizes
-from tuner.graph.sizes import (
-    fixed,
-    greatest,
-    least,
-    quotient,
-    truncated,
-)
+from tuner.graph.sizes import fixed, greatest, least, quotient, truncated
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 

@@ -17,17 +17,8 @@ from registry.workload.scalar.ranges import bounds
 from tuner.graph.data import SMALL, Data, as_view
 from tuner.graph.errors import ModelError
 from tuner.graph.graph import Assumptions
-from tuner.graph.sizes import (
-    agree,
-    alike,
-    axis_in,
-    fixed,
-    quotient,
-)
-from tuner.graph.tensors import (
-    alias,
-    derived,
-)
+from tuner.graph.sizes import agree, alike, axis_in, fixed, quotient
+from tuner.graph.tensors import alias, derived
 from tuner.graph.view import View, compute
 
 _FAR = 2**31 - 1  # Exporters write a slice's open end as this or more.

@@ -11,20 +11,10 @@ import numpy as np
 from registry.workload import ops, te
 from registry.workload.scalar.index import Extent
 from tuner.graph.data import Data, as_array, as_view, dtype_of, folded
-from tuner.graph.ops import (
-    movement,
-    reductions,
-)
-from tuner.graph.ops.pointwise import (
-    mapped,
-    pointwise,
-)
-from tuner.graph.sizes import (
-    fixed,
-)
-from tuner.graph.tensors import (
-    derived,
-)
+from tuner.graph.ops import movement, reductions
+from tuner.graph.ops.pointwise import mapped, pointwise
+from tuner.graph.sizes import fixed
+from tuner.graph.tensors import derived
 from tuner.graph.view import View, inverse
 from tuner.runtime.memory import Array
 

@@ -15,12 +15,8 @@ from registry.workload.scalar.expr import Op, const
 from registry.workload.scalar.index import Index, product
 from registry.workload.scalar.value import Operand, Value
 from tuner.graph.data import Data, as_view, dtype_of, folded
-from tuner.graph.ops import (
-    formulas,
-)
-from tuner.graph.sizes import (
-    broadcast,
-)
+from tuner.graph.ops import formulas
+from tuner.graph.sizes import broadcast
 from tuner.graph.view import View, compute
 
 Function = Callable[..., Operand]

@@ -9,14 +9,8 @@ from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.value import Value
 from tuner.graph.data import Data
 from tuner.graph.errors import ModelError
-from tuner.graph.ops.pointwise import (
-    mapped,
-    pointwise,
-)
-from tuner.graph.sizes import (
-    agree,
-    broadcast,
-)
+from tuner.graph.ops.pointwise import mapped, pointwise
+from tuner.graph.sizes import agree, broadcast
 from tuner.graph.view import View, compute
 
 

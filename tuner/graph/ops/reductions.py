@@ -9,11 +9,7 @@ from registry.workload import te
 from registry.workload.scalar.dtypes import is_float, limits
 from registry.workload.scalar.index import ceil_div, product
 from registry.workload.scalar.value import Operand, Value
-from tuner.graph.ops.pointwise import (
-    cast,
-    mapped,
-    pointwise,
-)
+from tuner.graph.ops.pointwise import cast, mapped, pointwise
 from tuner.graph.view import View, compute
 
 Reducer = Callable[[Value, Sequence[Value]], Value]

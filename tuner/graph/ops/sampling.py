@@ -13,12 +13,7 @@ from registry.workload import te
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.index import Extent, as_extent
 from registry.workload.scalar.value import Operand, Value, as_value
-from tuner.graph.sizes import (
-    agree,
-    fixed,
-    greatest,
-    quotient,
-)
+from tuner.graph.sizes import agree, fixed, greatest, quotient
 from tuner.graph.view import View, compute, inverse
 
 ALIGNMENTS = (

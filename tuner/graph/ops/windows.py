@@ -12,16 +12,9 @@ from registry.workload.scalar.index import Extent, as_extent, ceil_div
 from registry.workload.scalar.value import Operand, Value, as_value
 from tuner.graph.data import Data
 from tuner.graph.graph import Assumptions
-from tuner.graph.ops import (
-    indexing,
-    movement,
-)
-from tuner.graph.ops.pointwise import (
-    pointwise,
-)
-from tuner.graph.sizes import (
-    fixed,
-)
+from tuner.graph.ops import indexing, movement
+from tuner.graph.ops.pointwise import pointwise
+from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute, inverse
 
 _CONVOLUTIONS = (ops.conv1d, ops.conv2d, ops.conv3d)

@@ -7,13 +7,8 @@ from typing import Any
 
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.node import Call, Converter
-from tuner.graph.ops import (
-    indexing,
-    sampling,
-)
-from tuner.graph.sizes import (
-    axis_in,
-)
+from tuner.graph.ops import indexing, sampling
+from tuner.graph.sizes import axis_in
 from tuner.graph.view import View
 
 

@@ -11,14 +11,8 @@ from registry.workload.scalar.index import product
 from tuner.frontends.onnx.node import Call, Converter, dtype_named
 from tuner.graph.data import Data, dtype_of, size_array
 from tuner.graph.errors import ModelError
-from tuner.graph.ops import (
-    movement,
-)
-from tuner.graph.sizes import (
-    axis_in,
-    broadcast,
-    fixed,
-)
+from tuner.graph.ops import movement
+from tuner.graph.sizes import axis_in, broadcast, fixed
 from tuner.graph.view import View, compute
 
 

@@ -14,17 +14,8 @@ from registry.workload.scalar.value import Operand, Value
 from tuner.frontends.onnx.node import Call, Converter, dtype_named
 from tuner.graph.data import Data, as_view, dtype_of
 from tuner.graph.errors import ModelError
-from tuner.graph.ops import (
-    formulas,
-)
-from tuner.graph.ops.pointwise import (
-    cast,
-    clip,
-    combined,
-    divide,
-    pointwise,
-    power,
-)
+from tuner.graph.ops import formulas
+from tuner.graph.ops.pointwise import cast, clip, combined, divide, pointwise, power
 from tuner.graph.view import View
 
 

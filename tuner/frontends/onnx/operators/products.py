@@ -6,10 +6,7 @@ from registry.workload import ops
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.node import Call, Converter
 from tuner.graph.errors import ModelError
-from tuner.graph.ops import (
-    attention,
-    products,
-)
+from tuner.graph.ops import attention, products
 from tuner.graph.view import View
 
 

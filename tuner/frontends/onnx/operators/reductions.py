@@ -6,16 +6,9 @@ from collections.abc import Sequence
 
 from registry.workload.scalar.index import product
 from tuner.frontends.onnx.node import Call, Converter, dtype_named
-from tuner.graph.ops import (
-    norms,
-    reductions,
-)
-from tuner.graph.ops.pointwise import (
-    cast,
-)
-from tuner.graph.sizes import (
-    axis_in,
-)
+from tuner.graph.ops import norms, reductions
+from tuner.graph.ops.pointwise import cast
+from tuner.graph.sizes import axis_in
 from tuner.graph.view import View
 
 

@@ -6,12 +6,8 @@ from collections.abc import Sequence
 
 from tuner.frontends.onnx.node import Call, Converter
 from tuner.graph.errors import ModelError
-from tuner.graph.ops import (
-    windows,
-)
-from tuner.graph.sizes import (
-    fixed,
-)
+from tuner.graph.ops import windows
+from tuner.graph.sizes import fixed
 from tuner.graph.view import View
 
 
