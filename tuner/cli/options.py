@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,45 +15,36 @@ if TYPE_CHECKING:
     from registry.store.queries import Filters
 
 DEFAULT_DB = "tunebook.db"
+Dialect = StrEnum("Dialect", "tunebook auto_scheduler meta_schedule")
 
 
-class Dialect(StrEnum):
-    tunebook = "tunebook"
-    auto_scheduler = "auto_scheduler"
-    meta_schedule = "meta_schedule"
+def valued(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    """An option whose value the help calls `metavar`."""
+    return typer.Option(*names, metavar=metavar, help=help, **settings)
 
 
-Db = Annotated[
-    str, typer.Option("--db", envvar="TUNEBOOK_DB", metavar="PATH|URL", help="The registry.")
-]
+def how_many(help: str, *names: str) -> Any:
+    return valued("N", help, *names, min=1)
+
+
+Db = Annotated[str, valued("PATH|URL", "The registry.", "--db", envvar="TUNEBOOK_DB")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Forbid rewrites that mix elements, such as Winograd's.")
 ]
 Tolerance = Annotated[
-    float | None,
-    typer.Option(min=0, metavar="NUMBER", help="The relative error to allow in outputs."),
+    float | None, valued("NUMBER", "The relative error to allow in outputs.", min=0)
 ]
 Timeout = Annotated[
-    float | None,
-    typer.Option(min=0.001, metavar="SECONDS", help="Seconds after which a kernel counts as hung."),
+    float | None, valued("SECONDS", "Seconds after which a kernel counts as hung.", min=0.001)
 ]
-Output = Annotated[
-    str,
-    typer.Option("--output", "-o", metavar="FILE", help="Where to write; - is standard output."),
-]
+Output = Annotated[str, valued("FILE", "Where to write; - is standard output.", "--output", "-o")]
 Force = Annotated[bool, typer.Option("--force", help="Replace whatever is at FILE.")]
-AnyName = Annotated[
-    str | None, typer.Option(metavar="NAME", help="By name; * and ? are wildcards.")
-]
+AnyName = Annotated[str | None, valued("NAME", "By name; * and ? are wildcards.")]
 AnyWorkload = Annotated[str | None, typer.Argument(metavar="WORKLOAD", hidden=True)]
 AnyTarget = Annotated[
     str | None,
-    typer.Option(
-        "--target",
-        metavar="TARGET",
-        help="Only this target: 'cpu' is this machine. Default: every one.",
-    ),
+    valued("TARGET", "Only this target: 'cpu' is this machine. Default: every one.", "--target"),
 ]
 AnyDialect = Annotated[Dialect | None, typer.Option("--dialect", help="Only this compiler's.")]
 Reference = Annotated[str, typer.Argument(metavar="RECORD", hidden=True)]

@@ -44,9 +44,7 @@ def bench(
     db: options.Db = options.DEFAULT_DB,
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
-    rounds: Annotated[
-        int, typer.Option(min=1, metavar="N", help="How often each contestant is timed.")
-    ] = 7,
+    rounds: Annotated[int, options.how_many("How often each contestant is timed.")] = 7,
     json: options.Json = False,
 ) -> None:
     """Time the kernel that dispatch gives. It races the default schedule and NumPy.

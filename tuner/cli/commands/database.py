@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli import options, output
+from tuner.cli.options import valued
 
 app = typer.Typer(
     help="Upgrade, check or back up the registry.", no_args_is_help=True, rich_markup_mode=None
@@ -51,9 +52,7 @@ def check(db: options.Db = options.DEFAULT_DB, json: options.Json = False) -> No
 @app.command()
 def backup(
     file: Annotated[str | None, typer.Argument(metavar="FILE", hidden=True)] = None,
-    path: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="FILE, as an option.")
-    ] = None,
+    path: Annotated[str | None, valued("FILE", "FILE, as an option.", "--output", "-o")] = None,
     db: options.Db = options.DEFAULT_DB,
     json: options.Json = False,
 ) -> None:

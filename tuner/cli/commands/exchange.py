@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,12 +14,7 @@ from tuner.cli import options, output
 if TYPE_CHECKING:
     from registry.exchange import ImportReport
 
-
-class Format(StrEnum):
-    tunebook = "tunebook"
-    sqlite = "sqlite"
-    auto_scheduler = "auto_scheduler"
-    meta_schedule = "meta_schedule"
+Format = StrEnum("Format", "tunebook sqlite auto_scheduler meta_schedule")
 
 
 def import_files(
@@ -80,8 +76,6 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write records to a file, a small registry or TVM's formats."""
-    import sys
-
     from registry.exchange import export_records
 
     piped = path == "-"

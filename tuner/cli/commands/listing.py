@@ -12,6 +12,7 @@ import typer
 from typer import Option
 
 from tuner.cli import options, output
+from tuner.cli.options import how_many, valued
 from tuner.report.text import gflops
 
 if TYPE_CHECKING:
@@ -19,41 +20,25 @@ if TYPE_CHECKING:
     from registry.store.queries import Filters
 
 TABLE_ROWS = 200
-
-
-class Origin(StrEnum):
-    tuned = "tuned"
-    manual = "manual"
-    user = "user"
-    imported = "imported"
+Origin = StrEnum("Origin", "tuned manual user imported")
 
 
 def list_records(
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
     name: options.AnyName = None,
-    hash: Annotated[
-        str | None, Option(metavar="HASH", help="By the start of a workload's hash.")
-    ] = None,
+    hash: Annotated[str | None, valued("HASH", "By the start of a workload's hash.")] = None,
     family: Annotated[
-        str | None,
-        Option(metavar="WORKLOAD", help="Every size of this workload: its name, spec or hash."),
+        str | None, valued("WORKLOAD", "Every size of this workload: its name, spec or hash.")
     ] = None,
     target: options.AnyTarget = None,
     dialect: options.AnyDialect = None,
     origin: Annotated[Origin | None, Option(help="By how the record was made.")] = None,
-    run: Annotated[str | None, Option(metavar="RUN", help="By the start of a run's id.")] = None,
-    since: Annotated[
-        str | None, Option(metavar="DATE", help="From this day or time, in UTC.")
-    ] = None,
-    until: Annotated[
-        str | None, Option(metavar="DATE", help="Up to and including this one.")
-    ] = None,
+    run: Annotated[str | None, valued("RUN", "By the start of a run's id.")] = None,
+    since: Annotated[str | None, valued("DATE", "From this day or time, in UTC.")] = None,
+    until: Annotated[str | None, valued("DATE", "Up to and including this one.")] = None,
     top: Annotated[
-        int | None,
-        Option(
-            min=1, metavar="N", help="The best so many of each workload and target. Default: 1."
-        ),
+        int | None, how_many("The best so many of each workload and target. Default: 1.")
     ] = None,
     history: Annotated[
         bool, Option("--history", help="Every record in order, failed and retired ones too.")
@@ -61,10 +46,7 @@ def list_records(
     failures: Annotated[bool, Option("--failures", help="Count the failures by cause.")] = False,
     runs: Annotated[bool, Option("--runs", help="List the tuning runs.")] = False,
     limit: Annotated[
-        int | None,
-        Option(
-            min=1, metavar="N", help=f"At most so many records. Default: {TABLE_ROWS} in a table."
-        ),
+        int | None, how_many(f"At most so many records. Default: {TABLE_ROWS} in a table.")
     ] = None,
     json: options.Json = False,
 ) -> None:

@@ -7,18 +7,12 @@ from typing import Annotated
 import typer
 
 from tuner.cli import options, output
+from tuner.cli.options import how_many
 
 
 def prune(
     keep: Annotated[
-        int,
-        typer.Option(
-            "--keep",
-            "--top",
-            min=1,
-            metavar="N",
-            help="How many to keep for each workload and target.",
-        ),
+        int, how_many("How many to keep for each workload and target.", "--keep", "--top")
     ],
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import typer
 
 from tuner.cli import options, output
@@ -17,8 +19,6 @@ def report(
     json: options.Json = False,
 ) -> None:
     """Write the registry as one HTML page that works offline."""
-    import sys
-
     from tuner.report.page import write_report
 
     piped = path == "-"

@@ -13,12 +13,7 @@ from tuner.report.text import gflops
 if TYPE_CHECKING:
     from registry.store import Check, Record
 
-
-class View(StrEnum):
-    loops = "loops"
-    python = "python"
-    code = "code"
-    trace = "trace"
+View = StrEnum("View", "loops python code trace")
 
 
 def show(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner.cli import inputs, options, output
+from tuner.cli.options import how_many, valued
 from tuner.report.text import gflops
 
 if TYPE_CHECKING:
@@ -21,29 +22,18 @@ def tune(
     sources: inputs.Sources,
     db: options.Db = options.DEFAULT_DB,
     trials: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            metavar="N",
-            help="The total for each workload, counting those stored. Default: 256.",
-        ),
+        int | None, how_many("The total for each workload, counting those stored. Default: 256.")
     ] = None,
     seconds: Annotated[
-        float | None,
-        typer.Option(
-            min=0.001, metavar="SECONDS", help="A time limit that all the workloads share."
-        ),
+        float | None, valued("SECONDS", "A time limit that all the workloads share.", min=0.001)
     ] = None,
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
-    seed: Annotated[
-        int | None, typer.Option(metavar="N", help="Makes the proposals repeatable.")
-    ] = None,
+    seed: Annotated[int | None, valued("N", "Makes the proposals repeatable.")] = None,
     tolerance: options.Tolerance = None,
     timeout: options.Timeout = None,
     ray: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster: HOST:PORT or 'auto'."),
+        str | None, valued("ADDRESS", "Measure on this Ray cluster: HOST:PORT or 'auto'.")
     ] = None,
     strict: options.Strict = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner.cli import options, output
+from tuner.cli.options import how_many
 
 if TYPE_CHECKING:
     from tuner.measure.verify import Verdict
@@ -17,12 +18,7 @@ def verify(
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
     target: options.AnyTarget = None,
-    top: Annotated[
-        int,
-        typer.Option(
-            min=1, metavar="N", help="How many of each workload and target to time side by side."
-        ),
-    ] = 1,
+    top: Annotated[int, how_many("How many of each workload and target to time side by side.")] = 1,
     tolerance: options.Tolerance = None,
     timeout: options.Timeout = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only report; store nothing.")] = False,
