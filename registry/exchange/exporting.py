@@ -57,7 +57,9 @@ def export_records(
                 f"{db.location} has no {format} records: only those that came from TVM can go "
                 "back to it. Leave the format out to export tunebook's own"
             )
-    records = _Counted(_best(db, filters) if best else db.find(retired=True, **filters))
+    found = _best(db, filters) if best else db.find(retired=True, **filters)
+    taken = itertools.count()  # The records are streamed, so they are counted as they pass.
+    records = (record for record, _ in zip(found, taken, strict=False))
     if format == auto_scheduler.DIALECT:
         text: Iterable[str] = (record.trace_json for record in records)
     else:
@@ -74,7 +76,7 @@ def export_records(
             return _write_registry(text, file)
         with _writing(file) as stream:
             _write_lines(stream, text)
-    return records.count
+    return next(taken)
 
 
 def _file(destination: str | os.PathLike[str]) -> Path:
@@ -85,17 +87,6 @@ def _file(destination: str | os.PathLike[str]) -> Path:
             "to fill another database, import this one into it"
         )
     return Path(os.path.expanduser(name))
-
-
-class _Counted:
-    def __init__(self, records: Iterable[Record]) -> None:
-        self._records = records
-        self.count = 0
-
-    def __iter__(self) -> Iterator[Record]:
-        for record in self._records:
-            self.count += 1
-            yield record
 
 
 def _best(db: Registry, filters: Filters) -> Iterator[Record]:

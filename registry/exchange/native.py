@@ -138,13 +138,8 @@ def check_header(value: dict[str, Any]) -> None:
 
 
 def read_run(value: dict[str, Any]) -> Run:
-    return Run(
-        _id(value, "id"),
-        _target(value),
-        text(value, "compiler", _MAX_LABEL),
-        _optional(value, "seed", _MAX_LABEL),
-        created(value),
-    )
+    run, target, compiler = _id(value, "id"), _target(value), text(value, "compiler", _MAX_LABEL)
+    return Run(run, target, compiler, _optional(value, "seed", _MAX_LABEL), created(value))
 
 
 def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:

@@ -5,7 +5,6 @@ from registry.store.record import (
     DamagedRecordWarning,
     Record as Record,
     Relative as Relative,
-    Run as Run,
     Trial as Trial,
 )
 from registry.store.registry import Registry as Registry

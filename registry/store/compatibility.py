@@ -13,8 +13,6 @@ from registry.store.connection.database import Database
 
 VERSION = sa.table("alembic_version", sa.column("version_num", sa.Text))
 
-Columns = Mapping[str, Mapping[str, Any]]
-
 
 def shut_out_older_clients(execute: Callable[[Any], object]) -> None:
     """For a revision that changes what stored values mean. Pass it `op.execute`."""
@@ -81,7 +79,7 @@ def _stand_ins(connection: sa.Connection) -> list[str]:
     return parts
 
 
-def _stored_columns(connection: sa.Connection) -> dict[sa.Table, Columns]:
+def _stored_columns(connection: sa.Connection) -> dict[sa.Table, dict[str, Mapping[str, Any]]]:
     found = sa.inspect(connection).get_multi_columns(filter_names=list(tables.metadata.tables))
     return {
         table: {column["name"]: column for column in found.get((None, name), ())}

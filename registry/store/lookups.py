@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import sqlalchemy as sa
 
 from registry.errors import TargetError
 from registry.store.record import NATIVE, PASSING, Check, Record, Relative, parse_target
-from registry.store.rows import typed_rows
 from registry.store.tables import pins, records, targets, tasks, workloads
 from registry.target import Target
 
 NO_LIMIT = 2**62
+# Damage to these costs only their record, when it is replayed.
+_PARSED_LATER = ("trace", "decisions", "definition")
 
 # In the order of `Record`'s fields. A foreign definition can be megabytes, and is left out.
 RECORDS = sa.select(
@@ -121,20 +123,41 @@ def trial_count(check: Check | None) -> sa.Select[Any]:
     )
 
 
+def typed_rows(
+    connection: sa.Connection,
+    query: sa.Select[*tuple[Any, ...]],
+    values: Mapping[str, Any] | None = None,
+) -> Sequence[Any]:
+    """Rows whose values have their columns' types, which SQLite does not see to.
+
+    Raises TypeError, which `Database` reports as damage.
+    """
+    rows = connection.execute(query, values).all()
+    for kinds in {tuple(map(type, row)) for row in rows}:
+        for column, kind in zip(query.selected_columns, kinds, strict=True):
+            if isinstance(column, sa.Column) and not _may_hold(column, kind):
+                raise TypeError(f"{column} holds a value of the wrong type ({kind.__name__})")
+    return rows
+
+
+@functools.cache
+def _may_hold(column: sa.Column[Any], kind: type) -> bool:
+    if column.name in _PARSED_LATER:
+        return True
+    if kind is NoneType:
+        return bool(column.nullable)
+    plain = isinstance(column.type, sa.String | sa.Float | sa.Integer)
+    return not plain or kind is column.type.python_type
+
+
 def to_records(rows: Iterable[Any]) -> list[Record]:
-    return [
-        Record(*row[:-4], _shared(row[-4]), _check(*row[-3:-1]))  # type: ignore[call-arg]
-        for row in rows
-    ]
-
-
-def _shared(definition: object) -> str | None:
-    """Interned, so that a workload's many records share one copy of its definition."""
-    return sys.intern(definition) if isinstance(definition, str) else None
-
-
-def _check(tolerance: float | None, user_inputs: bool | None) -> Check | None:
-    return None if user_inputs is None else Check(tolerance, user_inputs)
+    found = []
+    for *fields, definition, tolerance, user_inputs, _ in rows:
+        # Interned, so that a workload's many records share one copy of its definition.
+        shared = sys.intern(definition) if isinstance(definition, str) else None
+        check = None if user_inputs is None else Check(tolerance, user_inputs)
+        found.append(Record(*fields, shared, check))  # type: ignore[call-arg]
+    return found
 
 
 def fetch(

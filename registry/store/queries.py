@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
@@ -15,6 +14,7 @@ from registry.errors import ArgumentError, RegistryError, TargetError
 from registry.schedule import Task
 from registry.store import lookups, writes
 from registry.store.connection.database import Database
+from registry.store.lookups import typed_rows
 from registry.store.record import (
     DIALECTS,
     NATIVE,
@@ -26,7 +26,6 @@ from registry.store.record import (
     machine_of,
     storable,
 )
-from registry.store.rows import typed_rows
 from registry.store.tables import records, runs, targets, workloads
 from registry.target import Target
 from registry.workload import Workload
@@ -59,12 +58,6 @@ class Failure(NamedTuple):
     status: str
     error: str
     records: int
-
-
-@dataclass(frozen=True)
-class _Where:
-    on_task: list[Condition]
-    on_record: list[Condition]
 
 
 def is_hash(value: object) -> bool:
@@ -116,8 +109,8 @@ def checked_choice(value: str, what: str, choices: tuple[str, ...]) -> str:
 
 def top(database: Database, limit: int | None, filters: Filters) -> Iterator[Record]:
     """The matching records that can be served, task by task and best first."""
-    where = _where(filters)
-    queries = lookups.PIN_OF_TASK.where(*where.on_record), lookups.RANKED.where(*where.on_record)
+    _, on_record = _where(filters)
+    queries = lookups.PIN_OF_TASK.where(*on_record), lookups.RANKED.where(*on_record)
     for task in matching_tasks(database, filters):
         yield from database.read(
             partial(lookups.best_first, task=task, limit=limit, queries=queries)
@@ -126,8 +119,8 @@ def top(database: Database, limit: int | None, filters: Filters) -> Iterator[Rec
 
 def served(database: Database, limit: int, filters: Filters) -> Iterator[Record]:
     """As `top`, but a pin leads wherever it applies. No record comes twice."""
-    where, target = _where(filters), _target_filter(filters)
-    ranked = lookups.RANKED.where(*where.on_record)
+    (_, on_record), target = _where(filters), _target_filter(filters)
+    ranked = lookups.RANKED.where(*on_record)
     tasks = matching_tasks(database, filters)
     if isinstance(target, Target):  # Pins apply here even where nothing is stored for it.
         nearby = matching_tasks(database, {**filters, "target": machine_of(target)})
@@ -138,7 +131,7 @@ def served(database: Database, limit: int, filters: Filters) -> Iterator[Record]
     def leaders(connection: sa.Connection, task: dict[str, Any]) -> list[Record]:
         found = lookups.fetch(connection, ranked, {**task, "limit": limit})
         for pin in lookups.pins_for(connection, task)[:1]:
-            wanted = lookups.RECORDS.where(records.c.id == pin.id, *where.on_record)
+            wanted = lookups.RECORDS.where(records.c.id == pin.id, *on_record)
             found = [*lookups.fetch(connection, wanted), *(r for r in found if r.id != pin.id)]
         return found[:limit]
 
@@ -151,19 +144,16 @@ def served(database: Database, limit: int, filters: Filters) -> Iterator[Record]
 
 
 def matching_tasks(database: Database, filters: Filters) -> list[dict[str, Any]]:
-    query = (
-        sa.select(workloads.c.hash, targets.c.name, workloads.c.dialect)
-        .select_from(lookups.TASKS)
-        .where(*_where(filters).on_task)
-        .order_by(workloads.c.id, targets.c.name)
-    )
+    on_task, _ = _where(filters)
+    query = sa.select(workloads.c.hash, targets.c.name, workloads.c.dialect).where(*on_task)
+    query = query.select_from(lookups.TASKS).order_by(workloads.c.id, targets.c.name)
     return [lookups.task_key(*row) for row in database.read(partial(typed_rows, query=query))]
 
 
 def stream(database: Database, retired: bool, filters: Filters) -> Iterator[Record]:
     """Every matching record in the order of arrival. No lock is held between pages."""
-    where = _where(filters)
-    conditions = [*where.on_task, *where.on_record, *([] if retired else [lookups.LIVE])]
+    on_task, on_record = _where(filters)
+    conditions = [*on_task, *on_record, *([] if retired else [lookups.LIVE])]
     # Bounded, so that a reader ends even while writers outpace it.
     end = database.read(lambda c: c.scalar(sa.select(sa.func.max(records.c.seq)))) or 0
     query = lookups.RECORDS.where(*conditions, records.c.seq > sa.bindparam("after"))
@@ -177,11 +167,11 @@ def stream(database: Database, retired: bool, filters: Filters) -> Iterator[Reco
 
 
 def failures(database: Database, filters: Filters) -> list[Failure]:
-    where = _where(filters)
+    on_task, on_record = _where(filters)
     count = sa.func.count()
     query = (
         lookups.RECORDS.with_only_columns(records.c.status, records.c.error, count)
-        .where(*where.on_task, *where.on_record, lookups.LIVE, records.c.status != "ok")
+        .where(*on_task, *on_record, lookups.LIVE, records.c.status != "ok")
         .group_by(records.c.status, records.c.error)
     )
     rows = database.read(partial(typed_rows, query=query))
@@ -225,7 +215,8 @@ def check_filters(filters: Filters) -> None:
         checked_choice(unknown, "filter", tuple(Filters.__annotations__))
 
 
-def _where(filters: Filters) -> _Where:
+def _where(filters: Filters) -> tuple[list[Condition], list[Condition]]:
+    """The conditions on a record's task, and those on the record itself."""
     check_filters(filters)
     on_task, on_record = _on_workload(filters), []
     if (target := _target_filter(filters)) is not None:
@@ -240,7 +231,7 @@ def _where(filters: Filters) -> _Where:
         on_record.append(records.c.created >= _instant(since, time.min))
     if (until := filters.get("until")) is not None:
         on_record.append(records.c.created <= _instant(until, time.max))
-    return _Where(on_task, on_record)
+    return on_task, on_record
 
 
 def _target_filter(filters: Filters) -> Target | str | None:

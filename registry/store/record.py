@@ -10,7 +10,7 @@ import re
 import sys
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from registry.errors import ArgumentError, RegistryError, ScheduleError, TunebookError
 from registry.schedule import Schedule, replay
@@ -19,6 +19,7 @@ from registry.schedule.rewrites import REWRITES, is_strict
 from registry.target import Target
 from registry.workload import Workload
 
+T = TypeVar("T")
 NATIVE = "tunebook"
 DIALECTS = (NATIVE, "auto_scheduler", "meta_schedule")
 ORIGINS = ("tuned", "manual", "user", "imported")
@@ -29,6 +30,9 @@ PASSING = ("timeout", "memory")
 MAX_SECONDS = 1e9
 
 compact_json = json.JSONEncoder(separators=(",", ":")).encode
+parse_workload = functools.lru_cache(maxsize=256)(Workload.from_json)
+# A stored target's name is complete, so its meaning never depends on this machine.
+parse_target = functools.lru_cache(maxsize=256)(Target.parse)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -176,13 +180,11 @@ class Record:
 
     @property
     def trace(self) -> list[Any]:
-        trace: list[Any] = self._decode("trace", self.trace_json, list)
-        return trace
+        return self._decode("trace", self.trace_json, list)
 
     @property
     def decisions(self) -> dict[str, Any]:
-        decisions: dict[str, Any] = self._decode("decisions", self.decisions_json, dict)
-        return decisions
+        return self._decode("decisions", self.decisions_json, dict)
 
     @functools.cached_property
     def schedule(self) -> Schedule:
@@ -217,7 +219,7 @@ class Record:
             return str(error)
         return None
 
-    def _decode(self, what: str, text: str, kind: type) -> Any:
+    def _decode(self, what: str, text: str, kind: type[T]) -> T:
         self._require_native()
         try:
             value = json.loads(text)
@@ -233,17 +235,6 @@ class Record:
                 f"record {self.id} is TVM's ({self.dialect}), and tunebook cannot compile it: "
                 f"use `tunebook export --format {self.dialect}` to hand it to TVM"
             )
-
-
-@functools.lru_cache(maxsize=256)
-def parse_workload(definition: str) -> Workload:
-    return Workload.from_json(definition)
-
-
-@functools.lru_cache(maxsize=256)
-def parse_target(name: str) -> Target:
-    """A stored target's name is complete, so its meaning never depends on this machine."""
-    return Target.parse(name)
 
 
 def machine_of(target: Target) -> str:

@@ -13,9 +13,10 @@ import sqlalchemy as sa
 
 from registry.errors import ArgumentError, TunebookError
 from registry.schedule import Schedule, Task
-from registry.store import backup, commits, lookups, pinning, queries, schema, upkeep
+from registry.store import commits, lookups, pinning, queries, schema, upkeep
 from registry.store.connection.database import RETRY_SECONDS
 from registry.store.connection.location import Address, Location
+from registry.store.lookups import typed_rows
 from registry.store.queries import Failure, Filters, WorkloadLike, checked_count
 from registry.store.record import (
     NATIVE,
@@ -31,7 +32,6 @@ from registry.store.record import (
     parse_target,
     parse_workload,
 )
-from registry.store.rows import typed_rows
 from registry.target import Target
 from registry.workload import Workload
 
@@ -126,12 +126,8 @@ class Registry:
 
         Returns the records that were pinned.
         """
-        if (
-            isinstance(what, str)
-            and queries.is_hash(what)
-            and not any(self.definitions(workload=what))
-        ):
-            what = self.record(what)
+        if queries.is_hash(what) and not any(self.definitions(workload=str(what))):
+            what = self.record(str(what))
         if isinstance(what, Record):
             first = what.original or what.id
             leaders = self.find(top=1, workload=what.workload_hash, target=what.target)
@@ -325,7 +321,7 @@ class Registry:
 
     def backup(self, path: Address) -> None:
         """Write a consistent copy to a new SQLite file, even while others write."""
-        backup.write(self._database, Location.parse(path))
+        upkeep.backup(self._database, Location.parse(path))
 
     def _task(self, workload: WorkloadLike, target: TargetLike) -> dict[str, Any]:
         digest = queries.whole_hash(self._database, workload)

@@ -151,7 +151,11 @@ def _create_file(location: Location) -> bool:
         return False
     try:
         with scratch_beside(location.path) as scratch:
-            _build(Location(location.shown, scratch))
+            with contextlib.closing(Database(Location(location.shown, scratch), create=True)) as db:
+                _migrate(db, _to_head)
+                # Closing would do this too, but would not say if it failed.
+                fold = "PRAGMA wal_checkpoint(TRUNCATE)"
+                db.read(lambda c: c.exec_driver_sql(fold).all(), verb="write to")
             os.link(scratch, location.path)
     except OSError as error:
         if error.errno in (errno.ENAMETOOLONG, errno.ENOSPC, errno.EDQUOT):
@@ -159,14 +163,6 @@ def _create_file(location: Location) -> bool:
             raise RegistryError(cause) from None
         return False  # Another process came first, or there are no links: go on in place.
     return True
-
-
-def _build(location: Location) -> None:
-    with contextlib.closing(Database(location, create=True)) as draft:
-        _migrate(draft, _to_head)
-        # Closing would do this too, but would not say if it failed.
-        fold = "PRAGMA wal_checkpoint(TRUNCATE)"
-        draft.read(lambda connection: connection.exec_driver_sql(fold).all(), verb="write to")
 
 
 def _upgrade_on_writing(database: Database) -> None:

@@ -1,7 +1,9 @@
-"""Prune a registry, and check it for damage."""
+"""Prune a registry, back it up, and check it for damage."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -10,11 +12,15 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from registry.errors import RegistryError, TunebookError
-from registry.store import lookups, queries, writes
-from registry.store.connection.database import Database
+from registry.store import lookups, queries, schema, tables, writes
+from registry.store.connection.database import RETRY_SECONDS, Database
+from registry.store.connection.location import Location
+from registry.store.destination import appearing_whole
 from registry.store.record import NATIVE, StoredWorkload, parse_target
 from registry.store.tables import pins, records, targets
 from registry.workload import Workload
+
+_BATCH = 2000
 
 
 class Pruned(NamedTuple):
@@ -71,11 +77,51 @@ def vacuum(database: Database) -> None:
         warnings.warn(str(error), stacklevel=3)
 
 
+def backup(database: Database, destination: Location) -> None:
+    """Copy a registry into one self-contained SQLite file."""
+    if destination.path is None:
+        raise RegistryError(f"a backup is a file, and {destination} is not: give a path")
+    if os.path.lexists(destination.path):
+        raise RegistryError(f"{destination} exists, and a backup never overwrites: name a new file")
+    if database.location.url and schema.revision(database) not in schema.revisions():
+        raise RegistryError(
+            f"a copy of {database.location} would lack what a newer tunebook keeps there: "
+            "install that one"
+        )
+    with appearing_whole(destination.path) as scratch:
+        if database.location.url:
+            database.read(partial(_copy_rows, destination=Location(destination.shown, scratch)))
+        else:
+            schema.copy_file(database, scratch)
+
+
+def _copy_rows(source: sa.Connection, destination: Location) -> None:
+    """Copy every table from one snapshot of a PostgreSQL database."""
+    assert destination.path is not None
+    destination.path.unlink(missing_ok=True)  # This may be a retry.
+    copy = schema.open_database(
+        destination, readonly=False, create=True, retry_seconds=RETRY_SECONDS
+    )
+    with contextlib.closing(copy):
+        source.commit()
+        source.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        for table in tables.metadata.sorted_tables:
+            query = table.select().execution_options(yield_per=_BATCH)
+            with source.execute(query) as result:
+                for rows in result.mappings().partitions():
+                    copy.write(partial(_insert, table=table, rows=[dict(row) for row in rows]))
+        source.commit()
+        copy.read(lambda c: c.exec_driver_sql("PRAGMA journal_mode = DELETE").all())
+
+
+def _insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    connection.execute(table.insert(), rows)
+
+
 def check(database: Database) -> Iterator[str]:
     """Describe each fault: in the storage, the workloads, the pins and the servable records."""
-    steps = (_storage, _workloads, _targets, _pins, _records)
     try:
-        for step in steps:
+        for step in (_storage, _workloads, _targets, _pins, _records):
             yield from step(database)
     except RegistryError as error:
         yield str(error)

@@ -23,6 +23,7 @@ T = TypeVar("T")
 Key = tuple[str, str]
 # Under every database's limit on the parameters of one statement.
 CHUNK = 500
+_NAMED_ALIKE = ("id", "compiler", "origin", "status", "seconds", "score", "created", "error")
 
 _WORKLOADS = sa.select(workloads.c.dialect, workloads.c.hash, workloads.c.id).where(
     workloads.c.hash.in_(sa.bindparam("keys", expanding=True))
@@ -65,19 +66,12 @@ def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
     target_ids = _add_targets(connection, {(r.dialect, r.target_name) for r in rows})
     values: list[dict[str, Any]] = [
         {
-            "id": row.id,
+            **{name: getattr(row, name) for name in _NAMED_ALIKE},
             "original_id": row.original,
             "workload_id": workload_ids[row.dialect, row.workload_hash],
             "target_id": target_ids[row.dialect, row.target_name],
             "run_id": row.run,
-            "compiler": row.compiler,
-            "origin": row.origin,
-            "status": row.status,
             "retired": False,
-            "seconds": row.seconds,
-            "score": row.score,
-            "created": row.created,
-            "error": row.error,
             "trace": row.trace_json,
             "decisions": row.decisions_json,
             "tolerance": row.check and row.check.tolerance,
@@ -159,6 +153,5 @@ def insert(connection: sa.Connection, table: sa.Table, values: list[dict[str, An
 
 @functools.cache
 def _insert_new(dialect: str, table: sa.Table) -> sa.Executable:
-    if dialect == "postgresql":
-        return postgresql.insert(table).inline().on_conflict_do_nothing()
-    return sqlite.insert(table).inline().on_conflict_do_nothing()
+    new = postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+    return new.inline().on_conflict_do_nothing()

@@ -276,4 +276,4 @@ def _list(value: Any, what: str, most: int, least: int = 0) -> list[Any]:
 def _pick(items: Sequence[_T], position: Any, what: str) -> _T:
     if type(position) is not int or not 0 <= position < len(items):
         raise WorkloadError(f"it refers to a {what} that is not defined before")
-    return items[_integer(position)]
+    return items[position]

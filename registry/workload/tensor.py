@@ -132,7 +132,9 @@ def define(
     axes = tuple(Var(*pair) for pair in zip(names, sizes, strict=True))
     body = settled(as_value(function(*(Value(axis.index, weak=True) for axis in axes))))
     check_size(body, name)
-    return _stage(name, axes, body)
+    if isinstance(body, Load) and isinstance(body.source, _Reduction):
+        return _reduction_stage(name, axes, body.source, body.source.body)
+    return check_stage(make_stage(name, axes, _split_off(name, body)))
 
 
 def check_stage(stage: Tensor) -> Tensor:
@@ -146,15 +148,10 @@ def elementwise(function: Callable[..., Operand], *operands: object, name: str) 
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     shape = broadcast_shape(name, *(tensor.shape for tensor in tensors))
 
-    def element(*axes: Value) -> Operand:
-        return function(
-            *(
-                x[stretched(x.shape, axes, shape)] if isinstance(x, Tensor) else as_value(x)
-                for x in operands
-            )
-        )
+    def element(x: object, axes: Sequence[Value]) -> Value:
+        return x[stretched(x.shape, axes, shape)] if isinstance(x, Tensor) else as_value(x)
 
-    return define(shape, element, name)
+    return define(shape, lambda *axes: function(*(element(x, axes) for x in operands)), name)
 
 
 def broadcast_shape(name: str, *shapes: Sequence[Extent]) -> tuple[Extent, ...]:
@@ -181,12 +178,6 @@ def stretched(
         assert isinstance(axis, Index)
         indices.append(axis if shape[position] == result[position] else broadcast(axis))
     return tuple(indices)
-
-
-def _stage(name: str, axes: tuple[Var, ...], body: Expr) -> Tensor:
-    if isinstance(body, Load) and isinstance(body.source, _Reduction):
-        return _reduction_stage(name, axes, body.source, body.source.body)
-    return check_stage(make_stage(name, axes, _split_off(name, body)))
 
 
 def _reduction_stage(name: str, axes: tuple[Var, ...], source: _Reduction, body: Expr) -> Tensor:

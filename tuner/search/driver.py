@@ -160,9 +160,8 @@ class Driver:
 
     def _resources(self, task: Task) -> Resources:
         if task.target not in self._resources_by_target:
-            resources = self._resources_by_target[task.target] = Resources(
-                self._db, task.target, self._settings
-            )
+            resources = Resources(self._db, task.target, self._settings)
+            self._resources_by_target[task.target] = resources
             self._cleanup.callback(resources.close)
         return self._resources_by_target[task.target]
 

@@ -131,18 +131,15 @@ class Evolution:
 
     def _admit(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
         """Put in the pool those that are untried, and return them."""
-        admitted = []
-        for candidate in candidates:
-            if candidate and candidate.fingerprint not in self._leaderboard.tried:
-                admitted.append(self._pool.setdefault(candidate.fingerprint, candidate))
-        return admitted
+        untried = (c for c in candidates if c and c.fingerprint not in self._leaderboard.tried)
+        return [self._pool.setdefault(candidate.fingerprint, candidate) for candidate in untried]
 
     def _choose(
         self, offered: list[Candidate], count: int, model: Predictor, *, curious: bool
     ) -> list[Candidate]:
         """Take the best out of the pool, one by one."""
         left = list(dict.fromkeys(offered))
-        speeds = dict(zip(left, _speeds(left, model), strict=True))
+        speeds = _speeds(left, model)
         genes = {candidate: _genes(candidate.schedule.decisions) for candidate in left}
         chosen: list[Candidate] = []
         while left and len(chosen) < count:
@@ -167,11 +164,12 @@ def _one_apart(a: Schedule, b: Schedule) -> bool:
     return sum(b.decisions.get(name, value) != value for name, value in a.decisions.items()) == 1
 
 
-def _speeds(candidates: Sequence[Candidate], model: Predictor) -> list[float]:
-    return list(model(np.array([c.features for c in candidates]))) if candidates else []
+def _speeds(candidates: Iterable[Candidate], model: Predictor) -> dict[Candidate, float]:
+    listed = list(candidates)
+    rows = np.array([candidate.features for candidate in listed])
+    return dict(zip(listed, model(rows), strict=True)) if listed else {}
 
 
 def _best(candidates: Iterable[Candidate], model: Predictor) -> list[Candidate]:
-    listed = list(candidates)
-    speeds = dict(zip(listed, _speeds(listed, model), strict=True))
-    return sorted(listed, key=lambda candidate: -speeds[candidate])
+    speeds = _speeds(candidates, model)
+    return sorted(speeds, key=lambda candidate: -speeds[candidate])

@@ -270,13 +270,9 @@ class Leaderboard:
     def _revise(self, entry: Entry, result: Measurement, scale: float, at_fault: bool) -> None:
         record, run = entry.record, self._resources.run
         if result.seconds and result.ratio:
-            score = scale * result.ratio
+            score, check = scale * result.ratio, record.check or self._check
             entry.record = self._db.retime(
-                record,
-                seconds=result.seconds,
-                score=score,
-                run=run,
-                check=record.check or self._check,
+                record, seconds=result.seconds, score=score, run=run, check=check
             )
         elif at_fault:
             entry.record = self._db.demote(

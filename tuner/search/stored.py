@@ -39,9 +39,7 @@ def needs_race(records: Sequence[Record], trials_left: int) -> bool:
 
 def _history(task: Task, resources: Resources) -> list[Record]:
     records = resources.db.history(task.workload, task.target)
-    return (
-        [record for record in records if record.is_strict] if resources.settings.strict else records
-    )
+    return [record for record in records if not resources.settings.strict or record.is_strict]
 
 
 def _replays(record: Record) -> bool:

@@ -7,14 +7,7 @@ from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import is_placed, left_alone
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import (
-    bind_threads,
-    fused,
-    has_reuse,
-    lane_counts,
-    of_kind,
-    terms_are_adjacent,
-)
+from registry.rules.gpu import shape
 from registry.schedule import Stage
 from registry.schedule.launch import geometry
 from registry.target.gpu import WARP
@@ -33,10 +26,10 @@ def cross_thread(stage: Stage, choose: Chooser) -> None:
     if definition.tensor.reducer is None or not left_alone(stage):
         return
     count, length = results(definition), terms(definition)
-    reuse = has_reuse(definition)
+    reuse = shape.has_reuse(definition)
     if not (count < length and count <= device.threads if reuse else length > WARP):
         return
-    contiguous = terms_are_adjacent(stage)
+    contiguous = shape.terms_are_adjacent(stage)
     if is_placed(stage):
         _reduce(stage, _block_of_host(stage), contiguous, choose)
         return
@@ -48,8 +41,8 @@ def cross_thread(stage: Stage, choose: Chooser) -> None:
     plenty = count >= WARP * device.multiprocessors
     preferred = length / _TERMS_A_THREAD / (4 if plenty else 1)
     threads = choose.size("reducers", device.block_sizes(up_to=length), preferred)
-    if spatial := of_kind(stage, "spatial"):
-        block = fused(stage, spatial)
+    if spatial := shape.of_kind(stage, "spatial"):
+        block = shape.fused(stage, spatial)
         options = [n for n in (1, 2, 4, 8) if n * threads <= device.threads and n <= count]
         rows = choose.size("rows", options, _BLOCK / threads if plenty else 1)
         if rows > 1:
@@ -60,9 +53,9 @@ def cross_thread(stage: Stage, choose: Chooser) -> None:
 
 
 def _reduce(stage: Stage, threads: int, contiguous: bool, choose: Chooser) -> None:
-    loop = fused(stage, of_kind(stage, "reduce"))
-    lanes = choose.one_of("lanes", lane_counts(extent(loop), threads)) if contiguous else 1
-    bind_threads(stage, loop, threads, lanes)
+    loop = shape.fused(stage, shape.of_kind(stage, "reduce"))
+    lanes = choose.one_of("lanes", shape.lane_counts(extent(loop), threads)) if contiguous else 1
+    shape.bind_threads(stage, loop, threads, lanes)
 
 
 def _block_of_host(stage: Stage) -> int:

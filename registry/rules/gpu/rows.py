@@ -10,15 +10,7 @@ from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import MOST_GUESTS, private_producers
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import (
-    bind_threads,
-    fused,
-    has_reuse,
-    if_it_fits,
-    is_unclaimed,
-    lane_counts,
-    widest_step,
-)
+from registry.rules.gpu import shape
 from registry.schedule import Stage
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.launch import size_of
@@ -32,7 +24,7 @@ _LONG_ROW = 1 << 15
 def fuse_rows(stage: Stage, choose: Chooser) -> None:
     """for i: M[i]; for i, j: C[i, j] = f(M[i])  ->  for blockIdx.x: (M; for threadIdx.x: C)"""
     definition, device = stage.definition, stage.target.limits
-    if definition.tensor.reducer or not is_unclaimed(stage):
+    if definition.tensor.reducer or not shape.is_unclaimed(stage):
         return
     producers = _private_producers(stage)
     depth = _row_depth(stage.steps.plan.flow, definition, producers)
@@ -45,15 +37,18 @@ def fuse_rows(stage: Stage, choose: Chooser) -> None:
     if length < 2 or not choose.whether("fuse_rows", length >= WARP // 2 and not crowded):
         return
 
-    contiguous = widest_step(stage, loops[-1]) <= 1
-    column = fused(stage, loops[depth:])
-    row, column = (fused(stage, loops[:depth]), column) if depth else stage.split(column, length)
+    contiguous = shape.widest_step(stage, loops[-1]) <= 1
+    column = shape.fused(stage, loops[depth:])
+    if depth:
+        row = shape.fused(stage, loops[:depth])
+    else:
+        row, column = stage.split(column, length)
     stage.bind(row, "blockIdx.x")
     threads = choose.size("row_threads", device.block_sizes(length), length / _ELEMENTS_A_THREAD)
-    lanes = choose.one_of("lanes", lane_counts(length, threads)) if contiguous else 1
-    bind_threads(stage, column, threads, lanes)
+    lanes = choose.one_of("lanes", shape.lane_counts(length, threads)) if contiguous else 1
+    shape.bind_threads(stage, column, threads, lanes)
     for producer in producers:
-        with if_it_fits(stage) as undo:
+        with shape.if_it_fits(stage) as undo:
             Stage(stage.steps, producer.key).compute_at(row)
             box = math.prod(map(size_of, stage.steps.plan.box(producer.key).shape))
             if box * rows > results(producer):
@@ -67,8 +62,8 @@ def _private_producers(stage: Stage) -> list[Definition]:
     for producer in itertools.islice(private_producers(flow, stage.definition, found), MOST_GUESTS):
         fixed = flow.is_output(producer) or producer.writes.constant or not producer.stores_in_place
         sized = all(producer.tensor.extents)
-        free = is_unclaimed(Stage(stage.steps, producer.key))
-        if sized and free and not fixed and not has_reuse(producer):
+        free = shape.is_unclaimed(Stage(stage.steps, producer.key))
+        if sized and free and not fixed and not shape.has_reuse(producer):
             found[producer.key] = producer
     return list(found.values())
 

@@ -33,9 +33,6 @@ _jitter = random.SystemRandom()
 class _Moved(Exception):
     """The file changed while it was read without locks."""
 
-    def __str__(self) -> str:
-        return "it keeps changing"
-
 
 class Database:
     """Runs units of work. Each may be run again after a failure, so it must be idempotent."""
@@ -149,11 +146,11 @@ class Database:
             except BaseException as error:
                 self._disconnect()
                 if isinstance(error, Exception) and self.backend.moved():
-                    raise _Moved from None
+                    raise _Moved("it keeps changing") from None
                 raise
             if self.backend.moved():
                 self._disconnect()
-                raise _Moved
+                raise _Moved("it keeps changing")
             if not self.backend.reusable():
                 self._disconnect()
             return result

@@ -21,6 +21,7 @@ BUSY_SECONDS = 0.25
 # Two writes closer together than a clock tick can leave a file with the same time stamp.
 _TICK_NS = 20_000_000
 _SMALLEST_DATABASE = 512
+_SETTINGS = "foreign_keys = ON", "trusted_schema = OFF", "synchronous = FULL", "cache_size = -16000"
 # SQLite changes most things about a table by building a new one and renaming it. Meanwhile other
 # tables' keys, and the views, refer to a table that is not there.
 BEFORE_MIGRATING = ("PRAGMA foreign_keys = OFF", "PRAGMA legacy_alter_table = ON")
@@ -118,10 +119,8 @@ class Sqlite:
             )
         self._journal_set = False
         try:
-            connection.execute("PRAGMA foreign_keys = ON")
-            connection.execute("PRAGMA trusted_schema = OFF")
-            connection.execute("PRAGMA synchronous = FULL")
-            connection.execute("PRAGMA cache_size = -16000")
+            for setting in _SETTINGS:
+                connection.execute(f"PRAGMA {setting}")
             if self.readonly:
                 connection.execute("PRAGMA query_only = ON")
         except BaseException:

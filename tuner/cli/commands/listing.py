@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from datetime import date, datetime
@@ -89,10 +90,8 @@ def _moment(text: str | None, option: str) -> date | None:
     if text is None:
         return None
     for kind in (date, datetime):
-        try:
+        with contextlib.suppress(ValueError):
             return kind.fromisoformat(text)
-        except ValueError:
-            continue
     raise typer.BadParameter(f"write {option} as 2030-01-31 or 2030-01-31T14:00, not {text!r}")
 
 

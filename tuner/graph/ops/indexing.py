@@ -34,9 +34,8 @@ def concat(assume: Assumptions, parts: Sequence[Data], axis: int) -> Data:
         for position, (a, b) in enumerate(zip(given[0].shape, x.shape, strict=True)):
             if position != axis:
                 agree(a, b, f"the sizes of axis {position}")
-    return _joined(
-        [as_view(x).simple() for x in given if x.shape[axis] != 0] or [as_view(parts[0])], axis
-    )
+    filled = [as_view(x).simple() for x in given if x.shape[axis] != 0]
+    return _joined(filled or [as_view(parts[0])], axis)
 
 
 def _joined(parts: Sequence[View], axis: int) -> View:

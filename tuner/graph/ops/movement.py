@@ -22,8 +22,6 @@ from tuner.graph.tensors import alias, derived
 from tuner.graph.view import View, compute
 
 _FAR = 2**31 - 1  # Exporters write a slice's open end as this or more.
-
-
 _FEW = 16  # A dynamic axis is taken to reach an end this close to its start.
 
 
@@ -40,9 +38,8 @@ def sliced(x: Data, axis: int, start: Extent, count: Extent, step: int = 1) -> D
 
 
 def expanded(x: Data, shape: Sequence[Extent]) -> Data:
-    if isinstance(x, View) or not all(isinstance(size, int) for size in shape):
-        return as_view(x).expand(shape)
-    if math.prod(fixed(shape)) > SMALL:
+    is_fixed = all(isinstance(size, int) for size in shape)
+    if isinstance(x, View) or not is_fixed or math.prod(fixed(shape)) > SMALL:
         return as_view(x).expand(shape)
     return np.broadcast_to(x, fixed(shape))
 

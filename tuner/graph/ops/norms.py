@@ -29,13 +29,10 @@ def softmax(x: View, axis: int) -> View:
 
 def masked_softmax(x: View, axis: int) -> View:
     """A row in which everything is minus infinity gives zeros."""
-    shift = mapped(
-        lambda top: te.where(top == -math.inf, 0, top), reductions.largest(x, [axis]), "shift"
-    )
+    largest = reductions.largest(x, [axis])
+    shift = mapped(lambda top: te.where(top == -math.inf, 0, top), largest, "shift")
     powers = pointwise(lambda v, by: te.exp(v - by), x, shift, name="exp")
-    scale = mapped(
-        lambda total: te.where(total == 0, 0, 1 / total), reductions.total(powers, [axis]), "scale"
-    )
+    scale = mapped(lambda n: te.where(n == 0, 0, 1 / n), reductions.total(powers, [axis]), "scale")
     return pointwise(operator.mul, powers, scale, name="softmax")
 
 
@@ -53,11 +50,8 @@ def _standardised(x: View, axes: Sequence[int], epsilon: float, centre: bool = T
     """`x` with a mean of 0 and a deviation of 1, then its mean and its inverse deviation."""
     mean = reductions.mean(x, axes)
     centred = pointwise(operator.sub, x, mean, name="sub") if centre else x
-    scale = mapped(
-        lambda v: 1 / te.sqrt(v + epsilon),
-        reductions.mean(reductions.squares(centred), axes),
-        "rstd",
-    )
+    variance = reductions.mean(reductions.squares(centred), axes)
+    scale = mapped(lambda v: 1 / te.sqrt(v + epsilon), variance, "rstd")
     return [pointwise(operator.mul, centred, scale, name="mul"), mean, scale]
 
 

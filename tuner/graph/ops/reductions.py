@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from registry.workload import te
 from registry.workload.scalar.dtypes import is_float, limits
@@ -13,10 +14,7 @@ from tuner.graph.ops.pointwise import cast, mapped, pointwise
 from tuner.graph.view import View, compute
 
 Reducer = Callable[[Value, Sequence[Value]], Value]
-
-
 Reduction = Callable[[View, Sequence[int]], View]
-
 
 _SCAN_BLOCK = 32
 
@@ -41,16 +39,9 @@ def _reduced(x: View, axes: Iterable[int], reducer: Reducer, name: str) -> View:
     return compute([x.shape[axis] for axis in kept], element, name, order).reshape(shape)
 
 
-def total(x: View, axes: Sequence[int]) -> View:
-    return _reduced(x, axes, te.sum, "sum")
-
-
-def largest(x: View, axes: Sequence[int]) -> View:
-    return _reduced(x, axes, te.max, "max")
-
-
-def smallest(x: View, axes: Sequence[int]) -> View:
-    return _reduced(x, axes, te.min, "min")
+total: Reduction = partial(_reduced, reducer=te.sum, name="sum")
+largest: Reduction = partial(_reduced, reducer=te.max, name="max")
+smallest: Reduction = partial(_reduced, reducer=te.min, name="min")
 
 
 def mean(x: View, axes: Sequence[int]) -> View:

@@ -125,11 +125,9 @@ def _nearest(how: Interpolation, i: Value, size: Extent, resized: Extent) -> Val
     rounding, under = how.rounding, greatest(under, 1)
     lift = {"floor": 0, "ceil": 2 * under - 1, "round_prefer_ceil": under}.get(rounding, under - 1)
     place = (2 * over + lift) // (2 * under)
-    return (
-        te.where(as_value(resized) > 1, place, 0)
-        if how.alignment == "pytorch_half_pixel"
-        else place
-    )
+    if how.alignment == "pytorch_half_pixel":
+        return te.where(as_value(resized) > 1, place, 0)
+    return place
 
 
 def _coordinate(how: Interpolation, i: Value, size: Value, resized: Value, scale: Operand) -> Value:

@@ -161,10 +161,8 @@ def pool(
     order = _channels_last(x)
     x = x.transpose(order).simple().transpose(inverse(order))
     windows = [fitted(assume, w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True)]
-    counts, overhangs = zip(
-        *(_positions(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True)),
-        strict=True,
-    )
+    positions = (_positions(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True))
+    counts, overhangs = zip(*positions, strict=True)
     is_max = kind == "max"
     pads = [(w.before, w.after + more) for w, more in zip(windows, overhangs, strict=True)]
     source = indexing.padded(x, [(0, 0), (0, 0), *pads], limits(x.dtype)[0] if is_max else 0, order)

@@ -104,9 +104,5 @@ def _dealt(whole: Fetch, threads: Threads) -> tuple[list[Loop], Fetch, Index]:
             whole, order[-1], vector = split, outer, [Loop(lane, "vectorize")]
             break
     rounds, values, in_range = threads.share(order)
-    unrolled = size_of(rounds.extent) <= MOST_ROUNDS_UNROLLED
-    return (
-        [Loop(rounds, "unroll" if unrolled else "serial"), *vector],
-        whole.moved(values),
-        in_range,
-    )
+    dealt = Loop(rounds, "unroll" if size_of(rounds.extent) <= MOST_ROUNDS_UNROLLED else "serial")
+    return [dealt, *vector], whole.moved(values), in_range

@@ -19,9 +19,8 @@ def _axis(call: Call, default: Any = 0) -> int:
 def _one_hot(call: Call) -> View:
     indices, (depth,) = call.view(0), call.needed(1)
     axis = axis_in(call.attribute("axis", -1), indices.ndim + 1)
-    return indexing.one_hot(
-        indices, int(depth) if type(depth) is float else depth, call.view(2), axis
-    )
+    depth = int(depth) if type(depth) is float else depth
+    return indexing.one_hot(indices, depth, call.view(2), axis)
 
 
 def _scatter_nd(call: Call) -> View:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from registry.workload import ops
-from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.node import Call, Converter
 from tuner.graph.errors import ModelError
 from tuner.graph.ops import attention, products
@@ -11,9 +10,8 @@ from tuner.graph.view import View
 
 
 def _product(call: Call, a: View, b: View) -> View:
-    return products.matmul(
-        call.assume.sized(a, a.ndim - 1, b.shape[-2:][0]) if a.ndim and b.ndim else a, b
-    )
+    a = call.assume.sized(a, a.ndim - 1, b.shape[-2:][0]) if a.ndim and b.ndim else a
+    return products.matmul(a, b)
 
 
 def _gemm(call: Call) -> View:
@@ -56,7 +54,7 @@ def _heads(call: Call, position: int, name: str) -> View:
     x = call.view(position)
     if x.ndim == 4:
         return x
-    heads: Extent = call.attribute(name)
+    heads = call.attribute(name)
     return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).transpose([0, 2, 1, 3])
 
 
