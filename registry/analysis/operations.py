@@ -15,6 +15,7 @@ from registry.workload.scalar.expr import (
     BY_LANES,
     TRANSCENDENTAL,
     Expr,
+    Load,
     Op,
     loads,
     substitute,
@@ -75,8 +76,15 @@ def operations(expr: Expr) -> int:
     return sum(weights.get(node.op, 1) for node in operations_in(expr))
 
 
-def iterations(stage: Definition) -> int:
-    return math.prod(e for e in stage.tensor.extents if isinstance(e, int))
+def iterations(stage: Definition, read: Load | None = None) -> int:
+    """How often the stage's body runs, or how often it makes one of its reads."""
+    extents = list(stage.tensor.extents)
+    if (sweep := stage.sweep) and read:
+        inside = read.vars & {sweep.key, sweep.inner, sweep.column}
+        extents += [*map(extent, inside), sweep.queries if sweep.row in read.vars else 1]
+    elif sweep:
+        extents += [sweep.queries, extent(sweep.key), extent(sweep.inner) + extent(sweep.column)]
+    return math.prod(e for e in extents if isinstance(e, int))
 
 
 def results(stage: Definition) -> int:

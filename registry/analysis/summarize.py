@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from registry.analysis.footprint import dense_walk, extent, stride_along, walk_of
 from registry.analysis.operations import Operations, count_operations, count_unrolled
 from registry.analysis.summary import Access, Level, Pack, Parallelism, Role, StageSummary, Tile
+from registry.analysis.sweep import summarize_sweep
 from registry.schedule.box import without_offsets
 from registry.schedule.flow import Definition
 from registry.schedule.launch import size_of
@@ -61,6 +62,8 @@ class _Summarizer:
 
     def summary(self) -> StageSummary:
         stage, flow, levels = self.stage, self.plan.flow, self.levels
+        if stage.sweep:
+            return summarize_sweep(stage, levels, self._parallelism(), self.target)
         accesses, packs, body = self._operands()
         if stage.epilogue is not None:
             accesses += [self._access(read, "epilogue") for read in flow.epilogue_reads(stage)]

@@ -21,6 +21,7 @@ from registry.rules.cpu.cache_blocks import cache_blocks
 from registry.rules.cpu.cache_read import cache_read
 from registry.rules.cpu.coalesce import coalesce
 from registry.rules.cpu.compute_location import compute_location
+from registry.rules.cpu.one_pass import one_pass
 from registry.rules.cpu.pack import pack
 from registry.rules.cpu.prefetch import prefetch
 from registry.rules.cpu.register_tile import register_tile
@@ -37,6 +38,7 @@ from registry.workload import Workload
 _BUILT_IN = (
     stride_phases,
     winograd,
+    one_pass,
     tensorize,
     rfactor,
     inline,
@@ -177,6 +179,8 @@ def _apply(rule: Rule, stage: Stage, chooser: Chooser) -> None:
     """A rule whose steps turn out illegal for this stage leaves it as it was."""
     definition, steps = stage.definition, stage.steps
     if not definition.live or not all(type(e) is int and e for e in definition.tensor.extents):
+        return
+    if definition.sweep and not traits(rule).visits_sweeps:
         return
     # What depends only on constants runs once, so the search has nothing to gain there.
     once = definition.writes.constant and not steps.plan.flow.is_output(definition)

@@ -11,10 +11,46 @@ from registry.errors import ScheduleError
 from registry.target import Target
 from registry.workload import Tensor, Workload
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.expr import Expr, Load, Op, load, loads, substitute, transform
+from registry.workload.scalar.expr import (
+    Expr,
+    Load,
+    Op,
+    load,
+    loads,
+    substitute,
+    swapped,
+    transform,
+)
 from registry.workload.scalar.index import Index, Var
 
 _NONE: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """What one iteration of a stage does that computes attention in one pass: for `queries` values
+    of `row` from `first` on, and every `column`, it sweeps over `key` in blocks of `keys`.
+
+    `score` reads `product`, which is the sum over `inner` of the two `factors`: the query's, then
+    the key's. The result is the sum of `exp(score - largest) * value`, times `scale`, which reads
+    `total`: the sum of those powers, or `unseen` if every score is minus infinity.
+    """
+
+    row: Var
+    column: Var
+    key: Var
+    inner: Var
+    first: Index
+    queries: int
+    keys: int
+    factors: tuple[Expr, Expr]
+    product: Load
+    score: Expr
+    value: Expr
+    total: Load
+    unseen: float
+    scale: Expr
+    zero_for_nan: bool  # Whether a row whose weights are NaN gives zeros.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +61,9 @@ class Definition:
     epilogue reads the reduced value as `self.value`. The reduction takes in only the terms for
     which every one of `term_guards` is at least 0. `zero_guards` do the same for terms that have a
     factor of zero: leaving those out matters only where the other factor is not finite.
+
+    With a `sweep`, that says what is computed, and `body` only lists what is read. The store, the
+    guards and the epilogue may then name its row and column.
     """
 
     key: str
@@ -40,6 +79,7 @@ class Definition:
     epilogue: Expr | None = None
     inlined: bool = False
     merged_into: str | None = None
+    sweep: Sweep | None = None
 
     @staticmethod
     def of(tensor: Tensor, key: str) -> Definition:
@@ -64,9 +104,7 @@ class Definition:
         """What is written, given the reduced value and the axes in other variables."""
         if self.epilogue is None:
             return value
-        own = self.value
-        moved = substitute(self.epilogue, axes)
-        return transform(moved, lambda node: node, lambda node: value if node is own else None)
+        return swapped(substitute(self.epilogue, axes), self.value, value)
 
     @cached_property
     def operands(self) -> list[Load]:
@@ -75,7 +113,9 @@ class Definition:
     @cached_property
     def stores_in_place(self) -> bool:
         """Whether the axes are the written tensor's own."""
-        return self.writes.shape == self.tensor.shape and all(
+        if self.sweep or self.writes.shape != self.tensor.shape:
+            return False
+        return all(
             place == axis.index or axis.extent == 1
             for place, axis in zip(self.store, self.tensor.axes, strict=True)
         )

@@ -84,6 +84,8 @@ def _misplacement(plan: Plan, stage: Definition, host: str, depth: int) -> str |
     flow, host_loops = plan.flow, plan.loops[host]
     if flow.is_output(stage):
         return "it is an output, so all of it is needed."
+    if flow.stages[host].sweep:
+        return "that stage's rewrite has fixed all that is inside its loops."
     if not stage.stores_in_place:
         return "its loops do not run over the axes of the tensor that it writes."
     for consumer in flow.consumers(stage):

@@ -11,7 +11,7 @@ from registry.schedule.flow import Definition, Flow
 from registry.schedule.loops import Fuse, Loops, Split
 from registry.workload.scalar.expr import Expr
 from registry.workload.scalar.index import Extent, Index, Kind, Var, as_index, product
-from registry.workload.scalar.ranges import bounds, simplify
+from registry.workload.scalar.ranges import bounds, lowest, simplify
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,4 +220,4 @@ def _undo(
 
 def undecided(guards: Iterable[Index]) -> tuple[Index, ...]:
     """The guards that the extents of their variables do not already keep at 0 or above."""
-    return tuple(dict.fromkeys(guard for guard in map(simplify, guards) if bounds(guard)[0] < 0))
+    return tuple(dict.fromkeys(guard for guard in map(simplify, guards) if lowest(guard) < 0))

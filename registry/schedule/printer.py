@@ -57,10 +57,17 @@ def _stage(plan: Plan, stage: Definition, indent: int, around: dict[Var, Var]) -
         depth += 1
     place = tuple(simplify(index.substitute(nest.axes)) for index in stage.store)
     target = format_expr(load(stage.writes, place))
-    if stage.tensor.reducer is None:
+    if sweep := stage.sweep:
+        rows = f"{sweep.queries} of {sweep.row} from {text(sweep.first)}"
+        yield line(depth, f"for {rows}, in one pass over {sweep.key} in blocks of {sweep.keys}:")
+        score = text(sweep.score).replace(format_expr(sweep.product), "dot")
+        yield line(depth + 1, f"dot = sum({' * '.join(map(text, sweep.factors))})")
+        yield line(depth + 1, f"acc += softmax({score}) * {text(sweep.value)}")
+    elif stage.tensor.reducer is None:
         yield line(depth, f"{target} = {text(stage.epilogue_for(stage.body, {}))}")
         return
-    yield line(depth, f"acc {REDUCERS[stage.tensor.reducer].symbol}= {text(stage.body)}")
+    else:
+        yield line(depth, f"acc {REDUCERS[stage.tensor.reducer].symbol}= {text(stage.body)}")
     written = text(stage.epilogue_for(stage.value, {})).replace(f"{stage.tensor.name}[]", "acc")
     yield line(loops.tile_depth, f"{target} = {written}")
 

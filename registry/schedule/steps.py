@@ -13,6 +13,7 @@ from registry.schedule.primitives.step import Step
 from registry.target import Target
 
 MAX_STEPS = 10_000
+_AROUND_A_SWEEP = ("split", "fuse", "reorder", "parallel")
 
 TraceStep = dict[str, Any]
 
@@ -36,6 +37,11 @@ class Steps:
         if len(self.trace) >= MAX_STEPS:
             raise ScheduleError(f"a schedule has at most {MAX_STEPS} steps.")
         stage = self._stage(op, step["stage"])
+        if stage.sweep and op not in _AROUND_A_SWEEP:
+            raise ScheduleError(
+                f"cannot {op} in stage {stage.name!r}: its rewrite has fixed all that is inside "
+                f"its loops.\nUse {', '.join(_AROUND_A_SWEEP)}."
+            )
         args: dict[str, Any] = {}
         for param, kind in primitive.params.items():
             value = step[param]

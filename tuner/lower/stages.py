@@ -6,21 +6,32 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-from registry.schedule.flow import Definition
+from registry.schedule.flow import Definition, Sweep
 from registry.schedule.plan import Plan, undecided
 from registry.schedule.primitives.nesting import MAX_UNROLLED
 from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide, decide_node
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.expr import Expr, Load, const, load, loads, op, substitute, transform
+from registry.workload.scalar.expr import (
+    Expr,
+    Load,
+    const,
+    load,
+    loads,
+    op,
+    substitute,
+    swapped,
+    transform,
+)
 from registry.workload.scalar.index import Extent, Index, Var, as_index, ceil_div
 from registry.workload.scalar.ranges import bounds
 from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
 from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement
-from tuner.lower.levels import Guards, Level, holds, nest, vector_level
+from tuner.lower.levels import Guards, Level, holds, nest, vector_level, when
 from tuner.lower.reduction import Reduction
+from tuner.lower.sweep import SweepLowering
 from tuner.lower.unblock import Layout, unblocked
 
 _MOST_VECTORS = 32
@@ -82,6 +93,8 @@ class StageLowering:
         stage = self.stage
         if any(level.extent == 0 and not level.reduces for level in self.levels):
             return ()
+        if stage.sweep:
+            return self._around_sweep(stage.sweep)
         self._place_buffers()
         body = transform(stage.body, lambda x: x, self.packed.get) if self.packed else stage.body
         term = self._flat(body)
@@ -91,10 +104,7 @@ class StageLowering:
 
         marker = load(buffer_of(stage.tensor, (), "register"), ())
         epilogue = self._flat(stage.epilogue_for(marker, {}))
-
-        def finish(value: Expr) -> Expr:
-            return transform(epilogue, lambda x: x, lambda x: value if x is marker else None)
-
+        finish = functools.partial(swapped, epilogue, marker)
         if stage.tensor.reducer is None:
             return elementwise(self.levels, self.guards, hints, target, finish(term))
         depth = self.loops.tile_depth
@@ -110,6 +120,19 @@ class StageLowering:
             self._scope(depth),
         )
         return nest(self.levels[:depth], self.guards, reduction.build, inside)
+
+    def _around_sweep(self, sweep: Sweep) -> Block:
+        def expand(expr: Expr) -> Expr:
+            return decide(self.plan.flow.expand(expr))
+
+        def flatten(expr: Expr, values: dict[Var, Index]) -> Expr:
+            return self._flatten(substitute(expr, values), self.axes)
+
+        inner = tuple(g for g in self.guards if not g.vars.isdisjoint((sweep.row, sweep.column)))
+        scope = self._scope(len(self.levels))
+        body = SweepLowering(self.stage, self.target, scope, expand, flatten).build(inner)
+        outer = tuple(guard for guard in self.guards if guard not in inner)
+        return nest(self.levels, outer, lambda left: when(holds(left), lambda: body))
 
     def _levels(self) -> list[Level]:
         levels: list[Level] = []
@@ -293,7 +316,7 @@ class StageLowering:
         return self._flatten(opened, self.axes)
 
     def _flatten(self, expr: Expr, axes: Mapping[Var, Index], clip: bool = False) -> Expr:
-        tensors = dict.fromkeys(x.source for x in loads(expr) if isinstance(x.source, Tensor))
+        tensors = dict.fromkeys(x.source for x in loads(expr) if x.source in self.buffers)
         buffers = tuple((tensor, self.buffers[tensor]) for tensor in tensors)
         return _flattened(expr, tuple(axes.items()), buffers, clip)
 
@@ -309,7 +332,7 @@ def _flattened(
     buffer_by_tensor = dict(buffers)
 
     def visit(node: Expr) -> Expr:
-        if not isinstance(node, Load) or isinstance(node.source, Buffer):
+        if not isinstance(node, Load) or node.source not in buffer_by_tensor:
             return decide_node(node)
         buffer = buffer_by_tensor[node.source]
         read = buffer.at(node.indices)

@@ -35,7 +35,7 @@ def inline(stage: Stage, choose: Chooser) -> None:
         consumer.writes.constant == definition.writes.constant for consumer in consumers
     )
     movable = movable and keeps_indices_small(stage)
-    repeats = sum(iterations(consumer) for consumer, _ in readers) / iterations(definition)
+    repeats = sum(iterations(*reader) for reader in readers) / iterations(definition)
     is_view = isinstance(value, Load) and len(loads(value)) == 1
     if movable and is_view and len(readers) <= len(consumers):
         stage.inline()
@@ -51,7 +51,11 @@ def inline(stage: Stage, choose: Chooser) -> None:
 
     if not movable or _size(value) > _MOST_NODES:
         return
-    if repeats <= _MOST_REPEATS:
+    # A sweep takes its keys and values one scalar at a time, and must find them ready.
+    if any(c.sweep and c.sweep.row not in r.vars and c.sweep.key in r.vars for c, r in readers):
+        if not loads(value):
+            stage.inline()
+    elif repeats <= _MOST_REPEATS:
         stage.inline()
     elif len(readers) == len(consumers) and repeats <= 10 and len(loads(value)) <= 2:
         pads = any(node.op == "where" for node in operations_in(value))

@@ -17,6 +17,7 @@ class Traits:
     essential: bool = False  # It is kept when a GPU's other rules fail on a dynamic workload.
     producers_first: bool = False
     visits_scheduled: bool = False  # It also sees the stages that were scheduled by hand.
+    visits_sweeps: bool = False  # It also sees attention that has been rewritten into one pass.
     layout_decisions: tuple[str, ...] = ()  # Those that shape a packed constant.
 
     def __call__(self, rule: Rule) -> Rule:

@@ -64,6 +64,8 @@ def rewrite(step: Step, name: str, params: dict[str, int]) -> Outcome:
             )
     require_unplaced(plan, stage, "rewrite")
     replacement = known.build(plan.flow, stage, **params)
+    if replacement and replacement.sweep and step.target.is_gpu:
+        raise ScheduleError(f"cannot rewrite stage {stage.name!r} by {name}: it is for CPUs.")
     if replacement is None:
         raise ScheduleError(
             f"cannot rewrite stage {stage.name!r} by {name}: it needs {known.needs}."
@@ -85,9 +87,14 @@ def _replace(step: Step, producers: list[Definition], replacement: Replacement) 
         guards=(*replacement.guards, *(guard.substitute(axes) for guard in stage.guards)),
         term_guards=(),
         zero_guards=replacement.zero_guards,
+        sweep=replacement.sweep,
     )
     if stage.epilogue is not None:
         final = replace(final, epilogue=stage.epilogue_for(final.value, axes))
-    plan = plan.with_flow(plan.flow.replaced({stage.key: [*producers, final]}), [*producers, final])
+    changes = {stage.key: [*producers, final]}
+    for other in replacement.absorbed:
+        require_unplaced(plan, other, "rewrite")
+        changes[other.key] = [replace(other, merged_into=stage.key)]
+    plan = plan.with_flow(plan.flow.replaced(changes), [*producers, final])
     check_placements(plan)
     return Outcome(plan, tuple(producer.key for producer in producers))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from registry.schedule.rewrites import stride_phases, winograd
+from registry.schedule.rewrites import one_pass, stride_phases, winograd
 from registry.schedule.rewrites.stages import Replacement
 
 
@@ -28,6 +28,11 @@ REWRITES = {
     ),
     "stride_phases": Rewrite(
         stride_phases.build, "a convolution of static size over an input dilated with zeros", {}
+    ),
+    "one_pass": Rewrite(
+        one_pass.build,
+        "a product of values with the softmax of a product, none of them scheduled yet",
+        {"queries": one_pass.QUERIES, "keys": one_pass.KEYS, "heads": (0, 1)},
     ),
 }
 

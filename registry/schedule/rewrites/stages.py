@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from registry.schedule.flow import Definition
+from registry.schedule.flow import Definition, Sweep
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, Load, Op, all_of, const, load, loads, op
 from registry.workload.scalar.index import Extent, Index, Var, as_index
@@ -15,13 +15,15 @@ from registry.workload.tensor import make_stage
 
 class Replacement(NamedTuple):
     """`last` computes the old stage's elements. `axes` gives the old spatial axes in its own,
-    wherever every guard is at least 0."""
+    wherever every guard is at least 0. It does the work of the stages `absorbed` too."""
 
     producers: Sequence[Tensor]
     last: Tensor
     axes: dict[Var, Index]
     guards: tuple[Index, ...] = ()
     zero_guards: tuple[Index, ...] = ()
+    sweep: Sweep | None = None
+    absorbed: Sequence[Definition] = ()
 
 
 def new_stage(

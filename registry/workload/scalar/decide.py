@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from registry.workload.scalar.expr import COMPARISONS, FALSE, TRUE, Expr, Op, op, transform
 from registry.workload.scalar.index import Index, as_index
-from registry.workload.scalar.ranges import bounds, simplify
+from registry.workload.scalar.ranges import bounds, lowest, simplify
 
 
 def at_least_zero(index: Index) -> Expr:
-    low, high = bounds(index)
-    return TRUE if low >= 0 else FALSE if high < 0 else op("le", as_index(0), index)
+    if lowest(index) >= 0:
+        return TRUE
+    return FALSE if lowest(-index) > 0 else op("le", as_index(0), index)
 
 
 def conjuncts(condition: Expr) -> Iterator[Expr]:

@@ -204,5 +204,9 @@ def substitute(expr: Expr, values: Mapping[Var, Index | int]) -> Expr:
     return transform(expr, lambda node: node, before)
 
 
+def swapped(expr: Expr, old: Expr, new: Expr) -> Expr:
+    return transform(expr, lambda node: node, lambda node: new if node is old else None)
+
+
 def _vars(nodes: tuple[Expr, ...]) -> frozenset[Var]:
     return nodes[0].vars if len(nodes) == 1 else frozenset().union(*(n.vars for n in nodes))

@@ -34,6 +34,21 @@ def bounds(index: Index | int) -> Bounds:
     return low, high
 
 
+def lowest(index: Index) -> float:
+    """As the first of `bounds`, but it knows that `i < n` for an axis of the dynamic extent `n`."""
+    low = bounds(index)[0]
+    if low >= 0:
+        return low
+    last = {
+        term: term.extent - 1
+        for term, coefficient in index.terms.items()
+        if coefficient < 0 and isinstance(term, Var) and isinstance(term.extent, Index)
+    }
+    if not last or any(index.stride(var) is None for var in last):
+        return low
+    return max(low, bounds(index.substitute(last))[0])
+
+
 def _term_bounds(term: Term) -> Bounds:
     if isinstance(term, Var):
         if isinstance(term.extent, int):

@@ -1,0 +1,88 @@
+"""The summary of attention in one pass: its two products as one, of their joint depth."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from registry.analysis.footprint import dense_walk, extent
+from registry.analysis.operations import Operations, count_operations
+from registry.analysis.summary import Access, Level, Parallelism, Role, StageSummary, Tile
+from registry.schedule.flow import Definition, Sweep
+from registry.target import Target
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.index import Var
+
+_MOST_ROWS = 8
+_SOFTMAX = Operations(arithmetic=6, transcendentals=1)  # For each score.
+
+
+def tile_of(sweep: Sweep, target: Target) -> tuple[int, int, int]:
+    """Its register tile: the lanes of a vector, the vectors of queries, and the rows of keys."""
+    widest = target.vector_bytes // ITEM_BYTES[sweep.product.dtype]
+    lanes = min(widest, 1 << (sweep.queries - 1).bit_length())
+    vectors = -(-sweep.queries // lanes)
+    return lanes, vectors, max(min((target.tile_registers - 1) // vectors - 1, _MOST_ROWS), 1)
+
+
+def summarize_sweep(
+    stage: Definition, outer: Sequence[Level], parallelism: Parallelism, target: Target
+) -> StageSummary:
+    """`outer` are the stage's own loops."""
+    sweep = stage.sweep
+    assert sweep is not None
+    lanes, vectors, rows = tile_of(sweep, target)
+    depth, keys = extent(sweep.inner) + extent(sweep.column), extent(sweep.key)
+    tasks, item = math.prod(level.extent for level in outer), ITEM_BYTES[stage.tensor.dtype]
+    levels = (
+        *outer,
+        Level(-(-keys // rows), None, True),
+        Level(depth, None, True),
+        Level(rows, "unroll", False),
+        Level(sweep.queries, "vectorize", False),
+    )
+    *around, tiles, steps, row, lane = loops = [Var("", level.extent) for level in levels]
+
+    def access(name: str, role: Role, stride: int, *used: Var) -> Access:
+        walk = dense_walk(frozenset(used), item, loops, 0)
+        return Access(
+            name,
+            role,
+            item,
+            stride,
+            walk,
+            False,
+            bool(stride),
+            role == "read" and bool(stride),
+            not stride,
+        )
+
+    each_score = zip(_SOFTMAX, count_operations(sweep.score), strict=True)
+    body = Operations(*((a + b) / depth for a, b in each_score))
+    tile = Tile(tasks * keys / rows * depth, {len(levels) - 2: rows, len(levels) - 1: vectors})
+    return StageSummary(
+        name=stage.name,
+        constant=False,
+        reduces=True,
+        levels=levels,
+        enclosing=0,
+        runs=1.0,
+        outputs=tasks * sweep.queries * depth,
+        points=tasks * sweep.queries * keys * depth,
+        body=body._replace(arithmetic=body.arithmetic + 1),
+        epilogue=Operations(arithmetic=6),  # Queries and results are transposed.
+        lanes=lanes,
+        tiles=(tile,),
+        accumulators=rows * vectors,
+        registers=(rows + 1) * vectors + 1,
+        chain=min(extent(sweep.inner), sweep.keys, keys),
+        tile_bytes=0,
+        masked=False,
+        parallelism=parallelism,
+        accesses=(
+            access("queries", "read", 1, steps, lane),
+            access("keys", "read", 0, *around[:-1], tiles, steps, row),
+            access(stage.writes.name, "store", 1, *around, steps, lane),
+        ),
+        packs=(),
+    )

@@ -1,0 +1,61 @@
+"""Offer attention in one pass over its keys."""
+
+from __future__ import annotations
+
+import math
+
+from registry.analysis.footprint import extent
+from registry.analysis.operations import iterations
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.traits import Traits
+from registry.rules.cpu.threads import wants_threads
+from registry.schedule import Stage
+from registry.schedule.flow import Sweep
+from registry.schedule.rewrites import one_pass as rewrite
+
+
+@Traits(kind="cpu", visits_sweeps=True)
+def one_pass(stage: Stage, choose: Chooser) -> None:
+    """It is the default wherever enough queries, or heads, read each key to make a vector pay."""
+    if stage.definition.sweep is None and not _rewritten(stage, choose):
+        return
+    if wants_threads(stage, [stage.definition], choose):
+        for loop in stage.loops:
+            stage.parallel(loop)
+
+
+def _rewritten(stage: Stage, choose: Chooser) -> bool:
+    flow, definition = stage.steps.plan.flow, stage.definition
+    forms: dict[int, Sweep] = {}
+    for heads in (0, 1):
+        made = rewrite.build(flow, definition, heads=heads)
+        # Unless the scores go too, they would be computed twice.
+        if made and made.sweep and sum(s.tensor.reducer is not None for s in made.absorbed) >= 3:
+            forms[heads] = made.sweep
+    if not forms or not iterations(definition):
+        return False
+    lanes = flow.lanes(definition, stage.target)
+    by_heads = 1 in forms and extent(forms[0].row) < min(extent(forms[1].row), lanes)
+    rows = extent(forms[by_heads].row)
+    if not choose.whether("one_pass", rows > 1):
+        return False
+
+    # Wider tiles read less for each product, but the last block of queries is computed whole.
+    def cost(vectors: int) -> float:
+        width = vectors * lanes
+        return -(-rows // width) * width * (1 + 0.2 / vectors**2)
+
+    offered = [
+        v for v in range(1, 4 + (stage.target.registers > 16)) if v * lanes in rewrite.QUERIES
+    ]
+    queries = choose.one_of("queries", [v * lanes for v in sorted(offered, key=cost)])
+    depth = extent(forms[0].inner) + extent(forms[0].column)
+    fitting = (
+        stage.target.caches.l1
+        / 2
+        / (stage.target.vector_bytes / lanes)
+        / math.hypot(queries, depth / 2)
+    )
+    keys = choose.size("keys", rewrite.KEYS, fitting)
+    stage.rewrite("one_pass", queries=queries, keys=keys, heads=int(by_heads))
+    return True
