@@ -120,6 +120,15 @@ class View:
         """The same elements with at most one digit an axis, so that reads need no division."""
         return self if all(len(digits) <= 1 for digits in self.axes) else self._copied
 
+    def readable(self) -> View:
+        """As `simple`, but an axis that only repeats each element is left to be read by division.
+
+        So heads that share their keys read them where they lie.
+        """
+        inner = (digit for digits in self.axes for digit in digits[1:])
+        repeats = all(digit.axis is None and isinstance(digit.extent, int) for digit in inner)
+        return self if repeats and 0 not in self.shape else self.simple()
+
     @cached_property
     def _copied(self) -> View:
         """Kept, so that all the readers of a view share one copy."""
@@ -149,12 +158,13 @@ class View:
         return define(self.shape, lambda *at: self[at], "view")
 
     def __getitem__(self, at: Sequence[Operand]) -> Value:
-        """One element of a simple view."""
+        """One element of a readable view."""
         indices = [as_value(offset) for offset in self.offsets]
         for digits, position in zip(self.axes, at, strict=True):
-            assert len(digits) <= 1
+            assert all(digit.axis is None for digit in digits[1:])
             if digits and digits[0].axis is not None:
-                indices[digits[0].axis] += as_value(position) * digits[0].stride
+                step = as_value(position) // product(digit.extent for digit in digits[1:])
+                indices[digits[0].axis] += step * digits[0].stride
         inside = as_value(True)
         for axis in sorted(self.assumed):
             inside &= (indices[axis] >= 0) & (indices[axis] < self.base.shape[axis])

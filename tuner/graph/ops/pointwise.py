@@ -42,7 +42,7 @@ def pointwise(function: Function, *operands: Data, name: str) -> View:
     lead = max(full, key=lambda x: max((a.serial for a in x.base.axes), default=0), default=None)
     parts = lead.split_digits() if lead and 0 not in shape else None
     sizes = parts.shape if parts else shape
-    read = [x.reshape(sizes).simple() if isinstance(x, View) else x for x in given]
+    read = [x.reshape(sizes).readable() if isinstance(x, View) else x for x in given]
 
     def element(at: list[Value]) -> Operand:
         return function(*(x[at] if isinstance(x, View) else x for x in read))

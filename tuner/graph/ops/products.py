@@ -26,7 +26,7 @@ def matmul(a: View, b: View) -> View:
     if a.ndim == 1:
         return matmul(a.reshape([1, *a.shape]), b).reshape([*b.shape[:-2], b.shape[-1]])
     batch = broadcast(a.shape[:-2], b.shape[:-2])
-    left, right = (x.simple().expand([*batch, *x.shape[-2:]]) for x in (a, b))
+    left, right = (x.readable().expand([*batch, *x.shape[-2:]]) for x in (a, b))
     k = te.reduce_axis(a.shape[-1])
 
     def element(at: list[Value]) -> Value:
