@@ -33,13 +33,18 @@ def summarize_sweep(
     assert sweep is not None
     lanes, vectors, rows = tile_of(sweep, target)
     depth, keys = extent(sweep.inner) + extent(sweep.column), extent(sweep.key)
+    width = sweep.queries
+    if sweep.parts:  # The queries take the place of a tile's rows, and lanes share the depth.
+        lanes = width = target.vector_bytes // ITEM_BYTES[sweep.product.dtype]
+        vectors, rows = 1, sweep.queries
+    points = math.prod(level.extent for level in outer) * sweep.queries * keys * depth
     tasks, item = math.prod(level.extent for level in outer), ITEM_BYTES[stage.tensor.dtype]
     levels = (
         *outer,
-        Level(-(-keys // rows), None, True),
-        Level(depth, None, True),
+        Level(keys if sweep.parts else -(-keys // rows), None, True),
+        Level(-(-depth // lanes) if sweep.parts else depth, None, True),
         Level(rows, "unroll", False),
-        Level(sweep.queries, "vectorize", False),
+        Level(width, "vectorize", bool(sweep.parts)),
     )
     *around, tiles, steps, row, lane = loops = [Var("", level.extent) for level in levels]
 
@@ -59,7 +64,7 @@ def summarize_sweep(
 
     each_score = zip(_SOFTMAX, count_operations(sweep.score), strict=True)
     body = Operations(*((a + b) / depth for a, b in each_score))
-    tile = Tile(tasks * keys / rows * depth, {len(levels) - 2: rows, len(levels) - 1: vectors})
+    tile = Tile(points / rows / width, {len(levels) - 2: rows, len(levels) - 1: vectors})
     return StageSummary(
         name=stage.name,
         constant=False,
@@ -68,7 +73,7 @@ def summarize_sweep(
         enclosing=0,
         runs=1.0,
         outputs=tasks * sweep.queries * depth,
-        points=tasks * sweep.queries * keys * depth,
+        points=points,
         body=body._replace(arithmetic=body.arithmetic + 1),
         epilogue=Operations(arithmetic=6),  # Queries and results are transposed.
         lanes=lanes,
@@ -81,7 +86,15 @@ def summarize_sweep(
         parallelism=parallelism,
         accesses=(
             access("queries", "read", 1, steps, lane),
-            access("keys", "read", 0, *around[:-1], tiles, steps, row),
+            access(
+                "keys",
+                "read",
+                int(sweep.parts > 0),
+                *around[:-1],
+                tiles,
+                steps,
+                lane if sweep.parts else row,
+            ),
             access(stage.writes.name, "store", 1, *around, steps, lane),
         ),
         packs=(),

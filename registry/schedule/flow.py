@@ -34,6 +34,9 @@ class Sweep:
     `score` reads `product`, which is the sum over `inner` of the two `factors`: the query's, then
     the key's. The result is the sum of `exp(score - largest) * value`, times `scale`, which reads
     `total`: the sum of those powers, or `unseen` if every score is minus infinity.
+
+    Vectors run along `row`. With `parts`, they run along `inner` and `column` instead, and the keys
+    are dealt into so many parts for the threads.
     """
 
     row: Var
@@ -51,6 +54,7 @@ class Sweep:
     unseen: float
     scale: Expr
     zero_for_nan: bool  # Whether a row whose weights are NaN gives zeros.
+    parts: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,7 +37,9 @@ def softmax(scores, kind):
     return te.compute(scores.shape, weight)
 
 
-def attention(b, h, n, t, d=16, e=16, group=1, mask="none", kind="plain", dtype="float32"):
+def attention(
+    b, h, n, t, d=16, e=16, group=1, mask="none", kind="plain", dtype="float32", turned=False
+):
     q = te.placeholder((b, h, n, d), dtype, name="q")
     k = te.placeholder((b, h // group, t, d), dtype, name="k")
     v = te.placeholder((b, t, h // group, e), dtype, name="v")
@@ -45,6 +47,9 @@ def attention(b, h, n, t, d=16, e=16, group=1, mask="none", kind="plain", dtype=
     pad = te.placeholder((b, t), dtype, name="pad")
     r, j = te.reduce_axis(d), te.reduce_axis(t)
     scaled = te.compute(k.shape, lambda *at: k[at] * 0.25)
+    if turned:  # The keys lie along the last axis.
+        k = te.placeholder((b, h // group, d, t), dtype, name="k")
+        scaled = te.compute(scaled.shape, lambda a, c, x, y: k[a, c, y, x])
     s = te.compute(
         (b, h, n, t), lambda a, c, i, x: te.sum(q[a, c, i, r] * scaled[a, c // group, x, r], r)
     )
@@ -91,7 +96,7 @@ def rewritten(workload, target="cpu", **params):
     return complete(schedule)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(80))
 def test_every_form_is_right_and_stays_inside_its_buffers(seed):
     rng = random.Random(seed)
     group = rng.choice((1, 2, 3))
@@ -105,10 +110,20 @@ def test_every_form_is_right_and_stays_inside_its_buffers(seed):
     dtype = "float64" if seed % 7 == 0 else "float32"
     depths = rng.choice((1, 8, 19)), rng.choice((2, 16, 21))
     workload = attention(
-        b, 2 * group, n, t, *depths, group, MASKS[seed % 8], rng.choice(SOFTMAXES), dtype
+        b,
+        2 * group,
+        n,
+        t,
+        *depths,
+        group,
+        MASKS[seed % 8],
+        rng.choice(SOFTMAXES),
+        dtype,
+        seed % 11 < 3,
     )
     heads = int(group > 1 and rng.random() < 0.5)
     params = {"queries": rng.choice(QUERIES[:-2]), "keys": rng.choice(KEYS[:3]), "heads": heads}
+    params["parts"] = rng.choice((1, 2, 3, 8)) if seed % 5 > 2 else 0
     schedule = rewritten(workload, rng.choice(TARGETS), **params)
     assert not any(s.definition.tensor.reducer for s in schedule.stages if not s.inlined)
     bound = workload.bind(**dynamic)
@@ -130,12 +145,13 @@ def test_it_is_the_default_and_its_scratch_does_not_grow_with_the_square():
     )
 
 
-def test_one_query_takes_its_vectors_from_the_heads_that_share_keys():
-    def params(group):
-        trace = default_schedule(attention(1, 8, 1, 500, group=group)).trace
-        return [step["params"]["heads"] for step in trace if step["op"] == "rewrite"]
+def test_one_query_shares_keys_among_heads_and_deals_them_to_the_threads():
+    def params(heads, group):
+        trace = default_schedule(attention(1, heads, 1, 500, 64, 64, group), "cpu -threads=2").trace
+        (own,) = (step["params"] for step in trace if step["op"] == "rewrite")
+        return own["heads"], own["queries"], own["parts"]
 
-    assert (params(4), params(1)) == ([1], [])
+    assert (params(9, 3), params(8, 1)) == ((1, 3, 2), (0, 1, 1))
 
 
 @pytest.mark.parametrize("mask", ["causal", "added causal", "keys"])

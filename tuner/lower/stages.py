@@ -31,7 +31,8 @@ from tuner.lower.elementwise import elementwise
 from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level, when
 from tuner.lower.reduction import Reduction
-from tuner.lower.sweep import SweepLowering
+from tuner.lower.sweep.narrow import NarrowSweep
+from tuner.lower.sweep.wide import WideSweep
 from tuner.lower.unblock import Layout, unblocked
 
 _MOST_VECTORS = 32
@@ -129,10 +130,25 @@ class StageLowering:
             return self._flatten(substitute(expr, values), self.axes)
 
         inner = tuple(g for g in self.guards if not g.vars.isdisjoint((sweep.row, sweep.column)))
-        scope = self._scope(len(self.levels))
-        body = SweepLowering(self.stage, self.target, scope, expand, flatten).build(inner)
         outer = tuple(guard for guard in self.guards if guard not in inner)
-        return nest(self.levels, outer, lambda left: when(holds(left), lambda: body))
+
+        def around(levels: Sequence[Level], body: Block) -> Block:
+            return nest(levels, outer, lambda left: when(holds(left), lambda: body))
+
+        if not sweep.parts:
+            scope = self._scope(len(self.levels))
+            return around(
+                self.levels, WideSweep(self.stage, self.target, scope, expand, flatten).build(inner)
+            )
+        forks = (
+            "parallel" in self.loops.marks.values() and not self.forked and self.target.threads > 1
+        )
+        scope = "thread" if forks else self._scope(0)
+        narrow = NarrowSweep(self.stage, self.target, scope, expand, flatten)
+        loops = [level.var for level in self.levels]
+        first, second = narrow.build(loops, self._scope(0), inner)
+        levels = [Level(var, "parallel" if forks else "serial") for var in (*loops, narrow.part)]
+        return [*around(levels, first), *around(levels[:-1], second)]
 
     def _levels(self) -> list[Level]:
         levels: list[Level] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from registry.analysis.footprint import extent
-from registry.analysis.operations import iterations
+from registry.analysis.operations import iterations, results
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
 from registry.rules.cpu.threads import wants_threads
@@ -13,10 +13,12 @@ from registry.schedule import Stage
 from registry.schedule.flow import Sweep
 from registry.schedule.rewrites import one_pass as rewrite
 
+_SUM_ACROSS = 8  # Operations
+
 
 @Traits(kind="cpu", visits_sweeps=True)
 def one_pass(stage: Stage, choose: Chooser) -> None:
-    """It is the default wherever enough queries, or heads, read each key to make a vector pay."""
+    """It is the default: in its narrow form if too few queries or heads read each key."""
     if stage.definition.sweep is None and not _rewritten(stage, choose):
         return
     if wants_threads(stage, [stage.definition], choose):
@@ -37,8 +39,22 @@ def _rewritten(stage: Stage, choose: Chooser) -> bool:
     lanes = flow.lanes(definition, stage.target)
     by_heads = 1 in forms and extent(forms[0].row) < min(extent(forms[1].row), lanes)
     rows = extent(forms[by_heads].row)
-    if not choose.whether("one_pass", rows > 1):
+    if not choose.whether("one_pass", True):
         return False
+    depth = extent(forms[0].inner) + extent(forms[0].column)
+    # Across the lanes, each score costs a horizontal sum.
+    pays = rows * (depth / lanes + _SUM_ACROSS) < depth * -(-rows // lanes)
+    if rows <= 2 * rewrite.MOST_NARROW and choose.whether(
+        "narrow", pays and rows <= rewrite.MOST_NARROW
+    ):
+        queries = next((n for n in rewrite.QUERIES if n >= rows), rewrite.MOST_NARROW)
+        tasks = results(definition) // (extent(forms[0].column) * min(queries, rows))
+        threads = stage.target.threads
+        even = (n for n in rewrite.PARTS[1:] if -tasks * n % threads <= tasks * n // 8)
+        parts = choose.one_of("parts", (next(even, rewrite.PARTS[-1]), *rewrite.PARTS[1:]))
+        keys = choose.one_of("keys", reversed(rewrite.KEYS))
+        stage.rewrite("one_pass", queries=queries, keys=keys, heads=int(by_heads), parts=parts)
+        return True
 
     # Wider tiles read less for each product, but the last block of queries is computed whole.
     def cost(vectors: int) -> float:
@@ -49,7 +65,6 @@ def _rewritten(stage: Stage, choose: Chooser) -> bool:
         v for v in range(1, 4 + (stage.target.registers > 16)) if v * lanes in rewrite.QUERIES
     ]
     queries = choose.one_of("queries", [v * lanes for v in sorted(offered, key=cost)])
-    depth = extent(forms[0].inner) + extent(forms[0].column)
     fitting = (
         stage.target.caches.l1
         / 2

@@ -32,7 +32,12 @@ REWRITES = {
     "one_pass": Rewrite(
         one_pass.build,
         "a product of values with the softmax of a product, none of them scheduled yet",
-        {"queries": one_pass.QUERIES, "keys": one_pass.KEYS, "heads": (0, 1)},
+        {
+            "queries": one_pass.QUERIES,
+            "keys": one_pass.KEYS,
+            "heads": (0, 1),
+            "parts": one_pass.PARTS,
+        },
     ),
 }
 

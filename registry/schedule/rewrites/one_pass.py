@@ -36,8 +36,10 @@ from registry.workload.scalar.expr import (
 from registry.workload.scalar.index import Atom, Index, Var, ceil_div
 from registry.workload.scalar.ranges import lowest
 
-QUERIES = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+QUERIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 KEYS = (16, 32, 64, 128, 256, 512)
+PARTS = (0, 1, 2, 3, 4, 6, 8, 12, 16)
+MOST_NARROW = 8  # Queries
 
 
 class _Weights(NamedTuple):
@@ -51,9 +53,14 @@ class _Weights(NamedTuple):
 
 
 def build(
-    flow: Flow, stage: Definition, queries: int = 16, keys: int = 64, heads: int = 0
+    flow: Flow, stage: Definition, queries: int = 16, keys: int = 64, heads: int = 0, parts: int = 0
 ) -> Replacement | None:
-    """Vectors run along the queries; with `heads`, along the heads that share their keys."""
+    """A block is of queries; with `heads`, of the heads that share their keys.
+
+    Vectors run along that block. With `parts`, which suits a few queries, they run along a head's
+    width, and the threads share the keys in so many parts.
+    """
+    queries = min(queries, MOST_NARROW) if parts else queries
     if not _is_sum_of_products(stage) or not is_float(stage.body.dtype):
         return None
     assert isinstance(stage.body, Op)
@@ -87,7 +94,7 @@ def build(
             )
             sweep = Sweep(
                 *(row, columns[-1], key, inner, block.index * size, size, keys, (query, keyed)),
-                *(product, score, read, total, weights.unseen, scale, bare is not guarded),
+                *(product, score, read, total, weights.unseen, scale, bare is not guarded, parts),
             )
             body = op("mul", swapped(score, product, op("mul", query, keyed)), read)
             shape = tuple(axis.extent or 0 for axis in outer)

@@ -1,0 +1,1 @@
+"""The nests of attention in one pass: for many queries, and for a few."""
