@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from registry import Target
-from registry.rules import complete, sample
+from registry import Target, Workload
+from registry.rules import complete, default_schedule, sample
 from registry.schedule import replay
 from tests.tuner.foreign import portable
 from tests.tuner.guarded import Guarded
@@ -69,3 +69,14 @@ def check_seed(seed, targets=TARGETS):
 @pytest.mark.parametrize("seed", range(200))
 def test_random_workloads_and_schedules_match_the_reference(seed):
     check_seed(seed)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("spec", ["matmul(f32[7,5], f32[5,n])", "softmax(f32[3,n])"])
+def test_every_dynamic_tail_along_the_vectors_is_right(spec, target):
+    workload, rng = Workload.parse(spec), random.Random(0)
+    schedule = replay(workload, target, default_schedule(workload.bind(n=256), target).trace)
+    for n in (1, 15, 16, 17, 32, 33, 48, 49, 64 + 9):
+        inputs = sample_inputs(bound := workload.bind(n=n))
+        actual = run_guarded(schedule, inputs, rng, {"n": n})
+        assert mismatch(actual, evaluate(bound, inputs)) is None, n

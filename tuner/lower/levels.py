@@ -5,6 +5,7 @@ A guard is an index that must be at least 0. The remainder policy, in order of p
 - *clamp*: a serial loop just stops early;
 - *version*: unrolled and vector loops get an unguarded copy for full tiles, and an exact copy for
   the tail where its size is known;
+- *trim*: a dynamic tail that fills only some of a tile's vectors gets a copy without the others;
 - *mask*: what is left guards the statement itself.
 """
 
@@ -26,6 +27,7 @@ Body: TypeAlias = Callable[[Guards], Block]
 
 _MOST_TAILS = 2
 _MOST_DYNAMIC_TAILS = 15
+_MOST_TRIMMED = 3  # Vectors
 _MOST_VERSIONED_GUARDS = 3
 
 
@@ -145,6 +147,19 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body, held: bool = Fal
     lanes = {level.var for level in tile if level.lane}
     rows_guard = next((g for g in guards if g.vars.isdisjoint(lanes) and _is_dynamic(g)), None)
 
+    # A tail in both directions is rare, so only whole rows are trimmed.
+    guards = tuple(sorted(guards, key=lambda g: _is_dynamic(g) and not g.vars.isdisjoint(lanes)))
+
+    def trimmed(guard: Index, settled: Guards) -> Block:
+        whole, (outer, within) = body((*settled, guard)), guard.partition(inner)
+        level = next((x for x in tile if x.lane and within == -x.var.index), None)
+        if settled or not level or not level.lane or not _is_dynamic(guard):
+            return whole
+        width = Level(level.lane).copies
+        for end in reversed(range(width, min(level.copies, _MOST_TRIMMED * width + 1), width)):
+            whole = [If(at_least_zero(end - 1 - outer), body((within + end - 1, guard)), whole)]
+        return whole
+
     def choose(pending: Guards, settled: Guards, budget: int) -> Block:
         if not pending:
             return body(settled)
@@ -161,7 +176,7 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body, held: bool = Fal
         tail: Block = ()
         # A dynamic size can leave any tail. Rows cannot be masked, so each count gets its copy.
         if len(tails) > (_MOST_DYNAMIC_TAILS if held and guard is rows_guard else _MOST_TAILS):
-            tail = choose(rest, (*settled, guard), budget - 1)
+            tail = choose(rest, (*settled, guard), budget - 1) if rest else trimmed(guard, settled)
         else:
             for value in tails:
                 exact = choose(rest, (*settled, within + value), budget - 1)
