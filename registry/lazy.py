@@ -10,7 +10,7 @@ from typing import Any
 
 
 def export(package: str, homes: Mapping[str, str]) -> None:
-    """`homes` gives each name's module, relative to `package`."""
+    """`homes` gives each name's module, relative to `package`. It may be that module itself."""
     module = sys.modules[package]
     vars(module)["_homes"] = homes
     module.__class__ = _Package
@@ -23,7 +23,9 @@ class _Package(ModuleType):
         if name not in self._homes:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         home = importlib.import_module(f"{self.__name__}.{self._homes[name]}")
-        value = vars(self)[name] = getattr(home, name)
+        value = vars(self)[name] = (
+            getattr(home, name, home) if name == self._homes[name] else getattr(home, name)
+        )
         return value
 
     def __setattr__(self, name: str, value: object) -> None:

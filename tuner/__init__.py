@@ -12,15 +12,17 @@ from registry import lazy
 if TYPE_CHECKING:
     from tuner.frontends.onnx.load import load_onnx
     from tuner.graph.compile import compile
+    from tuner.graph.execution.loading import load
     from tuner.measure.verify import verify
     from tuner.report.page import write_report
     from tuner.search.on_miss import tune_on_miss
     from tuner.search.tune import tune
 
-__all__ = ["compile", "load_onnx", "tune", "tune_on_miss", "verify", "write_report"]
+__all__ = ["compile", "load", "load_onnx", "tune", "tune_on_miss", "verify", "write_report"]
 
 _HOMES = {
     "compile": "graph.compile",
+    "load": "graph.execution.loading",
     "load_onnx": "frontends.onnx.load",
     "tune": "search.tune",
     "tune_on_miss": "search.on_miss",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from registry.analysis.footprint import extent
 from registry.schedule.flow import Definition, Flow
-from registry.schedule.instructions import INSTRUCTIONS
+from registry.target.instructions import INSTRUCTIONS
 from registry.workload.scalar.expr import (
     BY_LANES,
     TRANSCENDENTAL,

@@ -10,7 +10,7 @@ import tuner
 from registry import Schedule, ScheduleError, Target, Workload, dispatch
 from registry.rules import complete, default_schedule, sample
 from registry.schedule import replay
-from registry.schedule.instructions import INSTRUCTIONS
+from registry.target.instructions import INSTRUCTIONS
 from tests.tuner.foreign import require_qemu, run_on_arm
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import run_guarded

@@ -5,16 +5,18 @@ An address is an integer in the back end's own memory. Arrays at addresses are C
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from registry.target import Target
 from tuner.runtime.arguments import typed_array
+from tuner.runtime.constants import Constants
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Argument, Code, Program, Sizes
 
 if TYPE_CHECKING:
     from registry.schedule import Schedule
+    from tuner.lower.ir import Within
 
 
 class Misbehaved(Exception):
@@ -86,7 +88,7 @@ class Backend(Protocol):
     packs_constants: bool = False  # Whether schedules may keep constants in layouts of their own.
     ready_sizes: int = 8  # How many sizes of a dynamic kernel or model are worth keeping ready.
 
-    def render(self, schedule: Schedule, constants: Iterable[str]) -> Program:
+    def render(self, schedule: Schedule, constants: Iterable[str], within: Within) -> Program:
         """Works on any machine. `constants` names the inputs that are bound ahead of time."""
 
     def toolchain(self, target: Target) -> object:
@@ -100,10 +102,13 @@ class Backend(Protocol):
     def assembly(self, program: Program, target: Target) -> str: ...
 
     def load(
-        self, code: Code, target: Target, constants: Mapping[str, Array], held: dict[Any, Any]
+        self, code: Code, target: Target, constants: Constants, held: dict[Any, Any]
     ) -> Module:
         """The module keeps no reference to `constants`. Those that are loaded with one `held`
-        have the same constants, and share what they make of them."""
+        share what they make of constants with the same key.
+
+        If it `packs_constants`, that is a host array under each name, and a saved model holds them.
+        """
 
     def allocate(self, size: int) -> Buffer: ...
 
@@ -112,6 +117,14 @@ class Backend(Protocol):
     def require_measurable(self, target: Target) -> None:
         """Raise a TargetError unless this machine can compile and time the target's kernels."""
         self.toolchain(target)
+
+    def needs(self, target: Target) -> list[str]:
+        """The features of this machine that the code built here may use."""
+        return []
+
+    def lacks(self, target: Target, needs: Sequence[str]) -> list[str]:
+        """What this machine is missing, to run code that another built with these `needs`."""
+        return []
 
     def become_worker(self) -> None:
         """This process will do nothing but build or time one candidate after another."""

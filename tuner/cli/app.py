@@ -31,6 +31,7 @@ from tuner.cli.commands import (
     tune,
     verify,
 )
+from tuner.cli.commands.compile import compile_model
 from tuner.cli.commands.report import report
 from tuner.report.text import plain
 
@@ -57,6 +58,7 @@ _FILE = "FILE is an export, a registry or its URL, an auto_scheduler log or a Me
 
 app.command("tune", epilog=_SOURCE)(tune.tune)
 app.command("bench", epilog=_SOURCE)(bench.bench)
+app.command("compile", epilog="MODEL is an ONNX file.")(compile_model)
 app.command("explain", epilog=_SOURCE)(explain.explain)
 app.command("list", epilog=_WORKLOAD)(listing.list_records)
 app.command("show", epilog=_RECORD)(show.show)

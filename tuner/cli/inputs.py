@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -49,11 +51,18 @@ def read_tasks(
             if not is_model(argument):
                 tasks += [Task(workload, machine) for workload in _read(argument)]
                 continue
-            for point, model in _models(argument, sizes):
+            # One size says what a dimension is. Several are samples of a dynamic one.
+            fixed = {name for name, each in sizes.items() if len(set(each)) == 1}
+            for point, model in _models(argument, sizes, fixed):
                 bound.update(point)
                 tasks += [
-                    Task(task.workload, machine, name=task.name + suffix(point), weight=task.weight)
-                    for task in model.tasks
+                    Task(
+                        _sampled(x.workload, point),
+                        machine,
+                        name=x.name + suffix(point),
+                        weight=x.weight,
+                    )
+                    for x in model.tasks
                 ]
         except (WorkloadError, ModelError) as error:
             mistakes.append(str(error))
@@ -70,11 +79,11 @@ def is_model(argument: str) -> bool:
 
 
 def read_models(
-    paths: Sequence[str], dims: Iterable[str] | None
+    paths: Sequence[str], dims: Iterable[str] | None, fixed: Iterable[str] | None
 ) -> list[tuple[str, dict[str, int], Model]]:
-    """Each model at every combination of the sizes given for its dimensions."""
-    sizes = _sizes(dims or ())
-    models = [(path, *each) for path in paths for each in _models(path, sizes)]
+    """Each model at every combination of the sizes given. It is dynamic in all but `fixed`."""
+    sizes = _sizes(dims or ()) | (own := _sizes(fixed or ()))
+    models = [(path, *each) for path in paths for each in _models(path, sizes, own)]
     if unknown := sizes.keys() - {name for _, point, _ in models for name in point}:
         raise ArgumentError(
             f"sizes are given for {min(unknown)!r}, but no model has that dimension"
@@ -82,22 +91,46 @@ def read_models(
     return models
 
 
+def one_size_each(dims: Iterable[str] | None) -> dict[str, int]:
+    sizes = _sizes(dims or ())
+    if several := [name for name, each in sizes.items() if len(set(each)) > 1]:
+        raise typer.BadParameter(
+            f"give {several[0]} one size to fix it, or none to serve every size", param_hint="--dim"
+        )
+    return {name: each[0] for name, each in sizes.items()}
+
+
 def suffix(point: Mapping[str, int]) -> str:
     return f"[{','.join(f'{name}={size}' for name, size in point.items())}]" if point else ""
 
 
-def _models(path: str, sizes: Mapping[str, list[int]]) -> Iterator[tuple[dict[str, int], Model]]:
+def _models(
+    path: str, sizes: Mapping[str, list[int]], fixed: Container[str]
+) -> Iterator[tuple[dict[str, int], Model]]:
+    """The model for each point. It is fixed in every dimension where it cannot be dynamic."""
     from tuner.frontends.onnx.load import OnnxFile
 
     file = OnnxFile(path)
+    model_at = functools.cache(lambda pairs: file.model(dict(pairs)))
     own = {name: dict.fromkeys(sizes[name]) for name in file.dims if name in sizes}
     for values in itertools.product(*own.values()):
         point = dict(zip(own, values, strict=True))
-        model = file.model(point)
+        model = model_at(tuple(point.items()))
         if model.dims:
             example = " ".join(f"--dim {name}=1,8" for name in model.dims)
             raise ModelError(f"{path} needs sizes for {', '.join(model.dims)}, as in {example}")
+        with contextlib.suppress(ModelError, WorkloadError):
+            dynamic = model_at(tuple((name, n) for name, n in point.items() if name in fixed))
+            sampled = (_sampled(task.workload, point) for task in dynamic.tasks)
+            if set(dynamic.dims) <= point.keys() and {*sampled} == {x.workload for x in model}:
+                model = dynamic
         yield point, model
+
+
+def _sampled(workload: Workload, point: Mapping[str, int]) -> Workload:
+    from registry.workload.sampled import SampledWorkload
+
+    return SampledWorkload(workload, point) if workload.dims else workload
 
 
 def _read(argument: str) -> list[Workload]:

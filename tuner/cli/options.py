@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -54,6 +56,14 @@ def reading(location: str) -> Registry:
     from registry.store import Registry
 
     return Registry(location, readonly=True)
+
+
+def sources(location: str, stack: contextlib.ExitStack) -> list[Registry]:
+    """What to dispatch from, open as long as `stack`. The default registry need not exist."""
+    if location == DEFAULT_DB and not os.path.exists(location):
+        output.note(f"There is no {location} yet, so these are default schedules.")
+        return []
+    return [stack.enter_context(reading(location))]
 
 
 def changing(location: str) -> Registry:

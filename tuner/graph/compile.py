@@ -9,7 +9,8 @@ from registry.errors import ArgumentError
 from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
-from tuner.graph.executor import CompiledModel
+from tuner.graph.execution.build import build
+from tuner.graph.execution.compiled import CompiledModel
 from tuner.graph.model import Model
 from tuner.kernel.compile import compile as compile_workload
 
@@ -47,4 +48,4 @@ def compile(
             "a model has its own constants and a schedule for each task: "
             "give schedules through dispatch or commit_manual"
         )
-    return CompiledModel(workload, Target.parse(target))
+    return build(workload, Target.parse(target))

@@ -11,7 +11,8 @@ from registry.schedule import Task
 from registry.workload import Tensor, Workload
 from tuner.graph.sizes import Requirement
 from tuner.graph.tensors import Weight
-from tuner.runtime.memory import Array
+
+LayerKey = tuple[Workload, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Layer:
         """The sources that its kernel takes at each call."""
         return tuple(source for source in self.sources if not isinstance(source, Weight))
 
-    def weights(self) -> dict[str, Array]:
-        """The workload's constants by name, read afresh."""
-        pairs = zip(self.workload.inputs, self.sources, strict=True)
-        return {x.name: source.read() for x, source in pairs if isinstance(source, Weight)}
+    @property
+    def key(self) -> LayerKey:
+        """Equal for layers that one kernel serves."""
+        return self.workload, self.workload.dims
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -76,7 +77,7 @@ class Model:
     @cached_property
     def tasks(self) -> list[Task]:
         """One for each distinct workload, weighted by the number of layers that it serves."""
-        counts = Counter((layer.workload, layer.workload.dims) for layer in self.layers)
+        counts = Counter(layer.key for layer in self.layers)
         return [Task(workload, weight=count) for (workload, _), count in counts.items()]
 
     def __iter__(self) -> Iterator[Task]:

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 from registry.workload import serialize
 from tuner.backends.choice import backend_for
 from tuner.runtime import cache
-from tuner.runtime.encoding import code_from_bytes, code_to_bytes
+from tuner.runtime.encoding import code_from_bytes, code_to_bytes, encoded
 from tuner.runtime.program import Code
 
 if TYPE_CHECKING:
     from registry.schedule import Schedule
     from registry.target import Target
     from registry.workload import Workload
+    from tuner.lower.ir import Within
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,19 @@ class _Request:
 def code_of(schedule: Schedule, constants: Iterable[str]) -> Code:
     """The code for `schedule`, with the inputs of these names bound ahead of time."""
     names = sorted(constants)
-    key = cache.key("kernel", identity(schedule.workload, schedule.target), names, schedule.trace)
-    return _cached(_Request(key, schedule, names))
+    return _cached(_Request(key_for(schedule, names, {}), schedule, names))
 
 
-def compiled(schedule: Schedule, constants: Iterable[str]) -> Code:
+def key_for(schedule: Schedule, constants: Iterable[str], within: Within) -> str:
+    """The name of the code in the disk cache."""
+    known = identity(schedule.workload, schedule.target)
+    return cache.key("kernel", known, sorted(constants), schedule.trace, encoded(within))
+
+
+def compiled(schedule: Schedule, constants: Iterable[str], within: Within) -> Code:
     """As `code_of`, without the cache."""
     backend = backend_for(schedule.target)
-    program = backend.render(schedule, constants)
+    program = backend.render(schedule, constants, within)
     return Code(program, tuple(backend.build(program, schedule.target)))
 
 
@@ -52,6 +58,6 @@ def identity(workload: Workload, target: Target) -> object:
 @functools.lru_cache(maxsize=64)
 def _cached(request: _Request) -> Code:
     def make() -> bytes:
-        return code_to_bytes(compiled(request.schedule, request.constants))
+        return code_to_bytes(compiled(request.schedule, request.constants, {}))
 
     return code_from_bytes(cache.fetch(request.key, make))

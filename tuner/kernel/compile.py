@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from registry.dispatch import Resolution, resolve
+from registry.dispatch import Resolution
 from registry.dispatch.sources import adopt
 from registry.rules import for_every_size
 from registry.schedule import Schedule, Task
@@ -13,9 +13,10 @@ from registry.workload import Workload
 from tuner.backends.choice import backend_for
 from tuner.kernel.code import code_of
 from tuner.kernel.constants import checked_constants
-from tuner.kernel.dynamic import DynamicKernel, build_dynamic
+from tuner.kernel.dynamic import DynamicKernel
 from tuner.kernel.kernel import Kernel
 from tuner.kernel.samples import is_binding
+from tuner.kernel.selection import select
 
 
 def compile(
@@ -31,19 +32,17 @@ def compile(
     stays an argument. A `schedule` bypasses dispatch, and keeps its target unless one is named.
     """
     task = Task.of(workload, target)
-    if schedule is None:
-        backend_for(task.target).toolchain(task.target)  # Fails before dispatch goes on to tune.
-        if task.workload.dims:
-            return build_dynamic(task, constants)
-        resolution = resolve(task)
-    else:
+    given = None
+    if schedule is not None:
         if isinstance(schedule, Schedule) and target == "cpu" and task.target == Target.host():
             task = Task.of(task, schedule.target)
         own = adopt(task, _for_every_size(task.workload, schedule), "the schedule")
-        resolution = Resolution("manual", task, own, source="the caller of compile")
-        if task.workload.dims:
-            return build_dynamic(task, constants, resolution)
-    return build(resolution.schedule, constants, resolution)
+        given = Resolution("manual", task, own, source="the caller of compile")
+    arrays = checked_constants(task.workload, task.target, constants)
+    selection = select(task, arrays.keys_by_name, given)
+    if not task.workload.dims:
+        return build(selection.schedules[0], arrays, selection.resolution_for({}))
+    return DynamicKernel(selection, [code_of(s, arrays) for s in selection.schedules], arrays)
 
 
 def build(

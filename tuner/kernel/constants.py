@@ -9,13 +9,13 @@ from registry.target import Target
 from registry.workload import Workload
 from tuner.backends.choice import backend_for
 from tuner.runtime.arguments import as_array
-from tuner.runtime.memory import Array
+from tuner.runtime.constants import Constants
 from tuner.runtime.program import Argument
 
 
 def checked_constants(
     workload: Workload, target: Target, constants: Mapping[str, object] | None
-) -> dict[str, Array]:
+) -> Constants:
     constants = {} if constants is None else constants
     if not isinstance(constants, Mapping):
         raise ArgumentError(
@@ -43,4 +43,4 @@ def checked_constants(
             )
         argument = Argument(name, tensor.shape, tensor.dtype)
         arrays[name] = as_array(backend_for(target).on_host(value, argument), argument, "constant")
-    return arrays
+    return Constants.of(arrays)

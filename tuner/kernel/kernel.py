@@ -40,13 +40,6 @@ class Kernel:
         self.modules, self._sizes = (module,), sizes
         self.__call__ = module.entry(sizes)
 
-    def choose(self, sizes: Sizes) -> int:
-        return 0
-
-    def resolution_for(self) -> Resolution:
-        assert self.resolution is not None
-        return self.resolution
-
     def with_constants(self, constants: Mapping[str, object]) -> Kernel:
         """The same code over other values of the same constants."""
         target = self.schedule.target
@@ -68,7 +61,11 @@ class Kernel:
 
     @property
     def workload(self) -> Workload:
-        return self.schedule.workload
+        return (
+            self.resolution.task.workload
+            if self._sizes and self.resolution
+            else self.schedule.workload
+        )
 
     @property
     def source(self) -> str:

@@ -15,14 +15,14 @@ from registry.errors import DispatchError, ScheduleError, WorkloadError
 from registry.schedule import Task, replay
 from registry.workload import Workload
 from registry.workload.scalar.index import Extent
-from tuner.kernel.sizes import distance, evaluate, label, solve
+from tuner.kernel.roles import selector_for, typical_sizes
+from tuner.kernel.sizes import evaluate, label, solve
 from tuner.runtime.program import Sizes
 
 MOST_STORED, MOST_BORROWED = 8, 4
 _MOST_BOUND = 64  # Only binding tells our own records from those of a workload of the same extents.
 # A stored size covers a typical one that is within this distance.
 _REACH = math.log(12)
-_LARGE, _LARGE_STEPS = 256, 1 << 22
 
 
 class Sample(NamedTuple):
@@ -116,7 +116,12 @@ def _ask(task: Task, sources: Sequence[Source], share: bool) -> list[Sample]:
             break
 
     stored = _stored_sizes(task, sources, share)
-    typical = [s for s in typical_sizes(task.workload) if _gap(stored, s) > _REACH]
+    distance = selector_for(task.workload).distance
+    typical = [
+        sizes
+        for sizes in typical_sizes(task.workload)
+        if all(distance(each, sizes) > _REACH for each in stored)
+    ]
     samples = []
     for sizes in sorted([*stored, *typical], key=lambda sizes: math.prod(sizes.values())):
         with contextlib.suppress(WorkloadError):
@@ -161,23 +166,6 @@ def _miss(task: Task, samples: Sequence[Sample]) -> Resolution:
     return Resolution("default", task, context.default_for(task), missed=True, notes=notes)
 
 
-def typical_sizes(workload: Workload) -> list[Sizes]:
-    """A small, a middle and a large size. Large is where there is work for every thread."""
-
-    def steps(size: int) -> int:
-        sizes = dict.fromkeys(workload.dims, size)
-        return sum(math.prod(evaluate(e, sizes) for e in s.extents) for s in workload.stages)
-
-    def is_filled(size: int) -> bool:
-        sizes = dict.fromkeys(workload.dims, size)
-        return all(evaluate(e, sizes) > 0 for e in _extents(workload) if not isinstance(e, int))
-
-    small = next((1 << n for n in range(20) if is_filled(1 << n)), 1)
-    growing = (max(_LARGE, 16 * small) * 4**n for n in range(8))
-    large = next((size for size in growing if steps(size) >= _LARGE_STEPS), _LARGE)
-    return [dict.fromkeys(workload.dims, n) for n in (small, math.isqrt(small * large), large)]
-
-
 def _stored_sizes(task: Task, sources: Sequence[Source], share: bool) -> list[Sizes]:
     """A spread of the stored sizes: this workload's own on this target, before any other's."""
     matches = list(_matches(task, sources, share))
@@ -185,12 +173,11 @@ def _stored_sizes(task: Task, sources: Sequence[Source], share: bool) -> list[Si
     own: list[Sizes] = []
     borrowed: list[Sizes] = []
     for tier, anchor_only in sorted({(m.tier, m.anchor_only) for m in matches}):
-        if tier > 1 and (
-            own or borrowed
-        ):  # Pins ignore the thread count, so tier 1 is always asked.
+        # Pins ignore the thread count, so tier 1 is always asked.
+        if tier > 1 and (own or borrowed):
             break
         group = [m.sizes for m in matches if (m.tier, m.anchor_only) == (tier, anchor_only)]
-        for sizes in _spread(group):
+        for sizes in _spread(group, selector_for(task.workload).distance):
             if len(own) == MOST_STORED:
                 return own
             with contextlib.suppress(WorkloadError):
@@ -200,7 +187,9 @@ def _stored_sizes(task: Task, sources: Sequence[Source], share: bool) -> list[Si
     return own or (borrowed[:MOST_BORROWED] if share else [])
 
 
-def _spread(candidates: Sequence[Sizes]) -> Iterator[Sizes]:
+def _spread(
+    candidates: Sequence[Sizes], distance: Callable[[Sizes, Sizes], float]
+) -> Iterator[Sizes]:
     """The largest, then each time the one that those before it cover worst."""
     gaps = dict.fromkeys(range(len(candidates)), math.inf)
     for _ in range(min(len(candidates), _MOST_BOUND)):
@@ -242,12 +231,9 @@ def _fitting(workload: Workload, extents: Sequence[Extent], stored: Sequence[int
     if len(sizes) < len(workload.dims) or any(evaluate(e, sizes) != n for e, n in pairs):
         return None
     # What was made for no work at all is no schedule for the sizes beside it.
-    return {name: sizes[name] for name in workload.dims} if all(sizes.values()) else None
+    is_empty = any(size == 0 for extent, size in pairs if not isinstance(extent, int))
+    return None if is_empty else {name: sizes[name] for name in workload.dims}
 
 
 def _extents(workload: Workload) -> list[Extent]:
     return [extent for stage in workload.stages for extent in stage.extents]
-
-
-def _gap(covering: Sequence[Sizes], sizes: Sizes) -> float:
-    return min((distance(each, sizes) for each in covering), default=math.inf)

@@ -11,16 +11,11 @@ from registry.workload import Workload
 from registry.workload.scalar.index import Extent, Index, Var, as_index
 from registry.workload.validate import MAX_ELEMENTS
 from tuner.runtime.arguments import signature
-from tuner.runtime.program import Argument, Sizes, sized_shape
-
-# A schedule loses more above the size that it was made for than below, where tiles are masked.
-_UPHILL = 1.5
+from tuner.runtime.program import Argument, Sizes, formula
 
 
 def evaluate(extent: Extent, sizes: Sizes) -> int:
-    if isinstance(extent, int):
-        return extent
-    return sized_shape((extent,), sizes)[0]
+    return extent if isinstance(extent, int) else formula(extent)(sizes)
 
 
 def solve(equations: Iterable[tuple[Extent, int]]) -> dict[str, int]:
@@ -115,12 +110,6 @@ def require_defined(workload: Workload, sizes: Sizes) -> None:
         if min(extents, default=1) < 1 or math.prod(extents) > MAX_ELEMENTS:
             bind(workload, sizes)
             return
-
-
-def distance(made_for: Sizes, asked: Sizes) -> float:
-    """In log size."""
-    steps = (math.log(max(asked[name], 0.5) / max(size, 0.5)) for name, size in made_for.items())
-    return math.hypot(*(step * _UPHILL if step > 0 else step for step in steps))
 
 
 def label(sizes: Sizes) -> str:

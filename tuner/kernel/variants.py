@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from registry.analysis.estimate import estimate
@@ -26,7 +26,7 @@ from tuner.kernel.sizes import evaluate
 from tuner.lower import lower
 from tuner.lower.layouts import layouts
 from tuner.runtime import cache
-from tuner.runtime.memory import Array
+from tuner.runtime.program import Argument
 
 SPARE_BYTES = 256 << 10  # Layouts may differ where the copies cost no more than this in all.
 
@@ -45,12 +45,12 @@ class Choice(NamedTuple):
     how: Literal["kept", "refitted", "borrowed"]
 
 
-def reconcile(
-    task: Task, samples: Sequence[Sample], constants: Mapping[str, Array]
-) -> list[Choice]:
+def reconcile(task: Task, samples: Sequence[Sample], constants: Collection[str]) -> list[Choice]:
     """A choice for each sample, all of which replay on the dynamic workload."""
     own = [_portable(task, sample, position) for position, sample in enumerate(samples)]
-    size = sum(array.nbytes for array in constants.values())
+    size = sum(
+        Argument("", x.shape, x.dtype).nbytes for x in task.workload.inputs if x.name in constants
+    )
     alike = all(choice.trace == own[0].trace for choice in own)
     if alike or 8 * size <= SPARE_BYTES or not backend_for(task.target).packs_constants:
         return own
@@ -145,17 +145,20 @@ class _LayoutSearch:
         """The bytes of each constant array that these steps need, by its layout."""
         key = json.dumps(choice.trace)
         if key not in self._holdings:
-            module = lower(self._dynamic(choice.trace), self.constants)
+            module = lower(self._dynamic(choice.trace), self.constants, unrolled=False)
             packed = layouts(module.prepare) if module.prepare else {}
             self._holdings[key] = {
-                packed.get(buffer, buffer.name): evaluate(buffer.bytes, {})
+                " ".join(packed.get(buffer, [buffer.name])): evaluate(buffer.bytes, {})
                 for buffer in module.run.bound
             }
         return self._holdings[key]
 
     def _seconds(self, position: int, choice: Choice) -> float:
         workload = self.task.workload.bind(**self.samples[position].sizes)
-        return estimate(replay(workload, self.task.target, choice.trace))
+        try:
+            return estimate(replay(workload, self.task.target, choice.trace))
+        except ScheduleError:  # It holds for every size, but cannot be told for this small one.
+            return 1.0
 
     def _is_default(self, position: int) -> bool:
         return self.samples[position].resolution.kind == "default"

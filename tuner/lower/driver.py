@@ -5,19 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from registry.schedule import Schedule
-from registry.workload.scalar.index import dim
 from tuner.lower.constants import separate_constants
-from tuner.lower.ir import Block, Function, Module
+from tuner.lower.ir import Block, Function, Module, Within, dims_of
 from tuner.lower.slide import slide
 from tuner.lower.stages import StageLowering, buffer_for, buffer_of
 from tuner.lower.unroll import unroll
 
 
-def lower(schedule: Schedule, constants: Iterable[str] = ()) -> Module:
-    """`constants` names the inputs whose values will be given once, ahead of the calls."""
-    workload, plan = schedule.workload, schedule.plan
+def lower(
+    schedule: Schedule,
+    constants: Iterable[str] = (),
+    within: Within | None = None,
+    *,
+    unrolled: bool = True,
+) -> Module:
+    """`constants` names the inputs whose values will be given once, ahead of the calls.
+
+    Unless `unrolled`, it is only good for telling what is prepared, in a fraction of the time.
+    """
+    workload, plan, within = schedule.workload, schedule.plan, within or {}
     arguments = (*workload.inputs, *workload.outputs)
-    buffers = {t: buffer_of(t, t.shape, "argument") for t in arguments}
+    buffers = {t: buffer_of(t, within.get(t.name, t.shape), "argument") for t in arguments}
 
     nests: list[Block] = []
     for stage in plan.flow.live:
@@ -31,9 +39,9 @@ def lower(schedule: Schedule, constants: Iterable[str] = ()) -> Module:
     inputs, outputs = (
         tuple(buffers[t] for t in side) for side in (workload.inputs, workload.outputs)
     )
-    whole = Function(inputs, outputs, (), tuple(nests), tuple(map(dim, workload.dims)))
+    whole = Function(inputs, outputs, (), tuple(nests), dims_of(workload.dims, within))
     run, prepare = separate_constants(whole, set(constants))
-    return Module(_unrolled(run), prepare and _unrolled(prepare))
+    return Module(_unrolled(run) if unrolled else run, prepare and _unrolled(prepare))
 
 
 def _unrolled(function: Function) -> Function:

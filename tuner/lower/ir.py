@@ -5,20 +5,22 @@ Expressions are the workload's own nodes, except that a load reads a `Buffer` at
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import TRUE, Expr, Load, load, op
-from registry.workload.scalar.index import Extent, Index, Var, as_index, product
+from registry.workload.scalar.index import Extent, Index, Var, as_index, dim, product
 from registry.workload.scalar.ranges import simplify
 
 # An argument comes from the caller. A shared buffer lasts for the call, and a thread buffer for
 # one iteration of a parallel loop. A register is indexed by constants once loops are unrolled.
 Scope: TypeAlias = Literal["argument", "shared", "thread", "register"]
 LoopKind: TypeAlias = Literal["serial", "parallel", "unroll", "vectorize"]
+# Arguments, by name, that are the leading corner of a larger array, with the shape of that array.
+Within: TypeAlias = Mapping[str, tuple[Extent, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +175,12 @@ class Function(NamedTuple):
 class Module(NamedTuple):
     run: Function
     prepare: Function | None
+
+
+def dims_of(names: Iterable[str], within: Within) -> tuple[Var, ...]:
+    """A workload's dimensions, then those that only the arrays around its arguments have."""
+    more = {var for shape in within.values() for size in shape for var in as_index(size).vars}
+    return tuple(dict.fromkeys((*map(dim, names), *sorted(more, key=str))))
 
 
 def leaves(block: Iterable[Statement]) -> Iterator[Store | Fold | Hint]:

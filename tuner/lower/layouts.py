@@ -9,22 +9,27 @@ from registry.workload.scalar.index import Atom, Index, Var
 from tuner.lower.ir import Buffer, Function, Hint, leaves
 
 
-def layouts(prepare: Function) -> dict[Buffer, str]:
-    """A digest for each output: of the nest that writes it, and of all that this nest reads."""
-    digests = {buffer: _digest(buffer.name) for buffer in prepare.inputs}
+def layouts(prepare: Function) -> dict[Buffer, tuple[str, ...]]:
+    """For each output, a digest of the nests behind it, then the names of the inputs that these
+    read. The same digest over the same values gives the same bytes, in any workload."""
+    made: dict[Buffer, tuple[str, ...]] = {buffer: ("", buffer.name) for buffer in prepare.inputs}
     for nest in prepare.nests:
         written = dict.fromkeys(s.target.source for s in leaves(nest) if not isinstance(s, Hint))
-        text = _Describer(digests).describe(nest)
-        digests |= {buffer: _digest(f"{n}:{text}") for n, buffer in enumerate(written)}
-    return {buffer: digests[buffer] for buffer in prepare.outputs}
+        describer = _Describer()
+        text = describer.describe(nest)
+        seen = (buffer for buffer in describer.known if isinstance(buffer, Buffer))
+        sources = [made.get(buffer, ("new",)) for buffer in seen]
+        names = [name for source in sources for name in source[1:]]
+        text += str([source[0] for source in sources])
+        made |= {buffer: (_digest(f"{n}:{text}"), *names) for n, buffer in enumerate(written)}
+    return {buffer: made[buffer] for buffer in prepare.outputs}
 
 
 class _Describer:
-    """Variables and new buffers go by their order of appearance, never by name."""
+    """Variables and buffers go by their order of appearance, never by name."""
 
-    def __init__(self, digests: dict[Buffer, str]) -> None:
+    def __init__(self) -> None:
         self.known: dict[object, str] = {}
-        self.known.update(digests.items())
         self.count = 0
 
     def describe(self, item: object) -> str:
@@ -38,7 +43,8 @@ class _Describer:
         match item:
             case Var() | Buffer():
                 self.count += 1
-                return f"#{self.count}:{item.extent if isinstance(item, Var) else item.size}"
+                facts = item.extent if isinstance(item, Var) else (item.size, item.dtype)
+                return f"#{self.count}:{facts}"
             case Index():
                 return self.describe((item.const, *sorted(item.terms.items(), key=lambda t: t[1])))
             case Atom(name, args) | Op(name, args):

@@ -17,6 +17,7 @@ from typing import Self
 from registry.errors import ArgumentError
 from registry.schedule import Schedule
 from registry.target import Target
+from registry.workload.sampled import SampledWorkload
 from registry.workload.scalar.dtypes import is_float
 from tuner.backends.choice import backend_for
 from tuner.measure.workers.channel import Failure
@@ -73,9 +74,7 @@ class Measurer:
         checked_number(compile_timeout, "compile_timeout")
         self._compilers = WorkerPool(self.worker_module, self.target, compile_timeout)
         self._timing = TimingClient(self.worker_module, self.target)
-        self._probed: set[tuple[str, str]] = (
-            set()
-        )  # The keys of sample data and of those that passed.
+        self._probed: set[tuple[str, str]] = set()  # Keys of sample data, and of what passed.
         self._workers = [self._timing.worker, *self._compilers.workers]
         weakref.finalize(self, _stop, self._workers)
 
@@ -160,7 +159,8 @@ class Measurer:
     def _subject(
         self, schedules: Sequence[Schedule], incumbent: Schedule | None, inputs: Inputs | None
     ) -> SampleData:
-        workload = schedules[0].workload
+        workloads = [schedule.workload for schedule in schedules]
+        workload = next((x for x in workloads if isinstance(x, SampledWorkload)), workloads[0])
         for schedule in (*schedules, incumbent or schedules[0]):
             if schedule.workload.hash != workload.hash:
                 raise ArgumentError(
@@ -186,7 +186,7 @@ class Measurer:
         """The first so many schedules: half of the time that is left is kept for timing them."""
         tolerance = checked_number(tolerance, "tolerance", zero=True)
         self._timing.start()
-        jobs = [Job(data.definition, json.dumps(s.trace)) for s in schedules]
+        jobs = [Job(data.definition, data.point, json.dumps(s.trace)) for s in schedules]
         start_by = end if all_or_none else (time.monotonic() + end) / 2
         results = self._compilers.compile(jobs, start_by=start_by, finish_by=end)
         if again := [job for job, result in results.items() if _may_be_chance(result)]:

@@ -28,7 +28,7 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for number in range(rounds):
         for name in reversed(times) if number % 2 else times:
-            _wait_for_idle_threads()
+            wait_for_idle_threads()
             warm = _median_call(contestants[name], 1, turn / 2)
             calls = math.ceil(_SAMPLE_SECONDS / max(warm, 1e-8))
             times[name].append(_median_call(contestants[name], calls, turn))
@@ -63,7 +63,7 @@ def _median_call(function: Callable[[], object], calls: int, seconds: float) -> 
     return statistics.median(samples)
 
 
-def _wait_for_idle_threads() -> None:
+def wait_for_idle_threads() -> None:
     """Libraries spin for anything from microseconds to tenths of a second after their last call."""
     for _ in range(round(_LONGEST_PAUSE / _NAP_SECONDS)):
         before = time.process_time()

@@ -36,20 +36,31 @@ _room: dict[Path, int] = {}  # Bytes that this process may write before it looks
 
 def key(*parts: object) -> str:
     """The name of the code that these JSON values and this compiler determine."""
-    return hashlib.sha256(json.dumps([_compiler(), *parts]).encode()).hexdigest()
+    return plain_key(_compiler(), *parts)
+
+
+def plain_key(*parts: object) -> str:
+    """As `key`, for code that these values and LLVM alone determine. No source file is read."""
+    versions = llvmlite.__version__, llvm.llvm_version_info
+    return hashlib.sha256(json.dumps([versions, *parts]).encode()).hexdigest()
 
 
 def fetch(name: str, make: Callable[[], bytes]) -> bytes:
     """What is stored under a `key`; failing that, the result of `make`, which is then stored."""
-    if not (limit := _limit()):
-        return make()
+    found = find(name)
+    return store(name, make()) if found is None else found
+
+
+def find(name: str) -> bytes | None:
     with contextlib.suppress(OSError, zlib.error):
-        if (found := _read(_entries() / name)) is not None:
-            return found
-    made = make()
+        return _read(_entries() / name) if _limit() else None
+    return None
+
+
+def store(name: str, made: bytes) -> bytes:
     with contextlib.suppress(OSError):
-        folder = _entries()
-        if not _edited_since_start():
+        if (limit := _limit()) and not _edited_since_start():
+            folder = _entries()
             _room[folder] = _room.get(folder, 0) - _write(folder / name, made)
             if _room[folder] < 0:
                 _trim(folder, limit - limit // _SLACK)
@@ -143,7 +154,7 @@ def _source_files() -> list[Path]:
 @functools.cache
 def _compiler() -> str:
     """The source stands for the package's version, which a checkout keeps while it is edited."""
-    digest = hashlib.sha256(repr((llvmlite.__version__, llvm.llvm_version_info)).encode())
+    digest = hashlib.sha256()
     for path in _source_files():
         with contextlib.suppress(OSError):
             digest.update(hashlib.sha256(path.read_bytes()).digest())

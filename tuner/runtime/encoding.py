@@ -11,7 +11,9 @@ from typing import Any
 from registry.workload.scalar.index import Atom, Index, Var, dim
 from tuner.runtime.program import Argument, Code, Function, Launch, Program
 
-_CLASSES = {each.__name__: each for each in (Index, Atom, Argument, Launch, Function, Program)}
+CLASSES: dict[str, type] = {
+    each.__name__: each for each in (Index, Atom, Argument, Launch, Function, Program)
+}
 
 
 def code_to_bytes(code: Code) -> bytes:
@@ -37,18 +39,19 @@ def encoded(value: Any) -> Any:
             raise TypeError(f"a program cannot hold {value!r}")
         case Mapping():
             return ["dict", *map(encoded, value.items())]
-        case tuple():
+        case tuple() | list():
             return ["tuple", *map(encoded, value)]
-        case str() | int() | None:
+        case str() | int() | float() | None:
             return value
     fields = (getattr(value, each.name) for each in dataclasses.fields(value) if each.init)
     return [type(value).__name__, *map(encoded, fields)]
 
 
-def decoded(value: Any) -> Any:
+def decoded(value: Any, classes: Mapping[str, type] = CLASSES) -> Any:
+    """What was `encoded`, with tuples for lists. It makes objects of no other classes."""
     if not isinstance(value, list):
         return value
-    kind, *parts = map(decoded, value)
+    kind, *parts = [decoded(x, classes) if isinstance(x, list) else x for x in value]
     match kind:
         case "dim":
             return dim(*parts)
@@ -56,4 +59,4 @@ def decoded(value: Any) -> Any:
             return dict(parts)
         case "tuple":
             return tuple(parts)
-    return _CLASSES[kind](*parts)
+    return classes[kind](*parts)

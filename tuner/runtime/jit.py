@@ -19,12 +19,19 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from registry.errors import TargetError
-from registry.schedule.instructions import INSTRUCTIONS, available
 from registry.target import ISAS, Target, host
+from registry.target.instructions import INSTRUCTIONS, available
 from tuner.runtime import cache
 
 # Each instruction set switches off the next wider one, which the CPU's name may imply.
 _WIDER = {"avx2": "avx512f", "sse2": "avx", "neon": "sve"}
+_BEYOND = {"avx2": "avx512|avx10|evex", "sse2": "avx|evex|fma|f16c|xop", "neon": "sve|sme"}
+# Instructions that LLVM emits only for intrinsics that no kernel has, unless as an extension.
+_NEVER_EMITTED = (
+    "amx|v?aes|v?pclmul|sha|sm[34]|(wide)?kl|crc|xsave|sgx|rd|pku|pconfig|ptwrite|invpcid|fsgsbase"
+    "|wbnoinvd|cl(zero|flush|wb|demote)|mwaitx|waitpkg|enqcmd|serialize|tsx|rtm|uintr|shstk|movdir"
+    "|hreset|lwp|prefetchi|avx512vp2intersect"
+)
 _INTRINSICS = {
     "x86.avx512": {"avx512"},
     "x86.avx": {"avx512", "avx2"},
@@ -35,6 +42,12 @@ _INTRINSICS = {
 # On x86 the loader reserves room for calls through the offset table, but aborts on others.
 # This flag covers the calls that LLVM adds; `nonlazybind` covers the declared ones.
 _NO_STUBS = '\n!llvm.module.flags = !{!999999}\n!999999 = !{i32 7, !"RtLibUseGOT", i32 1}\n'
+
+# On x86 the large model would spend a register on the address of each constant.
+_OPTIONS = {
+    "x86_64": {"opt": 2, "reloc": "pic", "codemodel": "small"},
+    "aarch64": {"opt": 2, "reloc": "static", "codemodel": "large"},
+}
 
 # A child forked while another thread is inside LLVM would inherit its locks, held for ever.
 _lock = threading.RLock()
@@ -108,7 +121,7 @@ def load(
 def load_forever(source: str, addresses: Mapping[str, int] | None = None) -> Library:
     """Compile for this machine and never unload: for code that threads may be in at exit."""
     here = Target.host()
-    key = cache.key("runtime", source, machine_key(here))
+    key = cache.plain_key("runtime", source, machine_key(here), _OPTIONS, _NO_STUBS)
     library = load(cache.fetch(key, lambda: compile_object(source, here)), here, addresses)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
@@ -126,6 +139,16 @@ def require_runnable(target: Target) -> None:
             f"kernels for '{target}' cannot run here: this machine lacks {', '.join(missing)}. "
             f"Use the target 'cpu', or run on such a machine."
         )
+
+
+def features_used(target: Target) -> list[str]:
+    """Which of this machine's features `compile_object` may draw on for a target that runs here."""
+    own = {*ISAS[target.isa].features, *target.extensions}
+    if target.name != "x86-64":  # Any other name implies more, and LLVM does not say what.
+        beyond = _BEYOND.get(target.isa, "$")
+        has = (name for name, has in host.features().items() if has)
+        own |= {name for name in has if not re.match(f"{_NEVER_EMITTED}|{beyond}", name)}
+    return sorted(own)
 
 
 @functools.cache
@@ -164,14 +187,8 @@ def _backend(machine: str) -> Any:
 
 
 def _machine(target: Target) -> Any:
-    # On x86 the large model would spend a register on the address of each constant.
-    x86 = target.machine == "x86_64"
     return _backend(target.machine).create_target_machine(
-        cpu=target.name,
-        features=_features(target),
-        opt=2,
-        reloc="pic" if x86 else "static",
-        codemodel="small" if x86 else "large",
+        cpu=target.name, features=_features(target), **_OPTIONS[target.machine]
     )
 
 

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
+from registry.errors import WorkloadError
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.index import Extent, as_index, dim
+from registry.workload.scalar.index import Extent, Term, Var, as_index
 
 Sizes: TypeAlias = Mapping[str, int]
+Formula: TypeAlias = Callable[[Sizes], int]
+
+_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "mod": operator.mod,
+    "min": min,
+    "max": max,
+}
 
 BAD_INDEX = 1  # A function's status when an index that was read from data is out of range.
 BAD_INDEX_ADVICE = (
@@ -20,8 +32,42 @@ BAD_INDEX_ADVICE = (
 
 
 def sized_shape(shape: tuple[Extent, ...], sizes: Sizes) -> tuple[int, ...]:
-    values = {dim(name): int(size) for name, size in sizes.items()}
-    return tuple(as_index(extent).substitute(values).const for extent in shape)
+    return tuple([n if isinstance(n, int) else formula(n)(sizes) for n in shape])
+
+
+@functools.lru_cache(maxsize=4096)
+def formula(extent: Extent) -> Formula:
+    """An extent as a function of its dimensions' sizes, which takes microseconds."""
+    index = as_index(extent)
+    terms = [(_term(term), scale) for term, scale in index.terms.items()]
+    if index.term is not None:
+        return terms[0][0]
+
+    def total(sizes: Sizes) -> int:
+        value = index.const
+        for term, scale in terms:
+            value += term(sizes) * scale
+        return value
+
+    return total
+
+
+def _term(term: Term) -> Formula:
+    if isinstance(term, Var):
+        return operator.itemgetter(term.name)
+    first, *rest = map(formula, term.args)
+    combine = _OPERATIONS[term.op]
+
+    def value(sizes: Sizes) -> int:
+        result = first(sizes)
+        try:
+            for other in rest:
+                result = combine(result, other(sizes))
+        except ZeroDivisionError:
+            raise WorkloadError(f"the size {term} is divided by zero") from None
+        return result
+
+    return value
 
 
 @dataclass(frozen=True)
@@ -94,8 +140,8 @@ class Program:
     source: str
     run: Function
     prepare: Function | None
-    # For a dynamic workload, a digest of each output of `prepare`: equal digests, equal bytes.
-    layouts: Mapping[str, str] = field(default_factory=dict)
+    # For each output of `prepare`, a digest of how it is made, then the inputs that it is made of.
+    layouts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 class Code(NamedTuple):

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from registry.errors import ScheduleError, TuningError
-from registry.rules import Rule, derive, rules_for, sample, traits
+from registry.rules import Rule, derive, for_every_size, rules_for, sample, traits
 from registry.schedule import Schedule, Task, replay
 from registry.store import Record
+from registry.workload.sampled import SampledWorkload
 from tuner.search.fingerprint import fingerprint
 from tuner.search.learning.features import Rows, features
 
@@ -33,23 +34,24 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Space:
-    """Where the rules refuse a set of decisions, the answer is None."""
+    """Where the rules refuse a set of decisions, the answer is None. So it is for a schedule of a
+    sample that would not hold at the other sizes."""
 
     task: Task
     rules: Sequence[Rule] | None = None
     strict: bool = False
 
     def default(self) -> Candidate:
-        schedule = derive(self.task.workload, self.task.target, {}, self._rules)
+        schedule = self._default
         if self.strict and not schedule.is_strict:
             raise TuningError("its rules prefer a rewrite that strict=True forbids")
         return Candidate(schedule)
 
     def derive(self, decisions: Decisions) -> Candidate | None:
-        return self._made(derive, decisions, self._rules)
+        return self._portable(self._made(derive, decisions, self._rules))
 
     def sample(self, rng: random.Random) -> Candidate | None:
-        return self._made(sample, rng, self._rules)
+        return self._portable(self._made(sample, rng, self._rules))
 
     def replay(self, trace: Any, decisions: Any = None) -> Candidate | None:
         return self._made(replay, trace, decisions)
@@ -61,6 +63,25 @@ class Space:
     def _rules(self) -> Sequence[Rule]:
         rules = rules_for(self.task.target, self.rules)
         return [rule for rule in rules if not (self.strict and traits(rule).changes_rounding)]
+
+    @functools.cached_property
+    def _default(self) -> Schedule:
+        workload, target = self.task.workload, self.task.target
+        if _ports(usual := derive(workload, target, {}, self._rules)):
+            return usual
+        rules = [rule for rule in self._rules if not traits(rule).needs_fixed_sizes]
+        return plain if _ports(plain := derive(workload, target, {}, rules)) else usual
+
+    @functools.cached_property
+    def _default_ports(self) -> bool:
+        return _ports(self._default)
+
+    def _portable(self, candidate: Candidate | None) -> Candidate | None:
+        return (
+            None
+            if candidate and not _ports(candidate.schedule) and self._default_ports
+            else candidate
+        )
 
     def _made(self, make: Callable[..., Schedule], *arguments: Any) -> Candidate | None:
         try:
@@ -87,6 +108,15 @@ class Space:
         step = 1 if size < 16 else schedule.target.vector_bytes // 4
         factors[position] = max(rng.choice([size * 2, size // 2, size + step, size - step]), 1)
         return self.replay(trace)
+
+
+def _ports(schedule: Schedule) -> bool:
+    try:
+        if isinstance(schedule.workload, SampledWorkload):
+            for_every_size(schedule.workload.general, schedule)
+    except ScheduleError:
+        return False
+    return True
 
 
 def mutated(schedule: Schedule, rng: random.Random) -> Decisions:

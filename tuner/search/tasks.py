@@ -12,8 +12,8 @@ from typing import Any, Protocol, cast
 from registry.errors import ArgumentError, TuningError, WorkloadError
 from registry.schedule import Task
 from registry.target import Target, host
-from registry.workload import Workload
 from registry.workload.files import ListedWorkload, read_workloads
+from registry.workload.sampled import SampledWorkload
 from registry.workload.scalar.dtypes import ITEM_BYTES
 
 MAX_TASKS = 100_000
@@ -94,7 +94,7 @@ def require_memory(task: Task) -> None:
 def _bound(task: Task, sizes: dict[str, int]) -> Task:
     if not sizes:
         return task
-    workload: Workload = task.workload.bind(**sizes)
+    workload = SampledWorkload(task.workload, sizes)
     label = ",".join(f"{name}={size}" for name, size in sizes.items())
     name = None if task.name == task.workload.name else f"{task.name}[{label}]"
     return Task(workload, task.target, name=name, weight=task.weight)

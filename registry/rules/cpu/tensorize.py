@@ -10,8 +10,8 @@ from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import left_alone
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
-from registry.schedule.instructions import available
 from registry.schedule.primitives.tensorize import byte_operands, can_group
+from registry.target.instructions import available
 
 _LEAST_REUSE = 3
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
-from registry.schedule.instructions import SWAPPED, Instruction, available
 from registry.schedule.legality import check_placements, refusal
 from registry.schedule.loops import Loops, Split
 from registry.schedule.primitives.step import Outcome, Step
 from registry.schedule.rewrites.stages import new_stage, read, zero_outside
 from registry.target import Target
+from registry.target.instructions import SWAPPED, Instruction, available
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, Load, Op, const, load, op, substitute
 from registry.workload.scalar.index import Index, Var, as_extent, as_index, ceil_div

@@ -100,7 +100,7 @@ class ToyBackend(Backend):
     compiler = "toy 1"
     allocate, pipeline = ToyBuffer, ToyPipeline
 
-    def render(self, schedule, constants):
+    def render(self, schedule, constants, within):
         workload = schedule.workload
         passed = [x for x in workload.inputs if x.name not in constants]
         sides = (

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from tuner.graph.buffers import Buffer, place
+from tuner.graph.execution.buffers import Buffer, place, share
 
 
 def test_buffers_that_live_together_never_overlap():
@@ -21,3 +21,12 @@ def test_buffers_that_live_together_never_overlap():
 
 def test_a_chain_needs_two_buffers():
     assert place([Buffer(8, n, n + 1) for n in range(10)])[1] == 16
+
+
+def test_buffers_that_live_together_never_share_a_slot():
+    rng = random.Random(0)
+    births = [rng.randrange(40) for _ in range(60)]
+    buffers = [Buffer(rng.randrange(9), born, born + rng.randrange(5)) for born in births]
+    for (i, a), (j, b) in itertools.combinations(zip(share(buffers), buffers, strict=True), 2):
+        assert i != j or a.last < b.first or b.last < a.first
+    assert set(share([Buffer(8, n, n + 1) for n in range(10)])) == {0, 1}

@@ -1,10 +1,11 @@
-"""`tune`, `bench` and `explain` on ONNX files."""
+"""`tune`, `bench`, `explain` and `compile` on ONNX files."""
 
 import json
 
 import pytest
 
-from tests.tuner.frontends.onnx.networks import save
+import tuner
+from tests.tuner.frontends.onnx.networks import assert_right, floats, save
 from tuner.cli import main
 from tuner.cli.inputs import read_tasks
 
@@ -51,3 +52,42 @@ def test_mistakes_are_one_message(command, path, tmp_path, capsys):
         assert main([command, *arguments]) == 1
         assert message in capsys.readouterr().err
     assert not (tmp_path / "schedules.db").exists()
+
+
+def test_bench_times_the_dynamic_model_unless_it_is_fixed(path, capsys):
+    assert main(["db", "upgrade"]) == 0
+    for option, dynamic, words in (("--dim", ["n"], "n dynamic"), ("--fix", [], "fixed sizes")):
+        capsys.readouterr()
+        assert main(["bench", path, option, "n=8", "--rounds", "1", "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)[0]["dynamic"] == dynamic
+        assert main(["bench", path, option, "n=8", "--rounds", "1"]) == 0
+        assert words in capsys.readouterr().out
+
+
+def test_several_sizes_are_samples_of_the_dynamic_model_and_one_is_fixed(path):
+    assert [task.workload.point for task in read_tasks([path], ["n=1,4"])] == [{"n": 1}, {"n": 4}]
+    assert not hasattr(read_tasks([path], ["n=4"])[0].workload, "general")
+
+
+def test_compile_saves_the_model_with_the_registrys_schedules(path, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["tune", path, "--dim", "n=8", "--trials", "2", "-q"]) == 0
+    assert main(["compile", path]) == 0
+    assert "mlp.tunebook" in capsys.readouterr().out
+    x = floats(8, 16)
+    assert_right(tuner.load("mlp.tunebook"), path, {"x": x[:5]})
+    assert main(["compile", path, "-o", "mlp.tunebook", "--dim", "n=8", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["dynamic"], report["schedules"]) == ([], {"exact": 1})
+    assert {x.resolution.kind for x in tuner.load("mlp.tunebook").profile({"x": x})} == {"exact"}
+
+    before = (tmp_path / "mlp.onnx").read_bytes()
+    for arguments, status, words in (
+        ([path, "-o", path], 2, "--force"),
+        ([path, "--dim", "n=1,2"], 2, "one size"),
+        ([path, "--dim", "m=1"], 1, "no dimension 'm'"),
+        (["mlp.tunebook", "-o", "other"], 1, "cannot load"),
+    ):
+        assert main(["compile", *arguments]) == status
+        assert words in capsys.readouterr().err
+    assert (tmp_path / "mlp.onnx").read_bytes() == before

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from tests.tuner.frontends.onnx.networks import residual
+from tests.tuner.graph.decoders import decoder
 from tuner.frontends.onnx.operators import OPERATORS
 
 MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
@@ -20,3 +21,12 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys):
 def test_every_operator_is_listed():
     table = MANUAL.split("| Group | Operators |")[1].split("\n\n")[0]
     assert sorted(re.findall(r"`(\w+)`", table)) == sorted(OPERATORS)
+
+
+def test_the_page_on_serving_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    residual(tmp_path / "model.onnx")
+    (tmp_path / "decoder.onnx").write_bytes(decoder().SerializeToString())
+    page = (Path(__file__).parents[3] / "docs/serving.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    assert (names["logits"].shape, len(names["tokens"])) == ((4, 5), 8)

@@ -19,7 +19,7 @@ from tests.tuner.frontends.onnx.networks import (
     save,
     sentence,
 )
-from tuner.graph.plan import plan_for
+from tuner.graph.execution.planning import planner_for
 from tuner.runtime import jit
 
 
@@ -111,7 +111,7 @@ def test_inputs_may_be_strided_or_byte_swapped(bert):
 
 
 def test_buffers_are_reused(cnn):
-    plan = plan_for(tuner.load_onnx(cnn), [(4, 3, 8, 8)])
+    plan = planner_for(tuner.load_onnx(cnn)).plan(((4, 3, 8, 8),))
     stem, pooled = 4 * 8 * 8 * 24 * 4, 4 * 4 * 4 * 24 * 4
     assert plan.arena_bytes == stem + pooled
 

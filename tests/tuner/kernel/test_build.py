@@ -50,7 +50,9 @@ def test_prepare_runs_once_and_its_result_goes_with_the_kernel(monkeypatch, empt
         buffers.append(weakref.ref(array := np.zeros(shape, dtype)))
         return array
 
-    monkeypatch.setattr(codegen, "generate", lambda *_: Program(source, run, prepare))
+    monkeypatch.setattr(
+        codegen, "generate", lambda *_: Program(source, run, prepare, {"packed": ("", "x1")})
+    )
     monkeypatch.setattr(backend, "aligned_empty", zeros)
     kernel = build(Schedule("f32[4] + const.f32[4]"), {"x1": B[:4]})
     np.testing.assert_array_equal([kernel(B[1:]), kernel(B[1:])], [B[1:] + B[:4]] * 2)

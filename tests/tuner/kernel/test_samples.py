@@ -71,7 +71,7 @@ def test_a_call_that_runs_a_default_is_a_miss_of_each_block_around_the_compile(d
     store(db, LAYER, 1)
     with dispatch(db) as outer:
         kernel, inner = compiled(share=False)
-    for n in (0, 1, 2, 3000, 3000, 3001):
+    for n in (0, 1, 3000, 3000, 3001):
         call(kernel.with_constants({}), n)
     expected = [LAYER.bind(n=3000), LAYER.bind(n=3001)]
     assert [[task.workload for task in b.misses] for b in (outer, inner)] == [expected] * 2

@@ -91,8 +91,8 @@ def install():
 
     generate = codegen.generate
 
-    def faulty(schedule, constants):
-        program, fault = generate(schedule, constants), fault_of(schedule)
+    def faulty(schedule, constants, within):
+        program, fault = generate(schedule, constants, within), fault_of(schedule)
         return broken(program, fault) if fault else program
 
     codegen.generate = faulty

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tuner
-from registry import Registry, Task, dispatch
+from registry import Registry, Schedule, Task, dispatch
 from registry.errors import ArgumentError
 from registry.rules import default_schedule
 from registry.store import Check
@@ -96,6 +96,10 @@ def machine(monkeypatch):
 def test_strict_forbids_winograd_however_it_is_asked_for(machine, tmp_path):
     path = tmp_path / "records.db"
     tune = functools.partial(tuner.tune, db=path, seed=0, progress=False)
+    mixing = Schedule(CONVOLUTION)
+    mixing.anchor.rewrite("winograd", tile=2)
+    with Registry(path) as db:  # Whether a short search meets it depends on the CPU.
+        db.commit(mixing, seconds=1e-9)
     assert not tune(CONVOLUTION, trials=8)[0].best.is_strict
     del machine.trials[:], machine.races[:]
 

@@ -5,21 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.target import Target
+from registry.target import Target, host
 from tuner.backends.cpu.module import CpuModule, poisoned
 from tuner.backends.cpu.pipeline import CpuPipeline
 from tuner.backends.protocol import Backend, Step
 from tuner.runtime import jit
+from tuner.runtime.constants import Constants
 from tuner.runtime.memory import Array, aligned_empty
 from tuner.runtime.program import Code, Program
 
 if TYPE_CHECKING:
     from registry.schedule import Schedule
+    from tuner.lower.ir import Within
 
 
 class HostBuffer:
@@ -43,10 +45,10 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         self._is_worker = False
 
-    def render(self, schedule: Schedule, constants: Iterable[str]) -> Program:
+    def render(self, schedule: Schedule, constants: Iterable[str], within: Within) -> Program:
         from tuner.backends.cpu import codegen  # Code from the cache is spared this import.
 
-        return codegen.generate(schedule, constants)
+        return codegen.generate(schedule, constants, within)
 
     def toolchain(self, target: Target) -> object:
         jit.require_runnable(target)
@@ -61,7 +63,7 @@ class CpuBackend(Backend):
         return jit.assembly(program.source, target)
 
     def load(
-        self, code: Code, target: Target, constants: Mapping[str, Array], held: dict[Any, Any]
+        self, code: Code, target: Target, constants: Constants, held: dict[Any, Any]
     ) -> CpuModule:
         load: Callable[..., jit.Library] = jit.load if self._is_worker else _library
         empty = poisoned if self._is_worker else aligned_empty
@@ -72,6 +74,14 @@ class CpuBackend(Backend):
 
     def pipeline(self, steps: Sequence[Step]) -> CpuPipeline:
         return CpuPipeline(steps)
+
+    def needs(self, target: Target) -> list[str]:
+        return jit.features_used(target)
+
+    def lacks(self, target: Target, needs: Sequence[str]) -> list[str]:
+        if target.machine != Target.host().machine:
+            return [f"the {target.machine} architecture"]
+        return [name for name in needs if not host.features().get(name)]
 
     def become_worker(self) -> None:
         self._is_worker = True

@@ -19,17 +19,18 @@ from tuner.lower.levels import Level
 from tuner.runtime.program import Argument, Function, Program
 
 
-def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
+def generate(
+    schedule: Schedule, constants: Iterable[str] = (), within: ir.Within | None = None
+) -> Program:
     """The program for a schedule, given the names of the inputs that are bound ahead of time."""
-    lowered = lower(schedule, constants)
+    lowered = lower(schedule, constants, within)
     module = ModuleText(schedule.target)
     names = _Names(lowered.run.inputs + (lowered.prepare.inputs if lowered.prepare else ()))
     run = _define(module, "run", lowered.run, names)
     prepare = _define(module, "prepare", lowered.prepare, names) if lowered.prepare else None
     source = "\n".join([*module.definitions, *module.declarations, ""])
-    # Variants of a dynamic kernel compare their layouts; no other program needs them.
-    packed = layouts(lowered.prepare) if lowered.prepare and run.dims else {}
-    return Program(source, run, prepare, {names.of(b): digest for b, digest in packed.items()})
+    packed = layouts(lowered.prepare) if lowered.prepare else {}
+    return Program(source, run, prepare, {names.of(b): layout for b, layout in packed.items()})
 
 
 class _Names:

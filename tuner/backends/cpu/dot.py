@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from registry.schedule.instructions import Instruction
+from registry.target.instructions import Instruction
 from registry.workload.scalar.dtypes import is_signed
 from tuner.backends.cpu.arithmetic import Arithmetic
 from tuner.backends.cpu.text import FunctionText, type_of

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from tuner.backends.cpu.pipeline import native
 from tuner.backends.protocol import Misbehaved
 from tuner.runtime import jit, outputs, pool
+from tuner.runtime.constants import Constants
 from tuner.runtime.entry import as_callable
 from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty, require_free
 from tuner.runtime.program import BAD_INDEX, Argument, Code, Sizes
@@ -24,26 +25,27 @@ class CpuModule:
         self,
         code: Code,
         library: jit.Library,
-        constants: Mapping[str, Array],
-        held: dict[tuple[str, str], Array],
+        constants: Constants,
+        held: dict[str, Array],
         empty: Callable[[tuple[int, ...], str], Array],
     ) -> None:
         self.code, self.library = code, library
         program, prepare = code.program, code.program.prepare
-        keys = {argument.name: ("given", argument.name) for argument in program.run.bound}
+        keys = dict(constants.keys_by_name)
+        for name, (digest, *sources) in program.layouts.items():
+            keys[name] = "\n".join([digest, *(constants.keys_by_name[x] for x in sources)])
         if prepare:
             made = prepare.outputs
-            keys |= {a.name: ("packed", program.layouts.get(a.name, a.name)) for a in made}
             if any(keys[argument.name] not in held for argument in made):
                 packed = tuple(empty(out.shape, out.dtype) for out in made)
                 inputs = [constants[argument.name] for argument in prepare.inputs]
                 as_callable(library, prepare, ())(*inputs, out=packed)
                 for argument, array in zip(made, packed, strict=True):
                     held.setdefault(keys[argument.name], array)
-        for name, key in keys.items():
-            if key not in held:
-                held[key] = empty(constants[name].shape, constants[name].dtype.name)
-                held[key][...] = constants[name]
+        for argument in program.run.bound:
+            if (key := keys[argument.name]) not in held:
+                held[key] = empty(argument.shape, argument.dtype)
+                held[key][...] = constants[argument.name]
         self.bound = [held[keys[argument.name]] for argument in program.run.bound]
 
     def entry(self, sizes: Sizes) -> Callable[..., Any]:

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from registry.schedule.instructions import SWAPPED, of_operation
 from registry.target import CACHE_LINE
+from registry.target.instructions import SWAPPED, of_operation
 from registry.workload.scalar.decide import conjuncts
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import (

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-from registry.errors import ArgumentError
+from registry.errors import ArgumentError, TargetError
 from registry.schedule import Schedule
 from registry.target import Target
+from registry.target.gpu import local_gpu
 from tuner.backends.cuda import arrays, codegen, nvrtc
 from tuner.backends.cuda.caller import Caller
-from tuner.backends.cuda.device import device, require_measurable, require_runnable
+from tuner.backends.cuda.device import (
+    can_run,
+    device,
+    require_measurable,
+    require_runnable,
+)
 from tuner.backends.cuda.module import DeviceCode
 from tuner.backends.cuda.stopwatch import CudaStopwatch
 from tuner.backends.protocol import Backend, Step
+from tuner.lower.ir import Within
 from tuner.runtime.arguments import plain
+from tuner.runtime.constants import Constants
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Argument, Code, Function, Program, Sizes
 
@@ -42,12 +51,13 @@ class CudaModule:
     """Holds its constants on the host until they are first needed on the GPU."""
 
     def __init__(
-        self, code: Code, target: Target, constants: Mapping[str, Array], held: dict[Any, Any]
+        self, code: Code, target: Target, constants: Constants, held: dict[Any, Any]
     ) -> None:
-        self.code, self._target, self._held = code, target, held
+        self.code, self._target = code, target
         self._loaded: DeviceCode | None = None
-        if not held:
-            held |= {"host": {name: plain(x).copy() for name, x in constants.items()}, "gpu": {}}
+        if (key := tuple(constants.keys_by_name.items())) not in held:
+            held[key] = {"host": {n: plain(x).copy() for n, x in constants.items()}, "gpu": {}}
+        self._held = held[key]
 
     def entry(self, sizes: Sizes) -> Caller:
         return Caller(self._function(sizes), functools.partial(self.at, sizes))
@@ -107,8 +117,8 @@ class CudaLauncher:
 class CudaBackend(Backend):
     compiler = "2"
 
-    def render(self, schedule: Schedule, constants: Iterable[str]) -> Program:
-        return codegen.generate(schedule, constants)
+    def render(self, schedule: Schedule, constants: Iterable[str], within: Within) -> Program:
+        return codegen.generate(schedule, constants, within)
 
     def toolchain(self, target: Target) -> object:
         return nvrtc.library(target.arch).nvrtcVersion()[1:], dataclasses.astuple(target.limits)
@@ -120,7 +130,7 @@ class CudaBackend(Backend):
         return nvrtc.compile_source(program.source, target.arch).ptx
 
     def load(
-        self, code: Code, target: Target, constants: Mapping[str, Array], held: dict[Any, Any]
+        self, code: Code, target: Target, constants: Constants, held: dict[Any, Any]
     ) -> CudaModule:
         return CudaModule(code, target, constants, held)
 
@@ -133,6 +143,12 @@ class CudaBackend(Backend):
     def require_measurable(self, target: Target) -> None:
         require_measurable(target)
         self.toolchain(target)
+
+    def lacks(self, target: Target, needs: Sequence[str]) -> list[str]:
+        with contextlib.suppress(TargetError):  # Without any GPU, the first call says so.
+            if not can_run(target, local_gpu().arch):
+                return [f"a GPU for {target.arch}"]
+        return []
 
     def shape_of(self, value: object, argument: Argument) -> tuple[int, ...]:
         interface = getattr(value, "__cuda_array_interface__", None)

@@ -13,15 +13,17 @@ from tuner.backends.cuda.arithmetic import HELPERS, TYPES
 from tuner.backends.cuda.statements import Statements, indented
 from tuner.backends.cuda.values import Names
 from tuner.lower.gpu import driver
-from tuner.lower.ir import Buffer, expressions, leaves
+from tuner.lower.ir import Buffer, Within, expressions, leaves
 from tuner.runtime.program import Argument, Function, Launch, Program
 
 STATIC_SHARED_BYTES = 48 << 10  # More must be dynamic, and asked for at the launch.
 
 
-def generate(schedule: Schedule, constants: Iterable[str] = ()) -> Program:
+def generate(
+    schedule: Schedule, constants: Iterable[str] = (), within: Within | None = None
+) -> Program:
     """The program for a schedule, given the names of the inputs that are bound ahead of time."""
-    run, prepare = driver.lower_for_gpu(schedule, constants)
+    run, prepare = driver.lower_for_gpu(schedule, constants, within)
     module = _Module([tensor.name for tensor in schedule.workload.inputs])
     routines = module.define("run", run), prepare and module.define("prepare", prepare)
     kernels = "\n\n".join(module.kernels)

@@ -50,13 +50,19 @@ def require_runnable(target: Target) -> None:
         missing.append(f"pycuda is not installed: {INSTALL}")
     if gpu is None or missing:
         raise TargetError(f"kernels for '{target}' cannot run here: {'; and '.join(missing)}")
-    ours, theirs = _capability(target.arch), _capability(gpu.arch)
-    exact = target.arch.endswith("a")
-    if ours // 10 != theirs // 10 or ours > theirs or (exact and ours != theirs):
+    if not can_run(target, gpu.arch):
         raise TargetError(
             f"kernels for '{target}' cannot run on this machine's {gpu.name} ({gpu.arch}): "
             "use the target 'cuda'"
         )
+
+
+def can_run(target: Target, arch: str) -> bool:
+    """Whether a GPU of this architecture takes the target's cubins."""
+    ours, theirs = _capability(target.arch), _capability(arch)
+    return ours == theirs or (
+        ours // 10 == theirs // 10 and ours < theirs and target.arch[-1] != "a"
+    )
 
 
 def require_measurable(target: Target) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -44,24 +43,24 @@ def bench(
     db: options.Db = options.DEFAULT_DB,
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
+    fix: Annotated[
+        list[str] | None, options.valued("NAME=SIZES", "As --dim, but compile a model for each.")
+    ] = None,
     rounds: Annotated[int, options.how_many("How often each contestant is timed.")] = 7,
     json: options.Json = False,
 ) -> None:
     """Time the kernel that dispatch gives. It races the default schedule and NumPy.
 
     Every result is checked first. Nothing is stored. On a GPU the times are the device's, without
-    copies, and NumPy is left out.
+    copies, and NumPy is left out. A model stays dynamic, and is run at the sizes of --dim.
     """
     from registry.dispatch import dispatch
 
     if any(map(inputs.is_model, sources)):
-        return bench_model.bench_models(sources, db, target, dim, rounds, json)
-    tasks = inputs.read_tasks(sources, dim, target)
+        return bench_model.bench_models(sources, db, target, dim, fix, rounds, json)
+    tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target)
     with contextlib.ExitStack() as stack:
-        if db == options.DEFAULT_DB and not os.path.exists(db):
-            output.note(f"There is no {db} yet, so these are default schedules.")
-        else:
-            stack.enter_context(dispatch(stack.enter_context(options.reading(db))))
+        stack.enter_context(dispatch(*options.sources(db, stack)))
         results = [_result(task, rounds) for task in tasks]
     if json:
         output.print_json_list(map(asdict, results))

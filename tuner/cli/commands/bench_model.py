@@ -18,7 +18,7 @@ from tuner.cli import inputs, options, output
 
 if TYPE_CHECKING:
     from registry.store import Registry
-    from tuner.graph.executor import CompiledModel
+    from tuner.graph.execution.compiled import CompiledModel
     from tuner.graph.model import Model
     from tuner.runtime.memory import Array
 
@@ -27,17 +27,19 @@ _PEERS = {"default": "default schedules", "onnxruntime": "ONNX Runtime"}
 
 
 def bench_models(
-    paths: Sequence[str], db: str, target: str, dims: list[str] | None, rounds: int, json: bool
+    paths: Sequence[str],
+    db: str,
+    target: str,
+    dims: list[str] | None,
+    fixed: list[str] | None,
+    rounds: int,
+    json: bool,
 ) -> None:
     if not all(map(inputs.is_model, paths)):
         raise typer.BadParameter("models and single workloads are timed by separate commands")
-    models = inputs.read_models(paths, dims)
+    models = inputs.read_models(paths, dims, fixed)
     with contextlib.ExitStack() as stack:
-        sources = []
-        if db == options.DEFAULT_DB and not os.path.exists(db):
-            output.note(f"There is no {db} yet, so these are default schedules.")
-        else:
-            sources.append(stack.enter_context(options.reading(db)))
+        sources = options.sources(db, stack)
         reports = [_report(*each, sources, target, rounds) for each in models]
     if json:
         output.print_json_list(reports)
@@ -74,7 +76,7 @@ def _report(
     default = compile(model, target)
     with dispatch(*sources):
         ours = compile(model, target)
-    feeds = _made_up_inputs(default)
+    feeds = _made_up_inputs(default, sizes)
     contestants: dict[str, Callable[[], Any]] = {
         "dispatched": lambda: list(ours(feeds).values()),
         "default": lambda: list(default(feeds).values()),
@@ -94,7 +96,12 @@ def _report(
             raise TuningError(f"{path} gives other results than with {_PEERS[name]}: {fault}")
 
     times = race(contestants, rounds=rounds)
-    report = {"model": path, "dims": dict(sizes), "target": str(machine)}
+    report = {
+        "model": path,
+        "dims": dict(sizes),
+        "dynamic": list(model.dims),
+        "target": str(machine),
+    }
     numbers: dict[str, float | None] = {"seconds": statistics.median(times["dispatched"])}
     for name in _PEERS:
         turns = times.get(name)
@@ -103,7 +110,7 @@ def _report(
     return {**report, **numbers, "layers": layer_rows(ours, feeds, rounds)}
 
 
-def _made_up_inputs(run: CompiledModel) -> dict[str, Array]:
+def _made_up_inputs(run: CompiledModel, sizes: Mapping[str, int]) -> dict[str, Array]:
     """Integers are mostly indices or masks. Ones suit both, unless a table has a single row."""
     import numpy as np
 
@@ -114,9 +121,9 @@ def _made_up_inputs(run: CompiledModel) -> dict[str, Array]:
     def filled(whole: int) -> dict[str, Array]:
         return {
             name: np.array(
-                rng.random(fixed(x.shape))
+                rng.random(fixed(x.shape, sizes))
                 if "float" in x.dtype
-                else np.full(fixed(x.shape), whole),
+                else np.full(fixed(x.shape, sizes), whole),
                 x.dtype,
             )
             for name, x in run.model.inputs.items()
@@ -168,4 +175,9 @@ def _print(report: Mapping[str, Any]) -> None:
         for name, label in _PEERS.items()
         if (gain := report[f"speedup_over_{name}"])
     ]
-    output.say(f"{report['model']}{inputs.suffix(report['dims'])}: {', '.join(parts)}\n")
+    output.say(f"{report['model']}{inputs.suffix(report['dims'])}: {', '.join(parts)}")
+    if dynamic := report["dynamic"]:
+        example = f"--fix {dynamic[0]}={report['dims'][dynamic[0]]}"
+        output.say(f"Compiled with {', '.join(dynamic)} dynamic. {example} would fix one.\n")
+    else:
+        output.say("Compiled for these fixed sizes alone.\n")

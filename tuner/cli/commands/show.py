@@ -63,7 +63,11 @@ def _render(record: Record, view: View) -> str:
 
             # Generating needs no such machine, so another one's code can be read here too.
             constants = [tensor.name for tensor in record.workload.inputs if tensor.constant]
-            return backend_for(record.target).render(record.schedule, constants).source.rstrip("\n")
+            return (
+                backend_for(record.target)
+                .render(record.schedule, constants, {})
+                .source.rstrip("\n")
+            )
 
 
 def _standard(check: Check) -> str:

@@ -46,8 +46,7 @@ class Network:
     dims: dict[str, str] = field(default_factory=dict)
 
 
-def read_network(path: Path) -> Network:
-    file = WeightFile(path)
+def read_network(file: WeightFile) -> Network:
     message, spans = without_weights(file)
     model = parsed(message)
     if not model.ir_version or not model.graph.output:
@@ -185,6 +184,11 @@ class _Reader:
         location = Path(entries.get("location", ""))
         if location.is_absolute() or ".." in location.parts:
             raise ModelError(f"its external data {str(location)!r} is outside the model's folder")
+        if self.file.path is None:
+            raise ModelError(
+                f"its weights are in {str(location)!r}, which only the model's path can locate: "
+                "pass that path, or a ModelProto with its external data loaded"
+            )
         path = self.file.path.parent / location
         if path not in self.external:
             if not path.is_file():

@@ -7,35 +7,59 @@ import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.target import host
 from tuner.frontends.onnx.file import read_network
 from tuner.frontends.onnx.importer import convert
 from tuner.frontends.onnx.patterns import simplified
+from tuner.frontends.onnx.weights import WeightFile
 from tuner.graph.assemble import build_model, checked_sizes
 from tuner.graph.errors import ModelError
 from tuner.graph.model import Model
 
+if TYPE_CHECKING:
+    import onnx
 
-def load_onnx(path: str | os.PathLike[str], dims: Mapping[str, int] | None = None) -> Model:
-    """The model in an ONNX file. `dims` fixes named dimensions; the others stay dynamic.
+OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+
+def load_onnx(
+    source: OnnxSource | None = None,
+    dims: Mapping[str, int] | None = None,
+    *,
+    path: OnnxSource | None = None,
+) -> Model:
+    """The model in an ONNX file, in its bytes or in a `ModelProto`. `dims` fixes named dimensions;
+    the others stay dynamic. `path` is another name for `source`.
 
     Weights stay in their files until `compile` packs them.
     """
-    return OnnxFile(path).model({} if dims is None else dims)
+    if (source is None) == (path is None):
+        raise ArgumentError("load_onnx takes one model: a path, bytes or a ModelProto")
+    return OnnxFile(path if source is None else source).model({} if dims is None else dims)
 
 
 class OnnxFile:
     """A file that has been read, and gives its model at any sizes."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise ArgumentError(f"load_onnx takes the path of a file, not a {type(path).__name__}")
+    def __init__(self, source: object) -> None:
         host.require_linux()
-        self.path = Path(path)
+        if hasattr(source, "SerializeToString"):
+            source = source.SerializeToString()
+        if isinstance(source, bytes | bytearray | memoryview):
+            self._name, self._label = "model", "the model"
+            file = functools.partial(WeightFile, bytes(source))
+        elif isinstance(source, str | os.PathLike):
+            self._name, self._label = Path(source).stem, repr(str(Path(source)))
+            file = functools.partial(WeightFile, Path(source))
+        else:
+            raise ArgumentError(
+                f"load_onnx takes a path, bytes or a ModelProto, not a {type(source).__name__}"
+            )
         with self._naming_the_file():
-            self._network = simplified(read_network(self.path))
+            self._network = simplified(read_network(file()))
         self.dims = sorted({var.name for x in self._network.inputs.values() for var in x.dims})
 
     def model(self, dims: Mapping[str, int]) -> Model:
@@ -44,13 +68,13 @@ class OnnxFile:
             functools.partial(convert, self._network),
         )
         with self._naming_the_file():
-            return build_model(self.path.stem, self._network.inputs, fill, sizes)
+            return build_model(self._name, self._network.inputs, fill, sizes)
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
         try:
             yield
         except (ModelError, WorkloadError) as error:
-            raise ModelError(f"cannot load {str(self.path)!r}: {error}") from None
+            raise ModelError(f"cannot load {self._label}: {error}") from None
         except OSError as error:
-            raise ModelError(f"cannot load {str(self.path)!r}: {error.strerror}") from None
+            raise ModelError(f"cannot load {self._label}: {error.strerror}") from None

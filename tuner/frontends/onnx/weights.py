@@ -23,13 +23,22 @@ Span = tuple[int, int]
 
 
 class WeightFile:
-    """With `hold` it stays open, so that the weights outlive the file's name."""
+    """With `hold` it stays open, so that the weights outlive the file's name. Bytes become a file
+    in memory, which has no path."""
 
-    def __init__(self, path: Path, hold: bool = True) -> None:
-        if not path.is_file():
-            raise ModelError(f"{str(path)!r} is not a file" if path.exists() else "no such file")
-        self.path, self._absolute = path, path.absolute()
-        self._held = os.open(path, os.O_RDONLY) if hold else None
+    def __init__(self, source: Path | bytes, hold: bool = True) -> None:
+        self._held: int | None
+        if isinstance(source, bytes):
+            self.path, self._held = None, os.memfd_create("model")
+            with open(self._held, "wb", closefd=False) as file:
+                file.write(source)
+        elif source.is_file():
+            self.path, self._absolute = source, source.absolute()
+            self._held = os.open(source, os.O_RDONLY) if hold else None
+        else:
+            raise ModelError(
+                f"{str(source)!r} is not a file" if source.exists() else "no such file"
+            )
         if self._held is not None:
             weakref.finalize(self, os.close, self._held)
         with self.opened() as descriptor:

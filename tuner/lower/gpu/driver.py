@@ -11,13 +11,13 @@ from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches, geometry, roots, size_of
 from registry.schedule.loops import BLOCK_AXES
 from registry.workload import Tensor
-from registry.workload.scalar.index import Extent, Var, dim
+from registry.workload.scalar.index import Extent, Var
 from tuner.lower.constants import separate_constants, touched
 from tuner.lower.gpu.barriers import with_barriers
 from tuner.lower.gpu.places import IN_BLOCK, Place
 from tuner.lower.gpu.stages import Context, ThreadProgram
 from tuner.lower.gpu.threads import Threads
-from tuner.lower.ir import Block, Buffer, Function, Scope
+from tuner.lower.ir import Block, Buffer, Function, Scope, Within, dims_of
 
 
 class Launch(NamedTuple):
@@ -47,15 +47,15 @@ class Routine(NamedTuple):
 
 
 def lower_for_gpu(
-    schedule: Schedule, constants: Iterable[str] = ()
+    schedule: Schedule, constants: Iterable[str] = (), within: Within | None = None
 ) -> tuple[Routine, Routine | None]:
     """What runs at each call, and what runs once on the inputs named in `constants`."""
-    workload, plan = schedule.workload, schedule.plan
+    workload, plan, within = schedule.workload, schedule.plan, within or {}
     check_launches(plan, schedule.target.limits)
-    places = {t: _whole(t, "argument") for t in (*workload.inputs, *workload.outputs)}
+    places = {t: _whole(t, "argument", within) for t in (*workload.inputs, *workload.outputs)}
     launches = []
     for root in roots(plan):
-        places.setdefault(root.writes, _whole(root.writes, "shared"))
+        places.setdefault(root.writes, _whole(root.writes, "shared", {}))
         if 0 not in root.tensor.shape:
             launch = _launch(schedule, root, places, roomy=True)
             if launch.shared_offsets[1] > schedule.target.limits.shared_bytes:
@@ -65,7 +65,7 @@ def lower_for_gpu(
     inputs, outputs = (
         tuple(places[t].buffer for t in side) for side in (workload.inputs, workload.outputs)
     )
-    nests, dims = tuple(launch.body for launch in launches), tuple(map(dim, workload.dims))
+    nests, dims = tuple(launch.body for launch in launches), dims_of(workload.dims, within)
     whole = Function(inputs, outputs, (), nests, dims)
     run, prepare = separate_constants(whole, set(constants))
 
@@ -88,6 +88,6 @@ def _launch(
     return Launch(root.name, shape.grid, blocks, threads, touched([body]), body)
 
 
-def _whole(tensor: Tensor, scope: Scope) -> Place:
-    buffer = Buffer(tensor.name, tensor.shape, tensor.dtype, scope)
+def _whole(tensor: Tensor, scope: Scope, within: Within) -> Place:
+    buffer = Buffer(tensor.name, within.get(tensor.name, tensor.shape), tensor.dtype, scope)
     return Place(buffer, tuple(range(len(tensor.shape))))

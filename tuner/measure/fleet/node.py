@@ -19,14 +19,13 @@ from registry.errors import TargetError
 from registry.schedule import Schedule, replay
 from registry.target import Target
 from registry.workload import Workload
+from registry.workload.sampled import defined, definition
 from tuner.backends.choice import backend_for
 from tuner.measure.measurer import Measurement, Measurer
 from tuner.runtime import cache
 
 # The fields of a `Measurement` after its schedule, which the driver already has.
 Outcome: TypeAlias = tuple[str, str | None, float | None, float | None]
-
-_parse = functools.lru_cache(maxsize=8)(Workload.from_json)
 
 
 def versions() -> dict[str, str]:
@@ -114,12 +113,17 @@ def request_for(
     last = schedules[-1]
     assert last is not None
     return {
-        "workload": last.workload.to_json(),
+        "workload": json.dumps(definition(last.workload)),
         "target": str(last.target),
         "traces": json.dumps([None if s is None else s.trace for s in schedules]),
         "timeout": timeout,
         "options": options,
     }
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(text: str) -> Workload:
+    return defined(*json.loads(text))
 
 
 def _schedules(request: dict[str, Any]) -> list[Any]:

@@ -39,8 +39,9 @@ def main() -> None:
 
 def _service(role: str, target: Target) -> object:
     """Each role imports only what it needs, to start sooner."""
-    backend_for(target).become_worker()
-    if role == "compile":
+    if role != "build":  # That one makes kernels to keep, not candidates.
+        backend_for(target).become_worker()
+    if role in ("build", "compile"):
         from tuner.measure.workers.compiler import Compiler
 
         return Compiler(target)

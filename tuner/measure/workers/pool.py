@@ -20,6 +20,7 @@ class Job(NamedTuple):
     """The arguments of `Compiler.compile`."""
 
     workload: str
+    point: str
     trace: str
 
 

@@ -14,7 +14,7 @@ from tuner.backends.protocol import Backend, Misbehaved, Stopwatch
 from tuner.backends.staging import Staging
 from tuner.reference.compare import Expected, mismatch
 from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty
-from tuner.runtime.program import Function
+from tuner.runtime.program import Function, Sizes
 
 _MARGIN = 4 * ALIGNMENT
 # Where NumPy puts large arrays. A schedule that is fast only on aligned input should not win.
@@ -25,8 +25,14 @@ class Problem:
     """`answers` are the right outputs and then, for a probe, the bounds on their errors."""
 
     def __init__(
-        self, backend: Backend, workload: Workload, inputs: Sequence[Array], answers: list[Array]
+        self,
+        backend: Backend,
+        workload: Workload,
+        sizes: Sizes,
+        inputs: Sequence[Array],
+        answers: list[Array],
     ) -> None:
+        self.sizes = sizes  # For the code of a dynamic workload, of which this one is a sample.
         expected = answers[: len(workload.outputs)]
         self._expected = Expected(expected, answers[len(expected) :])
         self.inputs = {

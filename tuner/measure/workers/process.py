@@ -29,7 +29,7 @@ class Worker:
     def __init__(self, module: str, role: str, target: Target) -> None:
         self._command = [sys.executable, "-P", "-m", module, role, str(target)]
         self._process: subprocess.Popen[bytes] | None = None
-        self._ready = False
+        self._ready = self._interrupted = False
 
     @property
     def running(self) -> bool:
@@ -40,6 +40,8 @@ class Worker:
         if self.running:
             return
         self.stop()
+        if self._interrupted:
+            raise TuningError("the worker has been dismissed")
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         with contextlib.ExitStack() as resources:
             self._log = resources.enter_context(tempfile.TemporaryFile()).fileno()
@@ -66,6 +68,12 @@ class Worker:
             with self._resources:  # In a forked child these two calls find no process to end.
                 process.kill()
                 process.wait()
+
+    def interrupt(self) -> None:
+        """End it for good, while another thread may be waiting for its answer."""
+        self._interrupted = True
+        if process := self._process:
+            process.kill()
 
     def fileno(self) -> int:
         """Readable once the answer, or the worker's death, has come."""

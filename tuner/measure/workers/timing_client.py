@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 import math
 import time
 from collections import OrderedDict
@@ -14,6 +15,7 @@ from typing import Any, cast
 from registry.errors import ArgumentError, TuningError
 from registry.target import Target
 from registry.workload import Workload
+from registry.workload.sampled import definition
 from tuner.measure.workers.channel import Block, Failure, Message
 from tuner.measure.workers.process import Worker
 from tuner.measure.workers.timing import Timing
@@ -35,10 +37,14 @@ class OutOfTime(Exception):
 
 @dataclass(frozen=True)
 class SampleData:
-    """A workload, with the sample inputs that the user gave for it by position."""
+    """A workload, with the sample inputs that the user gave for it by position.
+
+    `definition` and `point` are JSON: the workload whose code is timed, and the sizes to give it.
+    """
 
     workload: Workload
     definition: str
+    point: str
     given: dict[int, Block]
     key: str
     probe: Probe | None = None
@@ -53,8 +59,8 @@ class SampleData:
                 f"cannot measure {workload.name!r} while it has dimensions without a size: "
                 f"bind {', '.join(workload.dims)} first"
             )
-        definition, named, given = workload.to_json(), _by_name(workload, inputs), {}
-        digest = hashlib.sha256(definition.encode())
+        (text, point), named, given = definition(workload), _by_name(workload, inputs), {}
+        digest = hashlib.sha256(f"{text}{point}".encode())
         for position, tensor in enumerate(workload.inputs):
             if tensor.name in named:
                 wanted = Argument(tensor.name, cast("tuple[int, ...]", tensor.shape), tensor.dtype)
@@ -62,7 +68,7 @@ class SampleData:
                 given[position] = cast("Block", array.reshape(-1).view("uint8").data)
                 digest.update(b"%d:" % position)
                 digest.update(given[position])
-        return SampleData(workload, definition, given, digest.hexdigest())
+        return SampleData(workload, text, json.dumps(point), given, digest.hexdigest())
 
 
 @dataclass(frozen=True)
@@ -167,6 +173,7 @@ class TimingClient:
             [*data.given.values(), *known.blocks],
             key=data.key,
             workload=data.definition,
+            point=json.loads(data.point),
             given=list(data.given),
             probe=data.probe,
             answers=known.fields["answers"],

@@ -12,6 +12,7 @@ import numpy as np
 
 from registry.target import Target
 from registry.workload import Tensor, Workload
+from registry.workload.sampled import defined
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from tuner.backends.choice import backend_for
 from tuner.backends.protocol import Stopwatch
@@ -21,6 +22,7 @@ from tuner.measure.workers.timing import Contender, Timer
 from tuner.reference.interpreter import evaluate
 from tuner.reference.rounding import evaluate_with_bounds
 from tuner.reference.samples import Probe, probe_inputs, sample_inputs
+from tuner.runtime.constants import Constants
 from tuner.runtime.encoding import code_from_bytes
 from tuner.runtime.memory import Array, require_free
 
@@ -49,6 +51,7 @@ class TimingService:
         *blocks: Block,
         key: str,
         workload: str,
+        point: dict[str, int],
         given: list[int],
         probe: Probe | None,
         answers: list[str] | None,
@@ -56,7 +59,7 @@ class TimingService:
         """Turn to a new problem. The blocks are the inputs at the positions `given`, then the
         right outputs if their dtypes are in `answers`. Otherwise those are computed and returned.
         """
-        parsed = Workload.from_json(workload)
+        parsed = defined(workload, point)
         self._make_room(parsed)
         if probe:
             inputs = probe_inputs(parsed, probe, SEED)
@@ -68,7 +71,7 @@ class TimingService:
         else:
             known = zip(blocks[len(given) :], answers, itertools.cycle(parsed.outputs))
             expected = [np.frombuffer(b, dtype).reshape(_shape(t)) for b, dtype, t in known]
-        self._problems[key] = Problem(self._backend, parsed, inputs, expected)
+        self._problems[key] = Problem(self._backend, parsed, point, inputs, expected)
         fields: dict[str, Any] = {"bytes": self._problem.nbytes}
         if answers is not None or sum(output.nbytes for output in expected) > KEPT_BYTES // 2:
             return Message(fields)
@@ -82,8 +85,8 @@ class TimingService:
         run = code.program.run
         passed = {argument.name for argument in run.inputs}
         constants = {name: array for name, array in problem.inputs.items() if name not in passed}
-        module = self._backend.load(code, self._target, constants, {})
-        stopwatch = module.stopwatch({}, problem.addresses(run))
+        module = self._backend.load(code, self._target, Constants.of(constants), {})
+        stopwatch = module.stopwatch(problem.sizes, problem.addresses(run))
         seconds = problem.check(stopwatch, tolerance)
         self._candidates[key] = stopwatch, Contender(stopwatch.run, seconds)
         return Message({"seconds": seconds})

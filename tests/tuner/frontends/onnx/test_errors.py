@@ -43,8 +43,6 @@ def test_no_file(tmp_path):
     for path, message in ((tmp_path / "m.onnx", "no such file"), (tmp_path, "not a file")):
         with pytest.raises(TunebookError, match=message):
             tuner.load_onnx(path)
-    with pytest.raises(TunebookError, match="path of a file, not a bytes"):
-        tuner.load_onnx(b"\x08")
 
 
 def test_damaged_bytes_load_or_are_refused(tmp_path):

@@ -22,7 +22,7 @@ def test_a_slice_longer_than_its_dynamic_axis(tmp_path):
     run = compiled(tmp_path, text, weights={"zero": [0], "six": [6], "one": [1]})
     for shape in ((2, 9), (2, 4), (3, 4), (1, 0)):
         assert_right(run, tmp_path / "m.onnx", {"x": floats(*shape)})
-    assert len(run._special._by_sizes) == 2  # The batch stays dynamic.
+    assert len(run._special.__self__._by_sizes) == 2  # The batch stays dynamic.
     assert [row.name for row in run.profile({"x": floats(2, 4)})] == ["y"]
 
 

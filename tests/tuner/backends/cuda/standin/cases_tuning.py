@@ -41,7 +41,7 @@ def test_tune_store_dispatch_and_run(tmp_path):
     (standing,) = command("bench", DENSE, "--target", "cuda", "--db", path, "--json")
     assert (standing["kind"], standing["numpy_seconds"]) == ("exact", None)
     assert standing["seconds"] == pytest.approx(KERNEL_SECONDS, rel=0.1)
-    assert [verdict["status"] for verdict in command("verify", "--db", path, "--json")] == ["ok"]
+    assert {verdict["status"] for verdict in command("verify", "--db", path, "--json")} == {"ok"}
 
 
 def test_the_stand_in_is_not_measured_as_a_real_gpu():

@@ -9,8 +9,8 @@ ILLEGAL, IDLE = 64, 32
 _SPOILERS = {ILLEGAL: "__builtin_assume(threadIdx.x > 5000u);", IDLE: "if (threadIdx.x) return;"}
 
 
-def spoiled(schedule, constants, generate=codegen.generate):
-    program = generate(schedule, constants)
+def spoiled(schedule, constants, within, generate=codegen.generate):
+    program = generate(schedule, constants, within)
     spoiler = _SPOILERS.get(program.run.launches[0].block[0], "")
     head, brace, body = program.source.partition("__launch_bounds__")
     return dataclasses.replace(program, source=head + brace + body.replace("{", "{" + spoiler, 1))

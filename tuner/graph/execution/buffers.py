@@ -27,3 +27,18 @@ def place(buffers: Sequence[Buffer]) -> tuple[list[int], int]:
         offsets[number] = offset
         bisect.insort(placed, (offset, offset + size, first, last))
     return offsets, max((end for _, end, _, _ in placed), default=0)
+
+
+def share(buffers: Sequence[Buffer]) -> list[int]:
+    """A slot for each buffer, in which no two are alive at once. Unlike offsets, slots hold
+    whatever the sizes turn out to be: these only bring buffers that are alike together."""
+    slots = [0] * len(buffers)
+    tenants: list[list[Buffer]] = []
+    for number in sorted(range(len(buffers)), key=lambda n: -buffers[n].size):
+        new = buffers[number]
+        vacant = (all(x.last < new.first or new.last < x.first for x in each) for each in tenants)
+        slots[number] = next((slot for slot, fits in enumerate(vacant) if fits), len(tenants))
+        if slots[number] == len(tenants):
+            tenants.append([])
+        tenants[slots[number]].append(new)
+    return slots

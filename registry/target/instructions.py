@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from registry.target import Target
+from registry.target.target import Target
 
 _U8, _I8, _I16 = "uint8", "int8", "int16"
 SWAPPED = "_swapped"  # Ends the name of an operation whose arguments come the other way round.

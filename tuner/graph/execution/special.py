@@ -15,9 +15,10 @@ from typing import Generic, TypeVar
 from registry.errors import ArgumentError, RegistryError, WorkloadError
 from registry.workload.scalar.index import as_index
 from tuner.graph.errors import ModelError
-from tuner.graph.inputs import read_sizes
+from tuner.graph.execution.inputs import Shapes, read_sizes
+from tuner.graph.execution.origin import require_layers_defined
+from tuner.graph.execution.planning import arguments_of, planner_for
 from tuner.graph.model import Model
-from tuner.graph.plan import Shapes, plan_for
 from tuner.graph.sizes import Sizes, bound
 
 _Compiled = TypeVar("_Compiled")
@@ -35,9 +36,6 @@ class SpecialCases(Generic[_Compiled]):
         self._by_sizes: dict[frozenset[tuple[str, int]], tuple[Model, _Compiled]] = {}
         self._by_shapes: dict[Shapes, _Compiled | None] = {}
 
-    def known(self, shapes: Shapes) -> _Compiled | None:
-        return self._by_shapes.get(shapes)
-
     def find(self, shapes: Shapes) -> _Compiled | None:
         """The model that takes these shapes, or None if the file allows none."""
         if (known := self._by_shapes.get(shapes, ...)) is not ...:
@@ -52,7 +50,7 @@ class SpecialCases(Generic[_Compiled]):
         """Ever more dimensions with their sizes, since the fewer are fixed, the more calls fit."""
         source = self._model.source
         try:
-            sizes = read_sizes(source.inputs, shapes)
+            sizes = read_sizes(arguments_of(source.inputs), shapes)
         except ArgumentError:
             return
         if any(sizes[name] != size for name, size in source.sizes.items()):
@@ -74,7 +72,7 @@ class SpecialCases(Generic[_Compiled]):
         model, compiled = self._by_sizes.get(key, (None, None))
         try:
             model = model or self._model.source.model_at(sizes)
-            plan_for(model, shapes)
+            require_layers_defined(model, planner_for(model).plan(shapes).sizes)
         except (ArgumentError, ModelError, WorkloadError):
             return None
         if compiled is None:

@@ -1,0 +1,53 @@
+"""Cold compiles use helper processes, and do not depend on them."""
+
+import os
+import sys
+
+import pytest
+
+from registry import Target, Workload
+from registry.rules import default_schedule
+from registry.target import host
+from tuner.graph.execution.compilers import Compilers
+from tuner.kernel.code import compiled
+
+SCHEDULES = [
+    default_schedule(Workload.parse(f"dense(f32[n,{k}], const.f32[8,{k}])"), "cpu")
+    for k in range(1, 9)
+]
+WITHIN = {"x0": (SCHEDULES[0].workload.inputs[0].shape[0], 16)}
+
+
+def submitted(compilers):
+    for schedule in SCHEDULES:
+        compilers.submit([schedule], ["x1"], WITHIN)
+    return compilers
+
+
+@pytest.fixture(autouse=True)
+def three_cores(monkeypatch, empty_cache):
+    monkeypatch.setattr(host, "threads", lambda: 3)
+
+
+def test_helpers_build_what_this_process_would_and_then_end():
+    with Compilers(SCHEDULES[0].target, len(SCHEDULES)) as compilers:
+        workers = [worker for worker, _, _ in submitted(compilers)._helpers]
+        pids = [worker._process.pid for worker in workers]
+        for _ in workers:  # Leave all the work to them.
+            compilers._waiting.put(None)
+        for _, thread, _ in compilers._helpers:
+            thread.join()
+        assert len(compilers._built) == len(SCHEDULES)
+        codes = compilers.results()
+    assert codes == [[compiled(schedule, ["x1"], WITHIN)] for schedule in SCHEDULES]
+    assert [os.path.exists(f"/proc/{pid}") for pid in pids] == [False, False]
+    with Compilers(SCHEDULES[0].target, len(SCHEDULES)) as warm:
+        assert (submitted(warm).results(), warm._helpers) == (codes, [])
+
+
+@pytest.mark.parametrize("program", ["/bin/false", "/no/such/python"])
+def test_without_helpers_it_builds_them_itself(monkeypatch, program):
+    monkeypatch.setattr(sys, "executable", program)
+    with Compilers(Target.host(), len(SCHEDULES)) as compilers:
+        codes = submitted(compilers).results()
+    assert codes == [[compiled(schedule, ["x1"], WITHIN)] for schedule in SCHEDULES]

@@ -1,0 +1,54 @@
+"""`tunebook compile`: an ONNX file to a saved model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli import inputs, options, output
+
+
+def compile_model(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", hidden=True)],
+    path: Annotated[
+        Path | None,
+        options.valued("FILE", "Default: MODEL's name with .tunebook.", "--output", "-o"),
+    ] = None,
+    db: options.Db = options.DEFAULT_DB,
+    target: inputs.OneTarget = "cpu",
+    dim: Annotated[
+        list[str] | None,
+        options.valued("NAME=SIZE", "Fix a dimension. Repeatable.", "--dim", "--fix"),
+    ] = None,
+    force: options.Force = False,
+    json: options.Json = False,
+) -> None:
+    """Compile a model into one file to deploy. `tuner.load` opens it.
+
+    Its layers get the registry's schedules. Dimensions that are not fixed take any size.
+    """
+    from registry.dispatch import dispatch
+    from tuner.frontends.onnx.load import load_onnx
+    from tuner.graph.compile import compile
+    from tuner.graph.execution.archive import is_archive
+
+    path = path or Path(f"{model.stem}.tunebook")
+    if not force and path.is_file() and path.stat().st_size and not is_archive(path):
+        raise typer.BadParameter(f"{path} is not a saved model: --force replaces it all the same")
+    loaded = load_onnx(model, inputs.one_size_each(dim))
+    with contextlib.ExitStack() as stack:
+        block = stack.enter_context(dispatch(*options.sources(db, stack)))
+        compile(loaded, target).save(path)
+    kinds = Counter(answer.kind for answer in block.resolutions)
+    if json:
+        facts = {"path": str(path), "bytes": path.stat().st_size, "layers": len(loaded.layers)}
+        return output.print_json(facts | {"dynamic": list(loaded.dims), "schedules": kinds})
+    sizes = f"{', '.join(loaded.dims)} dynamic" if loaded.dims else "fixed sizes"
+    output.say(
+        f"Saved {path} ({path.stat().st_size / 1e6:,.1f} MB): {len(loaded.layers)} layers with "
+        f"{sizes}. Schedules: {', '.join(f'{n} {kind}' for kind, n in kinds.items())}."
+    )

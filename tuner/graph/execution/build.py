@@ -1,0 +1,78 @@
+"""Compiles a model: a schedule for each distinct layer, their code, and a plan for the buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from registry.dispatch import Resolution
+from registry.rules import default_schedule
+from registry.schedule import Task
+from registry.target import Target
+from registry.workload.scalar.index import Extent, product
+from tuner.graph.execution.blueprint import Blueprint, Call, Growth
+from tuner.graph.execution.compiled import CompiledModel
+from tuner.graph.execution.compilers import Compilers
+from tuner.graph.execution.executor import Executor
+from tuner.graph.execution.growth import Rooms
+from tuner.graph.execution.origin import Origin, require_layers_defined, weight_keys
+from tuner.graph.execution.planning import numbered, planner_for, undominated
+from tuner.graph.execution.special import SpecialCases
+from tuner.graph.model import Layer, LayerKey, Model
+from tuner.graph.tensors import Weight, storage
+from tuner.kernel.selection import Selection, select
+
+
+def build(
+    model: Model, target: Target, known: Mapping[LayerKey, Selection] | None = None
+) -> CompiledModel:
+    """The open dispatch blocks are asked about each task whose selection is not `known`."""
+    rooms, places, keys = Rooms(model), numbered(model), weight_keys(model)
+    selections, kernels = dict(known or {}), dict[object, tuple[int, Selection]]()
+
+    def call(layer: Layer, result: int, *, appends: bool = False) -> Call:
+        pairs = zip(layer.workload.inputs, layer.sources, strict=True)
+        constants = {x.name: keys[source] for x, source in pairs if isinstance(source, Weight)}
+        within, task = rooms.within(layer), Task(layer.workload, target)
+        if (kernel := (layer.key, *within.items())) not in kernels:
+            if appends:  # A short copy, and no task of the model's.
+                default = Resolution("default", task, default_schedule(task.workload, target))
+                selection = select(task, constants, default)
+            else:
+                selection = selections.get(layer.key) or select(task, constants)
+                selections[layer.key] = selection
+            kernels[kernel] = len(kernels), selection
+            compilers.submit(selection.schedules, constants, within)
+        arguments = (places[storage(x)] for x in layer.arguments)
+        return Call(layer.name, kernels[kernel][0], (*arguments, result), constants)
+
+    with Compilers(target, len(model.tasks)) as compilers:
+        calls = tuple(call(layer, places[layer.result]) for layer in model.layers)
+        growths = tuple(
+            Growth(x.past, x.present, x.axis, x.position, call(x.append, n, appends=True))
+            for n, x in enumerate(rooms.joinings, len(places))
+        )
+        planner = planner_for(model, len(growths))
+        codes = compilers.results()
+
+    chosen = [selection for _, selection in kernels.values()]
+    selectors = tuple(selection.selector for selection in chosen)
+    blueprint = Blueprint(
+        repr(model)[1:-1], planner, selectors, calls, growths, rooms.extents, *_guards(model)
+    )
+    weights, choosers = {key: x for x, key in keys.items()}, [each.choose for each in chosen]
+    defined = functools.partial(require_layers_defined, model)
+    executor = Executor(
+        blueprint, target, codes, choosers, lambda key: weights[key].read(), {}, defined
+    )
+    special = SpecialCases(model, functools.partial(build, target=target))
+    origin = Origin(model, selections)
+    return CompiledModel(executor, lambda: origin, special.find)
+
+
+def _guards(model: Model) -> tuple[tuple[Extent, ...], tuple[Extent, ...]]:
+    """The dynamic extents of the layers' tensors, and the largest products of a tensor's."""
+    workloads = (task.workload for task in model.tasks if task.workload.dims)
+    spaces = dict.fromkeys(x.extents for w in workloads for x in (*w.inputs, *w.stages))
+    extents = dict.fromkeys(n for space in spaces for n in space if not isinstance(n, int))
+    return tuple(extents), undominated(map(product, spaces))

@@ -1,0 +1,92 @@
+"""Checks the arrays of a call to a model, and reads its sizes from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from registry.errors import ArgumentError
+from registry.workload.scalar.index import as_index
+from registry.workload.scalar.printing import format_type
+from tuner.graph.sizes import bound
+from tuner.runtime.arguments import as_output, plain, typed_array
+from tuner.runtime.memory import Array
+from tuner.runtime.program import Argument
+
+Shapes = tuple[tuple[int, ...], ...]  # Of a call's inputs.
+
+
+def checked_inputs(
+    inputs: Mapping[str, Argument], given: object, taker: str = "model"
+) -> dict[str, Array]:
+    """The arrays, in the order of `inputs`, each of the right dtype and in plain layout."""
+    if not isinstance(given, Mapping):
+        raise ArgumentError(
+            f"pass a dict of named inputs, not a {type(given).__name__}: {_takes(taker, inputs)}"
+        )
+    if given.keys() != inputs.keys():
+        mistakes = [f"input {name!r} is missing" for name in inputs if name not in given]
+        mistakes += [f"there is no input {name!r}" for name in given if name not in inputs]
+        raise ArgumentError(f"{'; '.join(mistakes)}: {_takes(taker, inputs)}")
+    arrays = {}
+    for name, argument in inputs.items():
+        value = given[name]
+        if type(value) is not np.ndarray or value.dtype != argument.dtype:
+            dtype = getattr(getattr(value, "dtype", None), "name", argument.dtype)
+            if dtype != argument.dtype:
+                raise ArgumentError(
+                    f"input {name!r} must have dtype {argument.dtype}, not {dtype}: "
+                    f"convert it with .astype({argument.dtype!r})"
+                )
+            value = plain(typed_array(value, argument, "input"))
+        arrays[name] = value if value.flags.carray else plain(value)
+    return arrays
+
+
+def checked_outputs(
+    outputs: Sequence[Argument], out: object, inputs: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Views of the arrays in `out`, which has some of `outputs` by name."""
+    if not isinstance(out, Mapping):
+        raise ArgumentError(f"out= takes a dict of named outputs, not a {type(out).__name__}")
+    by_name, views = {argument.name: argument for argument in outputs}, {}
+    seen = {f"input {name!r}": array for name, array in inputs.items()}
+    for name, value in out.items():
+        if name not in by_name:
+            raise ArgumentError(f"there is no output {name!r}: there are {', '.join(by_name)}")
+        views[name] = seen[f"output {name!r}"] = as_output(value, by_name[name], seen)
+    return views
+
+
+def named_sizes(inputs: Sequence[Argument], shapes: Shapes) -> dict[str, int]:
+    """The size of each dimension that is a whole axis of an input, where it first is."""
+    sizes: dict[str, int] = {}
+    for argument, shape in zip(inputs, shapes, strict=True):
+        for size, given in zip(argument.shape, shape, strict=False):
+            if var := as_index(size).var:
+                sizes.setdefault(var.name, given)
+    return sizes
+
+
+def read_sizes(inputs: Sequence[Argument], shapes: Shapes) -> dict[str, int]:
+    """The size of each dimension of these inputs, which must have these shapes."""
+    sizes = named_sizes(inputs, shapes)
+    for x, shape in zip(inputs, shapes, strict=True):
+        if tuple(bound(size, sizes) for size in x.shape) != shape:
+            others = {name for other in inputs if other is not x for name in _dims(other)}
+            known = [f"{name} = {sizes[name]}" for name in others & _dims(x) if name in sizes]
+            where = f" with {', '.join(sorted(known))} as in the other inputs" if known else ""
+            raise ArgumentError(
+                f"input {x.name!r} must have shape {list(x.shape)}{where}, not {list(shape)}"
+            )
+    return sizes
+
+
+def _dims(argument: Argument) -> set[str]:
+    return {var.name for size in argument.shape for var in as_index(size).vars}
+
+
+def _takes(taker: str, inputs: Mapping[str, Argument]) -> str:
+    listed = (f"{name}: {format_type(x.dtype, x.shape)}" for name, x in inputs.items())
+    return f"the {taker} takes ({', '.join(listed)})"

@@ -1,0 +1,100 @@
+"""Opens a saved model: with its own machine code, or else rebuilt from its graph and traces.
+
+The compiler is imported only where it is needed, since that takes longer than all the rest.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from typing import TYPE_CHECKING
+
+from registry.target import Target, host
+from tuner.backends.choice import backend_for
+from tuner.graph.execution import image
+from tuner.graph.execution.archive import Archive, path_of
+from tuner.graph.execution.compiled import CompiledModel
+from tuner.graph.execution.executor import Executor
+from tuner.runtime.encoding import decoded
+from tuner.runtime.memory import Array
+from tuner.runtime.program import Code, Sizes
+
+if TYPE_CHECKING:
+    from tuner.graph.execution.origin import Origin
+    from tuner.graph.tensors import Weight
+
+
+class RebuildWarning(UserWarning):
+    """A saved model's machine code is of no use here, so it is compiled again."""
+
+
+def load(path: str | os.PathLike[str]) -> CompiledModel:
+    """The model that `run.save` or `tunebook compile` wrote.
+
+    The file holds machine code: trust it as you would a shared library.
+    """
+    host.require_linux()
+    archive = Archive(path_of(path))
+    made_for = archive.json("made for")
+    target = Target.parse(made_for["target"])
+    backend = backend_for(target)
+    if lacking := backend.lacks(target, made_for["needs"]):
+        cause = f"it was compiled for '{target}', and this machine lacks {', '.join(lacking)}"
+    elif (made_for["image"], made_for["compiler"]) != (image.VERSION, backend.compiler):
+        cause = "another release of tunebook compiled it"
+    elif not archive.is_whole():
+        cause = "its machine code or packed weights are damaged"  # Or else rebuilding says what is.
+    else:
+        return _mapped(archive, target)
+    run = _rebuilt(archive, target, Target.parse(target.kind) if lacking else target)
+    warnings.warn(
+        f"{os.fspath(path)!r} has been rebuilt, since {cause}. Save it again to start quickly.",
+        RebuildWarning,
+        stacklevel=2,
+    )
+    return run
+
+
+def _mapped(archive: Archive, target: Target) -> CompiledModel:
+    whole: image.Image = decoded(archive.json("image"), image.CLASSES)
+    codes = [
+        Code(program, tuple(archive.block(name).tobytes() for name in objects))
+        for program, objects in whole.programs
+    ]
+    held = {key: archive.block(name) for key, name in whole.held.items()}
+
+    @functools.cache
+    def origin() -> Origin:
+        from tuner.graph.execution.origin import origin_from
+
+        return origin_from(archive.json("model"), target, archive.block)
+
+    @functools.cache
+    def weights() -> dict[str, Weight]:
+        from tuner.graph.execution.origin import weight_keys
+
+        return {key: x for x, key in weight_keys(origin().model).items()}
+
+    def read(key: str) -> Array:
+        return weights()[key].read()
+
+    def require_defined(sizes: Sizes) -> None:
+        from tuner.graph.execution.origin import require_layers_defined
+
+        require_layers_defined(origin().model, sizes)
+
+    variants = [[codes[n] for n in each] for each in whole.variants]
+    choosers = [selector.nearest for selector in whole.blueprint.selectors]
+    executor = Executor(whole.blueprint, target, variants, choosers, read, held, require_defined)
+    return CompiledModel(executor, origin, lambda _: None)
+
+
+def _rebuilt(archive: Archive, saved: Target, target: Target) -> CompiledModel:
+    """Tiles that were chosen for other vectors would spill or idle, so they are chosen anew."""
+    from tuner.graph.execution.build import build
+    from tuner.graph.execution.origin import origin_from
+
+    alike = (saved.vector_bytes, saved.registers) == (target.vector_bytes, target.registers)
+    origin = origin_from(archive.json("model"), target, archive.block, traces=alike)
+    return build(origin.model, target, origin.selections)

@@ -1,0 +1,104 @@
+"""What each dimension does in a workload, and so which sizes are alike and which are typical."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from registry.workload import Workload
+from registry.workload.scalar.expr import loads
+from registry.workload.scalar.index import Extent, Index, Var, as_index, dim, product
+from tuner.kernel.sizes import evaluate
+from tuner.runtime.program import Sizes
+from tuner.runtime.selector import Selector
+
+_LARGE, _LARGE_STEPS = 256, 1 << 22
+_MINOR, _TIE_BREAK = 0.3, 0.05  # Beside the 1 of a product's side.
+
+
+def selector_for(workload: Workload, samples: Iterable[Sizes] = ()) -> Selector:
+    """A product's schedule suits the sides of that product: 4 × 8 rows are as 32 are.
+
+    Depths and the whole amount of work matter less, unless there is nothing else.
+    """
+    sides = _sides(workload)
+    tiled = tuple(dict.fromkeys(extent for side in sides for extent in side))
+    if len(workload.dims) == 1:
+        return Selector(((dim(workload.dims[0]).index, 1.0),), tiled, tuple(samples))
+    weights: dict[Extent, float] = {dim(name).index: _TIE_BREAK for name in workload.dims}
+    weights |= dict.fromkeys(_depths(workload), _MINOR)
+    weights[product(workload.anchor.extents)] = _MINOR if sides else 1.0
+    weights |= dict.fromkeys(map(product, sides), 1.0)
+    return Selector(tuple(weights.items()), tiled, tuple(samples))
+
+
+def typical_sizes(workload: Workload) -> list[Sizes]:
+    """A small, a middle and a large size. Large is where there is work for every thread.
+
+    A first dimension that is only a batch is no longer than that takes. In the small size a depth
+    is long, as for one query and many keys.
+    """
+    first, *others = workload.dims
+    written = {var.name for x in workload.outputs for var in _vars(x.shape)}
+    alone = _vars(side[0] for side in _sides(workload) if len(side) == 1)
+    is_batch = bool(others) and first in written and dim(first) not in alone
+    extents = [e for stage in workload.stages for e in stage.extents if not isinstance(e, int)]
+
+    def at(size: int) -> dict[str, int]:
+        return dict.fromkeys(workload.dims, size) | ({first: min(size, 2)} if is_batch else {})
+
+    def is_filled(sizes: Sizes) -> bool:
+        return all(evaluate(extent, sizes) > 0 for extent in extents)
+
+    def steps(sizes: Sizes) -> int:
+        return sum(math.prod(evaluate(e, sizes) for e in s.extents) for s in workload.stages)
+
+    is_batch = is_batch and is_filled(at(1 << 19))
+    small = next((1 << n for n in range(20) if is_filled(at(1 << n))), 1)
+    base = max(_LARGE, 16 * small)
+
+    def grown(sizes: Callable[[int], dict[str, int]]) -> dict[str, int]:
+        growing = (sizes(4**n) for n in range(8))
+        return next((each for each in growing if steps(each) >= _LARGE_STEPS), at(base))
+
+    long = grown(lambda times: at(base * times))
+    large = grown(lambda times: at(base) | {first: 2 * times}) if is_batch else long
+    deep = {var.name: long[var.name] for var in _vars(_depths(workload)) if var.name not in written}
+    least = at(small) | deep if written and is_filled(at(small) | deep) else at(small)
+    middle = {name: math.isqrt(small * size) for name, size in large.items()}
+    middle |= {first: max(middle[first], 2)} if is_batch else {}
+    # With two dynamic sides, either may be a single row.
+    sides = [{var.name: small for var in _vars(side)} for side in _sides(workload)]
+    thin = [
+        large | side for side in sides if len(sides) == 2 and not sides[0].keys() & sides[1].keys()
+    ]
+    return [least, middle, large, *thin]
+
+
+def _sides(workload: Workload) -> list[tuple[Index, ...]]:
+    """The dynamic extents along which some reduction reuses a read, by the reads that they reuse.
+
+    One that is summed over later, as attention's keys are, is a depth.
+    """
+    kept = {size for x in workload.outputs for size in x.shape}
+    passing = set(_depths(workload)) - kept
+    found: list[tuple[Index, ...]] = []
+    for stage in (stage for stage in workload.stages if stage.reducer):
+        assert stage.body is not None
+        roles = defaultdict(list)
+        for axis, extent in zip(stage.axes, stage.shape, strict=True):
+            still = tuple(axis not in read.vars for read in loads(stage.body))
+            if isinstance(extent, Index) and any(still) and extent not in passing:
+                roles[still].append(extent)
+        found += map(tuple, roles.values())
+    return list(dict.fromkeys(found))
+
+
+def _depths(workload: Workload) -> list[Extent]:
+    extents = (axis.extent for stage in workload.stages for axis in stage.reduce_axes)
+    return [extent for extent in extents if isinstance(extent, Index)]
+
+
+def _vars(extents: Iterable[Extent]) -> set[Var]:
+    return {var for extent in extents for var in as_index(extent).vars}

@@ -1,0 +1,135 @@
+"""What dispatch has chosen for a task: a few schedules, and which of them serves which sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from registry.dispatch import Resolution, resolve
+from registry.dispatch.resolution import Kind
+from registry.errors import ScheduleError
+from registry.schedule import Schedule, Task, replay
+from tuner.backends.choice import backend_for
+from tuner.kernel.roles import selector_for
+from tuner.kernel.samples import LateMisses, Sample, at_sizes, resolve_samples
+from tuner.kernel.sizes import bind, label
+from tuner.kernel.variants import Choice, reconcile
+from tuner.runtime.program import Sizes
+from tuner.runtime.selector import Selector
+
+
+class Variant(NamedTuple):
+    """It serves the sizes nearest to its sample's. `origin` lent it its steps."""
+
+    sample: Sample
+    origin: Sample
+    choice: Choice
+
+    @property
+    def kind(self) -> Kind:
+        """What its answer is at any size but the one that it was made for."""
+        answer = self.origin.resolution
+        if answer.record is not None and not answer.task.workload.dims:
+            return "shared"
+        return "default" if self.choice.how == "refitted" else answer.kind
+
+
+class Selection:
+    """A workload of fixed sizes has one variant."""
+
+    def __init__(self, task: Task, variants: Sequence[Variant], misses: LateMisses | None) -> None:
+        self.task, self.variants, self._misses = task, variants, misses
+        self.dims = task.workload.dims
+        samples = [variant.sample.sizes for variant in variants]
+        self.selector = selector_for(task.workload, samples) if self.dims else Selector()
+        self._reported: set[tuple[int, ...]] = set()
+
+    @cached_property
+    def schedules(self) -> list[Schedule]:
+        if not self.dims:
+            return [self.variants[0].origin.resolution.schedule]
+        return [replay(self.task.workload, self.task.target, v.choice.trace) for v in self.variants]
+
+    def choose(self, sizes: Sizes, *, every_miss: bool = False) -> int:
+        """The variant for these valid sizes. If it is a miss, that is reported: unless
+        `every_miss`, once for each doubling of a size, since a report takes milliseconds."""
+        position = self.selector.nearest(sizes)
+        if self._misses and self.variants[position].kind == "default":
+            scale = (position, *(sizes[name].bit_length() for name in self.dims))
+            if every_miss or scale not in self._reported:
+                self._misses.report(lambda: self.resolution_for(sizes))
+                self._reported.add(scale)
+        return position
+
+    def resolution_for(self, given: Sizes) -> Resolution:
+        """The schedule that runs at these sizes, and where it came from."""
+        sizes = {name: given[name] for name in self.dims}
+        workload, variant = (
+            bind(self.task.workload, sizes),
+            self.variants[self.selector.nearest(sizes)],
+        )
+        answer = variant.origin.resolution
+        if variant.choice.how == "kept" and answer.task.workload == workload:
+            return answer
+        task, kind = at_sizes(self.task, workload, sizes), variant.kind
+        try:
+            schedule = replay(workload, task.target, variant.choice.trace)
+        except ScheduleError:  # An axis of 0 or 1 can take away the pattern that a rewrite needs.
+            schedule = replay(self.task.workload, task.target, variant.choice.trace)
+        notes = (*_provenance(variant), *(answer.notes if answer.missed else ()))
+        record, source = (None, None) if kind == "default" else (answer.record, answer.source)
+        missed = kind == "default"
+        return Resolution(
+            kind, task, schedule, record, source, nearest=answer.nearest, missed=missed, notes=notes
+        )
+
+    def description(self) -> list[dict[str, Any]]:
+        """The variants as JSON data."""
+        return [
+            {
+                "sizes": dict(variant.sample.sizes),
+                "kind": variant.kind if self.dims else variant.origin.resolution.kind,
+                "trace": variant.choice.trace,
+            }
+            for variant in self.variants
+        ]
+
+
+def select(task: Task, constants: Collection[str], given: Resolution | None = None) -> Selection:
+    """Ask the open dispatch blocks, unless the answer is `given`."""
+    if given is None:
+        backend_for(task.target).toolchain(task.target)  # Fails before dispatch goes on to tune.
+    if not task.workload.dims:
+        sample = Sample({}, given or resolve(task))
+        choice = Choice(sample.resolution.schedule.trace, 0, "kept")
+        return Selection(task, [Variant(sample, sample, choice)], None)
+    samples, misses = ([Sample({}, given)], None) if given else resolve_samples(task)
+    pairs = zip(samples, reconcile(task, samples, constants), strict=True)
+    return Selection(task, [Variant(own, samples[c.origin], c) for own, c in pairs], misses)
+
+
+def restored(task: Task, description: Sequence[Mapping[str, Any]]) -> Selection | None:
+    """The selection with this `description`. None if its steps do not hold on the task's target."""
+    variants = []
+    for position, each in enumerate(description):
+        try:
+            schedule = replay(task.workload, task.target, each["trace"])
+        except ScheduleError:
+            return None
+        answer = Resolution(each["kind"], task, schedule, source="the saved model")
+        sample = Sample(each["sizes"], answer)
+        variants.append(Variant(sample, sample, Choice(each["trace"], position, "kept")))
+    return Selection(task, variants, None)
+
+
+def _provenance(variant: Variant) -> list[str]:
+    if not variant.sample.sizes:
+        return []
+    notes = [f"The dynamic kernel's variant for {label(variant.sample.sizes)} runs at this size."]
+    origin = f"the schedule for {label(variant.origin.sizes)}"
+    if variant.choice.how == "borrowed":
+        notes.append(f"It is {origin}, since the variants share one packed layout.")
+    elif variant.choice.how == "refitted":
+        notes.append(f"It is {origin}, refitted to hold at every size with one packed layout.")
+    return notes
