@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tuner
 from registry import Registry, Target, Workload, dispatch
-from registry.schedule.instructions import available
+from registry.target.instructions import available
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.output import duration
 

@@ -1,7 +1,7 @@
 """Tune whole networks, then race them against ONNX Runtime and PyTorch.
 
-resnet18 is tuned at batch 1 and also run at batch 8, from the same records. Its start with a warm
-cache is timed in a new process. minilm is compiled once, with a dynamic sequence length.
+resnet18 is tuned at batch 1 and also run at batch 8, from the same records.
+minilm is compiled once, with a dynamic sequence length.
 The first run downloads about 230 MB of weights from Hugging Face.
 """
 
@@ -11,7 +11,6 @@ import argparse
 import functools
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,12 +25,11 @@ import torch
 import tuner
 from registry import Registry, Target, TunebookError, dispatch
 from scripts.benchmarks import models_networks as networks
-from scripts.benchmarks.race import describe_machine, race, speedup
-from tuner.cli.commands.bench_model import TOLERANCE, layer_rows, onnx_runtime, print_layers
+from scripts.benchmarks.race import describe_machine, race, require_same, speedup
+from tuner.cli.commands.bench_model import layer_rows, onnx_runtime, print_layers
 from tuner.cli.output import duration
-from tuner.graph.executor import CompiledModel
+from tuner.graph.execution.compiled import CompiledModel
 from tuner.graph.model import Model
-from tuner.reference.compare import mismatch
 
 Feeds = dict[str, np.ndarray]
 
@@ -59,7 +57,6 @@ def _resnet18(args: argparse.Namespace) -> None:
             run = tuner.compile(tuner.load_onnx(path, {"batch": batch}))
         feeds = {"image": rng.standard_normal((batch, 3, 224, 224), np.float32)}
         _race(f"batch {batch}", run, path, functions, feeds, args)
-    _starts(path, args.db)
 
 
 def _minilm(args: argparse.Namespace) -> None:
@@ -68,15 +65,8 @@ def _minilm(args: argparse.Namespace) -> None:
     _tune(model, {"sequence_length": args.samples or args.lengths}, args)
     with dispatch(args.db):
         run = tuner.compile(model)
-    rng = np.random.default_rng(0)
     for length in args.lengths:
-        ids = rng.integers(1000, 30000, (1, length))
-        feeds = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-        }
-        _race(f"length {length}", run, path, functions, feeds, args)
+        _race(f"length {length}", run, path, functions, networks.minilm_inputs(1, length), args)
 
 
 MODELS = {"resnet18": _resnet18, "minilm": _minilm}
@@ -111,9 +101,7 @@ def _race(
         **{f"PyTorch {n}": functools.partial(f, **tensors) for n, f in enumerate(functions)},
     }
     expected = contestants["ONNX Runtime"]()
-    for name, call in contestants.items():
-        if fault := mismatch(np.asarray(call()), [expected], TOLERANCE):
-            raise TunebookError(f"at {label}, {name} differs from ONNX Runtime: {fault}")
+    require_same({name: [np.asarray(call())] for name, call in contestants.items()}, "ONNX Runtime")
     error = np.abs(contestants["tunebook"]() - expected).max() / np.abs(expected).max()
 
     times = race(contestants, rounds=args.rounds, turn=args.turn)
@@ -133,24 +121,6 @@ def _race(
     print(f"  {label}: {', '.join(cells)}", flush=True)
     if args.layers:
         print_layers(layers)
-
-
-def _starts(path: Path, db: str) -> None:
-    """The first process fills the caches, Python's bytecode among them."""
-    with tempfile.TemporaryDirectory() as bytecode:
-        settings = {**os.environ, "PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
-
-        def start(engine: str) -> list[float]:
-            script = Path(__file__).with_name("models_start.py")
-            command = [sys.executable, "-P", script, engine, path, db, str(Target.host().threads)]
-            runs = [subprocess.check_output(command, env=settings).split() for _ in range(4)]
-            return [statistics.median(map(float, each)) for each in zip(*runs[1:], strict=True)]
-
-        (seconds, peak), (their_seconds, their_peak) = start("tunebook"), start("onnxruntime")
-    print(f"  warm start, imports included: {seconds:.2f} s (ONNX Runtime {their_seconds:.2f} s)")
-    print(
-        f"  peak memory: {peak:.0f} MB, {peak / their_peak:.2f} of ONNX Runtime's {their_peak:.0f}"
-    )
 
 
 def _arguments() -> argparse.Namespace:

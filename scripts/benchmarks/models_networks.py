@@ -6,11 +6,15 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import numpy as np
+import platformdirs
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
+
+CACHE = platformdirs.user_cache_path("tunebook-models")
 
 _HEADS = 12
 
@@ -60,8 +64,7 @@ def resnet18() -> nn.Module:
 
 def resnet18_file() -> Path:
     """Exported once, with a dynamic batch, into the user's cache."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "tunebook-models" / "resnet18.onnx"
+    path = CACHE / "resnet18.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}.onnx")
@@ -88,6 +91,11 @@ def resnet18_functions() -> list[Callable[..., Tensor]]:
 
 def minilm_file() -> Path:
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def minilm_inputs(batch: int, length: int) -> dict[str, np.ndarray]:
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 
 
 def minilm_functions() -> list[Callable[..., Tensor]]:

@@ -26,21 +26,30 @@ def fma_peak(threads: int | None = None) -> float:
 
 def bandwidth(size: int, threads: int | None = None) -> float:
     """Bytes a second when the cores read `size` bytes over and over, from wherever those fit."""
+    seconds = reading(size, threads)
+    return size / min(seconds() for _ in range(5))
+
+
+def reading(size: int, threads: int | None = None) -> Callable[[], float]:
+    """A function that gives the seconds which one such pass takes just now."""
     host = Target.host()
     threads = threads or host.threads
     stride = _CHAINS * host.vector_bytes
     steps = max(size // threads // stride, 1)
     block = aligned_empty((threads, steps * stride // 4), "float32")
     block.fill(0)
-    passes = max(10**9 // (steps * stride), 1)
-    seconds = _on_cores(threads, lambda core: _loop("read")(block[core].ctypes.data, steps, passes))
-    return block.nbytes * passes / seconds
+    passes = max(2 * 10**9 // (steps * stride), 1)
+
+    def work(core: int) -> None:
+        _loop("read")(block[core].ctypes.data, steps, passes)
+
+    return lambda: _on_cores(threads, work, 1) / passes * size / block.nbytes
 
 
-def _on_cores(threads: int, work: Callable[[int], None]) -> float:
+def _on_cores(threads: int, work: Callable[[int], None], tries: int = 5) -> float:
     times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(5):
+        for _ in range(tries):
             start = time.perf_counter()
             list(pool.map(work, range(threads)))
             times.append(time.perf_counter() - start)
