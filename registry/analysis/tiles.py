@@ -214,6 +214,7 @@ class _Tiles:
         awkward = (stride != 0) & (stride != 1)
         direct = np.where((stride > 1) & (stride <= 4), 1.5 * stride, 1.5 * p.lanes)
         in_blocks = (self.strides(read)[1] == 1) & (self.sizes[1] * read.item_bytes >= 16)
+        in_blocks &= p.lanes <= 16  # Longer vectors take too many shuffles.
         direct = np.where(in_blocks & ~np.isnan(stride), np.minimum(direct, 4), direct)
         size = math.prod(e for e, s in zip(p.extents, read.strides, strict=True) if s != 0)
         packed = any(p.reduces) and (read.constant or self.iterations >= 16 * size)

@@ -10,6 +10,7 @@ from typing import Any
 
 from registry.errors import ScheduleError, WorkloadError
 from registry.rules import gpu
+from registry.rules.common.absorb import absorb_constants
 from registry.rules.common.chooser import Chooser, Rule, leaning
 from registry.rules.common.inline import inline
 from registry.rules.common.memo import apply_once
@@ -28,7 +29,7 @@ from registry.rules.cpu.register_tile import register_tile
 from registry.rules.cpu.rfactor import rfactor
 from registry.rules.cpu.split_groups import split_groups
 from registry.rules.cpu.stream_blocks import stream_blocks
-from registry.rules.cpu.tensorize import tensorize
+from registry.rules.cpu.tensorize import absorb_blocks, tensorize, widen
 from registry.schedule import Schedule, Stage, replay
 from registry.schedule.launch import check_launches
 from registry.target import Target
@@ -36,10 +37,13 @@ from registry.workload import Workload
 
 # Each rule visits every stage before the next rule starts.
 _BUILT_IN = (
+    absorb_constants,
     stride_phases,
     winograd,
     one_pass,
     tensorize,
+    absorb_blocks,
+    widen,
     rfactor,
     inline,
     compute_location,

@@ -33,12 +33,16 @@ class Isa:
 # Widest first: the host gets the first whose features it has.
 ISAS = {
     "avx512": Isa(
-        "x86_64", 64, 32, ("avx512f", "avx512vl", "avx512bw", "avx512dq", "fma"), ("avx512vnni",)
+        "x86_64",
+        64,
+        32,
+        ("avx512f", "avx512vl", "avx512bw", "avx512dq", "fma", "f16c"),
+        ("avx512vnni", "avx512bf16"),
     ),
-    "avx2": Isa("x86_64", 32, 16, ("avx2", "fma"), ("avxvnni",)),
+    "avx2": Isa("x86_64", 32, 16, ("avx2", "fma", "f16c"), ("avxvnni",)),
     "sse2": Isa("x86_64", 16, 16, ("sse2",)),
     # For Arm, LLVM loads neighbouring scalars in pairs, ahead of their use.
-    "neon": Isa("aarch64", 16, 32, ("neon",), ("dotprod", "i8mm"), reserved=2),
+    "neon": Isa("aarch64", 16, 32, ("neon",), ("dotprod", "i8mm", "bf16"), reserved=2),
 }
 
 _ATOMS = r"(alder|raptor|meteor|arrow|lunar|panther|wildcat)lake(-s)?|gracemont|grandridge"
@@ -68,6 +72,8 @@ _EXTENSIONS = {
     "dotprod": r"cortex-(a[567]5|a7[678]|x1|r82)\w*|neoverse-\w+|apple-(m1|a1[34]|s[678])"
     rf"|exynos-m[45]|tsv110|{_I8MM}",
     "i8mm": _I8MM,
+    "avx512bf16": f"cooperlake|znver4|{_RAPIDS}",
+    "bf16": rf"(?!cortex-a3)({_I8MM})",
 }
 
 

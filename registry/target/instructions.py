@@ -1,7 +1,8 @@
 """The dot-product instructions that `tensorize` can use.
 
 Each one cuts every 32-bit lane of two vectors into fields, multiplies them pairwise, and sums the
-products into that lane. None saturates, so all give exactly the wrapped `int32` sum.
+products into that lane. None saturates, so those of integers give exactly the wrapped `int32` sum.
+Those of `bfloat16` sum in `float32`, and take denormals for zero.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from registry.target.target import Target
 
-_U8, _I8, _I16 = "uint8", "int8", "int16"
+_U8, _I8, _I16, _BF16 = "uint8", "int8", "int16", "bfloat16"
 SWAPPED = "_swapped"  # Ends the name of an operation whose arguments come the other way round.
 
 
@@ -30,7 +31,11 @@ class Instruction(NamedTuple):
     @property
     def terms(self) -> int:
         """How many products it sums in a lane."""
-        return 2 if self.fields[0] == _I16 else 4
+        return 2 if self.fields[0] in (_I16, _BF16) else 4
+
+    @property
+    def result(self) -> str:
+        return "float32" if self.fields[0] == _BF16 else "int32"
 
 
 INSTRUCTIONS = (
@@ -43,7 +48,10 @@ INSTRUCTIONS = (
     Instruction("sdot", (_I8, _I8), "neon", "dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
     Instruction("udot", (_U8, _U8), "neon", "dotprod", "aarch64.neon.udot.v4i32.v16i8"),
     Instruction("usdot", (_U8, _I8), "neon", "i8mm", "aarch64.neon.usdot.v4i32.v16i8"),
+    Instruction("vdpbf16ps", (_BF16, _BF16), "avx512", "avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
+    Instruction("bfdot", (_BF16, _BF16), "neon", "bf16", "aarch64.neon.bfdot.v4f32.v8bf16"),
 )
+DOTS = frozenset(each.name + order for each in INSTRUCTIONS for order in ("", SWAPPED))
 
 
 def available(target: Target) -> list[Instruction]:
@@ -56,7 +64,7 @@ def available(target: Target) -> list[Instruction]:
 
 def of_operation(operation: str, target: Target) -> Instruction | None:
     """The instruction that an operation of a tensorized stage stands for."""
-    name = operation.removesuffix(SWAPPED)
-    if all(each.name != name for each in INSTRUCTIONS):
+    if operation not in DOTS:
         return None
+    name = operation.removesuffix(SWAPPED)
     return next(each for each in available(target) if each.name == name)

@@ -17,8 +17,16 @@ from typing import Any, TypeVar
 
 from registry.errors import WorkloadError
 from registry.workload.scalar import expr, index
-from registry.workload.scalar.dtypes import is_float, limits
-from registry.workload.scalar.expr import COMPARISONS, TRANSCENDENTAL, Const, Expr, Load, Op
+from registry.workload.scalar.dtypes import is_float, is_half, is_integer, limits
+from registry.workload.scalar.expr import (
+    BITWISE,
+    COMPARISONS,
+    TRANSCENDENTAL,
+    Const,
+    Expr,
+    Load,
+    Op,
+)
 from registry.workload.scalar.index import Extent, Index, Kind, Term, Var, as_index
 from registry.workload.scalar.reducers import REDUCERS
 from registry.workload.tensor import Tensor, check_stage, make_stage
@@ -45,7 +53,7 @@ _FLOAT_ONLY = TRANSCENDENTAL | {"div", "sqrt", "floor", "round"}
 _LOGIC = {"and", "or", "not"}
 _ARITY = {
     **dict.fromkeys((*TRANSCENDENTAL, "sqrt", "floor", "round", "neg", "abs", "not", "cast"), 1),
-    **dict.fromkeys(("add", "sub", "mul", "div", "floordiv", "mod", "max", "min"), 2),
+    **dict.fromkeys(("add", "sub", "mul", "div", "floordiv", "mod", "max", "min", *BITWISE), 2),
     **dict.fromkeys((*COMPARISONS, "and", "or", "checked"), 2),
     "where": 3,
 }
@@ -145,7 +153,7 @@ def _decode_stage(item: Mapping[str, Any], tensors: Sequence[Tensor]) -> Tensor:
     for node in _list(item.get("body"), "a body", MAX_NODES, least=1):
         nodes.append(_decode_node(node, nodes, (*axes, *reduce_axes), tensors))
     body = nodes[-1]
-    if _is_checked(body) or (reducer and body.dtype == "bool"):
+    if _is_checked(body) or (reducer and (body.dtype == "bool" or is_half(body.dtype))):
         raise WorkloadError(f"the result of stage '{name}' has the wrong type")
     check_size(body, name)
     return check_stage(make_stage(name, axes, body, reducer, reduce_axes))
@@ -183,16 +191,20 @@ def _decode_node(
 
 
 def _well_typed(name: str, types: list[str], result: str) -> bool:
-    if name == "cast":
-        return result != "bool"
     if name == "where":
         return types == ["bool", result, result]
+    if any(map(is_half, (*types, result))):
+        return name == "cast" and "float32" in (*types, result)
+    if name == "cast":
+        return result != "bool"
     if name in COMPARISONS:
         return result == "bool" and types[0] == types[1] != "bool"
     if set(types) != {result}:
         return False
     if name == "checked":
         return result == "int64"
+    if name in BITWISE:
+        return is_integer(result)
     return is_float(result) if name in _FLOAT_ONLY else (result == "bool") == (name in _LOGIC)
 
 

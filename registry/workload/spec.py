@@ -94,6 +94,10 @@ def _unparse(tree: ast.expr, sizes: Mapping[str, int]) -> str:
                 return ast.Constant(sizes[node.id])
             return ast.Name(SHORT_NAMES.get(node.id, node.id))
 
+        def visit_Call(self, node: ast.Call) -> ast.expr:  # A dimension may be called `pad`.
+            args, keywords = ([*map(self.visit, nodes)] for nodes in (node.args, node.keywords))
+            return ast.Call(node.func, args, keywords)
+
         def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
             return ast.Attribute(node.value, SHORT_NAMES.get(node.attr, node.attr))
 
@@ -108,7 +112,8 @@ class _Reader:
         # Any name in an input's shape is a dimension, and may then be used in arguments too.
         shapes = [node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)]
         names = {n.id for shape in shapes for n in ast.walk(shape) if isinstance(n, ast.Name)}
-        self.dims = names.difference(LONG_NAMES, ops.__all__, ["const"])
+        self.dims = names.difference(LONG_NAMES, ["const"])
+        self.named: dict[str, Tensor] = {}
 
     def read(self, node: ast.expr) -> Any:
         try:
@@ -133,6 +138,8 @@ class _Reader:
                 return tuple(self.read(item) for item in items)
             case ast.Name(name):
                 return self._name(name)
+            case ast.NamedExpr(ast.Name(name) as target, value):
+                return self._named(name, target, self.read(value))
             case ast.Subscript():
                 return self._input(node)
             case ast.Call():
@@ -151,17 +158,28 @@ class _Reader:
             node, "a spec may hold only calls of operators, + - * /, numbers, and inputs"
         )
 
-    def _name(self, name: str) -> Index | str:
+    def _named(self, name: str, target: ast.expr, value: object) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise self.error(target, "only a tensor can be named, as in (x := f32[2,3])")
+        if name in (*self.named, *self.dims, *LONG_NAMES, "const"):
+            raise self.error(target, f"the name '{name}' already means something else")
+        self.named[name] = value
+        return value
+
+    def _name(self, name: str) -> Tensor | Index | str:
+        if name in self.named:
+            return self.named[name]
         if name in self.dims:
             return te.dim(name)
         if name in LONG_NAMES:
             return LONG_NAMES[name]
         if name in ops.__all__:
             raise WorkloadError(f"'{name}' is an operator: call it, as in {name}(...)")
-        hint = _suggestion(name, [*self.dims, "True", "False", "None"])
+        hint = _suggestion(name, [*self.dims, *self.named, "True", "False", "None"])
         raise WorkloadError(
             f"unknown name '{name}'{hint or '.'} An input is written like f32[2,3], text needs "
-            "quotes, and a dimension must be in an input's shape."
+            "quotes, and a dimension must be in an input's shape. To use an input twice, name it "
+            "where it first stands: (x := f32[2,3])."
         )
 
     def _input(self, node: ast.Subscript) -> Tensor:

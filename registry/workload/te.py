@@ -41,6 +41,7 @@ __all__ = [
     "placeholder",
     "reduce_axis",
     "round",
+    "rsqrt",
     "sin",
     "sqrt",
     "sum",
@@ -150,6 +151,11 @@ def log(x: Operand) -> Value:
 
 def sqrt(x: Operand) -> Value:
     return value.unary("sqrt", x)
+
+
+def rsqrt(x: Operand) -> Value:
+    """`1 / sqrt(x)`, with no approximation."""
+    return 1 / sqrt(x)
 
 
 def tanh(x: Operand) -> Value:

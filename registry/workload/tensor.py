@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from registry.errors import WorkloadError
 from registry.workload.access import check_accesses
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, promote
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half, promote
 from registry.workload.scalar.expr import (
     TRUE,
     Const,
@@ -109,14 +109,13 @@ def reduction(reducer: str, operand: Operand, axis: Value | Sequence[Value]) -> 
     body = settled(as_value(operand))
     check_size(body, reducer)
     if reducer == "sum" and ITEM_BYTES[body.dtype] < 4:
-        body = _widened(body, {})
+        body = _in_float32(body) if is_half(body.dtype) else _widened(body, {})
     if not axes:
         return Value(body)
-    is_bool = body.dtype == "bool"
-    source = _Reduction(reducer, axes, cast(body, "uint8") if is_bool else body)
+    held = "uint8" if body.dtype == "bool" else "float32" if is_half(body.dtype) else body.dtype
+    source = _Reduction(reducer, axes, cast(body, held))
     free = sorted(body.vars.difference(axes), key=lambda var: var.serial)
-    result = load(source, tuple(var.index for var in free))
-    return Value(cast(result, "bool") if is_bool else result)
+    return Value(cast(load(source, tuple(var.index for var in free)), body.dtype))
 
 
 def define(
@@ -263,3 +262,19 @@ def _widened(node: Expr, done: dict[Expr, Expr]) -> Expr:
             case _:
                 done[node] = cast(node, "int32")
     return done[node]
+
+
+def _in_float32(node: Expr) -> Expr:
+    """A 16-bit float as `float32`, with its products left unrounded."""
+    match node:
+        case Op("cast", (Op("mul", factors),)):
+            # A product that was taken in float32 and then cast is to be rounded.
+            narrow = [x.args[0] for x in factors if isinstance(x, Op) and x.op == "cast"]
+            literals = sum(isinstance(x, Const) for x in factors)
+            if narrow and sum(x.dtype == node.dtype for x in narrow) + literals == 2:
+                return op(
+                    "mul", *(_in_float32(x.args[0]) if isinstance(x, Op) else x for x in factors)
+                )
+        case Op("where", (condition, a, b)):
+            return op("where", condition, _in_float32(a), _in_float32(b))
+    return cast(node, "float32")

@@ -7,12 +7,14 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from registry import ops, te
-from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half
 
-DTYPES = tuple(ITEM_BYTES)
+DTYPES = tuple(name for name in ITEM_BYTES if not is_half(name))
+HALVES = tuple(filter(is_half, ITEM_BYTES))
 
 
 class Row(NamedTuple):
@@ -30,15 +32,16 @@ class Row(NamedTuple):
     signed: bool = True
 
 
+@np.errstate(over="ignore")
 def edges(dtype):
     if dtype == "bool":
         return np.array([False, True])
-    if np.dtype(dtype).kind != "f":
+    if not is_float(dtype):
         info = np.iinfo(dtype)
         sizes = [0, 1, 2, 3, 7, 41, 127, 128, 255, 2**24 + 1, 2**31, 2**53 + 1, info.max - 1]
         values = {info.min, info.min + 1, info.max, *sizes, *(-size for size in sizes)}
         return np.array(sorted(v for v in values if info.min <= v <= info.max), dtype)
-    info = np.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)
     small = [0, info.smallest_subnormal, info.tiny / 2, info.tiny, 1e-20, info.eps, 0.1]
     halves = [np.nextafter(info.dtype.type(0.5), 0), 0.5, 1, 1.5, 2.5, 127.5, 255.5, 2**23 - 0.5]
     powers = [3, 5, 9, 41, 88.7, 89, 100, 104, 709.7, 710, 740]
@@ -207,6 +210,10 @@ def groups():
     """Each is a name, rows of the table, and their inputs."""
     for a, b in itertools.product(DTYPES, repeat=2):
         yield f"{a} with {b}", BINARY, pairs(a, b)
+    for half in HALVES:  # NumPy has no common type for most pairs with a bfloat16.
+        for other in (half, "float32"):
+            yield f"{half} with {other}", BINARY[:-1], pairs(half, other)
+        yield f"{half} alone", UNARY[:6], [edges(half)]
     for dtype in DTYPES:
         both = np.stack(pairs(dtype, dtype), axis=1)
         yield f"{dtype} alone", UNARY, [edges(dtype)]

@@ -85,7 +85,7 @@ def portable(source):
     calls = re.findall(r"= call (<(\d+) x (\w+)>) @llvm\.(x86\.[\w.]+)\(", source)
     source = re.sub(r"(?m)^declare .* @llvm\.x86\..*$", "", source).replace("@llvm.x86.", "@x86.")
     for vector, lanes, element, name in dict.fromkeys(calls):
-        define = _scalef if "scalef" in name else _dot
+        define = _scalef if "scalef" in name else _bfloat_dot if "bf16" in name else _dot
         source += f"\ndefine internal {vector} @{name}{define(name, int(lanes), element)}\n"
     return source
 
@@ -106,6 +106,21 @@ def _dot(name, lanes, _):
         lines.append(f"%sum{n + 1} = add {sums} %sum{n}, %term{n}")
     start = f"{sums} %start, " * (terms == 4)
     return "\n".join([f"({start}{fields} %a, {fields} %b) {{", *lines, f"ret {sums} %sum{terms}}}"])
+
+
+def _bfloat_dot(name, lanes, _):
+    sums, words = f"<{lanes} x float>", f"<{lanes} x i32>"
+    fields = f"<{2 * lanes} x bfloat>"
+    lines = [f"%{x}.words = bitcast {fields} %{x} to {words}" for x in "ab"]
+    for n, (how, by) in enumerate((("and", -65536), ("shl", 16))):
+        for x in "ab":
+            lines.append(f"%{x}.bits{n} = {how} {words} %{x}.words, splat (i32 {by})")
+            lines.append(f"%{x}{n} = bitcast {words} %{x}.bits{n} to {sums}")
+        lines.append(f"%term{n} = fmul {sums} %a{n}, %b{n}")
+        lines.append(f"%sum{n + 1} = fadd {sums} %sum{n}, %term{n}")
+    return "\n".join(
+        [f"({sums} %sum0, {fields} %a, {fields} %b) {{", *lines, f"ret {sums} %sum2}}"]
+    )
 
 
 def _scalef(name, lanes, element):

@@ -10,6 +10,7 @@ import tuner
 from registry import Schedule, Target, Workload, te
 from registry.errors import WorkloadError
 from registry.rules import default_schedule
+from registry.workload.scalar.dtypes import is_float
 from tests.tuner.backends.cuda import proof
 from tests.tuner.backends.cuda.emulator import Library
 from tests.tuner.edge_table import BINARY, groups
@@ -49,7 +50,7 @@ def run(workload, arrays, back_end):
 
 
 def agreement(row, arrays, got, want):
-    if want.dtype.kind != "f":
+    if not is_float(want.dtype.name):
         return got == want
     right = (got == want) | (np.isnan(got) & np.isnan(want))
     if not row.roundings:

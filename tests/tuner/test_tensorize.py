@@ -67,7 +67,7 @@ def test_every_instruction_is_exact(cpu, case, tmp_path):
 
 @pytest.mark.parametrize("instruction", INSTRUCTIONS, ids=lambda each: each.intrinsic)
 def test_the_rules_reach_each_entry_of_the_table(instruction):
-    a, b = ({"int8": "i8"}.get(field, "u8") for field in instruction.fields)
+    a, b = ({"int8": "i8", "bfloat16": "bf16"}.get(field, "u8") for field in instruction.fields)
     workload = Workload.parse(f"dense({a}[16,64], const.{b}[32,64])")
     targets = [Target.parse(f"cpu -mcpu={cpu}") for cpu in CPUS]
     sources = [generate(default_schedule(workload, target)).source for target in targets]

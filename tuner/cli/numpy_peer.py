@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from registry.workload import Workload
+from registry.workload.scalar.dtypes import is_half
 from tuner.cli.spec_calls import bind, read_calls
 from tuner.runtime.memory import Array
 
@@ -86,6 +87,8 @@ def _pool(x: Array, kernel: Any, stride: Any, padding: Any, *, average: bool) ->
 
 
 def _widened(x: Array) -> Array:
+    if is_half(x.dtype.name):
+        return x.astype(np.float32)
     return x.astype(np.int32) if x.itemsize == 1 else x
 
 
@@ -107,6 +110,30 @@ def _layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
     centred *= weight
     centred += bias
     return centred
+
+
+def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    squares = np.square(x).mean(tuple(range(-weight.ndim, 0)), keepdims=True)
+    result: Array = x / np.sqrt(squares + eps) * weight
+    return result
+
+
+def _attention(q: Array, k: Array, v: Array, mask: Any, causal: bool, scale: Any) -> Array:
+    if q.shape[:-2] != k.shape[:-2]:
+        k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = _matmul(q, k.swapaxes(-1, -2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
+    return _matmul(_softmax(scores, -1), v)
+
+
+def _pad(x: Array, widths: Any, mode: Any, value: float) -> Array:
+    padded: Array = (
+        np.pad(x, widths, constant_values=value) if mode == "constant" else np.pad(x, widths, mode)
+    )
+    return padded
 
 
 def _gelu(x: Array) -> Array:
@@ -132,9 +159,13 @@ _LIBRARY: dict[str, Callable[..., Any]] = {
     "avg_pool2d": _any_layout(functools.partial(_pool, average=True)),
     "softmax": _softmax,
     "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "attention": _attention,
     "relu": lambda x: np.maximum(x, 0),
     "gelu": _gelu,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "log": np.log,
     "tanh": np.tanh,
     "exp": np.exp,
     "sqrt": np.sqrt,
@@ -142,6 +173,11 @@ _LIBRARY: dict[str, Callable[..., Any]] = {
     "sum": lambda x, axis, keepdims: x.sum(axis, keepdims=keepdims),
     "mean": lambda x, axis, keepdims: x.mean(axis, keepdims=keepdims),
     "max": lambda x, axis, keepdims: x.max(axis, keepdims=keepdims),
+    "min": lambda x, axis, keepdims: x.min(axis, keepdims=keepdims),
+    "argmax": lambda x, axis, keepdims: x.argmax(axis, keepdims=keepdims),
+    "argmin": lambda x, axis, keepdims: x.argmin(axis, keepdims=keepdims),
+    "concat": np.concatenate,
+    "pad": _pad,
     # A kernel returns a new array, where NumPy would return a view.
     "transpose": lambda x, axes: x.transpose(axes).copy(),
     "reshape": lambda x, shape: x.reshape(shape).copy(),

@@ -34,7 +34,7 @@ def read_calls(workload: Workload) -> Call | Input | None:
     """None unless the workload came from a spec."""
     if workload.spec is None or Workload.parse(workload.spec) != workload:
         return None
-    tree: Call | Input = _read(ast.parse(workload.spec, mode="eval").body, itertools.count())
+    tree: Call | Input = _read(ast.parse(workload.spec, mode="eval").body, itertools.count(), {})
     return tree
 
 
@@ -58,25 +58,29 @@ def _varies(tree: Any) -> bool:
     return isinstance(tree, Input) and not tree.constant
 
 
-def _read(node: ast.expr, positions: Iterator[int]) -> Any:
+def _read(node: ast.expr, positions: Iterator[int], named: dict[str, Any]) -> Any:
     match node:
         case ast.Subscript(kind):
             return Input(next(positions), constant=isinstance(kind, ast.Attribute))
+        case ast.NamedExpr(ast.Name(name), value):
+            return named.setdefault(name, _read(value, positions, named))
         case ast.Name(name):
-            return LONG_NAMES[name]
+            return named[name] if name in named else LONG_NAMES[name]
         case ast.Tuple(items) | ast.List(items):
-            values = tuple(_read(item, positions) for item in items)
+            values = tuple(_read(item, positions, named) for item in items)
             return Call("tuple", values) if _has_tensor(values) else values
         case ast.UnaryOp(sign, operand):
-            value = _read(operand, positions)
+            value = _read(operand, positions, named)
             return _arithmetic("mul", value, -1) if isinstance(sign, ast.USub) else value
         case ast.BinOp(left, symbol, right):
             name = ARITHMETIC[type(symbol)].__name__
-            return _arithmetic(name, _read(left, positions), _read(right, positions))
+            return _arithmetic(name, _read(left, positions, named), _read(right, positions, named))
         case ast.Call(ast.Name(name), args, keywords):
             given = inspect.signature(getattr(ops, name)).bind(
-                *[_read(arg, positions) for arg in args],
-                **{str(keyword.arg): _read(keyword.value, positions) for keyword in keywords},
+                *[_read(arg, positions, named) for arg in args],
+                **{
+                    str(keyword.arg): _read(keyword.value, positions, named) for keyword in keywords
+                },
             )
             given.apply_defaults()
             return Call(name, given.args)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from registry.schedule.rewrites.stages import chained
+from registry.target.instructions import DOTS
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import Expr, Op, const, op
 from registry.workload.scalar.index import Extent, Var, as_index, product
@@ -43,14 +45,13 @@ def identity(reducer: str, dtype: str) -> Expr:
 def accumulate(reducer: str, total: Expr, term: Expr) -> Expr:
     """This is the only place where a product of the workload's is left unrounded. Elsewhere the
     same value might be rounded in one use and not in another, and `x - max(x)` would not be 0."""
-    if reducer == "sum" and is_float(total.dtype) and is_product(term):
-        assert isinstance(term, Op)
+    if reducer == "sum" and is_float(total.dtype) and isinstance(term, Op) and term.op == "mul":
         return op("fma", *term.args, total)
-    return op(REDUCERS[reducer].op, total, term)
+    return chained(total, term) if reducer == "sum" else op(REDUCERS[reducer].op, total, term)
 
 
 def is_product(term: Expr) -> bool:
-    return isinstance(term, Op) and term.op == "mul"
+    return isinstance(term, Op) and (term.op == "mul" or term.op in DOTS)
 
 
 def added(wide: Expr, part: Expr) -> Expr:

@@ -10,6 +10,7 @@ from tuner.lower.ir import Block, Function, Module, Within, dims_of
 from tuner.lower.slide import slide
 from tuner.lower.stages import StageLowering, buffer_for, buffer_of
 from tuner.lower.unroll import unroll
+from tuner.lower.words import in_place
 
 
 def lower(
@@ -29,7 +30,9 @@ def lower(
 
     nests: list[Block] = []
     for stage in plan.flow.live:
-        if plan.loops[stage.key].attach is None:
+        if words := in_place(plan, stage, buffers):
+            buffers[stage.writes] = words
+        elif plan.loops[stage.key].attach is None:
             if not plan.flow.is_output(stage):
                 buffers[stage.writes] = buffer_for(plan, stage, "shared")
             lowering = StageLowering(plan, stage, schedule.target, buffers)

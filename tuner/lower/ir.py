@@ -28,7 +28,8 @@ class Buffer:
     """`origin` is where its first element lies in the tensor of which it holds a box.
 
     With `skewed`, rows that would be a multiple of 2 KiB apart get a cache line between them, or
-    they would all compete for the same few sets of the cache.
+    they would all compete for the same few sets of the cache. With `of`, it is only another
+    type for the bytes of that argument.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Buffer:
     scope: Scope
     origin: tuple[Index, ...] | None = None
     skewed: bool = False
+    of: Buffer | None = None
 
     @cached_property
     def strides(self) -> tuple[Extent, ...]:

@@ -241,6 +241,8 @@ class StageLowering:
         for depth, loop in enumerate((None, *self.loops.order)):
             head: list[Statement] = []
             for producer in self.plan.attached(self.stage.key, loop) if loop else ():
+                if (known := self.buffers.get(producer.writes)) and known.of:
+                    continue
                 self.buffers[producer.writes] = buffer_for(self.plan, producer, self._scope(depth))
                 inner = StageLowering(
                     self.plan, producer, self.target, self.buffers, self._is_forked(depth)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
+from ml_dtypes import finfo
 
 from registry.workload import Workload
-from registry.workload.scalar.dtypes import DTYPES
+from registry.workload.scalar.dtypes import DTYPES, is_float, is_half
 from registry.workload.scalar.expr import walk
 from tuner.reference.interpreter import Array
+from tuner.reference.rounding import is_step
 
 Outputs: TypeAlias = Array | Sequence[Array]
 
@@ -30,9 +33,13 @@ class Expected:
 
 
 def tolerance_for(workload: Workload) -> float:
-    """That of the narrowest float in the workload: a float64 result may come through float32."""
+    """That of the narrowest float in the workload: a float64 result may come through float32.
+
+    One of 16 bits counts only if something that was computed is rounded to it.
+    """
     nodes = walk(*(stage.body for stage in workload.stages if stage.body is not None))
-    return max(TOLERANCES.get(node.dtype, 0.0) for node in nodes)
+    rounded = (x for x in nodes if not is_half(x.dtype) or is_step(x))
+    return max((TOLERANCES.get(node.dtype, 0.0) for node in rounded), default=0.0)
 
 
 def mismatch(
@@ -57,34 +64,45 @@ def mismatch(
     return None
 
 
+def relative_error(actual: Outputs, expected: Outputs) -> float:
+    """The root mean square distance of the floats among them, relative to those expected."""
+    off = size = 0.0
+    for got, want in zip(_arrays(actual), _arrays(expected), strict=True):
+        if is_float(want.dtype.name):
+            finite = np.isfinite(want := want.astype(np.float64))
+            off += float(np.square(got[finite].astype(np.float64) - want[finite]).sum())
+            size += float(np.square(want[finite]).sum())
+    return math.sqrt(off / size) if size else math.sqrt(off)
+
+
 def _fault(
     got: Array, want: Array, scales: dict[str, float], tolerance: float | None, bound: Array | None
 ) -> str | None:
     if got.shape != want.shape:
         return f"has the shape {list(got.shape)} instead of {list(want.shape)}"
-    is_float = got.dtype.kind == "f"
-    if is_float != (want.dtype.kind == "f"):
+    floats = is_float(got.dtype.name)
+    if floats != is_float(want.dtype.name):
         return f"is {got.dtype}, but {want.dtype} is expected"
     allowed = 0.0
-    if is_float:
+    if floats:
         relative = TOLERANCES[got.dtype.name] if tolerance is None else tolerance
-        allowed = relative * scales[got.dtype.name] + float(np.finfo(got.dtype).tiny)
+        allowed = relative * scales[got.dtype.name] + float(finfo(got.dtype).tiny)
     flat_got, flat_want = got.reshape(-1), want.reshape(-1)
     for start in range(0, got.size, _CHUNK):
         a, b = flat_got[start : start + _CHUNK], flat_want[start : start + _CHUNK]
         limit = allowed if bound is None else allowed + bound.reshape(-1)[start : start + _CHUNK]
-        right = (_close(a, b, limit) if is_float else a == b) | (limit == np.inf)
+        right = (_close(a, b, limit) if floats else a == b) | (limit == np.inf)
         if not right.all():
             first = int(right.argmin())
             where = [int(n) for n in np.unravel_index(start + first, got.shape)]
-            margin = f" ± {np.broadcast_to(limit, a.shape)[first]:.2g}" if is_float else ""
+            margin = f" ± {np.broadcast_to(limit, a.shape)[first]:.2g}" if floats else ""
             return f"has {a[first]!s} at {where} instead of {b[first]!s}{margin}"
     return None
 
 
 def _close(got: Array, want: Array, allowed: float | Array) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
-        error = got - want
+        error = got - want.astype(np.float64, copy=False)
         close: Array = np.abs(error, out=error) <= allowed
         if not close.all():
             # Rounding makes infinite what is too large for the output's type.
@@ -94,10 +112,12 @@ def _close(got: Array, want: Array, allowed: float | Array) -> Array:
 
 def _scales(array: Array) -> dict[str, float]:
     """For each float type, the largest magnitude in `array` that is finite in that type."""
-    if array.dtype.kind != "f":
+    if not is_float(array.dtype.name):
         return {}
-    sizes = np.abs(array)
-    return {t: float(sizes.max(initial=0.0, where=sizes <= np.finfo(t).max)) for t in TOLERANCES}
+    sizes = np.abs(array.astype(np.float64, copy=False))
+    return {
+        t: float(sizes.max(initial=0.0, where=sizes <= float(finfo(t).max))) for t in TOLERANCES
+    }
 
 
 def _arrays(outputs: Outputs) -> list[Array]:

@@ -1,7 +1,9 @@
 """The result that kernels are checked against: a NumPy interpreter of workloads.
 
-It never sees a schedule. Floats are computed in float64 and integers exactly, wrapping in their
-own type. A stage is evaluated block by block, so that temporaries stay small; every array has
+It never sees a schedule. Floats are computed in float64, and rounded only by a cast to 16 bits.
+Integers are exact, and wrap in their own type.
+
+A stage is evaluated block by block, so that temporaries stay small; every array has
 one axis for each of the stage's, of length 1 where it does not vary.
 """
 
@@ -13,12 +15,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import ml_dtypes  # noqa: F401  It gives NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
 from registry.errors import ArgumentError
 from registry.workload import Tensor, Workload
-from registry.workload.scalar.dtypes import is_float, limits
+from registry.workload.scalar.dtypes import is_float, is_half, limits
 from registry.workload.scalar.expr import (
     COMPARISONS,
     TRUE,
@@ -73,6 +76,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "bitxor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
 }
 # These jump, so the digits that float64 has beyond float32 could change their result entirely.
 _STEPS = frozenset({*COMPARISONS, "floor", "round", "floordiv", "mod"})
@@ -106,7 +114,7 @@ def _check_inputs(workload: Workload, inputs: Sequence[Array]) -> None:
             f"'{workload.name}' takes {len(workload.inputs)} inputs, not {len(inputs)}"
         )
     for tensor, array in zip(workload.inputs, map(np.asarray, inputs), strict=True):
-        fits = array.dtype.kind == "f" if is_float(tensor.dtype) else array.dtype == tensor.dtype
+        fits = is_float(array.dtype.name) if is_float(tensor.dtype) else array.dtype == tensor.dtype
         if array.shape != tensor.shape or not fits:
             raise ArgumentError(
                 f"the input '{tensor!r}' is given as {array.dtype} of shape {list(array.shape)}"
@@ -333,6 +341,8 @@ def has_checks(node: Expr) -> bool:
 
 
 def _cast(values: Array, dtype: str) -> Array:
+    if is_half(dtype):
+        return values.astype(np.float32).astype(dtype)
     if is_float(dtype) or values.dtype.kind != "f":
         return values.astype(dtype)
     least, most = limits(dtype)

@@ -12,10 +12,20 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from ml_dtypes import finfo
 
 from registry.workload import Tensor, Workload
-from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.expr import COMPARISONS, TRANSCENDENTAL, TRUE, Expr, Load, Op, op
+from registry.workload.scalar.dtypes import is_float, is_half, limits
+from registry.workload.scalar.expr import (
+    COMPARISONS,
+    TRANSCENDENTAL,
+    TRUE,
+    Expr,
+    Load,
+    Op,
+    op,
+    walk,
+)
 from registry.workload.scalar.index import as_index
 from registry.workload.scalar.reducers import REDUCERS
 from tuner.reference.interpreter import (
@@ -49,6 +59,31 @@ def evaluate_with_bounds(
     return outputs, [errors.get(t, np.zeros(arrays[t].shape)) for t in workload.outputs]
 
 
+def is_step(node: Expr) -> bool:
+    """Whether it rounds a computed float to 16 bits or to a whole number. A last digit can then
+    move it by a whole step."""
+    if not isinstance(node, Op) or not is_float(node.args[0].dtype):
+        return False
+    narrows = node.op == "cast" and (is_half(node.dtype) or not is_float(node.dtype))
+    return (narrows or node.op in ("round", "floor")) and _is_computed(node.args[0])
+
+
+def quantises(workload: Workload) -> bool:
+    """If so, only the bounds can tell a right result from a wrong one."""
+    nodes = walk(*(stage.body for stage in workload.stages if stage.body is not None))
+    return any(is_step(node) and not is_half(node.dtype) for node in nodes)
+
+
+def _is_computed(node: Expr) -> bool:
+    while isinstance(node, Load) and node.source.body is not None:
+        if node.source.reducer:
+            return True
+        node = node.source.body
+    if isinstance(node, Op) and node.op in ("where", "cast"):
+        return any(map(_is_computed, node.args[node.op == "where" :]))
+    return isinstance(node, Op)
+
+
 def _stage_errors(
     stage: Tensor, arrays: Mapping[Tensor, Array], errors: Mapping[Tensor, Array]
 ) -> Array:
@@ -73,7 +108,7 @@ def _stage_errors(
     picks = stage.reducer is not None and REDUCERS[stage.reducer].picks
     error = over_blocks(stage, "max" if picks else stage.reducer, "float64", terms)
     if sums:
-        error += count * np.finfo(stage.dtype).smallest_subnormal
+        error += count * finfo(stage.dtype).smallest_subnormal
     return _settled(error, stage.dtype)
 
 
@@ -84,12 +119,12 @@ def _roundings(terms: int) -> float:
 
 def _epsilon(dtype: str) -> float:
     """Twice a rounding, since the reference rounds too."""
-    return float(np.finfo(dtype).eps)
+    return float(finfo(dtype).eps)
 
 
 def _settled(error: Array, dtype: str) -> Array:
     """No bound is left once a value may overflow, or an integer may be another."""
-    most = _epsilon(dtype) * float(np.finfo(dtype).max) / 4 if is_float(dtype) else 0
+    most = _epsilon(dtype) * float(finfo(dtype).max) / 4 if is_float(dtype) else 0
     return np.where(error <= most, np.maximum(error, 0), np.inf)
 
 
@@ -135,9 +170,11 @@ class _Tracker:
         if error is not _EXACT and is_float(node.args[0].dtype):
             values = [self.value(arg, taken) for arg in node.args]
             error = _passed_on(node, self.value(node, taken), values, errors)
+        if is_half(node.dtype) or is_half(node.args[0].dtype):
+            return error  # The reference rounds to it in the same way.
         if is_float(node.dtype) and node.op not in _NO_ROUNDING:
             own = np.abs(self.value(node, taken)) * _epsilon(node.dtype)
-            own += np.finfo(node.dtype).smallest_subnormal
+            own += finfo(node.dtype).smallest_subnormal
             error = error + (own * _FUNCTION_ROUNDINGS if node.op in TRANSCENDENTAL else own)
         return error if error is _EXACT else _settled(error, node.dtype)
 
@@ -165,9 +202,15 @@ def _passed_on(node: Op, result: Array, values: list[Array], errors: list[Array]
             moved = result - np.sqrt(a - da)
         case "tanh" | "erf" | "sin" | "cos":
             moved = da * _STEEPEST
+        case "cast" if is_half(node.dtype):
+            low, high = (x.astype(np.float32).astype(node.dtype) for x in (a - da, a + da))
+            moved = np.where(da == 0, 0, high.astype(np.float64) - low.astype(np.float64))
+            moved = np.where(np.isnan(moved), np.inf, moved)
         case "floor" | "round" | "cast" if node.op != "cast" or not is_float(node.dtype):
             step = {"floor": np.floor, "round": np.rint, "cast": np.trunc}[node.op]
-            moved = np.where(step(a - da) == step(a + da), 0, np.inf)
+            least, most = limits(node.dtype)  # What saturates does not move.
+            low, high = (np.clip(step(x), least, most) for x in (a - da, a + da))
+            moved = np.where(low == high, 0, high - low if node.op != "cast" else np.inf)
         case "floordiv" | "mod":
             ratio = a / b
             reach = (da + db * np.abs(ratio)) / np.maximum(np.abs(b) - db, 0)

@@ -18,7 +18,7 @@ import numpy as np
 
 from registry.errors import ArgumentError, TuningError
 from registry.workload import Tensor, Workload
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, limits
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, limits, promote
 from registry.workload.scalar.expr import Expr, Load, Op, loads, walk
 from registry.workload.scalar.index import Index, as_index
 from tuner.reference.interpreter import Array, evaluate
@@ -58,7 +58,7 @@ def probe_inputs(workload: Workload, probe: Probe, seed: int = 0) -> list[Array]
         if not is_float(tensor.dtype):
             continue
         shape = arrays[position].shape
-        values = rng.standard_normal(math.prod(shape), tensor.dtype)  # type: ignore[call-overload]
+        values = rng.standard_normal(math.prod(shape), promote(tensor.dtype, "float32"))  # type: ignore[call-overload]
         half = values.size // 2
         if probe == "badly scaled":
             values[:half] *= np.exp2(rng.random(half, np.float32) * 24 - 12)
@@ -67,6 +67,7 @@ def probe_inputs(workload: Workload, probe: Probe, seed: int = 0) -> list[Array]
             values /= math.sqrt(max(math.prod(shape[1:]), 1))
         values *= style.scale
         arrays[position] = (np.abs(values) if style.positive else values).reshape(shape)
+        arrays[position] = arrays[position].astype(tensor.dtype, copy=False)
     return arrays
 
 
@@ -99,8 +100,9 @@ def _draw(workload: Workload, seed: int, style: _Style) -> list[Array]:
     arrays = []
     for tensor in workload.inputs:
         count = math.prod(_sizes(tensor))
-        if tensor.dtype == "float32":
+        if is_float(tensor.dtype) and tensor.dtype != "float64":
             values = _on_grid(rng, count, 4 if longest > _LONG_SUM else 8, style)
+            values = values.astype(tensor.dtype, copy=False)
         elif is_float(tensor.dtype):
             values = rng.uniform(0 if style.positive else -style.scale, style.scale, count)
         else:

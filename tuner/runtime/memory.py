@@ -7,6 +7,7 @@ import math
 import mmap
 from typing import Any
 
+import ml_dtypes  # noqa: F401  It gives NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 

@@ -52,7 +52,8 @@ def inline(stage: Stage, choose: Chooser) -> None:
     if not movable or _size(value) > _MOST_NODES:
         return
     # A sweep takes its keys and values one scalar at a time, and must find them ready.
-    if any(c.sweep and c.sweep.row not in r.vars and c.sweep.key in r.vars for c, r in readers):
+    wide = [(c.sweep, read) for c, read in readers if c.sweep and not c.sweep.parts]
+    if any(sweep.row not in read.vars and sweep.key in read.vars for sweep, read in wide):
         if not loads(value):
             stage.inline()
     elif repeats <= _MOST_REPEATS:

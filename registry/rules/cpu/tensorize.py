@@ -1,4 +1,4 @@
-"""Sum products of bytes with the target's dot-product instruction."""
+"""Sum narrow products with the target's dot-product instruction, or do without it."""
 
 from __future__ import annotations
 
@@ -10,29 +10,51 @@ from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import left_alone
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
-from registry.schedule.primitives.tensorize import byte_operands, can_group
-from registry.target.instructions import available
+from registry.schedule.primitives.factors import can_group, factors_of
+from registry.schedule.primitives.tensorize import best_use
+from registry.schedule.rewrites import narrow
+from registry.workload.scalar.dtypes import is_half
 
 _LEAST_REUSE = 3
 
 
-@Traits(kind="cpu")
+@Traits(kind="cpu", layout_decisions=("tensorize",))
 def tensorize(stage: Stage, choose: Chooser) -> None:
-    """It is preferred where each byte that a call must gather into words is used several times."""
-    definition, offered = stage.definition, available(stage.target)
-    operands = byte_operands(definition)
-    if operands is None or not offered or not left_alone(stage):
+    """It is preferred where what a call must gather into words is used several times."""
+    definition = stage.definition
+    factors = factors_of(definition) if left_alone(stage) else None
+    if factors is None or (use := best_use(factors, stage.target)) is None:
         return
-    terms = max(instruction.terms for instruction in offered)
     loops = [
         loop
         for loop, axis in zip(stage.loops, definition.axes, strict=True)
         if axis.kind == "reduce"
         and extent(axis) > 1
-        and all(can_group(operand, axis, terms) for operand in operands)
+        and all(can_group(factor, axis, use.step) for factor in factors)
     ]
-    if not loops:
-        return
-    gathered = sum(math.prod(x.source.shape) for x in operands if not x.source.constant)
-    if choose.whether("tensorize", iterations(definition) >= _LEAST_REUSE * gathered):
+    if loops and choose.whether("tensorize", _is_reused(stage)):
         stage.tensorize(max(loops, key=extent))
+
+
+@Traits(kind="cpu")
+def absorb_blocks(stage: Stage, choose: Chooser) -> None:
+    """There is nothing to choose: the blocks' sums would outweigh both operands."""
+    if left_alone(stage) and narrow.absorb_blocks(stage.steps.plan.flow, stage.definition):
+        stage.rewrite("absorb_blocks")
+
+
+@Traits(kind="cpu")
+def widen(stage: Stage, choose: Chooser) -> None:
+    """Without an instruction for them, 16-bit operands that are used often are widened once."""
+    definition = stage.definition
+    if not definition.tensor.reducer or not any(is_half(x.dtype) for x in definition.operands):
+        return
+    possible = left_alone(stage) and narrow.widen(stage.steps.plan.flow, definition)
+    if possible and choose.whether("widen", _is_reused(stage)):
+        stage.rewrite("widen")
+
+
+def _is_reused(stage: Stage) -> bool:
+    sources = (x.source for x in stage.definition.operands if not x.source.constant)
+    gathered = sum(math.prod(n for n in x.shape if isinstance(n, int)) for x in sources)
+    return iterations(stage.definition) >= _LEAST_REUSE * gathered

@@ -1,7 +1,9 @@
-"""The primitive that sums products of bytes with a dot-product instruction."""
+"""The primitive that sums narrow products with a dot-product instruction."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,59 +11,81 @@ from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
 from registry.schedule.legality import check_placements, refusal
 from registry.schedule.loops import Loops, Split
+from registry.schedule.primitives.factors import Factor, can_group, factors_of
 from registry.schedule.primitives.step import Outcome, Step
 from registry.schedule.rewrites.stages import new_stage, read, zero_outside
 from registry.target import Target
 from registry.target.instructions import SWAPPED, Instruction, available
 from registry.workload import Tensor
-from registry.workload.scalar.expr import Expr, Load, Op, const, load, op, substitute
+from registry.workload.scalar.expr import Expr, Load, const, load, op, substitute
 from registry.workload.scalar.index import Index, Var, as_extent, as_index, ceil_div
 
 _BYTES = ("uint8", "int8")
 
 
-class _Use(NamedTuple):
-    """`fields` are the instruction's, in the order of the stage's operands."""
+class Use(NamedTuple):
+    """`fields` are the instruction's, in the order of the stage's factors, each of which is
+    lowered by its shift to fit. One step of the loop takes `words` of them."""
 
     instruction: Instruction
     fields: tuple[str, ...]
     operation: str
+    shifts: tuple[int, ...]
+    words: int
+
+    @property
+    def step(self) -> int:
+        """In terms."""
+        return self.instruction.terms * self.words
 
 
 def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
     """for k in 768: C += A[i, k] * W[j, k]  ->  for k in 192: C += dot(A4[i, k], W4[j, k])
 
-    New stages gather each operand's bytes into 32-bit words, so every other step treats the product
-    as one of `int32`. The loops stay, and those of this axis now count words.
+    New stages gather each factor's elements into 32-bit words, so every other step treats the
+    product as one of `int32`. The loops stay, and those of this axis now count words. A constant of
+    four bits or two has several words in one, which a shift and a mask take apart.
     """
     plan, stage, handle, target = step
-    operands, axis = byte_operands(stage), _axis_of(stage, step.loops, loop)
-    if operands is None:
+    factors, axis = factors_of(stage), _axis_of(stage, step.loops, loop)
+    if factors is None:
         raise ScheduleError(
-            f"cannot tensorize stage {stage.name!r}: it does not sum products of two 8-bit reads."
+            f"cannot tensorize stage {stage.name!r}: it does not sum products of two 8-bit reads, "
+            "or of two in bfloat16."
         )
     if axis is None or axis.kind != "reduce":
         raise refusal(plan, stage, "tensorize", loop, "it must come from one reduction axis.")
-    use = _best_use(stage, operands, target, instruction)
-    terms = use.instruction.terms
-    if not all(can_group(operand, axis, terms) for operand in operands):
-        why = f"both operands must move along it by one element, in groups of {terms}."
+    if (use := best_use(factors, target, instruction)) is None:
+        wanted = (
+            "dot-product instruction" if instruction is None else f"instruction {instruction!r:.40}"
+        )
+        raise ScheduleError(
+            f"cannot tensorize stage {stage.name!r}: '{target}' has no {wanted} for "
+            f"{factors[0].dtype} × {factors[1].dtype}.\n"
+            f"It has: {', '.join(each.name for each in available(target)) or 'none'}."
+        )
+    if not all(can_group(factor, axis, use.step) for factor in factors):
+        why = f"both operands must move along it by one element, in groups of {use.step}."
         raise refusal(plan, stage, "tensorize", loop, why)
 
-    words = Var(axis.name, as_extent(ceil_div(axis.extent or 0, terms)), "reduce")
-    reads: list[Load] = []
+    steps = Var(axis.name, as_extent(ceil_div(axis.extent or 0, use.step)), "reduce")
+    made: list[Tensor] = []
+    words: list[list[Expr]] = []
     corrections: list[Load] = []
-    for n, (operand, field) in enumerate(zip(operands, use.fields, strict=True)):
-        name = plan.flow.fresh_name(f"{stage.name}_words{n}")
-        reads.append(_words(name, operand, field, axis, words, terms))
-        if _is_shifted(operand, field):
+    for n, factor in enumerate(factors):
+        name, gather = f"{stage.name}_words{n}", _read_words if factor.read else _constant_words
+        tensor, own = gather(plan.flow.fresh_name(name), stage, factor, use, n, axis, steps)
+        made.append(tensor)
+        words.append(own)
+        if shift := use.shifts[n]:
             name = plan.flow.fresh_name(f"{stage.name}_shift")
-            corrections.append(_correction(name, stage, operand, operands[1 - n]))
-    made = [node.source for node in (*reads, *corrections)]
+            corrections.append(_correction(name, stage, shift, factors[1 - n].value))
+    made += [node.source for node in corrections]
 
     old = stage.tensor
-    reduced = [words if each is axis else each for each in old.reduce_axes]
-    body = op(use.operation, *reads)
+    reduced = [steps if each is axis else each for each in old.reduce_axes]
+    dots = (op(use.operation, *pair, dtype=old.dtype) for pair in zip(*words, strict=True))
+    body = functools.reduce(functools.partial(op, "add"), dots)
     final = replace(stage, tensor=new_stage(old.name, old.axes, body, reduced, "sum"), body=body)
     if corrections or stage.epilogue is not None:
         value = op("add", final.value, *corrections) if corrections else final.value
@@ -72,27 +96,24 @@ def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
     return Outcome(plan, tuple(each.key for each in new))
 
 
-def byte_operands(stage: Definition) -> tuple[Load, Load] | None:
-    """The two reads, if the stage is an `int32` sum of products of 8-bit values."""
-    match stage.body:
-        case Op("mul", (Op("cast", (Load() as a,)), Op("cast", (Load() as b,))), "int32"):
-            regular = all(isinstance(index, Index) for index in (*a.indices, *b.indices))
-            summed = stage.tensor.reducer == "sum" and not stage.term_guards
-            if regular and summed and a.dtype in _BYTES and b.dtype in _BYTES:
-                return a, b
-    return None
+def best_use(factors: Sequence[Factor], target: Target, name: object = None) -> Use | None:
+    """The most products a lane; then factors as they are; then a correction of constants."""
 
+    def use(each: Instruction, order: int) -> Use:
+        fields = each.fields[::order]
+        bits = min(factor.bits for factor in factors)
+        words = 32 // each.terms // bits if bits < 8 else 1
+        shifts = tuple(map(_shift, factors, fields))
+        return Use(each, fields, each.name + SWAPPED * (order < 0), shifts, words)
 
-def can_group(operand: Load, axis: Var, terms: int) -> bool:
-    """Whether one index is `start + axis`, where words that begin at `start` hold nothing else."""
-    moving = [i for i in operand.indices if axis in i.vars and isinstance(i, Index)]
-    if len(moving) != 1 or moving[0].stride(axis) != 1:
-        return False
-    start, extent = moving[0] - axis.index, axis.extent
-    if start == as_index(0):
-        return True
-    steps = (*start.terms.values(), start.const)
-    return isinstance(extent, int) and all(n % terms == 0 for n in (*steps, extent))
+    def rank(use: Use) -> tuple[int, int, bool]:
+        varying = any(shift and not factors[1 - n].constant for n, shift in enumerate(use.shifts))
+        return -use.instruction.terms, sum(map(bool, use.shifts)), varying
+
+    dtype = factors[0].value.dtype
+    offered = (x for x in available(target) if x.result == dtype and name in (None, x.name))
+    uses = (use(each, order) for each in offered for order in (1, -1))
+    return min((use for use in uses if not all(use.shifts)), key=rank, default=None)
 
 
 def _axis_of(stage: Definition, loops: Loops, loop: str) -> Var | None:
@@ -102,68 +123,79 @@ def _axis_of(stage: Definition, loops: Loops, loop: str) -> Var | None:
     return stage.axes[loops.axes.index(loop)] if loop in loops.axes else None
 
 
-def _best_use(stage: Definition, operands: tuple[Load, Load], target: Target, name: object) -> _Use:
-    """The most products a lane; then operands as they are; then a correction of constants."""
-
-    def shifted(use: _Use) -> list[int]:
-        return [n for n in range(2) if _is_shifted(operands[n], use.fields[n])]
-
-    def rank(use: _Use) -> tuple[int, int, bool]:
-        varying = any(not operands[1 - n].source.constant for n in shifted(use))
-        return -use.instruction.terms, len(shifted(use)), varying
-
-    offered = available(target)
-    uses = [
-        _Use(each, each.fields[::order], each.name + SWAPPED * (order < 0))
-        for each in offered
-        for order in (1, -1)
-        if name in (None, each.name)
-    ]
-    if fitting := [use for use in uses if len(shifted(use)) < 2]:
-        return min(fitting, key=rank)
-    wanted = "dot-product instruction" if name is None else f"instruction {name!r:.40}"
-    raise ScheduleError(
-        f"cannot tensorize stage {stage.name!r}: '{target}' has no {wanted} for "
-        f"{operands[0].dtype} × {operands[1].dtype}.\n"
-        f"It has: {', '.join(each.name for each in offered) or 'none'}."
-    )
-
-
-def _is_shifted(operand: Load, field: str) -> bool:
+def _shift(factor: Factor, field: str) -> int:
     """A byte of the wrong sign is moved by 128 into the field's range."""
-    return field in _BYTES and field != operand.dtype
+    if factor.bits < 8:
+        return factor.least
+    return 0 if field not in _BYTES or field == factor.dtype else 128 if field == "int8" else -128
 
 
-def _words(name: str, operand: Load, field: str, axis: Var, words: Var, terms: int) -> Load:
-    """The read of a new stage that holds `terms` of the operand's elements in each of its own."""
-    source: Tensor = operand.source
-    indices = [index for index in operand.indices if isinstance(index, Index)]
+def _read_words(
+    name: str, stage: Definition, factor: Factor, use: Use, n: int, axis: Var, steps: Var
+) -> tuple[Tensor, list[Expr]]:
+    """A stage like the one that is read, with words along the axis, and a step's reads of it."""
+    assert factor.read is not None
+    source, terms = factor.read.source, use.instruction.terms
+    indices = [index for index in factor.read.indices if isinstance(index, Index)]
     along = next(d for d, index in enumerate(indices) if axis in index.vars)
     start = indices[along] - axis.index
     size = (axis.extent or 0) if start == as_index(0) else source.shape[along]
     own = [
-        Var(f"i{d}", as_extent(ceil_div(size, terms)) if d == along else extent)
+        Var(f"i{d}", as_extent(ceil_div(size, use.step) * use.words) if d == along else extent)
         for d, extent in enumerate(source.shape)
     ]
 
     def element(term: int) -> Expr:
         at = [var.index * terms + term if d == along else var.index for d, var in enumerate(own)]
         value: Expr = read(source, *at)
-        if _is_shifted(operand, field):
-            value = op("cast", op("add", value, const(128, value.dtype)), dtype=field)
+        if use.shifts[n]:
+            value = op("cast", op("add", value, const(128, value.dtype)), dtype=use.fields[n])
         return zero_outside(value, (at[along], size))
 
-    body = op("word", *map(element, range(terms)), dtype="int32")
+    tensor = new_stage(name, own, op("word", *map(element, range(terms)), dtype="int32"))
     first = Index({t: c // terms for t, c in start.terms.items()}, start.const // terms)
-    indices[along] = first + words.index
-    return load(new_stage(name, own, body), tuple(indices))
+    places = (first + steps.index * use.words + word for word in range(use.words))
+    return tensor, [load(tensor, (*indices[:along], at, *indices[along + 1 :])) for at in places]
 
 
-def _correction(name: str, stage: Definition, shifted: Load, other: Load) -> Load:
-    """Σ x·w = Σ (x ∓ 128)·w ± 128 Σ w. This is the last term."""
+def _constant_words(
+    name: str, stage: Definition, factor: Factor, use: Use, n: int, axis: Var, steps: Var
+) -> tuple[Tensor, list[Expr]]:
+    """The same for a factor that is worked out from constants, with one element for each step."""
+    used = [var for var in stage.axes if var in factor.value.vars]
+    own = {var: Var(var.name, steps.extent if var is axis else var.extent) for var in used}
+    terms = use.instruction.terms
+    field = use.fields[n] if use.fields[n] in _BYTES else factor.dtype
+
+    def element(term: int) -> Expr:
+        at = {old: new.index for old, new in own.items()} | {
+            axis: own[axis].index * use.step + term
+        }
+        value = op("sub", substitute(factor.value, at), const(use.shifts[n], "int32"))
+        return zero_outside(op("cast", value, dtype=field), (at[axis], axis.extent or 0))
+
+    def moved(name: str, value: Expr, word: int) -> Expr:
+        return op(name, value, const(word * factor.bits, "int32")) if word else value
+
+    groups = (range(word * terms, (word + 1) * terms) for word in range(use.words))
+    words = (op("word", *map(element, group), dtype="int32") for group in groups)
+    placed = (moved("shl", value, word) for word, value in enumerate(words))
+    tensor = new_stage(
+        name, list(own.values()), functools.reduce(functools.partial(op, "bitor"), placed)
+    )
+    held = read(tensor, *(steps if var is axis else var for var in used))
+    if use.words == 1:
+        return tensor, [held]
+    mask = sum((1 << factor.bits) - 1 << 32 // terms * term for term in range(terms))
+    return tensor, [
+        op("bitand", moved("shr", held, word), const(mask, "int32")) for word in range(use.words)
+    ]
+
+
+def _correction(name: str, stage: Definition, shift: int, other: Expr) -> Load:
+    """Σ x·w = Σ (x - shift)·w + shift Σ w. This is the last term."""
     spatial = [axis for axis in stage.tensor.axes if axis in other.vars]
     own = {a: Var(a.name, a.extent, a.kind) for a in (*spatial, *stage.tensor.reduce_axes)}
-    value = op("cast", substitute(other, {a: var.index for a, var in own.items()}), dtype="int32")
-    body = op("mul", value, const(128 if shifted.dtype == "uint8" else -128, "int32"))
+    body = op("mul", substitute(other, {a: v.index for a, v in own.items()}), const(shift, "int32"))
     axes = list(own.values())
     return read(new_stage(name, axes[: len(spatial)], body, axes[len(spatial) :], "sum"), *spatial)

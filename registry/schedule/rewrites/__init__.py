@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from registry.schedule.rewrites import one_pass, stride_phases, winograd
+from registry.schedule.rewrites import narrow, one_pass, stride_phases, winograd
 from registry.schedule.rewrites.stages import Replacement
 
 
@@ -29,6 +29,13 @@ REWRITES = {
     "stride_phases": Rewrite(
         stride_phases.build, "a convolution of static size over an input dilated with zeros", {}
     ),
+    "absorb_constants": Rewrite(
+        narrow.absorb_constants, "to read a stage that makes constants wider", {}
+    ),
+    "absorb_blocks": Rewrite(
+        narrow.absorb_blocks, "a reduction over the results of a short tensorized sum", {}
+    ),
+    "widen": Rewrite(narrow.widen, "a 16-bit operand that is not constant", {}),
     "one_pass": Rewrite(
         one_pass.build,
         "a product of values with the softmax of a product, none of them scheduled yet",

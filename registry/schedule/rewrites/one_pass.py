@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from registry.schedule.flow import Definition, Flow, Sweep
-from registry.schedule.rewrites.stages import Replacement
+from registry.schedule.rewrites.stages import Replacement, unread
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import is_float
@@ -99,7 +99,7 @@ def build(
             body = op("mul", swapped(score, product, op("mul", query, keyed)), read)
             shape = tuple(axis.extent or 0 for axis in outer)
             last = Tensor(stage.name, shape, value.dtype, axes=outer, body=body)
-            return Replacement([], last, values, sweep=sweep, absorbed=_unread(flow, stage, body))
+            return Replacement([], last, values, sweep=sweep, absorbed=unread(flow, stage, body))
     return None
 
 
@@ -260,14 +260,3 @@ def _rows(stage: Definition, *shared: Expr) -> tuple[list[Var], dict[Var, Index]
 
 def _marker(name: str, dtype: str) -> Load:
     return load(Tensor(name, (), dtype), ())
-
-
-def _unread(flow: Flow, stage: Definition, body: Expr) -> list[Definition]:
-    """The stages that nothing reads once `stage` computes `body`."""
-    needed = {read.source for read in (*loads(flow.expand(body)), *flow.epilogue_reads(stage))}
-    gone = [stage]
-    for other in reversed(flow.live):
-        is_needed = other is stage or other.writes in needed or flow.is_output(other)
-        if not is_needed and all(reader in gone for reader in flow.consumers(other)):
-            gone.append(other)
-    return gone[1:]

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from registry.schedule.flow import Definition, Sweep
+from registry.schedule.flow import Definition, Flow, Sweep
+from registry.target.instructions import DOTS
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, Load, Op, all_of, const, load, loads, op
 from registry.workload.scalar.index import Extent, Index, Var, as_index
@@ -91,3 +92,22 @@ def windows(data: Load, dilated: bool = False) -> dict[int, tuple[Var, Var]]:
                 if index.terms[position] == 1 and (step == 1 or (dilated and step > 1)):
                     found[dimension] = position, tap
     return found
+
+
+def unread(flow: Flow, stage: Definition, body: Expr) -> list[Definition]:
+    """The stages that nothing reads once `stage` computes `body`."""
+    needed = {read.source for read in (*loads(flow.expand(body)), *flow.epilogue_reads(stage))}
+    gone = [stage]
+    for other in reversed(flow.live):
+        is_needed = other is stage or other.writes in needed or flow.is_output(other)
+        if not is_needed and all(reader in gone for reader in flow.consumers(other)):
+            gone.append(other)
+    return gone[1:]
+
+
+def chained(total: Expr, term: Expr) -> Expr:
+    """`total + term`. Dot products are added one after another, as their instructions do it."""
+    match term:
+        case Op("add", (first, Op(name) as last)) if name in DOTS:
+            return op("add", chained(total, first), last)
+    return op("add", total, term)

@@ -3,10 +3,33 @@
 `__all__` is also the vocabulary of text specs.
 """
 
+from registry.workload.ops.attending import attention
+from registry.workload.ops.joining import concat, pad
 from registry.workload.ops.movement import reshape, take, transpose
-from registry.workload.ops.pointwise import cast, clip, exp, gelu, relu, sigmoid, sqrt, tanh
+from registry.workload.ops.pointwise import (
+    cast,
+    clip,
+    exp,
+    gelu,
+    log,
+    relu,
+    sigmoid,
+    silu,
+    sqrt,
+    tanh,
+)
 from registry.workload.ops.products import dense, einsum, matmul
-from registry.workload.ops.reductions import layer_norm, max, mean, softmax, sum
+from registry.workload.ops.reductions import (
+    argmax,
+    argmin,
+    layer_norm,
+    max,
+    mean,
+    min,
+    rms_norm,
+    softmax,
+    sum,
+)
 from registry.workload.ops.windows import (
     avg_pool2d,
     conv1d,
@@ -17,9 +40,13 @@ from registry.workload.ops.windows import (
 )
 
 __all__ = [
+    "argmax",
+    "argmin",
+    "attention",
     "avg_pool2d",
     "cast",
     "clip",
+    "concat",
     "conv1d",
     "conv2d",
     "conv2d_transpose",
@@ -29,13 +56,18 @@ __all__ = [
     "exp",
     "gelu",
     "layer_norm",
+    "log",
     "matmul",
     "max",
     "max_pool2d",
     "mean",
+    "min",
+    "pad",
     "relu",
     "reshape",
+    "rms_norm",
     "sigmoid",
+    "silu",
     "softmax",
     "sqrt",
     "sum",

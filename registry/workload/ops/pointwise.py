@@ -8,7 +8,7 @@ from collections.abc import Callable
 from registry.errors import WorkloadError
 from registry.workload import te
 from registry.workload.ops.arguments import check_tensors
-from registry.workload.scalar.dtypes import promote
+from registry.workload.scalar.dtypes import is_half, promote
 from registry.workload.scalar.value import Value
 from registry.workload.tensor import Tensor, elementwise
 
@@ -26,6 +26,10 @@ def sigmoid(x: Tensor) -> Tensor:
     return _map("sigmoid", x, lambda v: sigmoid_of(as_float(v)))
 
 
+def silu(x: Tensor) -> Tensor:
+    return _map("silu", x, lambda v: silu_of(as_float(v)))
+
+
 def tanh(x: Tensor) -> Tensor:
     return _map("tanh", x, te.tanh)
 
@@ -34,13 +38,18 @@ def exp(x: Tensor) -> Tensor:
     return _map("exp", x, te.exp)
 
 
+def log(x: Tensor) -> Tensor:
+    return _map("log", x, te.log)
+
+
 def sqrt(x: Tensor) -> Tensor:
     return _map("sqrt", x, te.sqrt)
 
 
 def cast(x: Tensor, dtype: object) -> Tensor:
     """Integers wrap. Floats go to integers toward zero, saturating, and NaN goes to 0."""
-    return _map("cast", x, lambda v: te.cast(v, dtype))
+    check_tensors("cast", x=x)
+    return elementwise(lambda v: te.cast(v, dtype), x, name="cast")
 
 
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
@@ -62,10 +71,19 @@ def sigmoid_of(x: Value) -> Value:
     return 1 / (te.exp(-x) + 1)
 
 
+def silu_of(x: Value, alpha: float = 1.0) -> Value:
+    return x * sigmoid_of(x * alpha)
+
+
+def as_wide_as(x: Tensor, value: Value) -> Value:
+    """What was computed from 16-bit floats in float32 is rounded back, once."""
+    return te.cast(value, x.dtype) if is_half(x.dtype) else value
+
+
 def as_float(value: Value) -> Value:
     return te.cast(value, promote(value.dtype, "float32"))
 
 
 def _map(name: str, x: Tensor, function: Callable[[Value], Value]) -> Tensor:
     check_tensors(name, x=x)
-    return elementwise(function, x, name=name)
+    return elementwise(lambda v: as_wide_as(x, function(v)), x, name=name)

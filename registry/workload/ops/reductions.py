@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 
 from registry.errors import WorkloadError
 from registry.workload import te
 from registry.workload.ops.arguments import axis_positions, check_tensors, shown
-from registry.workload.ops.pointwise import as_float
+from registry.workload.ops.movement import reshape
+from registry.workload.ops.pointwise import as_float, as_wide_as
 from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.index import product
+from registry.workload.scalar.index import Extent, product
 from registry.workload.scalar.value import Value
 from registry.workload.tensor import Tensor, define
 
@@ -28,12 +30,48 @@ def max(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = Fal
     return _reduce("max", x, over, lambda at, ks: te.max(x[at], ks), keepdims)
 
 
+def min(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    over = _over("min", x, axis, keepdims)
+    return _reduce("min", x, over, lambda at, ks: te.min(x[at], ks), keepdims)
+
+
+def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the first greatest element lies, or the first NaN, as an `int64`."""
+    return _position("argmax", max, x, axis, keepdims)
+
+
+def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the first least element lies, or the first NaN, as an `int64`."""
+    return _position("argmin", min, x, axis, keepdims)
+
+
+def place_if_equal(element: Value, best: Value, place: Value, otherwise: Extent) -> Value:
+    """A NaN counts as equal, since it is the extreme of whatever holds it."""
+    return te.where((element == best) | (element != element), place, otherwise)
+
+
+def _position(
+    name: str, extreme: Callable[..., Tensor], x: Tensor, axis: int | None, keepdims: bool
+) -> Tensor:
+    over = _over(name, x, None if axis is None else [axis], keepdims)
+    if len(over) != 1:
+        found = _position(name, extreme, reshape(x, product(x.shape)), 0, False)
+        return reshape(found, [1] * len(over)) if keepdims else found
+    best, size = extreme(x, over), x.shape[over[0]]
+
+    def first(at: Axes, ks: Axes) -> Value:
+        place = te.cast(place_if_equal(x[at], best[_kept(at, over)], ks[0], size), "int64")
+        return te.min(place, ks)
+
+    return _reduce(name, x, over, first, keepdims)
+
+
 def mean(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
     over = _over("mean", x, axis, keepdims)
     dtype = x.dtype if is_float(x.dtype) else "float64"
     total = _reduce("mean_sum", x, over, lambda at, ks: te.sum(te.cast(x[at], dtype), ks), keepdims)
     count = product(x.shape[position] for position in over)
-    return define(total.shape, lambda *at: total[at] / count, "mean")
+    return define(total.shape, lambda *at: as_wide_as(x, total[at] / count), "mean")
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -42,7 +80,20 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
     powers = define(x.shape, lambda *at: te.exp(x[at] - peak[_kept(at, over)]), "softmax_exp")
     total = _reduce("softmax_sum", x, over, lambda at, ks: te.sum(powers[at], ks))
     scale = define(total.shape, lambda *at: 1 / total[at], "softmax_scale")
-    return define(x.shape, lambda *at: powers[at] * scale[_kept(at, over)], "softmax")
+    return define(
+        x.shape, lambda *at: as_wide_as(x, powers[at] * scale[_kept(at, over)]), "softmax"
+    )
+
+
+def masked_softmax(x: Tensor) -> Tensor:
+    """Along the last axis. A row in which everything is minus infinity gives zeros."""
+    over = [len(x.shape) - 1]
+    peak = _reduce("softmax_max", x, over, lambda at, ks: te.max(x[at], ks))
+    shift = define(peak.shape, lambda *at: te.where(peak[at] == -math.inf, 0, peak[at]), "shift")
+    powers = define(x.shape, lambda *at: te.exp(x[at] - shift[at[:-1]]), "softmax_exp")
+    total = _reduce("softmax_sum", x, over, lambda at, ks: te.sum(powers[at], ks))
+    scale = define(total.shape, lambda *at: te.where(total[at] == 0, 0, 1 / total[at]), "scale")
+    return define(x.shape, lambda *at: powers[at] * scale[at[:-1]], "softmax")
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
@@ -54,8 +105,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Te
             f"layer_norm: weight and bias must both have the shape of the last axes of "
             f"{shown(x)}, but they are {shown(weight)} and {shown(bias)}"
         )
-    if not isinstance(eps, numbers.Real) or not eps >= 0:
-        raise WorkloadError(f"layer_norm: eps must be a number from 0 up, not {eps!r}")
+    _check_eps("layer_norm", eps)
     over = list(range(rows, len(x.shape)))
     count = product(weight.shape)
     total = _reduce("norm_sum", x, over, lambda at, ks: te.sum(as_float(x[at]), ks))
@@ -68,9 +118,36 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Te
     rstd = define(total.shape, lambda *at: 1 / te.sqrt(squares[at] / count + eps), "norm_rstd")
     return define(
         x.shape,
-        lambda *at: centred(at) * rstd[at[:rows]] * weight[at[rows:]] + bias[at[rows:]],
+        lambda *at: as_wide_as(
+            x, centred(at) * rstd[at[:rows]] * weight[at[rows:]] + bias[at[rows:]]
+        ),
         "layer_norm",
     )
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
+    """Divide by the root mean square over as many trailing axes as `weight` has."""
+    check_tensors("rms_norm", x=x, weight=weight)
+    rows = len(x.shape) - len(weight.shape)
+    if not weight.shape or x.shape[rows:] != weight.shape:
+        raise WorkloadError(
+            f"rms_norm: weight must have the shape of the last axes of {shown(x)}, "
+            f"but it is {shown(weight)}"
+        )
+    _check_eps("rms_norm", eps)
+    over, count = list(range(rows, len(x.shape))), product(weight.shape)
+    squares = _reduce("norm_squares", x, over, lambda at, ks: te.sum(as_float(x[at]) ** 2, ks))
+    rstd = define(squares.shape, lambda *at: te.rsqrt(squares[at] / count + eps), "norm_rstd")
+    return define(
+        x.shape,
+        lambda *at: as_wide_as(x, x[at] * rstd[at[:rows]] * weight[at[rows:]]),
+        "rms_norm",
+    )
+
+
+def _check_eps(op: str, eps: object) -> None:
+    if not isinstance(eps, numbers.Real) or not float(eps) >= 0:
+        raise WorkloadError(f"{op}: eps must be a number from 0 up, not {eps!r}")
 
 
 def _over(op: str, x: Tensor, axis: object, keepdims: object = False) -> list[int]:

@@ -1,6 +1,7 @@
 """The element types, by NumPy's names."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,23 @@ class DType(NamedTuple):
     tolerance: float = 0.0
 
 
+def _single(x: float) -> float:
+    return ctypes.c_float(x).value
+
+
+def _half(digits: int, least: int, most: float) -> Callable[[float], float]:
+    """Rounding, by way of float32, to so many bits and to multiples of `2 ** least`."""
+
+    def rounded(x: float) -> float:
+        if not math.isfinite(x := _single(x)):
+            return x
+        step = 2.0 ** max(math.frexp(x)[1] - digits, least)
+        size = round(abs(x) / step) * step
+        return math.copysign(size if size <= most else math.inf, x)
+
+    return rounded
+
+
 # Narrower types come first within a kind, and integers before floats: `promote` takes the first.
 DTYPES = {
     "bool": DType("bool", 1, "bool"),
@@ -24,7 +42,9 @@ DTYPES = {
     "int16": DType("i16", 2, "signed"),
     "int32": DType("i32", 4, "signed"),
     "int64": DType("i64", 8, "signed"),
-    "float32": DType("f32", 4, "float", lambda x: ctypes.c_float(x).value, 1e-4),
+    "float16": DType("f16", 2, "float", _half(11, -24, 65504.0), 2e-3),
+    "bfloat16": DType("bf16", 2, "float", _half(8, -133, 255 * 2.0**120), 1.6e-2),
+    "float32": DType("f32", 4, "float", _single, 1e-4),
     "float64": DType("f64", 8, "float", float, 1e-10),
 }
 ITEM_BYTES = {name: dtype.bytes for name, dtype in DTYPES.items()}
@@ -34,6 +54,15 @@ LONG_NAMES = {given: name for name, dtype in DTYPES.items() for given in (dtype.
 
 def is_float(dtype: str) -> bool:
     return dtype in DTYPES and DTYPES[dtype].kind == "float"
+
+
+def is_half(dtype: str) -> bool:
+    """A 16-bit float. It is only stored, chosen by `where`, and cast to and from float32."""
+    return is_float(dtype) and ITEM_BYTES[dtype] == 2
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype in DTYPES and DTYPES[dtype].kind in ("signed", "unsigned")
 
 
 def is_signed(dtype: str) -> bool:

@@ -8,6 +8,7 @@ An `Op`'s arguments already have the right types: promotion is the business of `
 | div exp log sqrt tanh erf sin cos floor round | floats only; `round` goes to the even neighbour |
 | floordiv mod | as in NumPy: toward minus infinity, and 0 for an integer divisor of 0 |
 | max min | NaN if either is NaN |
+| bitand bitor bitxor shl shr | integers only; a count outside the width shifts every bit out |
 | lt le eq ne, and or not | give `bool` |
 | where | reads only the branch that it takes |
 | cast | floats go to integers toward zero, saturating, and NaN goes to 0 |
@@ -30,7 +31,8 @@ from registry.workload.scalar.dtypes import held
 from registry.workload.scalar.index import Index, Var
 
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
-COMMUTATIVE = frozenset({"add", "mul", "max", "min", "eq", "ne", "and", "or"})
+BITWISE = frozenset({"bitand", "bitor", "bitxor", "shl", "shr"})
+COMMUTATIVE = {"add", "mul", "max", "min", "eq", "ne", "and", "or"} | BITWISE - {"shl", "shr"}
 TRANSCENDENTAL = frozenset({"exp", "log", "tanh", "erf", "sin", "cos"})
 BY_LANES = frozenset({"floordiv", "mod"})  # No CPU has these for vectors.
 

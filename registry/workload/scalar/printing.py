@@ -15,16 +15,21 @@ _INFIX = {
     "eq": ("==", 0),
     "ne": ("!=", 0),
     "or": ("|", 1),
-    "and": ("&", 2),
-    "add": ("+", 3),
-    "sub": ("-", 3),
-    "mul": ("*", 4),
-    "div": ("/", 4),
-    "floordiv": ("//", 4),
-    "mod": ("%", 4),
+    "and": ("&", 3),
+    "bitor": ("|", 1),
+    "bitxor": ("^", 2),
+    "bitand": ("&", 3),
+    "shl": ("<<", 4),
+    "shr": (">>", 4),
+    "add": ("+", 5),
+    "sub": ("-", 5),
+    "mul": ("*", 6),
+    "div": ("/", 6),
+    "floordiv": ("//", 6),
+    "mod": ("%", 6),
 }
 _PREFIX = {"neg": "-", "not": "~"}
-_SUM, _TIGHTEST = 3, 5
+_SUM, _TIGHTEST = 5, 7
 # Shared subexpressions are written out each time, which can double the text at every level.
 _LONGEST = 2000
 

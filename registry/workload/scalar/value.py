@@ -9,7 +9,14 @@ from typing import Any, NoReturn, TypeAlias
 
 from registry.errors import WorkloadError
 from registry.workload.scalar import index
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, limits, promote
+from registry.workload.scalar.dtypes import (
+    ITEM_BYTES,
+    is_float,
+    is_half,
+    is_integer,
+    limits,
+    promote,
+)
 from registry.workload.scalar.expr import Const, Expr, Op, const, op
 from registry.workload.scalar.index import Index, as_index
 from registry.workload.scalar.printing import format_expr
@@ -61,8 +68,21 @@ def settled(value: Value) -> Expr:
 
 def cast(node: Expr, dtype: str) -> Expr:
     if dtype == "bool" and node.dtype != "bool":
-        return op("ne", node, cast(as_index(0), node.dtype))
+        return applied("ne", node, cast(as_index(0), node.dtype))
+    if dtype != node.dtype and (is_half(dtype) or is_half(node.dtype)):
+        node = const(node.value, "float32") if isinstance(node, Const) else node
+        node = op("cast", node, dtype="float32")
+        if isinstance(node, Const) and is_float(dtype):
+            return const(node.value, dtype)
     return op("cast", node, dtype=dtype)
+
+
+def applied(name: str, *args: Expr) -> Expr:
+    """An operation on values of one type. On 16-bit floats it is float32's, rounded back."""
+    if not is_half(dtype := args[0].dtype):
+        return op(name, *args)
+    result = op(name, *(cast(arg, "float32") for arg in args))
+    return result if result.dtype == "bool" else cast(result, dtype)
 
 
 def arithmetic(name: str, left: Operand, right: Operand) -> Value:
@@ -79,7 +99,7 @@ def arithmetic(name: str, left: Operand, right: Operand) -> Value:
         if name not in _ON_BOOLS:
             raise WorkloadError(f"cannot apply '{name}' to two conditions; te.cast them first")
         name = _ON_BOOLS[name]
-    return Value(op(name, _operand(a, dtype), _operand(b, dtype)), weak)
+    return Value(applied(name, _operand(a, dtype), _operand(b, dtype)), weak)
 
 
 def compare(name: str, left: Operand, right: Operand) -> Value:
@@ -89,11 +109,24 @@ def compare(name: str, left: Operand, right: Operand) -> Value:
         dtype = "uint8"
     if not is_float(dtype) and any(v.weak and not _always_fits(v.expr, dtype) for v in (a, b)):
         dtype = "int64"
-    return Value(op(name, convert(a, dtype), convert(b, dtype)))
+    return Value(applied(name, convert(a, dtype), convert(b, dtype)))
 
 
 def logic(name: str, *operands: Operand) -> Value:
     return Value(op(name, *map(_condition, operands)))
+
+
+def bitwise(name: str, left: Operand, right: Operand) -> Value:
+    """On two conditions, `&`, `|` and `^` are logic."""
+    a, b = as_value(left), as_value(right)
+    if is_integer(a.dtype) and is_integer(b.dtype):
+        dtype = _common_type(a, b)
+        return Value(op(name, _operand(a, dtype), _operand(b, dtype)), a.weak and b.weak)
+    if name in ("shl", "shr"):
+        raise WorkloadError(f"only integers can be shifted, not {a.dtype} by {b.dtype}")
+    if name == "bitxor":
+        return compare("ne", *(Value(_condition(each)) for each in (a, b)))
+    return logic(name.removeprefix("bit"), a, b)
 
 
 def select(condition: Operand, then: Operand, otherwise: Operand) -> Value:
@@ -107,14 +140,15 @@ def unary(name: str, operand: Operand) -> Value:
     value = as_value(operand)
     node = value.expr
     if name in ("floor", "round"):
-        return Value(op(name, node), value.weak) if is_float(node.dtype) else value
+        return Value(applied(name, node), value.weak) if is_float(node.dtype) else value
     if name not in ("neg", "abs"):
-        return Value(op(name, convert(value, promote(node.dtype, "float32"))), value.weak)
+        dtype = node.dtype if is_half(node.dtype) else promote(node.dtype, "float32")
+        return Value(applied(name, convert(value, dtype)), value.weak)
     if node.dtype == "bool":
         raise WorkloadError(f"cannot apply '{name}' to a condition; its opposite is ~condition")
     if isinstance(node, Index):
         return Value(-node if name == "neg" else index.maximum(node, -node), value.weak)
-    return Value(op(name, node), value.weak)
+    return Value(applied(name, node), value.weak)
 
 
 def _both_ways(build: Callable[[str, Any, Any], Value], name: str) -> tuple[_Method, _Method]:
@@ -144,8 +178,11 @@ class Value:
     __mod__, __rmod__ = _both_ways(arithmetic, "mod")
     __lt__, __gt__ = _both_ways(compare, "lt")
     __le__, __ge__ = _both_ways(compare, "le")
-    __and__, __rand__ = _both_ways(logic, "and")
-    __or__, __ror__ = _both_ways(logic, "or")
+    __and__, __rand__ = _both_ways(bitwise, "bitand")
+    __or__, __ror__ = _both_ways(bitwise, "bitor")
+    __xor__, __rxor__ = _both_ways(bitwise, "bitxor")
+    __lshift__, __rlshift__ = _both_ways(bitwise, "shl")
+    __rshift__, __rrshift__ = _both_ways(bitwise, "shr")
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
         return compare("eq", self, other)
@@ -154,6 +191,8 @@ class Value:
         return compare("ne", self, other)
 
     def __invert__(self) -> Value:
+        if is_integer(self.dtype):
+            return self ^ (-1 if limits(self.dtype)[0] else limits(self.dtype)[1])
         return logic("not", self)
 
     def __neg__(self) -> Value:
@@ -174,7 +213,7 @@ class Value:
         raise WorkloadError(
             f"'{self}' has no truth value until the kernel runs. Instead of if, and, or, not, "
             "a < b < c, max and min, use te.where, &, |, ~, (a < b) & (b < c), te.maximum "
-            "and te.minimum."
+            "and te.minimum. Comparisons beside & and | need their parentheses."
         )
 
     def __repr__(self) -> str:
@@ -224,6 +263,8 @@ def _condition(operand: Operand) -> Expr:
 def _retyped(node: Expr, dtype: str, done: dict[Expr, Expr]) -> Expr:
     if node.dtype == dtype:
         return node
+    if is_half(dtype):
+        return cast(_retyped(node, "float32", done), dtype)
     if node not in done:
         between_floats = is_float(node.dtype) and is_float(dtype)
         if isinstance(node, Const) and between_floats:

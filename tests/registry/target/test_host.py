@@ -101,11 +101,11 @@ def test_arm_extensions_come_from_the_kernel(system):
     [
         ("lunarlake", "avx2", {"avxvnni"}),
         ("core_4th_gen_avx", "avx2", set()),
-        ("diamondrapids", "avx512", {"avx512vnni"}),
+        ("diamondrapids", "avx512", {"avx512vnni", "avx512bf16"}),
         ("goldmont-plus", "sse2", set()),
         ("cortex-a53", "neon", set()),
         ("neoverse-n1", "neon", {"dotprod"}),
-        ("ampere1b", "neon", {"dotprod", "i8mm"}),
+        ("ampere1b", "neon", {"dotprod", "i8mm", "bf16"}),
     ],
 )
 def test_cpus_go_by_llvms_names(name, isa, extensions):

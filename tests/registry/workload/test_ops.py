@@ -58,6 +58,11 @@ def layer_norm(x, w, b, eps=1e-5):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps) * w + b
 
 
+def attention(q, k, v, mask=0.0, scale=0.5):
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return softmax(np.einsum("bhid,bhjd->bhij", q, k) * scale + mask, -1) @ v
+
+
 def einsum_case(equation, operands):
     return f"einsum('{equation}', {operands})", lambda *xs: np.einsum(equation, *xs)
 
@@ -153,6 +158,32 @@ CASES = [
     ("cast(i32[9], 'uint8')", lambda x: x.astype("u1")),
     ("take(f64[2,128,3], i8[4,5], axis=1)", lambda x, i: np.take(x, i, 1)),
     ("take(f64[16,16], u8[7])", np.take),
+    ("silu(f64[9]) + log(exp(f64[9]))", lambda x, y: x / (1 + np.exp(-x)) + y),
+    ("(x := f64[9]) * x - f64[9]", lambda x, y: x * x - y),
+    ("min(i8[3,4,5], (0,2))", lambda x: x.min((0, 2))),
+    ("argmax(f64[3,4,5], 1)", lambda x: x.argmax(1)),
+    ("argmax(u8[3,900], -1, keepdims=True)", lambda x: x.argmax(1, keepdims=True)),
+    ("argmin(f64[3,4], keepdims=True)", lambda x: x.argmin(keepdims=True)),
+    ("argmin(f64[()])", np.argmin),
+    ("concat([f64[2,3], f64[2,0], f64[2,1], f64[2,4]], -1)", lambda *xs: np.concatenate(xs, 1)),
+    ("concat([i8[2], i32[3]])", lambda *xs: np.concatenate(xs)),
+    ("pad(f64[2,3], 1)", lambda x: np.pad(x, 1)),
+    ("pad(i8[2,3], (0,2), value=-7)", lambda x: np.pad(x, (0, 2), constant_values=-7)),
+    ("pad(f64[2,3], ((0,1),(7,2)), 'reflect')", lambda x: np.pad(x, ((0, 1), (7, 2)), "reflect")),
+    (
+        "pad(f64[2,3], 4, 'wrap') + pad(f64[2,3], 4, 'edge')",
+        lambda x, y: np.pad(x, 4, "wrap") + np.pad(y, 4, "edge"),
+    ),
+    (
+        "rms_norm(f64[3,5], f64[5], 0.5)",
+        lambda x, w: x / np.sqrt((x * x).mean(1)[:, None] + 0.5) * w,
+    ),
+    ("attention(f64[2,6,3,4], f64[2,2,5,4], f64[2,2,5,7])", attention),
+    ("attention(f64[2,2,3,4], f64[2,2,5,4], f64[2,2,5,7], f64[2,1,1,5])", attention),
+    (
+        "attention(f64[1,2,3,4], f64[1,2,5,4], f64[1,2,5,7], causal=True, scale=2)",
+        lambda *xs: attention(*xs, np.where(np.tri(3, 5), 0, -np.inf), 2),
+    ),
 ]
 
 
@@ -232,3 +263,26 @@ def test_products_read_the_data_then_the_weight(spec, operands):
 def test_wrong_shapes_and_arguments_are_explained(spec, message):
     with pytest.raises(WorkloadError, match=message):
         Workload.parse(spec)
+
+
+def test_a_query_that_sees_no_key_gives_zeros():
+    workload = Workload.parse("attention(f32[2,4], f32[3,4], f32[3,1], bool[2,3])")
+    q, k, v = np.ones((2, 4), "f"), np.ones((3, 4), "f"), np.array([[1], [2], [6]], "f")
+    mask = np.array([[True, False, True], [False, False, False]])
+    assert evaluate(workload, [q, k, v, mask])[0].tolist() == [[3.5], [0]]
+
+
+def test_a_nan_is_the_extreme():
+    x = np.array([1, np.nan, 9, np.nan, -9], "f")
+    assert evaluate(Workload.parse("argmax(x := f32[5]), argmin(x)"), [x]) == [1, 1]
+
+
+@pytest.mark.parametrize("half", ["f16", "bf16"])
+def test_only_sums_of_halves_are_float32(half):
+    kept = (
+        "gelu(x), softmax(x), layer_norm(x, w := H[4], w), rms_norm(x, w), mean(x), min(x), x * x"
+    )
+    spec = f"dense(x := H[2,4], x), sum(x), {kept}".replace("H", half)
+    first, second, *others = (x.dtype for x in Workload.parse(spec).outputs)
+    assert first == second == "float32"
+    assert set(others) == {Workload.parse(f"relu({half}[1])").inputs[0].dtype}

@@ -50,7 +50,22 @@ def test_the_cause_is_underlined():
     [
         ("", "empty"),
         ("relu(f32[2]", "never closed"),
-        ("relu(f16[2])", "unknown element type 'f16'"),
+        ("relu(f8[2])", "unknown element type 'f8'"),
+        ("x * (x := f32[2])", "name it where it first stands"),
+        ("(x := f32[2]) + (x := f32[2])", "already means something else"),
+        ("(n := f32[n]) + n", "already means something else"),
+        ("(x := 2) * f32[2]", "only a tensor can be named"),
+        ("concat(f32[2], f32[2])", "as one list"),
+        ("concat([f32[2,3], f32[3,2]])", "may differ only along axis 0"),
+        ("pad(f32[2,3], (1,2,3,4))", "one value or 2, not 4"),
+        ("pad(f32[2,3], -1)", "from 0 up"),
+        ("pad(f32[2,3], 1, 'mirror')", "mode is one of"),
+        ("pad(f32[0,3], 1, 'edge')", "nothing to repeat"),
+        ("argmax(f32[2,3], (0,1))", "must be a whole number"),
+        ("rms_norm(f32[2,3], f32[2])", "shape of the last axes"),
+        ("attention(f32[3,2,4], f32[2,2,4], f32[2,2,4])", "a multiple of k's"),
+        ("attention(f32[2,4], f32[3,4], f32[2,4])", "a value for each key"),
+        ("attention(f32[2,4], f32[3,4], f32[3,4], bool[5,2,3])", "does not broadcast"),
         ("relu(flaot32[2])", "did you mean 'float32'"),
         ("relu(f32(2))", "square brackets"),
         ("relu(f32[])", r"f32\[\(\)\]"),
@@ -106,3 +121,14 @@ def test_any_arguments_give_a_workload_or_a_spec_error():
 def test_a_name_in_front_of_a_spec_is_pointed_to_its_argument():
     with pytest.raises(SpecError, match=r"parse\(spec, name\)"):
         Workload.parse("ffn: relu(f32[4])")
+
+
+def test_a_named_tensor_is_one_input():
+    workload = Workload.parse("silu(dense(x := f32[n,4], f32[8,4])) * dense(x, f32[8,4])")
+    assert [x.name for x in workload.inputs] == ["x0", "x1", "x2"]
+    assert Workload.parse(workload.bind(n=3).spec) == workload.bind(n=3)
+
+
+def test_a_dimension_may_have_an_operators_name():
+    workload = Workload.parse("pad(f32[pad,min], 1)").bind(pad=2, min=3)
+    assert workload.spec == "pad(f32[2,3], 1)"

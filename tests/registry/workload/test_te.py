@@ -128,7 +128,7 @@ def test_a_stage_is_constant_if_all_that_it_reads_is():
         (lambda i: V[i] if i < 2 else 0, "no truth value.*te.where"),
         (lambda i: te.where(0 < i < 2, 1, 0), "no truth value"),
         (lambda i: max(V[i], 0), "te.maximum"),
-        (lambda i: te.where(i > 0 & i, 1, 0), "parentheses"),
+        (lambda i: te.where(i > 0 & i < 2, 1, 0), "parentheses"),
         (lambda i: A[i], "takes 2 indices, not 1"),
         (lambda i: V[i / 2], "not an integer"),
         (lambda i: V[1:], "got slice"),
@@ -164,7 +164,7 @@ def test_mistakes_in_a_stage(function, message):
         (((2.0,),), "whole number"),
         (((2**30, 2**30),), "2\\^40 elements"),
         (((1,) * 17,), "at most 16 axes"),
-        (((2,), "float16"), "unknown element type 'float16'"),
+        (((2,), "complex64"), "unknown element type 'complex64'"),
         (((2,), "float32", "a\nb"), "printable"),
     ],
 )

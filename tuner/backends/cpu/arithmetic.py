@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_signed
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half, is_signed, limits
 from registry.workload.scalar.expr import COMPARISONS, TRANSCENDENTAL
-from tuner.backends.cpu import maths
+from tuner.backends.cpu import halves, maths
 from tuner.backends.cpu.text import FunctionText, literal, suffix_of, type_of
 
 _FLOAT_INTRINSICS = {
@@ -82,9 +82,14 @@ class Arithmetic:
     def cast(self, value: str, dtype: str) -> str:
         if dtype == "bool":
             return self.compare("ne", value, self.number(0))
+        if is_half(self.dtype) != is_half(dtype):
+            convert = halves.narrowed if is_half(dtype) else halves.widened
+            return convert(self.text, value, dtype if is_half(dtype) else self.dtype, self.lanes)
         to = type_of(dtype, self.lanes)
         if to == self.type:
             return value
+        if self.dtype == "float32" and not is_float(dtype) and ITEM_BYTES[dtype] < 4:
+            return self._saturated(value, dtype)
         grows = self.dtype == "bool" or ITEM_BYTES[dtype] > ITEM_BYTES[self.dtype]
         if is_float(self.dtype) and not is_float(dtype):
             types = f"{suffix_of(dtype, self.lanes)}.{suffix_of(self.dtype, self.lanes)}"
@@ -98,7 +103,28 @@ class Arithmetic:
             opcode = "trunc" if not grows else "sext" if is_signed(self.dtype) else "zext"
         return self.text.value(f"{opcode} {self.type} {value} to {to}")
 
+    def _saturated(self, value: str, dtype: str) -> str:
+        """LLVM would take a vector apart for this."""
+        least, most = map(self.number, limits(dtype))
+        if is_signed(dtype):
+            value = self.select(self.instruction("fcmp ord", value, value), value, self.number(0))
+        value = self.select(self.compare("lt", least, value), value, least)
+        value = self.select(self.compare("lt", value, most), value, most)
+        whole = Arithmetic(self.text, "int32", self.lanes)
+        return whole.cast(self.text.value(f"fptosi {self.type} {value} to {whole.type}"), dtype)
+
+    def _shifted(self, name: str, value: str, count: str) -> str:
+        """LLVM leaves a count beyond the width undefined."""
+        last = self.number(8 * ITEM_BYTES[self.dtype] - 1)
+        inside = self.instruction("icmp ule", count, last)
+        if name == "shr" and is_signed(self.dtype):
+            return self.instruction("ashr", value, self.select(inside, count, last))
+        moved = self.instruction("shl" if name == "shl" else "lshr", value, count)
+        return self.select(inside, moved, self.number(0))
+
     def _on_integers(self, name: str, args: Sequence[str]) -> str:
+        if name in ("shl", "shr"):
+            return self._shifted(name, *args)
         if name == "not":
             return self.instruction("xor", args[0], self.number(-1))
         if name == "neg":
@@ -106,7 +132,7 @@ class Arithmetic:
         if name == "abs":
             negative = self.compare("lt", args[0], self.number(0))
             return self.select(negative, self._on_integers("neg", args), args[0])
-        return self.instruction(name, *args)
+        return self.instruction(name.removeprefix("bit"), *args)
 
     def _floored(self, remainder: str, divisor: str) -> str:
         """Whether a division that rounded toward zero must go one lower."""

@@ -30,7 +30,7 @@ from registry.workload.scalar.ranges import bounds
 from tuner.backends.cpu.access import Memory, leading
 from tuner.backends.cpu.addressing import Addressing, fits
 from tuner.backends.cpu.arithmetic import Arithmetic
-from tuner.backends.cpu.dot import dot, word, words_of
+from tuner.backends.cpu.dot import as_one_run, dot, word, words_of
 from tuner.backends.cpu.text import literal, type_of, vector_literal
 from tuner.backends.cpu.transpose import PIECE_BYTES, load_transposed, store_transposed
 from tuner.lower.choices import is_choice, shared_choices
@@ -158,16 +158,13 @@ class Straight:
         return math.cast(args[0], node.dtype) if node.op == "cast" else math.apply(node.op, args)
 
     def _word(self, node: Op, mask: Expr, width: int) -> str:
-        """Bytes that lie in order in memory are one load."""
-        first, terms = node.args[0], len(node.args)
-        whole = mask is TRUE and self.lanes and self.lanes.active == width
-        if whole and isinstance(first, Load) and isinstance(offset := first.indices[0], Index):
-            start, stride = self._along_lanes(offset)
-            following = (load(first.source, (offset + n,)) for n in range(terms))
-            if start is not None and stride == terms and node.args == tuple(following):
-                memory = Memory(self.addressing, first.source, terms * width)
-                run = memory.load(memory.pointer(start), None)
-                return words_of(self.text, run, first.dtype, terms, width)
+        """Fields that are computed alike from consecutive elements are one long vector."""
+        first, lanes = node.args[0], self.lanes
+        if width > 1 and lanes and (found := as_one_run(node, mask, lanes)):
+            run, mask, self.lanes = found
+            value = self.value(run, mask)
+            self.lanes = lanes
+            return words_of(self.text, value, first.dtype, len(node.args), width)
         fields = [self.value(arg, mask, width) for arg in node.args]
         return word(self.text, fields, first.dtype, width)
 

@@ -7,26 +7,31 @@ import struct
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from registry.target import Target
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half
 from registry.workload.scalar.index import Var
 
 _SCALARS = {"float32": "float", "float64": "double", "bool": "i1"}
 
 
 def type_of(dtype: str, lanes: int = 1) -> str:
+    """A 16-bit float is held as its bits."""
     scalar = _SCALARS.get(dtype) or f"i{8 * ITEM_BYTES[dtype]}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
 def suffix_of(dtype: str, lanes: int = 1) -> str:
     """A type as it is spelt in the name of an intrinsic."""
-    scalar = f"f{8 * ITEM_BYTES[dtype]}" if is_float(dtype) else type_of(dtype)
+    scalar = f"f{8 * ITEM_BYTES[dtype]}" if dtype in ("float32", "float64") else type_of(dtype)
     return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
 def literal(value: int | float, dtype: str, lanes: int = 1) -> str:
-    if is_float(dtype):
+    if is_half(dtype):
+        scalar = str(np.array(value, dtype).view(np.int16))
+    elif is_float(dtype):
         exact = struct.unpack("f", struct.pack("f", value))[0] if dtype == "float32" else value
         scalar = "0x" + struct.pack(">d", exact).hex().upper()
     else:

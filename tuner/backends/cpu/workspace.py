@@ -35,7 +35,11 @@ class Workspace:
         for nest in function.nests:
             own = as_index(0)  # A thread's buffers end with their nest.
             for buffer in touched([nest]):
-                if buffer in self.slots or buffer in self.offsets or buffer.scope == "register":
+                if (
+                    (buffer.of or buffer) in self.slots
+                    or buffer in self.offsets
+                    or buffer.scope == "register"
+                ):
                     continue
                 if buffer.scope == "shared":
                     self.offsets[buffer], shared = shared, shared + _rounded(buffer.bytes, _LINE)
@@ -60,7 +64,7 @@ class Workspace:
         return {d: text.value(f"load i64, ptr {p}") for d, p in zip(self.dims, places, strict=True)}
 
     def base(self, buffer: Buffer, addressing: Addressing, worker: str) -> str:
-        text = addressing.text
+        text, buffer = addressing.text, buffer.of or buffer
         if buffer in self.slots:
             slot = text.value(f"getelementptr ptr, ptr %args, i64 {self.slots[buffer]}")
             return text.value(f"load ptr, ptr {slot}")

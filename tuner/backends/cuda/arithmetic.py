@@ -6,7 +6,9 @@ import math
 import struct
 from collections.abc import Sequence
 
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, limits
+import numpy as np
+
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half, limits
 
 TYPES = {
     "bool": "bool",
@@ -15,12 +17,23 @@ TYPES = {
     "int16": "short",
     "int32": "int",
     "int64": "long long",
+    "float16": "unsigned short",  # Their bits
+    "bfloat16": "unsigned short",
     "float32": "float",
     "float64": "double",
 }
 VECTOR_TYPES = TYPES | {"int8": "char", "uint8": "uchar", "int64": "longlong"}
+VECTOR_TYPES |= dict.fromkeys(("float16", "bfloat16"), "ushort")
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "bitand": "&",
+    "bitor": "|",
+    "bitxor": "^",
+}
 _TESTS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&&", "or": "||"}
 _FUNCTIONS = {"abs": "fabs", "round": "rint"}
 
@@ -60,6 +73,37 @@ template <class T> __device__ inline T tb_fmod(T a, T b) {
 template <class T, class F> __device__ inline T tb_saturate(F a, T least, T most) {
   return a != a ? (T)0 : a <= (F)least ? least : a >= (F)most ? most : (T)a;
 }""",
+    "tb_shl": """\
+template <class T> __device__ inline T tb_shl(T a, T n) {
+  return (unsigned long long)n < 8 * sizeof(T) ? (T)((unsigned long long)a << n) : (T)0;
+}""",
+    "tb_shr": """\
+template <class T> __device__ inline T tb_shr(T a, T n) {
+  return (unsigned long long)n < 8 * sizeof(T) ? (T)(a >> n) : (T)-(a < 0);
+}""",
+    "tb_from_bfloat16": """\
+__device__ inline float tb_from_bfloat16(unsigned a) { return __int_as_float(a << 16); }""",
+    "tb_to_bfloat16": """\
+__device__ inline unsigned short tb_to_bfloat16(float a) {
+  const unsigned bits = __float_as_int(a);
+  return a != a ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}""",
+    "tb_from_float16": """\
+__device__ inline float tb_from_float16(unsigned short a) {
+#ifdef __CUDA_ARCH__
+  float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(a)); return r;
+#else
+  return __builtin_bit_cast(_Float16, a);
+#endif
+}""",
+    "tb_to_float16": """\
+__device__ inline unsigned short tb_to_float16(float a) {
+#ifdef __CUDA_ARCH__
+  unsigned short r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(a)); return r;
+#else
+  return __builtin_bit_cast(unsigned short, (_Float16)a);
+#endif
+}""",
     "tb_lane2": """\
 template <class V> __device__ inline auto tb_lane2(V v, int i) { return i ? v.y : v.x; }""",
     "tb_lane4": """\
@@ -80,6 +124,8 @@ def literal(value: int | float, dtype: str) -> str:
         return "true" if value else "false"
     if dtype == "int64":
         return f"({value + 1}ll - 1)" if value == limits(dtype)[0] else _signed(f"{value}ll")
+    if is_half(dtype):
+        return f"(unsigned short){np.array(value, dtype).view(np.uint16)}"
     if not is_float(dtype):
         return f"({TYPES[dtype]}){value}"
     if math.isfinite(value):
@@ -98,7 +144,9 @@ def operation(name: str, args: Sequence[str], dtype: str) -> str:
         return f"!{args[0]}"
     if name == "checked":
         return f"tb_checked({listed}, status)"
-    if name in ("max", "min") or (name in ("abs", "floordiv", "mod") and not is_float(dtype)):
+    if name in ("max", "min", "shl", "shr") or (
+        name in ("abs", "floordiv", "mod") and not is_float(dtype)
+    ):
         return f"tb_{name}<{kind}>({listed})"
     if name in ("floordiv", "mod"):
         return f"tb_f{name}<{kind}>({listed})"
@@ -115,6 +163,8 @@ def operation(name: str, args: Sequence[str], dtype: str) -> str:
 
 
 def conversion(value: str, source: str, dtype: str) -> str:
+    if is_half(source) or is_half(dtype):
+        return f"tb_from_{source}({value})" if is_half(source) else f"tb_to_{dtype}({value})"
     if is_float(source) and not is_float(dtype) and dtype != "bool":
         least, most = (literal(limit, dtype) for limit in limits(dtype))
         return f"tb_saturate<{TYPES[dtype]}>({value}, {least}, {most})"

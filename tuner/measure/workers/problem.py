@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from registry.workload import Workload
+from registry.workload.scalar.dtypes import is_float
 from tuner.backends.protocol import Backend, Misbehaved, Stopwatch
 from tuner.backends.staging import Staging
 from tuner.reference.compare import Expected, mismatch
@@ -85,7 +86,7 @@ class Problem:
         for margin in self._margins:
             margin.fill(POISON)
         for output, answer in zip(self._outputs, self._expected.arrays, strict=True):
-            if output.dtype.kind == "f":
+            if is_float(output.dtype.name):
                 output.fill(np.nan)
             else:
                 np.invert(answer.astype(output.dtype), out=output)

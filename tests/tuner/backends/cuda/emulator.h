@@ -18,6 +18,7 @@
   inline name##2 make_##name##2(T x, T y) { return {x, y}; }                    \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 VECTORS(char, signed char) VECTORS(uchar, unsigned char) VECTORS(short, short)
+VECTORS(ushort, unsigned short)
 VECTORS(int, int) VECTORS(longlong, long long) VECTORS(float, float) VECTORS(double, double)
 
 #define UNARY(name, single) extern "C" double name(double); extern "C" float single(float);
@@ -25,6 +26,7 @@ UNARY(exp, expf) UNARY(log, logf) UNARY(sqrt, sqrtf) UNARY(tanh, tanhf) UNARY(er
 UNARY(fabs, fabsf) UNARY(floor, floorf) UNARY(rint, rintf) UNARY(sin, sinf) UNARY(cos, cosf)
 extern "C" double fmod(double, double), copysign(double, double), fma(double, double, double);
 extern "C" float fmaf(float, float, float);
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 

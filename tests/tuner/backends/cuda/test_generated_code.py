@@ -22,6 +22,15 @@ from tuner.reference.interpreter import evaluate
 
 BARRIER = "__syncthreads();"
 OPERATORS = {
+    "argmax": "argmax(f32[5,131], 1)",
+    "argmin": "argmin(i8[67,9], 0)",
+    "attention": "attention(f32[4,9,8], f32[2,13,8], f32[2,13,8], bool[9,13])",
+    "concat": "concat([f32[3,37], f32[3,5]], 1)",
+    "log": "log(exp(f32[67]) + 1)",
+    "min": "min(i32[7,133], axis=1)",
+    "pad": "pad(u8[5,33], ((1,0),(2,3)), 'edge')",
+    "rms_norm": "rms_norm(f32[5,132], const.f32[132])",
+    "silu": "silu(bf16[9,31])",
     "avg_pool2d": "avg_pool2d(f32[2,3,9,11], 3, stride=2, padding=1)",
     "cast": "cast(f32[7,33] * 300, 'int8')",
     "clip": "clip(f64[5,67], -0.5, 0.5)",
