@@ -29,13 +29,20 @@ Dims = Annotated[
 OneTarget = Annotated[
     str, typer.Option("--target", metavar="TARGET", help="Such as 'cpu' or 'cpu -threads=1'.")
 ]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Lower a model's products to bfloat16, int8 or int4."),
+]
 
 _NAME = re.compile(r"\w+(\[\w+=[\w=,]+])?")
 _SWEEP = re.compile(r"\s*([^\W\d]\w*)\s*=(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*)*)")
 
 
 def read_tasks(
-    arguments: Sequence[str], dims: Iterable[str] | None = None, target: Target | str = "cpu"
+    arguments: Sequence[str],
+    dims: Iterable[str] | None = None,
+    target: Target | str = "cpu",
+    precision: str | None = None,
 ) -> list[Task]:
     """The tasks in order, with `dims` such as `["n=1,2"]`. One error lists every mistake."""
     from registry.schedule import Task
@@ -43,6 +50,10 @@ def read_tasks(
     from tuner.search.tasks import sweep
 
     sizes, machine = _sizes(dims or ()), Target.parse(target)
+    if precision is not None and not any(map(is_model, arguments)):
+        raise typer.BadParameter(
+            "it applies to models. A spec says its own, as in bf16[8,64]", param_hint="--precision"
+        )
     tasks: list[Task] = []
     mistakes: list[str] = []
     bound: set[str] = set()
@@ -53,7 +64,7 @@ def read_tasks(
                 continue
             # One size says what a dimension is. Several are samples of a dynamic one.
             fixed = {name for name, each in sizes.items() if len(set(each)) == 1}
-            for point, model in _models(argument, sizes, fixed):
+            for point, model in _models(argument, sizes, fixed, precision):
                 bound.update(point)
                 tasks += [
                     Task(
@@ -79,11 +90,14 @@ def is_model(argument: str) -> bool:
 
 
 def read_models(
-    paths: Sequence[str], dims: Iterable[str] | None, fixed: Iterable[str] | None
+    paths: Sequence[str],
+    dims: Iterable[str] | None,
+    fixed: Iterable[str] | None,
+    precision: str | None = None,
 ) -> list[tuple[str, dict[str, int], Model]]:
     """Each model at every combination of the sizes given. It is dynamic in all but `fixed`."""
     sizes = _sizes(dims or ()) | (own := _sizes(fixed or ()))
-    models = [(path, *each) for path in paths for each in _models(path, sizes, own)]
+    models = [(path, *each) for path in paths for each in _models(path, sizes, own, precision)]
     if unknown := sizes.keys() - {name for _, point, _ in models for name in point}:
         raise ArgumentError(
             f"sizes are given for {min(unknown)!r}, but no model has that dimension"
@@ -105,12 +119,12 @@ def suffix(point: Mapping[str, int]) -> str:
 
 
 def _models(
-    path: str, sizes: Mapping[str, list[int]], fixed: Container[str]
+    path: str, sizes: Mapping[str, list[int]], fixed: Container[str], precision: str | None
 ) -> Iterator[tuple[dict[str, int], Model]]:
     """The model for each point. It is fixed in every dimension where it cannot be dynamic."""
     from tuner.frontends.onnx.load import OnnxFile
 
-    file = OnnxFile(path)
+    file = OnnxFile(path, precision)
     model_at = functools.cache(lambda pairs: file.model(dict(pairs)))
     own = {name: dict.fromkeys(sizes[name]) for name in file.dims if name in sizes}
     for values in itertools.product(*own.values()):

@@ -9,16 +9,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from registry.workload import te
+from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent, Index, as_extent, product
 from registry.workload.scalar.value import Value, as_value
 from tuner.graph.sizes import fixed
-from tuner.graph.tensors import as_weight, weight_of
+from tuner.graph.tensors import Weight, as_weight, byte_size, producers_first, weight_of
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 
 # Constants up to this many elements are held as arrays, and folded as the graph is built.
 SMALL = 4096
+_NARROW = ("int8", "uint8", "float16", "bfloat16")
 
 # An array of dtype `object` holds sizes, some with dimensions.
 Data: TypeAlias = View | Array
@@ -53,7 +54,20 @@ def folded(data: Data) -> Data:
     count = product(data.shape)
     if isinstance(count, int) and count <= SMALL and not data.assumed:
         return as_array(data)
-    return replace(data, base=as_weight(base))
+    return data if _widens(base) else replace(data, base=as_weight(base))
+
+
+def _widens(stage: Tensor) -> bool:
+    """Whether it makes floats of large, narrower weights. Its kernel then does that as it runs."""
+    if stage.body is None or stage.dtype != "float32":
+        return False
+    tensors = producers_first([stage])
+    weights = [x for x in tensors if isinstance(x, Weight)]
+    if not any(x.dtype in _NARROW for x in weights) or any(x.reducer for x in tensors):
+        return False
+    return max(map(byte_size, weights)) > SMALL and sum(map(byte_size, weights)) < 0.8 * byte_size(
+        stage
+    )
 
 
 def as_view(data: Data) -> View:

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from registry.workload import Tensor
 from registry.workload.scalar.dtypes import is_float
-from tuner.graph.patterns import Pattern, pattern_of
+from tuner.graph.patterns import Pattern, pattern_of, widens
 from tuner.graph.tensors import Alias, producers_first, storage
 
 # Each starts a kernel, and shares it with no other origin.
@@ -50,6 +50,10 @@ def partition(outputs: Sequence[Tensor]) -> list[list[Tensor]]:
     def belongs(stage: Tensor, root: Tensor) -> bool:
         origin, wanted = origins[stage], origins[root]
         if patterns[stage] is Pattern.COPY or origin is wanted:
+            return True
+        # What is narrow is stored, and the sums of a product's blocks are never.
+        in_blocks = stage.reducer and stage.dtype == "int32" and readers[stage][0].reducer
+        if (origin and widens(stage)) or (in_blocks and patterns[stage] in _ALONE):
             return True
         if origin is None:
             # A mask made from integers stays apart: made-up integers would overflow it in tuning.

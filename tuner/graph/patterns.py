@@ -32,6 +32,13 @@ def pattern_of(stage: Tensor) -> Pattern:
     return _movement(stage) or Pattern.ELEMENTWISE
 
 
+def widens(stage: Tensor) -> bool:
+    """Whether it makes float32 of one tensor of bytes or of 16-bit floats."""
+    varying = [x for x in stage.producers if not x.constant and x.shape]
+    narrow = len(varying) == 1 and varying[0].dtype in ("int8", "uint8", "float16", "bfloat16")
+    return narrow and stage.dtype == "float32" and not stage.reducer
+
+
 def _reduction(reads: list[Load]) -> Pattern:
     for read in reads:
         slides = any({"spatial", "reduce"} <= {v.kind for v in i.vars} for i in read.indices)
@@ -56,6 +63,8 @@ def _movement(stage: Tensor) -> Pattern | None:
             case Op("where", (condition, *branches)) if not loads(condition):
                 conditions.append(condition)
                 choices += branches
+            case _ if conditions and stage.dtype in ("int8", "uint8") and not _axes(node):
+                pass  # A zero point is a fill.
             case Load() if all(isinstance(index, Index) for index in node.indices):
                 reads.append(node)
             case _ if isinstance(node, Op | Load) or _axes(node):

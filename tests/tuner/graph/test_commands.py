@@ -35,6 +35,28 @@ def test_tune_then_explain_then_bench(path, capsys):
     assert "the speed of default schedules" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
+def test_every_command_takes_a_precision(precision, path, tmp_path, capsys):
+    def run(*arguments):
+        assert main([*arguments, path, "--dim", "n=8", "--precision", precision, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    run("tune", "--trials", "1", "-q")
+    assert {answer["kind"] for answer in run("explain")} == {"exact"}
+    assert set(run("compile", "-o", str(tmp_path / "m.tunebook"))["schedules"]) == {"exact"}
+    (report,) = run("bench", "--rounds", "1")
+    assert 1e-4 < report["error"] < 0.3 and report["speedup_over_own_precision"] > 0
+    assert main(["bench", path, "--dim", "n=8", "--rounds", "1", "--precision", precision]) == 0
+    assert f"{report['error']:.2%} from" in capsys.readouterr().out
+
+
+def test_a_precision_is_for_models(path, capsys):
+    assert main(["explain", "relu(f32[4])", "--precision", "int8"]) == 2
+    assert "A spec says its own" in capsys.readouterr().err
+    assert main(["explain", path, "--dim", "n=1", "--precision", "fp8"]) != 0
+    assert "'bfloat16', 'int8', 'int4'" in capsys.readouterr().err
+
+
 def test_models_and_specs_share_a_sweep(path):
     tasks = read_tasks([path, "relu(f32[n])"], ["n=1,4"])
     shapes = [(task.workload.outputs[0].shape, task.weight) for task in tasks]

@@ -18,9 +18,20 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys):
     assert "exact" in capsys.readouterr().out
 
 
+def test_the_page_on_precision_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    residual(tmp_path / "model.onnx")
+    page = (Path(__file__).parents[3] / "docs/precision.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert 0 < float(capsys.readouterr().out) < 0.05
+
+
 def test_every_operator_is_listed():
     table = MANUAL.split("| Group | Operators |")[1].split("\n\n")[0]
-    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(OPERATORS)
+    standard, _, own = table.partition("| In `com.microsoft` |")
+    listed = re.findall(r"`(\w+)`", standard)
+    listed += [f"com.microsoft.{name}" for name in re.findall(r"`(\w+)`", own)]
+    assert sorted(listed) == sorted(OPERATORS)
 
 
 def test_the_page_on_serving_runs(tmp_path, monkeypatch):

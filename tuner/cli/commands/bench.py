@@ -46,6 +46,7 @@ def bench(
     fix: Annotated[
         list[str] | None, options.valued("NAME=SIZES", "As --dim, but compile a model for each.")
     ] = None,
+    precision: inputs.Precision = None,
     rounds: Annotated[int, options.how_many("How often each contestant is timed.")] = 7,
     json: options.Json = False,
 ) -> None:
@@ -57,8 +58,8 @@ def bench(
     from registry.dispatch import dispatch
 
     if any(map(inputs.is_model, sources)):
-        return bench_model.bench_models(sources, db, target, dim, fix, rounds, json)
-    tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target)
+        return bench_model.bench_models(sources, db, target, dim, fix, precision, rounds, json)
+    tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target, precision)
     with contextlib.ExitStack() as stack:
         stack.enter_context(dispatch(*options.sources(db, stack)))
         results = [_result(task, rounds) for task in tasks]
@@ -106,15 +107,20 @@ def _race(task: Task, rounds: int) -> Result:
     from tuner.backends.choice import backend_for
     from tuner.cli.numpy_peer import numpy_equivalent
     from tuner.measure.race import race, race_on_device, speedup
-    from tuner.reference.compare import mismatch, tolerance_for
+    from tuner.reference.compare import Expected, mismatch, tolerance_for
     from tuner.reference.interpreter import evaluate
+    from tuner.reference.rounding import evaluate_with_bounds, quantises
     from tuner.reference.samples import sample_inputs
 
     backend = backend_for(task.target)
     backend.require_measurable(task.target)
     workload = task.workload
     arrays = sample_inputs(workload)
-    expected, usual = evaluate(workload, arrays), tolerance_for(workload)
+    usual = tolerance_for(workload)
+    if quantises(workload):
+        expected = Expected(*evaluate_with_bounds(workload, arrays))
+    else:
+        expected = Expected(evaluate(workload, arrays))
     kernel, ours = ready_to_call(task, arrays)
     plain = ready_to_call(task, arrays, schedule=default_schedule(workload, task.target))
     contestants = {}

@@ -23,7 +23,14 @@ if TYPE_CHECKING:
     from tuner.runtime.memory import Array
 
 TOLERANCE = 1e-3  # Of an output's largest value. Errors add up over the layers.
-_PEERS = {"default": "default schedules", "onnxruntime": "ONNX Runtime"}
+# Where values are rounded to a few bits, the order of a sum moves some by a whole step, and every
+# later layer multiplies those. Right results then differ as much as each does from float32.
+ROUNDED_TOLERANCE = 0.25
+_PEERS = {
+    "default": "default schedules",
+    "own_precision": "the file's own precision",
+    "onnxruntime": "ONNX Runtime",
+}
 
 
 def bench_models(
@@ -32,15 +39,21 @@ def bench_models(
     target: str,
     dims: list[str] | None,
     fixed: list[str] | None,
+    precision: str | None,
     rounds: int,
     json: bool,
 ) -> None:
     if not all(map(inputs.is_model, paths)):
         raise typer.BadParameter("models and single workloads are timed by separate commands")
-    models = inputs.read_models(paths, dims, fixed)
+    models = inputs.read_models(paths, dims, fixed, precision)
+    own = inputs.read_models(paths, dims, fixed) if precision else models
     with contextlib.ExitStack() as stack:
         sources = options.sources(db, stack)
-        reports = [_report(*each, sources, target, rounds) for each in models]
+        reports = [
+            _report(*each, full if precision else None, sources, target, rounds)
+            | {"precision": precision}
+            for each, (_, _, full) in zip(models, own, strict=True)
+        ]
     if json:
         output.print_json_list(reports)
         return
@@ -63,6 +76,7 @@ def _report(
     path: str,
     sizes: Mapping[str, int],
     model: Model,
+    unlowered: Model | None,
     sources: Sequence[Registry],
     target: str,
     rounds: int,
@@ -71,16 +85,19 @@ def _report(
     from registry.target import Target
     from tuner.graph.compile import compile
     from tuner.measure.race import race, speedup
-    from tuner.reference.compare import mismatch
+    from tuner.reference.compare import relative_error
 
     default = compile(model, target)
     with dispatch(*sources):
         ours = compile(model, target)
+        full = None if unlowered is None else compile(unlowered, target)
     feeds = _made_up_inputs(default, sizes)
     contestants: dict[str, Callable[[], Any]] = {
         "dispatched": lambda: list(ours(feeds).values()),
         "default": lambda: list(default(feeds).values()),
     }
+    if full is not None:
+        contestants["own_precision"] = lambda: list(full(feeds).values())
     machine = Target.parse(target)
     if machine.is_host and importlib.util.find_spec("onnxruntime"):
         try:
@@ -90,10 +107,8 @@ def _report(
             output.note(f"ONNX Runtime cannot run {path}: {error}")
         else:
             contestants["onnxruntime"] = peer
-    result = contestants["dispatched"]()
-    for name in _PEERS.keys() & contestants.keys():
-        if fault := mismatch(result, contestants[name](), TOLERANCE):
-            raise TuningError(f"{path} gives other results than with {_PEERS[name]}: {fault}")
+    results = {name: call() for name, call in contestants.items()}
+    _check(path, results, model, unlowered)
 
     times = race(contestants, rounds=rounds)
     report = {
@@ -107,7 +122,28 @@ def _report(
         turns = times.get(name)
         numbers[f"{name}_seconds"] = statistics.median(turns) if turns else None
         numbers[f"speedup_over_{name}"] = speedup(times["dispatched"], turns) if turns else None
+    exact = results.get("own_precision")
+    numbers["error"] = None if exact is None else relative_error(results["dispatched"], exact)
     return {**report, **numbers, "layers": layer_rows(ours, feeds, rounds)}
+
+
+def _check(
+    path: str, results: Mapping[str, list[Array]], model: Model, unlowered: Model | None
+) -> None:
+    """ONNX Runtime runs the file as it is, so it is compared with what does the same."""
+    from tuner.reference.compare import mismatch, relative_error
+    from tuner.reference.rounding import quantises
+
+    own = ("dispatched", model) if unlowered is None else ("own_precision", unlowered)
+    for peer, (name, judged) in {"default": ("dispatched", model), "onnxruntime": own}.items():
+        if peer not in results:
+            continue
+        fault = mismatch(results[name], results[peer], TOLERANCE)
+        if fault and any(quantises(task.workload) for task in judged.tasks):
+            error = relative_error(results[name], results[peer])
+            fault = None if error <= ROUNDED_TOLERANCE else f"they are {error:.0%} apart"
+        if fault:
+            raise TuningError(f"{path} gives other results than with {_PEERS[peer]}: {fault}")
 
 
 def _made_up_inputs(run: CompiledModel, sizes: Mapping[str, int]) -> dict[str, Array]:
@@ -176,6 +212,11 @@ def _print(report: Mapping[str, Any]) -> None:
         if (gain := report[f"speedup_over_{name}"])
     ]
     output.say(f"{report['model']}{inputs.suffix(report['dims'])}: {', '.join(parts)}")
+    if report["precision"]:
+        output.say(
+            f"With {report['precision']}, its outputs on made-up inputs are {report['error']:.2%} "
+            "from those of the file's own precision."
+        )
     if dynamic := report["dynamic"]:
         example = f"--fix {dynamic[0]}={report['dims'][dynamic[0]]}"
         output.say(f"Compiled with {', '.join(dynamic)} dynamic. {example} would fix one.\n")

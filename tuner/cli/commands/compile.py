@@ -24,6 +24,7 @@ def compile_model(
         list[str] | None,
         options.valued("NAME=SIZE", "Fix a dimension. Repeatable.", "--dim", "--fix"),
     ] = None,
+    precision: inputs.Precision = None,
     force: options.Force = False,
     json: options.Json = False,
 ) -> None:
@@ -39,7 +40,7 @@ def compile_model(
     path = path or Path(f"{model.stem}.tunebook")
     if not force and path.is_file() and path.stat().st_size and not is_archive(path):
         raise typer.BadParameter(f"{path} is not a saved model: --force replaces it all the same")
-    loaded = load_onnx(model, inputs.one_size_each(dim))
+    loaded = load_onnx(model, inputs.one_size_each(dim), precision)
     with contextlib.ExitStack() as stack:
         block = stack.enter_context(dispatch(*options.sources(db, stack)))
         compile(loaded, target).save(path)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner.cli import output
-from tuner.cli.inputs import Dims, OneTarget, Sources, read_tasks
+from tuner.cli.inputs import Dims, OneTarget, Precision, Sources, read_tasks
 from tuner.cli.options import DEFAULT_DB, Db, Json, Strict, reading
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ def explain(
     db: Db = DEFAULT_DB,
     target: OneTarget = "cpu",
     dims: Dims = None,
+    precision: Precision = None,
     share: Annotated[bool, typer.Option(help="Borrow from related workloads.")] = True,
     strict: Strict = False,
     loops: Annotated[bool, typer.Option("--loops", help="Print the loop nest too.")] = False,
@@ -28,7 +29,7 @@ def explain(
     """Say which schedule a workload gets, and why."""
     from registry.dispatch import dispatch, resolve
 
-    tasks = read_tasks(sources, dims, target)
+    tasks = read_tasks(sources, dims, target, precision)
     with reading(db) as registry, dispatch(registry, share=share, strict=strict):
         if as_json:
             output.print_json([_as_json(resolve(task), loops) for task in tasks])

@@ -29,6 +29,7 @@ def tune(
     ] = None,
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
+    precision: inputs.Precision = None,
     seed: Annotated[int | None, valued("N", "Makes the proposals repeatable.")] = None,
     tolerance: options.Tolerance = None,
     timeout: options.Timeout = None,
@@ -45,7 +46,7 @@ def tune(
     """
     from tuner.search.tune import TuningWarning, tune as search
 
-    tasks = inputs.read_tasks(sources, dim, target if ray is None else "cpu")
+    tasks = inputs.read_tasks(sources, dim, target if ray is None else "cpu", precision)
     warnings.simplefilter("ignore", TuningWarning)  # Each failure is printed below.
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,12 @@ import numpy as np
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.messages import attribute_value, elements, misfit, parsed
-from tuner.frontends.onnx.node import Branch, Node, dtype_named
+from tuner.frontends.onnx.node import NIBBLES, Branch, Node, dtype_named
 from tuner.frontends.onnx.weights import Span, WeightFile, without_weights
-from tuner.graph.data import SMALL, Data
+from tuner.graph.data import SMALL, Data, as_view, folded
 from tuner.graph.errors import ModelError
-from tuner.graph.tensors import weight
+from tuner.graph.ops.blocked import unpacked
+from tuner.graph.tensors import derived, weight
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
 
@@ -70,12 +72,22 @@ def read_network(file: WeightFile) -> Network:
     tensors, nodes = _contents(graph, reader)
     network = Network(opset, {}, [output.name for output in graph.output], {}, nodes, {})
     for name, tensor in tensors.items():
+        if tensor.data_type in NIBBLES:
+            network.constants[name] = reader.nibbles(tensor, placed.get(name))
+            continue
         try:
             dtype = dtype_named(tensor.data_type)
         except ModelError as error:
             network.refused[name] = str(error)
         else:
             network.constants[name] = reader.constant(tensor, dtype, placed.get(name))
+    short = {name for name, tensor in tensors.items() if tensor.data_type in NIBBLES}
+    network.refused.update(
+        dict.fromkeys(short & {*network.outputs}, "an output of four bits is not supported")
+    )
+    for n, node in enumerate(nodes):
+        if node.op.endswith("uantizeLinear") and not short.isdisjoint(node.inputs):
+            nodes[n] = replace(node, attributes={**node.attributes, "bits": 4})
     for value in graph.input:
         try:
             if value.name not in tensors:
@@ -168,6 +180,19 @@ class _Reader:
             raise misfit(tensor)
         read = functools.partial(file.read, span[0], shape, dtype)
         return read() if math.prod(shape) <= SMALL else View.of(weight(shape, dtype, read))
+
+    def nibbles(self, tensor: onnx.TensorProto, span: Span | None) -> Data:
+        """Integers of four bits, with a byte for each."""
+        shape, dtype = tuple(tensor.dims), NIBBLES[tensor.data_type]
+        count, pairs = math.prod(shape), copy.copy(tensor)
+        pairs.dims[:], pairs.data_type = [-(-count // 2)], tensor.UINT8
+
+        def unpack(packed: Array) -> Array:
+            high = (unpacked(packed, 4)[:count] << 4).view(dtype)
+            return np.reshape(high >> 4, shape)
+
+        packed = as_view(self.constant(pairs, "uint8", span))
+        return folded(View.of(derived(shape, dtype, [packed.base], unpack)))
 
     def inline(self, tensor: onnx.TensorProto) -> Array:
         dtype = dtype_named(tensor.data_type)

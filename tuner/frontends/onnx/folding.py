@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from registry.workload.scalar.index import product
 from tuner.frontends.onnx.node import Call, dtype_named
 from tuner.graph.data import Data, dtype_of
 from tuner.graph.ops import integers
+from tuner.graph.view import View
 
 _ELEMENTWISE = {
     op: op.lower()
@@ -15,7 +18,7 @@ _ELEMENTWISE = {
 
 def fold_sizes(call: Call) -> Data | None:
     """The result of integer arithmetic on arrays that are known, or None to leave it to a stage."""
-    op, given = call.node.op, [x for x in call.operands if x is not None]
+    op, given = call.node.op, [x for x in call.operands if isinstance(x, View | np.ndarray)]
     if not given or len(given) != len(call.operands):
         return None
     if op in _ELEMENTWISE:

@@ -18,6 +18,7 @@ from tuner.frontends.onnx.weights import WeightFile
 from tuner.graph.assemble import build_model, checked_sizes
 from tuner.graph.errors import ModelError
 from tuner.graph.model import Model
+from tuner.graph.ops.precision import checked_precision
 
 if TYPE_CHECKING:
     import onnx
@@ -28,23 +29,28 @@ OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 def load_onnx(
     source: OnnxSource | None = None,
     dims: Mapping[str, int] | None = None,
+    precision: str | None = None,
     *,
     path: OnnxSource | None = None,
 ) -> Model:
     """The model in an ONNX file, in its bytes or in a `ModelProto`. `dims` fixes named dimensions;
     the others stay dynamic. `path` is another name for `source`.
 
+    A `precision` of "bfloat16", "int8" or "int4" lowers that of its products with weights.
     Weights stay in their files until `compile` packs them.
     """
     if (source is None) == (path is None):
         raise ArgumentError("load_onnx takes one model: a path, bytes or a ModelProto")
-    return OnnxFile(path if source is None else source).model({} if dims is None else dims)
+    return OnnxFile(path if source is None else source, precision).model(
+        {} if dims is None else dims
+    )
 
 
 class OnnxFile:
     """A file that has been read, and gives its model at any sizes."""
 
-    def __init__(self, source: object) -> None:
+    def __init__(self, source: object, precision: str | None = None) -> None:
+        self._precision = checked_precision(precision)
         host.require_linux()
         if hasattr(source, "SerializeToString"):
             source = source.SerializeToString()
@@ -65,7 +71,7 @@ class OnnxFile:
     def model(self, dims: Mapping[str, int]) -> Model:
         sizes, fill = (
             checked_sizes(dims, self._network.dims),
-            functools.partial(convert, self._network),
+            functools.partial(convert, self._network, self._precision),
         )
         with self._naming_the_file():
             return build_model(self._name, self._network.inputs, fill, sizes)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from registry.workload.scalar.dtypes import is_half
 from tuner.graph.errors import ModelError
 from tuner.runtime.memory import Array
 
@@ -65,6 +66,7 @@ def elements(tensor: TensorProto, dtype: str) -> Array:
             flat = np.frombuffer(tensor.raw_data, np.dtype(dtype).newbyteorder("<"))
         else:
             flat = np.array(getattr(tensor, _ELEMENTS.get(dtype, "int32_data")))
+            flat = flat.astype(np.uint16).view(dtype) if is_half(dtype) else flat
         return flat.astype(dtype).reshape(tuple(tensor.dims))
     except ValueError:
         raise misfit(tensor) from None

@@ -12,12 +12,15 @@ from tuner.graph.data import Data, as_view
 from tuner.graph.errors import ModelError
 from tuner.graph.graph import Assumptions
 from tuner.graph.ops.exact import known_values
+from tuner.graph.ops.precision import Tensor, real
+from tuner.graph.ops.quantized import Quantized
+from tuner.graph.sizes import Shape
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
 
 _MOST_SIZES = 1 << 16
 
-Converter: TypeAlias = "Callable[[Call], Data | Sequence[Data]]"
+Converter: TypeAlias = "Callable[[Call], Tensor | list[Tensor] | list[Data] | list[View]]"
 
 _DTYPES = {
     1: "float32",
@@ -27,16 +30,20 @@ _DTYPES = {
     6: "int32",
     7: "int64",
     9: "bool",
+    10: "float16",
     11: "float64",
+    16: "bfloat16",
 }
 _OTHER_DTYPES = {
     4: "uint16",
     8: "string",
-    10: "float16",
     12: "uint32",
     13: "uint64",
-    16: "bfloat16",
+    21: "uint4",
+    22: "int4",
 }
+# Only weights may have these. They are read as bytes.
+NIBBLES = {21: "uint8", 22: "int8"}
 
 
 @dataclass(frozen=True)
@@ -67,12 +74,20 @@ class Branch:
 
 @dataclass(frozen=True)
 class Call:
-    """A node with its operands."""
+    """A node with its operands. Unless they are asked for as `given`, those that are quantised or
+    have 16 bits are float32.
+
+    `dtypes` are theirs in the file. If `rounded`, they come from something quantised.
+    """
 
     node: Node
     opset: int
-    operands: Sequence[Data | None]
+    operands: Sequence[Tensor | None]
     assume: Assumptions
+    dtypes: Sequence[str | None] = ()
+    rounded: bool = False
+    precision: str | None = None
+    as_given: bool = False  # All of them, since the operator only moves elements.
 
     def attribute(self, name: str, default: Any = ...) -> Any:
         if default is ... and name not in self.node.attributes:
@@ -89,16 +104,24 @@ class Call:
             raise ModelError(f"{name}={value!r} is not supported")
         return value
 
-    def optional(self, position: int) -> Data | None:
-        return self.operands[position] if position < len(self.operands) else None
-
-    def has(self, position: int) -> bool:
-        return self.optional(position) is not None
-
-    def data(self, position: int) -> Data:
-        if (operand := self.optional(position)) is None:
+    def given(self, position: int) -> Tensor:
+        if position >= len(self.operands) or (operand := self.operands[position]) is None:
             raise ModelError(f"it lacks input {position}")
         return operand
+
+    def optional(self, position: int) -> Data | None:
+        return self.data(position) if self.has(position) else None
+
+    def has(self, position: int) -> bool:
+        return position < len(self.operands) and self.operands[position] is not None
+
+    def data(self, position: int) -> Data:
+        x = self.given(position)
+        return x if self.as_given and not isinstance(x, Quantized) else real(x)
+
+    def shape(self, position: int) -> Shape:
+        x = self.given(position)
+        return (x.values if isinstance(x, Quantized) else x).shape
 
     @property
     def all(self) -> list[Data]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import graphlib
+import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,20 +11,43 @@ from typing import NamedTuple
 
 import numpy as np
 
+from registry.workload.scalar.dtypes import is_half
 from tuner.frontends.onnx.file import Network
 from tuner.frontends.onnx.node import Node
 from tuner.graph.data import Data, as_array, dtype_of
+from tuner.graph.errors import ModelError
 from tuner.graph.ops.norms import fold_batch_norm
 from tuner.graph.sizes import fixed
 
 
 def simplified(network: Network) -> Network:
     network = replace(network, constants=dict(network.constants))
+    network = replace(network, nodes=_in_order(network.nodes))
     network = replace(network, nodes=_needed(network))
     network = replace(network, nodes=_allow_reciprocals(network))
     network = replace(network, nodes=_share_repeats(network))
     network = replace(network, nodes=_fold_batch_norms(network))
     return replace(network, nodes=_merge_siblings(network))
+
+
+def _in_order(nodes: Sequence[Node]) -> list[Node]:
+    """Each after what it reads, and otherwise as they came: float16 converters append casts."""
+    makers = {name: n for n, node in enumerate(nodes) for name in node.outputs if name}
+    sorter = graphlib.TopologicalSorter(
+        {n: [makers[x] for x in node.inputs if x in makers] for n, node in enumerate(nodes)}
+    )
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise ModelError(f"its node {nodes[error.args[1][0]].name!r} depends on itself") from None
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for n in sorter.get_ready():
+            heapq.heappush(ready, n)
+        sorter.done(first := heapq.heappop(ready))
+        ordered.append(nodes[first])
+    return ordered
 
 
 def _needed(network: Network) -> list[Node]:
@@ -111,7 +136,7 @@ def _fold_batch_norms(network: Network) -> list[Node]:
         if norm.attributes.get("training_mode") or not all(name in constants for name in names):
             continue
         w, *vectors = (constants[name] for name in names)
-        if any(vector.shape != w.shape[:1] for vector in vectors):
+        if any(vector.shape != w.shape[:1] for vector in vectors) or is_half(dtype_of(w)):
             continue
         result, epsilon = norm.outputs[0], norm.attributes.get("epsilon", 1e-5)
         constants[f"{result}\0w"], constants[f"{result}\0b"] = fold_batch_norm(w, vectors, epsilon)

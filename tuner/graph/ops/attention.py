@@ -6,6 +6,7 @@ import math
 import operator
 
 from registry.workload import te
+from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Value
 from tuner.graph.ops import norms, products
 from tuner.graph.ops.pointwise import pointwise
@@ -22,8 +23,13 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     cap: float = 0.0,
+    past: Extent = 0,
+    window: int = 0,
 ) -> View:
-    """Operands and result are [batch, heads, length, depth]. `cap` bounds the scores softly."""
+    """Operands and result are [batch, heads, length, depth]. `cap` bounds the scores softly.
+
+    If `causal`, the first query comes after `past` keys, and each sees at most `window` of them.
+    """
     batch, heads, length, depth = q.shape
     groups = k.shape[1]
     # Heads that share their keys get an axis of their own, along which the keys are broadcast.
@@ -45,15 +51,17 @@ def attention(
         mask = mask.expand([batch, heads, *scores.shape[-2:]]).reshape(scores.shape)
         scores = pointwise(operator.add, scores, mask, name="add")
     if causal:
-        scores = _causal(scores.simple())
+        scores = _causal(scores.simple(), past, window)
     # A query that may attend to nothing gives zeros.
     weights = (norms.softmax if mask is None else norms.masked_softmax)(scores, scores.ndim - 1)
     return products.matmul(weights, v).reshape([batch, heads, length, v.shape[-1]])
 
 
-def _causal(scores: View) -> View:
+def _causal(scores: View, past: Extent, window: int) -> View:
     def element(at: list[Value]) -> Value:
-        return te.where(at[-1] <= at[-2], scores[at], -math.inf)
+        seen = at[-1] <= at[-2] + past
+        seen = seen & (at[-1] > at[-2] + past - window) if window else seen
+        return te.where(seen, scores[at], -math.inf)
 
     return compute(scores.shape, element, "causal", scores.order)
 

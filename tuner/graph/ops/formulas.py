@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from registry.workload import te
-from registry.workload.ops.pointwise import sigmoid_of
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.value import Operand, Value
 
@@ -46,10 +45,6 @@ def selu(x: Value, alpha: float, gamma: float) -> Value:
 
 def hard_swish(x: Value) -> Value:
     return x * hard_sigmoid(x)
-
-
-def swish(x: Value, alpha: float) -> Value:
-    return x * sigmoid_of(x * alpha)
 
 
 def mish(x: Value) -> Value:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -10,9 +9,10 @@ from typing import Literal
 import numpy as np
 
 from registry.workload import ops, te
+from registry.workload.ops import joining
 from registry.workload.scalar.index import Extent, as_extent
 from registry.workload.scalar.ranges import bounds
-from registry.workload.scalar.value import Operand, Value, as_value
+from registry.workload.scalar.value import Operand, Value
 from tuner.graph.data import SMALL, Data, as_array, as_view, size_array
 from tuner.graph.graph import Assumptions
 from tuner.graph.ops import movement
@@ -41,8 +41,7 @@ def concat(assume: Assumptions, parts: Sequence[Data], axis: int) -> Data:
 def _joined(parts: Sequence[View], axis: int) -> View:
     if len(parts) == 1:
         return parts[0]
-    starts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
-    shape = [*parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :]]
+    shape = joining.joined_shape(parts, axis)
     if all(x.base.constant and all(isinstance(size, int) for size in x.shape) for x in parts):
 
         def join(*arrays: Array) -> Array:
@@ -54,14 +53,8 @@ def _joined(parts: Sequence[View], axis: int) -> View:
         groups = (parts[n : n + MOST_OPERANDS] for n in range(0, len(parts), MOST_OPERANDS))
         return _joined([_joined(group, axis) for group in groups], axis)
 
-    def pick(at: list[Value], low: int, high: int) -> Value:
-        if high - low == 1:
-            return parts[low][[*at[:axis], at[axis] - starts[low], *at[axis + 1 :]]]
-        middle = (low + high) // 2
-        return te.where(at[axis] < starts[middle], pick(at, low, middle), pick(at, middle, high))
-
     lead = next((x for x in parts if not x.base.constant), parts[0])
-    return compute(shape, lambda at: pick(at, 0, len(parts)), "concat", lead.order)
+    return compute(shape, lambda at: joining.joined(parts, axis, at), "concat", lead.order)
 
 
 def take(assume: Assumptions, x: Data, indices: Data, axis: int) -> Data:
@@ -134,17 +127,8 @@ def scatter(x: View, indices: Array, values: View) -> View:
 
 def padded(x: View, pads: Sequence[Sequence[Extent]], fill: Operand, order: Sequence[int]) -> View:
     """`x` with `fill` around it. `pads` has a pair for each axis."""
-
-    def element(at: list[Value]) -> Value:
-        places = [i - before for i, (before, _) in zip(at, pads, strict=True)]
-        inside = as_value(True)
-        for place, size, pair in zip(places, x.shape, pads, strict=True):
-            if any(n != 0 for n in pair):
-                inside = inside & (place >= 0) & (place < size)
-        return te.where(inside, x[places], te.cast(fill, x.dtype))
-
-    shape = [as_extent(size + a + b) for size, (a, b) in zip(x.shape, pads, strict=True)]
-    return compute(shape, element, "pad", order)
+    shape = joining.padded_shape(x, pads)
+    return compute(shape, lambda at: joining.filled(x, pads, fill, at), "pad", order)
 
 
 def pad(
@@ -167,32 +151,10 @@ def pad(
         before, after = (-n if isinstance(n, int) and n < 0 else 0 for n in (first, last))
         x = x.slice(axis, before, x.shape[axis] - before - after)
         pads[axis] = (first + before, last + after)
-
-    def source(i: Value, size: Extent, pair: Sequence[Extent]) -> Value:
-        if all(n == 0 for n in pair):
-            return i
-        assume.at_most(1, size)
-        i = i - pair[0]
-        if mode == "wrap":
-            return i % te.maximum(size, 1)
-        if mode == "reflect":
-            period = te.maximum(2 * size - 2, 1)
-            i = te.minimum(i % period, period - i % period)
-        return te.minimum(te.maximum(i, 0), size - 1)
-
-    def element(at: list[Value]) -> Value:
-        return _unless_empty(x, x[list(map(source, at, x.shape, pads))])
-
-    shape = [as_extent(size + a + b) for size, (a, b) in zip(x.shape, pads, strict=True)]
-    return compute(shape, element, "pad", x.order)
-
-
-def _unless_empty(x: View, value: Value) -> Value:
-    """A clamped position is in range only if the axis has an element."""
-    filled = as_value(True)
-    for size in x.shape:
-        filled &= as_value(size) > 0
-    return te.where(filled, value, te.cast(0, value.dtype))
+        if any(n != 0 for n in pads[axis]):
+            assume.at_most(1, x.shape[axis])
+    shape = joining.padded_shape(x, pads)
+    return compute(shape, lambda at: joining.repeated(x, pads, mode, at), "pad", x.order)
 
 
 def triangle(x: View, k: Extent, upper: bool) -> View:

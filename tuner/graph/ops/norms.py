@@ -51,7 +51,7 @@ def _standardised(x: View, axes: Sequence[int], epsilon: float, centre: bool = T
     mean = reductions.mean(x, axes)
     centred = pointwise(operator.sub, x, mean, name="sub") if centre else x
     variance = reductions.mean(reductions.squares(centred), axes)
-    scale = mapped(lambda v: 1 / te.sqrt(v + epsilon), variance, "rstd")
+    scale = mapped(lambda v: te.rsqrt(v + epsilon), variance, "rstd")
     return [pointwise(operator.mul, centred, scale, name="mul"), mean, scale]
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from registry.workload import te
+from registry.workload.ops.reductions import place_if_equal
 from registry.workload.scalar.dtypes import is_float, limits
 from registry.workload.scalar.index import ceil_div, product
 from registry.workload.scalar.value import Operand, Value
@@ -92,7 +93,7 @@ def position_of(extreme: Reduction, x: View, axis: int, last: bool = False) -> V
     size = x.shape[axis]
     places = compute([size], lambda at: at[0], "range")
     hits = pointwise(
-        lambda v, best, i: te.where((v == best) | (v != v), i, -1 if last else size),
+        lambda v, best, i: place_if_equal(v, best, i, -1 if last else size),
         x,
         extreme(x, [axis]),
         places.reshape([size, *[1] * (x.ndim - 1 - axis)]),

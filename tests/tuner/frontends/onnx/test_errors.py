@@ -81,18 +81,16 @@ def test_a_file_that_changes_before_compile(tmp_path):
 
 
 def test_everything_unsupported_is_listed_at_once(tmp_path):
-    text = """net (float[4, 4] x, float16[4] half) => (y, z, w) {
-        q = QuantizeLinear (x, scale)
-        d = DequantizeLinear (q, scale)
+    text = """net (float[4, 4] x, uint16[4] wide) => (y, z, w) {
+        d = Det (x)
         r = Relu (d)
         y = NonZero (r)
         z = vendor.Fancy (x)
-        w = Neg (half)
+        w = Neg (wide)
     }"""
-    path = save(tmp_path / "m.onnx", text, weights={"scale": np.float32(0.1)})
     with pytest.raises(TunebookError) as caught:
-        tuner.load_onnx(path)
-    for name in ("QuantizeLinear", "DequantizeLinear", "NonZero", "vendor.Fancy", "float16"):
+        tuner.load_onnx(save(tmp_path / "m.onnx", text))
+    for name in ("Det", "NonZero", "vendor.Fancy", "uint16"):
         assert name in str(caught.value)
     assert "NonZero: a result whose shape depends on data" in str(caught.value)
     assert "Relu" not in str(caught.value)
@@ -138,3 +136,9 @@ def test_a_wrong_input(inputs, message, run):
     with pytest.raises(TunebookError, match=message):
         run(inputs)
     assert run(sentence(2, 3))["y"].shape == (2, 3, 16)
+
+
+def test_a_circle_of_nodes(tmp_path):
+    text = "net (float[4] x) => (y) { y = Add (x, z)  z = Relu (y) }"
+    with pytest.raises(TunebookError, match="depends on itself"):
+        tuner.load_onnx(save(tmp_path / "m.onnx", text))

@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case import node as node_cases
 
 import tuner
+from registry.workload.scalar.dtypes import DTYPES, is_half
 from tuner.frontends.onnx.file import OLDEST_OPSET
 from tuner.frontends.onnx.operators import OPERATORS
 from tuner.graph.errors import ModelError
@@ -20,16 +21,19 @@ from tuner.graph.errors import ModelError
 # The forms that docs/models.md lists as refused. Any other refusal fails.
 _ANYWHERE = "the element type .* is not supported|an input must be a tensor"
 _LIMITS = {
-    "Attention": "cache of keys|window_size|outputs after the first",
+    "Attention": "cache with padding|window_size|outputs after the first",
     "BatchNormalization": "training_mode",
     "Dropout": "training mode",
     "GridSample": "cubic|reflection",
     "MaxPool": "outputs after the first",
+    "QuantizeLinear": "to four bits",
     "Resize": "antialias|tf_crop_and_resize|keep_aspect_ratio_policy",
     "ScatterND": "reduction",
 }
 # It counts as padding the cells that ceil_mode adds. ONNX Runtime and PyTorch do not, nor do we.
 _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# ONNX has no cases for ONNX Runtime's own operators: `test_contrib.py` compares those with it.
+STANDARD = [op for op in OPERATORS if "." not in op and op != "SimplifiedLayerNormalization"]
 
 
 def _cases():
@@ -37,10 +41,10 @@ def _cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # Importing a module builds its cases, and those of other operators take long.
-        for name in map(str.lower, OPERATORS):
+        for name in map(str.lower, STANDARD):
             module = modules.get(name) or modules.get(f"{name}op") or modules[f"{name}norm"]
             importlib.import_module(f"{node_cases.__name__}.{module}")
-    found = {op: [] for op in OPERATORS}
+    found = {op: [] for op in STANDARD}
     for case in node_cases._NodeTestCases:
         op = case.model.graph.node[0].op_type
         if op in found and "_expanded" not in case.name and case.name != _DISPUTED:
@@ -70,12 +74,25 @@ def _loaded(case, path):
         model.graph.initializer.append(numpy_helper.from_array(np.array(inputs.pop(name)), name))
 
 
+def _assert_close(result, expected):
+    assert result.dtype == expected.dtype
+    if is_half(result.dtype.name):  # The cases round after each step, and we at the end.
+        step = DTYPES[result.dtype.name].tolerance
+        np.testing.assert_allclose(
+            result.astype("f"), expected.astype("f"), step, step / 2, strict=True
+        )
+    elif result.dtype.kind == "f":
+        np.testing.assert_allclose(result, expected, 1e-3, 1e-5, strict=True)
+    else:
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
 @pytest.fixture(scope="module")
 def cases():
     return _cases()
 
 
-@pytest.mark.parametrize("op", sorted(OPERATORS))
+@pytest.mark.parametrize("op", sorted(STANDARD))
 def test_node_cases(op, cases, tmp_path):
     passed, failures = 0, []
     for case in cases[op]:
@@ -83,7 +100,7 @@ def test_node_cases(op, cases, tmp_path):
             model, inputs = _loaded(case, tmp_path / f"{case.name}.onnx")
             results = tuner.compile(model)(inputs).values()
             for result, expected in zip(results, map(_array, case.data_sets[0][1]), strict=True):
-                np.testing.assert_allclose(result, expected, 1e-3, 1e-5, strict=True)
+                _assert_close(result, expected)
             passed += 1
         except ModelError as error:
             if not re.search(f"{_ANYWHERE}|{_LIMITS.get(op, _ANYWHERE)}", str(error)):

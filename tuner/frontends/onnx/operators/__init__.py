@@ -2,19 +2,25 @@
 
 from tuner.frontends.onnx.node import Converter
 from tuner.frontends.onnx.operators import (
+    attention,
+    fused,
     indexing,
     movement,
     pointwise,
     products,
+    quantized,
     reductions,
     windows,
 )
 
 OPERATORS: dict[str, Converter] = {
+    **attention.OPERATORS,
+    **fused.OPERATORS,
     **indexing.OPERATORS,
     **movement.OPERATORS,
     **pointwise.OPERATORS,
     **products.OPERATORS,
+    **quantized.OPERATORS,
     **reductions.OPERATORS,
     **windows.OPERATORS,
 }
@@ -23,10 +29,6 @@ _REFUSED = {
     "a model is a fixed sequence of kernels, so recurrent layers are": "GRU LSTM RNN",
     "a model is a fixed sequence of kernels, so loops are": "Loop Scan",
     "a result whose shape depends on data is": "Compress NonMaxSuppression NonZero Unique",
-    "export the model in float32: quantised operators are": (
-        "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv "
-        "QLinearMatMul QuantizeLinear"
-    ),
 }
 
 

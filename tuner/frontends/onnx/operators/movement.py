@@ -79,7 +79,7 @@ def _constant_of_shape(call: Call) -> Data:
 
 def _eye_like(call: Call) -> View:
     x, k = call.data(0), call.attribute("k", 0)
-    dtype = dtype_named(code) if (code := call.attribute("dtype", None)) else dtype_of(x)
+    dtype = dtype_named(code) if (code := call.attribute("dtype", None)) else str(call.dtypes[0])
     return compute(x.shape, lambda at: te.cast(at[1] - at[0] == k, dtype), "eye")
 
 

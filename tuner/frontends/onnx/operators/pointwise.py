@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from registry.workload import te
-from registry.workload.ops.pointwise import gelu_of, sigmoid_of
-from registry.workload.scalar.dtypes import held
+from registry.workload.ops.pointwise import gelu_of, sigmoid_of, silu_of
+from registry.workload.scalar.dtypes import held, is_half
 from registry.workload.scalar.value import Operand, Value
 from tuner.frontends.onnx.node import Call, Converter, dtype_named
 from tuner.graph.data import Data, as_view, dtype_of
@@ -51,9 +52,9 @@ def _div(call: Call) -> View:
 
 
 def _cast(call: Call) -> Data:
-    x = call.data(0)
     like = call.node.op == "CastLike"
-    dtype = dtype_of(call.data(1)) if like else dtype_named(call.attribute("to"))
+    dtype = str(call.dtypes[1]) if like else dtype_named(call.attribute("to"))
+    x = replace(call, as_given=is_half(dtype)).data(0)
     return x if dtype == dtype_of(x) else cast(x, dtype)
 
 
@@ -115,7 +116,7 @@ OPERATORS: dict[str, Converter] = {
     "Sqrt": _map(te.sqrt),
     "Sub": _map(operator.sub),
     "Sum": _fold(operator.add),
-    "Swish": _map(formulas.swish, alpha=1.0),
+    "Swish": _map(silu_of, alpha=1.0),
     "Tanh": _map(te.tanh),
     "Where": _map(te.where),
     "Xor": _map(operator.ne),

@@ -99,6 +99,7 @@ OPERATORS: dict[str, Converter] = {
     "LogSoftmax": _softmax,
     "LpNormalization": _lp_normalization,
     "RMSNormalization": _layer_norm,
+    "SimplifiedLayerNormalization": _layer_norm,
     "ReduceL1": _reduction(reductions.l1_norm),
     "ReduceL2": _reduction(reductions.in_floats(reductions.l2_norm)),
     "ReduceLogSumExp": _reduction(reductions.in_floats(reductions.log_sum_exp)),

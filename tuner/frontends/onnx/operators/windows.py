@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tuner.frontends.onnx.node import Call, Converter
+from tuner.graph.data import as_view
 from tuner.graph.errors import ModelError
-from tuner.graph.ops import windows
+from tuner.graph.ops import precision, windows
+from tuner.graph.ops.precision import Tensor
+from tuner.graph.ops.quantized import Quantized
 from tuner.graph.sizes import fixed
 from tuner.graph.view import View
 
@@ -32,10 +35,14 @@ def _sliding(call: Call, x: View, kernel: Sequence[int]) -> list[windows.Window]
     return [w.padded_by(w.same_padding(size), padding == "SAME_UPPER") for w, size in pairs]
 
 
-def _conv(call: Call) -> View:
-    x, w = call.view(0), call.view(1)
-    moves, groups = _sliding(call, x, fixed(w.shape[2:])), call.attribute("group", 1)
-    return windows.conv(call.assume, x, w, call.optional(2), moves, groups)
+def convolved(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    source, weight = (t.values if isinstance(t, Quantized) else as_view(t) for t in (x, w))
+    moves, groups = _sliding(call, source, fixed(weight.shape[2:])), call.attribute("group", 1)
+    return precision.conv(call.precision, call.assume, x, w, bias, moves, groups)
+
+
+def _conv(call: Call) -> Tensor:
+    return convolved(call, call.given(0), call.given(1), call.given(2) if call.has(2) else None)
 
 
 def _conv_transpose(call: Call) -> View:
@@ -51,6 +58,8 @@ def _conv_transpose(call: Call) -> View:
             moves[axis] = window.padded_by(max(total, 0), _padding(call) == "SAME_UPPER")
             extras[axis] += max(-total, 0)
     groups = call.attribute("group", 1)
+    if call.precision == "bfloat16":
+        x, w = precision.in_bfloat16(x, w)
     return windows.conv_transpose(call.assume, x, w, call.optional(2), moves, extras, groups)
 
 

@@ -1,0 +1,163 @@
+"""Products with weights of a few bits, which have a scale for each block along the depth."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from registry.workload import te
+from registry.workload.scalar.value import Operand, Value
+from tuner.graph.data import as_array, as_view
+from tuner.graph.ops import indexing
+from tuner.graph.ops.quantized import Quantized
+from tuner.graph.sizes import fixed
+from tuner.graph.tensors import derived
+from tuner.graph.view import View, compute
+from tuner.runtime.memory import Array
+
+
+class Blocks(NamedTuple):
+    """`codes` is `uint8`, [columns, blocks, bytes], with a byte's low bits first. A weight is
+    `(code - zero) * scale`, both [columns, blocks]; no `zeros` is the middle code."""
+
+    codes: View
+    scales: View
+    zeros: View | None
+    bits: int
+
+    @property
+    def size(self) -> int:
+        return fixed(self.codes.shape)[2] * 8 // self.bits
+
+    def code(self, column: Value, block: Value, k: Value) -> Value:
+        each = 8 // self.bits
+        byte = self.codes[[column, block, k // each]]
+        return byte if each == 1 else (byte >> k % each * self.bits) & (1 << self.bits) - 1
+
+
+def matmul(x: View, w: Blocks, *, in_integers: bool) -> View:
+    """`x` times the matrix. `in_integers`, each block of `x` is first rounded to 8 bits."""
+    w = Blocks(w.codes.simple(), w.scales.simple(), w.zeros and w.zeros.simple(), w.bits)
+    (columns, blocks, _), middle = fixed(w.codes.shape), 1 << w.bits - 1
+    rows, b, k = _in_blocks(x, blocks, w.size), te.reduce_axis(blocks, "b"), te.reduce_axis(w.size)
+    outer = rows.shape[:-2]
+
+    def in_floats(at: list[Value]) -> Value:
+        zero: Operand = middle if w.zeros is None else _single(w.zeros[[at[-1], b]])
+        weight = (_single(w.code(at[-1], b, k)) - zero) * w.scales[[at[-1], b]]
+        return te.sum(rows[[*at[:-1], b, k]] * weight, [b, k])
+
+    if not in_integers:
+        return compute([*outer, columns], in_floats, "matmul").reshape([*x.shape[:-1], columns])
+    values, steps, sums = _rounded(rows)
+
+    def dot(at: list[Value]) -> Value:
+        code = te.cast(w.code(at[-2], at[-1], k), "int32") - middle * (w.zeros is None)
+        return te.sum(te.cast(values[[*at[:-2], at[-1], k]], "int32") * code, k)
+
+    dots = compute([*outer, columns, blocks], dot, "dot")
+
+    def scaled(at: list[Value]) -> Value:
+        total = _single(dots[[*at, b]])
+        if w.zeros is not None:
+            total -= _single(w.zeros[[at[-1], b]]) * _single(sums[[*at[:-1], b]])
+        return te.sum(total * (steps[[*at[:-1], b]] * w.scales[[at[-1], b]]), b)
+
+    return compute([*outer, columns], scaled, "matmul").reshape([*x.shape[:-1], columns])
+
+
+@functools.lru_cache(maxsize=4)  # Products that read one tensor share its bytes.
+def _in_blocks(x: View, blocks: int, size: int) -> View:
+    """Rows that were merged by a reshape stay apart."""
+    digits = [digit.extent for digits in x.axes[:-1] for digit in digits]
+    rows = x.reshape([*(digits or x.shape[:-1]), x.shape[-1]]).simple()
+    if (missing := blocks * size - x.shape[-1]) != 0:
+        rows = indexing.padded(rows, [*[(0, 0)] * (rows.ndim - 1), (0, missing)], 0, rows.order)
+    return rows.reshape([*rows.shape[:-1], blocks, size]).simple()
+
+
+@functools.lru_cache(maxsize=4)
+def _rounded(rows: View) -> tuple[View, View, View]:
+    """As `int8`, with each block's scale and the sum of its bytes."""
+    k = te.reduce_axis(rows.shape[-1])
+    largest = compute(rows.shape[:-1], lambda at: te.max(abs(rows[[*at, k]]), k), "largest")
+    steps = compute(largest.shape, lambda at: largest[at] / 127, "step")
+    # The tiniest blocks have no reciprocal.
+    factors = compute(steps.shape, lambda at: 1 / te.maximum(steps[at], 2.0**-126), "factor")
+    values = compute(
+        rows.shape, lambda at: te.cast(te.round(rows[at] * factors[at[:-1]]), "int8"), "quantize"
+    )
+    return values, steps, compute(steps.shape, lambda at: te.sum(values[[*at, k]], k), "sum")
+
+
+def of_matrix(w: View, size: int) -> Blocks:
+    """A constant [depth, columns] in four bits. A block's largest weight gets the code 0."""
+    depth, columns = fixed(w.shape)
+    count = -(-depth // size)
+
+    def scales(blocks: Array) -> Array:
+        largest = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
+        return np.asarray(largest[..., 0] / -8)
+
+    def codes(blocks: Array) -> Array:
+        by = scales(blocks)[..., None]
+        ratios = np.divide(blocks, by, out=np.zeros_like(blocks), where=by != 0)
+        return _packed(np.clip(np.rint(np.nan_to_num(ratios)) + 8, 0, 15))
+
+    return Blocks(
+        _made(w, [columns, count, size // 2], "uint8", size, lambda x: codes(x.astype(np.float32))),
+        _made(w, [columns, count], "float32", size, lambda x: scales(x.astype(np.float32))),
+        None,
+        4,
+    )
+
+
+def of_quantized(w: Quantized) -> Blocks:
+    """A constant [depth, columns] in blocks along its depth, of four bits or eight."""
+    depth, columns = fixed(w.values.shape)
+    lift = 1 << w.bits - 1 if w.values.dtype == "int8" else 0
+
+    def codes(blocks: Array) -> Array:
+        lifted = (blocks.astype(np.int16) + lift).astype(np.uint8)
+        return _packed(lifted) if w.bits == 4 else lifted
+
+    shape = [columns, -(-depth // w.block), w.block * w.bits // 8]
+    given = np.zeros(shape[1::-1], np.int16) if w.zero is None else as_array(w.zero)
+    zeros = (given.T.astype(np.int16) + lift).astype(np.uint8, order="C")
+    is_middle = bool((zeros == 1 << w.bits - 1).all())
+    scales = as_view(w.scale).transpose([1, 0])
+    return Blocks(
+        _made(w.values, shape, "uint8", w.block, codes),
+        scales,
+        None if is_middle else as_view(zeros),
+        w.bits,
+    )
+
+
+def unpacked(packed: Array, bits: int) -> Array:
+    """The codes in the bytes along the last axis."""
+    codes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    return codes.reshape(*packed.shape[:-1], -1)
+
+
+def _made(w: View, shape: list[int], dtype: str, size: int, make: Callable[[Array], Array]) -> View:
+    """A weight that is made from `w` as [columns, blocks, size]."""
+    depth, columns = fixed(w.shape)
+
+    def from_matrix(array: Array) -> Array:
+        rows = np.pad(array.reshape(columns, depth), [(0, 0), (0, -depth % size)])
+        return make(rows.reshape(columns, -1, size))
+
+    return View.of(derived(shape, dtype, [w.transpose([1, 0]).stored()], from_matrix))
+
+
+def _packed(codes: Array) -> Array:
+    whole = codes.astype(np.uint8)
+    return np.asarray(whole[..., 0::2] | whole[..., 1::2] << 4)
+
+
+def _single(value: Value) -> Value:
+    return te.cast(value, "float32")

@@ -1,0 +1,144 @@
+"""Products and convolutions in the arithmetic of their operands, or of the model's precision.
+
+A lower precision gives the same stages as a file that was quantised to it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from registry.errors import ArgumentError
+from tuner.graph.data import Data, as_view, folded
+from tuner.graph.graph import Assumptions
+from tuner.graph.ops import blocked, integer_products, products, windows
+from tuner.graph.ops.pointwise import cast, pointwise
+from tuner.graph.ops.quantized import Quantized, dequantize, quantize_dynamically, widened
+from tuner.graph.sizes import agree, fixed
+from tuner.graph.tensors import Weight, derived
+from tuner.graph.view import View
+from tuner.runtime.memory import Array
+
+PRECISIONS = ("bfloat16", "int8", "int4")
+BLOCK = 32
+
+Tensor: TypeAlias = Data | Quantized
+
+
+def checked_precision(precision: object) -> str | None:
+    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
+        raise ArgumentError(
+            f"precision is {', '.join(map(repr, PRECISIONS))}, or None for the model's own; "
+            f"it is not {precision!r}"
+        )
+    return precision
+
+
+def real(x: Tensor) -> Data:
+    """As a float32 if it is quantised or has 16 bits. Each reader gets a stage of its own, so that
+    what lies in memory between them is narrow."""
+    if isinstance(x, Quantized):
+        return folded(dequantize(x))
+    return x if (wide := widened(x)) is x else folded(wide)
+
+
+def matmul(precision: str | None, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `numpy.matmul`, plus `bias`."""
+    if isinstance(x, Quantized) and isinstance(w, Quantized) and x.is_bytes and w.is_bytes:
+        rows, columns = x.values.ndim - 2, w.values.ndim - 1
+        if (
+            min(rows, columns - 1) >= 0
+            and x.varies_only_along(rows)
+            and w.varies_only_along(columns)
+        ):
+            return integer_products.matmul(x, w, bias)
+    result = _matmul(precision, as_view(real(x)), w)
+    return result if bias is None else pointwise(operator.add, real(result), real(bias), name="add")
+
+
+def _matmul(precision: str | None, x: View, w: Tensor) -> Tensor:
+    if isinstance(w, Quantized) and _is_in_blocks(w) and x.ndim:
+        agree(x.shape[-1], w.values.shape[0], "the inner sizes")
+        return blocked.matmul(x, blocked.of_quantized(w), in_integers=precision in ("int8", "int4"))
+    if not precision or not _is_float_weight(w) or x.dtype != "float32" or x.base.constant:
+        return products.matmul(x, as_view(real(w)))
+    assert not isinstance(w, Quantized)
+    matrix = as_view(w)
+    if precision == "bfloat16":
+        return products.matmul(*in_bfloat16(x, matrix))
+    if matrix.ndim != 2 or x.ndim < 2 or 0 in (*x.shape, *matrix.shape):
+        return products.matmul(x, as_view(real(w)))
+    if precision == "int8":
+        return integer_products.matmul(quantize_dynamically(x, True), _by_channel(matrix, 1))
+    agree(x.shape[-1], matrix.shape[0], "the inner sizes")
+    return blocked.matmul(x, blocked.of_matrix(matrix, BLOCK), in_integers=True)
+
+
+def conv(
+    precision: str | None,
+    assume: Assumptions,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    moves: Sequence[windows.Window],
+    groups: int = 1,
+) -> Tensor:
+    if isinstance(x, Quantized) and isinstance(w, Quantized):
+        by_channel = x.varies_only_along() and w.varies_only_along(0)
+        if by_channel and x.is_bytes and w.is_bytes:
+            return integer_products.conv(assume, x, w, bias, moves, groups)
+    source, added = as_view(real(x)), None if bias is None else real(bias)
+    # With one channel to a group, no instruction gains from narrower operands.
+    if (
+        _is_float_weight(w)
+        and source.dtype == "float32"
+        and not isinstance(w, Quantized)
+        and w.shape[1] != 1
+    ):
+        if precision == "bfloat16":
+            return windows.conv(assume, *in_bfloat16(source, as_view(w)), added, moves, groups)
+        if precision == "int8" and 0 not in source.shape:
+            pair = quantize_dynamically(source, True), _by_channel(as_view(w), 0)
+            return integer_products.conv(assume, *pair, added, moves, groups)
+    return windows.conv(assume, source, as_view(real(w)), added, moves, groups)
+
+
+def in_bfloat16(x: View, w: View) -> tuple[View, View]:
+    """The operands of a product, if they are float32 and a weight."""
+    if x.dtype != "float32" or not _is_float_weight(w):
+        return x, w
+    rounded = derived(w.base.shape, "bfloat16", [w.base], lambda array: array.astype("bfloat16"))
+    return cast(x, "bfloat16"), replace(w, base=rounded)
+
+
+def _is_float_weight(w: Tensor) -> bool:
+    if isinstance(w, Quantized) or str(w.dtype) not in ("float32", "float16", "bfloat16"):
+        return False
+    return not isinstance(w, View) or isinstance(w.base, Weight)
+
+
+def _is_in_blocks(w: Quantized) -> bool:
+    parts = (x for x in w[:3] if isinstance(x, View))
+    whole = w.block > 1 and w.block * w.bits % 8 == 0 and w.values.dtype in ("int8", "uint8")
+    return whole and (w.values.ndim, w.axis) == (2, 0) and all(x.base.constant for x in parts)
+
+
+def _by_channel(w: View, axis: int) -> Quantized:
+    """To `int8`, with a scale for each place along `axis`."""
+    shape, source = fixed(w.shape), w.stored()
+    others = tuple(a for a in range(w.ndim) if a != axis)
+
+    def scales(array: Array) -> Array:
+        largest = np.abs(array.reshape(shape).astype(np.float32)).max(others, keepdims=True)
+        return np.where(largest == 0, np.float32(1), largest / 127)
+
+    def values(array: Array) -> Array:
+        return np.rint(np.nan_to_num(array.reshape(shape) / scales(array))).astype(np.int8)
+
+    kept = [n if a == axis else 1 for a, n in enumerate(shape)]
+    scale = folded(View.of(derived(kept, "float32", [source], scales)))
+    return Quantized(View.of(derived(shape, "int8", [source], values)), scale)
