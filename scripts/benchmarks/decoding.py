@@ -34,6 +34,8 @@ _TURN, _ROUNDS = 8, 24  # The tokens in a turn, and the turns beside the memory
 def main() -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from scripts.benchmarks.models_networks import smollm2_file  # The new process is spared both.
+
     args = _arguments()
     print(describe_machine("onnxruntime", "torch", "transformers"))
     network = AutoModelForCausalLM.from_pretrained(generate_text.MODEL, dtype="float32")
@@ -43,7 +45,7 @@ def main() -> None:
     )
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     expected = list(itertools.islice(generate(_pytorch(network), prompt), args.tokens))
-    path, weights = _exported(network), sum(x.nbytes for x in network.parameters())
+    path, weights = smollm2_file(), sum(x.nbytes for x in network.parameters())
     with (
         tempfile.TemporaryDirectory() as folder,
         Registry(args.db or Path(folder, "decoding.db")) as db,
@@ -71,7 +73,7 @@ def _measure(
     args: argparse.Namespace,
 ) -> None:
     run, peer = tuner.load(saved), onnx_runtime(path, Target.host().threads)
-    engines = {"tunebook": run.session, "ONNX Runtime": lambda: _with_cache(peer)}
+    engines = {"tunebook": run.session, "ONNX Runtime": lambda: with_cache(peer)}
     text = np.random.default_rng(0).integers(1000, 40000, max(args.far, args.prompt)).tolist()
     _decode(engines, prompt, expected)
     _against_memory(run, text[: args.far], weights)
@@ -81,8 +83,8 @@ def _measure(
 def _decode(engines: dict[str, Any], prompt: list[int], expected: list[int]) -> None:
     streams = {name: generate(session(), prompt) for name, session in engines.items()}
     made = {name: [next(stream)] for name, stream in streams.items()}
-    turns = {name: functools.partial(_turn, streams[name], made[name]) for name in streams}
-    ours, theirs = _alternately(turns, -(-len(expected) // _TURN))
+    turns = {name: functools.partial(turn, streams[name], made[name]) for name in streams}
+    ours, theirs = alternately(turns, -(-len(expected) // _TURN))
     for name, tokens in made.items():
         if tokens[: len(expected)] != expected:
             raise SystemExit(f"error: the tokens of {name} are not those of PyTorch")
@@ -95,9 +97,9 @@ def _against_memory(run: Any, text: list[int], weights: int) -> None:
     """Early and late tokens take turns with a loop that only reads as many bytes as the weights."""
     near, far = _ROUNDS * _TURN // 2, len(text)  # The positions in the middle of the turns
     streams = [generate(run.session(), text[: max(at - near, 1)]) for at in (near, far)]
-    early, late = (functools.partial(_turn, stream, [next(stream)]) for stream in streams)
+    early, late = (functools.partial(turn, stream, [next(stream)]) for stream in streams)
     turns = {"reading": reading(weights), "early": early, "late": late}
-    floor, soon, later = _alternately(turns, _ROUNDS)
+    floor, soon, later = alternately(turns, _ROUNDS)
     states = (x.shape for name, x in run.model.inputs.items() if name.startswith("past"))
     each = sum(4 * heads * width for _, heads, _, width in states)
     share = speedup(soon, floor) * (1 + each * near / weights)
@@ -117,14 +119,14 @@ def _prompt(engines: dict[str, Any], text: list[int], rounds: int) -> None:
     print(f"A prompt of {len(text)} tokens: {speedup(ours, theirs):.2f}× ONNX Runtime ({times})")
 
 
-def _turn(stream: Iterator[int], made: list[int]) -> float:
+def turn(stream: Iterator[int], made: list[int]) -> float:
     """The seconds a token."""
     started = time.perf_counter()
     made += itertools.islice(stream, _TURN)
     return (time.perf_counter() - started) / _TURN
 
 
-def _alternately(turns: dict[str, Callable[[], float]], rounds: int) -> list[list[float]]:
+def alternately(turns: dict[str, Callable[[], float]], rounds: int) -> list[list[float]]:
     times: dict[str, list[float]] = {name: [] for name in turns}
     for number in range(rounds):
         for name in reversed(turns) if number % 2 else turns:
@@ -133,7 +135,7 @@ def _alternately(turns: dict[str, Callable[[], float]], rounds: int) -> list[lis
     return list(times.values())
 
 
-def _with_cache(session: Any) -> Callable[[Arrays], Arrays]:
+def with_cache(session: Any) -> Callable[[Arrays], Arrays]:
     """ONNX Runtime, with its cache passed back without a copy."""
     pasts = [x for x in session.get_inputs() if x.name.startswith("past")]
     cache = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in pasts}
@@ -158,17 +160,6 @@ def _pytorch(network: Any) -> Callable[[Arrays], Arrays]:
         return {"logits": network(**tensors, past_key_values=cache).logits.numpy()}
 
     return step
-
-
-def _exported(network: Any) -> Path:
-    from scripts.benchmarks.models_networks import CACHE
-
-    if not (home := CACHE / "smollm2").exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=CACHE))
-        generate_text.export(network, draft / "decoder.onnx")
-        draft.rename(home)
-    return home / "decoder.onnx"
 
 
 def _arguments() -> argparse.Namespace:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
+
+from examples import generate_text
 
 CACHE = platformdirs.user_cache_path("tunebook-models")
 
@@ -62,23 +64,88 @@ def resnet18() -> nn.Module:
     return network
 
 
-def resnet18_file() -> Path:
-    """Exported once, with a dynamic batch, into the user's cache."""
-    path = CACHE / "resnet18.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}.onnx")
-        torch.onnx.export(
-            resnet18(),
-            (torch.zeros(2, 3, 224, 224),),
-            partial,
-            output_names=["logits"],
-            dynamic_shapes=({0: "batch"},),
-            external_data=False,
-            verbose=False,
+class _MobileNetV3(nn.Module):
+    """The large one. Its checkpoint's shapes say all but the strides and the activations."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = load_file(
+            hf_hub_download("timm/mobilenetv3_large_100.ra_in1k", "model.safetensors")
         )
-        partial.rename(path)
-    return path
+
+    def conv(self, x: Tensor, name: str, norm: str = "", stride: int = 1) -> Tensor:
+        w, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        if norm:
+            gamma, beta, mean, variance = (
+                self.weights[f"{norm}.{part}"]
+                for part in ("weight", "bias", "running_mean", "running_var")
+            )
+            scale = gamma / (variance + 1e-5).sqrt()
+            w, bias = w * scale[:, None, None, None], beta - mean * scale
+        return functional.conv2d(x, w, bias, stride, w.shape[-1] // 2, 1, x.shape[1] // w.shape[1])
+
+    def forward(self, image: Tensor) -> Tensor:
+        x = functional.hardswish(self.conv(image, "conv_stem", "bn1", 2))
+        y = self.conv(x, "blocks.0.0.conv_dw", "blocks.0.0.bn1").relu()
+        x = x + self.conv(y, "blocks.0.0.conv_pw", "blocks.0.0.bn2")
+        for stage, (count, stride) in enumerate([(2, 2), (3, 2), (4, 2), (2, 1), (3, 2)], 1):
+            act = functional.relu if stage < 3 else functional.hardswish
+            for n, at in enumerate(f"blocks.{stage}.{n}" for n in range(count)):
+                y = act(self.conv(x, f"{at}.conv_pw", f"{at}.bn1"))
+                y = act(self.conv(y, f"{at}.conv_dw", f"{at}.bn2", 1 if n else stride))
+                if f"{at}.se.conv_reduce.weight" in self.weights:
+                    gate = self.conv(y.mean((2, 3), True), f"{at}.se.conv_reduce").relu()
+                    y = y * functional.hardsigmoid(self.conv(gate, f"{at}.se.conv_expand"))
+                y = self.conv(y, f"{at}.conv_pwl", f"{at}.bn3")
+                x = x + y if n else y
+        x = functional.hardswish(self.conv(x, "blocks.6.0.conv", "blocks.6.0.bn1"))
+        x = functional.hardswish(self.conv(x.mean((2, 3), True), "conv_head")).flatten(1)
+        return functional.linear(
+            x, self.weights["classifier.weight"], self.weights["classifier.bias"]
+        )
+
+
+def cached(name: str, write: Callable[[Path], object]) -> Path:
+    """A file in the user's cache, which is written once, into a folder of its own."""
+    if not (home := CACHE / name).exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=CACHE))
+        write(draft / f"{name}.onnx")
+        draft.rename(home)
+    return home / f"{name}.onnx"
+
+
+def _classifier(name: str, network: Callable[[], nn.Module]) -> Path:
+    """With a dynamic batch."""
+
+    def export(path: Path) -> None:
+        options = {"output_names": ["logits"], "external_data": False, "verbose": False}
+        example = (torch.zeros(2, 3, 224, 224),)
+        torch.onnx.export(
+            network().eval(), example, path, dynamic_shapes=({0: "batch"},), **options
+        )
+
+    return cached(name, export)
+
+
+def resnet18_file() -> Path:
+    return _classifier("resnet18", resnet18)
+
+
+def mobilenet_file() -> Path:
+    return _classifier("mobilenet", _MobileNetV3)
+
+
+def smollm2_file() -> Path:
+    """With its cache of keys and values."""
+
+    def export(path: Path) -> None:
+        from transformers import AutoModelForCausalLM
+
+        network = AutoModelForCausalLM.from_pretrained(generate_text.MODEL, dtype="float32")
+        generate_text.export(network, path)
+
+    return cached("smollm2", export)
 
 
 def resnet18_functions() -> list[Callable[..., Tensor]]:
@@ -89,8 +156,8 @@ def resnet18_functions() -> list[Callable[..., Tensor]]:
     return [plain, lambda image: last(image.contiguous(memory_format=torch.channels_last))]
 
 
-def minilm_file() -> Path:
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+def minilm_file(name: str = "model") -> Path:
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx"))
 
 
 def minilm_inputs(batch: int, length: int) -> dict[str, np.ndarray]:

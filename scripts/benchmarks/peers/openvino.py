@@ -9,16 +9,26 @@ import numpy as np
 
 
 def compiled(
-    path: str | os.PathLike[str], threads: int
+    path: str | os.PathLike[str],
+    threads: int,
+    as_it_comes: bool = False,
+    fixed: list[int] | None = None,
 ) -> Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]:
-    """In `float32`, which it would otherwise trade for `bfloat16`."""
+    """Floats stay `float32`. But `as_it_comes`, it takes `bfloat16` where the CPU has that.
+
+    `fixed` is the shape of its only input.
+    """
     import openvino
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({} if as_it_comes else {"INFERENCE_PRECISION_HINT": "f32"}),
     }
-    request = openvino.Core().compile_model(os.fspath(path), "CPU", settings).create_infer_request()
+    core = openvino.Core()
+    model = core.read_model(os.fspath(path))
+    if fixed:
+        model.reshape(fixed)
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
