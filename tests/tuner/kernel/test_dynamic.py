@@ -228,3 +228,17 @@ def test_constants_go_with_the_kernel():
         assert packed() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("row", range(7))
+def test_a_guarded_read_follows_each_rows_own_condition(row):
+    x, last = te.placeholder((7, 5)), te.placeholder((m := te.dim("m"),))
+    k = te.reduce_axis(5)
+    total = te.compute((7,), lambda i: te.sum(x[i, k], k))
+    y = te.compute(
+        (7,), lambda i: te.where((te.cast(m, "int64") > 0) & (total[i] < 0), last[m - 1], 1)
+    )
+    given = np.ones((7, 5), "float32")
+    given[row] = -1
+    result = tuner.compile(Workload([x, last], [y]))(given, np.float32([3, 9]))
+    assert result.tolist() == [9 if i == row else 1 for i in range(7)]

@@ -95,11 +95,11 @@ class Straight:
         width = width or own
         if isinstance(expr, Const):
             return literal(expr.value, expr.dtype, width)
-        known = self._passing if self._is_changing(expr) else self._lasting
         lanes = self.lanes if width > 1 else None
         if is_choice(expr):
-            mask = next((m for m in _implied(mask) if (expr, m, width, lanes) in known), mask)
-        key = (expr, mask, width, lanes)
+            made = (m for m in _implied(mask) if (expr, m, width, lanes) in self._known(expr, m))
+            mask = next(made, mask)
+        key, known = (expr, mask, width, lanes), self._known(expr, mask)
         if key not in known:
             if width != own:
                 known[key] = self.text.splat(self.value(expr, mask), expr.dtype, width)
@@ -110,6 +110,11 @@ class Straight:
             else:
                 known[key] = self._operation(expr, mask, width)
         return known[key]
+
+    def _known(self, expr: Expr, mask: Expr) -> dict[object, str]:
+        """A value lasts beyond its statement unless it, or its mask, reads what the run writes."""
+        changes = self._is_changing(expr) or self._is_changing(mask)
+        return self._passing if changes else self._lasting
 
     def _width(self, expr: Expr) -> int:
         return self.lanes.width if self.lanes and self.lanes.var in expr.vars else 1
