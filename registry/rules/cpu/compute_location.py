@@ -86,7 +86,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         Stage(stage.steps, member.key).compute_at(outer[-1])
         computed = made * math.prod(map(size_of, stage.steps.plan.box(member.key).shape))
         total += scalar_work(flow, member)
-        wasted = scalar_work(flow, member) * (computed / results(member) - 1)
+        wasted = scalar_work(flow, member) * (computed / max(results(member), 1) - 1)
         if wasted > _SAVED * results(member) + _TOLERATED * total:
             return stage.steps.undo(before)
         before = stage.steps.mark()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,8 +43,8 @@ class _Value(NamedTuple):
     rounded: bool = False
 
 
-def convert(network: Network, precision: str | None, graph: Graph) -> None:
-    """One error lists everything in the network that is not supported."""
+def convert(network: Network, precision: str | None, dims: Sequence[str], graph: Graph) -> None:
+    """One error lists everything in the network that is not supported. `dims` were not fixed."""
     given = network.constants | {name: graph.input(name) for name in network.inputs}
     values = {name: _Value(x, dtype_of(x)) for name, x in given.items()}
     problems: dict[str, list[str]] = {}
@@ -70,7 +70,7 @@ def convert(network: Network, precision: str | None, graph: Graph) -> None:
         elif not problems:
             raise ModelError(f"no node computes its output {name!r}")
     if problems:
-        raise ModelError(_listed(problems, graph))
+        raise ModelError(_listed(problems, dims))
 
 
 class _Converter(NamedTuple):
@@ -161,12 +161,11 @@ def _typed(call: Call, position: int, x: Tensor) -> _Value:
     return _Value(x, dtype, call.rounded or is_quantised)
 
 
-def _listed(problems: Mapping[str, list[str]], graph: Graph) -> str:
+def _listed(problems: Mapping[str, list[str]], dims: Sequence[str]) -> str:
     lines = ["it has parts that are not supported:"]
     for problem, names in problems.items():
         more = f" and {len(names) - _NAMED_NODES} more" if names[_NAMED_NODES:] else ""
         lines.append(f"  {problem} (at {', '.join(map(repr, names[:_NAMED_NODES]))}{more})")
-    dims = sorted({var.name for x in graph.inputs.values() for var in x.dims})
     if dims and not all(problem.endswith("not supported") for problem in problems):
         example = ", ".join(f"{name!r}: 1" for name in dims)
         lines.append(f"Fixing its dimensions may help: load_onnx(path, dims={{{example}}}).")

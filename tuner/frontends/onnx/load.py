@@ -69,10 +69,9 @@ class OnnxFile:
         self.dims = sorted({var.name for x in self._network.inputs.values() for var in x.dims})
 
     def model(self, dims: Mapping[str, int]) -> Model:
-        sizes, fill = (
-            checked_sizes(dims, self._network.dims),
-            functools.partial(convert, self._network, self._precision),
-        )
+        sizes = checked_sizes(dims, self._network.dims)
+        free = [name for name in self.dims if name not in sizes]
+        fill = functools.partial(convert, self._network, self._precision, free)
         with self._naming_the_file():
             return build_model(self._name, self._network.inputs, fill, sizes)
 

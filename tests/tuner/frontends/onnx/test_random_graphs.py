@@ -95,3 +95,9 @@ def test_random_graphs(batch, long, tmp_path, monkeypatch, record_property):
     )
     record_property("outcomes", dict(outcomes))
     assert outcomes["right"] >= 0.75 * len(seeds)
+
+
+# A read under a condition on a sum; sizes that only broadcasting allows.
+@pytest.mark.parametrize("seed", [17998, 10306])
+def test_rare_graphs(seed, tmp_path):
+    assert "right" in check_seed(seed, tmp_path / "m.onnx")
