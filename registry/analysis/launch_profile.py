@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from registry.analysis.operations import operations
-from registry.schedule.flow import Definition
+from registry.schedule.flow import Definition, Sweep
 from registry.schedule.launch import (
     Geometry,
     geometry,
@@ -26,7 +26,10 @@ from registry.schedule.launch import (
 )
 from registry.schedule.loops import THREAD_AXES
 from registry.schedule.plan import Plan
-from registry.target.gpu import WARP
+from registry.schedule.sweep_tile import sweep_tile
+from registry.schedule.warp_tile import warp_tile
+from registry.target.gpu import VECTOR_BYTES, WARP
+from registry.target.instructions import DEPTH_BYTES
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import ITEM_BYTES
@@ -38,6 +41,8 @@ _WAVEFRONT = 128  # Bytes that shared memory serves at a time.
 _BASE_REGISTERS = 28
 _LOOP_STEP = 3
 _LOADS_IN_FLIGHT = 4  # The compiler unrolls a plain loop this often.
+# What one step of the tensor cores costs for each accumulator, in slots of a warp's scheduler.
+_TENSOR_ISSUES = {"mma": 6.0, "wgmma": 4.0}
 
 Numbers = npt.NDArray[np.int64]
 
@@ -83,10 +88,51 @@ def _launch(plan: Plan, launch: Geometry) -> LaunchProfile:
         shared_bytes=shared_bytes(plan, launch),
         distinct_bytes=sum(map(_bytes, (*read, root.writes))),
     )
+    if plan.loops[root.key].core:
+        _count_warp_tile(plan, root, totals)
+    elif root.sweep:
+        _count_sweep(root.sweep, ITEM_BYTES[root.body.dtype], totals)
     for stage in launch.stages:
-        if 0 not in stage.tensor.extents:
+        if 0 not in stage.tensor.extents and not (stage.sweep or plan.loops[stage.key].core):
             _Counter(plan, stage, launch, totals).count()
     return totals
+
+
+def _count_warp_tile(plan: Plan, stage: Definition, totals: LaunchProfile) -> None:
+    tile, loops, extents = warp_tile(plan, stage), plan.loops[stage.key], plan.extents(stage.key)
+    rounds = (x for x in loops.order[: loops.tile_depth] if not loops.is_bound(x))
+    slices = math.prod(size_of(extents[x]) for x in (*rounds, *tile.outer))
+    steps = slices * tile.depth * tile.item_bytes / DEPTH_BYTES
+    warps = tile.core.threads // WARP
+    read = (tile.rows.size + tile.columns.size) * DEPTH_BYTES / warps
+    copied = slices * tile.slice_bytes / totals.warps
+    ahead = max((p.distance for p in loops.prefetches), default=0)
+    finish = operations(stage.epilogue) if stage.epilogue else 0
+    totals.accumulators = tile.accumulators
+    totals.registers += tile.accumulators + (0 if tile.core.reads_shared else 2 * read / 128)
+    totals.shared_bytes *= 1 + ahead + (ahead and tile.core.reads_shared)
+    totals.arithmetic = tile.accumulators * (steps * _TENSOR_ISSUES[tile.core.name] + finish)
+    totals.accesses = copied / (WARP * VECTOR_BYTES) + tile.accumulators / 2
+    totals.wavefronts = (steps * read + copied) / _WAVEFRONT
+    totals.sectors = copied / SECTOR + tile.accumulators * 4
+    totals.barriers = slices * (1 if ahead else 2)
+    totals.waits = 1 + slices / (1 + 2 * ahead)
+
+
+def _count_sweep(sweep: Sweep, item_bytes: int, totals: LaunchProfile) -> None:
+    tile = sweep_tile(sweep)
+    blocks = -(-size_of(sweep.key.extent) // tile.keys)
+    scores, columns = tile.rows * tile.keys // tile.width, tile.columns // tile.width
+    products = scores * tile.inner + tile.rows * columns * tile.keys
+    reads = (tile.rows + scores / tile.rows) * tile.inner + (tile.rows + columns) * tile.keys
+    totals.accumulators = tile.accumulators
+    totals.registers += 2 * tile.accumulators
+    totals.arithmetic = blocks * (products + scores * (operations(sweep.score) + 16))
+    totals.accesses, totals.wavefronts = blocks * reads / 4, blocks * reads / 2
+    copied = blocks * tile.keys * (tile.inner + tile.columns) * item_bytes
+    totals.sectors = copied / SECTOR / totals.warps
+    totals.shuffles = blocks * tile.rows * math.log2(tile.width)
+    totals.barriers, totals.waits = 2 * blocks, 1 + blocks / 3
 
 
 class _Counter:
@@ -106,9 +152,7 @@ class _Counter:
             operands = flow.stages[host].operands
             slots = [n for n, read in enumerate(operands) if read.source is stage.writes]
             loops = list(self.marks)
-            self._fetch(
-                loops, flow.expand(stage.body), self.runs, self._is_ahead(host, loop, slots)
-            )
+            self._fetch(loops, flow.expand(stage.body), self.runs, self._ahead(host, loop, slots))
             return
 
         own = [var for var, mark in self.marks.items() if mark in (None, "unroll", "vectorize")]
@@ -118,7 +162,7 @@ class _Counter:
             if (at := self.loops.packs.get(slot)) is not None:
                 packed = packed_loops(self.plan, stage, slot, at)
                 runs = self.runs * self._trips(stage.key, at)
-                self._fetch(packed, value, runs, self._is_ahead(stage.key, at, [slot]))
+                self._fetch(packed, value, runs, self._ahead(stage.key, at, [slot]))
                 self._access(operand, own, packed=True)
             else:
                 totals.arithmetic += self.runs * _volume(own) * operations(value)
@@ -145,10 +189,11 @@ class _Counter:
         around = loops.order[: loops.depth(at)]
         return math.prod(size_of(extents[x]) for x in around if not loops.is_bound(x))
 
-    def _is_ahead(self, key: str, at: str, slots: Sequence[int]) -> bool:
-        return any(p.slot in slots and p.loop == at for p in self.plan.loops[key].prefetches)
+    def _ahead(self, key: str, at: str, slots: Sequence[int]) -> int:
+        asked = (p for p in self.plan.loops[key].prefetches if p.slot in slots and p.loop == at)
+        return max((p.distance for p in asked), default=0)
 
-    def _fetch(self, loops: Sequence[Var], value: Expr, runs: int, ahead: bool) -> None:
+    def _fetch(self, loops: Sequence[Var], value: Expr, runs: int, ahead: int) -> None:
         """The block's threads take the loops' iterations in turn, in the order of memory."""
         totals, elements = self.totals, _volume(loops)
         rounds = -(-elements // totals.threads)
@@ -166,10 +211,9 @@ class _Counter:
         totals.wavefronts += runs * rounds
         totals.arithmetic += runs * rounds * (operations(value) + 1)
         totals.barriers += runs * (0.5 if ahead else 1)
-        totals.waits += 0.5 * (1 + 0.1 * runs if ahead else runs) * bool(reads)
-        if ahead:
-            totals.registers += min(rounds, WARP)
-            totals.shared_bytes += elements * ITEM_BYTES[value.dtype]
+        totals.waits += 0.5 * (1 + 0.1 * runs / ahead if ahead else runs) * bool(reads)
+        totals.registers += min(rounds, WARP) * (ahead == 1)
+        totals.shared_bytes += ahead * elements * ITEM_BYTES[value.dtype]
 
     def _access(
         self, access: Load, loops: Sequence[Var], packed: bool = False, waits: bool = True

@@ -37,8 +37,8 @@ def _of_targets(asked: Target, stored: Target) -> Iterator[str]:
     if asked.kind != stored.kind:
         yield f"its target is {stored.kind}, not {asked.kind}"
         return
-    if (asked.name, asked.isa) != (stored.name, stored.isa):
-        theirs, ours = (f"{t.name} ({t.isa})" if t.isa else t.name for t in (stored, asked))
+    theirs, ours = (f"{t.name} ({t.isa or t.model})".removesuffix(" ()") for t in (stored, asked))
+    if theirs != ours:
         yield f"its machine is {theirs}, not {ours}"
     if asked.threads != stored.threads:
         yield f"its thread count is {stored.threads}, not {asked.threads}"

@@ -36,6 +36,7 @@ _TIERS = (
     "other machines with the same vector width",
     "other machines of the same kind",
 )
+_GPU_TIERS = ("this target", "its architecture", "other GPUs of its architecture", "other GPUs")
 
 
 class _Offer(NamedTuple):
@@ -132,7 +133,7 @@ def compete(task: Task, stores: Sequence[StoredSource], notes: list[str]) -> tup
         if contest.offers:
             notes.append(
                 f"Tried the nearest {len(contest.lenders)} of {len(found):,} related workloads "
-                f"stored for {_TIERS[tier]}."
+                f"stored for {(_GPU_TIERS if task.target.is_gpu else _TIERS)[tier]}."
             )
             return contest.ranked()
     return ()

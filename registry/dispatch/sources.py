@@ -56,7 +56,7 @@ class StoredSource:
         if pin and not self._allows(pin):
             notes.append(f"The pinned record {pin.id[:8]} is passed over, since it is not strict.")
             pin = None
-        ranked = self.ranked(task.workload.hash, task.target)
+        ranked = (r for each in task.target.serving for r in self.ranked(task.workload.hash, each))
         others = (record for record in ranked if pin is None or record.id != pin.id)
         for record in itertools.chain([pin] if pin else [], others):
             try:

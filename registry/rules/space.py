@@ -12,6 +12,7 @@ from registry.errors import ScheduleError, WorkloadError
 from registry.rules import gpu
 from registry.rules.common.absorb import absorb_constants
 from registry.rules.common.chooser import Chooser, Rule, leaning
+from registry.rules.common.dot_products import absorb_blocks
 from registry.rules.common.inline import inline
 from registry.rules.common.memo import apply_once
 from registry.rules.common.stages import left_alone
@@ -29,7 +30,7 @@ from registry.rules.cpu.register_tile import register_tile
 from registry.rules.cpu.rfactor import rfactor
 from registry.rules.cpu.split_groups import split_groups
 from registry.rules.cpu.stream_blocks import stream_blocks
-from registry.rules.cpu.tensorize import absorb_blocks, tensorize, widen
+from registry.rules.cpu.tensorize import tensorize, widen
 from registry.schedule import Schedule, Stage, replay
 from registry.schedule.launch import check_launches
 from registry.target import Target
@@ -41,7 +42,9 @@ _BUILT_IN = (
     stride_phases,
     winograd,
     one_pass,
+    gpu.one_pass,
     tensorize,
+    gpu.dot_products,
     absorb_blocks,
     widen,
     rfactor,
@@ -57,6 +60,9 @@ _BUILT_IN = (
     prefetch,
     gpu.recompute,
     gpu.split_reduction,
+    gpu.tensor_cores,
+    gpu.read_in_place,
+    gpu.matrix_vector,
     gpu.fuse_rows,
     gpu.cross_thread,
     gpu.multi_level_tiling,

@@ -14,6 +14,8 @@ from registry.schedule.flow import Definition
 from registry.schedule.legality import check_placements, refusal
 from registry.schedule.loops import BLOCK_AXES, THREAD_AXES
 from registry.schedule.plan import Plan
+from registry.schedule.sweep_tile import sweep_tile
+from registry.schedule.warp_tile import warp_tile
 from registry.target import Target
 from registry.target.gpu import THREAD_REGISTERS, WARP, DeviceLimits
 from registry.workload.scalar.dtypes import ITEM_BYTES
@@ -100,7 +102,11 @@ def geometry(plan: Plan, root: Definition) -> Geometry:
             elif axis in THREAD_AXES:
                 sizes[axis] = max(sizes[axis], size_of(plan.extents(stage.key)[loop]))
                 shuffles |= loops.reduces(loop)
-    if shuffles:  # A row of threads is then whole warps, or an even share of one.
+    if core := plan.loops[root.key].core:
+        sizes["threadIdx.x"] = core.threads
+    elif root.sweep:
+        sizes["threadIdx.x"], sizes["threadIdx.y"] = sweep_tile(root.sweep).block
+    elif shuffles:  # A row of threads is then whole warps, or an even share of one.
         row = sizes["threadIdx.x"]
         sizes["threadIdx.x"] = -(-row // WARP) * WARP if row > WARP else 1 << (row - 1).bit_length()
     grid, block = (tuple(sizes[axis] for axis in axes) for axes in (BLOCK_AXES, THREAD_AXES))
@@ -122,7 +128,11 @@ def packed_loops(plan: Plan, stage: Definition, slot: int, at: str | None) -> li
 
 def shared_bytes(plan: Plan, launch: Geometry) -> int:
     """Before padding and double buffering, which the compiler drops if they do not fit."""
-    total = 0
+    root, total = launch.stages[0], 0
+    if plan.loops[root.key].core:
+        return warp_tile(plan, root).slice_bytes
+    if root.sweep:
+        return sweep_tile(root.sweep).shared_elements * ITEM_BYTES[root.body.dtype]
     for stage in launch.stages:
         loops = plan.loops[stage.key]
         if loops.attach:
@@ -140,6 +150,9 @@ def shared_bytes(plan: Plan, launch: Geometry) -> int:
 def tile_bytes(plan: Plan, stage: Definition) -> int:
     """The accumulators of one thread."""
     loops, extents = plan.loops[stage.key], plan.extents(stage.key)
+    if loops.core or stage.sweep:
+        tile = sweep_tile(stage.sweep) if stage.sweep else warp_tile(plan, stage)
+        return tile.accumulators * ITEM_BYTES[stage.body.dtype]
     inside = loops.order[loops.tile_depth :] if stage.tensor.reducer else ()
     held = [x for x in inside if not loops.reduces(x) and not loops.is_bound(x)]
     return math.prod(size_of(extents[x]) for x in held) * ITEM_BYTES[stage.body.dtype]
@@ -187,7 +200,8 @@ def size_of(extent: Extent | None) -> int:
 def _is_unrolled(plan: Plan, stage: Definition) -> bool:
     """Whether the whole accumulator tile is meant for registers, and not for local memory."""
     loops = plan.loops[stage.key]
-    return all(x in loops.marks or loops.reduces(x) for x in loops.order[loops.tile_depth :])
+    inside = () if loops.core else loops.order[loops.tile_depth :]
+    return all(x in loops.marks or loops.reduces(x) for x in inside)
 
 
 def _check_stage(plan: Plan, stage: Definition) -> None:
@@ -196,9 +210,14 @@ def _check_stage(plan: Plan, stage: Definition) -> None:
         if mark == "parallel":
             why = "a GPU has blocks and threads.\nUse bind(loop, 'blockIdx.x') or 'threadIdx.x'."
             raise refusal(plan, stage, "parallelise", loop, why)
+        if mark in THREAD_AXES and stage.sweep:
+            why = "its rewrite has dealt out the threads.\nBind it to blocks."
+            raise refusal(plan, stage, "bind", loop, why)
         if mark in BLOCK_AXES and loops.attach:
             why = f"a stage computed inside another cannot have {mark}.\nBind it to threads only."
             raise refusal(plan, stage, "bind", loop, why)
+    if loops.core and loops.attach:
+        warp_tile(plan, stage)  # It says why not.
     for slot, at in loops.packs.items():
         operand = stage.operands[slot]
         sources = (plan.flow.producers.get(r.source) for r in loads(plan.flow.expand(operand)))

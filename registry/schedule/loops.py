@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from registry.schedule.flow import Definition
+from registry.target.instructions import TensorCore
 from registry.workload.scalar.index import Extent, Kind, as_extent, ceil_div, product
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -48,6 +49,7 @@ class Loops:
     tile_at: str | None = None
     packs: Mapping[int, str | None] = field(default_factory=dict)
     prefetches: tuple[Prefetch, ...] = ()
+    core: TensorCore | None = None  # It runs the three innermost loops.
 
     @staticmethod
     def of(stage: Definition) -> Loops:
@@ -81,6 +83,15 @@ class Loops:
                 order[order.index(relation.parents[-1])] = relation.child
                 order = [loop for loop in order if loop not in relation.parents]
         return order
+
+    def sources(self, loop: str) -> list[int]:
+        """The positions of the axes that the loop comes from, the most significant first."""
+        for relation in self.relations:
+            if isinstance(relation, Split) and loop in relation.children:
+                return self.sources(relation.parent)
+            if isinstance(relation, Fuse) and loop == relation.child:
+                return [n for parent in relation.parents for n in self.sources(parent)]
+        return [self.axes.index(loop)]
 
     def is_fused(self, loop: str) -> bool:
         """Whether the loop is, or is a part of, several loops joined."""

@@ -36,6 +36,8 @@ def _stage(plan: Plan, stage: Definition, indent: int, around: dict[Var, Var]) -
     for depth, loop in enumerate((None, *loops.order)):
         if loop is not None:
             mark = f"{loops.marks[loop]} " if loop in loops.marks else ""
+            if loops.core and depth > len(loops.order) - 3:
+                mark = f"{loops.core.name} "
             var = nest.loops[loop]
             yield line(depth - 1, f"{mark}for {var.name} in {var.extent}:")
             around = around | {plan.nest(stage.key).loops[loop]: var}

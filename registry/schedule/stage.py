@@ -156,8 +156,8 @@ class Stage:
         return [Stage(self.steps, key) for key in made]
 
     def tensorize(self, loop: Loop, instruction: str | None = None) -> list[Stage]:
-        """Sum 8-bit products along a reduction loop with a dot-product instruction: the one that
-        is named, or the target's best. Returns the stages that prepare its operands."""
+        """Sum narrow products along a reduction loop with a dot-product instruction or tensor
+        cores: the one that is named, or the target's. Returns the stages that prepare operands."""
         return [Stage(self.steps, key) for key in self._step("tensorize", loop, instruction)]
 
     def __repr__(self) -> str:

@@ -179,10 +179,16 @@ def best_first(
 
 
 def pins_for(connection: sa.Connection, task: Mapping[str, Any]) -> list[Record]:
-    """The pins on the task's machine at any thread count, the nearest count first."""
+    """The pins on the task's machine at any thread count, the nearest count first. A GPU's own
+    come before those of its bare architecture."""
     machine = task["target"].partition(" -threads=")[0]
     found = fetch(connection, _PINS, task)
-    usable = [r for r in found if r.target_name.partition(" -threads=")[0] == machine]
+    usable = [
+        record
+        for name in dict.fromkeys((machine, machine.partition(" -model=")[0]))
+        for record in found
+        if record.target_name.partition(" -threads=")[0] == name
+    ]
     if len(usable) < 2:
         return usable
     threads = parse_target(task["target"]).threads

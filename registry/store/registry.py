@@ -193,8 +193,10 @@ class Registry:
     def best(self, workload: WorkloadLike, target: TargetLike = "cpu") -> Record | None:
         """The pin, else the best score, else None. A damaged record is skipped with a warning."""
         task = self._task(workload, target)
+        names = dict.fromkeys((task["target"], task["target"].partition(" -model=")[0]))
+        ranked = (record for name in names for record in self._ranked(task | {"target": name}))
         tried: set[str] = set()
-        for record in itertools.chain(self._pins(workload, target)[:1], self._ranked(task)):
+        for record in itertools.chain(self._pins(workload, target)[:1], ranked):
             if record.id not in tried and _replays(record):
                 return record
             tried.add(record.id)

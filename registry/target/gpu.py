@@ -13,6 +13,7 @@ from registry.errors import TargetError
 
 WARP = 32
 THREAD_REGISTERS = 255
+VECTOR_BYTES = 16  # The most that one thread reads or writes at a time.
 # Ends the name of a stand-in GPU, so that its times are never taken for a real one's.
 EMULATED = "-emulated"
 
@@ -26,9 +27,11 @@ _ARCHITECTURES = {
     90: (227, 132),
     100: (227, 148),
     103: (227, 148),
+    110: (227, 20),
     120: (99, 170),
+    121: (99, 48),
 }
-_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
+_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,23 @@ class Gpu(NamedTuple):
     name: str
     arch: str
     emulated: bool
-    limits: DeviceLimits
+    multiprocessors: int
+
+    @property
+    def model(self) -> str:
+        """Such as `h200-132sm`. The count tells apart a slice of a GPU, and cards of one name."""
+        words = [w for w in re.findall(r"[a-z0-9]+", self.name.lower()) if w != "nvidia"]
+        return f"{'-'.join(words)[:48]}-{self.multiprocessors}sm"
 
 
-def identify(options: Mapping[str, str]) -> tuple[str, str, int]:
+def capability(arch: str) -> int:
+    return int(re.sub(r"\D", "", arch))
+
+
+def identify(options: Mapping[str, str]) -> tuple[str, str, int, str]:
     """Without an architecture, it is this machine's GPU."""
+    if "arch" not in options and "model" in options:
+        raise TargetError("a GPU's model needs its architecture: 'cuda -arch=sm_90 -model=…'")
     if "arch" not in options:
         try:
             gpu = local_gpu()
@@ -67,18 +82,18 @@ def identify(options: Mapping[str, str]) -> tuple[str, str, int]:
                 f"target 'cuda' is read from the GPU, but {error}. To compile without one, "
                 "name an architecture: 'cuda -arch=sm_90'"
             ) from None
-        return gpu.arch + EMULATED * gpu.emulated, "", 0
+        return gpu.arch + EMULATED * gpu.emulated, "", 0, gpu.model
     if not re.fullmatch(rf"sm_\d{{2,3}}[a-z]?({EMULATED})?", arch := options["arch"]):
         raise TargetError(f"target 'cuda -arch={arch}' needs an architecture: 'cuda -arch=sm_90'")
-    return arch, "", 0
+    return arch, "", 0, options.get("model", "")
 
 
-def limits_of(arch: str) -> DeviceLimits:
-    """Those of this machine's GPU once it has been read, else the architecture's usual ones."""
-    if local_gpu.cache_info().currsize and local_gpu().arch == arch:
-        return local_gpu().limits
-    known = _ARCHITECTURES.get(int("".join(filter(str.isdigit, arch))))
-    return DeviceLimits(known[0] << 10, known[1]) if known else DeviceLimits()
+@functools.cache
+def limits_of(arch: str, model: str) -> DeviceLimits:
+    """They follow from the target's name alone, so every machine makes it the same schedules."""
+    kibibytes, multiprocessors = _ARCHITECTURES.get(capability(arch), (48, 80))
+    counted = re.search(r"-([1-9]\d{0,3})sm$", model)
+    return DeviceLimits(kibibytes << 10, int(counted[1]) if counted else multiprocessors)
 
 
 @functools.cache
@@ -106,5 +121,5 @@ def local_gpu() -> Gpu:
 
     driver.cuDeviceGetName(name, len(name), device)
     label = name.value.decode(errors="replace")
-    limits = DeviceLimits(attribute(_SHARED_BYTES), attribute(_MULTIPROCESSORS))
-    return Gpu(label, f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}", "emulated" in label, limits)
+    arch = f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}"
+    return Gpu(label, arch, "emulated" in label, attribute(_MULTIPROCESSORS))

@@ -1,14 +1,15 @@
-"""The dot-product instructions that `tensorize` can use.
+"""The instructions that `tensorize` can use: dot products, and a GPU's tensor cores.
 
-Each one cuts every 32-bit lane of two vectors into fields, multiplies them pairwise, and sums the
-products into that lane. None saturates, so those of integers give exactly the wrapped `int32` sum.
-Those of `bfloat16` sum in `float32`, and take denormals for zero.
+A dot product cuts every 32-bit lane of two vectors into fields, multiplies them pairwise, and sums
+the products into that lane. None saturates, so those of integers give exactly the wrapped `int32`
+sum. Those of `bfloat16` sum in `float32`, and take denormals for zero.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from registry.target.gpu import WARP, capability
 from registry.target.target import Target
 
 _U8, _I8, _I16, _BF16 = "uint8", "int8", "int16", "bfloat16"
@@ -16,7 +17,8 @@ SWAPPED = "_swapped"  # Ends the name of an operation whose arguments come the o
 
 
 class Instruction(NamedTuple):
-    """`intrinsic` is LLVM's name for it on whole vectors of `isa`, given the `extension`.
+    """`intrinsic` is LLVM's name for it on whole vectors of `isa`, given the `extension`. For
+    a GPU it is PTX's.
 
     If it `accumulates`, its first argument is the sum so far.
     """
@@ -50,15 +52,44 @@ INSTRUCTIONS = (
     Instruction("usdot", (_U8, _I8), "neon", "i8mm", "aarch64.neon.usdot.v4i32.v16i8"),
     Instruction("vdpbf16ps", (_BF16, _BF16), "avx512", "avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
     Instruction("bfdot", (_BF16, _BF16), "neon", "bf16", "aarch64.neon.bfdot.v4f32.v8bf16"),
+    Instruction("dp4a", (_I8, _I8), "cuda", None, "dp4a.s32.s32"),
+    Instruction("dp4a_us", (_U8, _I8), "cuda", None, "dp4a.u32.s32"),
+    Instruction("dp4a_uu", (_U8, _U8), "cuda", None, "dp4a.u32.u32"),
 )
 DOTS = frozenset(each.name + order for each in INSTRUCTIONS for order in ("", SWAPPED))
+
+
+class TensorCore(NamedTuple):
+    """So many `threads` together add to a tile of `rows` rows the product of two matrices that are
+    `DEPTH_BYTES` deep. `architectures` are the capabilities that have it."""
+
+    name: str
+    threads: int
+    rows: int
+    architectures: range
+
+    @property
+    def reads_shared(self) -> bool:
+        """Whether it takes its operands straight from shared memory, and runs in the background."""
+        return self.threads > WARP
+
+
+DEPTH_BYTES = 32
+MMA = TensorCore("mma", WARP, 16, range(80, 1000))
+WGMMA = TensorCore("wgmma", 4 * WARP, 64, range(90, 91))
+
+
+def tensor_cores(target: Target) -> list[TensorCore]:
+    if not target.is_gpu:
+        return []
+    return [each for each in (MMA, WGMMA) if capability(target.arch) in each.architectures]
 
 
 def available(target: Target) -> list[Instruction]:
     return [
         each
         for each in INSTRUCTIONS
-        if each.isa == target.isa and each.extension in (None, *target.extensions)
+        if each.isa == (target.isa or target.kind) and each.extension in (None, *target.extensions)
     ]
 
 

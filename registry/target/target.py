@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from registry.errors import TargetError
 from registry.target import cpu, gpu, host
@@ -15,19 +16,19 @@ from registry.target.cpu import ISAS, Caches
 class Kind:
     """One kind of machine. With the defaults it has no options and runs loops on one thread.
 
-    `options` spell a target's name, instruction set and thread count, in that order, and `identify`
-    finds those three from the options that were given. A kind with `limits`, which maps an
-    architecture to its own, runs each kernel as launches of blocks of threads.
+    `options` has the field of a target that each one spells, and `identify` finds the fields after
+    the kind from the options that were given. A kind with `limits`, which maps an architecture and
+    a model to their own, runs each kernel as launches of blocks of threads.
     """
 
-    options: tuple[str, ...] = ()
-    identify: Callable[[Mapping[str, str]], tuple[str, str, int]] = lambda _: ("generic", "", 1)
-    limits: Callable[[str], gpu.DeviceLimits] | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    identify: Callable[[Mapping[str, str]], tuple[Any, ...]] = lambda _: ("generic", "", 1)
+    limits: Callable[[str, str], gpu.DeviceLimits] | None = None
 
 
 KINDS = {
-    "cpu": Kind(("mcpu", "isa", "threads"), cpu.identify),
-    "cuda": Kind(("arch",), gpu.identify, gpu.limits_of),
+    "cpu": Kind({"mcpu": "name", "isa": "isa", "threads": "threads"}, cpu.identify),
+    "cuda": Kind({"arch": "name", "model": "model"}, gpu.identify, gpu.limits_of),
 }
 
 
@@ -39,6 +40,7 @@ class Target:
     name: str
     isa: str = ""
     threads: int = 0
+    model: str = ""  # Of a GPU. Without one, the target is a bare architecture.
 
     @staticmethod
     def host() -> Target:
@@ -59,8 +61,13 @@ class Target:
         return Target(kind, *KINDS[kind].identify(_options(text, words, KINDS[kind].options)))
 
     def __str__(self) -> str:
-        options = zip(KINDS[self.kind].options, (self.name, self.isa, self.threads), strict=False)
-        return self.kind + "".join(f" -{option}={value}" for option, value in options)
+        values = ((name, getattr(self, own)) for name, own in KINDS[self.kind].options.items())
+        return self.kind + "".join(f" -{name}={value}" for name, value in values if value != "")
+
+    @property
+    def serving(self) -> tuple[Target, ...]:
+        """The targets whose records are exact for it: itself, then a GPU's bare architecture."""
+        return (self, replace(self, model="")) if self.model else (self,)
 
     @property
     def is_gpu(self) -> bool:
@@ -93,7 +100,8 @@ class Target:
     @property
     def is_local(self) -> bool:
         """Whether this machine has this very processor. Raises if it has none of the kind."""
-        return (self.name, self.isa) == KINDS[self.kind].identify({})[:2]
+        here = Target(self.kind, *KINDS[self.kind].identify({}))
+        return replace(self, threads=here.threads) in here.serving
 
     @property
     def extensions(self) -> frozenset[str]:
@@ -117,21 +125,26 @@ class Target:
     def limits(self) -> gpu.DeviceLimits:
         if (limits_of := KINDS[self.kind].limits) is None:
             raise TargetError(f"'{self}' is not a GPU, so it has no device limits")
-        return limits_of(self.arch)
+        return limits_of(self.arch, self.model)
 
     def tier(self, other: Target) -> int | None:
         """How far `other` is as a source of schedules, or None if its schedules are no use.
 
         0 is the same target, 1 another thread count, 2 the same vector width, 3 the same kind.
+        For a GPU, 1 is its bare architecture and 2 another model of that.
         """
         if self.kind != other.kind or self.emulated != other.emulated:
             return None
+        if self.is_gpu:
+            if other in self.serving:
+                return self.serving.index(other)
+            return 2 if gpu.capability(self.arch) == gpu.capability(other.arch) else 3
         if (self.name, self.isa) == (other.name, other.isa):
             return 0 if self.threads == other.threads else 1
         return 2 if self.vector_bytes == other.vector_bytes else 3
 
 
-def _options(text: str, words: list[str], known: tuple[str, ...]) -> dict[str, str]:
+def _options(text: str, words: list[str], known: Collection[str]) -> dict[str, str]:
     options: dict[str, str] = {}
     for word in words:
         match = re.fullmatch(r"--?([a-z]+)=([\w.-]{1,64})", word, re.ASCII)

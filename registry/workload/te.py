@@ -46,6 +46,7 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "tf32",
     "where",
 ]
 
@@ -139,6 +140,11 @@ def floor(x: Operand) -> Value:
 def round(x: Operand) -> Value:
     """Halves go to the even neighbour."""
     return value.unary("round", x)
+
+
+def tf32(x: Operand) -> Value:
+    """As a float32 of 11 significant bits, which tensor cores multiply. Halves go away from 0."""
+    return value.unary("tf32", cast(x, "float32"))
 
 
 def exp(x: Operand) -> Value:

@@ -38,7 +38,7 @@ class _Block(nn.Module):
         return (y + self.downsample(x)).relu()
 
 
-class _ResNet18(nn.Module):
+class ResNet18(nn.Module):
     """Its parts have the names that the checkpoint uses."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class _ResNet18(nn.Module):
 
 
 def resnet18() -> nn.Module:
-    network = _ResNet18().eval()
+    network = ResNet18().eval()
     network.load_state_dict(
         load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     )
@@ -171,6 +171,29 @@ def minilm_functions() -> list[Callable[..., Tensor]]:
         hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     )
     return [lambda **inputs: _bert(weights, **inputs)]
+
+
+class RandomMiniLM(nn.Module):
+    """Its shapes, for a machine that cannot download the checkpoint."""
+
+    def __init__(self, width: int = 384) -> None:
+        super().__init__()
+        tables = {"word": 30522, "token_type": 2, "position": 512}
+        shapes = {f"embeddings.{x}_embeddings.weight": (n, width) for x, n in tables.items()}
+        parts = {f"attention.self.{x}": (width, width) for x in ("query", "key", "value")}
+        parts |= {"attention.output.dense": (width, width), "output.dense": (width, 4 * width)}
+        parts |= {"intermediate.dense": (4 * width, width)}
+        parts |= dict.fromkeys(("attention.output.LayerNorm", "output.LayerNorm"), (width,))
+        layers = {f"encoder.layer.{n}.{x}": shape for n in range(6) for x, shape in parts.items()}
+        for name, shape in (layers | {"embeddings.LayerNorm": (width,)}).items():
+            shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+        self.names = list(shapes)
+        self.values = nn.ParameterList(
+            torch.randn(shape) / 20 + name.endswith("Norm.weight") for name, shape in shapes.items()
+        )
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return _bert(dict(zip(self.names, self.values, strict=True)), *inputs)
 
 
 def _bert(

@@ -1,225 +1,134 @@
-"""Check the CUDA back end on this machine's GPU, tune part of the suite, and race it with PyTorch.
+"""Check the CUDA back end on this machine's GPU, tune kernels and models, and race PyTorch.
 
-The exit status is 1 if a result is wrong or a step fails. A missed aim is only reported.
+Each part runs in a process of its own, so a crash or a hang costs only that part. The exit status
+is 1 if a result is wrong or a part fails. A missed aim is only reported.
 """
 
 from __future__ import annotations
 
 import argparse
-import random
-import statistics
+import contextlib
+import os
+import pkgutil
+import signal
+import subprocess
 import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-import tuner
-from registry import Registry, Target, Task, TunebookError, Workload, dispatch
-from registry.errors import ScheduleError
-from registry.rules.space import default_schedule, derive, sample
+from registry import Registry, Target, TunebookError
 from registry.target.gpu import local_gpu
-from scripts.gpu import peers
 from tuner.backends.choice import backend_for
-from tuner.cli.commands.bench import device_timer, ready_to_call
-from tuner.cli.output import duration
-from tuner.measure.measurer import Measurer
-from tuner.measure.race import race_on_device, speedup
-from tuner.reference.compare import mismatch, tolerance_for
-from tuner.reference.interpreter import evaluate
-from tuner.reference.samples import sample_inputs
 
-# Each has a full size, then a tiny one.
-LINES = {
-    "matmul_4096": ("matmul(f32[4096,4096], f32[4096,4096])", "matmul(f32[16,16], f32[16,16])"),
-    "bert_ffn": (
-        "gelu(dense(f32[128,768], const.f32[3072,768]) + const.f32[3072])",
-        "gelu(dense(f32[4,8], const.f32[12,8]) + const.f32[12])",
-    ),
-    "resnet_3x3": (
-        "relu(conv2d(f32[1,64,56,56], const.f32[64,64,3,3], padding=1) + const.f32[64,1,1])",
-        "relu(conv2d(f32[1,8,4,4], const.f32[8,8,3,3], padding=1) + const.f32[8,1,1])",
-    ),
-    "softmax": ("softmax(f32[1536,128])", "softmax(f32[3,40])"),
-    "bias_gelu": ("gelu(f32[128,3072] + const.f32[3072])", "gelu(f32[16,64] + const.f32[64])"),
+
+class Part(NamedTuple):
+    """A part that times something has the GPU to itself, and a `share` of the time."""
+
+    title: str
+    function: str
+    share: float = 0
+
+
+# The riskiest come first.
+PARTS = {
+    "recovery": Part("Tuning survives an illegal address", "results:check_recovery"),
+    "results": Part("Random schedules at odd sizes", "results:check_schedules"),
+    "sizes": Part("Dynamic sizes and integers", "results:check_dynamic_sizes"),
+    "arrays": Part("Each library's arrays, streams and captures", "arrays:check_arrays"),
+    "models": Part("Models, sessions and saved models", "results:check_models"),
+    "calls": Part("What a call costs", "arrays:time_calls", 0.03),
+    "products": Part("Large products beside cuBLAS", "kernels:race_products", 0.27),
+    "suite": Part("The suite beside PyTorch", "kernels:race_suite", 0.3),
+    "networks": Part("Networks at batch 1 beside PyTorch", "networks:race_networks", 0.35),
+    "blocks": Part("AutoBind beside a fixed 1,024 threads", "kernels:compare_block_sizes", 0.05),
 }
-LARGE, FUSED = "matmul_4096", ("bert_ffn", "resnet_3x3", "bias_gelu")
-ODD = (
-    "matmul(f32[33,17], f32[17,29])",
-    "layer_norm(f32[5,77], const.f32[77], const.f32[77])",
-    "conv2d(f32[2,9,11,13], const.f32[10,9,3,3], padding=1)",
-    "conv2d_transpose(f32[1,4,7,7], const.f32[4,6,2,2], stride=2)",
-    "max_pool2d(f32[1,3,15,15], 3, stride=2, padding=1)",
-    "matmul(softmax(matmul(f32[2,19,8], f32[2,8,19]) * 0.125), f32[2,19,8])",
-    "sum(f32[301,257])",
-    "take(const.f32[50,9], i64[7], axis=0)",
-)
+_CHECKING_SHARE = 0.3  # Of the time, at most.
 
 
-def check_results(target: Target, args: argparse.Namespace) -> None:
-    """Default and random schedules at odd sizes, in workers, so that a fault ends no other."""
-    rng, faults = random.Random(args.seed), 0
-    with Measurer(target) as measurer:
-        for spec in ODD[:2] if args.tiny else ODD:
-            workload = Workload.parse(spec)
-            schedules = [default_schedule(workload, target)]
-            for _ in range(1 if args.tiny else 12):
-                try:
-                    schedules.append(sample(workload, target, rng))
-                except ScheduleError:  # Past the device's limits
-                    continue
-            results = list(measurer.measure(schedules, incumbent=schedules[0]))
-            # The compiler may refuse a random schedule for its registers, but not the default.
-            refused = [m for m in results[1:] if "registers" in (m.error or "")]
-            bad = [m for m in results if m.status != "ok" and m not in refused]
-            print(f"{sum(m.status == 'ok' for m in results):3} right, {len(bad)} bad  {spec}")
-            for m in bad:
-                print(f"    {m.status}: {m.error}\n    decisions: {m.schedule.decisions}")
-            faults += len(bad)
-    if faults:
-        raise TunebookError(f"{faults} schedules failed")
+class Run:
+    """One part's process. What it prints goes to a file, and stays there whatever happens."""
+
+    def __init__(self, name: str, seconds: float, args: argparse.Namespace) -> None:
+        self.name, self._deadline = name, time.monotonic() + seconds
+        self._log = args.out / f"{name}.part"
+        options = ["--inside", name, "--seconds", str(seconds), "--seed", str(args.seed)]
+        options += ["--db", str(args.db), "--out", str(args.out), *["--tiny"] * args.tiny]
+        with self._log.open("w") as log:
+            command = [sys.executable, "-u", "-P", "-m", __spec__.name, *options]
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, process_group=0)
+
+    def finish(self) -> tuple[bool, str]:
+        """Whether it passed, and its output."""
+        try:
+            status = self._process.wait(max(self._deadline - time.monotonic(), 0))
+            ending = f"FAILED with the status {status}\n" if status else ""
+        except subprocess.TimeoutExpired:
+            ending = "FAILED: it ran out of time\n"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        text = self._log.read_text(errors="replace") + ending
+        self._log.unlink()
+        return not ending, text
 
 
-def check_arrays(target: Target, args: argparse.Namespace) -> None:
-    kernel = tuner.compile("relu(f32[64,48] + f32[64,48])", target)
-    a, b = sample_inputs(kernel.workload)
-    for name, call in peers.array_libraries().items():
-        np.testing.assert_array_equal(call(kernel, a, b), np.maximum(a + b, 0), err_msg=name)
-        print(f"{name}: right")
+def run_parts(args: argparse.Namespace, heading: str) -> list[str]:
+    """Returns those that failed."""
+    started, failed = time.monotonic(), []
+    timed = [name for name in args.parts if PARTS[name].share]
+    with (args.out / "results.txt").open("a", buffering=1) as results:
 
+        def report(text: str) -> None:
+            print(text, flush=True)
+            print(text, file=results)
 
-def race_lines(target: Target, args: argparse.Namespace) -> None:
-    tasks = [Task(Workload.parse(specs[args.tiny], name), target) for name, specs in LINES.items()]
-    with Registry(args.db) as db:
-        # The large matmul gets half of the time, and the others share the rest.
-        for group in (tasks[:1], tasks[1:]):
-            budget = {"trials": 2} if args.tiny else {"seconds": args.seconds / 2}
-            for result in tuner.tune(group, db, seed=args.seed, progress=False, **budget):
-                print(f"{result.task.name}: {result.trials} trials, {result.failures} failed")
-                if result.error:
-                    raise TunebookError(f"{result.task.name}: {result.error}")
-        smallest = tuner.compile("relu(f32[1])", target).stopwatch(np.zeros(1, "float32"))
-        print(f"\nThe floor, a kernel of one element: {duration(smallest.run(1))}")
-        _row("", "default", "tuned", "PyTorch", "tuned ×", "GFLOP/s")
-        ratios = {task.name: _race(task, db, args) for task in tasks}
-    if None not in ratios.values() and not target.emulated:
-        aims = {
-            "0.9× cuBLAS on the large matmul": ratios[LARGE] >= 0.9,
-            "ahead of PyTorch on fused kernels": all(ratios[name] > 1 for name in FUSED),
-        }
-        for aim, met in aims.items():
-            print(f"Aim, {aim}: {'met' if met else 'MISSED'}")
+        def finish(run: Run) -> None:
+            passed, text = run.finish()
+            failed.extend([run.name] * (not passed))
+            report(f"== {PARTS[run.name].title} (by {time.monotonic() - started:.0f} s)\n{text}")
 
-
-def _race(task: Task, db: Registry, args: argparse.Namespace) -> Any:
-    arrays, usual = sample_inputs(task.workload, seed=1), tolerance_for(task.workload)
-    expected = evaluate(task.workload, arrays)
-    ours = {"default": ready_to_call(task, arrays)}
-    with dispatch(db):
-        ours["tuned"] = ready_to_call(task, arrays)
-    timers = {}
-    for name, (kernel, call) in ours.items():
-        if fault := mismatch(call(), expected, max(usual, kernel.schedule.tolerance or 0)):
-            raise TunebookError(f"{task.name}: the {name} kernel is wrong: {fault}")
-        timers[name] = device_timer(call)
-    if peers.torch_has_gpu():
-        timers["PyTorch"] = peers.torch_timer(task.workload, arrays, expected)
-    times = race_on_device(timers, rounds=1 if args.tiny else 9)
-    seconds = {name: statistics.median(turns) for name, turns in times.items()}
-    ratio = speedup(times["tuned"], times["PyTorch"]) if "PyTorch" in times else None
-    _row(
-        task.name,
-        *(duration(seconds.get(name)) for name in ("default", "tuned", "PyTorch")),
-        "-" if ratio is None else f"{ratio:.2f}",
-        f"{task.workload.flops / seconds['tuned'] / 1e9:.0f}",
-    )
-    return ratio
-
-
-def compare_block_sizes(target: Target, args: argparse.Namespace) -> None:
-    """The same schedule, but for the block sizes that AutoBind chooses."""
-    _row("", "1024", "AutoBind", "speed-up", "blocks of")
-    with Measurer(target) as measurer:
-        for label, line in (("elementwise", "bias_gelu"), ("Winograd", "resnet_3x3")):
-            workload = Workload.parse(LINES[line][args.tiny])
-            choices = default_schedule(workload, target).choices
-            form = {name: "tile 4" for name in choices if name.endswith(".winograd")}
-            best = derive(workload, target, form)
-            names = [name for name in best.choices if name.endswith(".block_size")]
-            if not names or (label == "Winograd" and not form):
-                raise TunebookError(f"the rules offer no {label} schedule with a block size")
-            for name in names:
-                sizes = best.choices[name][: 2 if args.tiny else None]
-                field = [derive(workload, target, {**best.decisions, name: n}) for n in sizes]
-                best = min(_raced(measurer, field), key=lambda m: m.ratio).schedule
-            fixed = derive(workload, target, {**best.decisions, **dict.fromkeys(names, 1024)})
-            slow, fast = _raced(measurer, [fixed, best])
-            chosen = "/".join(str(best.decisions[name]) for name in names)
-            _row(
-                label,
-                duration(slow.seconds),
-                duration(fast.seconds),
-                f"{1 / fast.ratio:.2f}",
-                chosen,
+        report(heading)
+        allowed = args.seconds * (_CHECKING_SHARE if timed else 1)
+        for run in [Run(name, allowed, args) for name in args.parts if name not in timed]:
+            finish(run)
+        for n, name in enumerate(timed):
+            left = args.seconds - (time.monotonic() - started)
+            finish(
+                Run(name, left * PARTS[name].share / sum(PARTS[x].share for x in timed[n:]), args)
             )
-
-
-def _raced(measurer: Measurer, schedules: list[Any]) -> list[Any]:
-    results = measurer.race(schedules)
-    for result in results:
-        if result.status != "ok":
-            raise TunebookError(f"{result.status}: {result.error}")
-    return results
-
-
-def _row(name: str, *cells: str) -> None:
-    print(name.ljust(12), *(cell.rjust(10) for cell in cells))
-
-
-STEPS: dict[str, Callable[[Target, argparse.Namespace], None]] = {
-    "Results at odd sizes": check_results,
-    "Host and device arrays": check_arrays,
-    "Tuned kernels beside PyTorch (TF32 off)": race_lines,
-    "AutoBind beside a fixed 1024 threads": compare_block_sizes,
-}
+        verdict = f"FAILED: {', '.join(failed)}" if failed else "All checks passed"
+        report(f"{verdict}, in {time.monotonic() - started:.0f} s.")
+    return failed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("--stand-in", action="store_true", help="as the first option: no GPU")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes and budgets")
-    parser.add_argument("--seconds", type=float, default=240, help="for all of the tuning")
-    parser.add_argument("--db", help="keep the records in this registry")
+    parser.add_argument("--seconds", type=float, default=450, help="for all of it")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="a folder for results")
+    parser.add_argument("--db", help="the registry to tune into; by default gpu.db in that folder")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--inside", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    sys.stdout.reconfigure(line_buffering=True)
+    args.deadline = time.monotonic() + args.seconds
     try:
         target = Target.parse("cuda")
+        if args.inside:
+            pkgutil.resolve_name(f"scripts.gpu.{PARTS[args.inside].function}")(target, args)
+            return 0
         backend_for(target).require_measurable(target)
-    except TunebookError as error:
+        args.out.mkdir(parents=True, exist_ok=True)
+        args.db = args.db or args.out / "gpu.db"
+        Registry(args.db).close()
+    except (TunebookError, OSError) as error:
         sys.exit(f"error: {error}")
-    print(f"{local_gpu().name}, '{target}'")
-    if target.emulated:
-        print("This is the stand-in driver: its times are made up.")
-    if not peers.torch_has_gpu():
-        print("There is no PyTorch with CUDA here, so its columns are empty.")
-    failed, started = [], time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="tunebook-gpu-check-") as folder:
-        args.db = args.db or Path(folder, "gpu.db")
-        for title, step in STEPS.items():
-            print(f"\n== {title} (at {time.monotonic() - started:.0f} s)")
-            try:
-                step(target, args)
-            except Exception:  # A GPU is rarely at hand, so learn all that this run can tell.
-                traceback.print_exc()
-                failed.append(title)
-    verdict = f"FAILED: {'; '.join(failed)}" if failed else "All checks passed"
-    print(f"\n{verdict}, in {time.monotonic() - started:.0f} s.")
-    return int(bool(failed))
+    heading = f"{local_gpu().name}, '{target}'\n"
+    heading += "This is the stand-in driver: its times are made up.\n" * target.emulated
+    return int(bool(run_parts(args, heading)))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
-"""PyTorch, CuPy and pycuda on the GPU, as far as this machine has them."""
+"""PyTorch on the GPU, timed as our kernels are."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from registry import TunebookError, Workload
 from registry.target.gpu import local_gpu
 from scripts.benchmarks.peers.fusion import fused
 from tuner.backends.cuda.device import device
-from tuner.backends.cuda.stopwatch import GRAPH_SECONDS, MOST_REPEATS
+from tuner.backends.cuda.stopwatch import GRAPH_SECONDS, MOST_REPEATS, cold_seconds, copies_for
 from tuner.cli.spec_calls import bind, read_calls
 from tuner.reference.compare import mismatch
 
@@ -32,89 +33,77 @@ def torch_has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def array_libraries() -> dict[str, Callable[..., np.ndarray]]:
-    """For each, a function that calls a kernel on that library's copies of some arrays."""
-    libraries = {"NumPy": lambda kernel, *arrays: kernel(*arrays), "pycuda": _with_pycuda}
-    if torch_has_gpu():
-        libraries["PyTorch, on a busy stream"] = _with_torch
-    if importlib.util.find_spec("cupy") and not local_gpu().emulated:
-        libraries["CuPy, on a busy stream"] = _with_cupy
-    return libraries
-
-
-def _with_pycuda(kernel: Any, *arrays: np.ndarray) -> np.ndarray:
-    from pycuda import gpuarray
-
-    with device().active():
-        return kernel(*map(gpuarray.to_gpu, arrays)).get()
-
-
-def _with_torch(kernel: Any, *arrays: np.ndarray) -> np.ndarray:
+@contextlib.contextmanager
+def tf32() -> Iterator[None]:
     import torch
 
-    with torch.cuda.stream(torch.cuda.Stream()):
-        sources = [torch.from_numpy(array).cuda() for array in arrays]
-        late = [torch.zeros_like(source) for source in sources]
-        out = kernel(*late)  # Loading the kernel waits for the GPU, so get that over with.
-        busy = torch.ones(8192, 8192, device="cuda")
-        busy @ busy
-        for tensor, source in zip(late, sources, strict=True):
-            tensor.copy_(source)
-        return kernel(*late, out=out).cpu().numpy()
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 
-def _with_cupy(kernel: Any, *arrays: np.ndarray) -> np.ndarray:
-    import cupy
+def on_device(run: Callable[..., Any]) -> Callable[..., dict[str, np.ndarray]]:
+    """A model or a session that is given pycuda's copies of its inputs."""
+    from pycuda import gpuarray
 
-    with cupy.cuda.Stream(non_blocking=True):
-        sources = [cupy.asarray(array) for array in arrays]
-        late = [cupy.zeros_like(source) for source in sources]
-        out = kernel(*late)
-        busy = cupy.ones((8192, 8192), "float32")
-        busy @ busy
-        for array, source in zip(late, sources, strict=True):
-            array[...] = source
-        return kernel(*late, out=out).get()
+    def call(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with device().active():
+            results = run({name: gpuarray.to_gpu(array) for name, array in inputs.items()})
+            return {name: array.get() for name, array in results.items()}
+
+    return call
+
+
+def captured(*calls: Callable[[], object]) -> Any:
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    graph.operands = calls  # The graph does not own its inputs.
+    return graph
 
 
 def torch_timer(
     workload: Workload, arrays: Sequence[np.ndarray], expected: Any
 ) -> Callable[[int], float]:
-    """PyTorch's fastest right way, replayed from a graph as ours is, so without Python."""
+    """PyTorch's fastest right way, replayed from a graph on a cold cache, and so without Python."""
     import torch
 
     from scripts.benchmarks.peers import pytorch
 
     timers, tensors = [], [torch.from_numpy(array).cuda() for array in arrays]
-    tree = read_calls(workload)
+    tree, size = read_calls(workload), sum(array.nbytes for array in arrays)
+    halves = any(array.dtype == "float16" for array in arrays)  # Its results then are, too.
     with torch.no_grad():
         for each in dict.fromkeys([tree, fused(tree, [array.shape for array in arrays])]):
-            call = bind(pytorch._in_place(each), pytorch._LIBRARY, tensors)
-            if mismatch([call().cpu().numpy()], expected, _PEER_TOLERANCE) is None:
-                repeats = math.ceil(GRAPH_SECONDS / _graph_timer(call, 1)(1))
-                timers.append(_graph_timer(call, min(4 * repeats, MOST_REPEATS)))
+            bound = functools.partial(bind, pytorch._in_place(each), pytorch._LIBRARY)
+            result = bound(tensors)().float().cpu().numpy()
+            if mismatch([result], expected, _PEER_TOLERANCE * (1 + 4 * halves)) is None:
+                once = min(_graph_timer([bound(tensors)])(1) for _ in range(2))
+                repeats = min(math.ceil(2 * GRAPH_SECONDS / once), MOST_REPEATS)
+                count = copies_for(device(), size, repeats)
+                calls = [bound([tensor.clone() for tensor in tensors]) for _ in range(count)]
+                timers.append(_graph_timer([calls[n % count] for n in range(repeats)]))
     if not timers:
         raise TunebookError(f"PyTorch's result for {workload.name} differs from the reference")
     return min(timers, key=lambda timer: timer(1))
 
 
-def _graph_timer(call: Callable[[], Any], repeats: int) -> Callable[[int], float]:
+def _graph_timer(calls: Sequence[Callable[[], Any]]) -> Callable[[int], float]:
     import torch
 
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            call()
+    gpu, graph = device(), captured(*calls)
+    graph.replay()
+    torch.cuda.synchronize()
 
-    def run(calls: int, operands: object = call) -> float:  # The graph does not own its inputs.
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        replays = math.ceil(calls / repeats)
-        graph.replay()
-        start.record()
-        for _ in range(replays):
-            graph.replay()
-        stop.record()
-        stop.synchronize()
-        return start.elapsed_time(stop) * 1e-3 / (replays * repeats) * calls
+    def run(count: int) -> float:
+        replays = math.ceil(count / len(calls))
+        with torch.cuda.stream(torch.cuda.ExternalStream(gpu.own_stream.value)), gpu.active():
+            total = sum(cold_seconds(gpu, graph.replay) for _ in range(replays))
+        return total / (replays * len(calls)) * count
 
     return run

@@ -5,13 +5,14 @@ An address is an integer in the back end's own memory. Arrays at addresses are C
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from registry.target import Target
 from tuner.runtime.arguments import typed_array
 from tuner.runtime.constants import Constants
-from tuner.runtime.memory import Array
+from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.program import Argument, Code, Program, Sizes
 
 if TYPE_CHECKING:
@@ -28,9 +29,9 @@ class Buffer(Protocol):
 
     address: int
 
-    def write(self, array: Array) -> None: ...
+    def write(self, array: Operand) -> None: ...
 
-    def read(self, array: Array) -> None:
+    def read(self, array: Operand) -> None:
         """Fill `array`, once all that was launched has finished."""
 
 
@@ -128,14 +129,31 @@ class Backend(Protocol):
 
     def become_worker(self) -> None:
         """This process will do nothing but build or time one candidate after another."""
+        return
 
-    def address_of(self, array: Array) -> int | None:
-        """Where kernels can use a host array as it lies. None if it must be copied."""
+    def address_of(self, array: Operand) -> int | None:
+        """Where kernels can use an array as it lies. None if it must be copied."""
         return None
+
+    def device_array(self, value: object, label: str) -> DeviceArray | None:
+        """A user's array, if it is in the memory of a device other than the host."""
+        return None
+
+    def empty_like(self, model: DeviceArray, shape: tuple[int, ...], dtype: str) -> DeviceArray:
+        """A new array of the same library. Only what `device_array` gave is a model."""
+        raise NotImplementedError
+
+    def queue(
+        self, operands: Iterable[Operand], waits: bool = False
+    ) -> contextlib.AbstractContextManager[object]:
+        """Around one call on these arrays. It gives a key: calls with equal keys do not overlap on
+        the device. With `waits`, or if any array is the host's, the call has ended afterwards."""
+        return contextlib.nullcontext()
 
     def shape_of(self, value: object, argument: Argument) -> tuple[int, ...]:
         """Of a user's array."""
-        return typed_array(value, argument, "input").shape
+        array = self.device_array(value, f"input {argument.name!r}")
+        return (array or typed_array(value, argument, "input")).shape
 
     def on_host(self, value: object, argument: Argument) -> object:
         """A user's constant, copied to the host if it is on the device."""

@@ -52,6 +52,12 @@ def _erf(x: Array) -> Array:
     return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
 
+def tf32(x: Array) -> Array:
+    single = np.asarray(x, np.float32)
+    bits = (single.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(single), single, bits.view(np.float32)).astype(np.float64)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
     "add": np.add,
@@ -66,6 +72,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "floor": np.floor,
     "round": np.rint,
+    "tf32": tf32,
     "exp": np.exp,
     "log": np.log,
     "sqrt": np.sqrt,

@@ -36,10 +36,11 @@ from tuner.reference.interpreter import (
     in_order,
     over_blocks,
     stage_values,
+    tf32,
 )
 
 _EXACT = np.zeros(())
-_NO_ROUNDING = frozenset({"neg", "abs", "max", "min", "floor", "round"})
+_NO_ROUNDING = frozenset({"neg", "abs", "max", "min", "floor", "round", "tf32"})
 _FUNCTION_ROUNDINGS = 5  # The kernels' own functions are within four.
 _STEEPEST = 2 / math.sqrt(math.pi)  # The greatest slope of erf, and more than that of tanh.
 
@@ -60,12 +61,12 @@ def evaluate_with_bounds(
 
 
 def is_step(node: Expr) -> bool:
-    """Whether it rounds a computed float to 16 bits or to a whole number. A last digit can then
-    move it by a whole step."""
+    """Whether it rounds a computed float to fewer bits or to a whole number. A last digit can
+    then move it by a whole step."""
     if not isinstance(node, Op) or not is_float(node.args[0].dtype):
         return False
     narrows = node.op == "cast" and (is_half(node.dtype) or not is_float(node.dtype))
-    return (narrows or node.op in ("round", "floor")) and _is_computed(node.args[0])
+    return (narrows or node.op in ("round", "floor", "tf32")) and _is_computed(node.args[0])
 
 
 def quantises(workload: Workload) -> bool:
@@ -206,6 +207,8 @@ def _passed_on(node: Op, result: Array, values: list[Array], errors: list[Array]
             low, high = (x.astype(np.float32).astype(node.dtype) for x in (a - da, a + da))
             moved = np.where(da == 0, 0, high.astype(np.float64) - low.astype(np.float64))
             moved = np.where(np.isnan(moved), np.inf, moved)
+        case "tf32":
+            moved = np.nan_to_num(np.where(da == 0, 0, tf32(a + da) - tf32(a - da)), nan=np.inf)
         case "floor" | "round" | "cast" if node.op != "cast" or not is_float(node.dtype):
             step = {"floor": np.floor, "round": np.rint, "cast": np.trunc}[node.op]
             least, most = limits(node.dtype)  # What saturates does not move.

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from registry.errors import ArgumentError
-from tuner.runtime.memory import Array
+from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.outputs import new_output
 from tuner.runtime.program import Argument, Function
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary memory, and memory pinned for CUDA
 _OVERLAP_EFFORT = 100_000
+
+_Operand = TypeVar("_Operand", Array, DeviceArray)
 
 
 def convert_and_call(
@@ -35,7 +37,7 @@ def convert_and_call(
         if value is None:
             written.append(new_output(argument.shape, argument.dtype))
         else:
-            written.append(as_output(value, argument, seen))
+            written.append(as_host_output(value, argument, seen))
             seen[f"output {argument.name!r}"] = written[-1]
 
     buffers = tuple(plain(array) for array in written)
@@ -49,7 +51,18 @@ def convert_and_call(
 
 def as_array(value: object, argument: Argument, role: str) -> Array:
     """A view of `value`, which must have the dtype and shape of `argument` but any layout."""
-    array = typed_array(value, argument, role)
+    return fitting(typed_array(value, argument, role), argument, role)
+
+
+def as_input(value: object, argument: Argument) -> Operand:
+    if isinstance(value, DeviceArray):
+        return fitting(value, argument, "input")
+    return as_array(value, argument, "input")
+
+
+def fitting(array: _Operand, argument: Argument, role: str) -> _Operand:
+    if isinstance(array, DeviceArray) and array.dtype != argument.dtype:
+        raise _wrong_dtype(f"{role} {argument.name!r}", argument, array.dtype)
     if array.shape != argument.shape:
         raise ArgumentError(
             f"{role} {argument.name!r} must have shape {argument.shape}, not {array.shape}"
@@ -72,11 +85,15 @@ def typed_array(value: object, argument: Argument, role: str) -> Array:
             f"not {type(value).__name__}"
         )
     if array.dtype.name != argument.dtype:
-        raise ArgumentError(
-            f"{label} must have dtype {argument.dtype}, not {array.dtype.name}: "
-            f"convert it, or compile the workload for {array.dtype.name}"
-        )
+        raise _wrong_dtype(label, argument, array.dtype.name)
     return array
+
+
+def _wrong_dtype(label: str, argument: Argument, given: str) -> ArgumentError:
+    return ArgumentError(
+        f"{label} must have dtype {argument.dtype}, not {given}: "
+        f"convert it, or compile the workload for {given}"
+    )
 
 
 def plain(array: Array) -> Array:
@@ -128,7 +145,19 @@ def given_outputs(function: Function, out: object) -> Sequence[object]:
     return given
 
 
-def as_output(value: object, argument: Argument, others: Mapping[str, Array]) -> Array:
+def as_output(value: object, argument: Argument, others: Mapping[str, Operand]) -> Operand:
+    if not isinstance(value, DeviceArray):
+        on_host = {name: x for name, x in others.items() if not isinstance(x, DeviceArray)}
+        return as_host_output(value, argument, on_host)
+    if not fitting(value, argument, "output").writable:
+        raise ArgumentError(f"output {argument.name!r} is read-only: pass a writable array as out=")
+    for name, other in others.items():
+        if isinstance(other, DeviceArray) and value.overlaps(other):
+            raise _in_place(argument, name)
+    return value
+
+
+def as_host_output(value: object, argument: Argument, others: Mapping[str, Array]) -> Array:
     array = as_array(value, argument, "output")
     label = f"output {argument.name!r}"
     if not array.flags.writeable and _is_unversioned(value):
@@ -141,10 +170,15 @@ def as_output(value: object, argument: Argument, others: Mapping[str, Array]) ->
         raise ArgumentError(f"{label} is read-only or broadcast: pass a writable array as out=")
     for name, other in others.items():
         if _overlap(array, other):
-            raise ArgumentError(
-                f"{label} overlaps {name}: kernels do not work in place, so give it its own array"
-            )
+            raise _in_place(argument, name)
     return array
+
+
+def _in_place(output: Argument, other: str) -> ArgumentError:
+    return ArgumentError(
+        f"output {output.name!r} overlaps {other}: kernels do not work in place, "
+        "so give it its own array"
+    )
 
 
 def _is_unversioned(tensor: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes  # noqa: F401  It gives NumPy the name "bfloat16".
 import numpy as np
@@ -51,3 +51,25 @@ def require_free(size: int) -> None:
 
 def _aligned(block: Array, alignment: int, shape: tuple[int, ...], dtype: str) -> Array:
     return np.ndarray(shape, dtype, buffer=block.data, offset=-block.ctypes.data % alignment)
+
+
+class DeviceArray(NamedTuple):
+    """A user's C-contiguous array in a device's memory, which the work on `stream` fills.
+
+    Without a stream, nothing says when `owner` is next used, so a call must wait for its end.
+    """
+
+    owner: Any
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    stream: int | None
+    writable: bool = True
+
+    def overlaps(self, other: DeviceArray) -> bool:
+        end = min(self.address + self.nbytes, other.address + other.nbytes)
+        return max(self.address, other.address) < end
+
+
+Operand: TypeAlias = Array | DeviceArray

@@ -101,7 +101,7 @@ class Launch:
 @dataclass(frozen=True)
 class Function:
     """Its pointers are `inputs`, `outputs`, `bound`, `scratch`, then a vector of the sizes of any
-    `dims`, then an int32 status if it `checks_indices`.
+    `dims`, then an int32 status if it `checks_indices`. A GPU takes the sizes one by one instead.
 
     A CPU's is one symbol with a workspace. A GPU's is `launches`, which run in order.
     """

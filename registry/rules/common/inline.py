@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from registry.analysis.operations import iterations, operations, operations_in
 from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import is_placed, left_alone
+from registry.rules.common.stages import feeds_tensor_cores, is_placed, left_alone
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
 from registry.schedule.primitives.placement import can_merge
@@ -26,7 +26,7 @@ def inline(stage: Stage, choose: Chooser) -> None:
     definition, flow = stage.definition, stage.steps.plan.flow
     if definition.tensor.reducer or not definition.stores_in_place:
         return
-    if not left_alone(stage) or is_placed(stage):
+    if not left_alone(stage) or is_placed(stage) or feeds_tensor_cores(stage):
         return
     value, consumers = body(stage), flow.consumers(definition)
     readers = [(c, r) for c in consumers for r in flow.reads(c) if r.source is definition.writes]

@@ -25,6 +25,11 @@ def is_placed(stage: Stage) -> bool:
     return stage.steps.plan.loops[stage.handle].attach is not None
 
 
+def feeds_tensor_cores(stage: Stage) -> bool:
+    plan = stage.steps.plan
+    return any(plan.loops[reader.key].core for reader in plan.flow.consumers(stage.definition))
+
+
 def private_producers(flow: Flow, host: Definition, taken: Container[str]) -> Iterator[Definition]:
     """Nearest first, the stages that only the host and those `taken` read. The caller adds to
     `taken` as it goes."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from registry.analysis.footprint import extent
-from registry.analysis.operations import iterations, results
+from registry.analysis.operations import results
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.sweeps import sweeps_of
 from registry.rules.common.traits import Traits
 from registry.rules.cpu.threads import wants_threads
 from registry.schedule import Stage
-from registry.schedule.flow import Sweep
 from registry.schedule.rewrites import one_pass as rewrite
 
 _SUM_ACROSS = 8  # Operations
@@ -28,13 +28,7 @@ def one_pass(stage: Stage, choose: Chooser) -> None:
 
 def _rewritten(stage: Stage, choose: Chooser) -> bool:
     flow, definition = stage.steps.plan.flow, stage.definition
-    forms: dict[int, Sweep] = {}
-    for heads in (0, 1):
-        made = rewrite.build(flow, definition, heads=heads)
-        # Unless the scores go too, they would be computed twice.
-        if made and made.sweep and sum(s.tensor.reducer is not None for s in made.absorbed) >= 3:
-            forms[heads] = made.sweep
-    if not forms or not iterations(definition):
+    if not (forms := sweeps_of(stage)):
         return False
     lanes = flow.lanes(definition, stage.target)
     by_heads = 1 in forms and extent(forms[0].row) < min(extent(forms[1].row), lanes)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 
-from registry.analysis.footprint import extent
 from registry.analysis.operations import iterations
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.dot_products import dot_product
 from registry.rules.common.stages import left_alone
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
-from registry.schedule.primitives.factors import can_group, factors_of
-from registry.schedule.primitives.tensorize import best_use
 from registry.schedule.rewrites import narrow
 from registry.workload.scalar.dtypes import is_half
 
@@ -21,26 +19,8 @@ _LEAST_REUSE = 3
 @Traits(kind="cpu", layout_decisions=("tensorize",))
 def tensorize(stage: Stage, choose: Chooser) -> None:
     """It is preferred where what a call must gather into words is used several times."""
-    definition = stage.definition
-    factors = factors_of(definition) if left_alone(stage) else None
-    if factors is None or (use := best_use(factors, stage.target)) is None:
-        return
-    loops = [
-        loop
-        for loop, axis in zip(stage.loops, definition.axes, strict=True)
-        if axis.kind == "reduce"
-        and extent(axis) > 1
-        and all(can_group(factor, axis, use.step) for factor in factors)
-    ]
-    if loops and choose.whether("tensorize", _is_reused(stage)):
-        stage.tensorize(max(loops, key=extent))
-
-
-@Traits(kind="cpu")
-def absorb_blocks(stage: Stage, choose: Chooser) -> None:
-    """There is nothing to choose: the blocks' sums would outweigh both operands."""
-    if left_alone(stage) and narrow.absorb_blocks(stage.steps.plan.flow, stage.definition):
-        stage.rewrite("absorb_blocks")
+    if (found := dot_product(stage)) and choose.whether("tensorize", _is_reused(stage)):
+        stage.tensorize(found[0])
 
 
 @Traits(kind="cpu")

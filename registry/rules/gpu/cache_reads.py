@@ -10,7 +10,7 @@ from registry.rules.common.stages import is_placed
 from registry.rules.common.traits import Traits
 from registry.rules.gpu.shape import has_reuse, if_it_fits, is_bound, of_kind
 from registry.schedule import Loop, Stage
-from registry.schedule.launch import packed_loops, size_of
+from registry.schedule.launch import geometry, packed_loops, shared_bytes, size_of
 from registry.workload.scalar.index import Index
 
 _MOST_UNREAD = 4  # A box with more elements than this for each that is read is packed instead.
@@ -25,7 +25,7 @@ def cache_reads(stage: Stage, choose: Chooser) -> None:
     definition, reduced = stage.definition, of_kind(stage, "reduce")
     if not has_reuse(definition) or is_placed(stage) or not is_bound(stage):
         return
-    if any(loop.mark == "threadIdx.x" for loop in reduced):
+    if stage.steps.plan.loops[stage.handle].core or any(x.mark == "threadIdx.x" for x in reduced):
         return
     at, copied = reduced[0], []
     for slot, read in enumerate(definition.operands):
@@ -34,8 +34,12 @@ def cache_reads(stage: Stage, choose: Chooser) -> None:
         if regular and moves and _copy(stage, slot, at):
             copied.append(slot)
     if copied and extent(at) > 1 and choose.whether("double_buffer", True):
+        launch = geometry(stage.steps.plan, stage.definition)
+        each = shared_bytes(stage.steps.plan, launch)
+        most = min(stage.target.limits.shared_bytes // (2 * each) - 1, extent(at))
+        ahead = choose.size("ahead", [n for n in (1, 2, 3, 5) if n <= max(most, 1)], 2)
         for slot in copied:
-            stage.prefetch(stage.operands[slot], at, 1)
+            stage.prefetch(stage.operands[slot], at, ahead)
 
 
 def _copy(stage: Stage, slot: int, at: Loop) -> bool:

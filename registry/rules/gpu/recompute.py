@@ -6,6 +6,7 @@ from registry.analysis.operations import operations
 from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.inline import keeps_indices_small
+from registry.rules.common.stages import feeds_tensor_cores
 from registry.rules.common.traits import Traits
 from registry.rules.gpu.shape import is_unclaimed
 from registry.schedule import Stage
@@ -21,6 +22,8 @@ def recompute(stage: Stage, choose: Chooser) -> None:
     """Padding, above all, then happens on the way into shared memory."""
     definition, flow = stage.definition, stage.steps.plan.flow
     if definition.tensor.reducer or flow.is_output(definition) or not is_unclaimed(stage):
+        return
+    if feeds_tensor_cores(stage):
         return
     consumers, value = flow.consumers(definition), body(stage)
     if any(consumer.writes.constant != definition.writes.constant for consumer in consumers):

@@ -6,7 +6,13 @@ from registry.analysis.footprint import extent
 from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import has_reuse, is_unclaimed, of_kind, terms_are_adjacent
+from registry.rules.gpu.shape import (
+    has_reuse,
+    is_unclaimed,
+    of_kind,
+    streams_rows,
+    terms_are_adjacent,
+)
 from registry.schedule import Stage
 
 _LEAST_TERMS = 1024
@@ -22,11 +28,13 @@ def split_reduction(stage: Stage, choose: Chooser) -> None:
     full = device.multiprocessors * device.threads
     if length < _LEAST_TERMS or count >= full or not is_unclaimed(stage):
         return
+    if stage.steps.plan.loops[stage.handle].core:
+        return
     loops = of_kind(stage, "reduce")
     loop = next((x for x in loops if extent(x) >= _LEAST_SHARE), max(loops, key=extent))
     options = [1 << n for n in range(1, 11) if 1 << n <= min(extent(loop), length // _LEAST_SHARE)]
     # A result takes about one thread, unless a block can read its terms as a row.
-    in_rows = not has_reuse(definition) and terms_are_adjacent(stage)
+    in_rows = streams_rows(stage) if has_reuse(definition) else terms_are_adjacent(stage)
     busy = count * min(length // 16, device.threads // 2) if in_rows else count
     wanted = count * length >= _LEAST_WORK and 4 * busy < full
     if options and choose.whether("split_reduction", wanted):

@@ -64,8 +64,8 @@ def rewrite(step: Step, name: str, params: dict[str, int]) -> Outcome:
             )
     require_unplaced(plan, stage, "rewrite")
     replacement = known.build(plan.flow, stage, **params)
-    if replacement and replacement.sweep and step.target.is_gpu:
-        raise ScheduleError(f"cannot rewrite stage {stage.name!r} by {name}: it is for CPUs.")
+    if replacement and replacement.sweep and step.target.is_gpu and replacement.sweep.parts:
+        raise ScheduleError(f"cannot rewrite stage {stage.name!r} by {name}: parts are for CPUs.")
     if replacement is None:
         raise ScheduleError(
             f"cannot rewrite stage {stage.name!r} by {name}: it needs {known.needs}."

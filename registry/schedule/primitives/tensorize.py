@@ -10,12 +10,13 @@ from typing import NamedTuple
 from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
 from registry.schedule.legality import check_placements, refusal
-from registry.schedule.loops import Loops, Split
+from registry.schedule.loops import Loops
 from registry.schedule.primitives.factors import Factor, can_group, factors_of
 from registry.schedule.primitives.step import Outcome, Step
+from registry.schedule.primitives.tensor_cores import on_tensor_cores
 from registry.schedule.rewrites.stages import new_stage, read, zero_outside
 from registry.target import Target
-from registry.target.instructions import SWAPPED, Instruction, available
+from registry.target.instructions import SWAPPED, Instruction, available, tensor_cores
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, Load, const, load, op, substitute
 from registry.workload.scalar.index import Index, Var, as_extent, as_index, ceil_div
@@ -45,8 +46,13 @@ def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
     New stages gather each factor's elements into 32-bit words, so every other step treats the
     product as one of `int32`. The loops stay, and those of this axis now count words. A constant of
     four bits or two has several words in one, which a shift and a mask take apart.
+
+    A GPU uses its tensor cores instead, unless a dot product is named.
     """
     plan, stage, handle, target = step
+    cores = tensor_cores(target)
+    if core := next((each for each in cores if instruction in (None, each.name)), None):
+        return on_tensor_cores(step, loop, core)
     factors, axis = factors_of(stage), _axis_of(stage, step.loops, loop)
     if factors is None:
         raise ScheduleError(
@@ -56,13 +62,14 @@ def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
     if axis is None or axis.kind != "reduce":
         raise refusal(plan, stage, "tensorize", loop, "it must come from one reduction axis.")
     if (use := best_use(factors, target, instruction)) is None:
+        names = [each.name for each in cores] + [each.name for each in available(target)]
         wanted = (
             "dot-product instruction" if instruction is None else f"instruction {instruction!r:.40}"
         )
         raise ScheduleError(
             f"cannot tensorize stage {stage.name!r}: '{target}' has no {wanted} for "
             f"{factors[0].dtype} × {factors[1].dtype}.\n"
-            f"It has: {', '.join(each.name for each in available(target)) or 'none'}."
+            f"It has: {', '.join(names) or 'none'}."
         )
     if not all(can_group(factor, axis, use.step) for factor in factors):
         why = f"both operands must move along it by one element, in groups of {use.step}."
@@ -117,10 +124,7 @@ def best_use(factors: Sequence[Factor], target: Target, name: object = None) -> 
 
 
 def _axis_of(stage: Definition, loops: Loops, loop: str) -> Var | None:
-    for relation in reversed(loops.relations):
-        if isinstance(relation, Split) and loop in relation.children:
-            loop = relation.parent
-    return stage.axes[loops.axes.index(loop)] if loop in loops.axes else None
+    return None if loops.is_fused(loop) else stage.axes[loops.sources(loop)[0]]
 
 
 def _shift(factor: Factor, field: str) -> int:

@@ -17,6 +17,7 @@ from registry.workload.ops.pointwise import (
     silu,
     sqrt,
     tanh,
+    tf32,
 )
 from registry.workload.ops.products import dense, einsum, matmul
 from registry.workload.ops.reductions import (
@@ -73,5 +74,6 @@ __all__ = [
     "sum",
     "take",
     "tanh",
+    "tf32",
     "transpose",
 ]

@@ -46,6 +46,11 @@ def sqrt(x: Tensor) -> Tensor:
     return _map("sqrt", x, te.sqrt)
 
 
+def tf32(x: Tensor) -> Tensor:
+    """Rounded to TensorFloat-32. A GPU's tensor cores can multiply two such operands."""
+    return _map("tf32", x, te.tf32)
+
+
 def cast(x: Tensor, dtype: object) -> Tensor:
     """Integers wrap. Floats go to integers toward zero, saturating, and NaN goes to 0."""
     check_tensors("cast", x=x)

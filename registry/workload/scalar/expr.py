@@ -6,6 +6,7 @@ An `Op`'s arguments already have the right types: promotion is the business of `
 |---|---|
 | add sub mul neg abs | integers wrap |
 | div exp log sqrt tanh erf sin cos floor round | floats only; `round` goes to the even neighbour |
+| tf32 | `float32` only: to 11 significant bits, with halves away from zero |
 | floordiv mod | as in NumPy: toward minus infinity, and 0 for an integer divisor of 0 |
 | max min | NaN if either is NaN |
 | bitand bitor bitxor shl shr | integers only; a count outside the width shifts every bit out |

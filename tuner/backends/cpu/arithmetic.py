@@ -36,6 +36,8 @@ class Arithmetic:
             return divide(*args)[name == "mod"]
         if name in TRANSCENDENTAL:
             return maths.emit(name, args[0], self.dtype, self.lanes, self.text)
+        if name == "tf32":
+            return halves.tf32(self.text, args[0], self.lanes)
         if not is_float(self.dtype):
             return self._on_integers(name, args)
         if name in _FLOAT_INTRINSICS:

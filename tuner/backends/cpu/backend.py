@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from tuner.backends.cpu.pipeline import CpuPipeline
 from tuner.backends.protocol import Backend, Step
 from tuner.runtime import jit
 from tuner.runtime.constants import Constants
-from tuner.runtime.memory import Array, aligned_empty
+from tuner.runtime.memory import Array, Operand, aligned_empty
 from tuner.runtime.program import Code, Program
 
 if TYPE_CHECKING:
@@ -29,11 +29,11 @@ class HostBuffer:
         self._block = aligned_empty((size,), "uint8")
         self.address = self._block.ctypes.data
 
-    def write(self, array: Array) -> None:
+    def write(self, array: Operand) -> None:
         np.ndarray(array.shape, array.dtype, self._block.data)[...] = array
 
-    def read(self, array: Array) -> None:
-        array[...] = np.ndarray(array.shape, array.dtype, self._block.data)
+    def read(self, array: Operand) -> None:
+        cast("Array", array)[...] = np.ndarray(array.shape, array.dtype, self._block.data)
 
 
 class CpuBackend(Backend):
@@ -86,8 +86,8 @@ class CpuBackend(Backend):
     def become_worker(self) -> None:
         self._is_worker = True
 
-    def address_of(self, array: Array) -> int:
-        return array.ctypes.data
+    def address_of(self, array: Operand) -> int:
+        return cast("Array", array).ctypes.data
 
 
 @functools.lru_cache(maxsize=64)

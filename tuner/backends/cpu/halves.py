@@ -76,3 +76,12 @@ def narrowed(text: FunctionText, value: str, dtype: str, lanes: int) -> str:
     return do.to(
         "trunc", do("or", result, do("lshr", do("xor", bits, size), 16)), do.word, do.short
     )
+
+
+def tf32(text: FunctionText, value: str, lanes: int) -> str:
+    """It stays a float32."""
+    do = _Bits(text, lanes)
+    bits = do.to("bitcast", value, do.single, do.word)
+    is_nan = text.value(f"fcmp uno {do.single} {value}, {value}")
+    kept = do.where(is_nan, bits, do("and", do("add", bits, 0x1000), -0x2000))
+    return do.to("bitcast", kept, do.word, do.single)

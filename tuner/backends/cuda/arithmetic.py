@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from registry.target.instructions import DOTS, SWAPPED
 from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half, limits
 
 TYPES = {
@@ -90,20 +91,18 @@ __device__ inline unsigned short tb_to_bfloat16(float a) {
 }""",
     "tb_from_float16": """\
 __device__ inline float tb_from_float16(unsigned short a) {
-#ifdef __CUDA_ARCH__
   float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(a)); return r;
-#else
-  return __builtin_bit_cast(_Float16, a);
-#endif
 }""",
     "tb_to_float16": """\
 __device__ inline unsigned short tb_to_float16(float a) {
-#ifdef __CUDA_ARCH__
   unsigned short r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(a)); return r;
-#else
-  return __builtin_bit_cast(unsigned short, (_Float16)a);
-#endif
 }""",
+    "tb_tf32": """\
+__device__ inline float tb_tf32(float a) {
+  return a != a ? a : __int_as_float((unsigned)__float_as_int(a) + 0x1000 & ~0x1fff);
+}""",
+    "tb_swizzle": """\
+__device__ inline int tb_swizzle(int at, int mask) { return at ^ (at >> 3 & mask); }""",
     "tb_lane2": """\
 template <class V> __device__ inline auto tb_lane2(V v, int i) { return i ? v.y : v.x; }""",
     "tb_lane4": """\
@@ -142,6 +141,12 @@ def operation(name: str, args: Sequence[str], dtype: str) -> str:
         return f"({args[0]} {_TESTS[name]} {args[1]})"
     if name == "not":
         return f"!{args[0]}"
+    if name == "tf32":
+        return f"tb_tf32({listed})"
+    if name == "word":
+        return packed(args, dtype)
+    if name in DOTS:
+        return dot(name, args, "0")
     if name == "checked":
         return f"tb_checked({listed}, status)"
     if name in ("max", "min", "shl", "shr") or (
@@ -160,6 +165,18 @@ def operation(name: str, args: Sequence[str], dtype: str) -> str:
     if name in _INFIX:
         return f"({args[0]} {_INFIX[name]} {args[1]})"
     return f"{_FUNCTIONS.get(name, name)}{'f' if dtype == 'float32' else ''}({listed})"
+
+
+def dot(name: str, words: Sequence[str], total: str) -> str:
+    ordered = words[::-1] if name.endswith(SWAPPED) else words
+    return f"tb_{name.removesuffix(SWAPPED)}({', '.join(ordered)}, {total})"
+
+
+def packed(fields: Sequence[str], dtype: str) -> str:
+    """Narrow values as one 32-bit word, the first in its lowest bits."""
+    bits = 8 * ITEM_BYTES[dtype]
+    parts = (f"((unsigned){x} & {(1 << bits) - 1}) << {bits * n}" for n, x in enumerate(fields))
+    return f"(int)({' | '.join(parts)})"
 
 
 def conversion(value: str, source: str, dtype: str) -> str:

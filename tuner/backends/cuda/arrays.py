@@ -2,87 +2,109 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from registry.errors import ArgumentError
-from tuner.backends.cuda.device import device
-from tuner.runtime.memory import Array
-from tuner.runtime.program import Argument
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from tuner.backends.cuda.device import LEGACY_STREAM, Queue, device, require_first
+from tuner.runtime.memory import Array, DeviceArray, Operand
 
 ALIGNMENT = 16  # Of every pointer that a kernel is given.
-_LEGACY_STREAM = 1  # The default one, which is also what 0 means to the driver.
 
 
-class View(NamedTuple):
-    """A C-contiguous array in device memory."""
-
-    pointer: int
-    size: int  # In bytes
-    stream: int
-    writable: bool
-
-    def overlaps(self, other: View) -> bool:
-        end = min(self.pointer + self.size, other.pointer + other.size)
-        return max(self.pointer, other.pointer) < end
-
-
-def view_of(value: Any, argument: Argument, role: str) -> View | None:
-    """None if `value` is not a device array. One that is must fit `argument`."""
-    label = f"{role} {argument.name!r}"
+def device_array(value: Any, label: str) -> DeviceArray | None:
+    """None if `value` is not on a GPU."""
+    if _is_from(value, "torch", "Tensor"):
+        return _of_torch(value, label) if value.is_cuda else None
     try:
         interface = getattr(value, "__cuda_array_interface__", None)
         if interface is None:
             return None
-        dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
+        dtype, shape = _dtype_name(interface["typestr"]), tuple(interface["shape"])
         pointer, read_only = interface["data"]
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{label} cannot be read as a device array: {error}") from error
-    if dtype != argument.dtype:
-        raise ArgumentError(
-            f"{label} must have dtype {argument.dtype}, not {dtype}: "
-            f"convert it, or compile the workload for {dtype}"
-        )
-    if shape != argument.shape:
-        raise ArgumentError(f"{label} must have shape {argument.shape}, not {shape}")
     if interface.get("mask") is not None:
         raise ArgumentError(f"{label} is a masked array: fill it first")
-    size = argument.nbytes
-    for axis, stride in enumerate(interface.get("strides") or ()):
-        if size and shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) * dtype.itemsize:
-            raise ArgumentError(
-                f"{label} is on the GPU but not C-contiguous: "
-                "pass tensor.contiguous() or cupy.ascontiguousarray(array)"
-            )
-    if _is_from(value, "torch", "Tensor"):  # Its interface names no stream.
-        stream = sys.modules["torch"].cuda.current_stream(value.device).cuda_stream
-    else:  # pycuda's says None, yet works on the default stream.
-        stream = interface.get("stream")
-    return View(int(pointer or 0), size, int(stream or _LEGACY_STREAM), not read_only)
+    item = ITEM_BYTES.get(dtype, 0)
+    if size := math.prod(shape) * item:
+        for axis, stride in enumerate(interface.get("strides") or ()):
+            if shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) * item:
+                raise _scattered(label)
+        device().require_own(int(pointer), label)
+    stream = interface.get("stream") or LEGACY_STREAM  # pycuda's names none, yet works on that.
+    if hasattr(value, "block_until_ready"):  # JAX keeps its streams to itself.
+        value.block_until_ready()
+        stream = None
+    return DeviceArray(value, int(pointer or 0), shape, dtype, size, stream, not read_only)
 
 
-def empty_like(model: Any, argument: Argument) -> Any:
-    """A device array from the library of `model`; failing that, from pycuda."""
-    if _is_from(model, "torch", "Tensor"):
-        return model.new_empty(argument.shape, dtype=getattr(sys.modules["torch"], argument.dtype))
-    if _is_from(model, "cupy", "ndarray"):
-        with model.device:
-            return sys.modules["cupy"].empty(argument.shape, argument.dtype)
-    with device().active():
-        return importlib.import_module("pycuda.gpuarray").empty(argument.shape, argument.dtype)
+def queue_for(operands: Iterable[Operand], waits: bool = False) -> Queue:
+    streams = dict.fromkeys([x.stream if isinstance(x, DeviceArray) else None for x in operands])
+    return Queue(device(), [stream for stream in streams if stream], waits or None in streams)
 
 
-def to_host(view: View, argument: Argument, role: str) -> Array:
-    gpu, array = device(), np.empty(argument.shape, argument.dtype)
-    with gpu.active(), gpu.ordered_with([view.stream]):
-        if view.size:
-            gpu.require_own(view.pointer, f"{role} {argument.name!r}")
-        gpu.download(array, view.pointer)
-    return array
+def empty_like(model: DeviceArray, shape: tuple[int, ...], dtype: str) -> DeviceArray:
+    """An array from the library of `model`; failing that, from pycuda."""
+    owner, stream, size = model.owner, model.stream, math.prod(shape) * ITEM_BYTES[dtype]
+    if _is_from(owner, "torch", "Tensor"):
+        made = owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+        return DeviceArray(made, made.data_ptr(), shape, dtype, size, stream)
+    if _is_from(owner, "cupy", "ndarray"):
+        with owner.device:
+            made = sys.modules["cupy"].empty(shape, dtype)
+        return DeviceArray(made, made.data.ptr, shape, dtype, size, stream)
+    gpu, empty = device(), importlib.import_module("pycuda.gpuarray").empty
+    if _is_from(owner, "pycuda.gpuarray", "GPUArray") and gpu.driver.Context.get_current():
+        made = empty(shape, dtype, owner.allocator)
+    else:
+        with gpu.active():
+            made = empty(shape, dtype)
+    return DeviceArray(made, int(made.gpudata or 0), shape, dtype, size, LEGACY_STREAM)
+
+
+def to_host(array: DeviceArray) -> Array:
+    copy = np.empty(array.shape, array.dtype)
+    with queue_for([array, copy]):
+        device().download(copy, array.address)
+    return copy
+
+
+def _of_torch(tensor: Any, label: str) -> DeviceArray:
+    """Its `__cuda_array_interface__` is slow, names no stream, and refuses a parameter."""
+    torch = sys.modules["torch"]
+    require_first(tensor.get_device(), label)
+    if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_neg():
+        raise _scattered(label)
+    stream = torch._C._cuda_getCurrentRawStream(0) or LEGACY_STREAM
+    shape, dtype = tuple(tensor.shape), _torch_name(tensor.dtype)
+    return DeviceArray(tensor, tensor.data_ptr(), shape, dtype, tensor.nbytes, stream)
+
+
+@functools.cache
+def _torch_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _dtype_name(typestr: str) -> str:
+    """The interface has no name for bfloat16, and libraries call it two bytes of nothing."""
+    dtype = np.dtype(typestr)
+    return "bfloat16" if dtype == "V2" else dtype.name if dtype.isnative else typestr
+
+
+def _scattered(label: str) -> ArgumentError:
+    return ArgumentError(
+        f"{label} is on the GPU but not C-contiguous: "
+        "pass tensor.contiguous() or cupy.ascontiguousarray(array)"
+    )
 
 
 def _is_from(value: object, library: str, kind: str) -> bool:

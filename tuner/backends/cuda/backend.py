@@ -6,28 +6,35 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
-from registry.errors import ArgumentError, TargetError
+from registry.errors import TargetError
 from registry.schedule import Schedule
 from registry.target import Target
 from registry.target.gpu import local_gpu
 from tuner.backends.cuda import arrays, codegen, nvrtc
 from tuner.backends.cuda.caller import Caller
 from tuner.backends.cuda.device import (
+    Queue,
     can_run,
     device,
     require_measurable,
     require_runnable,
 )
 from tuner.backends.cuda.module import DeviceCode
+from tuner.backends.cuda.route import Launcher, Leg, Route
 from tuner.backends.cuda.stopwatch import CudaStopwatch
 from tuner.backends.protocol import Backend, Step
+from tuner.backends.staging import Stagings
 from tuner.lower.ir import Within
-from tuner.runtime.arguments import plain
+from tuner.runtime.arguments import fitting, plain
 from tuner.runtime.constants import Constants
-from tuner.runtime.memory import Array
-from tuner.runtime.program import Argument, Code, Function, Program, Sizes
+from tuner.runtime.memory import Array, DeviceArray, Operand
+from tuner.runtime.program import Argument, Code, Program, Sizes
+
+_MOST_PLAIN_LAUNCHES = 1  # A kernel with more is launched as a graph.
+_MOST_ROUTES = 16
 
 
 class DeviceBuffer:
@@ -38,13 +45,23 @@ class DeviceBuffer:
         self._gpu.keep(self, memory)
         self.address = int(memory)
 
-    def write(self, array: Array) -> None:
-        with self._gpu.active():
-            self._gpu.upload(self.address, array)
+    def write(self, array: Operand) -> None:
+        with self._queue():
+            if isinstance(array, DeviceArray):
+                self._gpu.copy(self.address, array.address, array.nbytes)
+            else:
+                self._gpu.upload(self.address, array)
 
-    def read(self, array: Array) -> None:
-        with self._gpu.active():
-            self._gpu.download(array, self.address)
+    def read(self, array: Operand) -> None:
+        with self._queue():
+            if isinstance(array, DeviceArray):
+                self._gpu.copy(array.address, self.address, array.nbytes)
+            else:
+                self._gpu.download(array, self.address)
+
+    def _queue(self) -> AbstractContextManager[object]:
+        """That of the call under way, or else one of its own."""
+        return contextlib.nullcontext() if self._gpu.thread.stream else Queue(self._gpu, waits=True)
 
 
 class CudaModule:
@@ -55,18 +72,21 @@ class CudaModule:
     ) -> None:
         self.code, self._target = code, target
         self._loaded: DeviceCode | None = None
+        self._route: Route | None = None
+        self._stagings = Stagings(CudaBackend())
         if (key := tuple(constants.keys_by_name.items())) not in held:
             held[key] = {"host": {n: plain(x).copy() for n, x in constants.items()}, "gpu": {}}
         self._held = held[key]
 
     def entry(self, sizes: Sizes) -> Caller:
-        return Caller(self._function(sizes), functools.partial(self.at, sizes))
+        launcher = functools.partial(self._launcher, sizes)
+        return Caller(self.code.program.run.at(sizes), launcher, self._stagings)
 
     def stopwatch(self, sizes: Sizes, addresses: Sequence[int]) -> CudaStopwatch:
-        return CudaStopwatch(self.at(sizes), addresses)
+        leg = self.leg(range(len(addresses)))
+        return CudaStopwatch(device(), leg, sizes, addresses)
 
-    def at(self, sizes: Sizes) -> DeviceCode:
-        """If the sizes are dynamic, each result has scratch memory of its own."""
+    def leg(self, places: Iterable[int]) -> Leg:
         if self._loaded is None:
             require_runnable(self._target)
         with device().active():
@@ -74,48 +94,52 @@ class CudaModule:
                 held = self._held
                 self._loaded = DeviceCode(device(), self.code, held["host"], held["gpu"])
                 self._held = {}
-            function = self._function(sizes)
-            return self._loaded.at(function, sizes) if function.dims else self._loaded
+        return self._loaded.leg(list(places))
 
-    def _function(self, sizes: Sizes) -> Function:
-        function, limits = self.code.program.run.at(sizes), self._target.limits.grid
-        for launch in function.launches:
-            if any(size > most for size, most in zip(launch.grid, limits, strict=True)):
-                raise ArgumentError(f"at {sizes} a launch has {launch.grid} blocks, past {limits}")
-        return function
+    def _launcher(self, sizes: Sizes) -> Launcher:
+        if self._route is None:
+            run = self.code.program.run
+            leg = self.leg(range(len(run.inputs) + len(run.outputs)))
+            with device().active():
+                self._route = Route(device(), [leg], len(run.launches) > _MOST_PLAIN_LAUNCHES)
+        return self._route.at(sizes)
 
 
 class CudaPipeline:
+    """A graph for each choice of variants, which serves all the sizes that make that choice."""
+
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps
+        self._routes: dict[bytes, Route] = {}
 
     def at(self, sizes: Sizes, choices: Array) -> CudaLauncher:
-        pairs = zip(self._steps, choices, strict=True)
-        return CudaLauncher(
-            [(cast("CudaModule", s.variants[n]).at(sizes), list(s.places)) for s, n in pairs]
-        )
+        if (route := self._routes.get(key := choices.tobytes())) is None:
+            pairs = zip(self._steps, choices, strict=True)
+            legs = [cast("CudaModule", step.variants[n]).leg(step.places) for step, n in pairs]
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            with device().active():
+                route = self._routes[key] = Route(device(), legs, as_graph=True)
+        return CudaLauncher(route.at(sizes), sizes)
 
 
 class CudaLauncher:
-    workspace_bytes = 0  # Each step has scratch memory of its own.
-
-    def __init__(self, steps: list[tuple[DeviceCode, list[int]]]) -> None:
-        self._steps = steps
+    def __init__(self, launcher: Launcher, sizes: Sizes) -> None:
+        self._launcher, self._sizes = launcher, sizes
+        self.workspace_bytes = launcher.workspace_bytes
 
     def run(self, addresses: Array, workspace: int) -> int | None:
-        with device().active():
-            for code, places in self._steps:
-                code.launch(addresses[places].tolist())
-            failed = [n for n, (code, _) in enumerate(self._steps) if code.met_bad_index()]
-        return min(failed, default=None)
+        return self._launcher.run(addresses, workspace)
 
     def times(self, addresses: Array, workspace: int) -> list[float]:
-        """Each repeated alone, and so with warm caches."""
-        return [CudaStopwatch(code, addresses[at].tolist()).run(1) for code, at in self._steps]
+        """Each repeated alone."""
+        (gpu := device()).wait()
+        places, legs = addresses.tolist(), self._launcher.route.legs
+        return [CudaStopwatch(gpu, leg, self._sizes, places).run(1) for leg in legs]
 
 
 class CudaBackend(Backend):
-    compiler = "2"
+    compiler = "3"
 
     def render(self, schedule: Schedule, constants: Iterable[str], within: Within) -> Program:
         return codegen.generate(schedule, constants, within)
@@ -150,10 +174,19 @@ class CudaBackend(Backend):
                 return [f"a GPU for {target.arch}"]
         return []
 
-    def shape_of(self, value: object, argument: Argument) -> tuple[int, ...]:
-        interface = getattr(value, "__cuda_array_interface__", None)
-        return tuple(interface["shape"]) if interface else super().shape_of(value, argument)
+    def address_of(self, array: Operand) -> int | None:
+        aligned = isinstance(array, DeviceArray) and array.address % arrays.ALIGNMENT == 0
+        return cast("DeviceArray", array).address if aligned else None
+
+    def device_array(self, value: object, label: str) -> DeviceArray | None:
+        return arrays.device_array(value, label)
+
+    def empty_like(self, model: DeviceArray, shape: tuple[int, ...], dtype: str) -> DeviceArray:
+        return arrays.empty_like(model, shape, dtype)
+
+    def queue(self, operands: Iterable[Operand], waits: bool = False) -> Queue:
+        return arrays.queue_for(operands, waits)
 
     def on_host(self, value: object, argument: Argument) -> object:
-        view = arrays.view_of(value, argument, "constant")
-        return arrays.to_host(view, argument, "constant") if view else value
+        array = arrays.device_array(value, f"constant {argument.name!r}")
+        return arrays.to_host(fitting(array, argument, "constant")) if array else value

@@ -7,12 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from registry.schedule import Schedule
 from registry.schedule.launch import size_of
-from registry.workload.scalar.expr import Op, walk
+from registry.workload.scalar.expr import Op, loads, walk
 from registry.workload.scalar.index import Var, as_index
+from tuner.backends.cuda import instructions
 from tuner.backends.cuda.arithmetic import HELPERS, TYPES
 from tuner.backends.cuda.statements import Statements, indented
 from tuner.backends.cuda.values import Names
 from tuner.lower.gpu import driver
+from tuner.lower.gpu.fetch import PREFETCHED
+from tuner.lower.gpu.places import alignment_of
 from tuner.lower.ir import Buffer, Within, expressions, leaves
 from tuner.runtime.program import Argument, Function, Launch, Program
 
@@ -27,7 +30,9 @@ def generate(
     module = _Module([tensor.name for tensor in schedule.workload.inputs])
     routines = module.define("run", run), prepare and module.define("prepare", prepare)
     kernels = "\n\n".join(module.kernels)
-    helpers = [text for name, text in HELPERS.items() if re.search(rf"\b{name}[<(]", kernels)]
+    named = dict.fromkeys(re.findall(r"\btb_(\w+)[<(]", kernels))
+    helpers = [instructions.DESCRIPTOR] * any(name.startswith("wgmma") for name in named)
+    helpers += [instructions.definition(name) or HELPERS[f"tb_{name}"] for name in named]
     return Program("\n\n".join([*helpers, kernels]) + "\n", *routines)
 
 
@@ -42,14 +47,14 @@ class _Module:
         function = routine.function
         given = [*function.inputs, *function.outputs, *function.bound]
         used = (b for launch in routine.launches for b in _in_global_memory(launch))
-        scratch = [buffer for buffer in dict.fromkeys(used) if buffer not in given]
+        scratch = [buffer for buffer in dict.fromkeys(used) if (buffer.of or buffer) not in given]
         slots = {buffer: slot for slot, buffer in enumerate((*given, *scratch))}
-        launches, dynamic = [], bool(function.dims)
+        launches = []
         for launch in routine.launches:
             symbol = self._symbols.fresh(f"{role}_{launch.name}")
             self.kernels.append("\n".join(_kernel(symbol, launch, function.dims)))
-            own = [slots[buffer] for buffer in _in_global_memory(launch)]
-            own += [len(slots)] * dynamic + [len(slots) + dynamic] * _checks_indices(launch)
+            own = [slots[buffer.of or buffer] for buffer in _in_global_memory(launch)]
+            own += range(len(slots), len(slots) + len(function.dims) + _checks_indices(launch))
             shared = launch.shared_offsets[1]
             asked = shared if shared > STATIC_SHARED_BYTES else 0
             launches.append(Launch(symbol, launch.grid, launch.threads.block, asked, tuple(own)))
@@ -73,19 +78,21 @@ class _Module:
 def _kernel(symbol: str, launch: driver.Launch, dims: Sequence[Var]) -> Iterator[str]:
     names = Names()
     written = {leaf.target.source for leaf in leaves(launch.body)}
+    # Told that nothing else writes there, the compiler would put off a load until it is stored.
+    early = (leaf for leaf in leaves(launch.body) if leaf.target.source.name == PREFETCHED)
+    prefetched = {read.source for leaf in early for read in loads(*expressions(leaf))}
     parameters = [
-        f"{'const ' * (b not in written)}{TYPES[b.dtype]}* __restrict__ {names.of(b, b.name)}"
+        f"{'const ' * (b not in written)}{TYPES[b.dtype]}* "
+        f"{'__restrict__ ' * (b not in prefetched)}{names.of(b, b.name)}"
         for b in _in_global_memory(launch)
     ]
-    parameters += ["const long long* __restrict__ sizes"] * bool(dims)
+    parameters += [f"const long long {names.of(var, var.name)}" for var in dims]
     parameters += ["int* status"] * _checks_indices(launch)
     grid = ", ".join(names.index(as_index(size)) for size in launch.grid)
     yield f"// grid ({grid}), block {launch.threads.block}"
     yield f'extern "C" __global__ void __launch_bounds__({launch.threads.size}) {symbol}('
     yield f"    {', '.join(parameters)}) {{"
     body = list(Statements(names).block(launch.body))
-    for position, var in enumerate(dims):
-        yield f"  const long long {names.of(var, var.name)} = sizes[{position}];"
     yield from indented(_buffers(launch, names))
     yield from indented(_indices(launch, names, "\n".join(body)))
     yield from indented(body)
@@ -95,7 +102,7 @@ def _kernel(symbol: str, launch: driver.Launch, dims: Sequence[Var]) -> Iterator
 def _buffers(launch: driver.Launch, names: Names) -> Iterator[str]:
     offsets, total = launch.shared_offsets
     if total > STATIC_SHARED_BYTES:
-        yield "extern __shared__ float4 pool[];"
+        yield "extern __shared__ __align__(1024) float4 pool[];"
     for buffer in launch.buffers:
         kind, name = TYPES[buffer.dtype], names.of(buffer, buffer.name)
         if buffer.scope != "register" and buffer not in offsets:
@@ -106,7 +113,7 @@ def _buffers(launch: driver.Launch, names: Names) -> Iterator[str]:
         elif total > STATIC_SHARED_BYTES:
             yield f"{kind}* const {name} = ({kind}*)(pool + {offsets[buffer] // 16});"
         else:
-            yield f"__shared__ {kind} {name}[{size}] __align__(16);  // {list(buffer.shape)}"
+            yield f"__shared__ {kind} {name}[{size}] __align__({alignment_of(buffer)});"
 
 
 def _indices(launch: driver.Launch, names: Names, body: str) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from registry.errors import ScheduleError, TargetError
 from registry.target import Target, host
-from registry.target.gpu import WARP
+from registry.target.gpu import WARP, capability
 from tuner.runtime.program import Program
 
 INSTALL = "pip install 'tunebook[cuda]'"
@@ -50,6 +50,8 @@ def compile_source(source: str, arch: str) -> Binary:
     nvrtc = library(arch)
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
+        if "wgmma." in source:  # Only one architecture has it, under a name of its own.
+            arch = arch.removesuffix("a") + "a"
         options = [f"--gpu-architecture={arch}".encode(), b"--ptxas-options=-v"]
         options.append(b"--fmad=false")  # The source says where a product may go unrounded.
         if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
@@ -79,7 +81,7 @@ def library(arch: str) -> Any:
         supported = _checked(nvrtc.nvrtcGetSupportedArchs())
     except (ImportError, OSError, RuntimeError) as error:
         raise TargetError(f"compiling for a GPU needs NVRTC ({error}): {INSTALL}") from None
-    if int(re.sub(r"\D", "", arch)) not in supported:
+    if capability(arch) not in supported:
         known = ", ".join(f"sm_{number}" for number in supported)
         raise TargetError(f"this NVRTC cannot compile for {arch}: use one of {known}")
     return nvrtc

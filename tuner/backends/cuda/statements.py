@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from registry.schedule.launch import size_of
 from registry.workload.scalar.decide import conjuncts, decide
+from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import (
     FALSE,
     TRUE,
@@ -21,10 +22,11 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import Index, Var
 from registry.workload.scalar.ranges import bounds
-from tuner.backends.cuda.arithmetic import TYPES, VECTOR_TYPES, operation
+from tuner.backends.cuda.arithmetic import TYPES, VECTOR_TYPES, operation, packed
+from tuner.backends.cuda.instructions import ordering
 from tuner.backends.cuda.values import INT_MAX, Names, Values
-from tuner.lower.gpu.barriers import Barrier
-from tuner.lower.gpu.nests import is_vector
+from tuner.lower.gpu.instructions import BARRIER, Call, Sync
+from tuner.lower.gpu.nests import is_vector, vectors_in
 from tuner.lower.gpu.places import IN_BLOCK
 from tuner.lower.ir import Block, Fold, For, If, Lanes, Store, expressions, leaves
 
@@ -40,8 +42,10 @@ class Statements:
     def block(self, block: Block) -> Iterator[str]:
         for statement in block:
             match statement:
-                case Barrier():
-                    yield "__syncthreads();"
+                case Sync():
+                    yield ordering(statement.name)
+                case Call():
+                    yield self._call(statement)
                 case For():
                     yield from self._for(statement)
                 case If(condition, then, otherwise):
@@ -65,7 +69,7 @@ class Statements:
         name, kind = self.names.of(loop.var, loop.var.name), "int"
         if loop.kind == "unroll":
             yield "#pragma unroll"
-        elif any(isinstance(statement, Barrier) for statement in loop.body):
+        elif BARRIER in loop.body:
             yield "#pragma unroll 1"
         if bounds(loop.extent)[1] > INT_MAX:
             kind = "long long"
@@ -113,39 +117,65 @@ class Statements:
                 parts[read] = f"tb_lane{width}({vector}, {self.names.of(var, var.name)})"
         return parts
 
+    def _call(self, statement: Call) -> str:
+        value = self._fix(statement.value, {})
+        assert isinstance(value, Op)
+
+        def argument(node: Expr) -> str:
+            match node:
+                case Load():
+                    return f"&{self._element(node, {})}"
+                case Op("where", (test, then, otherwise)):
+                    return f"{_test(self.names, test)} ? {argument(then)} : {argument(otherwise)}"
+            assert isinstance(node, Index)
+            return self.names.index(node)
+
+        given = (statement.target, *(arg for arg in value.args if arg is not TRUE))
+        return f"tb_{statement.name}({', '.join(map(argument, given))});"
+
     def _lanes(self, store: Store, lanes: Lanes) -> Iterator[str]:
         """Whole vectors where every lane is active and they are aligned; else lane by lane."""
         each: list[Fixed] = [{lanes.var: lane} for lane in range(lanes.width)]
         apart = (line for lane in each for line in self._scalar(store, lane, {}))
-        value = self._fix(store.value, {})
-        reads = [x for x in unconditional(value) if isinstance(x, Load) and is_vector(x, lanes)]
-        if not reads and not is_vector(store.target, lanes):
+        values = [self._fix(store.value, lane) for lane in each]
+        targets = [x for lane in each if isinstance(x := self._fix(store.target, lane), Load)]
+        reads = vectors_in(x for x in unconditional(*values)[::-1] if isinstance(x, Load))
+        writes = vectors_in(targets)
+        if not reads and not writes:
             return apart
         everywhere = all_of([self._fix(store.mask, lane) for lane in each])
-        whole = self._vector(Store(store.target, value), reads, lanes, each)
-        return self._if(everywhere, whole, apart)
+        return self._if(everywhere, self._vectors(targets, values, reads, writes), apart)
 
-    def _vector(
-        self, store: Store, reads: list[Load], lanes: Lanes, each: list[Fixed]
+    def _vectors(
+        self,
+        targets: list[Load],
+        values: list[Expr],
+        reads: list[list[Load]],
+        writes: list[list[Load]],
     ) -> Iterator[str]:
+        """More than four narrow elements travel as 32-bit words."""
         known: dict[Expr, str] = {}
-        for read in reads:
-            name, kind = self.names.fresh("v"), f"{VECTOR_TYPES[read.dtype]}{lanes.width}"
-            yield f"const {kind} {name} = *(const {kind}*)&{self._element(read, each[0])};"
-            for lane, field in zip(each, "xyzw", strict=False):
-                known[self._fix(read, lane)] = f"{name}.{field}"
-        if not is_vector(store.target, lanes):
-            for lane in each:
-                yield from self._scalar(store, lane, known)
-            return
-        parts = []
-        for lane in each:
-            values = Values(self.names, self._fix(store.value, lane), known)
-            parts.append(_bare(values.text(values.root)))
-            yield from values.lines
-        kind = f"{VECTOR_TYPES[store.target.dtype]}{lanes.width}"
-        first = self._element(store.target, each[0])
-        yield f"*({kind}*)&{first} = make_{kind}({', '.join(parts)});"
+        for run in reads:
+            name, (kind, each) = self.names.fresh("v"), _vector_of(run)
+            yield f"const {kind} {name} = *(const {kind}*)&{self._element(run[0], {})};"
+            for n, read in enumerate(run):
+                field, shift = f"{name}.{'xyzw'[n // each]}", n % each * 32 // each
+                known[read] = f"({TYPES[read.dtype]})({field} >> {shift})" if each > 1 else field
+        parts, together = {}, {target for run in writes for target in run}
+        for target, value in zip(targets, values, strict=True):
+            own = Values(self.names, value, known)
+            parts[target] = own.text(value)
+            yield from own.lines
+            if target not in together:
+                yield f"{self._element(target, {})} = {_bare(parts[target])};"
+        for run in writes:
+            kind, each = _vector_of(run)
+            fields = [parts[target] for target in run]
+            if each > 1:
+                starts = range(0, len(run), each)
+                fields = [packed(fields[n : n + each], run[0].dtype) for n in starts]
+            listed = ", ".join(map(_bare, fields))
+            yield f"*({kind}*)&{self._element(run[0], {})} = make_{kind}({listed});"
 
     def _shuffle(self, fold: Fold) -> Iterator[str]:
         """A butterfly, which leaves the result in every lane."""
@@ -167,10 +197,23 @@ def indented(lines: Iterable[str]) -> Iterator[str]:
     return (f"  {line}" for line in lines)
 
 
+def _vector_of(run: list[Load]) -> tuple[str, int]:
+    """Its type, and the elements in each of that type's fields."""
+    if len(run) <= 4:
+        return f"{VECTOR_TYPES[run[0].dtype]}{len(run)}", 1
+    each = 4 // ITEM_BYTES[run[0].dtype]
+    return f"int{len(run) // each}", each
+
+
+def _test(names: Names, test: Expr) -> str:
+    """A condition on indices, as one expression."""
+    return " && ".join(Values(names, part).text(part) for part in conjuncts(test))
+
+
 def _selects_by(loop: For) -> bool:
     """Whether the loop picks among cases, as Winograd's do. Folding those here spares NVRTC
     a copy of every case in every iteration."""
-    if any(isinstance(statement, Barrier) for statement in loop.body):
+    if BARRIER in loop.body:
         return False
     nodes = walk(*(expr for leaf in leaves(loop.body) for expr in expressions(leaf)))
     return any(isinstance(n, Op) and n.op == "eq" and n.vars == {loop.var} for n in nodes)

@@ -6,11 +6,15 @@ import re
 from collections import Counter
 from collections.abc import Hashable
 
+from registry.target.gpu import VECTOR_BYTES
+from registry.target.instructions import DOTS
+from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import COMPARISONS, Const, Expr, Load, Op, children, walk
-from registry.workload.scalar.index import Atom, Index, Term, Var
+from registry.workload.scalar.index import Atom, Index, Term, Var, as_index
 from registry.workload.scalar.ranges import bounds, simplify
-from tuner.backends.cuda.arithmetic import TYPES, conversion, literal, operation
+from tuner.backends.cuda.arithmetic import TYPES, conversion, dot, literal, operation
 from tuner.lower.choices import shared_choices
+from tuner.lower.gpu.places import Ring
 
 INT_MAX = 2**31 - 1
 
@@ -86,11 +90,27 @@ class Values:
 
     def element(self, access: Load) -> str:
         (offset,) = access.indices
-        at = self.names.index(offset) if isinstance(offset, Index) else self.text(offset)
+        if not isinstance(offset, Index):
+            at = self.text(offset)
+        elif isinstance(access.source, Ring) and access.source.swizzled:
+            at = self._swizzled(access.source, simplify(offset))
+        else:
+            at = self.names.index(offset)
         return f"{self.names.of(access.source, access.source.name)}[{at}]"
 
+    def _swizzled(self, ring: Ring, offset: Index) -> str:
+        """Whole groups of eight rows stay outside the swizzle, where they fold into constants."""
+        row = as_index(ring.shape[-1]).const
+        groups = Index({term: n for term, n in offset.terms.items() if n % (8 * row) == 0})
+        mask = row - VECTOR_BYTES // ITEM_BYTES[ring.dtype]
+        return (
+            f"{self.names.index(groups)} + tb_swizzle({self.names.index(offset - groups)}, {mask})"
+        )
+
     def _operation(self, node: Op) -> str:
-        first = node.args[0]
+        first, last = node.args[0], node.args[-1]
+        if node.op == "add" and isinstance(last, Op) and last.op in DOTS:
+            return dot(last.op, [self.text(arg) for arg in last.args], self.text(first))
         if node.op == "where":
             return self._where(node)
         if node.op == "cast":

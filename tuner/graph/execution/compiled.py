@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 
 from registry.errors import ArgumentError
-from tuner.graph.execution.executor import Executor, Ready
+from tuner.graph.execution.executor import Executor, Ready, for_user
 from tuner.graph.execution.inputs import Shapes, checked_inputs
 from tuner.graph.execution.session import Session
-from tuner.runtime.memory import Array
+from tuner.runtime.memory import Operand
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
@@ -42,15 +42,15 @@ class CompiledModel:
 
     def __call__(
         self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
-    ) -> dict[str, Array]:
-        """Outputs are new arrays, but for those that `out` has by name."""
-        given = checked_inputs(self._executor.inputs, inputs)
+    ) -> dict[str, Any]:
+        """Outputs that `out` does not have by name are new arrays, on the GPU if an input is."""
+        given = checked_inputs(self._executor.inputs, inputs, self._executor.backend)
         model, ready = self._ready(given)
         executor, places = model._executor, model._executor.output_places
         if out is None:
-            return executor.run(ready, given, places, {})
+            return for_user(executor.run(ready, given, places, {}))
         views = executor.checked_out(ready, given, places, out)
-        return executor.run(ready, given, places, views) | dict(out)
+        return for_user(executor.run(ready, given, places, views)) | dict(out)
 
     @property
     def model(self) -> Model:
@@ -71,7 +71,7 @@ class CompiledModel:
         """Each layer's median time: on a CPU within whole runs, on a GPU repeated alone."""
         if not isinstance(runs, int) or runs < 1:
             raise ArgumentError(f"runs must be a whole number from 1 up, not {runs!r}")
-        given = checked_inputs(self._executor.inputs, inputs)
+        given = checked_inputs(self._executor.inputs, inputs, self._executor.backend)
         model, ready = self._ready(given)
         times = np.median(model._executor.times(ready, given, runs), axis=0).tolist()
         origin = model._origin()
@@ -92,7 +92,7 @@ class CompiledModel:
             "save it, and load it where it is needed"
         )
 
-    def _ready(self, given: Mapping[str, Array]) -> tuple[CompiledModel, Ready]:
+    def _ready(self, given: Mapping[str, Operand]) -> tuple[CompiledModel, Ready]:
         """What runs these inputs: this model, or else another in its place."""
         shapes = tuple([array.shape for array in given.values()])
         try:

@@ -14,14 +14,14 @@ from registry.errors import ArgumentError
 from registry.target import Target
 from registry.workload.validate import MAX_ELEMENTS
 from tuner.backends.choice import backend_for
-from tuner.backends.protocol import Backend, Launcher, Pipeline, Step
-from tuner.backends.staging import Staging
+from tuner.backends.protocol import Launcher, Pipeline, Step
+from tuner.backends.staging import Staging, Stagings
 from tuner.graph.execution.blueprint import Blueprint, Call
 from tuner.graph.execution.inputs import Shapes, checked_outputs
 from tuner.graph.execution.plan import Plan
 from tuner.runtime.arguments import plain
 from tuner.runtime.constants import Constants
-from tuner.runtime.memory import Array
+from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.outputs import new_output
 from tuner.runtime.program import BAD_INDEX_ADVICE, Argument, Code, Sizes, sized_shape
 
@@ -36,29 +36,6 @@ class Resident(NamedTuple):
 
     places: Array
     addresses: Array
-
-
-class _Frame:
-    """What one call has to itself: an arena that grows to the largest sizes that it has served."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.staging = Staging(backend)
-        self._backend, self._size = backend, -1
-
-    def addresses(
-        self, ready: Ready, inputs: Mapping[int, Array], outputs: Mapping[int, Array]
-    ) -> tuple[Array, int]:
-        """Of each buffer, and of the workspace. The arrays come by their places."""
-        plan = ready.plan
-        if (size := plan.arena_bytes + ready.launcher.workspace_bytes) > self._size:
-            size = max(size, self._size * 5 // 4)  # Sizes that creep up do not allocate each time.
-            self._arena, self._size = self._backend.allocate(size), size
-        addresses = plan.offsets + self._arena.address
-        for n, array in inputs.items():
-            addresses[n] = self.staging.place(n, array)
-        for n, array in outputs.items():
-            addresses[n] = self.staging.place(n, array, copy=False)
-        return addresses, self._arena.address + plan.arena_bytes
 
 
 class _Choosers:
@@ -118,7 +95,7 @@ class Executor:
         self.output_places = {x.name: n for n, x in enumerate(planner.outputs, len(self.inputs))}
         self._ready: dict[tuple[Shapes, int | None], Ready] = {}
         self._defined: set[tuple[int, ...]] = set()
-        self._idle: list[_Frame] = []
+        self._stagings = Stagings(backend)
 
     def ready(self, shapes: Shapes, room: int | None = None) -> Ready:
         """For inputs of these shapes. With `room`, what grows does so in place, in that length."""
@@ -141,45 +118,53 @@ class Executor:
     def run(
         self,
         ready: Ready,
-        inputs: Mapping[str, Array],
+        inputs: Mapping[str, Operand],
         wanted: Mapping[str, int],
-        out: Mapping[str, Array],
+        out: Mapping[str, Operand],
         resident: Resident | None = None,
-    ) -> dict[str, Array]:
-        """The outputs that are `wanted`, by their places. All other arguments are `resident`."""
+        waits: bool = False,
+    ) -> dict[str, Operand]:
+        """The outputs that are `wanted`, by their places. All other arguments are `resident`.
+
+        If an input is on a device, new outputs are too, and unless it `waits` the call may not have
+        ended there.
+        """
+        model = next((x for x in inputs.values() if isinstance(x, DeviceArray)), None)
+        new = functools.partial(self.backend.empty_like, model) if model else new_output
         outputs = {
-            n: plain(out[name]) if name in out else new_output(*self._output(ready, n))
+            n: _plain(out[name]) if name in out else new(*self._output(ready, n))
             for name, n in wanted.items()
         }
-        with self._frame() as frame:
-            addresses, workspace = frame.addresses(ready, self._placed(inputs), outputs)
+        with self._placed(ready, inputs, outputs, waits) as (staging, addresses, workspace):
             if resident:
                 addresses[resident.places] = resident.addresses
             failed = ready.launcher.run(addresses, workspace)
             for n, array in outputs.items():
-                frame.staging.fetch(n, array)
+                staging.fetch(n, array)
         if failed is not None:
             name = self.blueprint.calls[failed].name
             raise ArgumentError(f"in layer {name!r}, {BAD_INDEX_ADVICE}")
         for name, array in out.items():
-            if not np.may_share_memory(array, outputs[wanted[name]]):
-                array[...] = outputs[wanted[name]]
+            copy = outputs[wanted[name]]
+            if not isinstance(array, DeviceArray) and not np.may_share_memory(array, copy):
+                array[...] = copy
         return dict(zip(wanted, outputs.values(), strict=True))
 
     def checked_out(
-        self, ready: Ready, inputs: Mapping[str, Array], wanted: Mapping[str, int], out: object
-    ) -> dict[str, Array]:
+        self, ready: Ready, inputs: Mapping[str, Operand], wanted: Mapping[str, int], out: object
+    ) -> dict[str, Operand]:
         """What a user passed as `out`, for `run`."""
         arguments = [Argument(name, *self._output(ready, n)) for name, n in wanted.items()]
-        return checked_outputs(arguments, out, inputs)
+        return checked_outputs(arguments, out, inputs, self.backend)
 
-    def times(self, ready: Ready, inputs: Mapping[str, Array], runs: int) -> list[Sequence[float]]:
+    def times(
+        self, ready: Ready, inputs: Mapping[str, Operand], runs: int
+    ) -> list[Sequence[float]]:
         """The seconds of each layer, in each run."""
         results = self.run(ready, inputs, self.output_places, {})
         outputs = dict(zip(self.output_places.values(), results.values(), strict=True))
-        with self._frame() as frame:
-            where = frame.addresses(ready, self._placed(inputs), outputs)
-            return [ready.launcher.times(*where) for _ in range(runs)]
+        with self._placed(ready, inputs, outputs, waits=True) as (_, addresses, workspace):
+            return [ready.launcher.times(addresses, workspace) for _ in range(runs)]
 
     def _pipeline(self, replaced: Mapping[int, tuple[Call, Step]]) -> tuple[Pipeline, Array]:
         """The steps as one, and where each one's kernel is among the choices."""
@@ -201,23 +186,41 @@ class Executor:
             self._require_defined(sizes)
             self._defined.add(signs)
 
-    def _placed(self, inputs: Mapping[str, Array]) -> dict[int, Array]:
-        return {self.input_places[name]: array for name, array in inputs.items()}
-
     def _output(self, ready: Ready, place: int) -> tuple[tuple[int, ...], str]:
         n = place - len(self.inputs)
         return ready.plan.outputs[n], self.blueprint.planner.outputs[n].dtype
 
     @contextlib.contextmanager
-    def _frame(self) -> Iterator[_Frame]:
-        try:
-            frame = self._idle.pop()  # Atomic, as is putting it back, so no lock is held in a fork.
-        except IndexError:
-            frame = _Frame(self.backend)
-        try:
-            yield frame
-        finally:
-            self._idle.append(frame)
+    def _placed(
+        self,
+        ready: Ready,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[int, Operand],
+        waits: bool,
+    ) -> Iterator[tuple[Staging, Array, int]]:
+        """Memory that one call has to itself, the address of each buffer, and the workspace's."""
+        plan = ready.plan
+        with self.backend.queue((*inputs.values(), *outputs.values()), waits) as key:
+            staging = self._stagings.take(key)
+            try:
+                arena = staging.reserve("arena", plan.arena_bytes + ready.launcher.workspace_bytes)
+                addresses = plan.offsets + arena
+                for name, array in inputs.items():
+                    place = self.input_places[name]
+                    addresses[place] = staging.place(place, array)
+                for place, array in outputs.items():
+                    addresses[place] = staging.place(place, array, copy=False)
+                yield staging, addresses, arena + plan.arena_bytes
+            finally:
+                self._stagings.give_back(key, staging)
+
+
+def for_user(results: Mapping[str, Operand]) -> dict[str, Any]:
+    return {name: x.owner if isinstance(x, DeviceArray) else x for name, x in results.items()}
+
+
+def _plain(array: Operand) -> Operand:
+    return array if isinstance(array, DeviceArray) else plain(array)
 
 
 def _signs(extents: Sequence[int]) -> tuple[int, ...]:

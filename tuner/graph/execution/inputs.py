@@ -9,17 +9,18 @@ import numpy as np
 from registry.errors import ArgumentError
 from registry.workload.scalar.index import as_index
 from registry.workload.scalar.printing import format_type
+from tuner.backends.protocol import Backend
 from tuner.graph.sizes import bound
 from tuner.runtime.arguments import as_output, plain, typed_array
-from tuner.runtime.memory import Array
+from tuner.runtime.memory import Operand
 from tuner.runtime.program import Argument
 
 Shapes = tuple[tuple[int, ...], ...]  # Of a call's inputs.
 
 
 def checked_inputs(
-    inputs: Mapping[str, Argument], given: object, taker: str = "model"
-) -> dict[str, Array]:
+    inputs: Mapping[str, Argument], given: object, backend: Backend, taker: str = "model"
+) -> dict[str, Operand]:
     """The arrays, in the order of `inputs`, each of the right dtype and in plain layout."""
     if not isinstance(given, Mapping):
         raise ArgumentError(
@@ -29,24 +30,26 @@ def checked_inputs(
         mistakes = [f"input {name!r} is missing" for name in inputs if name not in given]
         mistakes += [f"there is no input {name!r}" for name in given if name not in inputs]
         raise ArgumentError(f"{'; '.join(mistakes)}: {_takes(taker, inputs)}")
-    arrays = {}
+    arrays: dict[str, Operand] = {}
     for name, argument in inputs.items():
         value = given[name]
         if type(value) is not np.ndarray or value.dtype != argument.dtype:
-            dtype = getattr(getattr(value, "dtype", None), "name", argument.dtype)
-            if dtype != argument.dtype:
+            array = backend.device_array(value, f"input {name!r}")
+            own = getattr(getattr(value, "dtype", None), "name", argument.dtype)
+            if (dtype := array.dtype if array else own) != argument.dtype:
                 raise ArgumentError(
                     f"input {name!r} must have dtype {argument.dtype}, not {dtype}: "
                     f"convert it with .astype({argument.dtype!r})"
                 )
-            value = plain(typed_array(value, argument, "input"))
-        arrays[name] = value if value.flags.carray else plain(value)
+            arrays[name] = array or plain(typed_array(value, argument, "input"))
+        else:
+            arrays[name] = value if value.flags.carray else plain(value)
     return arrays
 
 
 def checked_outputs(
-    outputs: Sequence[Argument], out: object, inputs: Mapping[str, Array]
-) -> dict[str, Array]:
+    outputs: Sequence[Argument], out: object, inputs: Mapping[str, Operand], backend: Backend
+) -> dict[str, Operand]:
     """Views of the arrays in `out`, which has some of `outputs` by name."""
     if not isinstance(out, Mapping):
         raise ArgumentError(f"out= takes a dict of named outputs, not a {type(out).__name__}")
@@ -55,7 +58,8 @@ def checked_outputs(
     for name, value in out.items():
         if name not in by_name:
             raise ArgumentError(f"there is no output {name!r}: there are {', '.join(by_name)}")
-        views[name] = seen[f"output {name!r}"] = as_output(value, by_name[name], seen)
+        given = backend.device_array(value, label := f"output {name!r}") or value
+        views[name] = seen[label] = as_output(given, by_name[name], seen)
     return views
 
 

@@ -14,11 +14,11 @@ from registry.errors import ArgumentError
 from registry.workload.scalar.index import as_index
 from registry.workload.scalar.printing import format_type
 from tuner.graph.execution.blueprint import Growth
-from tuner.graph.execution.executor import Executor, Ready, Resident
+from tuner.graph.execution.executor import Executor, Ready, Resident, for_user
 from tuner.graph.execution.inputs import Shapes, checked_inputs, named_sizes
 from tuner.graph.execution.plan import ALIGNMENT
 from tuner.runtime.arguments import plain
-from tuner.runtime.memory import Array
+from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.program import Argument, sized_shape
 
 _PAST, _PRESENT = "past_key_values.", "present."
@@ -53,13 +53,14 @@ class Session:
     def reset(self) -> None:
         """Start again: the state is empty, or zeros where its size is fixed."""
         with self._lock:
-            self._arrays: dict[str, Array] = {}
+            self._arrays: dict[str, Operand] = {}
             self._cache: _Cache | None = None
 
     def __call__(
         self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
-    ) -> dict[str, Array]:
-        given, executor = checked_inputs(self._taken, inputs, "session"), self._executor
+    ) -> dict[str, Any]:
+        executor = self._executor
+        given = checked_inputs(self._taken, inputs, executor.backend, "session")
         with self._lock:
             cache = self._cache
             given |= self._arrays if self._arrays or cache else self._initial(given)
@@ -93,24 +94,29 @@ class Session:
         self,
         executor: Executor,
         ready: Ready,
-        given: Mapping[str, Array],
+        given: Mapping[str, Operand],
         out: Mapping[str, Any] | None,
         cache: _Cache | None,
-    ) -> dict[str, Array]:
+    ) -> dict[str, Any]:
+        """It waits for the device, since the next call may come on another stream."""
         places = executor.output_places
         returned = {name: places[name] for name in self._returned}
         views = {} if out is None else executor.checked_out(ready, given, returned, out)
         pairs = {a: b for a, b in self._pairs.items() if not cache or a not in cache.shapes}
         wanted = returned | {name: places[name] for name in pairs.values()}
-        results = executor.run(ready, given, wanted, views, cache.resident() if cache else None)
+        results = executor.run(
+            ready, given, wanted, views, cache.resident() if cache else None, waits=True
+        )
         self._arrays = {past: results[present] for past, present in pairs.items()}
         if cache:
             shapes = dict(zip(self._outputs, ready.plan.outputs, strict=True))
             cache.shapes = {x.past: shapes[x.present] for x in self._growths}
         self._cache = cache
-        return {name: results[name] for name in returned} | dict(out or {})
+        return for_user({name: results[name] for name in returned}) | dict(out or {})
 
-    def _with_room(self, given: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> _Cache:
+    def _with_room(
+        self, given: dict[str, Operand], shapes: Mapping[str, tuple[int, ...]]
+    ) -> _Cache:
         """A cache that can hold outputs of these shapes. It takes over what grows in `given`."""
         needed = max(shapes[x.present][x.axis] for x in self._growths)
         if self._cache and needed <= self._cache.room:
@@ -118,11 +124,17 @@ class Session:
         held = (
             self._cache.arrays()
             if self._cache
-            else {x.past: given.pop(x.past) for x in self._growths}
+            else {x.past: self._on_host(x.past, given.pop(x.past)) for x in self._growths}
         )
         return _Cache(self._executor, self._growths, held, max(needed * 3 // 2, _LEAST_ROOM))
 
-    def _initial(self, given: Mapping[str, Array]) -> dict[str, Array]:
+    def _on_host(self, name: str, array: Operand) -> Array:
+        if not isinstance(array, DeviceArray):
+            return array
+        argument = Argument(name, array.shape, array.dtype)
+        return np.asarray(self._executor.backend.on_host(array.owner, argument))
+
+    def _initial(self, given: Mapping[str, Operand]) -> Mapping[str, Operand]:
         """An axis is empty if its length changes with each call, or if no input tells it."""
         shapes = tuple(x.shape for x in given.values())
         sizes, arrays = named_sizes(list(self._taken.values()), shapes), {}

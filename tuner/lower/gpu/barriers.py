@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from registry.workload.scalar.expr import TRUE, loads
-from tuner.lower.gpu.places import IN_BLOCK, DoubleBuffer
-from tuner.lower.ir import Block, Buffer, For, If, Statement, expressions, leaves
-
-
-class Barrier(If):
-    """No thread goes on until all have come. To every other pass it is an empty branch."""
+from registry.workload.scalar.expr import loads
+from tuner.lower.gpu.instructions import BARRIER, Call
+from tuner.lower.gpu.places import IN_BLOCK, Ring
+from tuner.lower.ir import Block, Buffer, For, Statement, expressions, leaves
 
 
 class Uses(NamedTuple):
@@ -35,8 +32,10 @@ def _place(block: Block, pending: Uses) -> tuple[Block, Uses]:
     placed: list[Statement] = []
     for statement in block:
         uses = _uses(statement)
-        if pending.races_with(uses):
-            placed.append(Barrier(TRUE, ()))
+        if statement is BARRIER:
+            pending = Uses()
+        elif pending.races_with(uses):
+            placed.append(BARRIER)
             pending = Uses()
         if uses.races_with(uses):
             assert isinstance(statement, For), "only uniform loops both fill and read a buffer"
@@ -49,11 +48,11 @@ def _place(block: Block, pending: Uses) -> tuple[Block, Uses]:
 
 def _place_in_loop(loop: For, entering: Uses) -> tuple[For, Uses]:
     """An iteration starts with what was pending before the loop, or after the last iteration."""
-    # The next iteration writes the other half of these, and a barrier comes before the one after.
+    # The next iteration writes another slot of these, and a barrier comes before the one after.
     alternating = {
         leaf.target.source
         for leaf in leaves(loop.body)
-        if isinstance(leaf.target.source, DoubleBuffer) and leaf.target.source.turn is loop.var
+        if isinstance(leaf.target.source, Ring) and leaf.target.source.turn is loop.var
     }
     while True:
         body, leaving = _place(loop.body, entering)
@@ -68,6 +67,11 @@ def _uses(statement: Statement) -> Uses:
     writes: set[Buffer] = set()
     for leaf in leaves([statement]):
         _, *rest = expressions(leaf)
-        writes.add(leaf.target.source)
+        ring = leaf.target.source
+        # A copy in the background goes to a slot that its loop's own barrier has freed.
+        if not (
+            isinstance(leaf, Call) and isinstance(ring, Ring) and ring.turn in leaf.target.vars
+        ):
+            writes.add(ring)
         reads.update(read.source for read in loads(*rest))
     return Uses(*(frozenset(b for b in side if b.scope == IN_BLOCK) for side in (reads, writes)))

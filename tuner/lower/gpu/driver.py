@@ -14,10 +14,13 @@ from registry.workload import Tensor
 from registry.workload.scalar.index import Extent, Var
 from tuner.lower.constants import separate_constants, touched
 from tuner.lower.gpu.barriers import with_barriers
-from tuner.lower.gpu.places import IN_BLOCK, Place
+from tuner.lower.gpu.places import IN_BLOCK, Place, alignment_of
 from tuner.lower.gpu.stages import Context, ThreadProgram
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Function, Scope, Within, dims_of
+from tuner.lower.words import in_place
+
+_MOST_AHEAD = 7
 
 
 class Launch(NamedTuple):
@@ -34,9 +37,9 @@ class Launch(NamedTuple):
     def shared_offsets(self) -> tuple[dict[Buffer, int], int]:
         """Where each buffer in shared memory starts, and the bytes of them all."""
         offsets, end = {}, 0
-        for buffer in self.buffers:
+        for buffer in sorted(self.buffers, key=alignment_of, reverse=True):
             if buffer.scope == IN_BLOCK:
-                offsets[buffer] = end
+                offsets[buffer] = end = end + -end % alignment_of(buffer)
                 end += -(-max(size_of(buffer.bytes), 1) // 16) * 16
         return offsets, end
 
@@ -55,12 +58,12 @@ def lower_for_gpu(
     places = {t: _whole(t, "argument", within) for t in (*workload.inputs, *workload.outputs)}
     launches = []
     for root in roots(plan):
+        if words := in_place(plan, root, {t: place.buffer for t, place in places.items()}):
+            places[root.writes] = Place(words, tuple(range(len(words.shape))))
+            continue
         places.setdefault(root.writes, _whole(root.writes, "shared", {}))
         if 0 not in root.tensor.shape:
-            launch = _launch(schedule, root, places, roomy=True)
-            if launch.shared_offsets[1] > schedule.target.limits.shared_bytes:
-                launch = _launch(schedule, root, places, roomy=False)
-            launches.append(launch)
+            launches.append(_fitted(schedule, root, places))
 
     inputs, outputs = (
         tuple(places[t].buffer for t in side) for side in (workload.inputs, workload.outputs)
@@ -76,13 +79,21 @@ def lower_for_gpu(
     return routine(run), prepare and routine(prepare)
 
 
-def _launch(
-    schedule: Schedule, root: Definition, places: dict[Tensor, Place], roomy: bool
-) -> Launch:
-    plan = schedule.plan
-    shape = geometry(plan, root)
-    threads = Threads.of(shape.block)
-    body = ThreadProgram(Context(plan, threads, places, roomy), root).build()
+def _fitted(schedule: Schedule, root: Definition, places: dict[Tensor, Place]) -> Launch:
+    """Copies run less far ahead until shared memory has room. Padding is the last to go."""
+    plan, threads = schedule.plan, Threads.of(geometry(schedule.plan, root).block)
+    asked = (p.distance for key in plan.launch_of(root.key) for p in plan.loops[key].prefetches)
+    most = min(max(asked, default=1), _MOST_AHEAD)
+    for roomy, ahead in (*((True, n) for n in range(most, 0, -1)), (False, 0)):
+        launch = _launch(Context(plan, threads, places, schedule.target, roomy, ahead), root)
+        if launch.shared_offsets[1] <= schedule.target.limits.shared_bytes:
+            break
+    return launch
+
+
+def _launch(context: Context, root: Definition) -> Launch:
+    plan, threads = context.plan, context.threads
+    shape, body = geometry(plan, root), ThreadProgram(context, root).build()
     variables, marks = plan.nest(root.key).loops, plan.loops[root.key].marks
     blocks = {variables[loop]: mark for loop, mark in marks.items() if mark in BLOCK_AXES}
     return Launch(root.name, shape.grid, blocks, threads, touched([body]), body)

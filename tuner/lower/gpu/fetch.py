@@ -1,63 +1,135 @@
 """Fills a buffer in shared memory with all of a block's threads: coalesced, in vectors where they
-are aligned, and if asked, an iteration ahead of its use."""
+are aligned, and if asked, some iterations ahead of its use."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from registry.schedule.launch import size_of
-from registry.workload.scalar.decide import decide
-from registry.workload.scalar.expr import Expr, Load, loads, substitute, walk
-from registry.workload.scalar.index import Index, Var
-from tuner.lower.gpu.nests import Loop, guarded, is_vector, most_lanes
+from registry.schedule.plan import undecided
+from registry.target.gpu import VECTOR_BYTES
+from registry.workload.scalar.decide import conjuncts, decide
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import (
+    Const,
+    Expr,
+    Load,
+    Op,
+    all_of,
+    const,
+    loads,
+    op,
+    substitute,
+    walk,
+)
+from registry.workload.scalar.index import Index, Var, as_index, maximum, minimum
+from tuner.lower.gpu.instructions import BARRIER, call, sync
+from tuner.lower.gpu.nests import Loop, for_all_lanes, guarded, is_vector, uniform, vectors_in, when
 from tuner.lower.gpu.threads import Threads
-from tuner.lower.ir import Block, Buffer, Lanes
+from tuner.lower.ir import Block, Buffer, For, Lanes, Statement
+from tuner.lower.levels import holds
 
 MOST_ROUNDS_UNROLLED = 32
+LEAST_COPY_BYTES = 4  # Of one that runs in the background.
+PREFETCHED = "next"  # The registers that hold a copy until its iteration comes.
+_SECTOR = 32
 
 
 class Fetch(NamedTuple):
-    """`target = value` where the guards are at least 0, over the loops in any order."""
+    """`target = value` where the guards are at least 0, over the loops in any order. With `zeros`,
+    the target is zero elsewhere."""
 
     loops: Sequence[Var]
     target: Load
     value: Expr
     guards: tuple[Index, ...]
+    zeros: bool = False
 
     def moved(self, values: Mapping[Var, Index | int]) -> Fetch:
-        target = decide(substitute(self.target, values))
+        target, value = (decide(substitute(x, values)) for x in (self.target, self.value))
         assert isinstance(target, Load)
         guards = tuple(guard.substitute(values) for guard in self.guards)
-        return Fetch(self.loops, target, decide(substitute(self.value, values)), guards)
+        return self._replace(target=target, value=value, guards=guards)
+
+
+class Ahead(NamedTuple):
+    """Copies run `distance` of the `turns` of the loop `turn` ahead."""
+
+    turn: Var
+    turns: Index
+    distance: int
 
 
 class Steps(NamedTuple):
-    """What runs before a loop, at its head, and once everything at its head has run."""
+    """What runs before a loop, at its head, and once everything at its head has run.
 
-    before: Block
-    head: Block
-    after: Block
+    `start` gives the copies for an iteration, which go on in the background.
+    """
+
+    before: Block = ()
+    head: Block = ()
+    after: Block = ()
+    start: Callable[[Mapping[Var, Index]], Block] | None = None
 
 
-def fetch(whole: Fetch, threads: Threads, ahead: Var | None) -> Steps:
-    """With `ahead`, each iteration of that loop stores what the last one loaded into registers,
-    so that the wait for global memory overlaps the arithmetic."""
+def fetch(whole: Fetch, threads: Threads, ahead: Ahead | None, background: bool = False) -> Steps:
+    """Copies go straight to shared memory in the `background` if they can. Otherwise each
+    iteration stores what the last one loaded into registers. Either way, with `ahead` the wait for
+    global memory overlaps the arithmetic."""
+    whole = _coalesced(whole)
+    if background and (start := _in_background(whole, threads)):
+        return Steps(start=start)
     loops, own, in_range = _dealt(whole, threads)
-    if ahead is None:
-        return Steps((), guarded(loops, (in_range, *own.guards), own.target, own.value), ())
+    if ahead is None and not (whole.zeros and undecided(own.guards)):
+        return Steps(head=guarded(loops, (in_range, *own.guards), own.target, own.value))
     shape = tuple(loop.extent for loop in loops)
-    held = Buffer("next", shape, own.target.dtype, "register").at([x.var.index for x in loops])
+    held = Buffer(PREFETCHED, shape, own.target.dtype, "register").at([x.var.index for x in loops])
+    cleared = guarded(loops, (), held, const(0, held.dtype)) if whole.zeros else ()
+    stored = guarded(loops, (in_range,), own.target, held)
 
-    def load(turn: Index | int, *guards: Index) -> Block:
-        moved = own.moved({ahead: turn})
-        return guarded(loops, (*guards, in_range, *moved.guards), held, moved.value)
+    def load(moved: Fetch, *guards: Index) -> Block:
+        return [*cleared, *guarded(loops, (*guards, in_range, *moved.guards), held, moved.value)]
 
-    more = (ahead.extent or 0) - 2 - ahead.index
-    return Steps(
-        load(0), guarded(loops, (in_range,), own.target, held), load(ahead.index + 1, more)
-    )
+    if ahead is None:
+        return Steps(head=[*load(own), *stored])
+    turn, count, _ = ahead
+    following = load(own.moved({turn: turn.index + 1}), count - 2 - turn.index)
+    return Steps(load(own.moved({turn: 0}), count - 1), stored, following)
+
+
+def staged(steps: Sequence[Steps], ahead: Ahead | None, publish: Block = ()) -> Steps:
+    """All that is placed at one loop, as one. `publish` runs before its barrier."""
+    before = [statement for step in steps for statement in step.before]
+    head = [statement for step in steps for statement in step.head]
+    after = [statement for step in steps for statement in step.after]
+    starts = [step.start for step in steps if step.start]
+
+    def started(at: Mapping[Var, Index], *guards: Index) -> list[Statement]:
+        return [*when(guards, [copy for start in starts for copy in start(at)]), sync("commit")]
+
+    if starts and ahead:
+        turn, count, distance = ahead
+        early, later = Var("early", distance), turn.index + distance
+        first = started({turn: early.index}, count - 1 - early.index)
+        before.append(For(early, as_index(distance), "unroll", first))
+        head.append(sync(f"wait_{distance - 1}"))
+        after[:0] = started({turn: later}, count - 1 - later)
+    elif starts:
+        head = [*started({}), *head, sync("wait_0")]
+    return Steps(before, [*head, *publish, BARRIER] if starts or publish else head, after)
+
+
+def plain_read(value: Expr) -> tuple[Load, list[Expr]] | None:
+    """If it is one read at a regular place, or else zero: the read, and its conditions."""
+    match value:
+        case Load(_, (Index(),)):
+            return value, []
+        case Op("where", (test, then, Const(0) as zero)) if zero is const(0, value.dtype):
+            if (inner := plain_read(then)) and not loads(test):
+                return inner[0], [*conjuncts(test), *inner[1]]
+    return None
 
 
 def memory_order(loops: Sequence[Var], value: Expr) -> list[Var]:
@@ -89,20 +161,98 @@ def _joined(whole: Fetch) -> Fetch:
     return whole
 
 
-def _dealt(whole: Fetch, threads: Threads) -> tuple[list[Loop], Fetch, Index]:
-    """One thread's loops, what it does in them, and the guard for the last round."""
+def _coalesced(whole: Fetch) -> Fetch:
+    """The loops in the order of global memory. A copy that transposes takes a sector of each row at
+    a time: further along the row, its threads would write to the same banks again."""
     whole = _joined(whole._replace(loops=memory_order(whole.loops, whole.value)))
-    order = list(whole.loops)
-    vector: list[Loop] = []
-    for width in (4, 2) if order else ():
-        last, extent = order[-1], size_of(order[-1].extent)
-        if extent % width or width > most_lanes(whole.value):
-            continue
-        outer, lane = Var(last.name, extent // width), Var("lane", width)
-        split = whole.moved({last: outer.index * width + lane.index})
-        if any(is_vector(read, Lanes(lane, width)) for read in loads(split.value)):
-            whole, order[-1], vector = split, outer, [Loop(lane, "vectorize")]
-            break
-    rounds, values, in_range = threads.share(order)
+    (offset,), run = whole.target.indices, _SECTOR // ITEM_BYTES[whole.target.dtype]
+    if len(whole.loops) < 2 or not isinstance(offset, Index):
+        return whole
+    *others, last = whole.loops
+    extent = size_of(last.extent)
+    if offset.stride(last) in (1, None) or extent <= run or extent % run:
+        return whole
+    outer, inner = Var(last.name, extent // run), Var(last.name, run)
+    moved = whole.moved({last: outer.index * run + inner.index})
+    return moved._replace(loops=[outer, *others, inner])
+
+
+def _in_lanes(whole: Fetch, width: int) -> tuple[Fetch, Lanes] | None:
+    """With `width` iterations of the last loop as lanes, which its loops then leave out."""
+    lanes = Lanes(Var("lane", width), width)
+    if width == 1:
+        return whole, lanes
+    if not whole.loops or size_of(whole.loops[-1].extent) % width:
+        return None
+    *others, last = whole.loops
+    outer = Var(last.name, size_of(last.extent) // width)
+    split = whole.moved({last: outer.index * width + lanes.var.index})
+    return split._replace(loops=[*others, outer]), lanes
+
+
+def _shared_out(whole: Fetch, threads: Threads) -> tuple[Loop, Fetch, Index]:
+    """One thread's loop, what it does in it, and the guard for the last round."""
+    rounds, values, in_range = threads.share(whole.loops)
     dealt = Loop(rounds, "unroll" if size_of(rounds.extent) <= MOST_ROUNDS_UNROLLED else "serial")
-    return [dealt, *vector], whole.moved(values), in_range
+    return dealt, whole.moved(values), in_range
+
+
+def _dealt(whole: Fetch, threads: Threads) -> tuple[list[Loop], Fetch, Index]:
+    most = VECTOR_BYTES // ITEM_BYTES[whole.target.dtype]
+    for found in (_in_lanes(whole, width) for width in (16, 8, 4, 2) if width <= most):
+        if found:
+            split, lanes = found
+            each = (split.moved({lanes.var: lane}).value for lane in range(lanes.width))
+            if vectors_in(loads(*each)):
+                dealt, own, in_range = _shared_out(split, threads)
+                return [dealt, Loop(lanes.var, "vectorize")], own, in_range
+    dealt, own, in_range = _shared_out(whole, threads)
+    return [dealt], own, in_range
+
+
+def _in_background(whole: Fetch, threads: Threads) -> Callable[[Mapping[Var, Index]], Block] | None:
+    """Each copy says how many of its bytes are there to read, and fills the rest with zeros."""
+    item = ITEM_BYTES[whole.target.dtype]
+    for size in (VECTOR_BYTES, 8, LEAST_COPY_BYTES):
+        found = _in_lanes(whole, size // item) if size >= item else None
+        if found and _copied(*found):
+            split, lanes = found
+            dealt, own, in_range = _shared_out(split, threads)
+            if copy := _copied(own, lanes):
+                break
+    else:
+        return None
+
+    def start(at: Mapping[Var, Index]) -> Block:
+        target, *args = (decide(substitute(x, at)) for x in copy)
+        assert isinstance(target, Load)
+        return uniform([dealt], when([in_range], [call(f"copy_{size}", target, *args)]))
+
+    return start
+
+
+def _copied(whole: Fetch, lanes: Lanes) -> tuple[Expr, Expr, Expr] | None:
+    """The target, the source and the valid bytes, if the lanes are one copy."""
+    if (plain := plain_read(whole.value)) is None:
+        return None
+    (read, tests), guards = plain, list(whole.guards)
+    if lanes.width > 1 and not (is_vector(read, lanes) and is_vector(whole.target, lanes)):
+        return None
+    others = []
+    for test in tests:
+        match test:
+            case Op("le", (Index() as small, Index() as large)):
+                guards.append(large - small)
+            case _ if lanes.var in test.vars:
+                return None
+            case _:
+                others.append(test)
+    left = undecided(for_all_lanes(guard, lanes) for guard in undecided(guards))
+    count = as_index(lanes.width)
+    for guard in (guard for guard in left if lanes.var in guard.vars):
+        if guard.stride(lanes.var) != -1:
+            return None
+        count = minimum(count, maximum(guard.substitute({lanes.var: 0}) + 1, 0))
+    inside = all_of([holds(tuple(g for g in left if lanes.var not in g.vars)), *others])
+    valid = op("where", inside, count * ITEM_BYTES[read.dtype], as_index(0))
+    return substitute(whole.target, {lanes.var: 0}), substitute(read, {lanes.var: 0}), valid

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from registry.schedule.launch import size_of
 from registry.schedule.plan import undecided
+from registry.target.gpu import VECTOR_BYTES
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.expr import FALSE, Expr, Load, loads
+from registry.workload.scalar.expr import FALSE, Expr, Load
 from registry.workload.scalar.index import Index, Var, as_index
 from tuner.lower.ir import Block, For, If, Lanes, LoopKind, Store
 from tuner.lower.levels import holds
 
-VECTOR_BYTES = 16
-MOST_LANES = 4
+MOST_LANES = 32
 
 
 class Loop(NamedTuple):
@@ -60,7 +60,7 @@ def guarded(loops: Sequence[Loop], guards: Iterable[Index], target: Load, value:
     if loops and loops[-1].kind == "vectorize":
         last = loops.pop()
         lanes = Lanes(last.var, last.extent)
-        left = undecided(_for_all_lanes(guard, lanes) for guard in left)
+        left = undecided(for_all_lanes(guard, lanes) for guard in left)
     mask = tuple(guard for guard in left if lanes and lanes.var in guard.vars)
     left = tuple(guard for guard in left if guard not in mask)
     body: Block = [Store(target, value, holds(mask), lanes=lanes)]
@@ -78,10 +78,30 @@ def when(guards: Iterable[Index], body: Block) -> Block:
     return () if holds(left) is FALSE else [If(holds(left), body)]
 
 
-def most_lanes(*values: Expr) -> int:
-    """How many elements one access can move, of the widest that these read."""
-    widest = max((ITEM_BYTES[read.dtype] for read in loads(*values)), default=1)
-    return min(MOST_LANES, VECTOR_BYTES // widest)
+def unrolled(loops: Sequence[Var], body: Block) -> Block:
+    return uniform([Loop(var, "unroll") for var in loops], body)
+
+
+def vectors_in(accesses: Iterable[Load]) -> list[list[Load]]:
+    """The runs among these that each fill one aligned vector in memory, the longest first."""
+    rows: dict[tuple[object, Index], dict[int, Load]] = {}
+    for access in accesses:
+        (offset,) = access.indices
+        if (
+            access.source.scope != "register"
+            and access.dtype != "bool"
+            and isinstance(offset, Index)
+        ):
+            rows.setdefault((access.source, offset - offset.const), {})[offset.const] = access
+    found = []
+    for (_, start), row in rows.items():
+        width = VECTOR_BYTES // ITEM_BYTES[next(iter(row.values())).dtype]
+        while width > 1:
+            for first in [n for n in row if _is_multiple(start + n, width)]:
+                if all(first + lane in row for lane in range(width)):
+                    found.append([row.pop(first + lane) for lane in range(width)])
+            width //= 2
+    return found
 
 
 def is_vector(access: Load, lanes: Lanes) -> bool:
@@ -95,7 +115,7 @@ def is_vector(access: Load, lanes: Lanes) -> bool:
     return fits and _is_multiple(offset - lanes.var.index, lanes.width)
 
 
-def _for_all_lanes(guard: Index, lanes: Lanes) -> Index:
+def for_all_lanes(guard: Index, lanes: Lanes) -> Index:
     """An edge that falls between two vectors need not be tested lane by lane."""
     step = guard.stride(lanes.var)
     if step not in (1, -1):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from registry.schedule.box import Box
 from registry.schedule.launch import size_of
+from registry.schedule.sweep_tile import spread
 from registry.workload.scalar.expr import Expr, Load
 from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import bounds, simplify
@@ -18,10 +19,24 @@ IN_BLOCK: Scope = "thread"
 
 
 @dataclass(frozen=True, eq=False)
-class DoubleBuffer(Buffer):
-    """Its first dimension has two halves, which the iterations of loop `turn` use alternately."""
+class Ring(Buffer):
+    """Its first dimension has slots, which the iterations of loop `turn` use in rotation.
 
-    turn: Var = field(kw_only=True)
+    With `swizzled`, its last dimension is a row of 32, 64 or 128 bytes whose vectors trade places
+    from row to row, so that a column of eight vectors lies in all the banks.
+    """
+
+    turn: Var | None = field(kw_only=True)
+    swizzled: bool = field(default=False, kw_only=True)
+
+    def in_slot(self, indices: Sequence[Expr]) -> Load:
+        slot = self.turn.index % size_of(self.shape[0]) if self.turn else as_index(0)
+        return self.at([slot, *indices])
+
+
+def alignment_of(buffer: Buffer) -> int:
+    """A swizzle goes by the bits of the address, and repeats after eight of the longest rows."""
+    return 1024 if isinstance(buffer, Ring) and buffer.swizzled else 16
 
 
 class Place(NamedTuple):
@@ -31,8 +46,12 @@ class Place(NamedTuple):
     order: tuple[int, ...]
 
     def at(self, indices: Sequence[Expr]) -> Load:
-        half = [self.buffer.turn.index % 2] if isinstance(self.buffer, DoubleBuffer) else []
-        return self.buffer.at([*half, *(indices[side] for side in self.order)])
+        ordered = [indices[side] for side in self.order]
+        return (
+            self.buffer.in_slot(ordered)
+            if isinstance(self.buffer, Ring)
+            else self.buffer.at(ordered)
+        )
 
 
 def shared_place(
@@ -42,6 +61,7 @@ def shared_place(
     last: int | None = None,
     pad: bool = False,
     turn: Var | None = None,
+    slots: int = 2,
 ) -> Place:
     """A box in shared memory, with the dimension `last` contiguous.
 
@@ -52,11 +72,11 @@ def shared_place(
     shape = [size_of(box.shape[side]) for side in order]
     origin = [box.origin[side] for side in order]
     if pad and shape[-1] >= 8:
-        shape[-1] = (-(-shape[-1] // 4) | 1) * 4
+        shape[-1] = spread(shape[-1])
     if turn is None:
         return Place(Buffer(name, tuple(shape), dtype, IN_BLOCK, tuple(origin)), tuple(order))
-    both = DoubleBuffer(name, (2, *shape), dtype, IN_BLOCK, (as_index(0), *origin), turn=turn)
-    return Place(both, tuple(order))
+    ring = Ring(name, (slots, *shape), dtype, IN_BLOCK, (as_index(0), *origin), turn=turn)
+    return Place(ring, tuple(order))
 
 
 def contiguous_side(reads: Sequence[Sequence[Expr]], loops: Sequence[Var]) -> int | None:

@@ -14,7 +14,7 @@ from registry.workload.scalar.expr import FALSE, Expr, Load, Op, const, load, op
 from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.reducers import REDUCERS
-from tuner.lower.accumulate import RUN, WIDE, accumulate, added, find_cut, identity
+from tuner.lower.accumulate import RUN, WIDE, Cut, accumulate, added, find_cut, identity
 from tuner.lower.gpu.nests import Loop, guarded, uniform, when
 from tuner.lower.gpu.places import IN_BLOCK
 from tuner.lower.gpu.threads import Threads
@@ -43,7 +43,10 @@ class Reduction:
         tile = [Loop(x.var, x.kind) for x in self.loops if not x.reduces and x.kind != "parallel"]
         registers = Buffer("acc", tuple(x.extent for x in tile), self.term.dtype, "register")
         acc = registers.at([x.var.index for x in tile])
-        before, loops, after = self._in_runs(tile, acc)
+        small = size_of(registers.size) <= _SMALL_TILE
+        most = RUN if small else _MOST_IN_A_LARGE_TILE
+        cut = find_cut(self.reducer, acc.dtype, self.loops, most, RUN)
+        before, loops, after = in_runs(self.loops, cut, tile, acc, WIDE if small else acc.dtype)
         common = max((n + 1 for n, x in enumerate(loops) if x.head), default=0)
         across: Block = ()
         writers = self.guards
@@ -58,29 +61,6 @@ class Reduction:
             *across,
             *guarded(tile, writers, self.target, self.finish(acc)),
         ]
-
-    def _in_runs(self, tile: Sequence[Loop], acc: Load) -> tuple[Block, Sequence[Loop], Block]:
-        """for k: acc += x  ->  for k: (as a run starts: wide += acc, acc = 0; ..); acc += wide"""
-        small = size_of(acc.source.size) <= _SMALL_TILE
-        most = RUN if small else _MOST_IN_A_LARGE_TILE
-        if (cut := find_cut(self.reducer, acc.dtype, self.loops, most, RUN)) is None:
-            return (), self.loops, ()
-        registers = Buffer("runs", acc.source.shape, WIDE if small else acc.dtype, "register")
-        wide, loops = load(registers, acc.indices), list(self.loops)
-        empty = [
-            *guarded(tile, (), wide, added(wide, acc)),
-            *guarded(tile, (), acc, const(0, acc.dtype)),
-        ]
-        loop = loops[cut.position]
-        turns = min(cut.turns, bounds(as_index(loop.var.extent or 0))[1])
-        # A loop of dynamic length may never reach a run's end, but it always starts one.
-        first = -(loop.var.index % int(turns))
-        loops[cut.position] = loop._replace(head=[*loop.head, *when([first], empty)])
-        return (
-            guarded(tile, (), wide, const(0, wide.dtype)),
-            loops,
-            guarded(tile, (), acc, op("cast", added(wide, acc), dtype=acc.dtype)),
-        )
 
     def _update(self, loops: Sequence[Loop], acc: Load) -> Block:
         # An accumulator past the edge is never written back, so it may take in any harmless read.
@@ -119,6 +99,30 @@ class Reduction:
             *guarded([each], [-(x.index % WARP)], partials.at([*row, x.index // WARP]), acc),
             *when([-x.index], guarded([each, other], (), acc, total)),
         ]
+
+
+def in_runs(
+    loops: Sequence[Loop], cut: Cut | None, tile: Sequence[Loop], acc: Load, dtype: str
+) -> tuple[Block, Sequence[Loop], Block]:
+    """for k: acc += x  ->  for k: (as a run starts: wide += acc, acc = 0; ..); acc += wide"""
+    if cut is None:
+        return (), loops, ()
+    registers = Buffer("runs", acc.source.shape, dtype, "register")
+    wide, loops = load(registers, acc.indices), list(loops)
+    empty = [
+        *guarded(tile, (), wide, added(wide, acc)),
+        *guarded(tile, (), acc, const(0, acc.dtype)),
+    ]
+    loop = loops[cut.position]
+    turns = min(cut.turns, bounds(as_index(loop.var.extent or 0))[1])
+    # A loop of dynamic length may never reach a run's end, but it always starts one.
+    first = -(loop.var.index % int(turns))
+    loops[cut.position] = loop._replace(head=[*loop.head, *when([first], empty)])
+    return (
+        guarded(tile, (), wide, const(0, wide.dtype)),
+        loops,
+        guarded(tile, (), acc, op("cast", added(wide, acc), dtype=acc.dtype)),
+    )
 
 
 def _is_harmless(term: Expr) -> bool:

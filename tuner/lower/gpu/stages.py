@@ -12,25 +12,49 @@ from registry.schedule.launch import packed_loops, size_of
 from registry.schedule.loops import THREAD_AXES
 from registry.schedule.plan import Plan
 from registry.schedule.primitives.nesting import MAX_UNROLLED
+from registry.schedule.warp_tile import warp_tile
+from registry.target import Target
+from registry.target.gpu import capability
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide, decide_node
+from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, Load, load, loads, substitute, transform
 from registry.workload.scalar.index import Index, Var, as_index
-from tuner.lower.gpu.fetch import MOST_ROUNDS_UNROLLED, Fetch, Steps, fetch, memory_order
-from tuner.lower.gpu.nests import Loop, guarded, most_lanes, uniform
+from registry.workload.scalar.ranges import bounds
+from tuner.lower.gpu.fetch import (
+    LEAST_COPY_BYTES,
+    MOST_ROUNDS_UNROLLED,
+    Ahead,
+    Fetch,
+    Steps,
+    fetch,
+    memory_order,
+    plain_read,
+    staged,
+)
+from tuner.lower.gpu.nests import MOST_LANES, Loop, guarded, uniform
 from tuner.lower.gpu.places import IN_BLOCK, Place, contiguous_side, shared_place, with_overshoot
 from tuner.lower.gpu.reduction import Reduction
+from tuner.lower.gpu.sweep import GpuSweep
+from tuner.lower.gpu.tensor_cores import TensorProduct
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer
 
 
 class Context(NamedTuple):
-    """What the stages of a launch share. Unless `roomy`, no shared memory is spent on speed."""
+    """What the stages of a launch share. Unless `roomy`, no shared memory is spent on speed,
+    and no copy runs further ahead than `most_ahead`."""
 
     plan: Plan
     threads: Threads
     places: dict[Tensor, Place]
+    target: Target
     roomy: bool
+    most_ahead: int
+
+    @property
+    def copies_in_background(self) -> bool:
+        return capability(self.target.arch) >= 80
 
 
 class ThreadProgram:
@@ -47,6 +71,10 @@ class ThreadProgram:
         stage = self.stage
         loops = self._loops()
         outside, inside = loops[: self.state.tile_depth], loops[self.state.tile_depth :]
+        if stage.sweep:
+            return uniform(loops, self._sweep())
+        if self.state.core:
+            return uniform(outside, self._on_tensor_cores(inside))
         if any(mark in THREAD_AXES for mark in self.state.marks.values()) or not self.state.attach:
             self._bind()
         else:
@@ -78,9 +106,28 @@ class ThreadProgram:
         bound = any(map(state.is_bound, state.order))
         return not (self.stage.tensor.reducer or hosts or bound or state.packs)
 
+    def fetched(self) -> Expr:
+        return self._finish(self._flat(self.stage.body))
+
     def as_fetch(self) -> Fetch:
-        value = self._finish(self._flat(self.stage.body))
-        return Fetch(list(self.nest.loops.values()), self._target(), value, self.nest.guards)
+        loops = list(self.nest.loops.values())
+        return Fetch(loops, self._target(), self.fetched(), self.nest.guards)
+
+    def _sweep(self) -> Block:
+        def flatten(expr: Expr, values: dict[Var, Index]) -> Expr:
+            return self._addressed(substitute(substitute(expr, values), self.nest.axes))
+
+        context = self.context
+        sweep = GpuSweep(self.stage, context.target, self.plan.flow.expand, flatten, self.threads)
+        return sweep.build(self.nest.guards, context.most_ahead > 0, context.copies_in_background)
+
+    def _on_tensor_cores(self, inside: Sequence[Loop]) -> Block:
+        tile, variables, axes = warp_tile(self.plan, self.stage), self.nest.loops, self.threads.axes
+        outer = [x for x in inside if x.var in map(variables.get, tile.outer)]
+        warps = {variables[x]: axes[at].index for x, at in self.state.marks.items() if at in axes}
+        ahead = self._ahead(tile.outer[-1]) if tile.outer else None
+        parts = self.threads, warps, self._flat, self._target(), self._finish
+        return TensorProduct(tile, self.nest, outer, ahead, *parts).build()
 
     def _loops(self) -> list[Loop]:
         loops, copies = [], 1
@@ -94,9 +141,7 @@ class ThreadProgram:
                 loop, copies = Loop(var, "unroll"), copies * loop.extent
             steps = [self._produce(p, handle) for p in self.plan.attached(self.stage.key, handle)]
             steps += [self._pack(n, handle) for n, at in self.state.packs.items() if at == handle]
-            before, head, after = (
-                [statement for step in steps for statement in step[part]] for part in range(3)
-            )
+            before, head, after, _ = staged(steps, self._ahead(handle))
             loops.append(loop._replace(before=before, head=[*head, *after]))
         return loops
 
@@ -119,9 +164,8 @@ class ThreadProgram:
         return [*outside[:common], Loop(rounds), *(x for x in outside[common:] if x not in dealt)]
 
     def _vectorize(self, var: Var) -> list[Loop]:
-        extent, stage = size_of(var.extent), self.stage
-        accesses = (*self.plan.flow.reads(stage), load(stage.writes, stage.store))
-        width = math.gcd(extent, most_lanes(*accesses))
+        extent = size_of(var.extent)
+        width = math.gcd(extent, MOST_LANES)
         outer, lane = Var(var.name, extent // width, var.kind), Var("lane", width, var.kind)
         self.values[var] = outer.index * width + lane.index
         vectors = Loop(outer, "unroll" if extent <= MOST_ROUNDS_UNROLLED else "serial")
@@ -137,17 +181,20 @@ class ThreadProgram:
         sources = (self.context.places.get(r.source) for r in self.plan.flow.reads(producer))
         from_global = all(place and place.buffer.scope != IN_BLOCK for place in sources)
         slots = [n for n, read in enumerate(self.stage.operands) if read.source is producer.writes]
-        ahead = self._ahead(slots, handle, box) if inner.is_fetch and from_global else None
+        ahead, background = None, False
+        if inner.is_fetch and from_global:
+            alone = len(self.plan.flow.consumers(producer)) == 1
+            ahead, background = self._copying(slots, handle, box, inner.fetched(), alone)
 
         last, roomy = contiguous_side(reads, self._neighbours()), self.context.roomy
         transposed = last is not None and any(size != 1 for size in box.shape[last + 1 :])
         box = with_overshoot(box, reads) if roomy else box
         self.context.places[producer.writes] = shared_place(
-            producer.name, producer.writes.dtype, box, last, roomy and transposed, ahead
+            producer.name, producer.writes.dtype, box, last, roomy and transposed, *_ring(ahead)
         )
         if inner.is_fetch:
-            return fetch(inner.as_fetch(), self.threads, ahead)
-        return Steps((), inner.build(), ())
+            return fetch(inner.as_fetch(), self.threads, ahead, background)
+        return Steps(head=inner.build())
 
     def _pack(self, slot: int, handle: str) -> Steps:
         """A row for each step of the reduction. The copy is guarded by the operand's own edges."""
@@ -164,18 +211,34 @@ class ThreadProgram:
         groups = [[var for var in loops if var.kind == kind] for kind in ("reduce", "spatial")]
         box = Box.whole(tuple(math.prod(size_of(v.extent) for v in group) for group in groups))
         transposed = any(var.kind == "reduce" for var in memory_order(loops, value)[-1:])
-        ahead, pad = self._ahead([slot], handle, box), self.context.roomy and transposed
-        place = shared_place(f"{tensor.name}_packed", tensor.dtype, box, None, pad, ahead)
+        ahead, background = self._copying([slot], handle, box, value)
+        pad = self.context.roomy and transposed
+        place = shared_place(f"{tensor.name}_packed", tensor.dtype, box, None, pad, *_ring(ahead))
         self.packed[operand] = target = place.at([_ravelled(group) for group in groups])
-        return fetch(Fetch(loops, target, value, edges), self.threads, ahead)
+        return fetch(Fetch(loops, target, value, edges), self.threads, ahead, background)
 
-    def _ahead(self, slots: Sequence[int], handle: str, box: Box) -> Var | None:
-        """The loop, if a prefetch asks for this copy and it is small enough for registers."""
+    def _ahead(self, handle: str) -> Ahead | None:
+        """The furthest that a prefetch asks for at this loop, and that there is room for."""
         var = self.nest.loops[handle]
+        asked = max((p.distance for p in self.state.prefetches if p.loop == handle), default=0)
+        count = as_index(var.extent or 0)
+        distance = int(min(asked, self.context.most_ahead, bounds(count)[1]))
+        runs = var.extent != 1 and not self.state.is_bound(handle)
+        return Ahead(var, count, distance) if distance and runs else None
+
+    def _copying(
+        self, slots: Sequence[int], handle: str, box: Box, value: Expr, alone: bool = True
+    ) -> tuple[Ahead | None, bool]:
+        """How far ahead a copy is made, and whether in the background rather than in registers."""
         asked = any(p.slot in slots and p.loop == handle for p in self.state.prefetches)
-        small = 0 < math.prod(map(size_of, box.shape)) <= MOST_ROUNDS_UNROLLED * self.threads.size
-        runs = var.extent not in (0, 1) and not self.state.is_bound(handle)
-        return var if asked and small and runs and self.context.roomy else None
+        elements, ahead = math.prod(map(size_of, box.shape)), self._ahead(handle)
+        if not (asked and ahead and elements):
+            return None, False
+        plain = plain_read(value) and ITEM_BYTES[value.dtype] >= LEAST_COPY_BYTES
+        if plain and alone and ahead.distance > 1 and self.context.copies_in_background:
+            return ahead, True
+        small = elements <= MOST_ROUNDS_UNROLLED * self.threads.size
+        return ahead._replace(distance=1) if small else None, False
 
     def _neighbours(self) -> list[Var]:
         """The loops whose steps should be contiguous: the register tile's, then the threads'."""
@@ -212,6 +275,10 @@ class ThreadProgram:
             return decide_node(node)
 
         return transform(expr, visit)
+
+
+def _ring(ahead: Ahead | None) -> tuple[Var | None, int]:
+    return (ahead.turn, ahead.distance + 1) if ahead else (None, 1)
 
 
 def _common_depth(loops: Sequence[Loop]) -> int:

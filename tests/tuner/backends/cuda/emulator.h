@@ -36,7 +36,7 @@ extern "C" char __start_emulated_shared[], __stop_emulated_shared[];
 
 namespace emulator {
 
-enum Fault { NONE, DIVERGENT, OUT_OF_BOUNDS, MISALIGNED, FALSE_ASSUMPTION, BAD_LAUNCH };
+enum Fault { NONE, DIVERGENT, OUT_OF_BOUNDS, MISALIGNED, FALSE_ASSUMPTION, BAD_LAUNCH, UNORDERED };
 enum State { RUNNABLE, AT_SHUFFLE, AT_BARRIER, DONE };
 constexpr unsigned MOST_THREADS = 1024, STACK = 128 << 10, POOL = 256 << 10;
 
@@ -44,7 +44,7 @@ struct Fiber { void* jump[5]; State state; bool made, turn; long long sent[2]; }
 
 static Fiber fibers[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK] __align__(16);
-static float4 pool[POOL / 16];
+static float4 pool[POOL / 16] __align__(1024);
 static char never_empty __attribute__((section("emulated_shared"), used));
 static void* scheduler[5];
 static unsigned current, count;
@@ -53,6 +53,7 @@ static Fault fault;
 static void (*kernel)(void**);
 static void** parameters;
 
+static void start_block(), end_interval();  // In emulator_ptx.h and emulator_banks.h
 static void fail(Fault cause) { if (!fault) fault = cause; }
 
 // swapcontext makes a system call each time, so it only starts a fiber.
@@ -94,12 +95,14 @@ static State common_state(unsigned first, unsigned end) {
 
 static void run_block() {
   for (unsigned rank = 0; rank < count; ++rank) fibers[rank].turn = false;
+  start_block();
   do {
     for (unsigned warp = 0, warps = (count + 31) / 32; warp < warps && !fault; ++warp) {
       const unsigned first = nth(warp, warps) * 32, lanes = count - first < 32 ? count - first : 32;
       do {
         for (unsigned lane = 0; lane < lanes; ++lane) resume(first + nth(lane, lanes));
       } while (common_state(first, first + lanes) == AT_SHUFFLE && !fault);
+      end_interval();
     }
   } while (common_state(0, count) == AT_BARRIER && !fault);
 }
@@ -128,6 +131,7 @@ template <size_t... N> struct Positions {};
 template <class... T, size_t... N> void unpack(void (*f)(T...), void** p, Positions<N...>) {
   f(*(T*)p[N]...);
 }
+template <class... T> int parameters_of(void (*)(T...)) { return sizeof...(T); }
 template <class... T> void call(void (*f)(T...), void** p) {
   unpack(f, p, Positions<__integer_pack(sizeof...(T))...>{});
 }
@@ -146,6 +150,9 @@ template <class T> T __shfl_xor_sync(unsigned, T value, unsigned lanes) {
   return value;
 }
 
+#include "emulator_banks.h"
+#include "emulator_ptx.h"
+
 // What the sanitizer calls. The thread is left where it is, so the access never happens.
 extern "C" void __ubsan_handle_out_of_bounds(void*, void*) {
   emulator::fail(emulator::OUT_OF_BOUNDS), emulator::wait(emulator::DONE);
@@ -157,6 +164,7 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
 EXPORTED void emulator_set_reversed(int on) { emulator::reversed = on; }
 
 #define ENTRY(name)                                                                            \
+  EXPORTED int parameters_##name() { return emulator::parameters_of(name); }                   \
   EXPORTED int emulate_##name(const unsigned* grid, const unsigned* block, unsigned shared,    \
                               void** given) {                                                  \
     return emulator::launch([](void** p) { emulator::call(name, p); }, grid, block, shared, given); \

@@ -52,9 +52,7 @@ def emulate(program, library, inputs, reverse=False, sizes=None):
             [place(a.shape, a.dtype) for a in side] for side in (routine.outputs, routine.scratch)
         )
         given, bound = ([arrays[a.name] for a in side] for side in (routine.inputs, routine.bound))
-        if routine.dims:
-            scratch.append(place((len(routine.dims),), "int64"))
-            scratch[-1][...] = [sizes[name] for name in routine.dims]
+        scratch += [sizes[name] for name in routine.dims]
         if routine.checks_indices:
             scratch.append(place((), "int32"))
             scratch[-1][...] = 0

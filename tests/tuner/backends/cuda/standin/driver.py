@@ -13,6 +13,7 @@ import itertools
 import math
 import mmap
 import os
+import struct
 import threading
 import traceback
 from ctypes import c_float, c_int, c_uint, c_uint64, c_void_p
@@ -22,17 +23,29 @@ from tests.tuner.backends.cuda.standin import MOST_ARGUMENTS, VARIABLE, twins
 
 KERNEL_SECONDS, BLOCK_SECONDS = 2e-6, 1e-9
 HOST_SECONDS = 9e-6  # Of each launch, be it of a kernel or of a graph
+FILL_SECONDS = 60e-6
 TICK_SECONDS = 0.5e-6  # Of an event
 
 NAME = b"Stand-in GPU (emulated)"
 ATTRIBUTES = {16: 132, 75: 9, 76: 0, 97: 227 << 10}  # Multiprocessors, sm_90, shared memory
 ATTRIBUTES |= {1: 1024, 8: 48 << 10, 10: 32, 12: 64 << 10}  # The limits that GPUArray reads
+ATTRIBUTES |= {38: 16 << 10}  # A small L2 cache
+LARGEST_SIZE = 1 << 32  # A parameter below this is a size, and not a pointer.
 MEMORY_BYTES = 1 << 30
 PRIMARY, LEGACY_STREAM = 0xC0DA, 1
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_IMAGE, INVALID_CONTEXT = 1, 2, 100, 200, 201
 NOT_FOUND, ILLEGAL_ADDRESS, NOT_SUPPORTED, CAPTURE_UNSUPPORTED, UNKNOWN = 500, 700, 801, 900, 999
-_WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuGetError", "cuCtxPush", "cuCtxPop")
+_WITHOUT_CONTEXT = (
+    "cuInit",
+    "cuDevice",
+    "cuDriver",
+    "cuGetError",
+    "cuCtxPush",
+    "cuCtxPop",
+    "cuCtxGetCurrent",
+)
+RELAXED_MODE = 2
 
 
 class Refusal(Exception):
@@ -59,6 +72,7 @@ class Mark:
 @dataclass
 class Kernel:
     entry: object
+    parameters: int
     dynamic_bytes: int = 48 << 10
 
 
@@ -84,8 +98,10 @@ class Driver:
         self.objects = {LEGACY_STREAM: Stream()}
         self.fault = 0
         self.clock = 0.0
+        self._timed = None  # The stream, and how much it held, when an event was last recorded
         self._handles = itertools.count(0x1000)
         self._contexts = collections.defaultdict(list)
+        self._modes = collections.defaultdict(int)
         self._lock = threading.RLock()
 
     def dispatch(self, name, arguments):
@@ -160,10 +176,24 @@ class Driver:
     def cuCtxPopCurrent_v2(self, result):
         _store(result, c_uint64, self.current.pop())
 
+    def cuCtxGetCurrent(self, result):
+        _store(result, c_uint64, self.current[-1] if self.current else 0)
+
     def cuCtxSynchronize(self):
         for handle, value in list(self.objects.items()):
             if isinstance(value, Stream):
                 self.cuStreamSynchronize(handle)
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        thread, given = threading.get_ident(), c_int.from_address(mode)
+        self._modes[thread], given.value = given.value, self._modes[thread]
+
+    def _require_safe(self):
+        """Allocating would spoil a capture, unless this thread has said that it knows."""
+        streams = (value for value in self.objects.values() if isinstance(value, Stream))
+        relaxed = self._modes[threading.get_ident()] == RELAXED_MODE
+        if not relaxed and any(stream.capture is not None for stream in streams):
+            raise Refusal(CAPTURE_UNSUPPORTED)
 
     # Streams and events
 
@@ -202,6 +232,7 @@ class Driver:
         stream = self._stream(handle)
         mark = self.objects[event] = Mark(stream, stream.given + 1)
         self._enqueue(handle, lambda: setattr(mark, "seconds", stream.clock))
+        self._timed = handle, stream.given
 
     def cuStreamWaitEvent(self, handle, event):
         mark = self.objects[event]
@@ -226,6 +257,7 @@ class Driver:
             raise Refusal(INVALID_VALUE)
 
     def cuMemAlloc_v2(self, result, size):
+        self._require_safe()
         if size + sum(held for held, _ in self.memory.values()) > MEMORY_BYTES:
             raise Refusal(OUT_OF_MEMORY)
         if not size:
@@ -266,13 +298,12 @@ class Driver:
 
     def cuMemsetD8Async(self, target, byte, size, stream):
         self._require(target, size)
-        self._enqueue(stream, lambda: ctypes.memset(target, byte & 0xFF, size))
+        self._enqueue(stream, lambda: ctypes.memset(target, byte & 0xFF, size) and FILL_SECONDS)
 
     # Kernels and graphs
 
-    def cuModuleLoadDataEx(self, result, image, count, options, values):
-        for n in range(1, _int(count), 2):  # The lengths of the two logs
-            _store(values + 8 * n, c_uint64, 0)
+    def cuModuleLoadData(self, result, image):
+        self._require_safe()
         if (twin := twins.load(image)) is None:
             raise Refusal(INVALID_IMAGE)
         self._new(result, twin)
@@ -282,26 +313,28 @@ class Driver:
         ctypes.CDLL(None).dlclose(c_void_p(self.objects.pop(module)._handle))
 
     def cuModuleGetFunction(self, result, module, name):
-        entry = getattr(self.objects[module], f"emulate_{ctypes.string_at(name).decode()}", None)
+        twin, name = self.objects[module], ctypes.string_at(name).decode()
+        entry = getattr(twin, f"emulate_{name}", None)
         if entry is None:
             raise Refusal(NOT_FOUND)
-        self._new(result, Kernel(entry))
+        self._new(result, Kernel(entry, twin[f"parameters_{name}"]()))
 
     def cuFuncSetAttribute(self, function, attribute, value):
         if _int(attribute) != 8 or _int(value) > ATTRIBUTES[97]:
             raise Refusal(INVALID_VALUE)
         self.objects[function].dynamic_bytes = _int(value)
 
-    def cuFuncSetBlockShape(self):
-        pass
-
-    def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, _, extra):
-        grid, block = tuple(map(_int, (gx, gy, gz))), tuple(map(_int, (bx, by, bz)))
-        if _int(shared) > self.objects[function].dynamic_bytes or math.prod(block) > 1024:
+    def _launch(self, function, sizes, parameters):
+        """`sizes` are the grid, the block and the shared bytes."""
+        (*sizes, shared), kernel = map(_int, sizes), self.objects[function]
+        if shared > kernel.dynamic_bytes or math.prod(sizes[3:]) > 1024 or not all(sizes):
             raise Refusal(INVALID_VALUE)
-        _, buffer, _, size = (c_uint64 * 4).from_address(extra)
-        pointers = tuple((c_uint64 * (c_uint64.from_address(size).value // 8)).from_address(buffer))
-        launch = function, grid, block, _int(shared), pointers
+        places = (c_uint64 * kernel.parameters).from_address(parameters)
+        values = tuple(c_uint64.from_address(place).value for place in places)
+        return function, tuple(sizes[:3]), tuple(sizes[3:]), shared, values
+
+    def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters):
+        launch = self._launch(function, (gx, gy, gz, bx, by, bz, shared), parameters)
         self.clock += HOST_SECONDS
         if (capture := self._stream(stream).capture) is not None:
             capture.append(launch)
@@ -314,7 +347,8 @@ class Driver:
             parameters = (c_void_p * len(values))(*map(ctypes.addressof, values))
             sizes = (c_uint * 3)(*grid), (c_uint * 3)(*block)
             entry = self.objects[function].entry
-            if not all(map(self._holds, pointers)) or entry(*sizes, shared, parameters):
+            known = (self._holds(pointer) for pointer in pointers if pointer >= LARGEST_SIZE)
+            if not all(known) or entry(*sizes, shared, parameters):
                 self.fault = ILLEGAL_ADDRESS
                 raise Refusal(self.fault)
         return float(sum(KERNEL_SECONDS + BLOCK_SECONDS * math.prod(x[1]) for x in timed))
@@ -327,15 +361,41 @@ class Driver:
         self._new(result, stream.capture)
         stream.capture = None
 
-    def cuGraphInstantiateWithFlags(self, result, graph):
+    def cuStreamIsCapturing(self, handle, result):
+        _store(result, c_int, self._stream(handle).capture is not None)
+
+    def cuGraphCreate(self, result):
+        self._new(result, [])
+
+    def _described(self, node):
+        function, *sizes, parameters = struct.unpack("Q7IQ", ctypes.string_at(node, 48))
+        return self._launch(function, sizes, parameters)
+
+    def cuGraphAddKernelNode_v2(self, result, graph, after, count, node):
+        """Only chains: each node must follow the last."""
         launches = self.objects[graph]
-        self._new(result, [launches, list(dict.fromkeys(launches))])
+        waits = [c_uint64.from_address(after).value] if count else []
+        if waits != [graph << 20 | len(launches)] * bool(launches):
+            raise Refusal(NOT_SUPPORTED)
+        launches.append(self._described(node))
+        _store(result, c_uint64, graph << 20 | len(launches))
+
+    def cuGraphInstantiateWithFlags(self, result, graph):
+        self._new(result, list(self.objects[graph]))
+
+    def cuGraphExecKernelNodeSetParams_v2(self, graph, handle, node):
+        self.objects[graph][handle % (1 << 20) - 1] = self._described(node)
 
     def cuGraphLaunch(self, graph, stream):
-        """Repeats would only compute the same again, so all that they do is take time."""
+        """A stopwatch's repeats would compute the same again, so they only take time."""
+        launches = list(self.objects[graph])
         self.clock += HOST_SECONDS
-        self._enqueue(stream, functools.partial(self._run, *self.objects[graph]))
-        self.objects[graph][1] = []
+        self._enqueue(
+            stream, functools.partial(self._run, launches, [] if self._timing(stream) else launches)
+        )
+
+    def _timing(self, stream):
+        return self._timed == (stream, self._stream(stream).given)
 
 
 DRIVER = Driver()

@@ -6,7 +6,10 @@ from tuner.backends.cuda import codegen
 from tuner.measure.workers import main as worker
 
 ILLEGAL, IDLE = 64, 32
-_SPOILERS = {ILLEGAL: "__builtin_assume(threadIdx.x > 5000u);", IDLE: "if (threadIdx.x) return;"}
+_SPOILERS = {
+    ILLEGAL: "*(volatile int*)(threadIdx.x * 4ll + 1) = 0;",
+    IDLE: "if (threadIdx.x) return;",
+}
 
 
 def spoiled(schedule, constants, within, generate=codegen.generate):

@@ -1,0 +1,35 @@
+"""Where a dot-product instruction can sum a stage's narrow products."""
+
+from __future__ import annotations
+
+from registry.analysis.footprint import extent
+from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import left_alone
+from registry.rules.common.traits import Traits
+from registry.schedule import Loop, Stage
+from registry.schedule.primitives.factors import can_group, factors_of
+from registry.schedule.primitives.tensorize import best_use
+from registry.schedule.rewrites import narrow
+
+
+def dot_product(stage: Stage) -> tuple[Loop, str] | None:
+    """The longest loop that one can run along, and its name."""
+    definition = stage.definition
+    factors = factors_of(definition) if left_alone(stage) else None
+    if factors is None or (use := best_use(factors, stage.target)) is None:
+        return None
+    loops = [
+        loop
+        for loop, axis in zip(stage.loops, definition.axes, strict=True)
+        if axis.kind == "reduce"
+        and extent(axis) > 1
+        and all(can_group(factor, axis, use.step) for factor in factors)
+    ]
+    return (max(loops, key=extent), use.instruction.name) if loops else None
+
+
+@Traits()
+def absorb_blocks(stage: Stage, choose: Chooser) -> None:
+    """There is nothing to choose: the blocks' sums would outweigh both operands."""
+    if left_alone(stage) and narrow.absorb_blocks(stage.steps.plan.flow, stage.definition):
+        stage.rewrite("absorb_blocks")
