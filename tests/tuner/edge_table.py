@@ -100,6 +100,14 @@ BINARY = [
     _same("a + b - b", lambda a, b: a + b - b),
     Row("clip", lambda a, b: ops.clip(a, b, 3), lambda a, b: np.clip(a, b, 3), signed=False),
 ]
+
+
+def _tf32(x):
+    x = x.astype(np.float32).astype(np.float64)
+    step = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 11, -136))
+    return np.copysign(np.floor(np.abs(x) / step + 0.5) * step, x).astype(np.float32)
+
+
 UNARY = [
     _same("neg", operator.neg),
     _same("abs", abs),
@@ -109,6 +117,7 @@ UNARY = [
     Row("cube", _each(lambda x: x**3), lambda x: x * x * x),
     Row("floor", _each(te.floor), _whole(np.floor)),
     Row("round", _each(te.round), _whole(np.rint)),
+    Row("tf32", ops.tf32, _tf32),
     Row("sqrt", ops.sqrt, lambda x: np.sqrt(_floating(x))),
     Row("exp", ops.exp, _precisely(np.exp), 4),
     Row("log", _each(te.log), _precisely(np.log), 4),

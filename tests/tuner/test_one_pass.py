@@ -183,7 +183,7 @@ def test_what_cannot_be_rewritten_or_changed_afterwards_is_refused():
     with pytest.raises(ScheduleError, match="softmax of a product"):
         Schedule("matmul(softmax(f32[8,8]), f32[8,8])").anchor.rewrite("one_pass")
     with pytest.raises(ScheduleError, match="for CPUs"):
-        Schedule(workload, Target.parse("cuda -arch=sm_80")).stage("o").rewrite("one_pass")
+        Schedule(workload, Target.parse("cuda -arch=sm_80")).stage("o").rewrite("one_pass", parts=2)
     stage = Schedule(workload).stage("o")
     stage.rewrite("one_pass")
     with pytest.raises(ScheduleError, match="Use split, fuse, reorder, parallel"):

@@ -65,7 +65,9 @@ def test_every_instruction_is_exact(cpu, case, tmp_path):
     check(other, seed, tmp_path)
 
 
-@pytest.mark.parametrize("instruction", INSTRUCTIONS, ids=lambda each: each.intrinsic)
+@pytest.mark.parametrize(
+    "instruction", [x for x in INSTRUCTIONS if x.isa != "cuda"], ids=lambda each: each.intrinsic
+)
 def test_the_rules_reach_each_entry_of_the_table(instruction):
     a, b = ({"int8": "i8", "bfloat16": "bf16"}.get(field, "u8") for field in instruction.fields)
     workload = Workload.parse(f"dense({a}[16,64], const.{b}[32,64])")

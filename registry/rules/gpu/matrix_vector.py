@@ -26,11 +26,15 @@ def matrix_vector(stage: Stage, choose: Chooser) -> None:
         return
     if not shape.streams_rows(stage) or not choose.whether("matrix_vector", True):
         return
-    item_bytes, length = shape.lane_bytes(stage), terms(definition)
-    moving = dict(zip(stage.loops, shape.matrix_read(stage).strides, strict=True))
+    item_bytes, length = shape.term_bytes(stage), terms(definition)
+    moving, axes = (
+        shape.matrix_read(stage).vars,
+        dict(zip(stage.loops, definition.axes, strict=True)),
+    )
     spatial, reduced = shape.of_kind(stage, "spatial"), shape.of_kind(stage, "reduce")
-    vectors = [loop for loop in spatial if moving[loop] == 0 and extent(loop) > 1]
-    rows = [loop for loop in spatial if loop not in vectors]
+    vectors = [loop for loop in spatial if axes[loop] not in moving and extent(loop) > 1]
+    if not (rows := [loop for loop in spatial if loop not in vectors]):
+        return
     stage.reorder(*rows, *vectors)
     row, term = shape.fused(stage, rows), shape.fused(stage, reduced)
 

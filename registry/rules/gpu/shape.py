@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 from registry.analysis.footprint import extent
 from registry.analysis.operations import terms
-from registry.analysis.view import AccessPattern, view
+from registry.analysis.view import view
 from registry.errors import ScheduleError
 from registry.rules.common.stages import is_placed, left_alone
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches
 from registry.target.gpu import VECTOR_BYTES, WARP
-from registry.workload.scalar.expr import Expr, loads
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.expr import Expr, Load, loads
+from registry.workload.scalar.index import Index, Var, as_index
+from registry.workload.scalar.ranges import simplify
 
 _MOST_ROUNDS_UNROLLED = 8
 FEW_VECTORS = 8
@@ -51,29 +54,41 @@ def sides_of(stage: Definition, first: Expr, second: Expr) -> Sides:
     return Sides(groups.get((True, True), []), *sorted((one, other), key=lambda side: side[-1:]))
 
 
-def matrix_read(stage: Stage) -> AccessPattern:
-    """The largest of the reads in its terms."""
-    seen = view(stage, whole=True)
-    return max(seen.reads, key=seen.bytes)
+def flat_offset(read: Load) -> Index | None:
+    """In elements, unless it comes from data."""
+    offset = as_index(0)
+    for index, size in zip(read.indices, read.source.shape, strict=True):
+        if not isinstance(index, Index):
+            return None
+        offset = offset * size + index
+    return simplify(offset)
+
+
+def matrix_read(stage: Stage) -> Load:
+    """The read, in its terms, of the largest tensor."""
+    reads = loads(stage.steps.plan.flow.expand(stage.definition.body))
+    return max(reads, key=lambda x: math.prod(x.source.shape) * ITEM_BYTES[x.dtype])
+
+
+def term_bytes(stage: Stage) -> float:
+    """How far the next term lies in the matrix. Packed weights have several to a byte."""
+    read, axes = matrix_read(stage), stage.definition.tensor.reduce_axes
+    offset, last = flat_offset(read), next(x for x in reversed(axes) if extent(x) > 1)
+    if offset is None or last not in offset.vars:
+        return math.inf
+    start: dict[Var, Index | int] = dict.fromkeys(offset.vars, 0)
+    reach = offset.substitute(start | {last: extent(last)}) - offset.substitute(start)
+    return abs(reach.const) / extent(last) * ITEM_BYTES[read.dtype]
 
 
 def streams_rows(stage: Stage) -> bool:
     """Whether it multiplies a few vectors by a matrix whose rows lie along the reduction."""
-    seen, matrix = view(stage, whole=True), matrix_read(stage)
-    still = (n for n, x in enumerate(seen.loops) if x.kind == "spatial" and matrix.strides[n] == 0)
-    few = math.prod(seen.extents[n] for n in still) <= FEW_VECTORS
-    return few and terms(stage.definition) >= WARP and _term_step(stage, matrix) <= 1
-
-
-def _term_step(stage: Stage, read: AccessPattern) -> float:
-    """The elements from one term to the next. Several may share one, as packed weights do."""
-    seen, definition = view(stage, whole=True), stage.definition
-    last = max(n for n, x in enumerate(seen.loops) if x.kind == "reduce" and seen.extents[n] > 1)
-    if (step := read.strides[last]) is not None:
-        return abs(step)
-    axis = definition.axes[last]
-    sources = loads(stage.steps.plan.flow.expand(definition.operands[read.slot or 0]))
-    return 0.5 if any(axis in x.indices[-1].vars for x in sources if x.indices) else math.inf
+    definition = stage.definition
+    if terms(definition) < WARP or not loads(stage.steps.plan.flow.expand(definition.body)):
+        return False
+    matrix = matrix_read(stage)
+    vectors = math.prod(extent(axis) for axis in definition.tensor.axes if axis not in matrix.vars)
+    return vectors <= FEW_VECTORS and 0 < term_bytes(stage) <= ITEM_BYTES[matrix.dtype]
 
 
 def is_bound(stage: Stage) -> bool:
@@ -139,9 +154,3 @@ def lane_counts(total: int, threads: int, item_bytes: float = 4) -> list[int]:
     """The vector widths that leave every thread a whole vector, widest first."""
     widths = (n for n in (32, 16, 8, 4, 2) if n <= max(VECTOR_BYTES / item_bytes, 4))
     return [n for n in widths if total % n == 0 and total >= n * threads] + [1]
-
-
-def lane_bytes(stage: Stage) -> float:
-    """What one more term adds to its largest read."""
-    matrix = matrix_read(stage)
-    return matrix.item_bytes * min(_term_step(stage, matrix) or 1, 1)

@@ -20,7 +20,7 @@ from registry.target.instructions import DEPTH_BYTES, MMA, TensorCore, tensor_co
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import ITEM_BYTES, is_half
 from registry.workload.scalar.expr import Const, Expr, Load, Op
-from registry.workload.scalar.index import Index, Var, as_index
+from registry.workload.scalar.index import Var
 
 # Largest first: a warp's rows and columns, then the warps down and across.
 _SHAPES = {
@@ -153,12 +153,8 @@ def _is_in_rows(stage: Definition, factor: Expr) -> bool:
     match value:
         case Op("where", (test, Load() as read, Const(0))):
             value, tested = read, test.vars
-    if not isinstance(value, Load):
+    if not isinstance(value, Load) or (offset := shape.flat_offset(value)) is None:
         return False
-    offset = as_index(0)
-    for index, size in zip(value.indices, value.source.shape, strict=True):
-        assert isinstance(index, Index)
-        offset = offset * size + index
     item = ITEM_BYTES[value.dtype]
     rest, run, kinds = dict(offset.terms), 1, set[str]()
     while axis := next((v for v in offset.vars - tested if rest.get(v) == run), None):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from registry.workload.scalar.expr import loads
+from registry.workload.scalar.ranges import bounds
 from tuner.lower.gpu.instructions import BARRIER, Call
 from tuner.lower.gpu.places import IN_BLOCK, Ring
 from tuner.lower.ir import Block, Buffer, For, Statement, expressions, leaves
@@ -34,14 +35,19 @@ def _place(block: Block, pending: Uses) -> tuple[Block, Uses]:
         uses = _uses(statement)
         if statement is BARRIER:
             pending = Uses()
-        elif pending.races_with(uses):
-            placed.append(BARRIER)
-            pending = Uses()
-        if uses.races_with(uses):
-            assert isinstance(statement, For), "only uniform loops both fill and read a buffer"
+        elif isinstance(statement, For) and BARRIER in statement.body:
+            skipped = pending if bounds(statement.extent)[0] < 1 else Uses()
             statement, pending = _place_in_loop(statement, pending)
+            pending = pending.joined(skipped)
         else:
-            pending = pending.joined(uses)
+            if pending.races_with(uses):
+                placed.append(BARRIER)
+                pending = Uses()
+            if uses.races_with(uses):
+                assert isinstance(statement, For), "only uniform loops both fill and read a buffer"
+                statement, pending = _place_in_loop(statement, pending)
+            else:
+                pending = pending.joined(uses)
         placed.append(statement)
     return placed, pending
 

@@ -103,15 +103,18 @@ class TensorProduct:
         # Only 16-bit values can be transposed on their way out of shared memory.
         transposed = is_half(value.dtype) and memory_order([across, deep], value)[-1] is across
         rows, length = (tile.depth, side.held) if transposed else (side.held, tile.depth)
-        width = math.gcd(side.size if transposed else length, _LONGEST_ROW // tile.item_bytes)
+        whole = (
+            side.size if transposed and tile.core.reads_shared else length
+        )  # It starts at a row.
+        width = math.gcd(whole, _LONGEST_ROW // tile.item_bytes)
         # A product in the background still reads the slot before the one that it was given.
         slots = self.ahead.distance + 1 + tile.core.reads_shared if self.ahead else 1
         shape, turn = (slots, length // width, rows, width), self.ahead and self.ahead.turn
         ring = Ring("slice", shape, value.dtype, IN_BLOCK, turn=turn, swizzled=True)
         target = _element(ring, transposed, across.index, deep.index)
         inside = (*(guard.substitute(values) for guard in guards), *edges)
-        whole = Fetch([across, deep], target, value, inside, zeros=True)
-        return _Panel(ring, transposed, first, fetch(whole, self.threads, self.ahead, True))
+        copy = Fetch([across, deep], target, value, inside, zeros=True)
+        return _Panel(ring, transposed, first, fetch(copy, self.threads, self.ahead, True))
 
     def _from_registers(self, a: _Panel, b: _Panel, acc: Buffer, refill: Block) -> Block:
         """The next copies start once the tensor cores have work."""

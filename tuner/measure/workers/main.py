@@ -63,7 +63,7 @@ def _reply(service: object, message: Message) -> Message:
         status, text = "memory", str(error) or "out of memory"
     except TunebookError as error:
         if getattr(error, "sticky", False):  # Only a new process can use the GPU again.
-            print(error.__cause__, file=sys.stderr, flush=True)
+            print(str(error).partition(". ")[0], file=sys.stderr, flush=True)
             os._exit(1)
         status, text = "error", str(error)
     except Exception as error:

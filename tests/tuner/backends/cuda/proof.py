@@ -7,8 +7,9 @@ import shutil
 import numpy as np
 import pytest
 
-from registry import Target
+from registry import Target, Workload
 from registry.errors import TargetError
+from registry.rules import derive
 from tests.tuner.backends.cuda.emulator import Library
 from tests.tuner.guarded import Guarded
 from tuner.backends.cuda import nvrtc
@@ -86,3 +87,12 @@ def prove(schedule, seed=0, bind_constants=True):
     program = generate(schedule, constants)
     assert mismatches(schedule, program, seed) == [None, None], f"{schedule.workload}\n{schedule}"
     return program, nvrtc.compile_program(program, schedule.target)
+
+
+def decided(spec, **decisions):
+    """The schedule with these decisions, for whichever stages ask for them."""
+    workload, given = Workload.parse(spec), {}
+    for _ in decisions:
+        names = derive(workload, TARGET, given).choices
+        given = {n: decisions[kind] for n in names if (kind := n.split(".")[-1]) in decisions}
+    return derive(workload, TARGET, given)

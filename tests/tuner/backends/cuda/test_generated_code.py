@@ -11,9 +11,16 @@ import pytest
 
 from registry import Schedule, Workload, ops, te
 from registry.errors import TargetError
-from registry.rules import default_schedule, derive, sample
+from registry.rules import default_schedule, sample
 from tests.tuner.backends.cuda.emulator import EmulatorFault, Library
-from tests.tuner.backends.cuda.proof import TARGET, emulate, mismatches, prove, require_compilers
+from tests.tuner.backends.cuda.proof import (
+    TARGET,
+    decided,
+    emulate,
+    mismatches,
+    prove,
+    require_compilers,
+)
 from tuner.backends.cuda import nvrtc
 from tuner.backends.cuda.codegen import generate
 from tuner.lower.gpu import driver
@@ -55,6 +62,7 @@ OPERATORS = {
     "sum": "sum(f32[37,129])",
     "take": "take(f32[11,36], i64[5,3], axis=0)",
     "tanh": "tanh(f32[1])",
+    "tf32": "matmul(tf32(f32[19,21]), tf32(const.f32[21,35]))",
     "transpose": "transpose(f32[3,37,45], (2,0,1))",
 }
 
@@ -62,15 +70,6 @@ OPERATORS = {
 @pytest.fixture(autouse=True)
 def _compilers():
     require_compilers()
-
-
-def decided(spec, **decisions):
-    """The schedule with these decisions, for whichever stages ask for them."""
-    workload, given = Workload.parse(spec), {}
-    for _ in decisions:
-        names = derive(workload, TARGET, given).choices
-        given = {n: decisions[kind] for n in names if (kind := n.split(".")[-1]) in decisions}
-    return derive(workload, TARGET, given)
 
 
 def test_every_operator_has_a_case():
@@ -102,6 +101,8 @@ SMALL = {"results0": 2, "results1": 2, "threads0": 8, "threads1": 8, "depth0": 8
 NEEDING_BARRIERS = [
     ("matmul(f32[16,32], f32[32,16])", SMALL | {"double_buffer": False}, 2),
     ("matmul(f32[16,32], f32[32,16])", SMALL | {"double_buffer": True}, 1),
+    ("matmul(f32[16,32], f32[32,16])", SMALL | {"ahead": 1}, 1),
+    ("matmul(f16[32,256], f16[256,32])", {"mma_ahead": 2}, 1),
     ("sum(f32[3,512], axis=1)", {"reducers": 128}, 1),
     ("softmax(f32[3,512])", {"row_threads": 128}, 4),
     ("transpose(f32[40,40])", {}, 1),
@@ -122,21 +123,68 @@ def test_removing_any_one_barrier_gives_a_wrong_result(spec, decisions, count):
 def test_a_generator_that_places_no_barriers_fails_the_proof(monkeypatch):
     monkeypatch.setattr(driver, "with_barriers", lambda block: block)
     with pytest.raises(AssertionError, match="matmul"):
-        prove(decided("matmul(f32[16,32], f32[32,16])", **SMALL))
+        prove(decided("matmul(f32[16,32], f32[32,16])", **SMALL, ahead=1))
+
+
+LARGE = "matmul(f32[4096,4096], f32[4096,4096])"
 
 
 def test_a_large_matmul_moves_only_vectors_and_stays_in_registers():
-    schedule = default_schedule(Workload.parse("matmul(f32[4096,4096], f32[4096,4096])"), TARGET)
-    program = generate(schedule)
+    program = generate(decided(LARGE, ahead=1))
     binary = nvrtc.compile_program(program, TARGET)
     (usage,) = binary.usage.values()
     moves = set(re.findall(r"\b(?:ld\.shared|ld\.global|st\.global)\S*", binary.ptx))
     # From the same source, NVRTC now and then adds a load of half a vector.
     assert binary.ptx.count("ld.shared.v2.f32") <= 2
     moves.discard("ld.shared.v2.f32")
-    assert moves == {"ld.shared.v4.f32", "ld.global.nc.v4.f32", "st.global.v4.f32"}
+    assert moves == {"ld.shared.v4.f32", "ld.global.v4.f32", "st.global.v4.f32"}
     assert (usage.local_bytes, program.source.count(BARRIER)) == (0, 1)
-    assert "[2, 8, 132]" in program.source  # The transposed operand is padded.
+
+
+def test_the_next_slice_is_loaded_before_this_one_s_arithmetic():
+    ptx = nvrtc.compile_program(generate(decided(LARGE, ahead=1)), TARGET).ptx
+    loop = ptx[ptx.index("st.shared") :]
+    assert loop.rindex("ld.global") < loop.index("fma.rn")
+
+
+@pytest.mark.parametrize(("arch", "copies"), [("sm_75", False), ("sm_80", True)])
+def test_copies_run_in_the_background_where_the_architecture_has_them(arch, copies):
+    schedule = default_schedule(
+        Workload.parse("matmul(f32[70,300], f32[300,68])"), f"cuda -arch={arch}"
+    )
+    assert ("cp.async" in prove(schedule)[1].ptx) == copies
+
+
+@pytest.mark.parametrize("weights", ["f32", "f16", "bf16", "i8"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_warp_streams_each_row_of_a_matrix_in_whole_vectors(weights, rows):
+    schedule = default_schedule(
+        Workload.parse(f"dense({weights}[{rows},1024], const.{weights}[7,1024])"), TARGET
+    )
+    program, binary = prove(schedule)
+    (run,) = (entry for entry in binary.ptx.split(".entry ") if entry.startswith("run"))
+    assert "shfl" in run and len(program.run.launches) == 1
+    assert {x[-6:-4] for x in re.findall(r"ld\.global\S*", run)} == {"v4"}
+    assert ("dp4a" in binary.ptx) == (weights == "i8")
+
+
+def test_weights_of_four_bits_stay_packed_and_are_read_as_vectors():
+    x = te.placeholder((1, 2048), name="x")
+    packed = te.placeholder((9, 1024), "uint8", "packed", constant=True)
+    scales = te.placeholder((9, 64), name="scales", constant=True)
+    w = te.compute(
+        (9, 2048),
+        lambda j, k: (
+            te.cast(
+                (te.cast(packed[j, k // 2], "int32") >> te.cast(k % 2 * 4, "int32") & 15) - 8,
+                "float32",
+            )
+            * scales[j, k // 32]
+        ),
+    )
+    program, _ = prove(default_schedule(Workload([x, packed, scales], [ops.dense(x, w)]), TARGET))
+    assert program.prepare is None
+    assert re.search(r"\(const int4\*\)&packed", program.source)
 
 
 def test_a_convolution_reads_its_weights_from_shared_memory_in_vectors():

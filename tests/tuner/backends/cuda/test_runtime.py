@@ -74,11 +74,11 @@ def test_cubins_come_from_the_disk_cache(empty_cache, monkeypatch):
 
 def test_without_a_gpu_a_dynamic_kernel_has_code(no_gpu):
     kernel = tuner.compile(Workload.parse("relu(f32[n,8])"), SM_90)
-    assert "= sizes[0];" in kernel.source
+    assert "const long long n_0" in kernel.source
     assert kernel.at(n=5).cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("cases", ["calls", "tuning"])
+@pytest.mark.parametrize("cases", ["calls", "models", "tuning"])
 def test_through_pycuda(environment, cases):
     """In a process of its own, since a driver cannot be unloaded."""
     path = standin.HERE / f"cases_{cases}.py"
@@ -101,10 +101,23 @@ def test_the_manual_s_examples_run(environment, tmp_path):
     assert "exact" in run([sys.executable, "-c", program], environment, cwd=tmp_path)
 
 
-def test_gpu_check_runs_to_the_end(environment):
+def test_gpu_check_runs_to_the_end(environment, tmp_path):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    command = [standin.ROOT / "scripts" / "gpu-check", "--stand-in", "--tiny"]
+    command = [standin.ROOT / "scripts" / "gpu-check", "--stand-in", "--tiny", "--out", tmp_path]
     output = run(command, os.environ | {"PATH": path})
     for expected in ("its times are made up", "pycuda: right", "Winograd", "All checks passed"):
         assert expected in output
     assert "Aim" not in output
+    assert (tmp_path / "results.txt").read_text() in output
+    with Registry(tmp_path / "gpu.db", readonly=True) as db:
+        assert len({record.workload_hash for record in db.records()}) == 3
+
+
+def test_gpu_check_goes_on_after_a_part_that_fails(environment, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("import os; os.abort()")
+    changed = environment | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{environment['PYTHONPATH']}"}
+    command = [sys.executable, "-m", "scripts.gpu.check", "--tiny", "--out", tmp_path, "--parts"]
+    output = run([*command, "models", "calls"], changed, status=1)
+    assert "FAILED with the status -6" in output and "What a call costs" in output
+    assert "FAILED: models," in output
+    assert "ran out of time" in run([*command, "blocks", "--seconds", "0"], environment, status=1)

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tuner
-from registry import Registry, Workload, dispatch
+from registry import Registry, Target, Workload, dispatch
 from registry.errors import TargetError
 from registry.rules.space import default_schedule, derive
 from tests.tuner.backends.cuda.standin import faulty_worker
@@ -33,7 +33,7 @@ def test_tune_store_dispatch_and_run(tmp_path):
         assert db.best(workload, "cuda").seconds == pytest.approx(KERNEL_SECONDS, rel=0.1)
         kernel = tuner.compile(workload, "cuda", constants={workload.inputs[1].name: w})
         # Nothing that was timed here counts for a real GPU.
-        assert {str(record.target) for record in db.records()} == {"cuda -arch=sm_90-emulated"}
+        assert {str(record.target) for record in db.records()} == {str(Target.parse("cuda"))}
         assert tuner.compile(workload, "cuda -arch=sm_90").resolution.kind == "default"
     assert kernel.resolution.kind == "exact"
     np.testing.assert_allclose(kernel(x), np.maximum(x @ w.T, 0), atol=1e-5)
@@ -47,6 +47,8 @@ def test_tune_store_dispatch_and_run(tmp_path):
 def test_the_stand_in_is_not_measured_as_a_real_gpu():
     with pytest.raises(TargetError, match="would not be those of 'cuda -arch=sm_90'"):
         Measurer("cuda -arch=sm_90")
+    with pytest.raises(TargetError, match=r"would not be those of .*-model=other"):
+        Measurer("cuda -arch=sm_90-emulated -model=other")
 
 
 def test_a_sticky_error_costs_one_trial_and_a_worker(monkeypatch):
