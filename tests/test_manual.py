@@ -10,11 +10,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 # The other pages' examples are run beside the tests of what they describe.
-@pytest.mark.parametrize("name", ["README.md", "docs/concepts.md", "docs/schedules.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/concepts.md", "docs/schedules.md", "docs/pytorch.md"]
+)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL)
     assert examples
+    if "import torch" in examples[0]:
+        pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
     exec(re.sub(r"trials=\d+", "trials=4", "\n".join(examples)), {})
 
 

@@ -11,6 +11,7 @@ from registry import lazy
 
 if TYPE_CHECKING:
     from tuner.frontends.onnx.load import load_onnx
+    from tuner.frontends.torch.export import from_torch
     from tuner.graph.compile import compile
     from tuner.graph.execution.loading import load
     from tuner.measure.verify import verify
@@ -18,10 +19,20 @@ if TYPE_CHECKING:
     from tuner.search.on_miss import tune_on_miss
     from tuner.search.tune import tune
 
-__all__ = ["compile", "load", "load_onnx", "tune", "tune_on_miss", "verify", "write_report"]
+__all__ = [
+    "compile",
+    "from_torch",
+    "load",
+    "load_onnx",
+    "tune",
+    "tune_on_miss",
+    "verify",
+    "write_report",
+]
 
 _HOMES = {
     "compile": "graph.compile",
+    "from_torch": "frontends.torch.export",
     "load": "graph.execution.loading",
     "load_onnx": "frontends.onnx.load",
     "tune": "search.tune",

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Literal, NamedTuple, Self, TypeAlias
 
@@ -31,6 +32,7 @@ from registry.workload.files import write_workloads
 MissHandler: TypeAlias = Callable[[Task], Schedule | None]
 OnMiss: TypeAlias = Literal["default", "warn", "error"] | MissHandler
 
+Sizes: TypeAlias = Mapping[str, int]
 _Tasks: TypeAlias = dict[tuple[Workload, Target], Task]
 
 MOST_LOGGED = 1024  # A block may stay open for the life of a server.
@@ -56,8 +58,11 @@ class Context:
         self._misses: _Tasks = {}
         self._shared: _Tasks = {}
         self._untuned: _Tasks = {}
+        self._calls: dict[tuple[Workload, Target], list[Sizes]] = {}
+        self.entries = 0
 
     def __enter__(self) -> Self:
+        self.entries += 1
         _open.set((*_open.get(), self))
         return self
 
@@ -95,6 +100,16 @@ class Context:
             for tasks in (self._misses if answer.missed else self._shared, self._untuned):
                 tasks.setdefault((task.workload, task.target), task)
 
+    def note_call(self, task: Task, sizes: Sizes) -> None:
+        """A dynamic kernel without a schedule of its own for these sizes has run at them."""
+        known = self._calls.setdefault((task.workload, task.target), [])
+        if sizes not in known:
+            known.append(sizes)
+
+    def sizes_called(self, task: Task) -> list[Sizes]:
+        """Those of a dynamic task of `untuned`: the first for each doubling of a size."""
+        return self._calls.get((task.workload, task.target), [])
+
     def write_untuned(self, path: str | os.PathLike[str]) -> None:
         """Write the workloads of `untuned` as a file that `tunebook tune` reads."""
         named = {task.workload: _under_its_name(task) for task in reversed(self.untuned)}
@@ -118,6 +133,20 @@ class Scope(NamedTuple):
         for block in self.listeners:
             for answer in answers:
                 block.note(answer)
+
+
+def open_blocks() -> tuple[Context, ...]:
+    return _open.get()
+
+
+@contextlib.contextmanager
+def only(block: Context) -> Iterator[None]:
+    """The blocks that are open now are hidden, and this one stands in their place."""
+    outer = _open.set((block,))
+    try:
+        yield
+    finally:
+        _open.reset(outer)
 
 
 def is_strict_here() -> bool:

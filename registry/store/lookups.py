@@ -80,6 +80,7 @@ _TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
     *(records.c.status != status for status in PASSING),
 )
 _PINS = RECORDS.where(records.c.id.in_(_PINNED_IDS))
+_NEWEST_ID = sa.select(records.c.id).order_by(records.c.seq.desc()).limit(1)
 
 TASKS = tasks.join(workloads).join(targets)
 # Not EXISTS, for which PostgreSQL bets on finding a match early in a scan of the whole table.
@@ -193,6 +194,10 @@ def pins_for(connection: sa.Connection, task: Mapping[str, Any]) -> list[Record]
         return usable
     threads = parse_target(task["target"]).threads
     return sorted(usable, key=lambda r: (abs(r.target.threads - threads), r.target.threads))
+
+
+def last_change(connection: sa.Connection) -> object:
+    return connection.scalar(_NEWEST_ID), sorted(connection.scalars(sa.select(pins.c.record_id)))
 
 
 def relatives(connection: sa.Connection, by: str, key: str) -> list[Relative]:

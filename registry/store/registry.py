@@ -202,6 +202,10 @@ class Registry:
             tried.add(record.id)
         return None
 
+    def last_change(self) -> object:
+        """Something that differs after any record is stored, or any pin is set or removed."""
+        return self._database.read(lookups.last_change)
+
     def pinned(self, workload: WorkloadLike, target: TargetLike = "cpu") -> Record | None:
         """The pin on this machine, at the nearest thread count. It is not replayed."""
         return next(iter(self._pins(workload, target)), None)

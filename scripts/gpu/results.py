@@ -125,3 +125,23 @@ def check_models(target: Target, args: argparse.Namespace) -> None:
     for inputs in decoders.tokens(1, [100, *[1] * 60]):
         np.testing.assert_allclose(session(inputs)["logits"], peer(inputs)["logits"], atol=1e-3)
     print("right  a decoder's session of 160 tokens")
+    if peers.torch_has_gpu():
+        _check_torch_compile()
+
+
+def _check_torch_compile() -> None:
+    import torch
+
+    from tuner.frontends.torch.backend import backend
+
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval().cuda()
+
+    def network(x: torch.Tensor) -> torch.Tensor:
+        return layer.linear1(layer(x).sort(1).values)  # The sort stays with PyTorch.
+
+    compiled = torch.compile(network, backend=backend)
+    for dtype, length in ((None, 9), (None, 33), (torch.float16, 33)):
+        x, bound = torch.randn(2, length, 64, device="cuda"), 2e-2 if dtype else 1e-3
+        with torch.no_grad(), torch.autocast("cuda", dtype, enabled=bool(dtype)):
+            torch.testing.assert_close(compiled(x), network(x), atol=bound, rtol=bound)
+    print("right  torch.compile on CUDA tensors")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from registry.errors import ArgumentError, SpecError, WorkloadError
+from tuner.cli import made_up
 from tuner.graph.errors import ModelError
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ Precision = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Lower a model's products to bfloat16, int8 or int4."),
 ]
+Fallback = Annotated[
+    bool, typer.Option("--fallback", help="Leave what cannot be compiled to ONNX Runtime.")
+]
 
 _NAME = re.compile(r"\w+(\[\w+=[\w=,]+])?")
 _SWEEP = re.compile(r"\s*([^\W\d]\w*)\s*=(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*)*)")
@@ -43,6 +47,7 @@ def read_tasks(
     dims: Iterable[str] | None = None,
     target: Target | str = "cpu",
     precision: str | None = None,
+    fallback: bool = False,
 ) -> list[Task]:
     """The tasks in order, with `dims` such as `["n=1,2"]`. One error lists every mistake."""
     from registry.schedule import Task
@@ -50,6 +55,8 @@ def read_tasks(
     from tuner.search.tasks import sweep
 
     sizes, machine = _sizes(dims or ()), Target.parse(target)
+    if fallback and not any(map(is_model, arguments)):
+        raise typer.BadParameter("it applies to models", param_hint="--fallback")
     if precision is not None and not any(map(is_model, arguments)):
         raise typer.BadParameter(
             "it applies to models. A spec says its own, as in bf16[8,64]", param_hint="--precision"
@@ -64,11 +71,12 @@ def read_tasks(
                 continue
             # One size says what a dimension is. Several are samples of a dynamic one.
             fixed = {name for name, each in sizes.items() if len(set(each)) == 1}
-            for point, model in _models(argument, sizes, fixed, precision):
+            for point, model in _models(argument, sizes, fixed, precision, fallback):
                 bound.update(point)
+                samples = made_up.all_sizes(model, point, machine)
                 tasks += [
                     Task(
-                        _sampled(x.workload, point),
+                        _sampled(x.workload, samples),
                         machine,
                         name=x.name + suffix(point),
                         weight=x.weight,
@@ -94,10 +102,11 @@ def read_models(
     dims: Iterable[str] | None,
     fixed: Iterable[str] | None,
     precision: str | None = None,
+    fallback: bool = False,
 ) -> list[tuple[str, dict[str, int], Model]]:
     """Each model at every combination of the sizes given. It is dynamic in all but `fixed`."""
     sizes = _sizes(dims or ()) | (own := _sizes(fixed or ()))
-    models = [(path, *each) for path in paths for each in _models(path, sizes, own, precision)]
+    models = [(x, *each) for x in paths for each in _models(x, sizes, own, precision, fallback)]
     if unknown := sizes.keys() - {name for _, point, _ in models for name in point}:
         raise ArgumentError(
             f"sizes are given for {min(unknown)!r}, but no model has that dimension"
@@ -119,12 +128,16 @@ def suffix(point: Mapping[str, int]) -> str:
 
 
 def _models(
-    path: str, sizes: Mapping[str, list[int]], fixed: Container[str], precision: str | None
+    path: str,
+    sizes: Mapping[str, list[int]],
+    fixed: Container[str],
+    precision: str | None,
+    fallback: bool,
 ) -> Iterator[tuple[dict[str, int], Model]]:
     """The model for each point. It is fixed in every dimension where it cannot be dynamic."""
     from tuner.frontends.onnx.load import OnnxFile
 
-    file = OnnxFile(path, precision)
+    file = OnnxFile(path, precision, fallback)
     model_at = functools.cache(lambda pairs: file.model(dict(pairs)))
     own = {name: dict.fromkeys(sizes[name]) for name in file.dims if name in sizes}
     for values in itertools.product(*own.values()):
@@ -135,10 +148,14 @@ def _models(
             raise ModelError(f"{path} needs sizes for {', '.join(model.dims)}, as in {example}")
         with contextlib.suppress(ModelError, WorkloadError):
             dynamic = model_at(tuple((name, n) for name, n in point.items() if name in fixed))
-            sampled = (_sampled(task.workload, point) for task in dynamic.tasks)
-            if set(dynamic.dims) <= point.keys() and {*sampled} == {x.workload for x in model}:
+            bound = {_bound(task.workload, point) for task in dynamic.tasks}
+            if set(dynamic.dims) <= point.keys() and bound == {x.workload for x in model}:
                 model = dynamic
         yield point, model
+
+
+def _bound(workload: Workload, point: Mapping[str, int]) -> Workload:
+    return workload.bind(**{name: point[name] for name in workload.dims if name in point})
 
 
 def _sampled(workload: Workload, point: Mapping[str, int]) -> Workload:

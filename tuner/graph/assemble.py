@@ -16,6 +16,7 @@ from tuner.graph.fusion import partition
 from tuner.graph.graph import Graph
 from tuner.graph.model import Layer, Model, Source, Wiring
 from tuner.graph.sizes import SameSize, Sizes, bound
+from tuner.graph.split import split
 from tuner.graph.tensors import Weight, byte_size, extract, require_proportion
 
 
@@ -79,7 +80,9 @@ def _filled(
     while True:
         given = same | {index.dim(name): size for name, size in sizes.items()}
         shapes = {name: tuple(replaced(n, given) for n in x.shape) for name, x in inputs.items()}
-        graph = Graph({name: replace(x, shape=shapes[name]) for name, x in inputs.items()})
+        graph = Graph(
+            {name: replace(x, shape=shapes[name]) for name, x in inputs.items()}, settled=given
+        )
         try:
             fill(graph)
             return graph, same
@@ -91,7 +94,8 @@ def _filled(
 def _assembled(name: str, graph: Graph, sizes: Sizes, source: Source) -> Model:
     layers = []
     distinct: dict[tuple[Workload, tuple[str, ...]], Workload] = {}
-    for stages in partition(list(graph.outputs.values())):
+    read = (x for step in graph.steps for x in step.reads.values() if isinstance(x, Tensor))
+    for stages in partition([*(x for x in read if not x.constant), *graph.outputs.values()]):
         workload, sources = extract(stages)
         key = (workload, workload.dims)
         main = stages[-1] if not workload.anchor.reducer else _heaviest(stages)
@@ -109,7 +113,8 @@ def _assembled(name: str, graph: Graph, sizes: Sizes, source: Source) -> Model:
     )
     wiring = Wiring(graph.inputs, graph.outputs, sizes, tuple(dict.fromkeys(graph.requirements)))
     _require_room(layers)
-    return Model(name, inputs, outputs, tuple(layers), wiring, source)
+    model = Model(name, inputs, outputs, tuple(layers), wiring, source)
+    return split(model, graph) if graph.steps else model
 
 
 def _require_room(layers: Sequence[Layer]) -> None:

@@ -9,9 +9,11 @@ from registry.errors import ArgumentError
 from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
+from tuner.graph.execution.alternating import AlternatingModel
 from tuner.graph.execution.build import build
 from tuner.graph.execution.compiled import CompiledModel
 from tuner.graph.model import Model
+from tuner.graph.split import SplitModel
 from tuner.kernel.compile import compile as compile_workload
 
 
@@ -48,4 +50,6 @@ def compile(
             "a model has its own constants and a schedule for each task: "
             "give schedules through dispatch or commit_manual"
         )
+    if isinstance(workload, SplitModel):
+        return AlternatingModel(workload, Target.parse(target))
     return build(workload, Target.parse(target))

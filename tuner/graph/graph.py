@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from registry.workload import Tensor
-from registry.workload.scalar.index import Extent, as_extent, as_index
+from registry.workload.scalar.index import Extent, Var, as_extent, as_index
 from registry.workload.scalar.ranges import bounds
 from registry.workload.tensor import define
 from tuner.graph.data import Data, as_view, folded
 from tuner.graph.errors import ModelError
+from tuner.graph.external import ExternalStep, Runtime
 from tuner.graph.sizes import Requirement, agree
-from tuner.graph.tensors import Alias, storage
+from tuner.graph.tensors import Alias, alias, storage
 from tuner.graph.view import View
 
 
@@ -21,15 +22,41 @@ class Graph:
     """A front end takes its inputs, adds what `ops` make of them, and names its outputs.
 
     Each output is stored by a stage of its own. `nodes` names the node that a stage comes from.
+    `settled` has the dimensions that are known to be another size.
     """
 
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor] = field(default_factory=dict)
     requirements: list[Requirement] = field(default_factory=list)
     nodes: dict[Tensor, str] = field(default_factory=dict)
+    settled: Mapping[Var, Extent] = field(default_factory=dict)
+    steps: list[ExternalStep] = field(default_factory=list)
+    runtime: Runtime | None = None  # That of the steps
+    passed: dict[str, str] = field(default_factory=dict)  # Outputs that no tensor can describe
 
     def input(self, name: str) -> View:
         return View.of(self.inputs[name])
+
+    def size(self, extent: Extent) -> Extent:
+        """A size that the front end knew beforehand, in the dimensions that are left."""
+        return as_extent(as_index(extent).substitute(self.settled))
+
+    def external(
+        self,
+        name: str,
+        what: tuple[str, str],
+        reads: Mapping[str, Data | None],
+        writes: Mapping[str, Tensor | None],
+        node: object,
+    ) -> dict[str, View | None]:
+        """Add a step for `runtime`. `what` is its operator, and why that is not compiled."""
+        given = {key: _stored(x) if isinstance(x, View) else x for key, x in reads.items()}
+        made = {
+            key: None if x is None else replace(x, shape=tuple(map(self.size, x.shape)))
+            for key, x in writes.items()
+        }
+        self.steps.append(ExternalStep(name, *what, given, made, node))
+        return {key: None if x is None else View.of(x) for key, x in made.items()}
 
     def assumptions(self, node: str) -> Assumptions:
         return Assumptions(node, self.requirements)
@@ -47,9 +74,14 @@ class Graph:
     def output(self, name: str, result: Data) -> None:
         view = as_view(result)
         stage = source = storage(view.stored())
-        if source.body is None or source in map(storage, self.outputs.values()):
+        is_result = any(source in step.writes.values() for step in self.steps)
+        if (source.body is None and not is_result) or source in map(storage, self.outputs.values()):
             stage = define(source.shape, lambda *at: source[at], "copy")
         self.outputs[name] = Alias("", view.shape, view.dtype, of=stage)
+
+
+def _stored(view: View) -> Tensor:
+    return alias(view.stored(), view.shape)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NoReturn
 
 from registry.schedule import Task
 from registry.workload import Tensor, Workload
+from tuner.graph.errors import ModelError
 from tuner.graph.sizes import Requirement
 from tuner.graph.tensors import Weight
 
@@ -52,6 +54,15 @@ class Source:
     inputs: Mapping[str, Tensor]
     sizes: Mapping[str, int]
     model_at: Callable[[Mapping[str, int]], Model]
+
+    @staticmethod
+    def final(inputs: Mapping[str, Tensor]) -> Source:
+        """That of a model which no front end stands behind."""
+
+        def refuse(sizes: Mapping[str, int]) -> NoReturn:
+            raise ModelError("this model cannot be imported again at other sizes")
+
+        return Source(inputs, {}, refuse)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -42,11 +42,18 @@ class _Match(NamedTuple):
 
 
 class LateMisses:
-    """Tells the blocks that a kernel was compiled in of each size at which it runs a default."""
+    """Tells the blocks that a kernel was compiled in of each size at which it runs a default.
 
-    def __init__(self, scope: context.Scope) -> None:
+    If they have had the `whole` task as a miss, its sizes are no further misses.
+    """
+
+    def __init__(self, scope: context.Scope, whole: bool) -> None:
         self._policy = "default" if callable(scope.on_miss) else scope.on_miss
-        self._blocks = weakref.WeakSet(scope.listeners)
+        self._blocks, self.whole = weakref.WeakSet(scope.listeners), whole
+
+    def note_call(self, task: Task, sizes: Sizes) -> None:
+        for block in self._blocks:
+            block.note_call(task, {name: sizes[name] for name in task.workload.dims})
 
     def report(self, miss: Callable[[], Resolution]) -> None:
         if self._blocks or self._policy != "default":
@@ -68,7 +75,7 @@ def resolve_samples(task: Task) -> tuple[list[Sample], LateMisses | None]:
         if callable(scope.on_miss):  # No call compiles, so this is its last chance.
             samples = [_handled(sample, scope) for sample in samples]
         scope.log(_answers(samples))
-        return samples, LateMisses(scope)
+        return samples, LateMisses(scope, whole=False)
     answer = _miss(task, samples)
     try:
         answer = context.after_miss(answer, scope.on_miss, scope.sources)
@@ -77,7 +84,8 @@ def resolve_samples(task: Task) -> tuple[list[Sample], LateMisses | None]:
     if answer.kind != "default":
         return [Sample({}, answer)], None
     # A handler may have tuned some sizes.
-    return _ask(task, scope.sources, scope.share) if callable(scope.on_miss) else samples, None
+    samples = _ask(task, scope.sources, scope.share) if callable(scope.on_miss) else samples
+    return samples, LateMisses(scope, whole=True)
 
 
 def _handled(sample: Sample, scope: context.Scope) -> Sample:

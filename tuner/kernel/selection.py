@@ -57,9 +57,11 @@ class Selection:
         position = self.selector.nearest(sizes)
         if self._misses and self.variants[position].kind == "default":
             scale = (position, *(sizes[name].bit_length() for name in self.dims))
-            if every_miss or scale not in self._reported:
+            if self._misses.whole and scale not in self._reported:
+                self._misses.note_call(self.task, sizes)
+            elif not self._misses.whole and (every_miss or scale not in self._reported):
                 self._misses.report(lambda: self.resolution_for(sizes))
-                self._reported.add(scale)
+            self._reported.add(scale)
         return position
 
     def resolution_for(self, given: Sizes) -> Resolution:

@@ -32,6 +32,7 @@ from tuner.reference.interpreter import (
     Array,
     Block,
     Interpreter,
+    evaluate,
     has_checks,
     in_order,
     over_blocks,
@@ -58,6 +59,15 @@ def evaluate_with_bounds(
                 errors[stage] = error
     outputs = [arrays[tensor] for tensor in workload.outputs]
     return outputs, [errors.get(t, np.zeros(arrays[t].shape)) for t in workload.outputs]
+
+
+def right_answers(
+    workload: Workload, inputs: Sequence[Array], bounded: bool = False
+) -> tuple[list[Array], list[Array]]:
+    """The outputs, and their bounds if those are asked for or needed."""
+    if bounded or quantises(workload):
+        return evaluate_with_bounds(workload, inputs)
+    return list(evaluate(workload, inputs)), []
 
 
 def is_step(node: Expr) -> bool:

@@ -18,6 +18,9 @@
 @limit = global i64 1                       ; the most threads that a region may use
 @workers = global i64 0                     ; how many were started: they are threads 1, 2, ...
 @handles = global [$max_threads x i64] zeroinitializer
+@patience = global i64 0, align 128         ; how long an idle worker spins, in nanoseconds
+@team = global ptr null                     ; GOMP_parallel, if regions run on OpenMP's threads
+@arrived = internal global i64 0, align 128 ; how many of those have come to this region
 @name = private constant [9 x i8] c"tunebook\00"
 
 declare i64 @syscall(i64, ...)
@@ -49,13 +52,20 @@ whole:
   call void %task(ptr %closure, i64 0, i64 %count, i64 0)
   br label %done
 staff:
-  %threads = call i64 @grow(i64 %wanted)
+  %team = load atomic ptr, ptr @team monotonic, align 8
+  %own = icmp eq ptr %team, null
+  br i1 %own, label %hire, label %share
+hire:
+  %hired = call i64 @grow(i64 %wanted)
+  br label %share
+share:
+  %threads = phi i64 [%wanted, %staff], [%hired, %hire]
   %each = udiv i64 %count, %threads
   %spare = urem i64 %count, %threads
   br label %cut
 cut:
-  %i = phi i64 [0, %staff], [%i.next, %cut]
-  %begin = phi i64 [0, %staff], [%end, %cut]
+  %i = phi i64 [0, %share], [%i.next, %cut]
+  %begin = phi i64 [0, %share], [%end, %cut]
   %longer = icmp ult i64 %i, %spare
   %extra = zext i1 %longer to i64
   %length = add i64 %each, %extra
@@ -66,10 +76,19 @@ cut:
   store i64 %end, ptr %end.at, align 8
   %i.next = add i64 %i, 1
   %more = icmp ult i64 %i.next, %threads
-  br i1 %more, label %cut, label %open
-open:
+  br i1 %more, label %cut, label %describe
+describe:
   store ptr %task, ptr getelementptr (%Region, ptr @region, i64 0, i32 1)
   store ptr %closure, ptr getelementptr (%Region, ptr @region, i64 0, i32 2)
+  br i1 %own, label %open, label %borrow
+borrow:
+  store i64 0, ptr @arrived, align 8
+  %size = trunc i64 %threads to i32
+  %argument = inttoptr i64 %threads to ptr
+  call void %team(ptr @guest, ptr %argument, i32 %size, i32 0)
+  br label %release
+open:
+  store atomic i64 $spin_nanoseconds, ptr @patience monotonic, align 8
   ; An addition, because a late worker may be changing the low bits just now.
   %gate = load atomic i64, ptr @region monotonic, align 8
   %old.field = and i64 %gate, u0xFFFF0000
@@ -138,6 +157,14 @@ done:
   ret void
 }
 
+; What each of OpenMP's threads runs. If fewer come than were asked for, they empty all the shares.
+define internal void @guest(ptr %argument) nounwind {
+  %threads = ptrtoint ptr %argument to i64
+  %id = atomicrmw add ptr @arrived, i64 1 monotonic
+  call void @work(i64 %id, i64 %threads)
+  ret void
+}
+
 define internal ptr @worker(ptr %argument) nounwind {
 entry:
   %id = ptrtoint ptr %argument to i64
@@ -187,7 +214,8 @@ spin:
 clock:
   %now = call i64 @nanoseconds()
   %waited = sub i64 %now, %since
-  %patient = icmp ult i64 %waited, $spin_nanoseconds
+  %patience = load atomic i64, ptr @patience monotonic, align 8
+  %patient = icmp ult i64 %waited, %patience
   br i1 %patient, label %look, label %lie_down
 lie_down:                                   ; Say so first, then look again: no call is missed.
   store atomic i32 1, ptr %bed seq_cst, align 4
@@ -271,6 +299,7 @@ done:
 define void @reset() nounwind {
   store i64 0, ptr @region, align 8
   store i64 0, ptr @workers, align 8
+  store ptr null, ptr @team, align 8
   store i32 0, ptr @owned, align 4
   ret void
 }

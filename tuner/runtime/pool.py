@@ -38,6 +38,8 @@ class _Pool:
         self._limit = ctypes.c_int64.from_address(library.address("limit"))
         self._workers = ctypes.c_int64.from_address(library.address("workers"))
         self._handles = (ctypes.c_uint64 * MAX_THREADS).from_address(library.address("handles"))
+        self.team = ctypes.c_void_p.from_address(library.address("team"))
+        self.patience = ctypes.c_int64.from_address(library.address("patience"))
         self._cores: set[int] = set()
 
     def follow_affinity(self) -> None:
@@ -65,6 +67,21 @@ def parallel_for() -> int:
             _pool = _Pool()
         _pool.follow_affinity()
         return _pool.parallel_for
+
+
+def share_threads_with(library: str) -> None:
+    """From now on, run on the OpenMP team of this shared library, if it has one. Those threads
+    spin for milliseconds after each of its operators, and would fight ours for the cores."""
+    parallel_for()
+    assert _pool is not None
+    if team := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+        _pool.team.value = ctypes.cast(team, ctypes.c_void_p).value
+
+
+def rest() -> None:
+    """Send idle workers to sleep at once, since another pool is about to need their cores."""
+    if _pool is not None:
+        _pool.patience.value = 0
 
 
 def _start_afresh() -> None:

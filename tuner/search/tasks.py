@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
+from registry.dispatch.context import Context
 from registry.errors import ArgumentError, TuningError, WorkloadError
 from registry.schedule import Task
 from registry.target import Target, host
@@ -28,20 +29,26 @@ class HasTasks(Protocol):
     def tasks(self) -> Iterable[Task]: ...
 
 
-def gather(given: object, target: Target | str) -> list[Task]:
+def gather(given: object, target: Target | str, dims: Dims | None = None) -> list[Task]:
     """The tasks of one or many workloads, tasks, specs, paths, models, resolutions or contexts."""
     many = isinstance(given, Iterable) and not isinstance(given, str)
     items = cast("Iterable[object]", given) if many else [given]
-    return [Task.of(part, target) for item in items for part in _parts(item)]
+    return [Task.of(part, target) for item in items for part in _parts(item, dims)]
 
 
-def _parts(item: object) -> Iterable[Any]:
+def _parts(item: object, dims: Dims | None) -> Iterable[Any]:
     if isinstance(item, os.PathLike):
         return read_workloads(item)
-    for name in ("untuned", "tasks"):
-        if hasattr(item, name):
-            return cast("Iterable[Any]", getattr(item, name))
-    return [getattr(item, "task", item)]
+    if isinstance(item, Context):
+        return [each for task in item.untuned for each in _as_called(task, item, dims)]
+    return getattr(item, "tasks", [getattr(item, "task", item)])
+
+
+def _as_called(task: Task, block: Context, dims: Dims | None) -> list[Task]:
+    """Unless sizes are given, a dynamic task stands for those at which it has done work."""
+    if dims or not (called := block.sizes_called(task)):
+        return [task]
+    return [_bound(task, dict(sizes)) for sizes in called if all(sizes.values())]
 
 
 def sweep(tasks: Sequence[Task], dims: Dims | None) -> list[Task]:

@@ -90,7 +90,7 @@ def tune(
         rules=None if rules is None else _checked_rules(rules),
         strict=strict or is_strict_here() or (isinstance(workloads, Context) and workloads.strict),
     )
-    tasks = sweep(gather(workloads, target if ray is None else "cpu"), dims)
+    tasks = sweep(gather(workloads, target if ray is None else "cpu", dims), dims)
     if inputs is not None and not callable(inputs):
         for task in tasks:
             SampleData.of(task.workload, inputs)

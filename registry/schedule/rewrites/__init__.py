@@ -27,7 +27,7 @@ REWRITES = {
         1e-4,
     ),
     "stride_phases": Rewrite(
-        stride_phases.build, "a convolution of static size over an input dilated with zeros", {}
+        stride_phases.build, "a window of static size over an input dilated with zeros", {}
     ),
     "absorb_constants": Rewrite(
         narrow.absorb_constants, "to read a stage that makes constants wider", {}

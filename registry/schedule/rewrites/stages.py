@@ -57,14 +57,21 @@ def size(var: Var) -> int:
     return var.extent
 
 
-def factor_pairs(stage: Definition, converted: bool = False) -> Iterator[tuple[Load, Load]]:
+def length(var: Var) -> Extent:
+    assert var.extent is not None
+    return var.extent
+
+
+def factor_pairs(
+    stage: Definition, converted: bool = False, dynamic: bool = False
+) -> Iterator[tuple[Load, Load]]:
     """Both orders of the two reads, if the stage is a sum of their products. If `converted`, each
     may be cast first.
 
-    Only its first axis, the batch, may be dynamic or empty.
+    Only its first axis, the batch, may be empty, or unless `dynamic` have no fixed size.
     """
     body = stage.body
-    static = all(isinstance(axis.extent, int) and axis.extent > 0 for axis in stage.axes[1:])
+    static = all(_is_sized(axis, dynamic) for axis in stage.axes[1:])
     if stage.tensor.reducer != "sum" or stage.term_guards or not static:
         return
     if isinstance(body, Op) and body.op == "mul":
@@ -76,15 +83,15 @@ def factor_pairs(stage: Definition, converted: bool = False) -> Iterator[tuple[L
             yield from ((a, b), (b, a))
 
 
-def windows(data: Load, dilated: bool = False) -> dict[int, tuple[Var, Var]]:
+def windows(data: Load, dilated: bool = False, dynamic: bool = False) -> dict[int, tuple[Var, Var]]:
     """The dimensions that are read at `position + tap`, with those two axes. If `dilated`, the tap
-    may have a step."""
+    may have a step, and if `dynamic` the position needs no fixed size."""
     found = {}
     for dimension, index in enumerate(data.indices):
         if isinstance(index, Index) and index.const == 0 and len(index.terms) == 2:
             kinds = {term.kind: term for term in index.terms if isinstance(term, Var)}
             others = (i for d, i in enumerate(data.indices) if d != dimension)
-            static = all(isinstance(var.extent, int) and var.extent > 0 for var in index.vars)
+            static = all(_is_sized(var, dynamic) for var in index.vars)
             alone = not any(i.vars & index.vars for i in others)
             if set(kinds) == {"spatial", "reduce"} and static and alone:
                 position, tap = kinds["spatial"], kinds["reduce"]
@@ -92,6 +99,10 @@ def windows(data: Load, dilated: bool = False) -> dict[int, tuple[Var, Var]]:
                 if index.terms[position] == 1 and (step == 1 or (dilated and step > 1)):
                     found[dimension] = position, tap
     return found
+
+
+def _is_sized(axis: Var, dynamic: bool) -> bool:
+    return axis.extent > 0 if isinstance(axis.extent, int) else dynamic and axis.kind == "spatial"
 
 
 def unread(flow: Flow, stage: Definition, body: Expr) -> list[Definition]:

@@ -12,6 +12,7 @@ from registry.schedule.flow import Definition, Flow
 from registry.schedule.rewrites.stages import (
     Replacement,
     factor_pairs,
+    length,
     new_stage,
     read,
     size,
@@ -22,7 +23,7 @@ from registry.workload import Tensor
 from registry.workload.scalar.decide import conjuncts
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import Const, Load, Op, load, op, substitute
-from registry.workload.scalar.index import Atom, Index, Var, as_index
+from registry.workload.scalar.index import Atom, Index, Var, as_extent, as_index
 from registry.workload.scalar.ranges import bounds
 
 
@@ -32,8 +33,8 @@ def build(flow: Flow, stage: Definition) -> Replacement | None:
 
 @functools.lru_cache(maxsize=64)
 def _build(stage: Definition, name: str) -> Replacement | None:
-    for data, weight in factor_pairs(stage, converted=True):
-        slides = windows(data)
+    for data, weight in factor_pairs(stage, converted=True, dynamic=True):
+        slides = windows(data, dynamic=True)
         grids = {
             dimension: grid
             for dimension, grid in _grids(data.source).items()
@@ -68,7 +69,7 @@ def _phased(
     stage: Definition, data: Load, weight: Load, grids: dict[int, tuple[int, int]], name: str
 ) -> Replacement:
     dilated: Tensor = data.source
-    slides = windows(data)
+    slides = windows(data, dynamic=True)
     spatial, reduced = list(stage.tensor.axes), list(stage.tensor.reduce_axes)
     dense_axes = [Var(axis.name, axis.extent) for axis in dilated.axes]
     on_grid = [axis.index for axis in dense_axes]
@@ -79,16 +80,19 @@ def _phased(
         position, tap = slides[dimension]
         # position + shift = q × step + phase, and the taps that meet the grid count down by step.
         shift = size(tap) - 1 - first
-        low, high = shift // step, (size(position) - 1 + shift) // step
+        low, high = shift // step, (length(position) - 1 + shift) // step
         depth = -(-size(tap) // step)
-        q, phase = Var(position.name, high - low + 1), Var(f"{position.name}_phase", step)
+        q, phase = (
+            Var(position.name, as_extent(high - low + 1)),
+            Var(f"{position.name}_phase", step),
+        )
         u = Var(tap.name, depth, "reduce")
         positions[position] = (q.index + low) * step + phase.index - shift
         taps[tap] = size(tap) - 1 - phase.index - (depth - 1 - u.index) * step
         at = spatial.index(position)
         spatial[at : at + 1] = q, phase
         reduced[reduced.index(tap)] = u
-        dense_axes[dimension] = Var(position.name, size(q) + depth - 1)
+        dense_axes[dimension] = Var(position.name, as_extent(length(q) + depth - 1))
         on_grid[dimension] = (dense_axes[dimension].index + low - (depth - 1)) * step + first
         dense_at[dimension] = q.index + u.index
 
@@ -103,7 +107,7 @@ def _phased(
 
     factors = load(dense, tuple(dense_at)), read(weights, *used)
     product = op("mul", *(op("cast", x, dtype=stage.body.dtype) for x in factors))
-    edges = [edge for axis, i in positions.items() for edge in (i, size(axis) - 1 - i)]
+    edges = [edge for axis, i in positions.items() for edge in (i, length(axis) - 1 - i)]
     last = new_stage(stage.name, spatial, product, reduced, "sum")
     # Where the stride does not divide the window, some phases have a tap too many.
     real = [index for index in taps.values() if is_float(last.dtype) and bounds(index)[0] < 0]

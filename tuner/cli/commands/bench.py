@@ -47,6 +47,7 @@ def bench(
         list[str] | None, options.valued("NAME=SIZES", "As --dim, but compile a model for each.")
     ] = None,
     precision: inputs.Precision = None,
+    fallback: inputs.Fallback = False,
     rounds: Annotated[int, options.how_many("How often each contestant is timed.")] = 7,
     json: options.Json = False,
 ) -> None:
@@ -58,8 +59,10 @@ def bench(
     from registry.dispatch import dispatch
 
     if any(map(inputs.is_model, sources)):
-        return bench_model.bench_models(sources, db, target, dim, fix, precision, rounds, json)
-    tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target, precision)
+        return bench_model.bench_models(
+            sources, db, target, dim, fix, precision, fallback, rounds, json
+        )
+    tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target, precision, fallback)
     with contextlib.ExitStack() as stack:
         stack.enter_context(dispatch(*options.sources(db, stack)))
         results = [_result(task, rounds) for task in tasks]
@@ -108,8 +111,7 @@ def _race(task: Task, rounds: int) -> Result:
     from tuner.cli.numpy_peer import numpy_equivalent
     from tuner.measure.race import race, race_on_device, speedup
     from tuner.reference.compare import Expected, mismatch, tolerance_for
-    from tuner.reference.interpreter import evaluate
-    from tuner.reference.rounding import evaluate_with_bounds, quantises
+    from tuner.reference.rounding import right_answers
     from tuner.reference.samples import sample_inputs
 
     backend = backend_for(task.target)
@@ -117,10 +119,7 @@ def _race(task: Task, rounds: int) -> Result:
     workload = task.workload
     arrays = sample_inputs(workload)
     usual = tolerance_for(workload)
-    if quantises(workload):
-        expected = Expected(*evaluate_with_bounds(workload, arrays))
-    else:
-        expected = Expected(evaluate(workload, arrays))
+    expected = Expected(*right_answers(workload, arrays))
     kernel, ours = ready_to_call(task, arrays)
     plain = ready_to_call(task, arrays, schedule=default_schedule(workload, task.target))
     contestants = {}

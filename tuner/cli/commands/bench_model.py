@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from registry.errors import ArgumentError, TuningError
-from tuner.cli import inputs, options, output
+from registry.errors import TuningError
+from tuner.cli import inputs, made_up, options, output
 
 if TYPE_CHECKING:
     from registry.store import Registry
@@ -40,13 +40,14 @@ def bench_models(
     dims: list[str] | None,
     fixed: list[str] | None,
     precision: str | None,
+    fallback: bool,
     rounds: int,
     json: bool,
 ) -> None:
     if not all(map(inputs.is_model, paths)):
         raise typer.BadParameter("models and single workloads are timed by separate commands")
-    models = inputs.read_models(paths, dims, fixed, precision)
-    own = inputs.read_models(paths, dims, fixed) if precision else models
+    models = inputs.read_models(paths, dims, fixed, precision, fallback)
+    own = inputs.read_models(paths, dims, fixed, None, fallback) if precision else models
     with contextlib.ExitStack() as stack:
         sources = options.sources(db, stack)
         reports = [
@@ -91,7 +92,7 @@ def _report(
     with dispatch(*sources):
         ours = compile(model, target)
         full = None if unlowered is None else compile(unlowered, target)
-    feeds = _made_up_inputs(default, sizes)
+    feeds = made_up.inputs(default, sizes)
     contestants: dict[str, Callable[[], Any]] = {
         "dispatched": lambda: list(ours(feeds).values()),
         "default": lambda: list(default(feeds).values()),
@@ -146,44 +147,21 @@ def _check(
             raise TuningError(f"{path} gives other results than with {_PEERS[peer]}: {fault}")
 
 
-def _made_up_inputs(run: CompiledModel, sizes: Mapping[str, int]) -> dict[str, Array]:
-    """Integers are mostly indices or masks. Ones suit both, unless a table has a single row."""
-    import numpy as np
-
-    from tuner.graph.sizes import fixed
-
-    rng = np.random.default_rng(0)
-
-    def filled(whole: int) -> dict[str, Array]:
-        return {
-            name: np.array(
-                rng.random(fixed(x.shape, sizes))
-                if "float" in x.dtype
-                else np.full(fixed(x.shape, sizes), whole),
-                x.dtype,
-            )
-            for name, x in run.model.inputs.items()
-        }
-
-    try:
-        run(feeds := filled(1))
-    except ArgumentError:
-        return filled(0)
-    return feeds
-
-
 def layer_rows(run: CompiledModel, feeds: Mapping[str, Array], runs: int) -> list[dict[str, Any]]:
-    return [
-        {
-            "layer": name,
-            "workload_hash": resolution.task.workload.hash,
-            "kind": resolution.kind,
-            "record": resolution.record.id if resolution.record else None,
-            "seconds": seconds,
-            "gflops": resolution.task.workload.flops / seconds / 1e9,
-        }
-        for name, seconds, resolution in run.profile(feeds, runs=runs)
-    ]
+    rows = []
+    for name, seconds, resolution in run.profile(feeds, runs=runs):
+        workload = None if resolution.kind == "external" else resolution.task.workload
+        rows.append(
+            {
+                "layer": name,
+                "workload_hash": workload and workload.hash,
+                "kind": resolution.kind,
+                "record": resolution.record.id if resolution.record else None,
+                "seconds": seconds,
+                "gflops": workload and workload.flops / seconds / 1e9,
+            }
+        )
+    return rows
 
 
 def print_layers(layers: Sequence[Mapping[str, Any]]) -> None:
@@ -196,7 +174,7 @@ def print_layers(layers: Sequence[Mapping[str, Any]]) -> None:
             (layer["record"] or "-")[:8],
             output.duration(layer["seconds"]),
             f"{layer['seconds'] / total:.1%}",
-            f"{layer['gflops']:.1f}",
+            "-" if layer["gflops"] is None else f"{layer['gflops']:.1f}",
         ]
         for layer in layers
     )

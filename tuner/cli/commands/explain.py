@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tuner.cli import output
-from tuner.cli.inputs import Dims, OneTarget, Precision, Sources, read_tasks
+from tuner.cli import inputs, made_up, output
+from tuner.cli.inputs import Dims, Fallback, OneTarget, Precision, Sources, read_tasks
 from tuner.cli.options import DEFAULT_DB, Db, Json, Strict, reading
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
     from registry.store import Record
+    from tuner.graph.model import Model
 
 
 def explain(
@@ -21,6 +23,7 @@ def explain(
     target: OneTarget = "cpu",
     dims: Dims = None,
     precision: Precision = None,
+    fallback: Fallback = False,
     share: Annotated[bool, typer.Option(help="Borrow from related workloads.")] = True,
     strict: Strict = False,
     loops: Annotated[bool, typer.Option("--loops", help="Print the loop nest too.")] = False,
@@ -29,16 +32,42 @@ def explain(
     """Say which schedule a workload gets, and why."""
     from registry.dispatch import dispatch, resolve
 
-    tasks = read_tasks(sources, dims, target, precision)
+    tasks = read_tasks(sources, dims, target, precision, fallback)
     with reading(db) as registry, dispatch(registry, share=share, strict=strict):
+        paths = [source for source in sources if fallback and inputs.is_model(source)]
+        models = inputs.read_models(paths, dims, None, precision, True) if paths else []
+        steps = [step for _, at, x in models for step in _external_steps(x, at, target)]
         if as_json:
-            output.print_json([_as_json(resolve(task), loops) for task in tasks])
+            output.print_json([*(_as_json(resolve(task), loops) for task in tasks), *steps])
             return
         for number, task in enumerate(tasks):
             resolution = resolve(task)
             output.say("\n" * bool(number) + resolution.explain())
             if loops:
                 output.say(f"\n{resolution.schedule}")
+        for step in steps:
+            share_of_time = f"{step['share']:.1%} of the time"
+            output.say(f"\n{step['workload']}: external, {share_of_time}\n  {step['explanation']}")
+
+
+def _external_steps(model: Model, sizes: Mapping[str, int], target: str) -> list[dict[str, Any]]:
+    """Each run of them, timed on made-up inputs."""
+    from tuner.graph.compile import compile
+
+    run = compile(model, target)
+    rows = run.profile(made_up.inputs(run, sizes), runs=3)
+    total = sum(row.seconds for row in rows)
+    return [
+        {
+            "workload": f"{model.name}:{row.name}{inputs.suffix(sizes)}",
+            "kind": row.resolution.kind,
+            "seconds": row.seconds,
+            "share": row.seconds / total,
+            "explanation": row.resolution.explain(),
+        }
+        for row in rows
+        if row.resolution.kind == "external"
+    ]
 
 
 def _as_json(resolution: Resolution, loops: bool) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def tune(
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
     precision: inputs.Precision = None,
+    fallback: inputs.Fallback = False,
     seed: Annotated[int | None, valued("N", "Makes the proposals repeatable.")] = None,
     tolerance: options.Tolerance = None,
     timeout: options.Timeout = None,
@@ -46,7 +47,7 @@ def tune(
     """
     from tuner.search.tune import TuningWarning, tune as search
 
-    tasks = inputs.read_tasks(sources, dim, target if ray is None else "cpu", precision)
+    tasks = inputs.read_tasks(sources, dim, target if ray is None else "cpu", precision, fallback)
     warnings.simplefilter("ignore", TuningWarning)  # Each failure is printed below.
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,8 @@ _STANDARD = ("", "ai.onnx")
 class Network:
     """`refused` has the inputs and constants that cannot be held, each with the reason.
 
-    `dims` has an identifier for each dimension, by its name in the file.
+    `dims` has an identifier for each dimension, by its name in the file. `unread` gives the message
+    of each refused constant, and `header` is the model's own without its large weights.
     """
 
     opset: int
@@ -46,6 +48,8 @@ class Network:
     nodes: list[Node]
     refused: dict[str, str]
     dims: dict[str, str] = field(default_factory=dict)
+    unread: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    header: Any = None
 
 
 def read_network(file: WeightFile) -> Network:
@@ -70,7 +74,9 @@ def read_network(file: WeightFile) -> Network:
 
     graph, reader = model.graph, _Reader(file)
     tensors, nodes = _contents(graph, reader)
-    network = Network(opset, {}, [output.name for output in graph.output], {}, nodes, {})
+    network = Network(
+        opset, {}, [output.name for output in graph.output], {}, nodes, {}, header=model
+    )
     for name, tensor in tensors.items():
         if tensor.data_type in NIBBLES:
             network.constants[name] = reader.nibbles(tensor, placed.get(name))
@@ -79,6 +85,7 @@ def read_network(file: WeightFile) -> Network:
             dtype = dtype_named(tensor.data_type)
         except ModelError as error:
             network.refused[name] = str(error)
+            network.unread[name] = functools.partial(reader.message, tensor, placed.get(name))
         else:
             network.constants[name] = reader.constant(tensor, dtype, placed.get(name))
     short = {name for name, tensor in tensors.items() if tensor.data_type in NIBBLES}
@@ -139,6 +146,16 @@ def _branch(graph: onnx.GraphProto, reader: _Reader) -> Branch:
     return Branch(constants, nodes, [output.name for output in graph.output])
 
 
+def _captured(graph: onnx.GraphProto) -> list[str]:
+    """What a graph in an attribute reads from outside."""
+    own = {"", *(x.name for x in (*graph.input, *graph.initializer))}
+    own.update(name for node in graph.node for name in node.output)
+    read = [name for node in graph.node for name in node.input]
+    inner = (a.g for node in graph.node for a in node.attribute if a.type == a.GRAPH)
+    read += [*(name for each in inner for name in _captured(each)), *(x.name for x in graph.output)]
+    return [name for name in dict.fromkeys(read) if name not in own]
+
+
 def _node(node: onnx.NodeProto, reader: _Reader) -> Node:
     attributes: dict[str, Any] = {}
     inputs = list(node.input)
@@ -147,15 +164,15 @@ def _node(node: onnx.NodeProto, reader: _Reader) -> Node:
         try:
             if attribute.type == attribute.TENSOR:
                 value = reader.inline(value)
-            elif attribute.type == attribute.GRAPH and node.op_type == "If":
-                value = _branch(attribute.g, reader)
-                inputs += value.captured
+            elif attribute.type == attribute.GRAPH:
+                inputs += _captured(attribute.g)
+                value = _branch(attribute.g, reader) if node.op_type == "If" else None
         except ModelError as error:
             value = error  # Listed with the other problems, if the node's converter asks.
         attributes[attribute.name] = value
     op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
     name = node.name or next(iter(node.output), op)
-    return Node(_label(op), _label(name), tuple(inputs), tuple(node.output), attributes)
+    return Node(_label(op), _label(name), tuple(inputs), tuple(node.output), attributes, node)
 
 
 def _label(text: object) -> str:
@@ -180,6 +197,13 @@ class _Reader:
             raise misfit(tensor)
         read = functools.partial(file.read, span[0], shape, dtype)
         return read() if math.prod(shape) <= SMALL else View.of(weight(shape, dtype, read))
+
+    def message(self, tensor: onnx.TensorProto, span: Span | None) -> onnx.TensorProto:
+        """With its bytes back in it."""
+        whole = copy.copy(tensor)
+        if span is not None:
+            whole.raw_data = self.file.read(span[0], (span[1] - span[0],), "uint8").tobytes()
+        return whole
 
     def nibbles(self, tensor: onnx.TensorProto, span: Span | None) -> Data:
         """Integers of four bits, with a byte for each."""

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.target import host
-from tuner.frontends.onnx.file import read_network
-from tuner.frontends.onnx.importer import convert
+from tuner.frontends.onnx.file import Network, read_network
+from tuner.frontends.onnx.importer import Fallback, convert
 from tuner.frontends.onnx.patterns import simplified
 from tuner.frontends.onnx.weights import WeightFile
 from tuner.graph.assemble import build_model, checked_sizes
@@ -30,6 +30,7 @@ def load_onnx(
     source: OnnxSource | None = None,
     dims: Mapping[str, int] | None = None,
     precision: str | None = None,
+    fallback: bool = False,
     *,
     path: OnnxSource | None = None,
 ) -> Model:
@@ -37,11 +38,12 @@ def load_onnx(
     the others stay dynamic. `path` is another name for `source`.
 
     A `precision` of "bfloat16", "int8" or "int4" lowers that of its products with weights.
+    With `fallback`, ONNX Runtime runs the nodes that cannot be compiled.
     Weights stay in their files until `compile` packs them.
     """
     if (source is None) == (path is None):
         raise ArgumentError("load_onnx takes one model: a path, bytes or a ModelProto")
-    return OnnxFile(path if source is None else source, precision).model(
+    return OnnxFile(path if source is None else source, precision, fallback).model(
         {} if dims is None else dims
     )
 
@@ -49,8 +51,12 @@ def load_onnx(
 class OnnxFile:
     """A file that has been read, and gives its model at any sizes."""
 
-    def __init__(self, source: object, precision: str | None = None) -> None:
+    def __init__(
+        self, source: object, precision: str | None = None, fallback: bool = False
+    ) -> None:
         self._precision = checked_precision(precision)
+        if not isinstance(fallback, bool):
+            raise ArgumentError(f"fallback must be True or False, not {fallback!r}")
         host.require_linux()
         if hasattr(source, "SerializeToString"):
             source = source.SerializeToString()
@@ -65,13 +71,14 @@ class OnnxFile:
                 f"load_onnx takes a path, bytes or a ModelProto, not a {type(source).__name__}"
             )
         with self._naming_the_file():
-            self._network = simplified(read_network(file()))
+            self._network = simplified(read_network(opened := file()))
+            self._fallback = _onnx_runtime(self._network, opened) if fallback else None
         self.dims = sorted({var.name for x in self._network.inputs.values() for var in x.dims})
 
     def model(self, dims: Mapping[str, int]) -> Model:
         sizes = checked_sizes(dims, self._network.dims)
         free = [name for name in self.dims if name not in sizes]
-        fill = functools.partial(convert, self._network, self._precision, free)
+        fill = functools.partial(convert, self._network, self._precision, free, self._fallback)
         with self._naming_the_file():
             return build_model(self._name, self._network.inputs, fill, sizes)
 
@@ -83,3 +90,12 @@ class OnnxFile:
             raise ModelError(f"cannot load {self._label}: {error}") from None
         except OSError as error:
             raise ModelError(f"cannot load {self._label}: {error.strerror}") from None
+
+
+def _onnx_runtime(network: Network, file: WeightFile) -> Fallback:
+    from tuner.frontends.onnx.fallback import OnnxRuntime  # It imports all of onnx.
+
+    def source() -> str | bytes:
+        return str(file.path) if file.path else file.read(0, (file.size,), "uint8").tobytes()
+
+    return OnnxRuntime(network, source)

@@ -48,13 +48,19 @@ NIBBLES = {21: "uint8", 22: "int8"}
 
 @dataclass(frozen=True)
 class Node:
-    """An optional input or output that is left out has an empty name."""
+    """An optional input or output that is left out has an empty name.
+
+    `origin` is what its front end read. With a `converter`, it is no operator of ONNX's.
+    """
 
     op: str
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    origin: Any = None
+    converter: Converter | None = None
+    precision: str | None = None  # That of its products, if the model asks for none.
 
 
 @dataclass(frozen=True)
@@ -64,12 +70,6 @@ class Branch:
     constants: Mapping[str, Data]
     nodes: Sequence[Node]
     outputs: Sequence[str]
-
-    @property
-    def captured(self) -> list[str]:
-        own = {"", *self.constants, *(name for node in self.nodes for name in node.outputs)}
-        read = [*(name for node in self.nodes for name in node.inputs), *self.outputs]
-        return [name for name in dict.fromkeys(read) if name not in own]
 
 
 @dataclass(frozen=True)
@@ -155,6 +155,10 @@ def dtype_named(code: int) -> str:
     if code not in _DTYPES:
         raise ModelError(f"the element type {_OTHER_DTYPES.get(code, code)} is not supported")
     return _DTYPES[code]
+
+
+def dtype_code(name: str) -> int:
+    return next(code for code, own in _DTYPES.items() if own == name)
 
 
 def _plain(item: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
 
 from registry.dispatch import Resolution
@@ -29,11 +30,13 @@ def build(
     """The open dispatch blocks are asked about each task whose selection is not `known`."""
     rooms, places, keys = Rooms(model), numbered(model), weight_keys(model)
     selections, kernels = dict(known or {}), dict[object, tuple[int, Selection]]()
+    counts = Counter(layer.key for layer in model.layers)
 
     def call(layer: Layer, result: int, *, appends: bool = False) -> Call:
         pairs = zip(layer.workload.inputs, layer.sources, strict=True)
         constants = {x.name: keys[source] for x, source in pairs if isinstance(source, Weight)}
-        within, task = rooms.within(layer), Task(layer.workload, target)
+        within = rooms.within(layer)
+        task = Task(layer.workload, target, weight=counts[layer.key] or 1)
         if (kernel := (layer.key, *within.items())) not in kernels:
             if appends:  # A short copy, and no task of the model's.
                 default = Resolution("default", task, default_schedule(task.workload, target))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -17,7 +17,20 @@ from tuner.runtime.memory import Operand
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
     from tuner.graph.execution.origin import Origin
-    from tuner.graph.model import Model
+    from tuner.graph.model import LayerKey, Model
+    from tuner.kernel.selection import Selection
+
+
+class Elsewhere(NamedTuple):
+    """Stands for the resolution of external steps."""
+
+    runtime: str
+    reasons: tuple[str, ...]
+    kind: Literal["external"] = "external"
+    record: None = None
+
+    def explain(self) -> str:
+        return f"It runs in {self.runtime}. " + " ".join(f"{reason}." for reason in self.reasons)
 
 
 class LayerTime(NamedTuple):
@@ -25,7 +38,12 @@ class LayerTime(NamedTuple):
 
     name: str
     seconds: float
-    resolution: Resolution
+    resolution: Resolution | Elsewhere
+
+
+def require_runs(runs: object) -> None:
+    if not isinstance(runs, int) or runs < 1:
+        raise ArgumentError(f"runs must be a whole number from 1 up, not {runs!r}")
 
 
 class CompiledModel:
@@ -56,6 +74,10 @@ class CompiledModel:
     def model(self) -> Model:
         return self._origin().model
 
+    @property
+    def selections(self) -> Mapping[LayerKey, Selection]:
+        return self._origin().selections
+
     def session(self, state: Mapping[str, str] | None = None) -> Session:
         """A function that feeds outputs back as inputs. `state` has the output for each such input;
         by default, that is `present.X` for `past_key_values.X`."""
@@ -69,8 +91,7 @@ class CompiledModel:
 
     def profile(self, inputs: Mapping[str, object], /, *, runs: int = 10) -> list[LayerTime]:
         """Each layer's median time: on a CPU within whole runs, on a GPU repeated alone."""
-        if not isinstance(runs, int) or runs < 1:
-            raise ArgumentError(f"runs must be a whole number from 1 up, not {runs!r}")
+        require_runs(runs)
         given = checked_inputs(self._executor.inputs, inputs, self._executor.backend)
         model, ready = self._ready(given)
         times = np.median(model._executor.times(ready, given, runs), axis=0).tolist()

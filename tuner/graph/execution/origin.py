@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
-from tuner.graph.errors import ModelError
 from tuner.graph.execution.planning import arguments_of, numbered, requirements_of
 from tuner.graph.model import Layer, LayerKey, Model, Source, Wiring
 from tuner.graph.sizes import Requirement, fixed
@@ -93,14 +92,10 @@ def origin_from(
             Layer(layer["name"], workload, sources, tensor(layer["result"], workload.outputs[0]))
         )
     needs = tuple(Requirement(decoded(a), decoded(b), node) for a, b, node in data["requirements"])
-    wiring, source = Wiring(inputs, outputs, {}, needs), Source(inputs, {}, _no_other_model)
+    wiring, source = Wiring(inputs, outputs, {}, needs), Source.final(inputs)
     selections = {
         (workload, workload.dims): found
         for workload, task in zip(workloads, data["tasks"], strict=True)
         if traces and (found := restored(Task(workload, target), task["variants"]))
     }
     return Origin(Model(data["name"], inputs, outputs, tuple(layers), wiring, source), selections)
-
-
-def _no_other_model(sizes: Sizes) -> NoReturn:
-    raise ModelError("a saved model cannot be imported again at other sizes")

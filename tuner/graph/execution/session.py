@@ -13,6 +13,7 @@ import numpy as np
 from registry.errors import ArgumentError
 from registry.workload.scalar.index import as_index
 from registry.workload.scalar.printing import format_type
+from tuner.backends.protocol import Backend
 from tuner.graph.execution.blueprint import Growth
 from tuner.graph.execution.executor import Executor, Ready, Resident, for_user
 from tuner.graph.execution.inputs import Shapes, checked_inputs, named_sizes
@@ -63,7 +64,12 @@ class Session:
         given = checked_inputs(self._taken, inputs, executor.backend, "session")
         with self._lock:
             cache = self._cache
-            given |= self._arrays if self._arrays or cache else self._initial(given)
+            fresh = not (self._arrays or cache)
+            given |= (
+                _initial(executor.inputs, self._outputs, self._pairs, given)
+                if fresh
+                else self._arrays
+            )
             known = {name: x.shape for name, x in given.items()} | (cache.shapes if cache else {})
             shapes = tuple([known[name] for name in executor.inputs])
             try:
@@ -134,21 +140,58 @@ class Session:
         argument = Argument(name, array.shape, array.dtype)
         return np.asarray(self._executor.backend.on_host(array.owner, argument))
 
-    def _initial(self, given: Mapping[str, Operand]) -> Mapping[str, Operand]:
-        """An axis is empty if its length changes with each call, or if no input tells it."""
-        shapes = tuple(x.shape for x in given.values())
-        sizes, arrays = named_sizes(list(self._taken.values()), shapes), {}
-        for past, present in self._pairs.items():
-            x, after = self._executor.inputs[past], self._outputs[present].shape
-            told = (
-                size
-                if (size == then and all(var.name in sizes for var in as_index(size).vars))
-                or isinstance(size, int)
-                else 0
-                for size, then in zip(x.shape, after, strict=True)
-            )
-            arrays[past] = np.zeros(sized_shape(tuple(told), sizes), x.dtype)
-        return arrays
+
+class LoopingSession:
+    """A session over any function of named arrays. Its state is copied rather than grown."""
+
+    def __init__(
+        self,
+        run: Callable[..., dict[str, Any]],
+        inputs: Sequence[Argument],
+        outputs: Sequence[Argument],
+        state: Mapping[str, str] | None,
+        backend: Backend,
+    ) -> None:
+        self._run, self._backend, self._lock = run, backend, threading.Lock()
+        self._inputs, self._outputs = ({x.name: x for x in side} for side in (inputs, outputs))
+        self._pairs = _pairs(self._inputs, self._outputs, state)
+        self._taken = {x.name: x for x in inputs if x.name not in self._pairs}
+        self.reset()
+
+    def reset(self) -> None:
+        self._arrays: Mapping[str, Any] = {}
+
+    def __call__(
+        self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        given = checked_inputs(self._taken, inputs, self._backend, "session")
+        with self._lock:
+            state = self._arrays or _initial(self._inputs, self._outputs, self._pairs, given)
+            results = self._run({**inputs, **state}, out=out)
+            self._arrays = {past: results[present] for past, present in self._pairs.items()}
+        return {name: x for name, x in results.items() if name not in self._pairs.values()}
+
+
+def _initial(
+    inputs: Mapping[str, Argument],
+    outputs: Mapping[str, Argument],
+    pairs: Mapping[str, str],
+    given: Mapping[str, Operand],
+) -> Mapping[str, Operand]:
+    """An axis is empty if its length changes with each call, or if no input tells it."""
+    shapes = tuple(x.shape for x in given.values())
+    sizes, arrays = named_sizes([inputs[name] for name in given], shapes), {}
+    for past, present in pairs.items():
+        x, after = inputs[past], outputs[present].shape
+        told = (
+            size
+            if (size == then and all(var.name in sizes for var in as_index(size).vars))
+            or isinstance(size, int)
+            else 0
+            for size, then in zip(x.shape, after, strict=True)
+        )
+        arrays[past] = np.zeros(sized_shape(tuple(told), sizes), x.dtype)
+    return arrays
 
 
 class _Cache:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -17,7 +17,7 @@ from tuner.graph.data import SMALL, Data, as_array, as_view, size_array
 from tuner.graph.graph import Assumptions
 from tuner.graph.ops import movement
 from tuner.graph.ops.pointwise import MOST_OPERANDS
-from tuner.graph.sizes import agree, fixed
+from tuner.graph.sizes import agree, broadcast, fixed
 from tuner.graph.tensors import derived, require_proportion
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
@@ -94,6 +94,22 @@ def gather(source: View, indices: View, batch: int = 0) -> View:
         return x[*at[:batch], *(indices[[*at[:outer], n]] for n in range(depth)), *at[outer:]]
 
     return compute([*indices.shape[:-1], *x.shape[batch + depth :]], element, "gather")
+
+
+def pick(source: View, indices: Mapping[int, View]) -> View:
+    """NumPy's indexing with an array for each of some axes."""
+    x, axes = source.tensor(), sorted(indices)
+    shape = broadcast(*(index.shape for index in indices.values()))
+    places = {axis: index.simple().expand(shape) for axis, index in indices.items()}
+    # Their common axes stand where they stood if they are neighbours, and otherwise come first.
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    kept = [size for axis, size in enumerate(x.shape) if axis not in indices]
+
+    def element(at: list[Value]) -> Value:
+        own, rest = at[first : first + len(shape)], iter([*at[:first], *at[first + len(shape) :]])
+        return x[tuple(places[a][own] if a in places else next(rest) for a in range(source.ndim))]
+
+    return compute([*kept[:first], *shape, *kept[first:]], element, "gather")
 
 
 def one_hot(indices: View, depth: Extent, values: View, axis: int) -> View:

@@ -12,12 +12,12 @@ import numpy as np
 from registry.workload import te
 from registry.workload.scalar import index
 from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.index import Extent, as_extent, ceil_div, product
+from registry.workload.scalar.index import Extent, as_extent, as_index, ceil_div, product
 from registry.workload.scalar.ranges import bounds
 from tuner.graph.data import SMALL, Data, as_view
 from tuner.graph.errors import ModelError
 from tuner.graph.graph import Assumptions
-from tuner.graph.sizes import agree, alike, axis_in, fixed, quotient
+from tuner.graph.sizes import agree, alike, axis_in, bound, fixed, quotient
 from tuner.graph.tensors import alias, derived
 from tuner.graph.view import View, compute
 
@@ -147,7 +147,10 @@ def _position(assume: Assumptions, given: Extent, size: Extent, least: int, most
     if from_end:
         assume.at_most(given, -1)
     position = as_extent(given + size) if from_end else given
-    if isinstance(given, int) and abs(given) > _FEW:
+    # Or it is out of range even where every dimension is 1.
+    ones = {var.name: 1 for var in as_index(given).vars}
+    beyond = isinstance(most, int) and not from_end and bounds(bound(given, ones))[0] > most
+    if beyond or (isinstance(given, int) and abs(given) > _FEW):
         return as_extent(
             index.maximum(position, least) if from_end else index.minimum(position, most)
         )

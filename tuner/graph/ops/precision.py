@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from registry.errors import ArgumentError
+from registry.workload.scalar.dtypes import is_half
 from tuner.graph.data import Data, as_view, folded
 from tuner.graph.graph import Assumptions
 from tuner.graph.ops import blocked, integer_products, products, windows
@@ -68,8 +69,8 @@ def _matmul(precision: str | None, x: View, w: Tensor) -> Tensor:
         return products.matmul(x, as_view(real(w)))
     assert not isinstance(w, Quantized)
     matrix = as_view(w)
-    if precision == "bfloat16":
-        return products.matmul(*in_bfloat16(x, matrix))
+    if is_half(precision):
+        return products.matmul(*in_halves(x, matrix, precision))
     if matrix.ndim != 2 or x.ndim < 2 or 0 in (*x.shape, *matrix.shape):
         return products.matmul(x, as_view(real(w)))
     if precision == "int8":
@@ -99,20 +100,21 @@ def conv(
         and not isinstance(w, Quantized)
         and w.shape[1] != 1
     ):
-        if precision == "bfloat16":
-            return windows.conv(assume, *in_bfloat16(source, as_view(w)), added, moves, groups)
+        if precision and is_half(precision):
+            halves = in_halves(source, as_view(w), precision)
+            return windows.conv(assume, *halves, added, moves, groups)
         if precision == "int8" and 0 not in source.shape:
             pair = quantize_dynamically(source, True), _by_channel(as_view(w), 0)
             return integer_products.conv(assume, *pair, added, moves, groups)
     return windows.conv(assume, source, as_view(real(w)), added, moves, groups)
 
 
-def in_bfloat16(x: View, w: View) -> tuple[View, View]:
+def in_halves(x: View, w: View, dtype: str) -> tuple[View, View]:
     """The operands of a product, if they are float32 and a weight."""
     if x.dtype != "float32" or not _is_float_weight(w):
         return x, w
-    rounded = derived(w.base.shape, "bfloat16", [w.base], lambda array: array.astype("bfloat16"))
-    return cast(x, "bfloat16"), replace(w, base=rounded)
+    rounded = derived(w.base.shape, dtype, [w.base], lambda array: array.astype(dtype, copy=False))
+    return cast(x, dtype), replace(w, base=rounded)
 
 
 def _is_float_weight(w: Tensor) -> bool:

@@ -19,8 +19,7 @@ from tuner.backends.protocol import Stopwatch
 from tuner.measure.workers.channel import Block, Message
 from tuner.measure.workers.problem import Problem
 from tuner.measure.workers.timing import Contender, Timer
-from tuner.reference.interpreter import evaluate
-from tuner.reference.rounding import evaluate_with_bounds, quantises
+from tuner.reference.rounding import right_answers
 from tuner.reference.samples import Probe, probe_inputs, sample_inputs
 from tuner.runtime.constants import Constants
 from tuner.runtime.encoding import code_from_bytes
@@ -66,8 +65,7 @@ class TimingService:
         else:
             inputs = _inputs(parsed, dict(zip(given, blocks, strict=False)))
         if answers is None:
-            bounded = probe or quantises(parsed)
-            made = evaluate_with_bounds(parsed, inputs) if bounded else [evaluate(parsed, inputs)]
+            made = right_answers(parsed, inputs, bounded=bool(probe))
             expected = [np.array(array, order="C", copy=None) for part in made for array in part]
         else:
             known = zip(blocks[len(given) :], answers, itertools.cycle(parsed.outputs))

@@ -58,8 +58,8 @@ def _conv_transpose(call: Call) -> View:
             moves[axis] = window.padded_by(max(total, 0), _padding(call) == "SAME_UPPER")
             extras[axis] += max(-total, 0)
     groups = call.attribute("group", 1)
-    if call.precision == "bfloat16":
-        x, w = precision.in_bfloat16(x, w)
+    if call.precision in ("bfloat16", "float16"):
+        x, w = precision.in_halves(x, w, call.precision)
     return windows.conv_transpose(call.assume, x, w, call.optional(2), moves, extras, groups)
 
 

@@ -1,0 +1,88 @@
+"""Keeps something that is compiled at its first call in step with the blocks around later calls."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from registry.dispatch import context
+from registry.dispatch.context import Context, Scope
+from registry.dispatch.resolution import Resolution
+from registry.dispatch.sources import StoredSource
+from registry.schedule import Task
+
+_Made = TypeVar("_Made")
+
+
+class _Recorder(Context):
+    """Stands for the blocks that were open, and keeps every answer for those that come later."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope.sources, scope.share, scope.on_miss, context.is_strict_here())
+        self.events: list[Callable[[Context], None]] = []
+
+    def note(self, answer: Resolution) -> None:
+        self.events.append(lambda block: block.note(answer))
+
+    def note_call(self, task: Task, sizes: context.Sizes) -> None:
+        self.events.append(lambda block: block.note_call(task, sizes))
+
+
+class Follower(Generic[_Made]):
+    """Each time a block is entered, it is made again if that could give other answers. Outside
+    every block, it stays as it was."""
+
+    def __init__(self, make: Callable[[], _Made]) -> None:
+        self._make, self._lock = make, threading.RLock()
+        self._made: list[_Made] = []
+        self._recorder: _Recorder | None = None
+        self._entries: object = None
+        self._stamp: object = None
+        self._told = 0
+
+    def current(self, own: Context | None = None) -> _Made:
+        """`own` is a block to make it in, inside any that are open."""
+        entries = [(block, block.entries) for block in context.open_blocks()]
+        if self._made and entries in ([], self._entries):
+            return self._made[0]
+        with self._lock:
+            outer = context.open_scope()
+            with own or contextlib.nullcontext():
+                scope, strict = context.open_scope(), context.is_strict_here()
+            scope = outer._replace(sources=scope.sources) if outer and scope else scope
+            self._told, stamp = 0, scope and (_stamp(scope), strict)
+            try:
+                if not self._made or stamp != self._stamp:
+                    self._made, self._stamp = [self._made_under(scope)], stamp
+                self._entries = entries
+            finally:
+                self.report()
+            return self._made[0]
+
+    def report(self) -> None:
+        """Give the open blocks the answers that they have not had. A call can add misses."""
+        events = self._recorder.events if self._recorder else []
+        if len(events) > self._told and (scope := context.open_scope()):
+            told, self._told = self._told, len(events)
+            for tell, block in itertools.product(events[told:], scope.listeners):
+                tell(block)
+
+    def _made_under(self, scope: Scope | None) -> _Made:
+        if scope is None:
+            return self._make()
+        self._recorder, self._stamp = _Recorder(scope), None
+        with context.only(self._recorder):
+            return self._make()
+
+
+def _stamp(scope: Scope) -> object:
+    sources = [
+        (x.registry.location, x.registry.last_change(), x.strict)
+        if isinstance(x, StoredSource)
+        else x
+        for x in scope.sources
+    ]
+    return sources, scope.share, scope.on_miss

@@ -1,0 +1,117 @@
+"""torchvision's Mask R-CNN, whole and with random weights, against eager PyTorch and Inductor.
+
+torchvision does not import beside PyTorch's CPU wheel. Run this as a module, in an environment that
+has both from conda-forge, and tunebook: python -m scripts.benchmarks.detection
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.config
+
+import tuner
+from registry import Registry, dispatch
+from scripts.benchmarks.race import describe_machine, race, require_same, speedup
+from tuner.cli.output import duration
+from tuner.kernel import code
+
+_TUNED_COUNTS = (7, 31, 97)
+_RACED_COUNTS = (0, 1, 12, 45, 100)
+
+
+def network(size: int) -> Any:
+    """Its batch norms get the statistics of some images, or else every score would be 0 or 1."""
+    from torchvision.models.detection import maskrcnn_resnet50_fpn
+
+    torch.manual_seed(0)
+    module = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, min_size=size)
+    for part in module.modules():
+        if isinstance(part, torch.nn.BatchNorm2d):
+            part.momentum = 1
+    module.backbone(module.transform.normalize(torch.rand(2, 3, 256, 256)))
+    return module.eval()
+
+
+def _detect(call: Callable[..., Any], module: Any, cases: Sequence[tuple[Any, float]]) -> list[Any]:
+    """Scores stay tensors, so that a new threshold is no new constant of the graph."""
+    found = []
+    for image, threshold in cases:
+        module.roi_heads.score_thresh.fill_(threshold)
+        (result,) = call([image])
+        found += [result[key].numpy() for key in ("boxes", "labels", "scores", "masks")]
+    return found
+
+
+def _cases(module: Any, counts: Sequence[int], size: int) -> list[tuple[Any, float]]:
+    """Images, each with a threshold that leaves that many detections."""
+    cases = []
+    for count in counts:
+        image = torch.rand(3, size, size * 4 // 3)
+        scores = [1, *_detect(module, module, [(image, 0.012)])[2].tolist()]
+        cases.append((image, statistics.fmean(scores[count : count + 2]) - 1e-6 * (count == 100)))
+    return cases
+
+
+@torch.no_grad()
+def main() -> None:
+    args = _arguments()
+    print(describe_machine("torch", "torchvision"))
+    module = network(args.size)
+    module.roi_heads.score_thresh = torch.zeros(())
+    warm, raced = (_cases(module, x, args.size) for x in (_TUNED_COUNTS, _RACED_COUNTS))
+    engines = {"tunebook": torch.compile(module, backend="tunebook"), "eager": module}
+    with tempfile.TemporaryDirectory() as folder, Registry(args.db or Path(folder, "all.db")) as db:
+        start = time.monotonic()
+        with dispatch(db):
+            _detect(engines["tunebook"], module, warm + _cases(module, (0, 1), args.size))
+        print(f"The warm-up took {time.monotonic() - start:.0f} s", flush=True)
+        with dispatch(db) as block:
+            _detect(engines["tunebook"], module, warm)
+        if args.seconds:
+            tuner.tune(block, db, seconds=args.seconds, seed=0)
+        with dispatch(db) as block:
+            _detect(engines["tunebook"], module, warm + _cases(module, (0, 1), args.size))
+    print("Schedules:", dict(Counter(answer.kind for answer in block.resolutions)))
+    builds = code._cached.cache_info().misses
+    with torch.compiler.set_stance("fail_on_recompile"):
+        results = {who: _detect(call, module, raced) for who, call in engines.items()}
+    require_same(results, "eager")
+    print(f"The same detections: {[len(x) for x in results['tunebook'][::4]]}")
+    print(f"Kernels compiled after the warm-up: {code._cached.cache_info().misses - builds}")
+
+    with (
+        torch._inductor.config.patch(freezing=True),
+        torch._dynamo.config.patch(recompile_limit=32),
+    ):
+        if not args.no_inductor:
+            engines["Inductor"] = torch.compile(module)
+            _detect(engines["Inductor"], module, warm + raced)
+        calls = {who: functools.partial(_detect, x, module, raced) for who, x in engines.items()}
+        times = race(calls, rounds=args.rounds)
+    ours = times.pop("tunebook")
+    gains = ", ".join(f"{speedup(ours, turns):.2f}× {who}" for who, turns in times.items())
+    print(f"An image: {duration(statistics.median(ours) / len(raced))}, {gains}")
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts.benchmarks.detection", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=180, help="of tuning; 0 only reads --db")
+    parser.add_argument("--db", help="keep the records in this file, and reuse them")
+    parser.add_argument("--size", type=int, default=800, help="an image's height")
+    parser.add_argument("--no-inductor", action="store_true", help="it compiles for minutes")
+    parser.add_argument("--rounds", type=int, default=3)
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""PyTorch's graphs, put in the operators that the ONNX front end converts."""

@@ -1,0 +1,130 @@
+"""`tuner.from_torch`: a module as a model, by way of `torch.export`."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from registry.errors import ArgumentError, WorkloadError
+from registry.target import host
+from tuner.frontends.torch.importer import imported, share_threads, without_ours
+from tuner.frontends.torch.site import like
+from tuner.frontends.torch.translate import Signature
+from tuner.frontends.torch.values import expression
+from tuner.graph.errors import ModelError
+from tuner.graph.model import Model
+from tuner.graph.ops.precision import checked_precision
+from tuner.graph.split import SplitModel
+
+_ANY = 2  # PyTorch takes a dynamic size for at least this, though its graph holds below it too.
+
+
+def from_torch(
+    module: torch.nn.Module,
+    example_args: tuple[Any, ...] | Mapping[str, Any] | torch.Tensor,
+    dynamic_shapes: Any = None,
+    precision: str | None = None,
+) -> Model:
+    """The model of a module, as `load_onnx` gives one of a file.
+
+    `example_args` are its arguments, in order or by name, and `dynamic_shapes` is as for
+    `torch.export.export`. Inputs have the names of `forward`'s parameters. What cannot be compiled
+    runs in PyTorch. The weights are read when the model is compiled.
+    """
+    precision = checked_precision(precision)
+    host.require_linux()
+    if not isinstance(module, torch.nn.Module):
+        raise ArgumentError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
+    if not isinstance(example_args, tuple | list | Mapping | torch.Tensor):
+        raise ArgumentError(
+            "example_args is a tuple or a dict of the module's arguments, "
+            f"not a {type(example_args).__name__}"
+        )
+    by_name = isinstance(example_args, Mapping)
+    given: Any = (example_args,) if isinstance(example_args, torch.Tensor) else example_args
+    args, keywords, name = (
+        () if by_name else tuple(given),
+        dict(given) if by_name else {},
+        type(module).__name__,
+    )
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = torch.export.export(module, args, keywords, dynamic_shapes=dynamic_shapes)
+            program = program.run_decompositions(
+                without_ours(torch.export.default_decompositions().materialize())
+            )
+    except Exception as error:  # Tracing runs the module's own code.
+        raise ModelError(f"torch.export cannot trace {name}: {error}") from error
+    signature = _signature(program, module, _specs(module, args, keywords, dynamic_shapes))
+    ranges = {
+        symbol: (
+            int(x.lower) if x.lower > _ANY else 0,
+            int(x.upper) if x.upper.is_Integer else None,
+        )
+        for symbol, x in program.range_constraints.items()
+        if str(symbol).startswith("s")
+    }
+    try:
+        model = imported(name, program.graph_module, signature, precision, ranges).model
+    except (ModelError, WorkloadError) as error:
+        raise ModelError(f"cannot convert {name}: {error}") from None
+    if isinstance(model, SplitModel):
+        share_threads()
+    return model
+
+
+def _specs(
+    module: Any, args: tuple[Any, ...], keywords: dict[str, Any], given: Any
+) -> Mapping[str, Any]:
+    """What `dynamic_shapes` says of each parameter."""
+    if isinstance(given, tuple | list):
+        names = inspect.signature(module.forward).bind(*args, **keywords).arguments
+        return dict(zip(names, given, strict=False))
+    return given if isinstance(given, Mapping) else {}
+
+
+def _signature(program: Any, module: Any, specs: Mapping[str, Any]) -> Signature:
+    nodes = {node.name: node for node in program.graph.nodes}
+    held = {**program.state_dict, **program.constants}
+    inputs, weights, dims = {}, {}, dict[Any, str]()
+    for spec in program.graph_signature.input_specs:
+        node = nodes[spec.arg.name]
+        if spec.kind is not InputKind.USER_INPUT:
+            weights[node] = held[spec.target]
+        elif isinstance(like(node), torch.Tensor):
+            name = next((x for x in specs if x.lower() == node.name), node.name)
+            inputs[name], sizes = node, specs.get(name) or ()
+            for axis, dim in sizes.items() if isinstance(sizes, Mapping) else enumerate(sizes):
+                if label := dim if isinstance(dim, str) else getattr(dim, "__name__", None):
+                    dims.setdefault(expression(like(node).shape[axis]), label)
+        else:
+            weights[node] = like(node)
+    if changed := [
+        x.target
+        for x in program.graph_signature.output_specs
+        if x.kind is not OutputKind.USER_OUTPUT
+    ]:
+        raise ModelError(
+            f"{type(module).__name__} changes {', '.join(changed)} as it runs, and a model changes "
+            "nothing: call .eval() first, or return that state and pass it in again"
+        )
+    results = pytree.tree_unflatten(program.graph.output_node().args[0], program.call_spec.out_spec)
+    outputs = {}
+    for path, node in pytree.tree_flatten_with_path(results)[0]:
+        if isinstance(node, fx.Node):
+            outputs[_output_name(path, inputs)] = node
+    return Signature(inputs, weights, outputs, dims, in_memory_order=False)
+
+
+def _output_name(path: Any, taken: Mapping[str, object]) -> str:
+    """`output`, `output_0`, or a result's own key."""
+    keys = [str(getattr(x, "key", getattr(x, "name", getattr(x, "idx", "")))) for x in path]
+    named = bool(keys) and not keys[0].isdigit() and "_".join(keys) not in taken
+    return "_".join(keys if named else ["output", *keys])

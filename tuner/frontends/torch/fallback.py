@@ -1,0 +1,108 @@
+"""PyTorch, for the nodes that no kernel can be made of."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from registry.workload import Tensor
+from tuner.frontends.onnx.node import Node
+from tuner.frontends.torch.translate import Crossing, Step, Translation
+from tuner.frontends.torch.values import to_array, to_tensor
+from tuner.graph.data import Data
+from tuner.graph.errors import ModelError
+from tuner.graph.external import ExternalStep, Runner
+from tuner.runtime.memory import Array
+
+
+class NotConvertedError(ModelError):
+    """A node was translated, but no stage can be made of that. PyTorch has to take all of it."""
+
+    def __init__(self, origin: object, reason: str) -> None:
+        super().__init__(reason)
+        self.origin = origin
+
+
+class PyTorch:
+    name = "PyTorch"
+
+    def __init__(self, translation: Translation, whole: Callable[[Mapping[str, Any]], Any]) -> None:
+        self._constants, self._whole = translation.constants, whole
+
+    def results(
+        self, node: Node, operands: Mapping[str, Data | None], reason: str
+    ) -> Mapping[str, Tensor | None]:
+        if not isinstance(node.origin, Step):
+            raise NotConvertedError(node.origin, reason)
+        return node.origin.types
+
+    def runner(
+        self, steps: Sequence[ExternalStep], constants: Mapping[str, Array], results: Sequence[str]
+    ) -> Runner:
+        """The steps are one graph of their own, which runs as Python that PyTorch has written."""
+        own: list[Step] = [step.node.origin for step in steps]
+        writes = {x.name: x for step in own for x in step.writes}
+        reads = {x.name: x for step in own for x in step.reads.values() if x.name not in writes}
+        held = {
+            x: self._constants.value(x)
+            for s in own
+            for x in s.node.all_input_nodes
+            if x not in s.reads
+        }
+        graph = fx.Graph()
+        named = {name: graph.placeholder(f"value{n}") for n, name in enumerate(reads)}
+        kept = {node: graph.placeholder(f"constant{n}") for n, node in enumerate(held)}
+        for step in own:
+            sources = kept | {node: named[x.name] for node, x in step.reads.items()}
+            args, keywords = fx.map_arg((step.node.args, step.node.kwargs), sources.__getitem__)
+            made = graph.call_function(
+                _ANY_LAYOUT.get(step.node.target, step.node.target), args, keywords
+            )
+            several = isinstance(step.node.meta.get("val"), tuple | list)
+            for n, x in enumerate(step.writes):
+                named[x.name] = (
+                    graph.call_function(operator.getitem, (made, n)) if several else made
+                )
+        graph.output([named[name] for name in results])
+        function = fx.GraphModule(torch.nn.Module(), graph).forward
+
+        def run(values: Mapping[str, Any]) -> dict[str, Any]:
+            given = (
+                for_pytorch(values.get(name, constants.get(name)), x) for name, x in reads.items()
+            )
+            with torch.no_grad():
+                found = function(*given, *held.values())
+            return {
+                name: for_kernels(x, writes[name]) for name, x in zip(results, found, strict=True)
+            }
+
+        return run
+
+    def whole(self, inputs: Mapping[str, Any]) -> Any:
+        return self._whole(inputs)
+
+
+_ANY_LAYOUT: dict[Any, Any] = {torch.ops.aten.view.default: torch.ops.aten.reshape.default}
+
+
+def for_pytorch(value: Any, crossing: Crossing) -> Any:
+    if crossing.order is None:
+        return value
+    if not isinstance(crossing.like, torch.Tensor):
+        return value.item()
+    return to_tensor(
+        np.asarray(value) if isinstance(value, np.generic) else value,
+        crossing.order,
+        crossing.like.device,
+    )
+
+
+def for_kernels(value: Any, crossing: Crossing) -> Any:
+    if crossing.order is None:
+        return value
+    return to_array(value, crossing.order) if isinstance(value, torch.Tensor) else np.array(value)

@@ -1,0 +1,109 @@
+"""From a functional ATen graph to a model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from registry.errors import ArgumentError
+from registry.workload.scalar.index import Extent
+from tuner.frontends.onnx.importer import convert
+from tuner.frontends.onnx.patterns import simplified
+from tuner.frontends.torch.fallback import NotConvertedError, PyTorch, for_kernels, for_pytorch
+from tuner.frontends.torch.site import like
+from tuner.frontends.torch.translate import Crossing, Signature, Translation, kind_of
+from tuner.graph.assemble import build_model
+from tuner.graph.graph import Graph
+from tuner.graph.model import Model
+from tuner.runtime import pool
+
+# Taken apart, these would be slower, or other workloads than an ONNX file gives.
+_KEPT_WHOLE = (
+    "_safe_softmax _scaled_dot_product_flash_attention_for_cpu elu hardsigmoid hardswish "  # noqa: SIM905
+    "hardtanh leaky_relu mish silu softplus upsample_bilinear2d upsample_nearest2d".split()
+)
+
+
+class Imported(NamedTuple):
+    """`inputs` and `outputs` say how the model's arrays stand for PyTorch's values."""
+
+    model: Model
+    inputs: Mapping[str, Crossing]
+    outputs: Mapping[str, Crossing]
+    target: str
+
+
+def without_ours(decompositions: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Of PyTorch's table that leads to its core operators."""
+    return {
+        op: how
+        for op, how in decompositions.items()
+        if op.overloadpacket.__name__ not in _KEPT_WHOLE
+    }
+
+
+def imported(
+    name: str,
+    module: fx.GraphModule,
+    signature: Signature,
+    precision: str | None,
+    ranges: Mapping[Any, tuple[int, int | None]] | None = None,
+) -> Imported:
+    """`ranges` has the least and the most that some symbols were taken to be."""
+    values = (like(node) for node in (*signature.inputs.values(), *signature.weights))
+    on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
+    refused: dict[str, str] = {}
+    while True:
+        translation = Translation(module, signature, "cuda" if on_gpu else "cpu", refused)
+        network = simplified(translation.network)
+        runtime = PyTorch(translation, functools.partial(_whole, module, translation))
+        limits = [
+            (translation.dims[x], *ends)
+            for x, ends in (ranges or {}).items()
+            if x in translation.dims
+        ]
+        fill = functools.partial(
+            _filled, functools.partial(convert, network, precision, (), runtime), limits
+        )
+        try:
+            model = build_model(name, network.inputs, fill, {})
+        except NotConvertedError as error:
+            if not isinstance(error.origin, fx.Node) or kind_of(error.origin) in refused:
+                raise
+            refused[kind_of(error.origin)] = str(error)
+        else:
+            return Imported(
+                model, translation.inputs, translation.outputs, "cuda" if on_gpu else "cpu"
+            )
+
+
+def share_threads() -> None:
+    pool.share_threads_with(torch._C.__file__)
+
+
+def _filled(convert: Any, limits: Sequence[tuple[Extent, int, int | None]], graph: Graph) -> None:
+    convert(graph)
+    assume = graph.assumptions("torch.export")
+    for size, least, most in limits:
+        assume.at_most(least, graph.size(size))
+        if most is not None:
+            assume.at_most(graph.size(size), most)
+
+
+def _whole(module: fx.GraphModule, translation: Translation, inputs: Mapping[str, Any]) -> Any:
+    signature = translation.signature
+    if signature.in_memory_order:
+        raise ArgumentError("the caller has the graph's own arguments, and runs it with those")
+    given = {
+        signature.inputs[name]: for_pytorch(inputs[name], x)
+        for name, x in translation.inputs.items()
+    }
+    interpreter = fx.Interpreter(module, garbage_collect_values=False)
+    with torch.no_grad():
+        interpreter.run(initial_env={**signature.weights, **given}, enable_io_processing=False)
+    found = {name: interpreter.env[node] for name, node in signature.outputs.items()}
+    return {name: for_kernels(found[name], x) for name, x in translation.outputs.items()}

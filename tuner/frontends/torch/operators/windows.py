@@ -1,0 +1,120 @@
+"""Convolutions, pools and resampling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tuner.frontends.torch.site import Site, Translator, like, require
+from tuner.graph.sizes import fixed, quotient
+
+
+def _each(site: Site, values: Sequence[Any], rank: int) -> list[int]:
+    """One number stands for every axis."""
+    return [site.number(n) for n in values] * (rank if len(values) == 1 else 1)
+
+
+def _convolution(
+    site: Site,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> str:
+    rank = like(weight).ndim - 2
+    return site.emit(
+        "ConvTranspose" if transposed else "Conv",
+        *map(site.typed, (x, weight, bias)),
+        narrow=True,
+        strides=_each(site, stride, rank),
+        pads=_each(site, padding, rank) * 2,
+        dilations=_each(site, dilation, rank),
+        output_padding=_each(site, output_padding, rank),
+        group=site.number(groups),
+    )
+
+
+def _pool(op: str, rank: int) -> Translator:
+    def translate(
+        site: Site,
+        x: Any,
+        kernel_size: list[int],
+        stride: list[int],
+        padding: list[int],
+        ceil_mode: bool,
+        dilation: Sequence[int] = (1,),
+        count_include_pad: bool = False,
+        divisor_override: int | None = None,
+    ) -> str:
+        require(divisor_override is None, "a divisor of one's own")
+        shape, batched = site.shape_of(x), like(x).ndim == rank + 2
+        name = site.emit(
+            op,
+            site.tensor(x) if batched else site.reshaped(site.tensor(x), [1, *shape]),
+            kernel_shape=_each(site, kernel_size, rank),
+            strides=_each(site, stride or kernel_size, rank),
+            pads=_each(site, padding, rank) * 2,
+            dilations=_each(site, dilation, rank),
+            ceil_mode=int(ceil_mode),
+            count_include_pad=int(count_include_pad),
+        )
+        return name if batched else site.reshaped(name, site.shape)
+
+    return translate
+
+
+def _adaptive_average(site: Site, x: Any, output_size: list[Any]) -> str:
+    pairs = zip(fixed(site.shape_of(x)[-2:]), fixed(site.shape[-2:]), strict=True)
+    window = [quotient(size, count) for size, count in pairs]
+    require(all(window), "windows of uneven sizes")
+    return str(_pool("AveragePool", 2)(site, x, window, window, [0], False))
+
+
+def _upsample(mode: str) -> Translator:
+    def translate(site: Site, x: Any, align_corners: bool = False, **settings: Any) -> str:
+        """A scale that is given decides where the samples lie, unless the sizes say the same."""
+        scales = settings.get("scale_factors") or [settings.get(f"scales_{a}") for a in "hw"]
+        times = [quotient(a, b) for a, b in zip(site.shape[2:], site.shape_of(x)[2:], strict=True)]
+        require(
+            all(a in (None, b) for a, b in zip(scales, times, strict=True)), "a fractional scale"
+        )
+        require(mode == "linear" or all(isinstance(n, int) for n in times), "a fractional scale")
+        linear = "align_corners" if align_corners else "half_pixel"
+        return site.emit(
+            "Resize",
+            *(site.typed(x), "", "", site.sizes(site.shape)),
+            mode=mode,
+            nearest_mode="floor",
+            coordinate_transformation_mode=linear if mode == "linear" else "asymmetric",
+        )
+
+    return translate
+
+
+def _grid_sample(
+    site: Site, x: Any, grid: Any, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> str:
+    require(interpolation_mode < 2 and padding_mode < 2, "bicubic sampling or reflection")
+    return site.emit(
+        "GridSample",
+        *(site.typed(x), site.typed(grid)),
+        mode=("linear", "nearest")[interpolation_mode],
+        padding_mode=("zeros", "border")[padding_mode],
+        align_corners=int(align_corners),
+    )
+
+
+OPERATORS: dict[str, Translator] = {
+    **{f"avg_pool{rank}d": _pool("AveragePool", rank) for rank in (2, 3)},
+    **{f"max_pool{rank}d_with_indices": _pool("MaxPool", rank) for rank in (2, 3)},
+    "_adaptive_avg_pool2d": _adaptive_average,
+    "convolution": _convolution,
+    "grid_sampler_2d": _grid_sample,
+    "upsample_bilinear2d": _upsample("linear"),
+    "upsample_nearest2d": _upsample("nearest"),
+}

@@ -1,0 +1,284 @@
+"""Turns a functional ATen graph into a network. What it cannot express stays with PyTorch.
+
+Where a tensor passes between PyTorch and our kernels, its axes are in the order of its memory.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import fx
+from torch.fx.node import _get_qualified_name as qualified_name
+
+from registry.workload import Tensor, te
+from registry.workload.scalar.index import Extent, Index
+from tuner.frontends.onnx.file import Network
+from tuner.frontends.onnx.node import Call, Node
+from tuner.frontends.torch.constants import Constants
+from tuner.frontends.torch.operators import OPERATORS
+from tuner.frontends.torch.site import Site, like, require
+from tuner.frontends.torch.values import (
+    Order,
+    dtype_name,
+    expression,
+    extent_of,
+    inverse_of,
+    is_plain,
+    is_usual,
+    order_of,
+)
+from tuner.graph.data import size_array
+from tuner.graph.errors import ModelError
+from tuner.graph.split import size_input
+
+_OPSET = 21
+_ASSERTIONS = ("_assert", "sym_constrain_range")  # Kernels check what they need themselves.
+
+
+class Signature(NamedTuple):
+    """`inputs` and `outputs` are by the names that callers use. Unless `in_memory_order`, callers
+    give and take them with their axes in the usual order. `dims` names some symbols."""
+
+    inputs: Mapping[str, fx.Node]
+    weights: Mapping[fx.Node, Any]
+    outputs: Mapping[str, fx.Node]
+    dims: Mapping[Any, str]
+    in_memory_order: bool
+
+
+class Crossing(NamedTuple):
+    """A value as it passes to or from PyTorch. Without an `order`, it is no array."""
+
+    name: str
+    order: Order | None
+    like: Any
+
+
+class Step(NamedTuple):
+    """A node that PyTorch runs. `writes` has an entry for each part of its result."""
+
+    node: fx.Node
+    reads: Mapping[fx.Node, Crossing]
+    writes: Sequence[Crossing]
+    types: Mapping[str, Tensor | None]
+
+
+def kind_of(node: fx.Node) -> str:
+    """Equal for nodes that differ only in which tensors they read."""
+    return repr((node.target, fx.map_arg((node.args, node.kwargs), like)))
+
+
+class Translation:
+    """`refused` gives, for some kinds of node, why they could not be converted."""
+
+    def __init__(
+        self, module: fx.GraphModule, signature: Signature, device: str, refused: Mapping[str, str]
+    ) -> None:
+        self.signature, self._device, self._refused = signature, device, refused
+        attributes = module.graph.find_nodes(op="get_attr")
+        held = {node: operator.attrgetter(str(node.target))(module) for node in attributes}
+        self.constants = Constants({**signature.weights, **held})
+        self.network = Network(_OPSET, {}, list(signature.outputs), {}, [], {})
+        self.unflattened: dict[fx.Node, tuple[str, list[Extent]]] = {}
+        self.dims: dict[Any, Extent] = {}
+        self.inputs: dict[str, Crossing] = {}
+        self.outputs: dict[str, Crossing] = {}
+        self._names: dict[fx.Node, str] = {}
+        self._parts: dict[fx.Node, Sequence[str | Crossing]] = {}  # Of those with several results
+        self._outside: dict[fx.Node, Crossing] = {}
+
+        self._take_inputs()
+        for node in module.graph.nodes:
+            if node.op == "call_function" and not self.constants.admit(node):
+                self._translate(node)
+        for name, node in signature.outputs.items():
+            self._give(name, node)
+
+    def extent(self, size: Any) -> Extent:
+        size = like(size)
+        if isinstance(size, Index) or type(size) is int:
+            return size
+        require(isinstance(size, torch.SymInt), "a number that comes from data")
+        return extent_of(expression(size), self.dims)
+
+    def name_of(self, node: fx.Node) -> str:
+        if node not in self._names:
+            require(is_plain(like(node)), "a value of this type")
+            require(node in self.constants, "a value on another device")
+            self._names[node] = f"%{node.name}"
+            self.network.constants[self._names[node]] = self.constants.data(node)
+        return self._names[node]
+
+    def _take_inputs(self) -> None:
+        """A dimension that is no whole axis of a tensor comes as an empty array."""
+        inputs = self.signature.inputs
+        tensors = {
+            name: node for name, node in inputs.items() if isinstance(like(node), torch.Tensor)
+        }
+        for name, node in tensors.items():
+            for axis, size in enumerate(like(node).shape):
+                self._name_dim(size, f"{name}_{axis}")
+        for name, node in inputs.items():
+            if name not in tensors and self._name_dim(like(node), name):
+                self.network.inputs.update([size_input(name)])
+        for name, node in tensors.items():
+            dtype_name(like(node).dtype)
+            order = (
+                order_of(like(node))
+                if self.signature.in_memory_order
+                else tuple(range(like(node).ndim))
+            )
+            self.network.inputs[name] = self._type(like(node), order, name)
+            self.inputs[name] = Crossing(name, order, like(node))
+            self._arrives(node, self.inputs[name])
+
+    def _name_dim(self, size: Any, otherwise: str) -> str | None:
+        if not isinstance(size, torch.SymInt) or not (symbol := expression(size)).is_Symbol:
+            return None
+        if symbol in self.dims:
+            return None
+        name = "".join(
+            c if c.isalnum() else "_" for c in self.signature.dims.get(symbol, otherwise)
+        )
+        self.dims[symbol] = te.dim(name)
+        return name
+
+    def _type(self, value: torch.Tensor, order: Order, name: str) -> Tensor:
+        """A size that nothing before it tells is a new dimension."""
+        shape = []
+        for axis in order:
+            self._name_dim(size := value.shape[axis], f"{name}_{axis}")
+            try:
+                shape.append(self.extent(size))
+            except ModelError:
+                self.dims[expression(size)] = te.dim(f"{name}_{axis}")
+                shape.append(self.extent(size))
+        return te.placeholder(shape, dtype_name(value.dtype))
+
+    def _arrives(self, node: fx.Node, crossing: Crossing) -> None:
+        self._outside[node] = crossing
+        if crossing.order is None or crossing.like.device.type != self._device:
+            return
+        site = Site(node, self)
+        name, order = crossing.name, crossing.order
+        self._names[node] = (
+            name if is_usual(order) else site.emit("Transpose", name, perm=inverse_of(order))
+        )
+        self._keep(site)
+
+    def _leaves(self, node: fx.Node, in_memory_order: bool = True) -> Crossing:
+        """A value of ours, in PyTorch's own type and layout."""
+        value, site = like(node), Site(node, self)
+        site.label = f"{node.name}>{len(self.network.nodes)}"
+        if not isinstance(value, torch.Tensor):
+            crossing = Crossing(site.constant(size_array([self.extent(node)], ())), (), value)
+        else:
+            order = order_of(value) if in_memory_order else tuple(range(value.ndim))
+            name = self.name_of(node)
+            name = name if is_usual(order) else site.emit("Transpose", name, perm=order)
+            crossing = Crossing(site.cast(name, dtype_name(value.dtype)), order, value)
+        self._keep(site)
+        return crossing
+
+    def _give(self, name: str, node: fx.Node) -> None:
+        as_it_lies, crossing = self.signature.in_memory_order, self._outside.get(node)
+        if crossing is None or not (as_it_lies or is_usual(crossing.order or ())):
+            crossing = self._leaves(node, as_it_lies)
+        self.outputs[name] = crossing
+        self.network.nodes.append(Node("Identity", node.name, (crossing.name,), (name,)))
+
+    def _translate(self, node: fx.Node) -> None:
+        target, value = node.target, like(node)
+        name = getattr(getattr(target, "overloadpacket", None), "__name__", "")
+        if name.startswith(_ASSERTIONS):
+            return
+        if target is operator.getitem and node.args[0] in self._parts:
+            part = self._parts[node.args[0]][node.args[1]]  # type: ignore[index]
+            if isinstance(part, Crossing):
+                self._arrives(node, part)
+            else:
+                self._names[node] = part
+            return
+        try:
+            if isinstance(value, torch.SymInt):
+                self.extent(value)
+                return
+            self._compile(node, name if getattr(target, "namespace", "") == "aten" else "")
+        except (ModelError, OverflowError) as error:
+            self._leave_to_pytorch(node, str(error))
+
+    def _compile(self, node: fx.Node, name: str) -> None:
+        require(name in OPERATORS, "this operator")
+        if reason := self._refused.get(kind_of(node)):
+            raise ModelError(reason)
+        site = Site(node, self)
+        require(is_plain(site.result), "a result of this type")
+        require(site.result.device.type == self._device, "a value on another device")
+        _ = site.shape
+        arguments = _by_name(node)
+        try:
+            inspect.signature(OPERATORS[name]).bind(site, **arguments)
+        except TypeError:
+            raise ModelError("this form of the operator is not supported") from None
+        results = OPERATORS[name](site, **arguments)
+        results = [results] if isinstance(results, str) else results
+        if isinstance(like(node), torch.Tensor):
+            self._names[node] = results[0]
+        else:
+            wanted = (user.args[1] for user in node.users if user.users)
+            require(all(type(n) is int and n < len(results) for n in wanted), "its further results")
+            self._parts[node] = [*results, *[""] * len(like(node))]
+        self._keep(site)
+
+    def _leave_to_pytorch(self, node: fx.Node, reason: str) -> None:
+        self.unflattened.pop(node, None)
+        sources = [source for source in node.all_input_nodes if source not in self.constants]
+        for source in sources:
+            if source not in self._outside:
+                self._outside[source] = self._leaves(source)
+        value, types, writes = like(node), dict[str, Tensor | None](), []
+        several = isinstance(value, tuple | list)
+        for n, part in enumerate(value if several else [value]):
+            name, order = (
+                f"%{node.name}" + f".{n}" * several,
+                order_of(part) if is_plain(part) else None,
+            )
+            types[name] = (
+                None
+                if order is None
+                else self._type(part, order, f"{node.name}_{n}" if n else node.name)
+            )
+            writes.append(Crossing(name, order, part))
+        step = Step(node, {source: self._outside[source] for source in sources}, writes, types)
+
+        def refuse(call: Call) -> NoReturn:
+            raise ModelError(reason)
+
+        inputs = tuple(crossing.name for crossing in step.reads.values())
+        label = qualified_name(node.target).removeprefix("torch.ops.")  # type: ignore[arg-type]
+        self.network.nodes.append(Node(label, node.name, inputs, tuple(types), {}, step, refuse))
+        if several:
+            self._parts[node] = writes
+        else:
+            self._arrives(node, writes[0])
+
+    def _keep(self, site: Site) -> None:
+        self.network.nodes.extend(site.nodes)
+        self.network.constants.update(site.constants)
+
+
+def _by_name(node: fx.Node) -> dict[str, Any]:
+    """All its arguments, defaults included. The first operand is `x`."""
+    found = {}
+    for n, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        value = (
+            node.args[n]
+            if n < len(node.args)
+            else node.kwargs.get(argument.name, argument.default_value)
+        )
+        found["x" if argument.name in ("self", "input") else argument.name] = value
+    return found
