@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import bisect
 import functools
 import random
 from collections.abc import Mapping, Sequence
@@ -144,8 +145,27 @@ def _complete(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
 
 
 def for_every_size(workload: Workload, made: Schedule) -> Schedule:
-    """The steps that were made for one size of a dynamic workload, if they hold for all."""
-    schedule = replay(workload, made.target, made.steps.trace, made.decisions)
+    """The steps that were made for one size of a dynamic workload, if they hold for all. A loop
+    whose extent is fixed only at that size is not unrolled."""
+    trace = list(made.steps.trace)
+
+    def fails(count: int) -> bool:
+        try:
+            replay(workload, made.target, trace[: count + 1])
+        except ScheduleError:
+            return True
+        return False
+
+    while True:
+        try:
+            schedule = replay(workload, made.target, trace, made.decisions)
+            break
+        except ScheduleError:
+            if (
+                trace.pop(bisect.bisect_left(range(len(trace) - 1), True, key=fails))["op"]
+                != "unroll"
+            ):
+                raise
     if made.target.is_gpu:
         check_launches(schedule.plan, made.target.limits)
     return schedule

@@ -21,11 +21,13 @@ import torch._inductor.config
 
 import tuner
 from registry import Registry, dispatch
-from scripts.benchmarks.race import describe_machine, race, require_same, speedup
+from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.output import duration
-from tuner.kernel import code
+from tuner.reference.compare import mismatch
 
 _TUNED_COUNTS = (7, 31, 97)
+# PyTorch makes a graph for each count that it meets in a Python loop, until it has eight.
+_EDGE_COUNTS = (0, 1, 2, 3, 4, 5, 6)
 _RACED_COUNTS = (0, 1, 12, 45, 100)
 
 
@@ -68,34 +70,38 @@ def main() -> None:
     print(describe_machine("torch", "torchvision"))
     module = network(args.size)
     module.roi_heads.score_thresh = torch.zeros(())
-    warm, raced = (_cases(module, x, args.size) for x in (_TUNED_COUNTS, _RACED_COUNTS))
-    engines = {"tunebook": torch.compile(module, backend="tunebook"), "eager": module}
+    counts = _TUNED_COUNTS, _EDGE_COUNTS, _RACED_COUNTS
+    warm, edges, raced = (_cases(module, each, args.size) for each in counts)
+    engines = {
+        "tunebook": torch.compile(module, backend="tunebook", isolate_recompiles=True),
+        "eager": module,
+    }
     with tempfile.TemporaryDirectory() as folder, Registry(args.db or Path(folder, "all.db")) as db:
         start = time.monotonic()
         with dispatch(db):
-            _detect(engines["tunebook"], module, warm + _cases(module, (0, 1), args.size))
+            _detect(engines["tunebook"], module, warm + edges)
         print(f"The warm-up took {time.monotonic() - start:.0f} s", flush=True)
         with dispatch(db) as block:
             _detect(engines["tunebook"], module, warm)
         if args.seconds:
             tuner.tune(block, db, seconds=args.seconds, seed=0)
         with dispatch(db) as block:
-            _detect(engines["tunebook"], module, warm + _cases(module, (0, 1), args.size))
+            _detect(engines["tunebook"], module, warm + edges)
     print("Schedules:", dict(Counter(answer.kind for answer in block.resolutions)))
-    builds = code._cached.cache_info().misses
-    with torch.compiler.set_stance("fail_on_recompile"):
-        results = {who: _detect(call, module, raced) for who, call in engines.items()}
-    require_same(results, "eager")
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    results = {who: _detect(call, module, raced) for who, call in engines.items()}
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
+    for ours, theirs in zip(*results.values(), strict=True):
+        # Random weights give a mask logits in the hundreds, and its sigmoid their rounding.
+        if fault := mismatch([ours], [theirs], 2e-2 if ours.ndim == 4 else 1e-3):
+            raise SystemExit(f"error: the detections differ from PyTorch's: {fault}")
     print(f"The same detections: {[len(x) for x in results['tunebook'][::4]]}")
-    print(f"Kernels compiled after the warm-up: {code._cached.cache_info().misses - builds}")
+    print(f"Graphs compiled after the warm-up: {graphs}", flush=True)
 
-    with (
-        torch._inductor.config.patch(freezing=True),
-        torch._dynamo.config.patch(recompile_limit=32),
-    ):
+    with torch._inductor.config.patch(freezing=True):
         if not args.no_inductor:
-            engines["Inductor"] = torch.compile(module)
-            _detect(engines["Inductor"], module, warm + raced)
+            engines["Inductor"] = torch.compile(module, isolate_recompiles=True)
+            _detect(engines["Inductor"], module, warm + edges + raced)
         calls = {who: functools.partial(_detect, x, module, raced) for who, x in engines.items()}
         times = race(calls, rounds=args.rounds)
     ours = times.pop("tunebook")

@@ -1,7 +1,8 @@
 """ONNX models with parts that we cannot compile, under `fallback=True`, against ONNX Runtime.
 
 Piper's noise is set to 0, and Kokoro's is taken out of its file, so that results can be compared.
-Kokoro's phases are chaotic, even between two settings of ONNX Runtime, so its spectra are compared.
+Kokoro's phases are chaotic: its sound is held to how far ONNX Runtime is from itself on one thread and
+without optimisations, and its pitch, which is made an output, to the usual bound.
 """
 
 from __future__ import annotations
@@ -23,13 +24,11 @@ import tuner
 from registry import Registry, Target, dispatch
 from scripts.benchmarks.models_networks import cached
 from scripts.benchmarks.race import describe_machine, race, speedup
-from tuner.cli.commands.bench_model import layer_rows, onnx_runtime, print_layers
+from tuner.cli.commands.bench_model import TOLERANCE, layer_rows, onnx_runtime, print_layers
 from tuner.cli.output import duration
 from tuner.reference.compare import relative_error
 
 Case = tuple[Path, dict[str, np.ndarray]]
-
-_MOST_ERROR, _MOST_IN_SPECTRA = 1e-3, 0.2
 
 
 def _floats(*shape: int) -> np.ndarray:
@@ -52,6 +51,7 @@ def _kokoro() -> Case:
                 del node.attribute[:]
                 spread = "scale" if "Normal" in node.op_type else "high"
                 node.attribute.append(onnx.helper.make_attribute(spread, 1e-30))
+        model.graph.output.append(onnx.ValueInfoProto(name="/encoder/F0_proj/Conv_output_0"))
         onnx.save(model, path)
 
     ids = np.random.default_rng(0).integers(43, 120, (1, 40))
@@ -148,17 +148,16 @@ def _race(name: str, db: Registry, args: argparse.Namespace) -> None:
         with dispatch(db):
             run = tuner.compile(model)
     peer = functools.partial(onnx_runtime(path, Target.host().threads).run, None, feeds)
-    results, most = (list(run(feeds).values()), peer()), _MOST_ERROR
-    if name == "kokoro":
-        results, most = [[_spectra(sound)] for (sound,) in results], _MOST_IN_SPECTRA
-    if not (error := relative_error(*results)) <= most:
-        raise SystemExit(f"error: {name} is {error:.1%} from ONNX Runtime's results")
+    for ours, theirs, plain in zip(run(feeds).values(), peer(), _plainly(path, feeds), strict=True):
+        error, spread = (relative_error([x], [theirs]) for x in (ours, plain))
+        if not error <= max(TOLERANCE, 1.5 * spread):
+            raise SystemExit(f"error: {name} is {error:.1%} from ONNX Runtime's results")
     times = race({"ours": lambda: run(feeds), "theirs": peer}, rounds=args.rounds, turn=0.2)
     layers = layer_rows(run, feeds, 3)
     outside = sum(x["seconds"] for x in layers if x["kind"] == "external")
     print(
         f"{name}: {duration(statistics.median(times['ours']))}, "
-        f"{speedup(times['ours'], times['theirs']):.2f}× ONNX Runtime, error {error:.0e}, "
+        f"{speedup(times['ours'], times['theirs']):.2f}× ONNX Runtime, "
         f"{outside / sum(x['seconds'] for x in layers):.0%} of the time in external steps",
         flush=True,
     )
@@ -166,9 +165,13 @@ def _race(name: str, db: Registry, args: argparse.Namespace) -> None:
         print_layers(layers)
 
 
-def _spectra(sound: np.ndarray) -> np.ndarray:
-    frames = np.lib.stride_tricks.sliding_window_view(sound.ravel(), 1024)[::256]
-    return abs(np.fft.rfft(frames * np.hanning(1024)))
+def _plainly(path: Path, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(path, settings).run(None, feeds)
 
 
 def _arguments() -> argparse.Namespace:

@@ -47,7 +47,8 @@ class Choice(NamedTuple):
 
 def reconcile(task: Task, samples: Sequence[Sample], constants: Collection[str]) -> list[Choice]:
     """A choice for each sample, all of which replay on the dynamic workload."""
-    own = [_portable(task, sample, position) for position, sample in enumerate(samples)]
+    found = [_portable(task, sample, position) for position, sample in enumerate(samples)]
+    own = [choice or _stand_in(task, found, position) for position, choice in enumerate(found)]
     size = sum(
         Argument("", x.shape, x.dtype).nbytes for x in task.workload.inputs if x.name in constants
     )
@@ -64,7 +65,7 @@ def reconcile(task: Task, samples: Sequence[Sample], constants: Collection[str])
     return [Choice(*choice) for choice in json.loads(cache.fetch(key, decide))]
 
 
-def _portable(task: Task, sample: Sample, position: int) -> Choice:
+def _portable(task: Task, sample: Sample, position: int) -> Choice | None:
     """Some steps need a fixed size, as the rewrites do along any axis but the batch."""
     made = sample.resolution.schedule
     with contextlib.suppress(ScheduleError):
@@ -74,7 +75,14 @@ def _portable(task: Task, sample: Sample, position: int) -> Choice:
         refitted = derive(made.workload, task.target, made.decisions, rules)
         trace = for_every_size(task.workload, refitted).trace
     except ScheduleError:
-        trace = default_schedule(task.workload, task.target).trace
+        return None
+    return Choice(trace, position, "refitted")
+
+
+def _stand_in(task: Task, found: Sequence[Choice | None], position: int) -> Choice:
+    """The nearest sample's steps. The dynamic workload's own default is the last resort."""
+    nearest = sorted(filter(None, found), key=lambda choice: abs(choice.origin - position))
+    trace = nearest[0].trace if nearest else default_schedule(task.workload, task.target).trace
     return Choice(trace, position, "refitted")
 
 

@@ -242,3 +242,23 @@ def test_a_guarded_read_follows_each_rows_own_condition(row):
     given[row] = -1
     result = tuner.compile(Workload([x, last], [y]))(given, np.float32([3, 9]))
     assert result.tolist() == [9 if i == row else 1 for i in range(7)]
+
+
+def test_a_loop_that_is_short_only_at_the_sample_keeps_the_rest_of_its_schedule():
+    workload = Workload.parse("sum(f32[n,128], axis=0)")
+    made = replay(workload.bind(n=64), "cpu", [])
+    outer, _ = made.anchor.split(made.anchor.loops[1], 16)
+    made.anchor.unroll(outer)
+    made.anchor.parallel(made.anchor.loops[0])
+    steps = [step["op"] for step in for_every_size(workload, made).trace]
+    assert steps == [step["op"] for step in made.trace if step["op"] != "unroll"]
+
+
+@pytest.mark.parametrize("stride", [2, 3])
+def test_a_transposed_convolution_skips_its_zeros_at_any_size(stride):
+    spec = f"conv2d_transpose(f32[1,4,h,w], const.f32[4,8,4,4], stride={stride}, padding=1)"
+    kernel = tuner.compile(spec)
+    for h, w in ((1, 1), (5, 2), (12, 31)):
+        assert "stride_phases" in str(kernel.resolution_for(h=h, w=w).schedule.trace)
+        arrays = sample_inputs(bound := kernel.workload.bind(h=h, w=w))
+        assert mismatch(kernel(*arrays), evaluate(bound, arrays), 1e-5) is None

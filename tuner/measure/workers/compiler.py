@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from typing import Any
 
 from registry.errors import ScheduleError
+from registry.rules import for_every_size
 from registry.schedule import replay
 from registry.target import Target
 from registry.workload import Workload
@@ -23,11 +25,10 @@ class Compiler:
 
     def compile(self, *, workload: str, point: str, trace: str) -> Message:
         """The code for every size if the steps allow that, and else for those of `point`."""
-        general, steps = _parse(workload), json.loads(trace)
-        try:
-            schedule = replay(general, self._target, steps)
-        except ScheduleError:
-            schedule = replay(general.bind(**json.loads(point)), self._target, steps)
+        general = _parse(workload)
+        schedule = replay(general.bind(**json.loads(point)), self._target, json.loads(trace))
+        with contextlib.suppress(ScheduleError):
+            schedule = for_every_size(general, schedule) if general.dims else schedule
         constants = [tensor.name for tensor in schedule.workload.inputs if tensor.constant]
         return Message({}, [code_to_bytes(compiled(schedule, constants, {}))])
 
