@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads this as it is imported.
+os.environ["TUNEBOOK_ASSUME_QUIET"] = "1"  # The tests run side by side.
 
 
 def pytest_addoption(parser):

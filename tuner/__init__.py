@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from tuner.frontends.torch.export import from_torch
     from tuner.graph.compile import compile
     from tuner.graph.execution.loading import load
+    from tuner.graph.tune import tune
     from tuner.measure.verify import verify
     from tuner.report.page import write_report
     from tuner.search.on_miss import tune_on_miss
-    from tuner.search.tune import tune
 
 __all__ = [
     "compile",
@@ -35,7 +35,7 @@ _HOMES = {
     "from_torch": "frontends.torch.export",
     "load": "graph.execution.loading",
     "load_onnx": "frontends.onnx.load",
-    "tune": "search.tune",
+    "tune": "graph.tune",
     "tune_on_miss": "search.on_miss",
     "verify": "measure.verify",
     "write_report": "report.page",

@@ -9,7 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from registry.dispatch.relatives import nearest_record
 from registry.dispatch.resolution import Resolution
@@ -46,19 +46,28 @@ class MissWarning(UserWarning):
     """No source had a schedule for a task, and the default is used."""
 
 
+@runtime_checkable
+class Counting(Protocol):
+    """An `on_miss` that only counts, as `db.want` does. It hears of shared answers too."""
+
+    def tally(self, task: Task, sizes: Sizes) -> None: ...
+
+
 class Context:
     """Made by `dispatch`. It may be entered again, and from several threads at once."""
 
     def __init__(
         self, sources: Sequence[Source], share: bool, on_miss: OnMiss, strict: bool = False
     ) -> None:
-        self._sources, self._share, self._on_miss = tuple(sources), share, on_miss
+        self.counters = [on_miss] if isinstance(on_miss, Counting) else list[Counting]()
+        self._on_miss: OnMiss = "default" if self.counters else on_miss
+        self._sources, self._share = tuple(sources), share
         self.strict = strict
         self._log: deque[Resolution] = deque(maxlen=MOST_LOGGED)
         self._misses: _Tasks = {}
         self._shared: _Tasks = {}
         self._untuned: _Tasks = {}
-        self._calls: dict[tuple[Workload, Target], list[Sizes]] = {}
+        self._calls: dict[tuple[Workload, Target], tuple[Task, dict[object, Sizes]]] = {}
         self.entries = 0
 
     def __enter__(self) -> Self:
@@ -100,19 +109,31 @@ class Context:
             for tasks in (self._misses if answer.missed else self._shared, self._untuned):
                 tasks.setdefault((task.workload, task.target), task)
 
-    def note_call(self, task: Task, sizes: Sizes) -> None:
-        """A dynamic kernel without a schedule of its own for these sizes has run at them."""
-        known = self._calls.setdefault((task.workload, task.target), [])
-        if sizes not in known:
-            known.append(sizes)
+    def note_call(self, task: Task, sizes: Sizes) -> bool:
+        """A dynamic kernel has run at sizes that it has no schedule of its own for. The first of
+        each doubling is kept, and for those this is True."""
+        first, known = self._calls.setdefault((task.workload, task.target), (task, {}))
+        sizes = _renamed(sizes, first)
+        return known.setdefault(tuple(n.bit_length() for n in sizes.values()), sizes) is sizes
 
     def sizes_called(self, task: Task) -> list[Sizes]:
-        """Those of a dynamic task of `untuned`: the first for each doubling of a size."""
-        return self._calls.get((task.workload, task.target), [])
+        _, known = self._calls.get((task.workload, task.target), (task, {}))
+        return [_renamed(sizes, task) for sizes in known.values()]
+
+    def lacking(self) -> list[tuple[Task, Sizes]]:
+        """The tasks of `untuned` that have fixed sizes, and dynamic ones as they were called."""
+        found = [(task, sizes) for task, known in self._calls.values() for sizes in known.values()]
+        called = {task.workload.bind(**sizes) for task, sizes in found}
+        fixed = (x for x in self.untuned if isinstance(x, Task) and not x.workload.dims)
+        return [*((task, {}) for task in fixed if task.workload not in called), *found]
 
     def write_untuned(self, path: str | os.PathLike[str]) -> None:
         """Write the workloads of `untuned` as a file that `tunebook tune` reads."""
-        named = {task.workload: _under_its_name(task) for task in reversed(self.untuned)}
+        named = {
+            task.workload: _under_its_name(task)
+            for task in reversed(self.untuned)
+            if isinstance(task, Task)
+        }
         write_workloads(path, reversed(named.values()))
 
     def __repr__(self) -> str:
@@ -128,6 +149,10 @@ class Scope(NamedTuple):
     share: bool
     on_miss: OnMiss
     listeners: list[Context]
+
+    @property
+    def counters(self) -> list[Counting]:
+        return list(dict.fromkeys(x for block in self.listeners for x in block.counters))
 
     def log(self, answers: Sequence[Resolution]) -> None:
         for block in self.listeners:
@@ -201,6 +226,9 @@ def resolve(workload: Workload | Task | str, target: Target | str = "cpu") -> Re
         return answer
     finally:
         scope.log([answer])
+        if answer.missed or answer.kind == "shared":
+            for counter in scope.counters:
+                counter.tally(task, {})
 
 
 def ask(task: Task, sources: Sequence[Source], share: bool) -> Resolution:
@@ -209,7 +237,7 @@ def ask(task: Task, sources: Sequence[Source], share: bool) -> Resolution:
     for source in sources:
         answer = source.answer(task, notes)
         if answer is not None:
-            return dataclasses.replace(answer, notes=tuple(notes))
+            return dataclasses.replace(answer, notes=tuple(notes)) if notes else answer
 
     stores = [source for source in sources if isinstance(source, StoredSource)]
     ranked = compete(task, stores, notes) if share else ()
@@ -262,6 +290,11 @@ def after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) -> 
 
 def default_for(task: Task) -> Schedule:
     return default_schedule(task.workload, task.target)
+
+
+def _renamed(sizes: Sizes, task: Task) -> Sizes:
+    """Equal workloads have their dimensions in one order, under any names."""
+    return dict(zip(task.workload.dims, sizes.values(), strict=True))
 
 
 def _under_its_name(task: Task) -> Workload:

@@ -22,13 +22,16 @@ class _Recorder(Context):
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope.sources, scope.share, scope.on_miss, context.is_strict_here())
-        self.events: list[Callable[[Context], None]] = []
+        self.counters = scope.counters
+        self.events: list[Callable[[Context], object]] = []
 
     def note(self, answer: Resolution) -> None:
         self.events.append(lambda block: block.note(answer))
 
-    def note_call(self, task: Task, sizes: context.Sizes) -> None:
-        self.events.append(lambda block: block.note_call(task, sizes))
+    def note_call(self, task: Task, sizes: context.Sizes) -> bool:
+        if is_new := super().note_call(task, sizes):
+            self.events.append(lambda block: block.note_call(task, sizes))
+        return is_new
 
 
 class Follower(Generic[_Made]):
@@ -85,4 +88,4 @@ def _stamp(scope: Scope) -> object:
         else x
         for x in scope.sources
     ]
-    return sources, scope.share, scope.on_miss
+    return sources, scope.share, scope.on_miss, scope.counters

@@ -57,6 +57,12 @@ class Resolution:
     missed: bool = False
     notes: tuple[str, ...] = ()
 
+    def again(self, task: Task) -> Resolution:
+        """For another request of the same workload, with a schedule that its caller may change."""
+        twin = object.__new__(Resolution)
+        vars(twin).update(vars(self), task=task, schedule=self.schedule.copy())
+        return twin
+
     def explain(self) -> str:
         """Which schedule won, where it came from, and what else was considered."""
         head = f"{self.task.name} on {self.task.target}"

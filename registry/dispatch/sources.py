@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 SourceLike: TypeAlias = "Registry | str | os.PathLike[str] | ScheduleFn"
 
+_MOST_ANSWERS = 1024
+_answers: weakref.WeakKeyDictionary[Registry, tuple[object, dict[object, Resolution]]] = (
+    weakref.WeakKeyDictionary()
+)
+
 
 @dataclass(frozen=True)
 class FunctionSource:
@@ -43,7 +48,7 @@ class FunctionSource:
 
 @dataclass(frozen=True)
 class StoredSource:
-    """Nothing is cached: a record committed a moment ago answers the next request."""
+    """An answer is kept until the registry changes, so a new record answers the next request."""
 
     registry: Registry
     strict: bool = False
@@ -52,6 +57,20 @@ class StoredSource:
         return f"the registry {self.registry.location}"
 
     def answer(self, task: Task, notes: list[str]) -> Resolution | None:
+        version, known = self.registry.version(), _answers.get(self.registry)
+        if known is None or known[0] != version or len(known[1]) >= _MOST_ANSWERS:
+            known = _answers[self.registry] = version, {}
+        # Equal workloads may differ in their names, and so in their schedules. An entry keeps its
+        # workload alive, so no other can have that id.
+        key = id(task.workload), task.target, self.strict
+        if (found := known[1].get(key)) is None:
+            count = len(notes)
+            if (found := self._looked_up(task, notes)) is None or len(notes) > count:
+                return found
+            known[1][key] = found
+        return found.again(task)
+
+    def _looked_up(self, task: Task, notes: list[str]) -> Resolution | None:
         pin = self.registry.pinned(task.workload, task.target)
         if pin and not self._allows(pin):
             notes.append(f"The pinned record {pin.id[:8]} is passed over, since it is not strict.")

@@ -17,7 +17,8 @@ from registry.exchange.lines import BadLine, Item
 from registry.store import Registry
 from registry.store.connection import sqlite
 from registry.store.connection.location import Address, is_url, without_password
-from registry.store.record import DIALECTS, NATIVE, PinChange, Record, Run, StoredWorkload
+from registry.store.events import Event
+from registry.store.record import DIALECTS, OWN, PinChange, Record, Run, StoredWorkload
 from registry.workload import Workload
 
 BATCH_ROWS = 2000
@@ -132,6 +133,7 @@ class Importer:
         self._records: list[Record] = []
         self._changes: list[PinChange] = []
         self._pinned: list[Record] = []
+        self._events: list[Event] = []
         self._characters = 0
         # By the hash that the source uses, which is checked and may differ from ours.
         self._cited: dict[tuple[str, str], StoredWorkload] = {}
@@ -184,8 +186,10 @@ class Importer:
             # What was read before a fatal fault is good, and importing again adds only the rest.
             self._flush()
             # Pins come last, since a later line may remove one that stands in their way.
-            if self._pinned or self._changes:
-                merged = self._db().merge(records=self._pinned, pin_changes=self._changes)
+            if self._pinned or self._changes or self._events:
+                merged = self._db().merge(
+                    records=self._pinned, pin_changes=self._changes, events=self._events
+                )
                 self.report.pins_declined += merged.pins_declined
         return line
 
@@ -279,6 +283,9 @@ class Importer:
                 self._native_record(value)
             case "end":
                 self._changes += native.read_pin_changes(value)
+                self._events += native.read_events(value)
+                if value.get("more") is True:
+                    return
                 seen, self._since_header = self._since_header, None
                 if seen is not None and seen != value.get("records") and not self.report.skipped:
                     message = f"the export had {value.get('records')} records, and {seen} are here"
@@ -298,7 +305,7 @@ class Importer:
         if key not in self._cited:
             raise BadLine(f"its workload {key[1][:12]!r} is not defined on an earlier line")
         workload = self._cited[key]
-        if workload.dialect == NATIVE:
+        if workload.dialect in OWN:
             record = native.read_record(value, workload)
             self._changes += native.read_pin_changes(value, record.original or record.id)
             if record.run is not None and record.run not in self._run_ids:

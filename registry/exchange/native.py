@@ -12,9 +12,11 @@ from registry.errors import RegistryError, TunebookError
 from registry.exchange.lines import BadLine
 from registry.store import Registry
 from registry.store.commits import MAX_ERROR_LENGTH
+from registry.store.events import MAX_NOTE, Event
 from registry.store.record import (
     NATIVE,
     ORIGINS,
+    OWN,
     STATUSES,
     Check,
     PinChange,
@@ -26,12 +28,12 @@ from registry.store.record import (
     parse_target,
     storable,
 )
-from registry.store.writes import chunks
 
 VERSION = 1
 HEADER = compact_json({"format": NATIVE, "version": VERSION})
 _ID = re.compile(r"[0-9a-f]{32}")
 _MAX_LABEL = 200
+_END_CHARACTERS = 100_000
 _MOST_CHANGES = 100  # Of one record. Only the latest decides, and a line's length is bounded.
 
 
@@ -53,6 +55,8 @@ def write(
     changes: dict[str, list[PinChange]] = {}
     for change in db.pin_changes():
         changes.setdefault(change.record_id, []).append(change)
+    happened = db.events()
+    subjects = {event.subject for event in happened} | {event.created for event in happened}
     written: set[object] = set()
     if everything:
         for workload in db.definitions():
@@ -71,15 +75,46 @@ def write(
             runs = runs if record.run in runs else {run.id: run for run in db.runs()}
             yield from (_run_line(runs[run]) for run in [record.run] if run in runs)
         count += 1
+        written |= subjects & {record.workload_hash, record.original or record.id, record.created}
         yield _record_line(record, changes.pop(record.original or record.id, []))
-    end = {"type": "end", "records": count}
     removed = [own[-1] for own in changes.values() if unfiltered and not own[-1].pinned]
+    listed = [("pin_changes", {"record": x.record_id, **_change(x)}) for x in removed]
+    listed += [
+        ("events", _fields(x)) for x in (happened if everything else _concerning(happened, written))
+    ]
     # On the last line, repeated if need be, since older readers refuse a line of a new type.
-    for some in chunks(removed):
-        listed = [{"record": change.record_id, **_change(change)} for change in some]
-        yield compact_json({**end, "pin_changes": listed})
-    if not removed:
-        yield compact_json(end)
+    end: dict[str, Any] = {"type": "end", "records": count}
+    line, size = dict(end), 0
+    for name, item in listed:
+        size += (own := len(compact_json(item)))
+        if size > _END_CHARACTERS and line != end:
+            yield compact_json({**line, "more": True})
+            line, size = dict(end), own
+        line.setdefault(name, []).append(item)
+    yield compact_json(line)
+
+
+def _concerning(events: Iterable[Event], written: set[object]) -> list[Event]:
+    """Those that bear on what a part of a registry holds. A tag bears on all of it."""
+    found = []
+    for event in events:
+        if (
+            event.kind != "tag"
+            and (event.created if event.kind == "commit" else event.subject) in written
+        ):
+            written.add(event.id)
+            found.append(event)
+    return found
+
+
+def _fields(entry: Run | Event) -> dict[str, Any]:
+    """Without the optional ones that say nothing."""
+    fields = {**vars(entry), "created": entry.created.isoformat()}
+    return {
+        k: v
+        for k, v in fields.items()
+        if k == "seed" or (v is not None and (k, v) != ("dialect", NATIVE))
+    }
 
 
 def _change(change: PinChange) -> dict[str, Any]:
@@ -92,7 +127,7 @@ def _workload_line(workload: StoredWorkload) -> str:
 
 
 def _run_line(run: Run) -> str:
-    return compact_json({"type": "run", **vars(run), "created": run.created.isoformat()})
+    return compact_json({"type": "run", **_fields(run)})
 
 
 def _record_line(record: Record, changes: list[PinChange]) -> str:
@@ -104,7 +139,7 @@ def _record_line(record: Record, changes: list[PinChange]) -> str:
         "target": record.target_name,
         "created": record.created.isoformat(),
     }
-    if record.dialect != NATIVE:
+    if record.dialect not in OWN:
         return compact_json({**line, "text": str(record.trace_json)})
     for name in ("origin", "status", "seconds", "score", "error", "run", "compiler", "original"):
         line[name] = getattr(record, name)
@@ -138,14 +173,41 @@ def check_header(value: dict[str, Any]) -> None:
 
 
 def read_run(value: dict[str, Any]) -> Run:
-    run, target, compiler = _id(value, "id"), _target(value), text(value, "compiler", _MAX_LABEL)
-    return Run(run, target, compiler, _optional(value, "seed", _MAX_LABEL), created(value))
+    dialect = _choice(value, "dialect", OWN) if "dialect" in value else NATIVE
+    facts = _id(value, "id"), _target(value, dialect), text(value, "compiler", _MAX_LABEL)
+    seed, roofline = _optional(value, "seed", _MAX_LABEL), _optional(value, "roofline", MAX_NOTE)
+    return Run(*facts, seed, created(value), *_signed(value), roofline, dialect)
+
+
+def read_events(value: dict[str, Any]) -> list[Event]:
+    """A kind that only a newer tunebook knows is kept, and has no effect."""
+    listed = value.get("events", [])
+    if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
+        raise BadLine("its 'events' must be a list of objects")
+    return [
+        Event(
+            _id(x, "id"),
+            text(x, "kind", _MAX_LABEL),
+            text(x, "subject", _MAX_LABEL),
+            created(x),
+            *_signed(x),
+            text(x, "detail", MAX_NOTE) if x["kind"] == "rename" else _optional(x, "detail", None),
+        )
+        for x in listed
+    ]
+
+
+def _signed(value: dict[str, Any]) -> tuple[str | None, str | None, str | None]:
+    user, host = (_optional(value, name, _MAX_LABEL) for name in ("user", "host"))
+    return user, host, _optional(value, "note", MAX_NOTE)
 
 
 def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:
     """One of tunebook's own records. Its trace stays data: only `replay` gives it a meaning."""
     trace, decisions = value.get("trace"), value.get("decisions", {})
-    if not isinstance(trace, list) or not isinstance(decisions, dict):
+    if workload.dialect != NATIVE and not (isinstance(trace, dict) and isinstance(decisions, dict)):
+        raise BadLine("its trace, which is a configuration, must be an object")
+    if workload.dialect == NATIVE and not (isinstance(trace, list) and isinstance(decisions, dict)):
         raise BadLine("its trace must be a list and its decisions an object")
     status = _choice(value, "status", STATUSES)
     error = _optional(value, "error", MAX_ERROR_LENGTH)
@@ -156,10 +218,10 @@ def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:
     measured = status == "ok" and seconds is not None
     return Record(
         id=_id(value, "id"),
-        dialect=NATIVE,
+        dialect=workload.dialect,
         workload_hash=workload.hash,
         workload_name=workload.name,
-        target_name=_target(value),
+        target_name=_target(value, workload.dialect),
         origin=_choice(value, "origin", ORIGINS),
         status=status,
         seconds=float(value["seconds"]) if measured else None,
@@ -212,7 +274,7 @@ def created(value: dict[str, Any]) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _optional(value: dict[str, Any], name: str, longest: int) -> str | None:
+def _optional(value: dict[str, Any], name: str, longest: int | None) -> str | None:
     return None if value.get(name) is None else text(value, name, longest)
 
 
@@ -228,8 +290,10 @@ def _choice(value: dict[str, Any], name: str, choices: tuple[str, ...]) -> str:
     return found
 
 
-def _target(value: dict[str, Any]) -> str:
+def _target(value: dict[str, Any], dialect: str) -> str:
     name = text(value, "target", _MAX_LABEL)
+    if dialect != NATIVE:
+        return name
     try:
         complete = str(parse_target(name)) == name
     except TunebookError as error:

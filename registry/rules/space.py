@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import bisect
+import contextlib
 import functools
 import random
 from collections.abc import Mapping, Sequence

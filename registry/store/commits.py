@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -12,10 +11,13 @@ import sqlalchemy as sa
 
 from registry.errors import ArgumentError, RegistryError
 from registry.schedule import Schedule
-from registry.store import lookups, pinning, queries, writes
+from registry.store import events, lookups, pinning, queries, withdrawals, writes
 from registry.store.connection.database import Database
+from registry.store.events import Event, new_id
 from registry.store.record import (
+    CUSTOM,
     NATIVE,
+    OWN,
     STATUSES,
     Check,
     PinChange,
@@ -41,25 +43,31 @@ class Merged(NamedTuple):
     pins_declined: int
 
 
-def new_id() -> str:
-    return secrets.token_hex(16)
-
-
-def start_run(database: Database, target: Target, compiler: str, seed: object) -> str:
-    seed_text = None if seed is None else storable(str(seed))
-    run = Run(new_id(), str(target), storable(compiler), seed_text, datetime.now(UTC))
+def start_run(
+    database: Database,
+    target: Target | str,
+    compiler: str,
+    seed: object,
+    note: str | None = None,
+    roofline: str | None = None,
+    dialect: str = NATIVE,
+) -> str:
+    facts = str(target), storable(compiler), None if seed is None else storable(str(seed))
+    by = (*events.author(), events.checked_note(note))
+    run = Run(new_id(), *facts, datetime.now(UTC), *by, roofline, dialect)
     database.write(lambda connection: writes.add_runs(connection, [run]))
     return run.id
 
 
 def commit(
-    database: Database, trials: Iterable[Trial], origin: str, run: str | None = None
+    database: Database,
+    trials: Iterable[Trial],
+    origin: str,
+    run: str | None = None,
+    note: str | None = None,
 ) -> list[Record]:
     """Store all the trials or none. Manual ones are pinned, and alone may lack a time."""
     database.require_writable()
-    compiler = None if run is None else _compiler_of(database, run)
-    manual = origin == "manual"
-    now = datetime.now(UTC)
     definitions: dict[str, Workload] = {}
     fields: list[dict[str, Any]] = []
     for trial in trials:
@@ -70,60 +78,81 @@ def commit(
         definitions.setdefault(digest, schedule.workload)
         fields.append(
             {
-                "id": new_id(),
                 "workload_hash": digest,
                 "target_name": str(schedule.target),
                 "trace_json": compact_json(schedule.steps.trace),  # Skips the defensive copy.
                 "decisions_json": compact_json(schedule.decisions),
                 "check": trial.check,
-                **(_UNMEASURED if manual else outcome(trial.status, *facts)),
+                **(UNMEASURED if origin == "manual" else outcome(trial.status, *facts)),
             }
         )
+    return store(database, definitions, fields, origin, run, note)
+
+
+def store(
+    database: Database,
+    definitions: Mapping[str, Workload | StoredWorkload],
+    fields: Sequence[Mapping[str, Any]],
+    origin: str,
+    run: str | None,
+    note: str | None,
+    replacing: Sequence[str] = (),
+) -> list[Record]:
+    """Records with these fields, of one dialect. `replacing` are provisional ones that now go."""
     if not fields:
         return []
-    shared: dict[str, Any] = {"dialect": NATIVE, "origin": origin, "created": now, "run": run}
+    compiler, manual = None if run is None else _compiler_of(database, run), origin == "manual"
+    event = events.new("commit", fields[0]["workload_hash"], note, str(len(fields)))
+    shared: dict[str, Any] = {"origin": origin, "created": event.created, "run": run}
     shared |= {"compiler": compiler, "pinned": manual}
+    fields = [{"id": new_id(), **own} for own in fields]
 
     def work(connection: sa.Connection) -> list[Record]:
         stored = _store_definitions(connection, definitions)
         rows = [Record(**shared, **own, **stored[own["workload_hash"]]) for own in fields]
+        if replacing:
+            connection.execute(records.delete().where(records.c.id.in_(replacing)))
         if manual:
-            return [_pinned_once(connection, row) for row in rows]
-        writes.append(connection, rows)
+            rows = [_pinned_once(connection, row, event) for row in rows]
+        else:
+            writes.append(connection, rows)
+        if run is None and any(row.created == event.created for row in rows):
+            writes.add_events(connection, [event])
         return rows
 
     return database.write(work, exclusive=manual)
 
 
-_UNMEASURED = {"status": "ok", "seconds": None, "score": None}
+UNMEASURED = {"status": "ok", "seconds": None, "score": None}
 
 
-def _pinned_once(connection: sa.Connection, new: Record) -> Record:
+def _pinned_once(connection: sa.Connection, new: Record, event: Event) -> Record:
     """Pin a manual schedule. If it is stored already, that record serves, with any time it has."""
     twins = [twin for twin in _twins(connection, new) if twin.origin == new.origin]
     if not twins:
         writes.append(connection, [new])
     record = max(twins, key=lambda twin: twin.pinned, default=new)
-    pinning.pin(connection, record)
+    pinning.pin(connection, record, event.note, event.id)
     return dataclasses.replace(record, pinned=True)
 
 
 def _twins(connection: sa.Connection, record: Record) -> list[Record]:
     """The live, working records with the same task and trace."""
     query = lookups.HISTORY.where(records.c.trace == record.trace_json, records.c.status == "ok")
-    return lookups.fetch(connection, query, lookups.task_key(record.workload_hash, record.target))
+    task = lookups.task_key(record.workload_hash, record.target_name, record.dialect)
+    return lookups.fetch(connection, query, task)
 
 
 def outcome(
     status: str, seconds: float | None, score: float | None, error: str | None
 ) -> dict[str, Any]:
     """A record's result. A failure keeps no time, however fast it was."""
+    cause = None if error is None else storable(str(error))[:MAX_ERROR_LENGTH]
     if queries.checked_choice(status, "status", STATUSES) != "ok":
-        cause = None if error is None else storable(str(error))[:MAX_ERROR_LENGTH]
         return {"status": status, "seconds": None, "score": None, "error": cause}
     seconds = checked_time(seconds)
     score = seconds if score is None else checked_time(score, "score")
-    return {"status": status, "seconds": seconds, "score": score, "error": None}
+    return {"status": status, "seconds": seconds, "score": score, "error": cause}
 
 
 def revise(
@@ -142,7 +171,8 @@ def revise(
     def work(connection: sa.Connection) -> Record:
         if not writes.stored_ids(connection, [record_id]):
             # The record may come from another registry, or have been pruned since it was read.
-            _store_definitions(connection, {record.workload_hash: record.workload})
+            if record.dialect != CUSTOM:
+                _store_definitions(connection, {record.workload_hash: record.workload})
             _supersede(connection, record, {**change, "id": record_id})
             if result["status"] != "ok":
                 for twin in _twins(connection, record):
@@ -159,6 +189,7 @@ def merge(
     runs: Sequence[Run],
     rows: Sequence[Record],
     changes: Sequence[PinChange],
+    happened: Sequence[Event],
 ) -> Merged:
     """Add what is new in one transaction. Each record's workload and run is given or stored."""
     by_id = {row.id: row for row in rows}
@@ -170,7 +201,12 @@ def merge(
         new = [row for row in by_id.values() if row.id not in known]
         writes.append(connection, new)
         writes.settle(connection, {row.original or row.id for row in new})
-        wanted = [row for row in by_id.values() if row.pinned and row.dialect == NATIVE]
+        writes.add_events(connection, happened)
+        if happened:
+            writes.settle(connection, withdrawals.reached_by(connection, happened), True)
+        if happened or definitions:
+            writes.apply_names(connection)
+        wanted = [row for row in by_id.values() if row.pinned and row.dialect in OWN]
         return Merged(len(new), pinning.merge(connection, changes, wanted))
 
     return database.write(work, exclusive=True)
@@ -179,7 +215,9 @@ def merge(
 def _supersede(connection: sa.Connection, record: Record, change: dict[str, Any]) -> None:
     original = record.original or record.id
     if change["status"] != "ok":
-        pinning.unpin(connection, [v.id for v in writes.versions(connection, original)])
+        ids = [version.id for version in writes.versions(connection, original)]
+        pinning.unpin(connection, ids, change["error"], change["run"])
+        writes.add_events(connection, [events.new("demote", original, change["error"])])
     # Later than every version so far, even one stamped by a clock that runs ahead.
     earlier = [record, *writes.versions(connection, original)]
     newest = max(version.created for version in earlier)
@@ -197,26 +235,26 @@ def _compiler_of(database: Database, run: str) -> str:
     return found[0].compiler
 
 
-_DEFINITIONS = sa.select(*workloads.c["hash", "name", "definition"]).where(
-    workloads.c.dialect == NATIVE, workloads.c.hash.in_(sa.bindparam("hashes", expanding=True))
+_DEFINITIONS = sa.select(*workloads.c["hash", "dialect", "name", "definition"]).where(
+    workloads.c.dialect.in_(OWN), workloads.c.hash.in_(sa.bindparam("hashes", expanding=True))
 )
 
 
 def _store_definitions(
-    connection: sa.Connection, wanted: dict[str, Workload]
+    connection: sa.Connection, wanted: Mapping[str, Workload | StoredWorkload]
 ) -> dict[str, dict[str, Any]]:
-    """Store the new workloads, and return each one's name and definition as stored."""
+    """Store the new workloads, and return each one's dialect, name and definition as stored."""
 
     def stored() -> dict[str, dict[str, Any]]:
         return {
-            digest: {"workload_name": name, "definition": definition}
+            digest: dict(zip(("dialect", "workload_name", "definition"), rest, strict=True))
             for chunk in writes.chunks(wanted)
-            for digest, name, definition in connection.execute(_DEFINITIONS, {"hashes": chunk})
+            for digest, *rest in connection.execute(_DEFINITIONS, {"hashes": chunk})
         }
 
     found = stored()
-    missing = [StoredWorkload.of(wanted[digest]) for digest in wanted if digest not in found]
-    if not missing:
+    if not (missing := [x for digest, x in wanted.items() if digest not in found]):
         return found
-    writes.add_workloads(connection, missing)
+    rows = (StoredWorkload.of(x) if isinstance(x, Workload) else x for x in missing)
+    writes.add_workloads(connection, rows)
     return stored()

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from registry.errors import TargetError
 from registry.store.record import NATIVE, PASSING, Check, Record, Relative, parse_target
-from registry.store.tables import pins, records, targets, tasks, workloads
+from registry.store.tables import events, pins, records, targets, tasks, workloads
 from registry.target import Target
 
 NO_LIMIT = 2**62
@@ -31,7 +31,7 @@ RECORDS = sa.select(
     *records.c["run_id", "compiler", "original_id", "retired"],
     pins.c.record_id.is_not(None),
     sa.case((workloads.c.family_hash.is_not(None), workloads.c.definition)),
-    *records.c["tolerance", "user_inputs", "seq"],
+    *records.c["tolerance", "user_inputs", "withdrawn", "seq"],
 ).select_from(
     records.join(workloads, workloads.c.id == records.c.workload_id)
     .join(targets, targets.c.id == records.c.target_id)
@@ -77,6 +77,7 @@ _TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
     records.c.compiler.concat("") == sa.bindparam("compiler"),
     records.c.origin == "tuned",
     records.c.original_id.is_(None),
+    records.c.withdrawn.is_(None),
     *(records.c.status != status for status in PASSING),
 )
 _PINS = RECORDS.where(records.c.id.in_(_PINNED_IDS))
@@ -153,11 +154,11 @@ def _may_hold(column: sa.Column[Any], kind: type) -> bool:
 
 def to_records(rows: Iterable[Any]) -> list[Record]:
     found = []
-    for *fields, definition, tolerance, user_inputs, _ in rows:
+    for *fields, definition, tolerance, user_inputs, withdrawn, _ in rows:
         # Interned, so that a workload's many records share one copy of its definition.
         shared = sys.intern(definition) if isinstance(definition, str) else None
         check = None if user_inputs is None else Check(tolerance, user_inputs)
-        found.append(Record(*fields, shared, check))  # type: ignore[call-arg]
+        found.append(Record(*fields, shared, check, bool(withdrawn)))  # type: ignore[call-arg]
     return found
 
 
@@ -193,11 +194,15 @@ def pins_for(connection: sa.Connection, task: Mapping[str, Any]) -> list[Record]
     if len(usable) < 2:
         return usable
     threads = parse_target(task["target"]).threads
-    return sorted(usable, key=lambda r: (abs(r.target.threads - threads), r.target.threads))
+    return sorted(
+        usable, key=lambda r: (abs((own := parse_target(r.target_name).threads) - threads), own)
+    )
 
 
 def last_change(connection: sa.Connection) -> object:
-    return connection.scalar(_NEWEST_ID), sorted(connection.scalars(sa.select(pins.c.record_id)))
+    reverts = sa.select(sa.func.count()).where(events.c.kind.in_(("revert", "restore", "delete")))
+    pinned = sorted(connection.scalars(sa.select(pins.c.record_id)))
+    return connection.scalar(_NEWEST_ID), connection.scalar(reverts), pinned
 
 
 def relatives(connection: sa.Connection, by: str, key: str) -> list[Relative]:

@@ -19,6 +19,7 @@ from registry.store.record import (
     DIALECTS,
     NATIVE,
     ORIGINS,
+    OWN,
     STATUSES,
     Record,
     Run,
@@ -124,8 +125,8 @@ def served(database: Database, limit: int, filters: Filters) -> Iterator[Record]
     tasks = matching_tasks(database, filters)
     if isinstance(target, Target):  # Pins apply here even where nothing is stored for it.
         nearby = matching_tasks(database, {**filters, "target": machine_of(target)})
-        hashes = dict.fromkeys(task["workload"] for task in nearby if task["dialect"] == NATIVE)
-        tasks = [lookups.task_key(digest, target) for digest in hashes]
+        hashes = {task["workload"]: task["dialect"] for task in nearby if task["dialect"] in OWN}
+        tasks = [lookups.task_key(digest, target, dialect) for digest, dialect in hashes.items()]
     seen: set[str] = set()
 
     def leaders(connection: sa.Connection, task: dict[str, Any]) -> list[Record]:
@@ -203,7 +204,12 @@ def stored_workloads(
 
 
 def stored_runs(database: Database, run_id: str | None = None) -> list[Run]:
-    query = sa.select(runs.c.id, targets.c.name, *runs.c["compiler", "seed", "created"])
+    query = sa.select(
+        runs.c.id,
+        targets.c.name,
+        *runs.c["compiler", "seed", "created", "user_name", "host", "note", "roofline"],
+        targets.c.dialect,
+    )
     query = query.join_from(runs, targets).order_by(runs.c.created, runs.c.id)
     if run_id is not None:
         query = query.where(runs.c.id == run_id)
@@ -270,7 +276,7 @@ def _in_family(family: WorkloadLike) -> Condition:
 def _on_target(target: Target | str) -> Condition:
     """Match one of our targets, or a foreign one by its first words."""
     if isinstance(target, Target):
-        return sa.and_(targets.c.dialect == NATIVE, targets.c.name == str(target))
+        return sa.and_(targets.c.dialect.in_(OWN), targets.c.name == str(target))
     text = storable(" ".join(str(target).split()))
     by_words = sa.or_(
         targets.c.name == text, targets.c.name.startswith(f"{text} ", autoescape=True)

@@ -21,7 +21,9 @@ from registry.workload import Workload
 
 T = TypeVar("T")
 NATIVE = "tunebook"
-DIALECTS = (NATIVE, "auto_scheduler", "meta_schedule")
+CUSTOM = "custom"  # Users' own kernels, whose schedules are configurations
+OWN = (NATIVE, CUSTOM)
+DIALECTS = (NATIVE, "auto_scheduler", "meta_schedule", CUSTOM)
 ORIGINS = ("tuned", "manual", "user", "imported")
 STATUSES = ("ok", "wrong", "timeout", "crash", "memory", "error")
 # These speak of the minute in which a schedule ran, not of the schedule.
@@ -61,7 +63,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Trial:
-    """One measured candidate. A failure has a `status`, an `error` and no time."""
+    """One measured candidate. A failure has a `status`, an `error` and no time. A time with an
+    `error` was disturbed."""
 
     schedule: Schedule
     seconds: float | None = None
@@ -80,6 +83,11 @@ class Run:
     compiler: str
     seed: str | None
     created: datetime
+    user: str | None = None
+    host: str | None = None
+    note: str | None = None
+    roofline: str | None = field(default=None, repr=False)  # As `Roofline.to_json` writes it
+    dialect: str = NATIVE
 
 
 class PinChange(NamedTuple):
@@ -160,6 +168,7 @@ class Record:
     pinned: bool = field(default=False, compare=False)
     definition: str | None = field(default=None, repr=False, compare=False)
     check: Check | None = None  # None: it is not known how, or whether, it was checked.
+    withdrawn: bool = field(default=False, compare=False)  # Reverted or deleted, and so retired
 
     @property
     def workload(self) -> Workload:
@@ -180,10 +189,19 @@ class Record:
 
     @property
     def trace(self) -> list[Any]:
+        self._require_native()
         return self._decode("trace", self.trace_json, list)
 
     @property
+    def config(self) -> dict[str, Any]:
+        """The configuration, of a record of a user's own kernel."""
+        if self.dialect != CUSTOM:
+            raise RegistryError(f"record {self.id} has a schedule, and no configuration")
+        return self._decode("configuration", self.trace_json, dict)
+
+    @property
     def decisions(self) -> dict[str, Any]:
+        self._require_native()
         return self._decode("decisions", self.decisions_json, dict)
 
     @functools.cached_property
@@ -206,21 +224,20 @@ class Record:
     def _steps(self) -> list[dict[str, Any]]:
         try:
             return [step for step in self.trace if isinstance(step, dict)]
-        except ScheduleError:
+        except (ScheduleError, RegistryError):
             return []
 
     def damage(self) -> str | None:
         """Why this record does not replay, or None if it does."""
-        if self.dialect != NATIVE:
+        if self.dialect not in OWN:
             return None
         try:
-            _ = self.schedule
+            _ = self.schedule if self.dialect == NATIVE else self.config
         except TunebookError as error:
             return str(error)
         return None
 
     def _decode(self, what: str, text: str, kind: type[T]) -> T:
-        self._require_native()
         try:
             value = json.loads(text)
         except (ValueError, TypeError, RecursionError):
@@ -230,6 +247,10 @@ class Record:
         return value
 
     def _require_native(self) -> None:
+        if self.dialect == CUSTOM:
+            raise RegistryError(
+                f"record {self.id} is of a user's own kernel: it has a `config`, and no schedule"
+            )
         if self.dialect != NATIVE:
             raise RegistryError(
                 f"record {self.id} is TVM's ({self.dialect}), and tunebook cannot compile it: "
@@ -237,7 +258,7 @@ class Record:
             )
 
 
-def machine_of(target: Target) -> str:
+def machine_of(target: Target | str) -> str:
     """A target's identity without its thread count."""
     return str(target).partition(" -threads=")[0]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -13,12 +14,15 @@ import sqlalchemy as sa
 
 from registry.errors import ArgumentError, TunebookError
 from registry.schedule import Schedule, Task
-from registry.store import commits, lookups, pinning, queries, schema, upkeep
-from registry.store.connection.database import RETRY_SECONDS
+from registry.store import commits, lookups, pinning, queries, schema, tags, upkeep, wants
+from registry.store.connection.database import RETRY_SECONDS, Database
 from registry.store.connection.location import Address, Location
+from registry.store.events import Event
+from registry.store.history import History
 from registry.store.lookups import typed_rows
 from registry.store.queries import Failure, Filters, WorkloadLike, checked_count
 from registry.store.record import (
+    CUSTOM,
     NATIVE,
     STATUSES,
     Check,
@@ -38,7 +42,7 @@ from registry.workload import Workload
 TargetLike = Target | str
 
 
-class Registry:
+class Registry(History):
     """Records in a SQLite file, a PostgreSQL database or `":memory:"`.
 
     A missing database is created, unless `readonly` is set or `create` is not. A busy or lost one
@@ -60,6 +64,7 @@ class Registry:
         self._database = schema.open_database(
             where, readonly=readonly, create=create and not readonly, retry_seconds=retry_seconds
         )
+        self.want = wants.Wants(partial(_apart, self._database))
 
     @property
     def location(self) -> str:
@@ -76,6 +81,7 @@ class Registry:
         return self._database.backend.readonly
 
     def close(self) -> None:
+        self.want.flush()
         self._database.close()
 
     def __enter__(self) -> Self:
@@ -89,19 +95,23 @@ class Registry:
 
     # Writing
 
-    def commit(self, schedule: Schedule, *, seconds: float) -> Record:
+    def commit(self, schedule: Schedule, *, seconds: float, note: str | None = None) -> Record:
         """Store a schedule with the caller's own measurement."""
-        return self.commit_many([(schedule, seconds)])[0]
+        return self.commit_many([(schedule, seconds)], note=note)[0]
 
-    def commit_many(self, measurements: Iterable[tuple[Schedule, float]]) -> list[Record]:
+    def commit_many(
+        self, measurements: Iterable[tuple[Schedule, float]], *, note: str | None = None
+    ) -> list[Record]:
         """Store `(schedule, seconds)` pairs in one transaction: all of them or none."""
-        return commits.commit(self._database, map(_as_trial, measurements), "user")
+        return commits.commit(self._database, map(_as_trial, measurements), "user", note=note)
 
     def commit_manual(
         self,
         workloads: Iterable[WorkloadLike] | WorkloadLike,
         schedule_fn: Callable[[Task, Schedule], bool],
         target: TargetLike = "cpu",
+        *,
+        note: str | None = None,
     ) -> list[Record]:
         """Store and pin what `schedule_fn` makes of each workload. If it raises, store nothing."""
         from registry.rules import apply_manual
@@ -110,18 +120,27 @@ class Registry:
         given: Any = workloads if several else [workloads]
         schedules = [apply_manual(schedule_fn, Task.of(item, target)) for item in given]
         latest = {(s.workload.hash, s.target): s for s in schedules if s is not None}
-        return commits.commit(self._database, map(Trial, latest.values()), "manual")
+        return commits.commit(self._database, map(Trial, latest.values()), "manual", note=note)
 
-    def pin(self, record: Record | str) -> Record:
+    def pin(self, record: Record | str, *, note: str | None = None) -> Record:
         """Serve this record, or the one with this id, ahead of any faster one."""
         chosen = self.record(record) if isinstance(record, str) else record
         if not isinstance(chosen, Record):
             raise ArgumentError(f"pin takes a Record or its id, not a {type(record).__name__}")
-        _ = chosen.schedule  # A damaged or foreign record is refused here, not at dispatch.
-        pinned = self._database.write(partial(pinning.pin, record=chosen), exclusive=True)
+        # A damaged or foreign record is refused here, not at dispatch.
+        _ = chosen.config if chosen.dialect == CUSTOM else chosen.schedule
+        pinned = self._database.write(
+            partial(pinning.pin, record=chosen, note=note), exclusive=True
+        )
         return self.record(str(pinned))
 
-    def unpin(self, what: Record | WorkloadLike, target: TargetLike | None = "cpu") -> list[Record]:
+    def unpin(
+        self,
+        what: Record | WorkloadLike,
+        target: TargetLike | None = "cpu",
+        *,
+        note: str | None = None,
+    ) -> list[Record]:
         """Remove a record's pin, or a workload's pins that apply on `target` (None: anywhere).
 
         Returns the records that were pinned.
@@ -130,7 +149,7 @@ class Registry:
             what = self.record(str(what))
         if isinstance(what, Record):
             first = what.original or what.id
-            leaders = self.find(top=1, workload=what.workload_hash, target=what.target)
+            leaders = self.find(top=1, workload=what.workload_hash, target=what.target_name)
             found = [r for r in leaders if r.pinned and (r.original or r.id) == first]
         elif target is None:
             found = [r for r in self.find(top=1, workload=what) if r.pinned]
@@ -138,14 +157,25 @@ class Registry:
             found = self._pins(what, target)
         self._database.require_writable()
         if found:
-            self._database.write(partial(pinning.unpin, ids=[r.id for r in found]), exclusive=True)
+            self._database.write(
+                partial(pinning.unpin, ids=[r.id for r in found], note=note), exclusive=True
+            )
         return [self.record(record.id) for record in found]
 
     # Writing, for tuners
 
-    def start_run(self, target: TargetLike, *, compiler: str, seed: int | None = None) -> str:
+    def start_run(
+        self,
+        target: TargetLike,
+        *,
+        compiler: str,
+        seed: int | None = None,
+        note: str | None = None,
+        roofline: str | None = None,
+    ) -> str:
         """Note a tuning run, and return its id."""
-        return commits.start_run(self._database, Target.parse(target), compiler, seed)
+        machine = Target.parse(target)
+        return commits.start_run(self._database, machine, compiler, seed, note, roofline)
 
     def commit_trials(self, run: str, trials: Iterable[Trial]) -> list[Record]:
         """Store a run's trials, failures included, in one transaction."""
@@ -159,9 +189,10 @@ class Registry:
         score: float | None = None,
         run: str | None = None,
         check: Check | None = None,
+        doubt: str | None = None,
     ) -> Record:
         """Append a new measurement of `record` and retire it. Its pin follows."""
-        result = commits.outcome("ok", seconds, score, None)
+        result = commits.outcome("ok", seconds, score, doubt)
         return commits.revise(self._database, record, result, run, check)
 
     def demote(
@@ -184,9 +215,10 @@ class Registry:
         runs: Sequence[Run] = (),
         records: Sequence[Record] = (),
         pin_changes: Sequence[PinChange] = (),
+        events: Sequence[Event] = (),
     ) -> commits.Merged:
         """Add rows that already have ids. This is the layer under `registry.exchange`."""
-        return commits.merge(self._database, workloads, runs, records, pin_changes)
+        return commits.merge(self._database, workloads, runs, records, pin_changes, events)
 
     # Looking up
 
@@ -205,6 +237,26 @@ class Registry:
     def last_change(self) -> object:
         """Something that differs after any record is stored, or any pin is set or removed."""
         return self._database.read(lookups.last_change)
+
+    def version(self) -> object:
+        """As `last_change`, but it takes microseconds, and may differ when nothing has changed."""
+        return self._database.version()
+
+    def at(self, tag: str) -> Registry:
+        """A read-only registry in memory that serves what this one did when the tag was made."""
+        served = tags.records_of(self._database, tags.find(self._database, tag))
+        hashes, runs = {x.workload_hash for x in served}, {x.run for x in served}
+        rows = [row for digest in hashes for row in self.definitions(workload=digest)]
+        then = Registry(":memory:")
+        then.merge(rows, [run for run in self.runs() if run.id in runs], served)
+        then._database.freeze(f"{self.location} at {tag}", "a tag never changes")
+        return then
+
+    def wanted(self) -> list[Task]:
+        """What `want` has counted and nothing serves exactly yet, the heaviest first."""
+        self.want.flush()
+        counted = self._database.read(wants.stored)
+        return [task for task in counted if self.best(task) is None]
 
     def pinned(self, workload: WorkloadLike, target: TargetLike = "cpu") -> Record | None:
         """The pin on this machine, at the nearest thread count. It is not replayed."""
@@ -277,7 +329,10 @@ class Registry:
     def workloads(self) -> list[Workload]:
         """tunebook's own stored workloads. A damaged one is skipped with a warning."""
         found = []
+        deleted = {x.subject for x in self.events("delete")}
         for stored in queries.stored_workloads(self._database, {"dialect": NATIVE}):
+            if stored.hash in deleted and not any(self.find(workload=stored.hash)):
+                continue
             try:
                 found.append(parse_workload(stored.definition))
             except TunebookError as error:
@@ -314,7 +369,8 @@ class Registry:
         target: TargetLike | None = None,
         dialect: str | None = None,
     ) -> upkeep.Pruned:
-        """Keep the best `keep` records of each workload and target, the pins and the demotions."""
+        """Keep the best `keep` records of each workload and target, the pins, the demotions
+        and what tags serve."""
         filters = Filters(workload=workload, target=target, dialect=dialect)
         result = upkeep.prune(self._database, checked_count(keep, "keep", 1), dry_run, filters)
         if result.removed and not dry_run:
@@ -346,6 +402,17 @@ class Registry:
             yield from found
             if len(found) < limit:
                 return
+
+
+def _apart(database: Database) -> contextlib.AbstractContextManager[Database]:
+    """Another connection, so that a wait for a lock holds up no lookup."""
+    database.require_writable()
+    if not (where := database.location).path and not where.url:
+        return contextlib.nullcontext(database)
+    patience = wants.PATIENCE_SECONDS
+    return contextlib.closing(
+        schema.open_database(where, readonly=False, create=False, retry_seconds=patience)
+    )
 
 
 def _target(workload: WorkloadLike, target: TargetLike) -> Target:

@@ -73,6 +73,7 @@ runs = sa.Table(
     sa.Column("compiler", sa.Text, nullable=False),
     sa.Column("seed", sa.Text),
     sa.Column("created", UtcTime, nullable=False),
+    *(sa.Column(name, sa.Text) for name in ("user_name", "host", "note", "roofline")),
 )
 
 records = sa.Table(
@@ -96,6 +97,7 @@ records = sa.Table(
     sa.Column("decisions", sa.Text, nullable=False),
     sa.Column("tolerance", sa.Double),
     sa.Column("user_inputs", sa.Boolean),  # Null where the check is not known.
+    sa.Column("withdrawn", sa.Boolean),  # True or null. It follows from the events.
     sa.ForeignKeyConstraint(["workload_id", "target_id"], ["tasks.workload_id", "tasks.target_id"]),
     sa.UniqueConstraint("id", name="uq_records_id"),
     sa.CheckConstraint(
@@ -131,6 +133,28 @@ pin_changes = sa.Table(
     sa.Column("record_id", Key, primary_key=True),
     sa.Column("created", UtcTime, primary_key=True),
     sa.Column("pinned", sa.Boolean, nullable=False),
+)
+
+events = sa.Table(
+    "events",
+    metadata,
+    sa.Column("id", Key, primary_key=True),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("subject", sa.Text, nullable=False),
+    sa.Column("created", UtcTime, nullable=False),
+    *(sa.Column(name, sa.Text) for name in ("user_name", "host", "note", "detail")),
+    sa.Index("ix_events_kind", "kind", "created"),
+)
+
+# Apart from `workloads`, since what is only wanted is not stored.
+wants = sa.Table(
+    "wants",
+    metadata,
+    sa.Column("workload_hash", Key, primary_key=True),
+    sa.Column("target", sa.Text, primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("name", "definition", "point")),
+    sa.Column("footprint", sa.BigInteger, nullable=False),
+    sa.Column("weight", sa.Double, nullable=False),
 )
 
 # A tunebook whose newest revision is this one or an earlier one would misread the registry.

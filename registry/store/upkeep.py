@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from registry.errors import RegistryError, TunebookError
-from registry.store import lookups, queries, schema, tables, writes
+from registry.store import events, lookups, queries, schema, tables, writes
 from registry.store.connection.database import RETRY_SECONDS, Database
 from registry.store.connection.location import Location
 from registry.store.destination import appearing_whole
@@ -30,17 +30,32 @@ class Pruned(NamedTuple):
     kept: int
 
 
+class _Tagged:
+    """The records that tags serve. A tag may be made while a prune goes on."""
+
+    def __init__(self) -> None:
+        self._count, self._ids = 0, set[str]()
+
+    def ids(self, connection: sa.Connection) -> set[str]:
+        counting = sa.select(sa.func.count()).where(tables.events.c.kind == "tag")
+        if (count := connection.scalar(counting) or 0) != self._count:
+            tags = events.standing(connection, "tag")
+            self._count, self._ids = count, {id for tag in tags for id in events.listed(tag)}
+        return self._ids
+
+
 def prune(database: Database, keep: int, dry_run: bool, filters: queries.Filters) -> Pruned:
     removed = kept = 0
+    tagged = _Tagged()
     for task in queries.matching_tasks(database, filters):
-        work = partial(_prune_task, task=task, keep=keep, dry_run=dry_run)
+        work = partial(_prune_task, task=task, keep=keep, dry_run=dry_run, tagged=tagged)
         result = database.read(work) if dry_run else database.write(work, exclusive=True)
         removed, kept = removed + result.removed, kept + result.kept
     return Pruned(removed, kept)
 
 
 def _prune_task(
-    connection: sa.Connection, task: dict[str, Any], keep: int, dry_run: bool
+    connection: sa.Connection, task: dict[str, Any], keep: int, dry_run: bool, tagged: _Tagged
 ) -> Pruned:
     # Listed first, so that a record committed meanwhile is never taken for a loser.
     listed = sa.select(*records.c["id", "original_id", "status", "retired"]).where(lookups.OF_TASK)
@@ -49,7 +64,8 @@ def _prune_task(
     staying |= _leaders(connection, task, keep)
     # A demotion stays, or merging an old export would bring the bad record back.
     staying |= {r.id for r in rows if r.original_id and r.status != "ok" and not r.retired}
-    leaving = [row.id for row in rows if row.id not in staying]
+    served = tagged.ids(connection)
+    leaving = [row.id for row in rows if row.id not in staying and row.id not in served]
     if not dry_run:
         for chunk in writes.chunks(leaving):
             connection.execute(records.delete().where(records.c.id.in_(chunk)))

@@ -9,14 +9,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from registry.store.record import NATIVE, Record, Run, StoredWorkload, machine_of, parse_target
+from registry.store import events, tables
+from registry.store.record import NATIVE, OWN, Record, Run, StoredWorkload, machine_of, parse_target
 from registry.store.tables import pins, records, runs, targets, tasks, workloads
+from registry.store.withdrawals import Withdrawals
 
 T = TypeVar("T")
 # A dialect, and a workload's hash or a target's name.
@@ -53,11 +55,23 @@ def add_workloads(connection: sa.Connection, rows: Iterable[StoredWorkload]) -> 
 
 
 def add_runs(connection: sa.Connection, rows: Sequence[Run]) -> None:
-    ids = _add_targets(connection, {(NATIVE, run.target) for run in rows})
+    ids = _add_targets(connection, {(run.dialect, run.target) for run in rows})
     values = [dataclasses.asdict(run) for run in rows]
     for value in values:
-        value["target_id"] = ids[NATIVE, value.pop("target")]
+        value["target_id"] = ids[value.pop("dialect"), value.pop("target")]
+        value["user_name"] = value.pop("user")
     insert(connection, runs, values)
+
+
+def add_events(connection: sa.Connection, rows: Sequence[events.Event]) -> None:
+    insert(connection, tables.events, events.rows_of(rows))
+
+
+def apply_names(connection: sa.Connection) -> None:
+    """The latest renaming of a workload stands, whichever of the two arrived first."""
+    for digest, name in {x.subject: x.detail for x in events.read(connection, "rename")}.items():
+        stale = workloads.update().where(workloads.c.hash == digest, workloads.c.name != name)
+        connection.execute(stale.values(name=name))
 
 
 def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
@@ -91,34 +105,55 @@ def stored_ids(connection: sa.Connection, ids: Iterable[str]) -> set[str]:
 
 def versions(connection: sa.Connection, original: str) -> Sequence[Any]:
     """A record and its retimings and demotions, oldest first."""
-    columns = records.c["id", "workload_id", "target_id", "status", "retired", "created"]
+    columns = records.c[
+        "id", "workload_id", "target_id", "status", "retired", "created", "run_id", "withdrawn"
+    ]
     query = sa.select(*columns).where(
         sa.or_(records.c.id == original, records.c.original_id == original)
     )
     return connection.execute(query.order_by(records.c.created, records.c.id)).all()
 
 
-def settle(connection: sa.Connection, originals: Iterable[str]) -> None:
-    """Retire all but the newest version of each record, and move its pin or drop it.
+def settle(
+    connection: sa.Connection, originals: Collection[str], all_of_them: bool = False
+) -> None:
+    """Retire all but the newest version of each record that is not withdrawn, and move its pin or
+    drop it. With its first version, all are withdrawn.
 
     The outcome depends only on which rows exist, so merging in any order gives the same registry.
     """
+    gone = Withdrawals.read(connection) if originals else None
     for chunk in chunks(originals):
         revised = sa.select(records.c.original_id).where(records.c.original_id.in_(chunk))
-        for original in connection.scalars(revised.distinct()).all():
-            newest: dict[tuple[int, int], Any] = {}
+        doubtful = set(chunk if all_of_them else connection.scalars(revised))
+        if gone:
+            own = records.select().with_only_columns(
+                *records.c["id", "run_id", "workload_id", "created"]
+            )
+            rows = connection.execute(own.where(records.c.id.in_(chunk)))
+            doubtful.update(row.id for row in rows if gone.covers(row))
+        for original in doubtful:
             # By task, so that an imported line cannot retire a record of another workload.
+            by_task: dict[tuple[int, int], list[Any]] = {}
             for row in versions(connection, original):
-                task = row.workload_id, row.target_id
-                if older := newest.get(task):
-                    if not older.retired:
-                        retire = records.update().where(records.c.id == older.id)
-                        connection.execute(retire.values(retired=True))
-                    pin = pins.update().where(pins.c.record_id == older.id)
-                    connection.execute(pin.values(record_id=row.id))
-                newest[task] = row
-            failed = [row.id for row in newest.values() if row.status != "ok"]
-            connection.execute(pins.delete().where(pins.c.record_id.in_(failed)))
+                by_task.setdefault((row.workload_id, row.target_id), []).append(row)
+            for each in by_task.values():
+                void = [bool(gone and gone.covers(row)) for row in each]
+                whole = any(x for x, row in zip(void, each, strict=True) if row.id == original)
+                _settle_versions(connection, each, [whole or x for x in void])
+
+
+def _settle_versions(connection: sa.Connection, rows: Sequence[Any], void: Sequence[bool]) -> None:
+    live = next((row for row, x in zip(rows[::-1], void[::-1], strict=True) if not x), None)
+    for row, withdrawn in zip(rows, void, strict=True):
+        if (row.retired, bool(row.withdrawn)) != (row is not live, withdrawn):
+            change = records.update().where(records.c.id == row.id)
+            connection.execute(change.values(retired=row is not live, withdrawn=withdrawn or None))
+    pinned = pins.c.record_id.in_([row.id for row in rows])
+    if live is None or live.status != "ok":
+        connection.execute(pins.delete().where(pinned))
+    else:
+        connection.execute(pins.update().where(pinned).values(record_id=live.id))
 
 
 def _add_targets(connection: sa.Connection, keys: set[Key]) -> dict[Key, int]:
@@ -127,7 +162,9 @@ def _add_targets(connection: sa.Connection, keys: set[Key]) -> dict[Key, int]:
         {
             "dialect": dialect,
             "name": name,
-            "machine": machine_of(parse_target(name)) if dialect == NATIVE else name,
+            "machine": machine_of(parse_target(name) if dialect == NATIVE else name)
+            if dialect in OWN
+            else name,
         }
         for dialect, name in sorted(keys - ids.keys())
     ]

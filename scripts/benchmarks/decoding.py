@@ -23,7 +23,7 @@ from examples import generate_text
 from examples.generate_text import Arrays, generate
 from registry import Registry, Target, dispatch
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
-from scripts.benchmarks.roofline import reading
+from tuner.backends.cpu.peaks import reading
 from tuner.cli.commands.bench_model import onnx_runtime
 from tuner.measure.race import wait_for_idle_threads
 

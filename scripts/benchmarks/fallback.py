@@ -1,8 +1,8 @@
 """ONNX models with parts that we cannot compile, under `fallback=True`, against ONNX Runtime.
 
 Piper's noise is set to 0, and Kokoro's is taken out of its file, so that results can be compared.
-Kokoro's phases are chaotic: its sound is held to how far ONNX Runtime is from itself on one thread and
-without optimisations, and its pitch, which is made an output, to the usual bound.
+Kokoro's phases are chaotic: its sound is held to how far ONNX Runtime is from itself without
+optimisations, and its pitch, which is made an output, to the usual bound.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ from examples.generate_text import generate
 from registry import Registry, Target, dispatch
 from scripts.benchmarks.decoding import alternately, with_cache
 from scripts.benchmarks.race import describe_machine, speedup
-from scripts.benchmarks.roofline import reading
+from tuner.backends.cpu.peaks import reading
 from tuner.cli.commands.bench_model import onnx_runtime
 from tuner.reference.compare import relative_error
 

@@ -61,6 +61,9 @@ class Memo:
     def start(self) -> None:
         self._measurer.start()
 
+    def roofline(self) -> None:
+        """No task is stopped early."""
+
     def close(self) -> None:
         """The workers outlive each run."""
 
@@ -141,7 +144,7 @@ def _compare(spec: str, related: list[str], memo: Memo, args: argparse.Namespace
     )
     with Registry(":memory:") as stock:
         for other in related:
-            _search(Task(other), stock, memo, half, seed=0)
+            search(Task(other), stock, memo, half, seed=0)
         rows = [_one_seed(task, stock, memo, args.trials, seed) for seed in range(args.seeds)]
     _show("median", [statistics.median(column) for column in zip(*rows, strict=True)])
 
@@ -151,8 +154,8 @@ def _one_seed(task: Task, stock: Registry, memo: Memo, trials: int, seed: int) -
     times = memo.seconds([candidate.schedule for candidate in sampled])
     with Registry(":memory:") as empty, Registry(":memory:") as stocked:
         stocked.merge(list(stock.definitions()), stock.runs(), list(stock.find(retired=True)))
-        cold = _search(task, empty, memo, trials // 2, seed)
-        warm = _search(task, stocked, memo, trials // 4, seed)
+        cold = search(task, empty, memo, trials // 2, seed)
+        warm = search(task, stocked, memo, trials // 4, seed)
     cold_times = memo.seconds(cold)
 
     # As `tune` does, random search ends with a race of its finalists.
@@ -204,7 +207,7 @@ def _random_search(task: Task, trials: int, seed: int) -> list[Candidate]:
     return list(found.values())
 
 
-def _search(task: Task, db: Registry, memo: Memo, trials: int, seed: int) -> list[Schedule]:
+def search(task: Task, db: Registry, memo: Memo, trials: int, seed: int) -> list[Schedule]:
     def watch(update: Progress) -> None:
         if update.current.error:
             raise SystemExit(f"{task.name}: {update.current.error}")

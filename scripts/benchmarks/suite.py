@@ -21,9 +21,9 @@ from threadpoolctl import threadpool_limits
 
 import tuner
 from registry import Registry, Task, TunebookError, dispatch
-from scripts.benchmarks import roofline
 from scripts.benchmarks.peers import onnx_runtime, pytorch
 from scripts.benchmarks.race import describe_machine, race, speedup
+from tuner.backends.cpu import peaks
 from tuner.cli.commands.bench import ready_to_call
 from tuner.cli.inputs import read_tasks
 from tuner.cli.numpy_peer import numpy_equivalent
@@ -53,7 +53,7 @@ def main() -> int:
     torch.set_num_threads(target.threads)
     threadpool_limits(target.threads, user_api="blas")
     print(describe_machine("torch", "onnxruntime"))
-    peak = roofline.fma_peak(target.threads) / 1e9
+    peak = peaks.fma_peak(target.threads) / 1e9
     print(f"{target}: FMA peak {peak:.0f} GFLOP/s, {args.trials} trials a line\n")
     show("", COLUMNS)
     ratios: list[tuple[float, float]] = []
@@ -139,8 +139,8 @@ def _fastest(variants: list[Callable[[], Any]]) -> Callable[[], Any]:
 def _share_of_roof(seconds: float, flops: int, size: int, threads: int) -> str:
     # Measured now, since the machine's speed drifts.
     least = {
-        "FMA": flops / roofline.fma_peak(threads),
-        "mem": size / roofline.bandwidth(size, threads),
+        "FMA": flops / peaks.fma_peak(threads),
+        "mem": size / peaks.bandwidth(size, threads),
     }
     limit = max(least, key=least.__getitem__)
     return f"{least[limit] / seconds:.0%} {limit}"

@@ -21,7 +21,7 @@ from registry import Registry, Target, dispatch
 from scripts.benchmarks.models_networks import minilm_file, minilm_inputs
 from scripts.benchmarks.peers import openvino
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
-from scripts.benchmarks.roofline import fma_peak
+from tuner.backends.cpu.peaks import fma_peak
 from tuner.cli.commands.bench_model import onnx_runtime
 from tuner.cli.output import duration
 from tuner.measure.race import wait_for_idle_threads

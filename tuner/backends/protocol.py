@@ -16,6 +16,7 @@ from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.program import Argument, Code, Program, Sizes
 
 if TYPE_CHECKING:
+    from registry.analysis.roofline import Roofline
     from registry.schedule import Schedule
     from tuner.lower.ir import Within
 
@@ -126,6 +127,17 @@ class Backend(Protocol):
     def lacks(self, target: Target, needs: Sequence[str]) -> list[str]:
         """What this machine is missing, to run code that another built with these `needs`."""
         return []
+
+    def roofline(self, target: Target) -> Roofline | None:
+        """This machine's peaks, measured just now."""
+        return None
+
+    def chilled(
+        self, stopwatch: Stopwatch, target: Target, footprint: int
+    ) -> Callable[[int], float]:
+        """`stopwatch.run`, but with the constants as cold as if `footprint` bytes were read
+        between two calls."""
+        return stopwatch.run
 
     def become_worker(self) -> None:
         """This process will do nothing but build or time one candidate after another."""

@@ -21,9 +21,11 @@ from registry.errors import TunebookError
 from tuner.cli import output
 from tuner.cli.commands import (
     bench,
+    check,
     database,
     exchange,
     explain,
+    history,
     listing,
     pins,
     prune,
@@ -52,7 +54,9 @@ _SOURCE = (
     "SOURCE is a spec such as 'dense(f32[8,64], const.f32[32,64])', a file with one a line, or an "
     "ONNX model."
 )
-_WORKLOAD = "WORKLOAD is a name, a spec or the start of a hash. Default: every one."
+_STORED = "WORKLOAD is a name, a spec or the start of a hash."
+_WORKLOAD = f"{_STORED} Default: every one."
+_RUN = "RUN is the start of an id in `tunebook log`: of a run, a commit or a deletion."
 _RECORD = "RECORD is the start of a record's id, or a workload's name, spec or hash for its best."
 _FILE = "FILE is an export, a registry or its URL, an auto_scheduler log or a MetaSchedule folder."
 
@@ -60,10 +64,17 @@ app.command("tune", epilog=_SOURCE)(tune.tune)
 app.command("bench", epilog=_SOURCE)(bench.bench)
 app.command("compile", epilog="MODEL is an ONNX file.")(compile_model)
 app.command("explain", epilog=_SOURCE)(explain.explain)
+app.command("check", epilog=_SOURCE)(check.check)
 app.command("list", epilog=_WORKLOAD)(listing.list_records)
 app.command("show", epilog=_RECORD)(show.show)
 app.command("pin", epilog=_RECORD)(pins.pin)
 app.command("unpin", epilog=_RECORD)(pins.unpin)
+app.command("log")(history.log)
+app.command("tag", epilog="TAG is a name such as v1.2. Default: list them.")(history.tag)
+app.command("diff", epilog="TAG is a tag's name. OTHER is another, in place of now.")(history.diff)
+app.command("revert", epilog=_RUN)(history.revert)
+app.command("rename", epilog=f"{_STORED} NAME is its new name.")(history.rename)
+app.command("delete", epilog=_STORED)(history.delete)
 app.command("verify", epilog=_WORKLOAD)(verify.verify)
 app.command("prune", epilog=_WORKLOAD)(prune.prune)
 app.command("import", epilog=_FILE)(exchange.import_files)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from registry.errors import ArgumentError, SpecError, WorkloadError
-from tuner.cli import made_up
+from tuner.graph import made_up
 from tuner.graph.errors import ModelError
 
 if TYPE_CHECKING:
@@ -49,7 +49,18 @@ def read_tasks(
     precision: str | None = None,
     fallback: bool = False,
 ) -> list[Task]:
-    """The tasks in order, with `dims` such as `["n=1,2"]`. One error lists every mistake."""
+    """The tasks in order, with `dims` such as `["n=1,2"]`."""
+    return read_sources(arguments, dims, target, precision, fallback)[0]
+
+
+def read_sources(
+    arguments: Sequence[str],
+    dims: Iterable[str] | None,
+    target: Target | str,
+    precision: str | None,
+    fallback: bool,
+) -> tuple[list[Task], list[tuple[Model, dict[str, int]]]]:
+    """The tasks, and the models among the sources at their sizes. One error lists every mistake."""
     from registry.schedule import Task
     from registry.target import Target
     from tuner.search.tasks import sweep
@@ -63,7 +74,7 @@ def read_tasks(
         )
     tasks: list[Task] = []
     mistakes: list[str] = []
-    bound: set[str] = set()
+    models: list[tuple[Model, dict[str, int]]] = []
     for argument in arguments:
         try:
             if not is_model(argument):
@@ -72,7 +83,7 @@ def read_tasks(
             # One size says what a dimension is. Several are samples of a dynamic one.
             fixed = {name for name, each in sizes.items() if len(set(each)) == 1}
             for point, model in _models(argument, sizes, fixed, precision, fallback):
-                bound.update(point)
+                models.append((model, point))
                 samples = made_up.all_sizes(model, point, machine)
                 tasks += [
                     Task(
@@ -80,6 +91,7 @@ def read_tasks(
                         machine,
                         name=x.name + suffix(point),
                         weight=x.weight,
+                        footprint=x.footprint,
                     )
                     for x in model.tasks
                 ]
@@ -89,8 +101,10 @@ def read_tasks(
         raise SpecError("\n".join(mistakes))
     if not tasks:
         raise SpecError(f"there is no workload in {', '.join(arguments) or 'the arguments'}")
-    done = bound - {name for task in tasks for name in task.workload.dims}
-    return sweep(tasks, {k: v for k, v in sizes.items() if k not in done})
+    done = {name for _, point in models for name in point} - {
+        name for task in tasks for name in task.workload.dims
+    }
+    return sweep(tasks, {k: v for k, v in sizes.items() if k not in done}), models
 
 
 def is_model(argument: str) -> bool:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from registry.store.queries import Filters
 
 DEFAULT_DB = "tunebook.db"
-Dialect = StrEnum("Dialect", "tunebook auto_scheduler meta_schedule")
+Dialect = StrEnum("Dialect", "tunebook auto_scheduler meta_schedule custom")
 
 
 def valued(metavar: str, help: str, *names: str, **settings: Any) -> Any:
@@ -30,6 +30,8 @@ def how_many(help: str, *names: str) -> Any:
 
 
 Db = Annotated[str, valued("PATH|URL", "The registry.", "--db", envvar="TUNEBOOK_DB")]
+At = Annotated[str | None, valued("TAG", "The registry as it was at this tag.", "--at")]
+Note = Annotated[str | None, valued("TEXT", "Why, for the log.", "--note")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Forbid rewrites that mix elements, such as Winograd's.")
@@ -52,18 +54,21 @@ AnyDialect = Annotated[Dialect | None, typer.Option("--dialect", help="Only this
 Reference = Annotated[str, typer.Argument(metavar="RECORD", hidden=True)]
 
 
-def reading(location: str) -> Registry:
+def reading(location: str, at: str | None = None) -> Registry:
     from registry.store import Registry
 
-    return Registry(location, readonly=True)
+    if at is None:
+        return Registry(location, readonly=True)
+    with Registry(location, readonly=True) as registry:
+        return registry.at(at)
 
 
-def sources(location: str, stack: contextlib.ExitStack) -> list[Registry]:
+def sources(location: str, stack: contextlib.ExitStack, at: str | None) -> list[Registry]:
     """What to dispatch from, open as long as `stack`. The default registry need not exist."""
-    if location == DEFAULT_DB and not os.path.exists(location):
+    if location == DEFAULT_DB and at is None and not os.path.exists(location):
         output.note(f"There is no {location} yet, so these are default schedules.")
         return []
-    return [stack.enter_context(reading(location))]
+    return [stack.enter_context(reading(location, at))]
 
 
 def changing(location: str) -> Registry:

@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from registry.errors import TunebookError
-from tuner.report.text import gflops, plain
+from tuner.report.text import duration as duration, gflops, plain
 
 if TYPE_CHECKING:
     from registry.store import Record
@@ -124,22 +124,22 @@ def _marks(records: Sequence[Record]) -> list[str]:
     return [record.workload_hash[:8] for record in records]
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
-        if seconds >= size * 0.9995:
-            value = seconds / size
-            return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
-    return f"{seconds * 1e9:.3g} ns"
-
-
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def record_json(record: Record) -> dict[str, Any]:
-    names = "origin", "status", "error", "seconds", "score", "pinned", "retired", "original"
+    names = (
+        "origin",
+        "status",
+        "error",
+        "seconds",
+        "score",
+        "pinned",
+        "retired",
+        "withdrawn",
+        "original",
+    )
     return {
         "id": record.id,
         "dialect": record.dialect,

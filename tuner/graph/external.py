@@ -31,6 +31,7 @@ class ExternalStep:
 
 class Runtime(Protocol):
     name: str
+    may_take_all: bool  # Where that is faster than taking turns with our kernels.
 
     def runner(
         self, steps: Sequence[ExternalStep], constants: Mapping[str, Array], results: Sequence[str]

@@ -10,11 +10,15 @@ from typing import NoReturn
 
 from registry.schedule import Task
 from registry.workload import Tensor, Workload
+from registry.workload.scalar.expr import loads
+from registry.workload.scalar.index import Index
 from tuner.graph.errors import ModelError
 from tuner.graph.sizes import Requirement
-from tuner.graph.tensors import Weight
+from tuner.graph.tensors import Weight, byte_size
 
 LayerKey = tuple[Workload, tuple[str, ...]]
+
+_MOST_LOOKED_UP = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,20 @@ class Model:
     def tasks(self) -> list[Task]:
         """One for each distinct workload, weighted by the number of layers that it serves."""
         counts = Counter(layer.key for layer in self.layers)
-        return [Task(workload, weight=count) for (workload, _), count in counts.items()]
+        return [
+            Task(workload, weight=count, footprint=self.footprint)
+            for (workload, _), count in counts.items()
+        ]
+
+    @cached_property
+    def footprint(self) -> int:
+        """The bytes of weights that one call reads: of a table, only some rows."""
+        total = 0
+        for layer in self.layers:
+            held = sum(byte_size(x) for x in layer.sources if isinstance(x, Weight) and not x.dims)
+            reuses = not any(_looks_up(stage) for stage in layer.workload.stages)
+            total += held if reuses else min(held, _MOST_LOOKED_UP)
+        return total
 
     def __iter__(self) -> Iterator[Task]:
         return iter(self.tasks)
@@ -100,3 +117,8 @@ class Model:
             for group in (self.inputs, self.outputs)
         )
         return f"<Model {self.name}({inputs}) -> ({outputs}), {len(self.layers)} layers>"
+
+
+def _looks_up(stage: Tensor) -> bool:
+    reads = loads(stage.body) if stage.body is not None else ()
+    return any(not isinstance(index, Index) for read in reads for index in read.indices)

@@ -50,10 +50,14 @@ class LateMisses:
     def __init__(self, scope: context.Scope, whole: bool) -> None:
         self._policy = "default" if callable(scope.on_miss) else scope.on_miss
         self._blocks, self.whole = weakref.WeakSet(scope.listeners), whole
+        self._counters = scope.counters
 
     def note_call(self, task: Task, sizes: Sizes) -> None:
+        own = {name: sizes[name] for name in task.workload.dims}
         for block in self._blocks:
-            block.note_call(task, {name: sizes[name] for name in task.workload.dims})
+            block.note_call(task, own)
+        for counter in self._counters:
+            counter.tally(task, own)
 
     def report(self, miss: Callable[[], Resolution]) -> None:
         if self._blocks or self._policy != "default":
@@ -100,7 +104,7 @@ def at_sizes(task: Task, workload: Workload, sizes: Sizes) -> Task:
     """The task for `workload`, which is the dynamic one of `task` bound to `sizes`."""
     named = task.name != task.workload.name
     name = f"{task.name}[{label(sizes).replace(' ', '')}]" if named else None
-    return Task(workload, task.target, name=name, weight=task.weight)
+    return Task(workload, task.target, name=name, weight=task.weight, footprint=task.footprint)
 
 
 def is_binding(workload: Workload, other: Workload) -> bool:

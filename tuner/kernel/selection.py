@@ -55,13 +55,17 @@ class Selection:
         """The variant for these valid sizes. If it is a miss, that is reported: unless
         `every_miss`, once for each doubling of a size, since a report takes milliseconds."""
         position = self.selector.nearest(sizes)
-        if self._misses and self.variants[position].kind == "default":
+        variant = self.variants[position]
+        if not self._misses or variant.kind not in ("shared", "default"):
+            return position
+        is_own = variant.origin.resolution.kind in ("exact", "manual")
+        if not (is_own and sizes.items() >= variant.origin.sizes.items()):
+            self._misses.note_call(self.task, sizes)
+        if variant.kind == "default" and not self._misses.whole:
             scale = (position, *(sizes[name].bit_length() for name in self.dims))
-            if self._misses.whole and scale not in self._reported:
-                self._misses.note_call(self.task, sizes)
-            elif not self._misses.whole and (every_miss or scale not in self._reported):
+            if every_miss or scale not in self._reported:
                 self._misses.report(lambda: self.resolution_for(sizes))
-            self._reported.add(scale)
+                self._reported.add(scale)
         return position
 
     def resolution_for(self, given: Sizes) -> Resolution:

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from registry.analysis.roofline import Roofline
 from registry.errors import ArgumentError
 from registry.schedule import Schedule
 from registry.target import Target
@@ -42,13 +43,15 @@ _MOST_PROBED = 4096
 
 @dataclass(frozen=True)
 class Measurement:
-    """`status` is "ok", "wrong", "timeout", "crash", "memory" or "error". Only "ok" has times."""
+    """`status` is "ok", "wrong", "timeout", "crash", "memory" or "error". Only "ok" has times,
+    and those are not to be believed if it was `disturbed`."""
 
     schedule: Schedule
     status: str = "ok"
     error: str | None = None
     seconds: float | None = None
     ratio: float | None = None
+    disturbed: bool = False
 
 
 class Measurer:
@@ -56,7 +59,7 @@ class Measurer:
 
     `timeout` is the seconds that one call of a candidate may take; by default it follows from the
     incumbent's time. Each `deadline` is a value of `time.monotonic()`. `inputs` are sample arrays,
-    in order or by name; those not given are made up.
+    in order or by name; those not given are made up. `footprint` is as a task's.
     """
 
     worker_module = "tuner.measure.workers.main"
@@ -93,6 +96,9 @@ class Measurer:
     def close(self) -> None:
         _stop(self._workers)
 
+    def roofline(self) -> Roofline | None:
+        return self._timing.roofline()
+
     def measure(
         self,
         schedules: Iterable[Schedule],
@@ -101,6 +107,7 @@ class Measurer:
         inputs: Inputs | None = None,
         tolerance: float | None = None,
         deadline: float | None = None,
+        footprint: int = 0,
     ) -> Iterator[Measurement]:
         """Yield a measurement for each schedule, in order, until the deadline.
 
@@ -116,7 +123,9 @@ class Measurer:
         size = BATCH_FOR_EACH_COMPILER * len(self._compilers.workers)
         with contextlib.suppress(OutOfTime):
             while waiting and time.monotonic() < end:
-                candidates = self._compile(data, [*rivals, *waiting[:size]], tolerance, end)
+                candidates = self._compile(
+                    data, [*rivals, *waiting[:size]], tolerance, end, footprint
+                )
                 rival = candidates[0] if rivals and candidates else None
                 for candidate in candidates[len(rivals) :]:
                     if time.monotonic() >= end:
@@ -138,6 +147,7 @@ class Measurer:
         inputs: Inputs | None = None,
         tolerance: float | None = None,
         deadline: float | None = None,
+        footprint: int = 0,
     ) -> list[Measurement]:
         """Time the schedules together, in alternating rounds: a measurement for each, in order.
 
@@ -148,7 +158,7 @@ class Measurer:
             return []
         data = self._subject(field, None, inputs)
         end = math.inf if deadline is None else deadline
-        candidates = self._compile(data, field, tolerance, end, all_or_none=True)
+        candidates = self._compile(data, field, tolerance, end, footprint, all_or_none=True)
         self._timing.deadline = end + GRACE_SECONDS
         try:
             outcomes = self._race_distinct(data, list({e.key: e for e in candidates}.values()))
@@ -181,6 +191,7 @@ class Measurer:
         schedules: Sequence[Schedule],
         tolerance: float | None,
         end: float,
+        footprint: int,
         all_or_none: bool = False,
     ) -> list[Candidate]:
         """The first so many schedules: half of the time that is left is kept for timing them."""
@@ -199,8 +210,9 @@ class Measurer:
                 return [] if all_or_none else candidates
             slack = (schedule.tolerance or 0) if tolerance is None else tolerance
             allowed = max(usual, slack) if tolerance is None else tolerance
-            key = hashlib.sha256(f"{job.trace} {allowed} {slack}".encode()).hexdigest()
-            candidates.append(Candidate(key, results[job], allowed, _probes(data, schedule), slack))
+            key = hashlib.sha256(f"{job.trace} {allowed} {slack} {footprint}".encode()).hexdigest()
+            probes = _probes(data, schedule)
+            candidates.append(Candidate(key, results[job], allowed, probes, slack, footprint))
         return candidates
 
     def _load(
@@ -314,7 +326,9 @@ def checked_number(value: float | None, name: str, *, zero: bool = False) -> flo
 def _measurement(schedule: Schedule, outcome: Timing | Failure) -> Measurement:
     if isinstance(outcome, Failure):
         return Measurement(schedule, outcome.status, outcome.error)
-    return Measurement(schedule, seconds=outcome.seconds, ratio=outcome.ratio)
+    return Measurement(
+        schedule, seconds=outcome.seconds, ratio=outcome.ratio, disturbed=outcome.disturbed
+    )
 
 
 def _stop(workers: Sequence[Worker]) -> None:

@@ -158,7 +158,12 @@ class _Audit:
             return
         for verdict, at_fault in bad:
             yield self._demote(run, verdict) if at_fault else verdict
-        yield from self._retime(run, [(r, m) for r, m in results if m.status == "ok"], anchor)
+        good = [(r, m) for r, m in results if m.status == "ok"]
+        if any(m.disturbed for _, m in good):
+            why = "it is right, but the machine is too busy to time it"
+            yield from (Verdict(r, "skipped", why) for r, _ in good if r in sound)
+        else:
+            yield from self._retime(run, good, anchor)
 
     def _tolerance(self, record: Record) -> float | None:
         own = record.check.tolerance if record.check else None

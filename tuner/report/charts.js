@@ -79,7 +79,14 @@ function tuningCurve(row) {
       svg("text", { x: "100%", dx: 6, y: y(row.default) + 4 }, "default"),
     ],
     stair, row.dots.map(dot));
-  return html("div", { class: "plot" }, chart);
+  const key = (mark, text) => html("span", {}, svg("svg", { width: 16, height: 10 }, mark), text);
+  const dash = (kind) => svg("line", { class: kind, x1: 1, x2: 15, y1: 5, y2: 5 });
+  const point = (kind) => svg("circle", { class: kind, cx: 8, cy: 5, r: 2.5 });
+  return [html("div", { class: "plot" }, chart), html("p", { class: "legend muted" },
+    key(dash("best"), "best so far"), key(point("trial"), "a trial"),
+    slowest > high && key(point("trial beyond"), "off the scale"),
+    row.default && key(dash("default"), "the default"),
+    row.failed > 0 && key(svg("line", { class: "failed", x1: 8, x2: 8, y1: 2, y2: 8 }), "failed"))];
 }
 
 // One dot for each stored size, on a logarithmic axis from 1 to `most`.
@@ -87,7 +94,7 @@ function sizeStrip(points, most, rows, select) {
   const x = (n) => Math.log(Math.max(n, 1)) / Math.log(most);
   let labelled = -1;
   let drawn = -1;
-  return svg("svg", { height: 36, "aria-hidden": "true" },
+  return svg("svg", { height: 36 },
     rule(13, "grid"),
     points.map(([n, place]) => {
       const row = rows[place];
@@ -95,13 +102,17 @@ function sizeStrip(points, most, rows, select) {
       if (row.record) drawn = x(n);
       const roomy = x(n) - labelled > 0.012 * (1.5 + String(n).length);
       if (roomy) labelled = x(n);
-      const result = row.record ? duration(row.seconds) : "nothing works";
+      const result = row.record ? row.time : "nothing works";
       // Above the line and smaller, so that a few failures never hide their many neighbours.
       const look = row.record
         ? { class: "size", cy: 13, r: 5 }
         : { class: "size unserved", cy: 3, r: 2.5 };
       return [
-        svg("circle", { ...look, cx: percent(x(n)), click: () => select(row) },
+        svg("circle", {
+          ...look, cx: percent(x(n)), role: "button", tabindex: 0, click: () => select(row),
+          keydown: (event) => ["Enter", " "].includes(event.key)
+            && (event.preventDefault(), select(row)),
+        },
           svg("title", {}, `n = ${n}: ${result}`)),
         roomy && label(percent(x(n)), 32, "middle", String(n)),
       ];

@@ -31,6 +31,7 @@ const count = (number, noun, nouns = `${noun}s`) =>
   `${whole(number)} ${number === 1 ? noun : nouns}`;
 const figure = (value) => value.toFixed(value < 9.995 ? 2 : value < 99.95 ? 1 : 0);
 const times = (ratio) => (ratio == null ? NOTHING : `${figure(ratio)}×`);
+const share = (part) => (part == null ? NOTHING : `${Math.round(100 * part)}%`);
 const total = (items, of) => items.reduce((sum, item) => sum + of(item), 0);
 const largest = (values, least) => values.reduce((a, b) => Math.max(a, b), least);
 
@@ -56,16 +57,23 @@ function pager(length, size, page, turn) {
 }
 
 function paged(element, items, size, draw, page = 0) {
-  const turn = (wanted) => keepingFocus(element, () => paged(element, items, size, draw, wanted));
+  const turn = (wanted) =>
+    keepingFocus(element, () => toTop(paged(element, items, size, draw, wanted)));
   const shown = items.slice(page * size, (page + 1) * size);
   return show(element, draw(shown), pager(items.length, size, page, turn));
+}
+
+function toTop(element) {
+  if (element.getBoundingClientRect().top < 0) element.scrollIntoView();
 }
 
 // Redrawing replaces the focused button, which would send the keyboard back to the top.
 function keepingFocus(element, redraw) {
   const name = document.activeElement?.dataset.focus;
   redraw();
-  if (name) [...element.querySelectorAll(`[data-focus="${name}"]`)].at(-1)?.focus();
+  const found = (selector) => [...element.querySelectorAll(`${selector}:enabled`)].at(-1);
+  const next = name && (found(`[data-focus="${name}"]`) ?? found(".pager button"));
+  next?.focus({ preventScroll: true });
 }
 
 // A long statement wraps under itself, so that the nesting stays visible.

@@ -33,10 +33,14 @@ class History:
     failures: Counter[tuple[str, str]] = field(default_factory=Counter)
     defaults: dict[str | None, str] = field(default_factory=dict)
     runs: set[str | None] = field(default_factory=set)
+    touched: set[str | None] = field(default_factory=set)  # Ids by which the log may name it
 
     def add(self, record: Record) -> None:
         first = record.original or record.id
         self.outcomes.setdefault(first, None)
+        self.touched.add(record.run)
+        if record.pinned or record.origin == "manual" or (record.original and record.error):
+            self.touched.add(first)
         if record.created > self.newest.created:
             self.newest = record
         if record.origin == "tuned" and record.original is None and record.run not in self.runs:

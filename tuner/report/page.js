@@ -1,6 +1,6 @@
 // The report's views, and the filter that they share.
 
-const { rows, targets, families, causes, ...about } = JSON.parse(byId("data").textContent);
+const { rows, targets, families, causes, log, ...about } = JSON.parse(byId("data").textContent);
 const PAGE = 50;
 const GAIN = 1.05; // A smaller lead may be noise.
 const STATES = {
@@ -16,29 +16,35 @@ const COLUMNS = [
   { key: "seconds", title: "Time", rising: true, byTarget: true, cell: timeCell },
   {
     key: "gflops", title: "GFLOP/s", byTarget: true,
-    cell: (row) => (row.gflops == null ? NOTHING : figure(row.gflops)),
+    cell: (row) => row.rate ?? NOTHING,
   },
   { key: "speedup", title: "Against default", cell: speedupCell },
+  { key: "roofline", title: "Of roofline", cell: (row) => share(row.roofline) },
   { key: "trials", title: "Trials", cell: (row) => whole(row.trials) },
   {
     key: "failed", title: "Failed",
     cell: (row) => html("span", { class: row.failed ? "bad" : "muted" }, whole(row.failed)),
   },
 ];
+const VIEWS = {
+  workloads: drawWorkloads, families: drawFamilies, failures: drawFailures, history: drawHistory,
+};
 const collator = new Intl.Collator("en", { numeric: true });
 const topSpeedup = largest(rows.map((row) => row.speedup ?? 0), 2);
 const state = { view: "workloads", column: COLUMNS[3], rising: false, page: 0, shown: [] };
 
+const searched = () => byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+
 function update() {
-  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const words = searched();
   const [target, matches] = [byId("target").value, STATES[byId("state").value]];
   for (const row of rows) {
     row.shown = (target === "" || row.target === +target) && Boolean(matches(row))
       && words.every((word) => row.text.includes(word));
   }
   state.shown = rows.filter((row) => row.shown).sort(compare);
-  state.page = 0;
   if (!state.selected?.shown) state.selected = state.shown[0];
+  state.page = Math.floor(Math.max(state.shown.indexOf(state.selected), 0) / PAGE);
   drawSummary();
   drawView();
 }
@@ -58,7 +64,7 @@ function drawView() {
     tab.setAttribute("aria-selected", current);
     byId(tab.dataset.view).hidden = !current;
   }
-  ({ workloads: drawWorkloads, families: drawFamilies, failures: drawFailures })[state.view]();
+  VIEWS[state.view]();
 }
 
 function drawSummary() {
@@ -80,11 +86,12 @@ function drawSummary() {
       mean ? `geometric mean of ${whole(speedups.length)}` : "no default was measured"),
     tile("Trials", whole(trials), failed ? `${whole(failed)} failed` : "none failed"),
     mean && html("div", { class: "card wide" },
-      html("div", { class: "label" }, "Workloads by gain"), histogram(speedups)));
+      html("div", { class: "label" }, "Workloads, counted by their gain over the default"), histogram(speedups)));
 }
 
 function nothing(otherwise) {
-  const text = !rows.length ? "There are no records yet. Add some with `tunebook tune`."
+  const text = !rows.length ? (about.filtered ? "No record matches what this report was asked for."
+    : "There are no records yet. Add some with `tunebook tune`.")
     : state.shown.length ? otherwise : "Nothing matches the filter.";
   return html("p", { class: "empty" }, prose(text));
 }
@@ -103,7 +110,7 @@ function nameCell(row) {
 
 function timeCell(row) {
   if (!row.record) return html("span", { class: "bad" }, "none works");
-  return row.seconds ? duration(row.seconds) : html("span", { class: "muted" }, "not timed");
+  return row.seconds ? row.time : html("span", { class: "muted" }, "not timed");
 }
 
 function speedupCell(row) {
@@ -115,9 +122,7 @@ function speedupCell(row) {
 function heading(column) {
   const sorted = column === state.column;
   const click = () => keepingFocus(byId("table"), () => {
-    Object.assign(state, { column, rising: sorted ? !state.rising : Boolean(column.rising) });
-    state.selected = null;
-    update();
+    go({ sort: column.key, reversed: sorted && !addressed().reversed && "1", row: "" });
   });
   return html("th", { "aria-sort": sorted && (state.rising ? "ascending" : "descending") },
     button({ class: "plain", "data-focus": column.key, click }, column.title));
@@ -128,6 +133,7 @@ function drawWorkloads() {
   const turn = (page) => keepingFocus(byId("table"), () => {
     state.page = page;
     drawWorkloads();
+    toTop(byId("table"));
   });
   const line = (row) => html("tr",
     { "aria-current": row === selected, click: () => select(row), keydown: step },
@@ -139,23 +145,26 @@ function drawWorkloads() {
     pager(shown.length, PAGE, page, turn),
   ]);
   byId("detail").hidden = !selected;
-  if (selected) show(byId("detail"), detail(selected));
+  if (selected && selected !== state.detailed) {
+    show(byId("detail"), detail(selected)).scrollTop = 0;
+    state.detailed = selected;
+  }
 }
 
 function step(event) {
-  const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  const row = move && state.shown[state.shown.indexOf(state.selected) + move];
+  const place = state.shown.indexOf(state.selected);
+  const to = { ArrowDown: place + 1, ArrowUp: place - 1, Home: 0, End: state.shown.length - 1 };
+  const row = state.shown[to[event.key]];
   if (!row) return;
   event.preventDefault();
-  select(row);
+  select(row, "stepping");
 }
 
-function select(row) {
-  const page = Math.floor(state.shown.indexOf(row) / PAGE);
-  Object.assign(state, { selected: row, view: "workloads", page });
-  drawView();
+function select(row, streak = null) {
+  go({ row: keyOf(row), view: "" }, streak);
   byId("table").querySelector("[aria-current=true] button").focus();
-  if (getComputedStyle(byId("detail")).position === "static") byId("detail").scrollIntoView();
+  const isBelow = getComputedStyle(byId("detail")).position === "static";
+  if (isBelow && !streak) byId("detail").scrollIntoView();
 }
 
 function detail(row) {
@@ -163,96 +172,38 @@ function detail(row) {
     && html("div", {}, html("dt", {}, name), html("dd", {}, value));
   const record = row.record && `record ${row.record}`;
   const origin = [targets[row.target], record, row.origin].filter(Boolean);
+  const run = log.find((entry) => entry.id === row.run);
   return [
     html("h2", {}, row.name),
     row.spec !== row.name && html("code", {}, row.spec),
     html("p", { class: "muted" }, origin.join(" · ")),
+    run && html("p", { class: "muted" },
+      [`run ${run.id.slice(0, 8)}`, run.who, run.note].filter(Boolean).join(" · ")),
     html("dl", {},
       fact(row.pinned ? "Pinned" : "Best", timeCell(row)),
-      fact("Default", duration(row.default)),
+      fact("Default's score", duration(row.default)),
       fact("Gain", times(row.speedup)),
+      fact("Stored score", row.score ?? NOTHING),
       fact("GFLOP/s", COLUMNS[2].cell(row)),
+      fact("Of roofline", share(row.roofline)),
       fact("Trials", whole(row.trials)),
       fact("Updated", html("span", { title: `${row.updated} UTC` }, row.updated.slice(0, 10)))),
     row.note && html("p", {}, prose(row.note)),
     row.trials > 1 && row.steps.length > 0
-      && [html("h3", {}, "Each trial's time, and the best so far"), tuningCurve(row)],
-    row.loops && [html("h3", {}, "Schedule"), loopNest(row.loops)],
+      && [html("h3", {}, "Scores, scaled so that the served record's reads as its time"), tuningCurve(row)],
+    row.loops && [html("h3", {}, "Schedule", copier(row.python)), loopNest(row.loops)],
     row.failed > 0 && html("h3", {}, "Failures"),
     row.causes.map(([number, status, error]) => html("p", {},
       html("span", { class: "bad" }, `${whole(number)} × ${status} `), error)),
   ];
 }
 
-function drawFamilies() {
-  const visible = families.map((family) => {
-    const strips = family.strips
-      .map((strip) => ({ ...strip, points: strip.points.filter(([, at]) => rows[at].shown) }))
-      .filter((strip) => strip.points.length);
-    return { ...family, strips };
-  }).filter((family) => family.strips.length);
-  if (!visible.length) {
-    show(byId("families"), nothing("Only tunebook's own workloads have families."));
-    return;
-  }
-  const legend = "A family is one computation at different sizes. Each dot is a stored size, and "
-    + "other sizes borrow from the nearest. At a small red dot, nothing works.";
-  paged(byId("families"), visible, 20, (page) => [
-    html("p", { class: "muted" }, legend), page.map(familyCard),
-  ]);
-}
-
-function familyCard(family) {
-  const most = largest(family.strips.map((strip) => strip.points.at(-1)[0]), 8);
-  const sizes = count(total(family.strips, (strip) => strip.points.length), "size");
-  const strip = ({ pattern, points }) => {
-    const covered = points.filter(([, place]) => rows[place].record).map(([n]) => n);
-    const marked = pattern.split(/\b(n)\b/).map((part, i) => (i % 2 ? html("b", {}, part) : part));
-    return html("div", { class: "strip" },
-      html("div", {},
-        html("code", {}, marked),
-        html("p", { class: "muted" }, covered.length ? `n = ${sizeList(covered)}` : "none works")),
-      sizeStrip(points, most, rows, select));
-  };
-  return paged(html("div", { class: "card family" }), family.strips, 8, (page) => [
-    html("h2", {}, family.title,
-      html("span", { class: "muted" }, `${sizes} · ${targets[family.target]}`)),
-    page.map(strip),
-  ]);
-}
-
-function drawFailures() {
-  const visible = causes.map((cause) => {
-    const hit = cause.rows.filter(([place]) => rows[place].shown);
-    return { ...cause, all: cause.rows, rows: hit, records: total(hit, ([, number]) => number) };
-  }).filter((cause) => cause.records).sort((a, b) => b.records - a.records);
-  const link = ([place]) =>
-    button({ class: "plain link", click: () => select(rows[place]) }, rows[place].name);
-  const line = (cause) => html("tr", {},
-    html("td", {}, whole(cause.records)),
-    html("td", { class: "left bad" }, cause.status),
-    html("td", { class: "left" }, html("code", {}, cause.error || "No message was stored.")),
-    html("td", { class: "left" }, cause.rows.slice(0, 3).map(link),
-      cause.rows.length > 3 && button({ class: "plain link", click: () => listHit(cause) },
-        `All ${whole(cause.rows.length)} workloads`)));
-  const titles = ["Trials", "Status", "Cause", "Workloads"]
-    .map((title, i) => html("th", { class: i > 0 && "left" }, title));
-  const card = html("div", { class: "card scroll" });
-  show(byId("failures"), visible.length
-    ? paged(card, visible, PAGE, (page) => html("table", {},
-      html("thead", {}, html("tr", {}, titles)), html("tbody", {}, page.map(line))))
-    : show(card, nothing("No trial failed.")));
-}
-
-// The cause becomes one more choice of state, so that it shows, and is undone like the others.
-function listHit(cause) {
-  const hit = new Set(cause.all.map(([place]) => rows[place]));
-  STATES.cause = (row) => hit.has(row);
-  byId("state").querySelector("[value=cause]")?.remove();
-  byId("state").append(html("option", { value: "cause" }, `${cause.status}: ${cause.error}`));
-  byId("state").value = "cause";
-  state.view = "workloads";
-  update();
+// Where the browser refuses the clipboard, the text is shown and selected instead.
+function copier(text) {
+  const click = ({ target }) => (navigator.clipboard?.writeText(text) ?? Promise.reject()).then(
+    () => show(target, "Copied"),
+    () => getSelection().selectAllChildren(show(byId("detail").querySelector("pre"), text)));
+  return button({ class: "plain link copy", click }, "Copy as Python");
 }
 
 function offerThemes() {
@@ -274,19 +225,27 @@ function start() {
   show(byId("written"), about.written);
   [...rows].sort((a, b) => collator.compare(a.name, b.name)).forEach((row, order) => {
     row.order = order;
-    row.text = [row.name, row.spec, row.hash, row.record].join(" ").toLowerCase();
+    row.text = [row.name, row.spec, row.hash, row.id, row.run, row.dialect, targets[row.target]]
+      .join(" ").toLowerCase();
   });
   targets.forEach((name, value) => byId("target").append(html("option", { value }, name)));
   byId("target").hidden = targets.length < 2;
-  for (const id of ["search", "target", "state"]) byId(id).addEventListener("input", update);
-  for (const tab of document.querySelectorAll("[role=tab]")) {
-    tab.addEventListener("click", () => {
-      state.view = tab.dataset.view;
-      drawView();
+  const listen = (id, changes, streak) =>
+    byId(id).addEventListener("input", () => go(changes(byId(id).value), streak));
+  listen("search", (search) => ({ search }), "typing");
+  listen("target", (value) => ({ target: targets[value] }));
+  listen("state", (value) => ({ state: value }));
+  document.querySelectorAll("[role=tab]").forEach((tab, place, tabs) => {
+    tab.addEventListener("click", () => go({ view: place ? tab.dataset.view : "" }));
+    tab.addEventListener("keydown", ({ key }) => {
+      const next = tabs[place + { ArrowRight: 1, ArrowLeft: -1 }[key]];
+      next?.focus();
+      next?.click();
     });
-  }
+  });
+  addEventListener("popstate", follow);
   offerThemes();
-  update();
+  follow();
   byId("main").hidden = false;
 }
 

@@ -18,7 +18,7 @@ from registry.store.destination import appearing_whole, make_way
 from registry.store.queries import Filters
 from tuner.report.survey import survey
 
-_SCRIPTS = ("elements.js", "charts.js", "page.js")
+_SCRIPTS = ("elements.js", "charts.js", "address.js", "lists.js", "page.js")
 _SIGNATURE = b'<meta name="generator" content="tunebook">'
 
 

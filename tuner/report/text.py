@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import TYPE_CHECKING
 
 from registry.errors import TunebookError
 
 if TYPE_CHECKING:
-    from registry.store import Record
+    from registry.store import Record, Registry
+    from registry.store.events import Event
 
 # Control characters would let a stored name move the cursor or reorder the line.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,3 +25,43 @@ def gflops(record: Record) -> float | None:
         return record.workload.flops / record.seconds / 1e9 if record.seconds else None
     except TunebookError:
         return None  # TVM's records and damaged ones do not say how much work they do.
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size * 0.9995:
+            value = seconds / size
+            return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
+    return f"{seconds * 1e9:.3g} ns"
+
+
+def dialect_label(dialect: str) -> str:
+    """To follow a target's name."""
+    return {"tunebook": "", "custom": " (custom kernels)"}.get(dialect, f" (TVM {dialect})")
+
+
+def described(event: Event, db: Registry) -> str:
+    """What an entry of the log did."""
+
+    def workload(digest: str) -> str:
+        with contextlib.suppress(TunebookError):
+            return next((x.name for x in db.definitions(workload=digest)), "") or digest[:12]
+        return digest[:12]
+
+    match event.kind:
+        case "commit":
+            more = "" if event.detail == "1" else f", {event.detail} records in all"
+            return workload(event.subject) + more
+        case "delete":
+            return workload(event.subject)
+        case "rename":
+            return f"{event.subject[:12]} to {event.detail}"
+        case "revert" | "restore":
+            return event.subject[:8]
+        case "pin" | "unpin" | "demote":
+            with contextlib.suppress(TunebookError):  # It may have been pruned.
+                return f"{event.subject[:8]} of {db.record(event.subject).workload_name}"
+            return event.subject[:8]
+    return event.subject

@@ -13,15 +13,18 @@ _WORTHWHILE = 0.99
 _RECENT_ROUNDS = 3
 
 
-def expected_gain(curve: Curve, weight: float) -> float:
+def expected_gain(curve: Curve, weight: float, headroom: float = 0.5) -> float:
     """The seconds of weighted run time that one more second of tuning should save.
 
-    Half rests on the latest rounds, and half on the hope that a task with few trials has far to go.
+    Half rests on the latest rounds, and half on the hope that a task with few trials has far to go:
+    as far as the share `headroom` of its time that lies above the roofline.
     """
     trials, seconds, best = curve[-1]
     then_trials, _, then_best = curve[max(len(curve) - 1 - _RECENT_ROUNDS, 0)]
     observed = max(then_best - best, 0) / then_best / max(trials - then_trials, 1)
-    hoped = 0.3 / (trials + 8) * (1 - min(_stale_trials(curve) / PATIENCE, 0.9))
+    hoped = (
+        0.6 * max(headroom, 0.02) / (trials + 8) * (1 - min(_stale_trials(curve) / PATIENCE, 0.9))
+    )
     # The first round also starts workers and computes the reference, so it says little of the cost.
     first_trials, first_seconds, _ = curve[0]
     cost = (seconds - first_seconds + 0.4) / (trials - first_trials + 8)

@@ -122,8 +122,10 @@ class Driver:
 
     def _priority(self, number: int) -> float:
         """A task with nothing that works comes first: it soon has a result, or fails for good."""
-        curve, weight = self._open[number].curve, self._tasks[number].weight
-        return budget.expected_gain(curve, weight) if curve else float("inf")
+        search, weight = self._open[number], self._tasks[number].weight
+        if not search.curve:
+            return float("inf")
+        return budget.expected_gain(search.curve, weight, search.headroom())
 
     def _round(self, number: int, deadline: float | None, share: float | None = None) -> None:
         task = self._tasks[number]
@@ -136,6 +138,8 @@ class Driver:
             self._trials_made += search.new_trials - before
             if not stop and self._settings.trials is None and budget.has_converged(search.curve):
                 stop = "converged"
+            if not stop and self._settings.trials is None and search.is_at_roofline():
+                stop = "roofline"
             if stop:
                 self._finish(number, stop)
             else:

@@ -45,7 +45,7 @@ def spread(
     """Each task once for each kind of machine that fits it, and settings that measure there."""
     kinds = {text: fleet.targets(text) for text in {_wanted(task, target) for task in tasks}}
     theirs = [
-        Task(task.workload, kind, name=task.name, weight=task.weight)
+        Task(task.workload, kind, name=task.name, weight=task.weight, footprint=task.footprint)
         for task in tasks
         for kind in kinds[_wanted(task, target)]
     ]

@@ -11,7 +11,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from registry.schedule import Schedule
 from registry.store import Check, Record, Trial
@@ -30,6 +30,7 @@ from tuner.search.stored import is_unmeasured
 FINALISTS = 4
 _CLEAR_WIN = 0.95  # A smaller lead may be noise, and waits for the final.
 _MARGIN = 1e-3  # Between scores whose order matters, and whose difference is not known.
+_BEHIND = 0.05
 _MOST_EXAMPLES = 512
 _MOST_STALLS = 3  # After so many runs, it is most likely the program that is slow or greedy.
 
@@ -101,26 +102,28 @@ class Leaderboard:
 
     def examples(self) -> Examples:
         known = [e for e in self.entries if e.trusted and not e.withdrawn]
+        known = [e for e in known if e.record.status != "ok" or not e.record.error]
         known = spread(sorted(known, key=lambda entry: entry.score), _MOST_EXAMPLES)
         return Examples.of([e.features for e in known], [e.record.score for e in known])
 
     def try_out(self, candidates: Sequence[Candidate], deadline: float | None) -> list[Record]:
         """Measure and store each candidate in turn, until the deadline."""
-        incumbent, made = self._incumbent, []
+        incumbent, made, run = self._incumbent, [], self._resources.run
         measurements = self._resources.measurer.measure(
             [candidate.schedule for candidate in candidates],
             incumbent=incumbent.schedule if incumbent else None,
             inputs=self._inputs,
             tolerance=self._resources.settings.tolerance,
             deadline=deadline,
+            footprint=self._task.footprint,
         )
         doubtful = False
         for candidate, result in zip(candidates, measurements, strict=False):
             with uninterrupted():
                 score = _score(result, incumbent)
-                facts = result.seconds, score, result.status, result.error
+                facts = result.seconds, score, result.status, result.error or _doubt(result)
                 trial = Trial(candidate.schedule, *facts, self._check)
-                (record,) = self._db.commit_trials(self._resources.run, [trial])
+                (record,) = self._db.commit_trials(run, [trial])
                 self._read.add(record.id)
                 self._enter(Entry(record, candidate.fingerprint, self._space))
                 self.trials += 1
@@ -129,6 +132,7 @@ class Leaderboard:
             self._unsettled |= record.status == "ok" and len(self.entries) > 1
             doubtful |= record.status == "ok" and result.ratio is None
             made.append(record)
+            self._resources.watch(result.disturbed)
         if incumbent is not None:
             self._challenge(incumbent, doubtful, deadline)
         return made
@@ -141,6 +145,7 @@ class Leaderboard:
             *self.ranked()[:2],
             *self.ranked(trusted=False)[:FINALISTS],
             *waiting[-8:],
+            *[e for e in self.ranked() if e.record.error][:FINALISTS],
         ]
         if len(set(field)) == 1 and field[0].record.run == self._resources.run:
             self._incumbent = field[0]
@@ -201,10 +206,14 @@ class Leaderboard:
             inputs=self._inputs,
             tolerance=self._resources.settings.tolerance,
             deadline=deadline,
+            footprint=self._task.footprint,
         )
         if not measurements:
             return
         results = dict(zip(programs, measurements, strict=True))
+        self._resources.watch(disturbed := any(m.disturbed for m in measurements))
+        if disturbed:
+            results |= self._as_they_stood(field, results)
         ratios = {e: ratio for e in field if (ratio := results[e.fingerprint].ratio)}
         absent = [entry for entry in self.entries if entry not in ratios]
         # A failure is the program's, whichever record or trace it goes by.
@@ -236,6 +245,28 @@ class Leaderboard:
                 self._hold_back(absent, self._incumbent)
         self._unsettled &= not decisive
 
+    def _as_they_stood(
+        self, field: list[Entry], results: dict[bytes, Measurement]
+    ) -> dict[bytes, Measurement]:
+        """In place of a disturbed race's times. Whatever has not yet won a race stays behind."""
+        timed = [e for e in field if results[e.fingerprint].ratio]
+        proven = [e for e in timed if e.record.original and e.record.score and not e.record.error]
+        fallback = (e for e in (self._incumbent, *self._defaults(), *timed) if e in timed)
+        leader = min(proven, key=lambda e: e.score, default=None) or next(fallback, None)
+        stood = {}
+        for entry in timed:
+            assert leader is not None
+            ratio = entry.score / leader.score if entry.record.score and leader.record.score else 1
+            ratio = ratio if entry is leader or entry in proven else max(ratio, 1 + _MARGIN)
+            result = results[entry.fingerprint]
+            stood[entry.fingerprint] = replace(
+                result,
+                seconds=entry.record.seconds or result.seconds,
+                ratio=ratio,
+                disturbed=not entry.record.seconds or bool(entry.record.error),
+            )
+        return stood
+
     def _scale(self, ratios: dict[Entry, float], results: dict[bytes, Measurement]) -> float:
         """The score for a ratio of 1.
 
@@ -244,7 +275,8 @@ class Leaderboard:
         """
         default = [e for e in self._defaults() if e in ratios and e.record.original]
         anchors = default or [e for e in ratios if e is self._incumbent] or list(ratios)
-        if scores := [e.score / ratios[e] for e in anchors if e.trusted and e.record.score]:
+        anchors = [e for e in anchors if e.trusted and e.record.score and not e.record.error]
+        if scores := [e.score / ratios[e] for e in anchors]:
             return statistics.median(scores)
         first = next(iter(ratios))
         return (results[first.fingerprint].seconds or 0) / ratios[first]
@@ -262,7 +294,11 @@ class Leaderboard:
             record, score = entry.record, winner.score * (1 + _MARGIN * place / len(lucky))
             if record.id in live and record.seconds:
                 entry.record = self._db.retime(
-                    record, seconds=record.seconds, score=score, run=self._resources.run
+                    record,
+                    seconds=record.seconds,
+                    score=score,
+                    run=self._resources.run,
+                    doubt=record.error,
                 )
             else:  # Another process has revised it, and may have found it wrong.
                 entry.withdrawn = True
@@ -272,7 +308,12 @@ class Leaderboard:
         if result.seconds and result.ratio:
             score, check = scale * result.ratio, record.check or self._check
             entry.record = self._db.retime(
-                record, seconds=result.seconds, score=score, run=run, check=check
+                record,
+                seconds=result.seconds,
+                score=score,
+                run=run,
+                check=check,
+                doubt=_doubt(result),
             )
         elif at_fault:
             entry.record = self._db.demote(
@@ -289,4 +330,10 @@ class Leaderboard:
 def _score(result: Measurement, incumbent: Entry | None) -> float | None:
     if incumbent is None or result.seconds is None:
         return result.seconds
-    return incumbent.score * (result.ratio or result.seconds / (incumbent.record.seconds or 1))
+    ratio = result.ratio or result.seconds / (incumbent.record.seconds or 1)
+    # A disturbed time never ranks ahead. Its order is kept, for a later run to try the best again.
+    return incumbent.score * (max(ratio, 1 + _BEHIND * ratio) if result.disturbed else ratio)
+
+
+def _doubt(result: Measurement) -> str | None:
+    return "it was timed on a busy machine" if result.disturbed else None

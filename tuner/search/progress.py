@@ -102,13 +102,17 @@ def _frame(update: Progress, trials: int | None, width: int, height: int) -> Tab
 
 def _cells(result: TuneResult, trials: int | None) -> tuple[str, str, str, str]:
     seconds = result.best and result.best.seconds
-    unit, size = next((u, s) for u, s in _UNITS if s <= (seconds or 0) or u == "ns")
     return (
         _printable(result.task.name),
         f"{result.trials}/{trials}" if trials else str(result.trials),
-        f"{seconds / size:#.4g} {unit}" if seconds else "",
+        duration(seconds) if seconds else "",
         f"{result.speedup:.2f}×" if result.speedup else "",
     )
+
+
+def duration(seconds: float) -> str:
+    unit, size = next((u, s) for u, s in _UNITS if s <= seconds or u == "ns")
+    return f"{seconds / size:#.4g} {unit}"
 
 
 def _printable(text: str) -> str:

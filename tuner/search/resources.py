@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from registry.analysis.roofline import Roofline
 from registry.rules import Rule
 from registry.schedule import Task
 from registry.store import Check, Registry
@@ -21,8 +24,13 @@ from tuner.search.space import Space
 
 _TRIALS_FOR_EACH_MACHINE = 4
 _LARGEST_BATCH = 64  # The model learns only between rounds.
+_WATCHED = 12
 
 Measuring = Measurer | FleetMeasurer
+
+
+class BusyWarning(UserWarning):
+    """Something else keeps the machine busy while kernels are timed."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Settings:
     rules: Sequence[Rule] | None = None
     fleet: Fleet | None = None
     strict: bool = False
+    note: str | None = None
 
     def inputs_for(self, task: Task) -> Inputs | None:
         return self.inputs(task) if callable(self.inputs) else self.inputs
@@ -52,6 +61,8 @@ class Resources:
         self.has_studied = False
         self._checks: dict[Task, Check] = {}
         self._measurer: Measuring | None = None
+        self._disturbed = deque[bool](maxlen=_WATCHED)
+        self._warned = False
 
     @property
     def measurer(self) -> Measuring:
@@ -76,9 +87,36 @@ class Resources:
         return max(usual, min(_TRIALS_FOR_EACH_MACHINE * machines, _LARGEST_BATCH))
 
     @functools.cached_property
+    def roofline(self) -> Roofline | None:
+        return self.measurer.roofline()
+
+    def measure_roofline_again(self) -> None:
+        """The first measurement may have met a slow moment."""
+        if self.roofline and (again := self.measurer.roofline()):
+            pairs = zip(self.roofline.bandwidths, again.bandwidths, strict=True)
+            self.roofline = Roofline(max(self.roofline.flops, again.flops), tuple(map(max, pairs)))
+
+    def watch(self, disturbed: bool) -> None:
+        """Hear of a measurement, and warn once if many of the latest were disturbed."""
+        self._disturbed.append(disturbed)
+        count = sum(self._disturbed)
+        if not self._warned and count >= max(len(self._disturbed) / 2, 2):
+            self._warned = True
+            warnings.warn(
+                "the machine is busy, so times are disturbed. None of those ranks ahead of what is "
+                "served: tune again when nothing else runs",
+                BusyWarning,
+                stacklevel=1,
+            )
+
+    @functools.cached_property
     def run(self) -> str:
         return self.db.start_run(
-            self.target, compiler=backend_for(self.target).compiler, seed=self.settings.seed
+            self.target,
+            compiler=backend_for(self.target).compiler,
+            seed=self.settings.seed,
+            note=self.settings.note,
+            roofline=self.roofline.to_json() if self.roofline else None,
         )
 
     def close(self) -> None:

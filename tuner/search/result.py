@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from registry.schedule import Task
     from registry.store import Record
 
-Stop: TypeAlias = Literal["trials", "seconds", "converged", "exhausted", "failed"]
+Stop: TypeAlias = Literal["trials", "seconds", "converged", "roofline", "exhausted", "failed"]
 
 _REASONS: dict[Stop | None, str] = {
     None: "not finished",
     "trials": "its trials are spent",
     "seconds": "the time is spent",
     "converged": "converged: more trials brought no gain",
+    "roofline": "it is at the roofline: this machine can do no better",
     "exhausted": "the space is exhausted: the rules offer no untried program",
     "failed": "failed",
 }

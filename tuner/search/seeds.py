@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from registry.dispatch.adapt import decisions_for
 from registry.errors import ScheduleError
-from registry.rules import complete
+from registry.rules import complete, derive
 from registry.schedule import replay_anchor
 from registry.store import Record, Registry, Relative
-from tuner.search.space import Candidate, Space
+from tuner.search.space import Candidate, Decisions, Space
 
 
 def seeds_from(db: Registry, space: Space, relatives: Sequence[Relative]) -> list[Candidate]:
@@ -23,10 +23,28 @@ def _carried(record: Record, space: Space) -> Iterator[Candidate | None]:
     try:
         same_family = record.workload.family_hash == workload.family_hash
         if record.decisions and record.origin != "manual":
-            yield space.derive(decisions_for(space.task, record, same_family))
+            decisions = decisions_for(space.task, record, same_family)
+            yield space.derive(decisions)
+            yield space.derive(_learned(record, decisions, same_family))
         if same_family:
             yield space.replay(record.trace)
         else:
             yield space.allowed(complete(replay_anchor(workload, target, record.schedule)))
     except ScheduleError:
         return  # It is damaged, or does not fit: one seed fewer.
+
+
+def _learned(record: Record, decisions: Decisions, same_family: bool) -> Decisions:
+    """Those in which its search overruled the rules. The rest only suited the relative's sizes."""
+    kinds = {name: value for name, value in record.decisions.items() if type(value) is not int}
+    usual = derive(record.workload, record.target, kinds).decisions
+    alike = {
+        name.partition(".")[2] if not same_family else name
+        for name, value in record.decisions.items()
+        if type(value) is int and usual.get(name) == value
+    }
+    return {
+        name: value
+        for name, value in decisions.items()
+        if (name if same_family else name.partition(".")[2]) not in alike
+    }

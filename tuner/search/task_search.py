@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
 import time
 
@@ -24,6 +25,7 @@ DESCENT_FROM = 0.75  # Of the budget.
 _HOPELESS = 16  # So many failures in a row, with nothing that works, end the search.
 _TRIALS_A_SECOND = 12  # Only to guess how much preparation a budget in seconds is worth.
 _MOST_STUDIED = 384
+_LEAST_HEADROOM, _USUAL_HEADROOM, _LEAST_TRIALS = 0.04, 0.5, 8
 
 
 class TaskSearch:
@@ -52,6 +54,7 @@ class TaskSearch:
         self.new_trials = 0
         self.curve: list[tuple[int, float, float]] = []
         self._seconds = 0.0
+        self._headroom: tuple[object, float] = None, _USUAL_HEADROOM
 
     def round(self, deadline: float | None, *, finishing: bool = False) -> Stop | None:
         """Propose and measure a batch. Returns why to stop, if there is a reason."""
@@ -61,6 +64,24 @@ class TaskSearch:
         if ranked := self._leaderboard.ranked():
             self.curve.append((self.new_trials, self._seconds, ranked[0].score))
         return stop
+
+    def headroom(self) -> float:
+        """The share of the leader's time that lies above the roofline."""
+        ranked, roofline = self._leaderboard.ranked(), self._resources.roofline
+        if not ranked or roofline is None or ranked[0].record.error:
+            return _USUAL_HEADROOM
+        if self._headroom[0] != (key := (ranked[0].record.id, roofline)):
+            schedules = ranked[0].schedule, self._default.schedule
+            least = min(roofline.seconds(each, self.task.footprint) for each in schedules)
+            self._headroom = key, 1 - least / (ranked[0].record.seconds or math.inf)
+        return self._headroom[1]
+
+    def is_at_roofline(self) -> bool:
+        """Not before other kinds of schedule were tried, since one may do less arithmetic."""
+        if self._leaderboard.trials < _LEAST_TRIALS or self.headroom() > _LEAST_HEADROOM:
+            return False
+        self._resources.measure_roofline_again()
+        return self.headroom() <= _LEAST_HEADROOM
 
     def finish(self, deadline: float | None) -> None:
         self._leaderboard.close(deadline)

@@ -104,7 +104,7 @@ def _bound(task: Task, sizes: dict[str, int]) -> Task:
     workload = SampledWorkload(task.workload, sizes)
     label = ",".join(f"{name}={size}" for name, size in sizes.items())
     name = None if task.name == task.workload.name else f"{task.name}[{label}]"
-    return Task(workload, task.target, name=name, weight=task.weight)
+    return Task(workload, task.target, name=name, weight=task.weight, footprint=task.footprint)
 
 
 def _checked(dims: Dims | None) -> dict[str, list[int]]:

@@ -19,6 +19,7 @@ from registry.rules import Rule
 from registry.schedule import Task
 from registry.store import Registry
 from registry.store.connection.location import Address, Location
+from registry.store.events import checked_note
 from registry.target import Target, host
 from registry.workload import Workload
 from tuner.backends.choice import backend_for
@@ -59,6 +60,7 @@ def tune(
     rules: Sequence[Rule] | None = None,
     ray: str | None = None,
     strict: bool = False,
+    note: str | None = None,
 ) -> list[TuneResult]:
     """Search for fast schedules, store every trial in `db`, and return a result for each task.
 
@@ -71,7 +73,7 @@ def tune(
     arrays, in order or by name, or a function from a task to them. `tolerance` is the error allowed
     relative to the largest output, `timeout` the seconds allowed for one call of a candidate, and
     `rules` replaces the built-in list. `strict` forbids rewrites that mix elements, as does a
-    strict dispatch block that is open or whose tasks these are.
+    strict dispatch block that is open or whose tasks these are. `note` goes into the log.
 
     `ray` is the address of a Ray cluster to measure on. Each node then reads `target` as its own,
     and a task has a result for each kind of machine that fits.
@@ -89,6 +91,7 @@ def tune(
         tolerance=checked_number(tolerance, "tolerance", zero=True),
         rules=None if rules is None else _checked_rules(rules),
         strict=strict or is_strict_here() or (isinstance(workloads, Context) and workloads.strict),
+        note=checked_note(note),
     )
     tasks = sweep(gather(workloads, target if ray is None else "cpu", dims), dims)
     if inputs is not None and not callable(inputs):
@@ -115,7 +118,7 @@ def _search(
     if results and all(result.error for result in results):
         others = f" The other {len(results) - 1:,} failed too." * (len(results) > 1)
         message = f"cannot tune {results[0].task.name!r}: {results[0].error}{'.' * bool(others)}"
-        warnings.warn(message + others, TuningWarning, stacklevel=3)
+        warnings.warn(message + others, TuningWarning, stacklevel=4)
     by_key = dict(zip(merged, results, strict=True))
     return [dataclasses.replace(by_key[task.workload, task.target], task=task) for task in tasks]
 
@@ -169,8 +172,9 @@ def _merged(tasks: Iterable[Task]) -> dict[tuple[Workload, Target], Task]:
     for task in tasks:
         key = task.workload, task.target
         if first := merged.get(key):
-            task = Task(
-                first.workload, task.target, name=first.name, weight=first.weight + task.weight
+            footprint = max(first.footprint, task.footprint)
+            task = dataclasses.replace(
+                first, weight=first.weight + task.weight, footprint=footprint
             )
         merged[key] = task
     return merged

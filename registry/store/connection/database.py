@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import os
 import random
 import sqlite3
@@ -37,6 +38,8 @@ class _Moved(Exception):
 class Database:
     """Runs units of work. Each may be run again after a failure, so it must be idempotent."""
 
+    writes = 0  # To any database, by this process.
+
     def __init__(
         self,
         location: Location,
@@ -52,7 +55,8 @@ class Database:
         else:
             self.backend = Sqlite(location, readonly=readonly, create=create)
         self.before_writing: Callable[[Database], object] | None = None
-        self._opened_to_read = readonly
+        self._why_readonly = "open it without readonly=True" if readonly else None
+        self._epoch = 0  # Counts writes and connections, neither of which SQLite's version shows.
         self._retry_seconds = retry_seconds
         self._reached = location.url is None
         self._closed = False
@@ -85,9 +89,22 @@ class Database:
             self.backend.begin(connection, exclusive=exclusive)
             result = work(connection)
             connection.commit()
+            self._epoch, Database.writes = self._epoch + 1, Database.writes + 1
             return result
 
         return self._retry("write to", transaction)
+
+    def version(self) -> object:
+        """Something that differs after any commit, by anyone."""
+        if isinstance(backend := self.backend, Sqlite):
+            with self._lock:
+                if self._connection is not None and (found := backend.quick_version()) is not None:
+                    return self._epoch, found
+        return self.read(lambda connection: (self._epoch, backend.version(connection)))
+
+    def freeze(self, shown: str, why: str) -> None:
+        self.location = dataclasses.replace(self.location, shown=shown)
+        self.backend.readonly, self._why_readonly = True, why
 
     def migrate(self, work: Work[None]) -> None:
         """Run `work`, which changes tables, as one exclusive transaction."""
@@ -103,9 +120,9 @@ class Database:
 
     def require_writable(self) -> None:
         if self.backend.readonly:
-            cause = "writing needs permission for both the file and its folder"
-            if self._opened_to_read:
-                cause = "open it without readonly=True"
+            cause = (
+                self._why_readonly or "writing needs permission for both the file and its folder"
+            )
             raise RegistryError(f"the registry {self.location} is read-only: {cause}")
 
     def close(self) -> None:
@@ -140,7 +157,7 @@ class Database:
                 raise RegistryError(f"the registry {self.location} is closed: open it again")
             if self._connection is None:
                 self._connection = self.backend.engine.connect()
-                self._reached = True
+                self._reached, self._epoch = True, self._epoch + 1
             try:
                 result = work(self._connection)
             except BaseException as error:

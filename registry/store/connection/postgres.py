@@ -61,6 +61,10 @@ class Postgres:
     def moved(self) -> bool:
         return False
 
+    def version(self, connection: sa.Connection) -> object:
+        """Which transactions have ended, anywhere on the server."""
+        return connection.exec_driver_sql("select txid_current_snapshot()::text").scalar()
+
     def reusable(self) -> bool:
         return True
 

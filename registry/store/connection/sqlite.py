@@ -93,6 +93,7 @@ class Sqlite:
         self.path = location.path
         self.readonly = readonly
         self._memory: _Memory | None = None
+        self._latest: sqlite3.Connection | None = None
         self._network = False
         self._journal_set = False
         # The file's state, while it is read without locks.
@@ -126,6 +127,7 @@ class Sqlite:
         except BaseException:
             connection.close()
             raise
+        self._latest = connection
         return connection
 
     def _mode(self, path: Path) -> str:
@@ -159,6 +161,18 @@ class Sqlite:
     def moved(self) -> bool:
         """Whether the file changed under a connection that holds no locks."""
         return self._at_rest is not None and self._state() != self._at_rest
+
+    def version(self, connection: sa.Connection) -> object:
+        return connection.exec_driver_sql("PRAGMA data_version").scalar()
+
+    def quick_version(self) -> object:
+        """`version` on the open connection, without SQLAlchemy. None if that cannot tell it."""
+        try:
+            if self._latest is not None and not self.moved():
+                return self._latest.execute("PRAGMA data_version").fetchone()[0]
+        except sqlite3.Error:
+            pass
+        return None
 
     def reusable(self) -> bool:
         """Whether `moved` would notice the next change, so that the connection may be kept."""

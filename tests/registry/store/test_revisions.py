@@ -153,8 +153,8 @@ def test_a_newer_registry_that_only_adds_is_read_and_written(location, migrate_f
         ("shut_out_older_clients(op.execute)", "its rows have a new meaning"),
         (
             'with op.batch_alter_table("runs") as t: '
-            't.add_column(sa.Column("host", sa.Text, nullable=False))',
-            "runs.host needs a value",
+            't.add_column(sa.Column("rack", sa.Text, nullable=False))',
+            "runs.rack needs a value",
         ),
     ],
 )
@@ -168,7 +168,7 @@ def test_tables_that_keys_and_the_view_refer_to_can_be_rebuilt(tmp_path, migrate
     import_records(path := tmp_path / "registry.db", EXPORT)
     best = sql(path, "SELECT * FROM best_records")
     rebuild = 'with op.batch_alter_table("{}", recreate="always") as t: t.add_column({})'
-    note = 'sa.Column("note", sa.Text)'
+    note = 'sa.Column("remark", sa.Text)'
     migrate_further(path, *(rebuild.format(name, note) for name in tables.metadata.tables))
     assert sql(path, "SELECT * FROM best_records") == best
     with Registry(path) as db:

@@ -27,7 +27,7 @@ from registry.store.rehash import rehash
 revision, down_revision = "9000", "{HEAD}"
 
 def upgrade():
-    op.add_column("runs", sa.Column("note", sa.Text))
+    op.add_column("runs", sa.Column("remark", sa.Text))
     rehash(op.get_bind())
 '''
 
@@ -113,8 +113,8 @@ def test_a_failed_upgrade_changes_nothing(location, release_later_revision):
     with pytest.raises(RegistryError, match="is damaged"):
         upgrade(location)
     assert sql(location, "SELECT version_num FROM alembic_version") == [(HEAD,)]
-    with pytest.raises(Exception, match="note"):
-        sql(location, "SELECT note FROM runs")
+    with pytest.raises(Exception, match="remark"):
+        sql(location, "SELECT remark FROM runs")
 
 
 def test_an_older_deployed_file_is_read_through_a_copy(tmp_path, release_later_revision):

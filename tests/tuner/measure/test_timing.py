@@ -2,6 +2,7 @@
 
 import pytest
 
+from tuner.measure.workers import contention
 from tuner.measure.workers.timing import Contender, Timer
 
 
@@ -58,3 +59,24 @@ def test_a_race_cancels_drift_and_ignores_a_hiccup():
     machine = Machine(lambda now: 5.0 if 0.05 < now < 0.055 else 1 + 3 * now)
     timings = machine.timer.race([machine.kernel(seconds) for seconds in (1e-3, 0.95e-3, 2e-3)])
     assert [timing.ratio for timing in timings] == pytest.approx([1, 0.95, 2], rel=0.025)
+
+
+def test_a_measurement_is_taken_again_while_it_is_disturbed(monkeypatch):
+    monkeypatch.delenv("TUNEBOOK_ASSUME_QUIET")
+    machine = Machine(lambda now: 3.0 if now > 1 else 1.0)
+    lost = [0.0]
+    monkeypatch.setattr(contention, "_lost", lambda: (lost[0], 0.0))
+    rival, candidate, takes = machine.kernel(1e-3), machine.kernel(0.9e-3), []
+
+    def take(preempted):
+        takes.append(machine.timer.challenge(candidate, rival))
+        lost[0] += len(takes) <= preempted
+        return takes[-1:]
+
+    for preempted, count, disturbed in ((0, 1, False), (1, 2, False), (9, 3, True)):
+        takes.clear()
+        (timing,) = machine.timer.truly(lambda n=preempted: take(n))
+        assert (len(takes), timing.disturbed) == (count, disturbed)
+    takes.clear()
+    machine.now = 1.01  # The rival's own time triples.
+    assert not machine.timer.truly(lambda: take(0))[0].disturbed and takes[0].unsteady

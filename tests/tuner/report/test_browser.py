@@ -6,16 +6,19 @@ import pytest
 
 import tuner
 from registry import Registry, Workload
+from registry.analysis.roofline import Roofline
 from registry.exchange import import_records
+from registry.store import Trial
 from scripts import report_picture
 from scripts.browser import Browser, find_chromium
 from tests.registry.exchange.logs import ansor
-from tests.registry.store.support import AVX2, dense
+from tests.registry.store.support import AVX2, dense, tiled
 from tests.tuner.report.support import CAUSE, SCRIPT, fill, search
 from tuner.report.page import render
 from tuner.report.survey import survey
+from tuner.report.text import gflops
 
-VIEWS = "workloads", "families", "failures"
+VIEWS = "workloads", "families", "failures", "history"
 
 
 class Page:
@@ -66,7 +69,7 @@ def page(browser, tmp_path):
     assert page.evaluate("/NaN|undefined|Infinity/.test(byId('main').innerHTML)") is False
     assert browser.seen("Runtime.exceptionThrown") == browser.seen("Log.entryAdded") == []
     asked = {event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")}
-    assert asked - {"data:,"} == {page.path.as_uri()}
+    assert {url.partition("#")[0] for url in asked} - {"data:,"} == {page.path.as_uri()}
 
 
 @pytest.fixture
@@ -189,13 +192,13 @@ def test_tvms_records_and_an_untimed_pin(page, db, tmp_path):
     log.write_text("\n".join([ansor([0.2]), ansor([1e10], error_no=6), ansor([0.1])]))
     import_records(db, log)
     page.open(db)
-    assert page.all("#table td")[1:] == ["100 ms", "–", "–", "3", "1"]
+    assert page.all("#table td")[1:] == ["100 ms", "–", "–", "–", "3", "1"]
     assert "TVM auto_scheduler" in page.text("#detail")
     assert page.view("families") == "Only tunebook's own workloads have families."
     db.commit_manual([Workload.parse("f32[()] + f32[()]", "by hand")], lambda task, sch: True, AVX2)
     page.open(db)
     page.enter("#state", "pinned")
-    assert page.all("#table td")[1:] == ["not timed", "–", "–", "0", "0"]
+    assert page.all("#table td")[1:] == ["not timed", "–", "–", "–", "0", "0"]
     assert "elementwise" in page.view("families")
 
 
@@ -203,7 +206,10 @@ def test_five_thousand_workloads_are_shown_a_page_at_a_time(page, db):
     # Copies of one real row, since storing as many would take most of a minute.
     search(db, dense(), [4e-3, "hung", 1e-3])
     data, numbers = survey(db, {}), range(5000)
-    data["rows"] = [data["rows"][0] | {"name": f"layer {n}", "speedup": 1 + n} for n in numbers]
+    data["rows"] = [
+        data["rows"][0] | {"name": f"layer {n}", "hash": f"{n:032x}", "speedup": 1 + n}
+        for n in numbers
+    ]
     data["families"][0]["strips"][0]["points"] = [[n + 1, n] for n in numbers]
     data["causes"][0]["rows"] = [[n, 1] for n in numbers]
     page.path.write_text(render(data))
@@ -215,8 +221,69 @@ def test_five_thousand_workloads_are_shown_a_page_at_a_time(page, db):
     assert "All 5,000 workloads" in page.view("failures")
     assert page.evaluate("document.querySelectorAll('*').length") < 3000
     page.view("workloads")
-    page.enter("#search", "layer 4321")
+    page.enter("#search", "layer 4321 ")
     assert "layer 4321" in page.names
+
+
+def test_the_url_holds_the_selection_and_back_returns_to_it(filled):
+    def back():
+        filled.browser.call(
+            "Runtime.evaluate",
+            expression="new Promise((ok) => (addEventListener('popstate', ok), history.back()))",
+            awaitPromise=True,
+        )
+
+    for text in ("s", "so", "soft"):
+        filled.enter("#search", text)
+    filled.view("families")
+    back()
+    assert filled.all("#workloads:not([hidden]) .name") == ["softmax"]
+    back()
+    assert len(filled.names) == 5 and filled.all("#search", "e.value") == [""]
+    filled.enter("#target", "0")
+    filled.click("#table tbody tr:last-child")
+    filled.browser.events.clear()
+    filled.browser.call("Page.reload")
+    while not filled.browser.seen("Page.loadEventFired"):
+        filled.browser.call("Runtime.evaluate", expression="0")
+    assert (len(filled.names), filled.all("#detail h2")) == (4, ["stuck"])
+
+
+def test_figures_are_those_of_list_and_ids_are_found_whole(page, db):
+    # Rounded to four digits first, this time would end in another.
+    (record,) = search(db, dense(64, "ffn"), [1.23499e-6])
+    search(db, dense(8, "other"), [1.0], compiler="2")
+    page.open(db)
+    for words in (record.id, record.run, f"{record.workload_hash} haswell tunebook"):
+        page.enter("#search", words)
+        assert page.all("#table td")[:3] == ["ffn", "1.23 µs", f"{gflops(record):,.1f}"]
+    page.click(".copy")
+    shown = "new Promise((done) => setTimeout(done, 200))"
+    page.browser.call("Runtime.evaluate", expression=shown, awaitPromise=True)
+    assert page.text(".copy") == "Copied" or page.text("#detail pre") == record.schedule.to_python()
+
+
+def test_filtered_failures_show_their_own_messages_whole(page, db):
+    search(db, dense(1, "first"), ["after 1 s: " + "x" * 900])
+    search(db, dense(2, "second"), ["after 2 s: " + "x" * 900])
+    page.open(db)
+    page.enter("#search", "second")
+    page.view("failures")
+    assert page.all("#failures code") == ["after 2 s: " + "x" * 900]
+
+
+def test_history_and_the_roofline(page, db):
+    roofline = Roofline(dense().flops / 1e-6, ((1 << 20, 1e15),))
+    run = db.start_run(AVX2, compiler="1", note=SCRIPT, roofline=roofline.to_json())
+    db.commit_trials(run, [Trial(tiled(2), 4e-6)])
+    db.tag("v1")
+    page.open(db)
+    assert page.all("#table td")[4] == "25%" and SCRIPT in page.text("#detail")
+    page.all("[role=tab]", "e.dataset.view === 'failures' && e.focus()")
+    page.browser.call("Input.dispatchKeyEvent", type="keyDown", key="ArrowRight")
+    assert page.all("#history:not([hidden]) td:nth-child(4)") == ["tag v1", f"run {AVX2}"]
+    page.enter("#search", "v1")
+    assert page.all("#history td:nth-child(4)") == ["tag v1"]
 
 
 def test_the_picture_script_draws_a_png_of_the_size_asked(browser, tmp_path):

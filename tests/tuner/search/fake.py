@@ -26,7 +26,7 @@ class Machine:
 
     def __init__(self, cost=cost, fault=lambda schedule: None, luck=lambda schedule: 1):
         self.cost, self.fault, self.luck = cost, fault, luck
-        self.speed = 1.0
+        self.speed, self.peaks, self.busy = 1.0, None, False
         self.trials, self.races = [], []
         self.starts = self.closes = 0
 
@@ -36,6 +36,9 @@ class Machine:
 
     def start(self):
         pass
+
+    def roofline(self):
+        return self.peaks
 
     def close(self):
         self.closes += 1
@@ -55,7 +58,7 @@ class Machine:
             return Measurement(schedule, status, f"made to be {status}")
         seconds = self.cost(schedule) * luck
         ratio = seconds / self.cost(rival) if rival and not self.fault(rival) else None
-        return Measurement(schedule, seconds=seconds / self.speed, ratio=ratio)
+        return Measurement(schedule, seconds=seconds / self.speed, ratio=ratio, disturbed=self.busy)
 
     @property
     def programs(self):

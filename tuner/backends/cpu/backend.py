@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from registry.target import Target, host
-from tuner.backends.cpu.module import CpuModule, poisoned
+from tuner.backends.cpu.module import CpuModule, CpuStopwatch, poisoned
 from tuner.backends.cpu.pipeline import CpuPipeline
-from tuner.backends.protocol import Backend, Step
+from tuner.backends.protocol import Backend, Step, Stopwatch
 from tuner.runtime import jit
 from tuner.runtime.constants import Constants
 from tuner.runtime.memory import Array, Operand, aligned_empty
 from tuner.runtime.program import Code, Program
 
 if TYPE_CHECKING:
+    from registry.analysis.roofline import Roofline
     from registry.schedule import Schedule
     from tuner.lower.ir import Within
 
@@ -82,6 +83,19 @@ class CpuBackend(Backend):
         if target.machine != Target.host().machine:
             return [f"the {target.machine} architecture"]
         return [name for name in needs if not host.features().get(name)]
+
+    def roofline(self, target: Target) -> Roofline:
+        from tuner.backends.cpu import peaks  # A loaded model is spared the analyses.
+
+        return peaks.roofline(target)
+
+    def chilled(
+        self, stopwatch: Stopwatch, target: Target, footprint: int
+    ) -> Callable[[int], float]:
+        assert isinstance(stopwatch, CpuStopwatch)
+        caches = target.caches
+        is_warm = footprint <= caches.l2 * target.threads // 2
+        return stopwatch.run if is_warm else stopwatch.in_turns(min(footprint, caches.l3 * 3 // 2))
 
     def become_worker(self) -> None:
         self._is_worker = True

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from tuner.runtime.constants import Constants
 from tuner.runtime.entry import as_callable
 from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty, require_free
 from tuner.runtime.program import BAD_INDEX, Argument, Code, Sizes
+
+_LEAST_COLD = 16 << 10  # Bytes. Fewer arrive within a microsecond from anywhere.
 
 
 class CpuModule:
@@ -73,15 +77,37 @@ class CpuStopwatch:
         bound: Sequence[Array],
         workspace_bytes: int,
     ) -> None:
-        self._kept = library, bound
+        self._library, self._bound, self._function = library, bound, library.address(symbol)
         self._workspace = poisoned((workspace_bytes + ALIGNMENT,), "uint8")
-        pointers = [*addresses, *(array.ctypes.data for array in bound)]
-        args = (ctypes.c_void_p * len(pointers))(*pointers)
-        self._call = library.address(symbol), args, self._workspace.ctypes.data, pool.parallel_for()
+        self._args = np.array([*addresses, *(array.ctypes.data for array in bound)], np.int64)
+        self._call = self._workspace.ctypes.data, pool.parallel_for()
 
     def run(self, calls: int) -> float:
+        return self._repeat(self._args.ctypes.data, calls)
+
+    def in_turns(self, total: int) -> Callable[[int], float]:
+        """As `run`, but each call takes the next copy of the constants, of `total` bytes in all."""
+        sizes = [array.nbytes + -array.nbytes % ALIGNMENT for array in self._bound]
+        if sum(sizes) < _LEAST_COLD or (count := total // sum(sizes)) < 2:
+            return self.run
+
+        @functools.cache  # Not before it is needed: many a candidate loses at its first call.
+        def copies() -> tuple[Iterator[int], Array, Array]:
+            block = outputs.lend(count * sum(sizes)).reshape(count, -1)
+            table, first = np.tile(self._args, (count, 1)), len(self._args) - len(sizes)
+            for n, (array, start) in enumerate(
+                zip(self._bound, np.cumsum([0, *sizes]), strict=False)
+            ):
+                block[:, start : start + array.nbytes] = array.reshape(-1).view("uint8")
+                table[:, first + n] = _rows(block) + start
+            return itertools.cycle(_rows(table).tolist()), block, table
+
+        return lambda calls: sum(self._repeat(next(copies()[0]), 1) for _ in range(calls))
+
+    def _repeat(self, args: int, calls: int) -> float:
         nanoseconds = ctypes.c_int64()
-        if status := native("repeat")(*self._call, calls, ctypes.byref(nanoseconds)):
+        taken = ctypes.byref(nanoseconds)
+        if status := native("repeat")(self._function, args, *self._call, calls, taken):
             cause = "an index out of range" if status == BAD_INDEX else f"status {status}"
             raise Misbehaved(f"it reported {cause} on valid data")
         return nanoseconds.value * 1e-9
@@ -92,6 +118,11 @@ class CpuStopwatch:
         if (self._workspace[-ALIGNMENT:] != POISON).any():
             raise Misbehaved("it wrote outside its workspace")
         return seconds
+
+
+def _rows(matrix: Array) -> Array:
+    """Their addresses."""
+    return np.asarray(matrix.ctypes.data + np.arange(len(matrix)) * matrix.strides[0])
 
 
 def poisoned(shape: tuple[int, ...], dtype: str) -> Array:

@@ -41,6 +41,7 @@ class Result:
 def bench(
     sources: inputs.Sources,
     db: options.Db = options.DEFAULT_DB,
+    at: options.At = None,
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
     fix: Annotated[
@@ -60,11 +61,11 @@ def bench(
 
     if any(map(inputs.is_model, sources)):
         return bench_model.bench_models(
-            sources, db, target, dim, fix, precision, fallback, rounds, json
+            sources, db, at, target, dim, fix, precision, fallback, rounds, json
         )
     tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target, precision, fallback)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(dispatch(*options.sources(db, stack)))
+        stack.enter_context(dispatch(*options.sources(db, stack, at)))
         results = [_result(task, rounds) for task in tasks]
     if json:
         output.print_json_list(map(asdict, results))

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from registry.errors import TuningError
-from tuner.cli import inputs, made_up, options, output
+from tuner.cli import inputs, options, output
+from tuner.graph import made_up
 
 if TYPE_CHECKING:
     from registry.store import Registry
@@ -36,6 +37,7 @@ _PEERS = {
 def bench_models(
     paths: Sequence[str],
     db: str,
+    at: str | None,
     target: str,
     dims: list[str] | None,
     fixed: list[str] | None,
@@ -49,7 +51,7 @@ def bench_models(
     models = inputs.read_models(paths, dims, fixed, precision, fallback)
     own = inputs.read_models(paths, dims, fixed, None, fallback) if precision else models
     with contextlib.ExitStack() as stack:
-        sources = options.sources(db, stack)
+        sources = options.sources(db, stack, at)
         reports = [
             _report(*each, full if precision else None, sources, target, rounds)
             | {"precision": precision}

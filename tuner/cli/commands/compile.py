@@ -19,6 +19,7 @@ def compile_model(
         options.valued("FILE", "Default: MODEL's name with .tunebook.", "--output", "-o"),
     ] = None,
     db: options.Db = options.DEFAULT_DB,
+    at: options.At = None,
     target: inputs.OneTarget = "cpu",
     dim: Annotated[
         list[str] | None,
@@ -42,7 +43,7 @@ def compile_model(
         raise typer.BadParameter(f"{path} is not a saved model: --force replaces it all the same")
     loaded = load_onnx(model, inputs.one_size_each(dim), precision)
     with contextlib.ExitStack() as stack:
-        block = stack.enter_context(dispatch(*options.sources(db, stack)))
+        block = stack.enter_context(dispatch(*options.sources(db, stack, at)))
         compile(loaded, target).save(path)
     kinds = Counter(answer.kind for answer in block.resolutions)
     if json:

@@ -64,6 +64,7 @@ def export(
     path: options.Output,
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
+    at: options.At = None,
     target: options.AnyTarget = None,
     best: Annotated[
         bool, typer.Option("--best", help="Only the best record of each workload and target.")
@@ -81,7 +82,7 @@ def export(
     piped = path == "-"
     if piped and (json or format in (Format.sqlite, Format.meta_schedule)):
         raise typer.BadParameter("only JSON Lines can go to standard output, and without --json")
-    with options.reading(db) as registry:
+    with options.reading(db, at) as registry:
         filters = options.selection(registry, workload, target)
         destination = sys.stdout if piped else path
         written = export_records(

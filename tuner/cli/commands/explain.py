@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tuner.cli import inputs, made_up, output
-from tuner.cli.inputs import Dims, Fallback, OneTarget, Precision, Sources, read_tasks
-from tuner.cli.options import DEFAULT_DB, Db, Json, Strict, reading
+from tuner.cli import inputs, output
+from tuner.cli.inputs import Dims, Fallback, OneTarget, Precision, Sources, read_sources
+from tuner.cli.options import DEFAULT_DB, At, Db, Json, Strict, reading
+from tuner.graph import made_up
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 def explain(
     sources: Sources,
     db: Db = DEFAULT_DB,
+    at: At = None,
     target: OneTarget = "cpu",
     dims: Dims = None,
     precision: Precision = None,
@@ -32,11 +34,9 @@ def explain(
     """Say which schedule a workload gets, and why."""
     from registry.dispatch import dispatch, resolve
 
-    tasks = read_tasks(sources, dims, target, precision, fallback)
-    with reading(db) as registry, dispatch(registry, share=share, strict=strict):
-        paths = [source for source in sources if fallback and inputs.is_model(source)]
-        models = inputs.read_models(paths, dims, None, precision, True) if paths else []
-        steps = [step for _, at, x in models for step in _external_steps(x, at, target)]
+    tasks, models = read_sources(sources, dims, target, precision, fallback)
+    with reading(db, at) as registry, dispatch(registry, share=share, strict=strict):
+        steps = [x for each in models if fallback for x in _external_steps(*each, target)]
         if as_json:
             output.print_json([*(_as_json(resolve(task), loops) for task in tasks), *steps])
             return

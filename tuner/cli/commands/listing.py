@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
-from datetime import date, datetime
+from datetime import UTC, date, datetime, timedelta
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,19 +15,21 @@ from typer import Option
 
 from tuner.cli import options, output
 from tuner.cli.options import how_many, valued
-from tuner.report.text import gflops
+from tuner.report.text import dialect_label, gflops
 
 if TYPE_CHECKING:
     from registry.store import Record, Registry
     from registry.store.queries import Filters
 
 TABLE_ROWS = 200
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 Origin = StrEnum("Origin", "tuned manual user imported")
 
 
 def list_records(
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
+    at: options.At = None,
     name: options.AnyName = None,
     hash: Annotated[str | None, valued("HASH", "By the start of a workload's hash.")] = None,
     family: Annotated[
@@ -36,7 +39,9 @@ def list_records(
     dialect: options.AnyDialect = None,
     origin: Annotated[Origin | None, Option(help="By how the record was made.")] = None,
     run: Annotated[str | None, valued("RUN", "By the start of a run's id.")] = None,
-    since: Annotated[str | None, valued("DATE", "From this day or time, in UTC.")] = None,
+    since: Annotated[
+        str | None, valued("DATE", "From this day or time in UTC, or as 2h or 1d ago.")
+    ] = None,
     until: Annotated[str | None, valued("DATE", "Up to and including this one.")] = None,
     top: Annotated[
         int | None, how_many("The best so many of each workload and target. Default: 1.")
@@ -63,12 +68,12 @@ def list_records(
         "dialect": dialect,
         "origin": origin,
         "run": run,
-        "since": _moment(since, "--since"),
-        "until": _moment(until, "--until"),
+        "since": moment(since, "--since"),
+        "until": moment(until, "--until"),
     }
     if runs and (workload or family or any(filters.values())):
         raise typer.BadParameter("--runs lists every run, and takes no filter")
-    with options.reading(db) as registry:
+    with options.reading(db, at) as registry:
         filters.update(options.selection(registry, workload, target))
         if family is not None:
             members = (w for n in options.names(family) for w in registry.definitions(name=n))
@@ -81,21 +86,29 @@ def list_records(
         else:
             found = registry.find(top=None if history else top or 1, retired=history, **filters)
             if json:
-                output.print_json_list(map(output.record_json, itertools.islice(found, limit)))
+                output.print_json_list(
+                    output.record_json(x)
+                    | {"beaten_by": (best := _beating(registry, x)) and best.id}
+                    for x in itertools.islice(found, limit)
+                )
             else:
-                _print_records(found, limit or TABLE_ROWS, history)
+                _print_records(registry, found, limit or TABLE_ROWS, history)
 
 
-def _moment(text: str | None, option: str) -> date | None:
+def moment(text: str | None, option: str) -> date | None:
     if text is None:
         return None
+    if ago := re.fullmatch(r"([0-9]{1,4})([smhdw])", text):
+        return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
     for kind in (date, datetime):
         with contextlib.suppress(ValueError):
             return kind.fromisoformat(text)
-    raise typer.BadParameter(f"write {option} as 2030-01-31 or 2030-01-31T14:00, not {text!r}")
+    raise typer.BadParameter(
+        f"write {option} as 2030-01-31, 2030-01-31T14:00, 2h or 1d, not {text!r}"
+    )
 
 
-def _print_records(found: Iterator[Record], limit: int, history: bool) -> None:
+def _print_records(registry: Registry, found: Iterator[Record], limit: int, history: bool) -> None:
     records = list(itertools.islice(found, limit))
     if not records:
         output.say("No records match." if history else "No good records match; try --history.")
@@ -109,16 +122,29 @@ def _print_records(found: Iterator[Record], limit: int, history: bool) -> None:
     for index, ((dialect, target), group) in enumerate(by_target.items()):
         if index:
             output.say()
-        output.say(target if dialect == "tunebook" else f"{target}  (TVM {dialect})")
-        rows = [_row(record, labels[record.workload_hash]) for record in group]
-        output.print_table(headers, rows, right=("time", "GFLOP/s"), wrap=("workload",))
+        output.say(target + dialect_label(dialect))
+        rows = [
+            _row(record, labels[record.workload_hash], _beating(registry, record))
+            for record in group
+        ]
+        output.print_table(headers, rows, right=("time", "GFLOP/s"), wrap=("workload", "origin"))
     if next(found, None):
         output.note(f"Only the first {limit:,} are shown: narrow the search or raise --limit.")
 
 
-def _row(record: Record, label: str) -> list[str]:
+def _beating(registry: Registry, record: Record) -> Record | None:
+    """The record that would be served without this pin, if it is faster."""
+    if not record.pinned or not record.score:
+        return None
+    ranked = registry.find(top=2, workload=record.workload_hash, target=record.target_name)
+    return next((x for x in ranked if x.score and x.score < record.score), None)
+
+
+def _row(record: Record, label: str, better: Record | None) -> list[str]:
     speed = gflops(record)
-    state = "pinned" if record.pinned else "retired" if record.retired else None
+    state = next((x for x in ("pinned", "withdrawn", "retired") if getattr(record, x)), None)
+    if better and better.score and record.score:
+        state = f"pinned; {better.id[:8]} is {record.score / better.score:.2f}× as fast"
     return [
         record.id[:8],
         label,
@@ -148,10 +174,18 @@ def _print_runs(registry: Registry, json: bool) -> None:
         output.print_json_list(map(vars, runs))
     elif runs:
         rows = [
-            (run.id[:8], f"{run.created:%Y-%m-%d %H:%M}", run.target, run.compiler, run.seed or "-")
+            (
+                run.id[:8],
+                f"{run.created:%Y-%m-%d %H:%M}",
+                run.target,
+                run.compiler,
+                run.seed or "-",
+                run.user or "-",
+                run.note or "",
+            )
             for run in runs
         ]
-        headers = "run", "started (UTC)", "target", "compiler", "seed"
-        output.print_table(headers, rows, wrap=("target", "compiler"))
+        headers = "run", "started (UTC)", "target", "compiler", "seed", "user", "note"
+        output.print_table(headers, rows, wrap=("target", "compiler", "note"))
     else:
         output.say("No runs yet.")

@@ -9,11 +9,12 @@ def pin(
     reference: options.Reference,
     db: options.Db = options.DEFAULT_DB,
     target: options.AnyTarget = None,
+    note: options.Note = None,
     json: options.Json = False,
 ) -> None:
     """Serve a record ahead of any faster one."""
     with options.changing(db) as registry:
-        record = registry.pin(options.one_record(registry, reference, target))
+        record = registry.pin(options.one_record(registry, reference, target), note=note)
     if json:
         output.print_json(output.record_json(record))
     else:
@@ -24,15 +25,18 @@ def unpin(
     reference: options.Reference,
     db: options.Db = options.DEFAULT_DB,
     target: options.AnyTarget = None,
+    note: options.Note = None,
     json: options.Json = False,
 ) -> None:
     """Remove a record's pin, or a workload's pins."""
     with options.changing(db) as registry:
         if record := options.record_by_id(registry, reference):
-            released = registry.unpin(record)
+            released = registry.unpin(record, note=note)
         else:
             hashes = options.workload_hashes(registry, reference, target)
-            released = [r for digest in hashes if digest for r in registry.unpin(digest, target)]
+            released = [
+                r for digest in hashes if digest for r in registry.unpin(digest, target, note=note)
+            ]
     if json:
         output.print_json_list(map(output.record_json, released))
         return

@@ -13,6 +13,7 @@ def report(
     path: options.Output,
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
+    at: options.At = None,
     name: options.AnyName = None,
     target: options.AnyTarget = None,
     force: options.Force = False,
@@ -26,7 +27,7 @@ def report(
         raise typer.BadParameter("the page and --json cannot both go to standard output")
     if workload is not None and name is not None:
         raise typer.BadParameter("give either WORKLOAD or --name")
-    with options.reading(db) as registry:
+    with options.reading(db, at) as registry:
         filters = options.selection(registry, workload, target)
         filters.setdefault("name", name)
         destination = sys.stdout if piped else path

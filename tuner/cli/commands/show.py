@@ -19,6 +19,7 @@ View = StrEnum("View", "loops python code trace")
 def show(
     reference: options.Reference,
     db: options.Db = options.DEFAULT_DB,
+    at: options.At = None,
     target: options.AnyTarget = None,
     view: Annotated[
         View | None,
@@ -27,7 +28,7 @@ def show(
     json: options.Json = False,
 ) -> None:
     """Show a record, or a workload's best record."""
-    with options.reading(db) as registry:
+    with options.reading(db, at) as registry:
         record = options.one_record(registry, reference, target)
     replays = record.dialect == "tunebook" and record.damage() is None
     if json:

@@ -15,11 +15,12 @@ from tuner.cli.options import how_many, valued
 from tuner.report.text import gflops
 
 if TYPE_CHECKING:
+    from registry.schedule import Task
     from tuner.search.result import TuneResult
 
 
 def tune(
-    sources: inputs.Sources,
+    sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE", hidden=True)] = None,
     db: options.Db = options.DEFAULT_DB,
     trials: Annotated[
         int | None, how_many("The total for each workload, counting those stored. Default: 256.")
@@ -38,6 +39,10 @@ def tune(
         str | None, valued("ADDRESS", "Measure on this Ray cluster: HOST:PORT or 'auto'.")
     ] = None,
     strict: options.Strict = False,
+    wanted: Annotated[
+        bool, typer.Option("--wanted", help="Tune what production lacked, the heaviest first.")
+    ] = False,
+    note: options.Note = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     json: options.Json = False,
 ) -> None:
@@ -45,14 +50,24 @@ def tune(
 
     The same command again resumes. The exit status is 1 if any workload failed.
     """
-    from tuner.search.tune import TuningWarning, tune as search
+    from tuner.graph.tune import tune_models
+    from tuner.search.tune import TuningWarning
 
-    tasks = inputs.read_tasks(sources, dim, target if ray is None else "cpu", precision, fallback)
+    if not sources and not wanted:
+        raise typer.BadParameter("give something to tune, or --wanted", param_hint="SOURCE")
+    tasks, models = (
+        inputs.read_sources(sources, dim, target if ray is None else "cpu", precision, fallback)
+        if sources
+        else ([], [])
+    )
+    if not (tasks := tasks + (_wanted(db, target, ray is not None) if wanted else [])):
+        return output.print_json([]) if json else output.say("Nothing is wanted for this target.")
     warnings.simplefilter("ignore", TuningWarning)  # Each failure is printed below.
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
-            results = search(
+            results, times = tune_models(
                 tasks,
+                models,
                 db,
                 trials=trials,
                 seconds=seconds,
@@ -62,6 +77,7 @@ def tune(
                 target=target,
                 ray=ray,
                 strict=strict,
+                note=note,
                 progress=not quiet,
             )
     except (KeyboardInterrupt, SystemExit) as stop:
@@ -71,11 +87,27 @@ def tune(
         output.print_json_list(map(_as_json, results))
     else:
         _print(results)
+    for each in times:
+        (output.note if json else output.say)(str(each))
     for result in results:
         if result.error:
             output.note(f"error: {result.task.name}: {result.error}")
     if any(result.error for result in results):
         raise typer.Exit(1)
+
+
+def _wanted(db: str, target: str, anywhere: bool) -> list[Task]:
+    from registry.target import Target
+
+    with options.reading(db) as registry:
+        wanted = registry.wanted()
+    if anywhere:
+        return wanted
+    machine = Target.parse(target)
+    own = [task for task in wanted if task.target == machine]
+    if others := sorted({f"'{task.target}'" for task in wanted if task.target != machine}):
+        output.note(f"More is wanted for {', '.join(others)}: name one as --target.")
+    return own
 
 
 def _print(results: Sequence[TuneResult]) -> None:
@@ -92,7 +124,7 @@ def _row(result: TuneResult) -> list[str]:
     best = result.best
     rate = best and gflops(best)
     notes = [
-        result.stop in ("converged", "exhausted") and result.reason,
+        result.stop in ("converged", "roofline", "exhausted") and result.reason,
         result.error and "failed",
         result.stop == "trials" and not result.new_trials and "already tuned",
         result.failures and output.count(result.failures, "failed trial"),

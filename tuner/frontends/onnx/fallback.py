@@ -34,14 +34,14 @@ _PROBES = (32, 48)
 
 
 class OnnxRuntime:
-    """`source` gives the whole model, as a path or as bytes."""
+    """`source` gives the whole model: a path or bytes. Ours may have a `lowered` precision."""
 
     name = "ONNX Runtime"
 
-    def __init__(self, network: Network, source: Callable[[], str | bytes]) -> None:
+    def __init__(self, network: Network, source: Callable[[], str | bytes], lowered: bool) -> None:
         if importlib.util.find_spec("onnxruntime") is None:
             raise ModelError("fallback=True needs ONNX Runtime: pip install onnxruntime")
-        self._network, self._source = network, source
+        self._network, self._source, self.may_take_all = network, source, not lowered
         graph = network.header.graph
         self._types = {x.name: x.type for x in (*graph.value_info, *graph.output)}
         self._dims: dict[tuple[str, int], Extent] = {}
@@ -123,7 +123,7 @@ class OnnxRuntime:
         return run
 
     def whole(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        self._whole = self._whole or _session(self._source(), self._network.outputs)
+        self._whole = self._whole or _session(self._source(), self._network.outputs, alone=True)
         return self._whole(inputs)
 
     def _type(self, name: str) -> onnx.TypeProto:
@@ -181,13 +181,13 @@ class OnnxRuntime:
         return helper.make_model(graph, opset_imports=header.opset_import, ir_version=version)
 
 
-def _session(model: str | bytes, results: Sequence[str]) -> Runner:
+def _session(model: str | bytes, results: Sequence[str], alone: bool = False) -> Runner:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It reads this as it is imported.
     runtime = importlib.import_module("onnxruntime")
     settings, names = runtime.SessionOptions(), list(map(_name, results))
     settings.intra_op_num_threads, settings.log_severity_level = host.threads(), 4
     # Left to spin, its threads would keep the cores from the kernels that come next.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    settings.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
     try:
         session = runtime.InferenceSession(model, settings, ["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no other base class.

@@ -72,7 +72,9 @@ class OnnxFile:
             )
         with self._naming_the_file():
             self._network = simplified(read_network(opened := file()))
-            self._fallback = _onnx_runtime(self._network, opened) if fallback else None
+            self._fallback = (
+                _onnx_runtime(self._network, opened, bool(precision)) if fallback else None
+            )
         self.dims = sorted({var.name for x in self._network.inputs.values() for var in x.dims})
 
     def model(self, dims: Mapping[str, int]) -> Model:
@@ -92,10 +94,10 @@ class OnnxFile:
             raise ModelError(f"cannot load {self._label}: {error.strerror}") from None
 
 
-def _onnx_runtime(network: Network, file: WeightFile) -> Fallback:
+def _onnx_runtime(network: Network, file: WeightFile, lowered: bool) -> Fallback:
     from tuner.frontends.onnx.fallback import OnnxRuntime  # It imports all of onnx.
 
     def source() -> str | bytes:
         return str(file.path) if file.path else file.read(0, (file.size,), "uint8").tobytes()
 
-    return OnnxRuntime(network, source)
+    return OnnxRuntime(network, source, lowered)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import math
 import os
 import statistics
 import time
+import timeit
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -35,6 +39,8 @@ from tuner.runtime.program import Argument, sized_shape
 _Values = dict[str, Any]
 _Sizes = dict[str, int]
 _MOST_SKIPS = 64
+# If the runtime alone is faster at that call, it takes all inputs up to so many times as large.
+_CONTEST_AT, _LIGHT_TIMES, _LIGHT_SECONDS = 16, 4, 0.02
 
 
 class _UnforeseenError(Exception):
@@ -49,6 +55,7 @@ class AlternatingModel:
         self._inputs = {x.name: x for x in arguments_of(model.source.inputs)}
         self._sized = arguments_of(model.inputs)
         self._failures, self._skips, self._warned = 0, 0, False
+        self._calls, self._light = itertools.count(), -1
         known: dict[LayerKey, Selection] = {}
         self._parts: list[_Ours | _Theirs] = [
             _Theirs(part, model) if isinstance(part, Steps) else _Ours(part, target, known)
@@ -101,6 +108,11 @@ class AlternatingModel:
 
     def _results(self, given: _Values) -> _Values:
         """After each failure in a row, twice as many calls go straight to the runtime."""
+        if next(self._calls) == _CONTEST_AT and self.model.runtime.may_take_all:
+            with contextlib.suppress(ArgumentError, ModelError, _UnforeseenError):
+                self._light = _LIGHT_TIMES * _elements(given) if self._is_light(given) else -1
+        if self._light >= 0 and _elements(given) <= self._light:
+            return self._whole(given)
         if self._skips > 0:
             self._skips -= 1
             return self._whole(given)
@@ -117,6 +129,16 @@ class AlternatingModel:
                 message = f"{runtime} runs all of a call to {self.model.name}, since {error}"
                 warnings.warn(message, FallbackWarning, stacklevel=3)
         return results
+
+    def _is_light(self, given: _Values) -> bool:
+        """Whether waking two pools of threads in turn costs more than our kernels gain."""
+
+        def seconds(call: Callable[[_Values], object]) -> float:
+            return statistics.median(timeit.repeat(lambda: call(given), number=1, repeat=9))
+
+        if timeit.timeit(lambda: self._run(given), number=1) > _LIGHT_SECONDS:
+            return False
+        return seconds(self._run) > 1.05 * seconds(self._whole)
 
     def _observed(self, inputs: Mapping[str, object], observe: Callable[..., None]) -> _Sizes:
         try:
@@ -241,3 +263,7 @@ class _Theirs:
 
 def _sizes(flat: tuple[Any, ...], shape: tuple[int, ...], _: _Values, sizes: _Sizes) -> Any:
     return np.array(sized_shape(flat, sizes), np.int64).reshape(shape)
+
+
+def _elements(values: _Values) -> int:
+    return sum(math.prod(x.shape) for x in values.values())

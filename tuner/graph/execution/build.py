@@ -36,7 +36,9 @@ def build(
         pairs = zip(layer.workload.inputs, layer.sources, strict=True)
         constants = {x.name: keys[source] for x, source in pairs if isinstance(source, Weight)}
         within = rooms.within(layer)
-        task = Task(layer.workload, target, weight=counts[layer.key] or 1)
+        task = Task(
+            layer.workload, target, weight=counts[layer.key] or 1, footprint=model.footprint
+        )
         if (kernel := (layer.key, *within.items())) not in kernels:
             if appends:  # A short copy, and no task of the model's.
                 default = Resolution("default", task, default_schedule(task.workload, target))

@@ -25,7 +25,7 @@ from tuner.measure.measurer import Measurement, Measurer
 from tuner.runtime import cache
 
 # The fields of a `Measurement` after its schedule, which the driver already has.
-Outcome: TypeAlias = tuple[str, str | None, float | None, float | None]
+Outcome: TypeAlias = tuple[str, str | None, float | None, float | None, bool]
 
 
 def versions() -> dict[str, str]:
@@ -132,4 +132,10 @@ def _schedules(request: dict[str, Any]) -> list[Any]:
 
 
 def _outcome(measurement: Measurement) -> Outcome:
-    return measurement.status, measurement.error, measurement.seconds, measurement.ratio
+    return (
+        measurement.status,
+        measurement.error,
+        measurement.seconds,
+        measurement.ratio,
+        measurement.disturbed,
+    )

@@ -32,6 +32,9 @@ class FleetMeasurer:
     def close(self) -> None:
         """The machines end with the fleet."""
 
+    def roofline(self) -> None:
+        """The machines of one kind need not share theirs."""
+
     def measure(
         self,
         schedules: Iterable[Schedule],

@@ -8,7 +8,9 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from tuner.measure.workers.contention import Contention, is_watched
 
 SAMPLE_SECONDS = 100e-6  # Hides the clock's own cost.
 WARM_SECONDS = 200e-6  # Wakes the pool and the vector units, and refills the caches.
@@ -20,6 +22,9 @@ FRESH_SECONDS = 0.25  # For how long a rival's last time is good enough to dismi
 _HOPELESS_RATIOS = (1.4, 1.15, 1.08)
 # From this length on, a round is costly and one call is a fair sample.
 _SLOW_SECONDS, _HOPELESS_IF_SLOW = 1e-3, (1.04, 1.0)
+# Neither drift nor luck explains so wide a spread of the middle ratios, or such a rival's change.
+_MOST_SPREAD, _MOST_DRIFT = 1.5, 2.0
+_RETAKES = 2
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Contender:
 class Timing:
     seconds: float
     ratio: float | None
+    unsteady: bool = False  # Its rounds disagree, or its rival's speed has just changed.
+    disturbed: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,19 @@ class Timer:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._warm: Contender | None = None
+        self._spoiled = 0  # In a row
+
+    def truly(self, take: Callable[[], list[Timing]]) -> list[Timing]:
+        """Take a measurement again if it was disturbed, unless the machine just stays busy."""
+        for _ in range(1 + _RETAKES * (self._spoiled < 2)):
+            contention, started = Contention(), self._clock()
+            timings = take()
+            unsteady = is_watched() and any(timing.unsteady for timing in timings)
+            if not unsteady and not contention.spoils(self._clock() - started):
+                self._spoiled = 0
+                return timings
+        self._spoiled += 1
+        return [replace(timing, disturbed=True) for timing in timings]
 
     def challenge(self, candidate: Contender, rival: Contender | None) -> Timing:
         """Time a candidate beside its rival, for as long as it might win."""
@@ -64,6 +84,7 @@ class Timer:
             return Timing(self.race([candidate], QUICK)[0].seconds, None)
         slow = rival.seconds > _SLOW_SECONDS
         limits = _HOPELESS_IF_SLOW if slow else _HOPELESS_RATIOS
+        before = rival.seconds if rival.timed_at > -math.inf else None
         self._warm = candidate if slow else None  # It has just run, to be checked.
         if self._clock() - rival.timed_at > FRESH_SECONDS:
             self._turn(rival)
@@ -87,7 +108,9 @@ class Timer:
             hope = min(*ratios, cold / rival.seconds)
             hopeless = hope > limits[min(len(ratios), len(limits)) - 1]
             if hopeless or QUICK.spent(len(ratios), (self._clock() - started) / 2):
-                return Timing(statistics.median(times), statistics.median(ratios))
+                ratio, drift = statistics.median(ratios), rival.seconds / (before or rival.seconds)
+                doubt = ratio < 1 and (drift > _MOST_DRIFT or _spread(ratios) > _MOST_SPREAD)
+                return Timing(statistics.median(times), ratio, doubt)
 
     def race(self, contenders: Sequence[Contender], effort: Effort = CAREFUL) -> list[Timing]:
         """Time all of them in each round. Ratios are to the first."""
@@ -102,6 +125,7 @@ class Timer:
             Timing(
                 statistics.median(times[n] for times in rounds),
                 statistics.median(times[n] / times[0] for times in rounds),
+                _spread([times[n] / times[0] for times in rounds]) > _MOST_SPREAD,
             )
             for n in range(len(contenders))
         ]
@@ -115,6 +139,12 @@ class Timer:
         contender.seconds = min(_sample(contender, seconds, SAMPLE_SECONDS) for _ in range(count))
         contender.timed_at, self._warm = self._clock(), contender
         return contender.seconds
+
+
+def _spread(ratios: Sequence[float]) -> float:
+    """Of the middle half."""
+    ordered, outer = sorted(ratios), (len(ratios) + 1) // 4
+    return ordered[-1 - outer] / ordered[outer]
 
 
 def _sample(contender: Contender, guess: float, duration: float) -> float:

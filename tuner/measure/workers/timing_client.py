@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from registry.analysis.roofline import Roofline
 from registry.errors import ArgumentError, TuningError
 from registry.target import Target
 from registry.workload import Workload
@@ -83,6 +84,7 @@ class Candidate:
     tolerance: float
     probes: tuple[Probe, ...] = ()
     slack: float = 0
+    footprint: int = 0
 
 
 class TimingClient:
@@ -135,6 +137,7 @@ class TimingClient:
             candidate.compiled.blocks,
             key=candidate.key,
             keep=list(self._loaded),
+            footprint=candidate.footprint,
             tolerance=candidate.tolerance,
         )
         if (seconds := reply.fields["seconds"]) > limit:
@@ -157,8 +160,16 @@ class TimingClient:
         reply = self._call(self._patience(candidates), "race", keys=[e.key for e in candidates])
         return self._timings(candidates, reply)
 
+    def roofline(self) -> Roofline | None:
+        self.start()
+        self.deadline = math.inf
+        try:
+            return Roofline.from_json(self._call(math.inf, "roofline").fields["roofline"])
+        except Failure:
+            return None
+
     def _patience(self, candidates: Sequence[Candidate]) -> float:
-        return sum(1 + 50 * self._loaded[candidate.key] for candidate in candidates)
+        return sum(2 + 100 * self._loaded[candidate.key] for candidate in candidates)
 
     def _timings(self, candidates: Sequence[Candidate], reply: Message) -> list[Timing]:
         timings = [Timing(*pair) for pair in reply.fields["timings"]]

@@ -6,6 +6,8 @@ import itertools
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any, cast
 
 import numpy as np
@@ -18,7 +20,7 @@ from tuner.backends.choice import backend_for
 from tuner.backends.protocol import Stopwatch
 from tuner.measure.workers.channel import Block, Message
 from tuner.measure.workers.problem import Problem
-from tuner.measure.workers.timing import Contender, Timer
+from tuner.measure.workers.timing import Contender, Timer, Timing
 from tuner.reference.rounding import right_answers
 from tuner.reference.samples import Probe, probe_inputs, sample_inputs
 from tuner.runtime.constants import Constants
@@ -77,7 +79,9 @@ class TimingService:
         fields["answers"] = [output.dtype.name for output in expected]
         return Message(fields, [output.tobytes() for output in expected])
 
-    def load(self, data: Block, *, key: str, keep: list[str], tolerance: float) -> Message:
+    def load(
+        self, data: Block, *, key: str, keep: list[str], tolerance: float, footprint: int
+    ) -> Message:
         """Load a candidate in place of all but those in `keep`, and check its output."""
         self._keep_only(keep)
         code, problem = code_from_bytes(bytes(data)), self._problem
@@ -87,7 +91,10 @@ class TimingService:
         module = self._backend.load(code, self._target, Constants.of(constants), {})
         stopwatch = module.stopwatch(problem.sizes, problem.addresses(run))
         seconds = problem.check(stopwatch, tolerance)
-        self._candidates[key] = stopwatch, Contender(stopwatch.run, seconds)
+        self._candidates[key] = (
+            stopwatch,
+            Contender(self._backend.chilled(stopwatch, self._target, footprint), seconds),
+        )
         return Message({"seconds": seconds})
 
     def check(self, *, key: str, tolerance: float) -> Message:
@@ -95,12 +102,18 @@ class TimingService:
 
     def challenge(self, *, key: str, rival: str | None) -> Message:
         against = None if rival is None else self._candidates[rival][1]
-        timing = self._timer.challenge(self._candidates[key][1], against)
-        return Message({"timings": [[timing.seconds, timing.ratio]]})
+        candidate = self._candidates[key][1]
+        return self._timed(lambda: [self._timer.challenge(candidate, against)])
 
     def race(self, *, keys: list[str]) -> Message:
-        timings = self._timer.race([self._candidates[key][1] for key in keys])
-        return Message({"timings": [[timing.seconds, timing.ratio] for timing in timings]})
+        return self._timed(lambda: self._timer.race([self._candidates[key][1] for key in keys]))
+
+    def roofline(self) -> Message:
+        found = self._backend.roofline(self._target)
+        return Message({"roofline": found and found.to_json()})
+
+    def _timed(self, take: Callable[[], list[Timing]]) -> Message:
+        return Message({"timings": list(map(astuple, self._timer.truly(take)))})
 
     @property
     def _problem(self) -> Problem:

@@ -1,4 +1,4 @@
-"""Inputs for a model, since a command is given only their sizes."""
+"""Inputs for a model, where only their sizes are given."""
 
 from __future__ import annotations
 

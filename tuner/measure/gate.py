@@ -1,0 +1,83 @@
+"""Whether tasks are served as a build requires: by which records, and still as fast."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from registry.dispatch import Resolution, dispatch, resolve
+from registry.errors import TuningError
+from registry.rules import default_schedule
+from registry.schedule import Task
+from registry.store import Record, Registry
+from registry.store.record import compact_json
+from tuner.measure.measurer import Measurer
+from tuner.measure.standards import is_current
+
+_RACES = 3  # A slowdown must show in each.
+
+
+class Finding(NamedTuple):
+    """`slowdown` is its time beside the default's, over what that was when it was recorded."""
+
+    answer: Resolution
+    fault: str | None
+    slowdown: float | None = None
+
+
+def check(
+    tasks: Sequence[Task],
+    served: Registry,
+    whole: Registry,
+    require: str,
+    most_slowdown: float,
+    strict: bool,
+) -> Iterator[Finding]:
+    """`whole` is the registry that `served` is a tag of, or the same. It has the defaults."""
+    with dispatch(served, strict=strict), contextlib.ExitStack() as stack:
+        measurer: Measurer | None = None
+        for answer in map(resolve, tasks):
+            record = answer.record
+            if answer.kind == "default" or (answer.kind == "shared" and require == "exact"):
+                how = "a shared schedule" if answer.kind == "shared" else "the default schedule"
+                yield Finding(answer, f"it gets {how}: tune it")
+            elif record and record.compiler is not None and not is_current(record):
+                why = f"its record is from compiler version {record.compiler}"
+                yield Finding(answer, f"{why}: tune or verify it again")
+            elif record and answer.kind != "shared" and most_slowdown < math.inf:
+                measurer = measurer or stack.enter_context(Measurer(answer.task.target))
+                yield _timed(answer, record, whole, measurer, most_slowdown)
+            else:
+                yield Finding(answer, None)
+
+
+def _timed(
+    answer: Resolution, record: Record, db: Registry, measurer: Measurer, most: float
+) -> Finding:
+    task, default = answer.task, default_schedule(answer.task.workload, answer.task.target)
+    trace = compact_json(default.steps.trace)
+    scores = (x.score for x in db.history(task) if x.trace_json == trace and x.score)
+    # Without the default's score, it was at least recorded as no slower.
+    recorded = record.score / own if record.score and (own := min(scores, default=None)) else 1.0
+    tolerance, slowdown = record.check.tolerance if record.check else None, math.inf
+    for _ in range(_RACES):
+        plain, ours = measurer.race(
+            [default, answer.schedule], tolerance=tolerance, footprint=task.footprint
+        )
+        if ours.status != "ok" or plain.status != "ok" or not ours.ratio:
+            excused = plain.status != "ok" and record.check is not None and record.check.user_inputs
+            return Finding(answer, None if excused or not ours.error else f"it fails: {ours.error}")
+        if not ours.disturbed:
+            slowdown = min(slowdown, ours.ratio / recorded)
+        if slowdown <= most:
+            return Finding(answer, None, slowdown)
+    if slowdown == math.inf:
+        raise TuningError(
+            "the machine is too busy to time kernels: check on a quiet one, or leave timing out "
+            "with --max-slowdown inf"
+        )
+    now, then = 1 / (slowdown * recorded), 1 / recorded
+    fault = f"it runs at {now:.2f}× the default's speed, and was recorded at {then:.2f}×"
+    return Finding(answer, fault, slowdown)
