@@ -12,7 +12,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples are run beside the tests of what they describe.
 @pytest.mark.parametrize(
     "name",
-    ["README.md", "docs/concepts.md", "docs/schedules.md", "docs/pytorch.md", "docs/history.md"],
+    [
+        "README.md",
+        "docs/concepts.md",
+        "docs/schedules.md",
+        "docs/pytorch.md",
+        "docs/history.md",
+        "docs/own-kernels.md",
+    ],
 )
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

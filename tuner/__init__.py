@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from registry import lazy
 
 if TYPE_CHECKING:
+    from tuner.custom.triton_adapter import triton_autotune
+    from tuner.custom.tunable import tunable
     from tuner.frontends.onnx.load import load_onnx
     from tuner.frontends.torch.export import from_torch
     from tuner.graph.compile import compile
@@ -24,6 +26,8 @@ __all__ = [
     "from_torch",
     "load",
     "load_onnx",
+    "triton_autotune",
+    "tunable",
     "tune",
     "tune_on_miss",
     "verify",
@@ -35,6 +39,8 @@ _HOMES = {
     "from_torch": "frontends.torch.export",
     "load": "graph.execution.loading",
     "load_onnx": "frontends.onnx.load",
+    "triton_autotune": "custom.triton_adapter",
+    "tunable": "custom.tunable",
     "tune": "graph.tune",
     "tune_on_miss": "search.on_miss",
     "verify": "measure.verify",

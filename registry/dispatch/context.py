@@ -9,7 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from registry.dispatch.relatives import nearest_record
 from registry.dispatch.resolution import Resolution
@@ -39,6 +39,8 @@ MOST_LOGGED = 1024  # A block may stay open for the life of a server.
 
 # Outermost first. A tuple, so that an asyncio task's copy is not changed by its parent.
 _open: ContextVar[tuple[Context, ...]] = ContextVar("dispatch_contexts", default=())
+# For answers that hold until a block is entered or left. It is None outside every block.
+memo: ContextVar[dict[object, Any] | None] = ContextVar("dispatch_memo", default=None)
 _handling_miss: ContextVar[bool] = ContextVar("dispatch_handling_miss", default=False)
 
 
@@ -73,6 +75,7 @@ class Context:
     def __enter__(self) -> Self:
         self.entries += 1
         _open.set((*_open.get(), self))
+        memo.set({})
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -81,6 +84,7 @@ class Context:
         if self in blocks:
             del blocks[len(blocks) - 1 - blocks[::-1].index(self)]
             _open.set(tuple(blocks))
+            memo.set({} if blocks else None)
 
     @property
     def resolutions(self) -> list[Resolution]:
@@ -172,6 +176,16 @@ def only(block: Context) -> Iterator[None]:
         yield
     finally:
         _open.reset(outer)
+
+
+@contextlib.contextmanager
+def handling_a_miss() -> Iterator[None]:
+    handling, outer = _handling_miss.set(True), memo.set({})
+    try:
+        yield
+    finally:
+        _handling_miss.reset(handling)
+        memo.reset(outer)
 
 
 def is_strict_here() -> bool:
@@ -267,11 +281,8 @@ def after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) -> 
     if not callable(on_miss):
         return miss
 
-    task, handling = miss.task, _handling_miss.set(True)
-    try:
-        given = on_miss(task)
-    finally:
-        _handling_miss.reset(handling)
+    with handling_a_miss():
+        given = on_miss(task := miss.task)
     if given is None:
         return dataclasses.replace(miss, notes=(*miss.notes, "on_miss returned no schedule."))
     schedule = adopt(task, given, "what on_miss returned")

@@ -83,13 +83,13 @@ class Resolution:
             yield f"{self.kind}: scheduled by {self.source}"
         else:
             how = f", {_ADAPTATIONS[self.candidates[0].adaptation]}" if self.candidates else ""
-            yield f"{self.kind}: {_label(self.record)} from {self.source}{how}"
+            yield f"{self.kind}: {label(self.record)} from {self.source}{how}"
             yield from self._origin(self.record)
         yield from self._nearest()
 
     def _nearest(self) -> Iterator[str]:
         if self.nearest is not None:
-            yield f"nearest: {_label(self.nearest)}"
+            yield f"nearest: {label(self.nearest)}"
             yield from self._origin(self.nearest)
 
     def _origin(self, record: Record) -> Iterator[str]:
@@ -100,7 +100,7 @@ class Resolution:
 
     def _considered(self) -> Iterator[str]:
         if self.runners_up:
-            yield f"ahead of: {', '.join(map(_label, self.runners_up))}"
+            yield f"ahead of: {', '.join(map(label, self.runners_up))}"
         if self.candidates:
             yield "considered, with estimated time against the winner's:"
         for each in self.candidates:
@@ -115,7 +115,7 @@ class Resolution:
             yield "The default's estimate is lower, but not by enough to beat a stored schedule."
 
 
-def _label(record: Record) -> str:
+def label(record: Record) -> str:
     time = "never measured" if record.seconds is None else _duration(record.seconds)
     return f"record {record.id[:8]} ({record.origin}, {'pinned, ' * record.pinned}{time})"
 

@@ -1,4 +1,4 @@
-"""Write records out: as JSON Lines, as a small registry, or in one of TVM's formats."""
+"""Write records out: as JSON Lines, as a small registry, or in another tuner's format."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import IO, Unpack, cast
 
 from registry.errors import ArgumentError, RegistryError
-from registry.exchange import auto_scheduler, lines, meta_schedule, native
+from registry.exchange import auto_scheduler, lines, meta_schedule, native, t4, vllm
 from registry.exchange.importing import Importer
 from registry.files import scratch_beside
 from registry.store import DamagedRecordWarning, Registry
 from registry.store.connection.location import Address, is_url, without_password
 from registry.store.destination import appearing_whole, make_way
 from registry.store.queries import Filters, check_filters, checked_choice
-from registry.store.record import NATIVE, Record
+from registry.store.record import CUSTOM, NATIVE, Record
 
-FORMATS = (NATIVE, "sqlite", auto_scheduler.DIALECT, meta_schedule.DIALECT)
+FORMATS = (NATIVE, "sqlite", auto_scheduler.DIALECT, meta_schedule.DIALECT, t4.FORMAT, vllm.FORMAT)
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
@@ -50,7 +50,11 @@ def export_records(
     format = format or ("sqlite" if file and file.suffix.lower() in _SQLITE_SUFFIXES else NATIVE)
     unfiltered = all(value is None for value in filters.values())
     everything = unfiltered and not best
-    if checked_choice(format, "format", FORMATS) not in (NATIVE, "sqlite"):
+    if checked_choice(format, "format", FORMATS) in (t4.FORMAT, vllm.FORMAT):
+        if file is None:
+            raise ArgumentError(f"the {format} format needs a path, not {destination!r}")
+        return _write_configs(db, file, format, best, overwrite, {**filters, "dialect": CUSTOM})
+    if format not in (NATIVE, "sqlite"):
         filters["dialect"] = format
         if next(db.definitions(dialect=format), None) is None:
             raise RegistryError(
@@ -119,6 +123,28 @@ def _write_registry(text: Iterable[str], path: Path) -> int:
     for problem in importer.report.problems:
         warnings.warn(f"left out of {path}: {problem.message}", DamagedRecordWarning, stacklevel=3)
     return importer.report.added
+
+
+def _write_configs(
+    db: Registry, path: Path, format: str, best: bool, overwrite: bool, filters: Filters
+) -> int:
+    found = _best(db, filters) if best or format == vllm.FORMAT else db.find(**filters)
+    if not (records := [record for record in found if not record.damage()]):
+        raise RegistryError(
+            f"the {format} format is for users' own kernels, and no record of one matches"
+        )
+    if format == t4.FORMAT:
+        texts = {path: t4.write(records)}
+    elif os.path.isfile(path):
+        raise RegistryError(f"{path} is a file, and vLLM's format is a folder")
+    else:
+        texts = {path / place: text for place, text in vllm.write(records).items()}
+    for file in texts:
+        make_way(file, db.path, lambda _: False, overwrite)
+    for file, text in texts.items():
+        with _writing(file) as stream:
+            _write_lines(stream, [text])
+    return len(records)
 
 
 def _write_folder(

@@ -6,27 +6,44 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from registry.dispatch.custom import target_name
 from registry.errors import ArgumentError, RegistryError, WorkloadError
-from registry.exchange import auto_scheduler, foreign, lines, meta_schedule, native
+from registry.exchange import (
+    auto_scheduler,
+    configs,
+    foreign,
+    kernel_tuner,
+    lines,
+    meta_schedule,
+    native,
+    t4,
+    vllm,
+)
+from registry.exchange.configs import Entry, Naming
 from registry.exchange.lines import BadLine, Item
 from registry.store import Registry
 from registry.store.connection import sqlite
 from registry.store.connection.location import Address, is_url, without_password
 from registry.store.events import Event
-from registry.store.record import DIALECTS, OWN, PinChange, Record, Run, StoredWorkload
+from registry.store.record import CUSTOM, DIALECTS, OWN, PinChange, Record, Run, StoredWorkload
 from registry.workload import Workload
+from registry.workload.custom import CustomWorkload
 
 BATCH_ROWS = 2000
 BATCH_CHARACTERS = 8_000_000
 MAX_PROBLEMS = 10_000
 # With this many bad lines before a good one, the file is of some other kind.
 _PATIENCE = 100
-_FORMATS = "a tunebook export or registry, an auto_scheduler log or a MetaSchedule folder"
+_FORMATS = (
+    "a tunebook export or registry, an auto_scheduler log, a MetaSchedule folder, "
+    "a Kernel Tuner cache, a T4 file or vLLM's configurations"
+)
 
 
 class Problem(NamedTuple):
@@ -54,25 +71,35 @@ class ImportReport:
 
 
 def import_records(
-    db: Registry | Address, source: Registry | str | os.PathLike[str]
+    db: Registry | Address,
+    source: Registry | str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    target: str | None = None,
 ) -> ImportReport:
-    """Add to `db` the records of `source` that it lacks. A bad line costs only itself."""
+    """Add to `db` the records of `source` that it lacks. A bad line costs only itself.
+
+    `name` and `target` say which kernel and device another tuner's file is of.
+    """
+    naming = Naming(name, None if target is None else target_name(target))
     if not isinstance(source, Registry | str | os.PathLike):
         raise ArgumentError(
             f"import takes one path, URL or Registry at a time, not a {type(source).__name__}"
         )
     if isinstance(db, Registry):
-        return _import(lambda: db, source)
+        return _import(lambda: db, source, naming)
     # Opened when there is something to store, so that a bad source leaves no new registry.
     with contextlib.ExitStack() as opened:
         destination = functools.cache(lambda: opened.enter_context(Registry(db)))
-        report = _import(destination, source)
+        report = _import(destination, source, naming)
         if not report.skipped:
             destination()
         return report
 
 
-def _import(db: Callable[[], Registry], source: Registry | str | os.PathLike[str]) -> ImportReport:
+def _import(
+    db: Callable[[], Registry], source: Registry | str | os.PathLike[str], naming: Naming
+) -> ImportReport:
     if isinstance(source, Registry):
         return _from_registry(db, source)
     name = os.fspath(source)
@@ -81,13 +108,34 @@ def _import(db: Callable[[], Registry], source: Registry | str | os.PathLike[str
         with Registry(name, readonly=True) as other:
             return _from_registry(db, other)
     importer = Importer(db, name)
-    if os.path.isdir(path):
+    if found := vllm.files(path):
+        root = path if os.path.isdir(path) else path.parent
+        for file in found:
+            importer.read_entries(
+                file, functools.partial(vllm.read, file, root, naming), len(found) > 1
+            )
+    elif read := _document_reader(path):
+        importer.read_entries(path, functools.partial(read, path, naming), False)
+    elif any(naming):
+        raise ArgumentError(
+            f"--name and --target are for a Kernel Tuner cache, a T4 file or vLLM's folder, and "
+            f"{name} does not start as one of those"
+        )
+    elif os.path.isdir(path):
         importer.read_folder(path / meta_schedule.WORKLOAD_FILE, path / meta_schedule.RECORD_FILE)
     elif pair := _meta_schedule_pair(path):
         importer.read_folder(*pair)
     else:
         importer.read(lines.read(path))
     return importer.report
+
+
+def _document_reader(path: Path) -> Callable[[Path, Naming], Iterable[Entry]] | None:
+    """A pipe cannot be looked into and then read again."""
+    start = configs.document(path, 1 << 16).lstrip() if os.path.isfile(path) else ""
+    if not start.startswith("{") or re.match(r'\{\s*"(i|type|format)"\s*:', start):
+        return None
+    return next((x.read for x in (kernel_tuner, t4) if x.recognises(start)), None)
 
 
 def _is_registry(path: Path) -> bool:
@@ -152,6 +200,29 @@ class Importer:
         if not last:
             self._problem(1, "the file is empty", skipped=False)
         self._expect_end(last)
+
+    def read_entries(
+        self, path: Path, read: Callable[[], Iterable[Entry]], one_of_many: bool
+    ) -> None:
+        """Another tuner's configurations. A bad file among many costs only itself."""
+        self._source, self._understood = str(path), True
+        try:
+            entries = list(read())
+        except (RegistryError, WorkloadError) as error:
+            if not one_of_many:
+                raise RegistryError(str(error)) from None
+            return self._problem(1, str(error))
+        for line, make in entries:
+            try:
+                workload, record = make()
+            except (BadLine, WorkloadError, RecursionError) as error:
+                self._problem(line, str(error))
+            else:
+                self._add(workload, record)
+        pinned = [record for record in self._records if record.pinned]
+        self._flush()
+        if pinned:
+            self.report.pins_declined += self._db().merge(records=pinned).pins_declined
 
     def read_folder(self, workloads: Path, records: Path) -> None:
         for path in (workloads, records):
@@ -336,6 +407,8 @@ def _read_workload(value: dict[str, Any]) -> StoredWorkload:
         workload = meta_schedule.read_workload(inner.value, inner.text)
         return dataclasses.replace(workload, name=native.text(value, "name", foreign.MAX_NAME))
     try:
-        return StoredWorkload.of(Workload.from_json(inner.text))
+        return StoredWorkload.of(
+            (CustomWorkload if dialect == CUSTOM else Workload).from_json(inner.text)
+        )
     except WorkloadError as error:
         raise BadLine(str(error)) from None

@@ -52,7 +52,7 @@ class Item(NamedTuple):
 def read(path: Path) -> Iterator[Item]:
     """Every value in a file. Blank lines and comments are passed over."""
     try:
-        with _open_text(path) as stream:
+        with open_text(path) as stream:
             for number, line in _lines(stream, path):
                 yield from parse(number, line)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -151,7 +151,7 @@ def _rest_of_line(stream: IO[str], path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _open_text(path: Path) -> Iterator[IO[str]]:
+def open_text(path: Path) -> Iterator[IO[str]]:
     with path.open("rb") as file:
         data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         start = data.peek(4)[:4]

@@ -32,6 +32,7 @@ from registry.store.record import (
 from registry.store.tables import records, workloads
 from registry.target import Target
 from registry.workload import Workload
+from registry.workload.custom import CustomWorkload
 
 MAX_ERROR_LENGTH = 4000
 
@@ -91,7 +92,7 @@ def commit(
 
 def store(
     database: Database,
-    definitions: Mapping[str, Workload | StoredWorkload],
+    definitions: Mapping[str, Workload | CustomWorkload],
     fields: Sequence[Mapping[str, Any]],
     origin: str,
     run: str | None,
@@ -241,7 +242,7 @@ _DEFINITIONS = sa.select(*workloads.c["hash", "dialect", "name", "definition"]).
 
 
 def _store_definitions(
-    connection: sa.Connection, wanted: Mapping[str, Workload | StoredWorkload]
+    connection: sa.Connection, wanted: Mapping[str, Workload | CustomWorkload]
 ) -> dict[str, dict[str, Any]]:
     """Store the new workloads, and return each one's dialect, name and definition as stored."""
 
@@ -255,6 +256,5 @@ def _store_definitions(
     found = stored()
     if not (missing := [x for digest, x in wanted.items() if digest not in found]):
         return found
-    rows = (StoredWorkload.of(x) if isinstance(x, Workload) else x for x in missing)
-    writes.add_workloads(connection, rows)
+    writes.add_workloads(connection, map(StoredWorkload.of, missing))
     return stored()

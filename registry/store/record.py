@@ -18,6 +18,7 @@ from registry.schedule.primitives import PRIMITIVES
 from registry.schedule.rewrites import REWRITES, is_strict
 from registry.target import Target
 from registry.workload import Workload
+from registry.workload.custom import CustomWorkload
 
 T = TypeVar("T")
 NATIVE = "tunebook"
@@ -124,7 +125,12 @@ class StoredWorkload:
     spec: str | None = None
 
     @staticmethod
-    def of(workload: Workload) -> StoredWorkload:
+    def of(workload: Workload | CustomWorkload) -> StoredWorkload:
+        if isinstance(workload, CustomWorkload):
+            hashes = workload.family_hash, workload.anchor_hash
+            return StoredWorkload(
+                CUSTOM, workload.hash, storable(workload.name), workload.to_json(), *hashes
+            )
         static = not workload.dims
         return StoredWorkload(
             NATIVE,

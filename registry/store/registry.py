@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from registry.errors import ArgumentError, TunebookError
 from registry.schedule import Schedule, Task
 from registry.store import commits, lookups, pinning, queries, schema, tags, upkeep, wants
+from registry.store.configurations import Configurations
 from registry.store.connection.database import RETRY_SECONDS, Database
 from registry.store.connection.location import Address, Location
 from registry.store.events import Event
@@ -64,6 +65,7 @@ class Registry(History):
         self._database = schema.open_database(
             where, readonly=readonly, create=create and not readonly, retry_seconds=retry_seconds
         )
+        self.configurations = Configurations(self._database)
         self.want = wants.Wants(partial(_apart, self._database))
 
     @property

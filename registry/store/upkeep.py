@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from registry.store import events, lookups, queries, schema, tables, writes
 from registry.store.connection.database import RETRY_SECONDS, Database
 from registry.store.connection.location import Location
 from registry.store.destination import appearing_whole
-from registry.store.record import NATIVE, StoredWorkload, parse_target
+from registry.store.record import NATIVE, OWN, StoredWorkload, parse_target
 from registry.store.tables import pins, records, targets
 from registry.workload import Workload
 
@@ -191,6 +192,7 @@ def _pins(database: Database) -> Iterator[str]:
 
 
 def _records(database: Database) -> Iterator[str]:
-    for record in queries.stream(database, False, {"dialect": NATIVE, "status": "ok"}):
+    found = (queries.stream(database, False, {"dialect": x, "status": "ok"}) for x in OWN)
+    for record in itertools.chain(*found):
         if damage := record.damage():
             yield f"record {record.id} does not replay: {damage}"

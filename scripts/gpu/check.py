@@ -37,6 +37,7 @@ PARTS = {
     "sizes": Part("Dynamic sizes and integers", "results:check_dynamic_sizes"),
     "arrays": Part("Each library's arrays, streams and captures", "arrays:check_arrays"),
     "models": Part("Models, sessions and saved models", "results:check_models"),
+    "own": Part("Users' own kernels in pycuda and Triton", "results:check_own_kernels"),
     "calls": Part("What a call costs", "arrays:time_calls", 0.03),
     "products": Part("Large products beside cuBLAS", "kernels:race_products", 0.27),
     "suite": Part("The suite beside PyTorch", "kernels:race_suite", 0.3),

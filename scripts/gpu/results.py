@@ -6,6 +6,9 @@ import argparse
 import contextlib
 import importlib.util
 import random
+import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -145,3 +148,12 @@ def _check_torch_compile() -> None:
         with torch.no_grad(), torch.autocast("cuda", dtype, enabled=bool(dtype)):
             torch.testing.assert_close(compiled(x), network(x), atol=bound, rtol=bound)
     print("right  torch.compile on CUDA tensors")
+
+
+def check_own_kernels(target: Target, args: argparse.Namespace) -> None:
+    if target.emulated:
+        return print("Skipped: other compilers' kernels need a real GPU.")
+    needs = {"pycuda": shutil.which("nvcc"), "triton": importlib.util.find_spec("triton")}
+    for name in filter(needs.get, needs):
+        example = Path(__file__).parents[2] / "examples" / f"tunable_{name}.py"
+        subprocess.run([sys.executable, example, args.db], check=True)

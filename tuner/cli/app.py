@@ -58,7 +58,10 @@ _STORED = "WORKLOAD is a name, a spec or the start of a hash."
 _WORKLOAD = f"{_STORED} Default: every one."
 _RUN = "RUN is the start of an id in `tunebook log`: of a run, a commit or a deletion."
 _RECORD = "RECORD is the start of a record's id, or a workload's name, spec or hash for its best."
-_FILE = "FILE is an export, a registry or its URL, an auto_scheduler log or a MetaSchedule folder."
+_FILE = (
+    "FILE is an export, a registry or its URL, an auto_scheduler log, a MetaSchedule folder, "
+    "a Kernel Tuner cache, a T4 file or a folder of vLLM's configurations."
+)
 
 app.command("tune", epilog=_SOURCE)(tune.tune)
 app.command("bench", epilog=_SOURCE)(bench.bench)

@@ -117,6 +117,12 @@ def labels(records: Iterable[Record]) -> dict[str, str]:
 
 
 def _marks(records: Sequence[Record]) -> list[str]:
+    from registry.workload.custom import CustomWorkload
+
+    with contextlib.suppress(TunebookError):
+        keys = [CustomWorkload.from_json(x.definition or "").key for x in records]
+        if len(set(keys)) == len(records):
+            return [key.replace('"', "") for key in keys]
     with contextlib.suppress(TunebookError):  # TVM's records and damaged ones show no inputs.
         for tensors in zip(*(record.workload.inputs for record in records), strict=False):
             if len({tensor.shape for tensor in tensors}) == len(records):
@@ -149,4 +155,5 @@ def record_json(record: Record) -> dict[str, Any]:
         **{name: getattr(record, name) for name in (*names, "run", "compiler", "created")},
         "check": record.check and vars(record.check),
         "gflops": gflops(record),
+        **({"config": record.config} if record.dialect == "custom" and not record.damage() else {}),
     }

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from registry.errors import ArgumentError
+from tuner.measure.workers.contention import Contention
 
 _SAMPLE_SECONDS = 200e-6  # Hides the clock's own cost.
 _DEVICE_TURN_SECONDS = 5e-3
 _NAP_SECONDS = 0.025
 _LONGEST_PAUSE = 0.5
+_TAKES = 3
 
 
 def race(
@@ -28,10 +30,7 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for number in range(rounds):
         for name in reversed(times) if number % 2 else times:
-            wait_for_idle_threads()
-            warm = _median_call(contestants[name], 1, turn / 2)
-            calls = math.ceil(_SAMPLE_SECONDS / max(warm, 1e-8))
-            times[name].append(_median_call(contestants[name], calls, turn))
+            times[name].append(_turn(contestants[name], turn))
     return times
 
 
@@ -50,6 +49,19 @@ def race_on_device(
 def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:
     """How many times faster `ours` is: the median of the ratios within each round."""
     return statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
+
+
+def _turn(function: Callable[[], object], seconds: float) -> float:
+    """One that was disturbed is taken again, but not for ever."""
+    taken = []
+    for _ in range(_TAKES):
+        wait_for_idle_threads()
+        warm = _median_call(function, 1, seconds / 2)
+        contention, start = Contention(), time.perf_counter()
+        taken.append(_median_call(function, math.ceil(_SAMPLE_SECONDS / max(warm, 1e-8)), seconds))
+        if not contention.spoils(time.perf_counter() - start):
+            break
+    return min(taken)
 
 
 def _median_call(function: Callable[[], object], calls: int, seconds: float) -> float:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
+from registry.dispatch.custom import CustomTask
 from registry.schedule import Schedule, Task, replay
 from registry.store import Registry
 from registry.store.connection.location import Address
@@ -29,7 +31,10 @@ def tune_on_miss(
     with writable(db):
         pass  # A registry that cannot be written is better found now than at the first miss.
 
-    def on_miss(task: Task) -> Schedule | None:
+    def on_miss(task: Task | CustomTask) -> Any:
+        if isinstance(task, CustomTask):
+            with _ONE_AT_A_TIME:
+                return task.tune and task.tune(db, trials=trials, seconds=seconds).config
         if task.workload.dims:
             return None
         with _ONE_AT_A_TIME:

@@ -86,7 +86,7 @@ def tune(
         measurer=functools.partial(Measurer, timeout=checked_number(timeout, "timeout")),
         trials=DEFAULT_TRIALS if trials is None and seconds is None else checked_trials(trials),
         seconds=checked_number(seconds, "seconds"),
-        seed=secrets.randbits(32) if seed is None else _checked_seed(seed),
+        seed=secrets.randbits(32) if seed is None else checked_seed(seed),
         inputs=inputs,
         tolerance=checked_number(tolerance, "tolerance", zero=True),
         rules=None if rules is None else _checked_rules(rules),
@@ -154,7 +154,7 @@ def checked_trials(trials: int | None) -> int | None:
     return int(trials)
 
 
-def _checked_seed(seed: int) -> int:
+def checked_seed(seed: int) -> int:
     if not isinstance(seed, numbers.Integral | int):
         raise ArgumentError(f"seed must be a whole number, not {seed!r}")
     return int(seed)

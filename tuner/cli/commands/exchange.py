@@ -1,4 +1,4 @@
-"""`tunebook import` and `export`: move records between registries, files and TVM."""
+"""`tunebook import` and `export`: move records between registries, files and tuners."""
 
 from __future__ import annotations
 
@@ -14,12 +14,18 @@ from tuner.cli import options, output
 if TYPE_CHECKING:
     from registry.exchange import ImportReport
 
-Format = StrEnum("Format", "tunebook sqlite auto_scheduler meta_schedule")
+Format = StrEnum("Format", "tunebook sqlite auto_scheduler meta_schedule t4 vllm")
 
 
 def import_files(
     sources: Annotated[list[str], typer.Argument(metavar="FILE", hidden=True)],
     db: options.Db = options.DEFAULT_DB,
+    name: Annotated[
+        str | None, options.valued("NAME", "The kernel of another tuner's file.")
+    ] = None,
+    target: Annotated[
+        str | None, options.valued("TARGET", "Its device, by any name.", "--target")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Merge records into the registry. Importing twice adds nothing.
@@ -32,7 +38,7 @@ def import_files(
     results: list[dict[str, Any]] = []
     for source in sources:
         try:
-            report = import_records(db, source)
+            report = import_records(db, source, name=name, target=target)
         except RegistryError as error:
             output.note(f"error: {error}")
             results.append({"source": without_password(source), "error": str(error)})
@@ -71,16 +77,16 @@ def export(
     ] = False,
     format: Annotated[
         Format | None,
-        typer.Option(help="Default: sqlite if FILE ends in .db, else tunebook's JSON Lines."),
+        options.valued("NAME", f"One of {', '.join(Format)}. Default: sqlite if FILE ends in .db."),
     ] = None,
     force: options.Force = False,
     json: options.Json = False,
 ) -> None:
-    """Write records to a file, a small registry or TVM's formats."""
+    """Write records to a file, a small registry or other tuners' formats."""
     from registry.exchange import export_records
 
     piped = path == "-"
-    if piped and (json or format in (Format.sqlite, Format.meta_schedule)):
+    if piped and (json or format not in (None, Format.tunebook, Format.auto_scheduler)):
         raise typer.BadParameter("only JSON Lines can go to standard output, and without --json")
     with options.reading(db, at) as registry:
         filters = options.selection(registry, workload, target)

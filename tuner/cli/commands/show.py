@@ -47,12 +47,16 @@ def show(
         _print_facts(record)
         if replays:
             output.say(f"\n{record.workload}\n\n{_render(record, View.loops)}")
+        elif record.dialect == "custom":
+            output.say(f"\n{record.definition}\n\n{record.trace_json}")
         else:
             output.say("\nAdd `--as trace` to see what is stored.")
 
 
 def _render(record: Record, view: View) -> str:
     match view:
+        case View.python if record.dialect == "custom":
+            return repr(record.config)
         case View.loops:
             return str(record.schedule).rstrip("\n")
         case View.python:

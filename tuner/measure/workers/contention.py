@@ -6,7 +6,7 @@ import contextlib
 import os
 from pathlib import Path
 
-MOST_LOST = 0.2  # Of a measurement's time.
+_MOST_LOST = 0.15  # Of a measurement's time.
 _TICK = 0.01
 
 
@@ -19,7 +19,7 @@ class Contention:
     def spoils(self, seconds: float) -> bool:
         """Whether too much of so many seconds was lost. Stolen time is only known to a tick."""
         waited, stolen = (now - then for now, then in zip(_lost(), self._start, strict=True))
-        return is_watched() and waited + max(stolen - _TICK, 0) > MOST_LOST * seconds + 2e-4
+        return is_watched() and waited + max(stolen - _TICK, 0) > _MOST_LOST * seconds + 2e-4
 
 
 def is_watched() -> bool:

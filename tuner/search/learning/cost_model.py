@@ -38,11 +38,9 @@ _PARAMETERS: dict[str, Any] = {
     "verbosity": -1,
     "max_bin": 63,
     "min_data_in_bin": 1,
-    "min_data_in_leaf": 3,
     "feature_fraction": 0.5,
     "learning_rate": 0.15,
     "lambda_l2": 0.5,
-    "seed": 0,
 }
 
 
@@ -82,8 +80,16 @@ def _on_all_cores() -> Iterator[None]:
 class Trees:
     @_on_all_cores()
     def __init__(
-        self, rows: Rows, labels: Speeds, weights: Speeds, count: int, leaves: int
+        self,
+        rows: Rows,
+        labels: Speeds,
+        weights: Speeds,
+        count: int,
+        leaves: int,
+        seed: int = 0,
+        least: int = 3,
     ) -> None:
+        """A leaf has at `least` so many rows."""
         try:
             import lightgbm
         except OSError as error:
@@ -95,6 +101,7 @@ class Trees:
         self._booster: lightgbm.Booster | None = None
         if len(self._columns):
             options = _PARAMETERS | {"num_leaves": leaves, "feature_pre_filter": False}
+            options |= {"seed": seed, "min_data_in_leaf": least}
             data = lightgbm.Dataset(rows[:, self._columns], labels, weight=weights, params=options)
             # Otherwise it ends by printing the model and parsing it again.
             self._booster = lightgbm.train(options, data, count, keep_training_booster=True)

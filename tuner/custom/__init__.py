@@ -1,0 +1,1 @@
+"""Users' own kernels: a function with a space of configurations, on the same registry."""

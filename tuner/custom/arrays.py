@@ -1,0 +1,140 @@
+"""Copies, reads and times with the arrays of whatever library a user's kernel takes."""
+
+from __future__ import annotations
+
+import importlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tuner.runtime.memory import Array
+
+
+def is_array(value: object) -> bool:
+    return (
+        hasattr(value, "shape")
+        and hasattr(value, "dtype")
+        and not isinstance(value, np.generic | type)
+    )
+
+
+def is_on_gpu(array: Any) -> bool:
+    return bool(
+        getattr(array, "is_cuda", None)
+        or (not _is_torch(array) and hasattr(array, "__cuda_array_interface__"))
+    )
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def copied(value: Any, memory: dict[int, Any] | None = None) -> Any:
+    """Its arrays are new, with the same strides, and share memory where they did."""
+    memory = {} if memory is None else memory
+    if isinstance(value, dict):
+        return {name: copied(item, memory) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [copied(item, memory) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, np.ndarray):
+        return _numpy_copy(value, memory)
+    if _is_torch(value):
+        storage = value.untyped_storage()
+        if (key := storage.data_ptr()) not in memory:
+            memory[key] = storage.clone()
+        view = value.detach().new_empty(0)
+        return view.set_(memory[key], value.storage_offset(), value.shape, value.stride())
+    if is_array(value) and id(value) not in memory:
+        memory[id(value)] = _other_copy(value)
+    return memory[id(value)] if is_array(value) else value
+
+
+def on_host(value: Any) -> Array:
+    """A copy."""
+    if _is_torch(value):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":
+            return np.array(value.float().numpy(), "bfloat16")
+        is_tiny_float = value.is_floating_point() and value.element_size() == 1
+        return np.array((value.half() if is_tiny_float else value).numpy())
+    if is_on_gpu(value):
+        return np.array(value.get() if hasattr(value, "get") else value.copy_to_host())
+    return np.array(value)
+
+
+def poison(array: Any) -> None:
+    (array.fill_ if _is_torch(array) else array.fill)(np.nan)
+
+
+def stopwatch(arrays: list[Any]) -> Callable[[Callable[[], object]], float]:
+    """A function that gives the seconds of some work: between two events, if it is a GPU's."""
+    array = next(filter(is_on_gpu, arrays), None)
+
+    def on_the_host(work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        for result in leaves(work()):
+            if hasattr(result, "block_until_ready"):  # JAX
+                result.block_until_ready()
+        return time.perf_counter() - start
+
+    if array is None or (library := type(array).__module__.partition(".")[0]) not in _EVENTS:
+        return on_the_host
+    module, make, between = _EVENTS[library]
+    cuda = importlib.import_module(module)
+
+    def between_events(work: Callable[[], object]) -> float:
+        start, end = make(cuda), make(cuda)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return max(float(between(cuda, start, end)) * 1e-3, 1e-9)
+
+    return between_events
+
+
+# For each library: its module, a new event, and the milliseconds between two.
+_EVENTS: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any, Any], Any]]] = {
+    "torch": (
+        "torch.cuda",
+        lambda m: m.Event(enable_timing=True),
+        lambda m, a, b: a.elapsed_time(b),
+    ),
+    "numba": ("numba.cuda", lambda m: m.event(), lambda m, a, b: a.elapsed_time(b)),
+    "cupy": ("cupy.cuda", lambda m: m.Event(), lambda m, a, b: m.get_elapsed_time(a, b)),
+    "pycuda": ("pycuda.driver", lambda m: m.Event(), lambda m, a, b: a.time_till(b)),
+}
+
+
+def _is_torch(value: object) -> bool:
+    return hasattr(value, "untyped_storage")
+
+
+def _numpy_copy(array: Array, memory: dict[int, Any]) -> Array:
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not (whole.flags.c_contiguous or whole.flags.f_contiguous) or not array.size:
+        return array.copy(order="K")
+    if id(whole) not in memory:
+        memory[id(whole)] = whole.copy(order="K").ravel(order="K")
+    offset = array.ctypes.data - whole.ctypes.data
+    view: Array = np.ndarray(
+        array.shape, array.dtype, memory[id(whole)].view("uint8"), offset, array.strides
+    )
+    return view
+
+
+def _other_copy(array: Any) -> Any:
+    if hasattr(array, "copy"):
+        return array.copy()
+    twin = importlib.import_module("numba.cuda").device_array_like(array)
+    twin.copy_to_device(array)
+    return twin
