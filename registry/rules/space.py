@@ -145,8 +145,8 @@ def _complete(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
 
 
 def for_every_size(workload: Workload, made: Schedule) -> Schedule:
-    """The steps that were made for one size of a dynamic workload, if they hold for all. A loop
-    whose extent is fixed only at that size is not unrolled."""
+    """The steps that were made for one size of a dynamic workload, if they hold for all. On a
+    CPU, a loop whose extent is fixed only at that size is not unrolled."""
     trace = list(made.steps.trace)
 
     def fails(count: int) -> bool:
@@ -161,10 +161,8 @@ def for_every_size(workload: Workload, made: Schedule) -> Schedule:
             schedule = replay(workload, made.target, trace, made.decisions)
             break
         except ScheduleError:
-            if (
-                trace.pop(bisect.bisect_left(range(len(trace) - 1), True, key=fails))["op"]
-                != "unroll"
-            ):
+            step = trace.pop(bisect.bisect_left(range(len(trace) - 1), True, key=fails))
+            if step["op"] != "unroll" or made.target.is_gpu:
                 raise
     if made.target.is_gpu:
         check_launches(schedule.plan, made.target.limits)

@@ -33,37 +33,33 @@ class Harness:
         default: Config,
         tolerance: float | None,
     ) -> None:
-        self._function, self._call, self._tolerance = (
-            function,
-            (tuple(call[0]), dict(call[1])),
-            tolerance,
-        )
+        self._function, self._call, self._tolerance = function, call, tolerance
         self._timer, self._outputs = Timer(time.monotonic), list[int]()
-        self._before = [arrays.on_host(x) for x in _arrays_in(self._call)]
+        self._before = [arrays.on_host(x) for x in _arrays_in(call)]
         judge = reference or functools.partial(function, **default)
         try:
-            returned, after = self._outcome(judge)
-            if reference and returned and not self._changed(after):
-                returned, after = self._as_written_in_place(returned, after, default)
-            else:
-                self._outputs = [
-                    n for n in range(len(after)) if self._overwrites(judge, n, returned + after)
-                ]
+            returned, after = self._answer = self._expected = self._outcome(judge)
         except Exception as error:
             who = "its reference" if reference else "its default configuration"
             raise TuningError(f"{who} fails on these arguments: {error!r}") from error
-        self._expected = returned + after
-        self._is_repeatable = self._changed(after) <= set(self._outputs)
+        # Until a configuration has passed, it is not known where this answer belongs.
+        self._may_be_written = bool(reference and returned and not self._changed(after))
+        if not self._may_be_written:
+            self._find_outputs(judge, returned + after)
 
     def check(self, config: Config) -> None:
         """Raises `Misbehaved`, or whatever the function does."""
-        returned, after = self._outcome(functools.partial(self._function, **config))
-        if len(results := returned + after) != len(self._expected):
-            raise Misbehaved(f"it returns {len(returned)} values, unlike its reference")
-        for n, (ours, theirs) in enumerate(zip(results, self._expected, strict=True)):
-            if fault := self._fault(ours, theirs):
-                what = f"result {n}" if n < len(returned) else f"array argument {n - len(returned)}"
-                raise Misbehaved(f"its {what} {fault.removeprefix('output 0 ')}")
+        function = functools.partial(self._function, **config)
+        if self._may_be_written:
+            self._expected = self._as_written_in_place(function)
+        (returned, after), (results, arguments) = self._outcome(function), self._expected
+        if len(returned) != len(results):
+            raise Misbehaved(f"it gives {len(returned)} results in place of {len(results)}")
+        for what, pair in (("result", (returned, results)), ("array argument", (after, arguments))):
+            for n, fault in enumerate(map(self._fault, *pair)):
+                if fault:
+                    raise Misbehaved(f"its {what} {n} {fault.removeprefix('output 0 ')}")
+        self._may_be_written = False
 
     def challenge(self, config: Config, rival: Config | None) -> Timing:
         own, other = self._contender(config), rival and self._contender(rival)
@@ -75,6 +71,7 @@ class Harness:
 
     def _contender(self, config: Config) -> Contender:
         function = functools.partial(self._function, **config)
+        is_repeatable = self._changed(self._expected[1]) <= set(self._outputs)
         watch = arrays.stopwatch(_arrays_in(self._call))
 
         def repeated(call: Any, count: int) -> Any:
@@ -83,7 +80,7 @@ class Harness:
             return result
 
         def run(count: int) -> float:
-            if self._is_repeatable:
+            if is_repeatable:
                 return watch(functools.partial(repeated, self._working, count))
             fresh = (arrays.copied(self._call) for _ in range(count))
             return sum(watch(functools.partial(repeated, call, 1)) for call in fresh)
@@ -114,21 +111,18 @@ class Harness:
             return False
         return not any(map(self._fault, returned + after, usual))
 
-    def _as_written_in_place(
-        self, returned: list[Array], after: list[Array], default: Config
-    ) -> tuple[list[Array], list[Array]]:
-        """A reference may return what the function writes into its arguments."""
-        function = functools.partial(self._function, **default)
-        try:
-            own, written = self._outcome(function)
-        except Exception:  # It is a failed trial, and says nothing of the others.
-            return returned, after
+    def _find_outputs(self, function: Callable[..., Any], usual: Sequence[Array]) -> None:
         self._outputs = [
-            n for n in range(len(after)) if self._overwrites(function, n, own + written)
+            n for n in range(len(self._before)) if self._overwrites(function, n, usual)
         ]
+
+    def _as_written_in_place(self, function: Callable[..., Any]) -> tuple[list[Array], list[Array]]:
+        """A reference may return what the function writes into its arguments."""
+        (returned, after), (own, written) = self._answer, self._outcome(function, [])
+        self._find_outputs(function, own + written)
         places = sorted(self._changed(written) | set(self._outputs))
         if len(places) != len(returned) or len(own) not in (0, len(returned)):
-            return returned, after
+            return self._answer
         results = dict(zip(places, returned, strict=True))
         return returned if own else [], [results.get(n, x) for n, x in enumerate(after)]
 

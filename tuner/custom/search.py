@@ -52,10 +52,10 @@ class Search:
         task: CustomTask,
         space: Space,
         measure: Callable[[Config], float] | None,
-        harness: Callable[[], Harness],
+        harness: Callable[[Record | None], Harness],
         facts: tuple[int, str | None, Check],
     ) -> None:
-        """`facts` are the seed, the note, and what the harness checks."""
+        """`harness` is given the default's record. `facts` are the seed, the note and the check."""
         self._db, self._task, self._space, self._measure = db, task, space, measure
         self._seed, self._note, check = facts
         self._check, self._make_harness = None if measure else check, harness
@@ -206,7 +206,7 @@ class Search:
 
     @functools.cached_property
     def _harness(self) -> Harness:
-        return self._make_harness()
+        return self._make_harness(self._records.get(self._space.first))
 
     @functools.cached_property
     def _run(self) -> str:

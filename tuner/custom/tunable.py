@@ -160,14 +160,16 @@ class Tunable:
         task, space = self._task(args, keywords, target), self._space_for(args, keywords)
         if measure is None:
             self._require_runnable(task.target, args, keywords)
-        harness = functools.partial(
-            Harness,
-            self._function,
-            self._reference,
-            (args, keywords),
-            space.default,
-            self._tolerance,
-        )
+
+        def harness(default: Record | None) -> Harness:
+            if self._reference is None and default and default.status != "ok":
+                raise TuningError(
+                    f"the default configuration of {self._name} failed ({default.error}), and the "
+                    "others are checked against it: put another first, or give a reference="
+                )
+            call = args, keywords
+            return Harness(self._function, self._reference, call, space.default, self._tolerance)
+
         seed = secrets.randbits(32) if seed is None else checked_seed(seed)
         facts = seed, checked_note(note), Check(self._tolerance, user_inputs=True)
         with writable(db) as registry:

@@ -80,9 +80,10 @@ def _portable(task: Task, sample: Sample, position: int) -> Choice | None:
 
 
 def _stand_in(task: Task, found: Sequence[Choice | None], position: int) -> Choice:
-    """The nearest sample's steps. The dynamic workload's own default is the last resort."""
+    """The nearest sample's steps. Only on a GPU does the dynamic workload have a good default."""
     nearest = sorted(filter(None, found), key=lambda choice: abs(choice.origin - position))
-    trace = nearest[0].trace if nearest else default_schedule(task.workload, task.target).trace
+    borrows = nearest and not task.target.is_gpu
+    trace = nearest[0].trace if borrows else default_schedule(task.workload, task.target).trace
     return Choice(trace, position, "refitted")
 
 

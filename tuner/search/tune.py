@@ -118,7 +118,7 @@ def _search(
     if results and all(result.error for result in results):
         others = f" The other {len(results) - 1:,} failed too." * (len(results) > 1)
         message = f"cannot tune {results[0].task.name!r}: {results[0].error}{'.' * bool(others)}"
-        warnings.warn(message + others, TuningWarning, stacklevel=4)
+        warnings.warn(message + others, TuningWarning, stacklevel=5)
     by_key = dict(zip(merged, results, strict=True))
     return [dataclasses.replace(by_key[task.workload, task.target], task=task) for task in tasks]
 

@@ -160,6 +160,20 @@ def test_a_configuration_that_kills_the_process_is_not_tried_again(tmp_path):
     assert [failure.status for failure in Registry(path).failures()] == ["crash"]
 
 
+def test_a_default_that_kills_the_process_is_not_run_again(tmp_path):
+    def double(x, out, *, how):
+        if how == "dies":
+            os._exit(9)
+        out[:] = 2 * x
+
+    path, out, space = tmp_path / "a.db", 0 * X, {"how": ["dies", "right"]}
+    f = tuner.tunable(space, reference=lambda x, out: 2 * x)(double)
+    assert wait(fork(lambda: f.tune(path, X, out))) == 9
+    with pytest.raises(TuningError, match="put another first"):
+        tuner.tunable(space)(double).tune(path, X, out)
+    assert f.tune(path, X, out).config == {"how": "right"}
+
+
 def test_a_space_too_large_to_list_is_sampled_and_other_machines_teach():
     names, db = "abcdefgh", Registry(":memory:")
     f = tuner.tunable(dict.fromkeys(names, range(1, 17)), where=lambda a, b: a != b, version=1)(

@@ -116,14 +116,14 @@ def test_it_records_every_instruction_set_that_its_code_may_use(saved):
     )
 
 
-def test_every_altered_byte_is_noticed(saved, tmp_path):
+def test_every_altered_byte_is_noticed(saved, tmp_path, long):
     data, path, rng = saved[0].read_bytes(), tmp_path / "altered", random.Random(0)
-    blocks = archive.Archive(saved[0])._index.values()
+    starts = [start for start, *_ in archive.Archive(saved[0])._index.values()]
     places = [
         *range(0, 48, 3),
         len(data) - 1,
-        *(start for start, *_ in blocks),
-        *rng.sample(range(len(data)), 10),
+        *(starts if long else [*starts[:2], *starts[-2:]]),
+        *rng.sample(range(len(data)), 10 if long else 2),
     ]
     outcomes = set()
     for place in places:

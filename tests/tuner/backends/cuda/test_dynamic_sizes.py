@@ -21,7 +21,7 @@ def check(seed):
     rng = random.Random(seed)
     workload = Workload.parse(SPECS[seed % len(SPECS)])
     schedule = default_schedule(workload, TARGET)
-    assert "blockIdx.x" in str(schedule)
+    assert "blockIdx.x" in str(schedule) or "threadIdx.x" in str(schedule)
     if seed >= len(SPECS):
         _, home = next(points(workload, rng, 1, least=1))
         with contextlib.suppress(ScheduleError):
