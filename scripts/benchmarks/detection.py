@@ -64,6 +64,21 @@ def _cases(module: Any, counts: Sequence[int], size: int) -> list[tuple[Any, flo
     return cases
 
 
+def _difference(ours: list[Any], theirs: list[Any]) -> str | None:
+    """Scores that differ only by rounding come in either order, so detections are paired by box and
+    label. Random weights give a mask logits in the hundreds, and its sigmoid their rounding."""
+    if len(ours[0]) != len(theirs[0]):
+        return f"{len(ours[0])} instead of {len(theirs[0])}"
+    distances = abs(theirs[0][:, None] - ours[0]).sum(-1) + abs(theirs[1][:, None] - ours[1])
+    order = [row.argmin() for row in distances]
+    paired = [array[order] for array in ours]
+    return (
+        mismatch(ours[2:3], theirs[2:3], 1e-3)
+        or mismatch(paired[:3], theirs[:3], 1e-3)
+        or mismatch(paired[3:], theirs[3:], 2e-2)
+    )
+
+
 @torch.no_grad()
 def main() -> None:
     args = _arguments()
@@ -91,22 +106,25 @@ def main() -> None:
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     results = {who: _detect(call, module, raced) for who, call in engines.items()}
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
-    for ours, theirs in zip(*results.values(), strict=True):
-        # Random weights give a mask logits in the hundreds, and its sigmoid their rounding.
-        if fault := mismatch([ours], [theirs], 2e-2 if ours.ndim == 4 else 1e-3):
+    for start in range(0, len(results["eager"]), 4):
+        if fault := _difference(*(found[start : start + 4] for found in results.values())):
             raise SystemExit(f"error: the detections differ from PyTorch's: {fault}")
     print(f"The same detections: {[len(x) for x in results['tunebook'][::4]]}")
     print(f"Graphs compiled after the warm-up: {graphs}", flush=True)
 
-    with torch._inductor.config.patch(freezing=True):
-        if not args.no_inductor:
-            engines["Inductor"] = torch.compile(module, isolate_recompiles=True)
-            _detect(engines["Inductor"], module, warm + edges + raced)
-        calls = {who: functools.partial(_detect, x, module, raced) for who, x in engines.items()}
-        times = race(calls, rounds=args.rounds)
-    ours = times.pop("tunebook")
-    gains = ", ".join(f"{speedup(ours, turns):.2f}× {who}" for who, turns in times.items())
-    print(f"An image: {duration(statistics.median(ours) / len(raced))}, {gains}")
+    def race_with(who: str, peer: Callable[..., Any]) -> None:
+        pair = {"tunebook": engines["tunebook"], who: peer}
+        calls = {name: functools.partial(_detect, x, module, raced) for name, x in pair.items()}
+        ours, theirs = race(calls, rounds=args.rounds).values()
+        each = duration(statistics.median(ours) / len(raced))
+        print(f"An image: {each}, {speedup(ours, theirs):.2f}× {who}", flush=True)
+
+    race_with("eager", module)
+    if not args.no_inductor:
+        with torch._inductor.config.patch(freezing=True):
+            inductor = torch.compile(module, isolate_recompiles=True)
+            _detect(inductor, module, warm + edges + raced)
+            race_with("Inductor", inductor)
 
 
 def _arguments() -> argparse.Namespace:
