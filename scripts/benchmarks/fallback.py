@@ -23,6 +23,7 @@ from onnx import numpy_helper, parser
 import tuner
 from registry import Registry, Target, dispatch
 from scripts.benchmarks.models_networks import cached
+from scripts.benchmarks.options import add_model_options
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.commands.bench_model import TOLERANCE, layer_rows, onnx_runtime, print_layers
 from tuner.cli.output import duration
@@ -178,9 +179,7 @@ def _arguments() -> argparse.Namespace:
     options = argparse.ArgumentParser("scripts/bench fallback", description=__doc__)
     options.add_argument("--model", dest="models", action="append", choices=MODELS)
     options.add_argument("--seconds", type=float, default=0, help="of tuning, for each model")
-    options.add_argument("--db", help="keep the records in this file, and reuse them")
-    options.add_argument("--layers", action="store_true", help="print each layer's time")
-    options.add_argument("--rounds", type=int, default=7)
+    add_model_options(options)
     return options.parse_args()
 
 

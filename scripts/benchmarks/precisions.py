@@ -20,6 +20,7 @@ import numpy as np
 import tuner
 from registry import Registry, Target, dispatch
 from scripts.benchmarks import models_networks as networks, quantized_files as files, traffic
+from scripts.benchmarks.options import add_model_options
 from scripts.benchmarks.peers import openvino
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.commands.bench_model import layer_rows, onnx_runtime, print_layers
@@ -112,9 +113,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--network", dest="networks", action="append", choices=NETWORKS)
     parser.add_argument("--precision", action="append", choices=("int8", "bfloat16"))
     parser.add_argument("--seconds", type=float, default=180, help="a model's; 0 only reads --db")
-    parser.add_argument("--db", help="keep the records in this file, and reuse them")
-    parser.add_argument("--layers", action="store_true", help="print each layer's time")
-    parser.add_argument("--rounds", type=int, default=7)
+    add_model_options(parser)
     return parser.parse_args()
 
 

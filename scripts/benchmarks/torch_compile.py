@@ -21,6 +21,7 @@ import torch
 import tuner
 from registry import Registry, dispatch
 from scripts.benchmarks import models_networks as networks
+from scripts.benchmarks.options import add_model_options
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.cli.commands.bench_model import layer_rows, print_layers
 from tuner.cli.output import duration
@@ -135,9 +136,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench torch_compile", description=__doc__)
     parser.add_argument("--network", dest="networks", action="append", choices=NETWORKS)
     parser.add_argument("--seconds", type=float, default=180, help="a model's; 0 only reads --db")
-    parser.add_argument("--db", help="keep the records in this file, and reuse them")
-    parser.add_argument("--layers", action="store_true", help="print each layer's time")
-    parser.add_argument("--rounds", type=int, default=7)
+    add_model_options(parser)
     return parser.parse_args()
 
 
