@@ -8,7 +8,7 @@ import statistics
 
 import tuner
 from registry import Registry, Target, dispatch
-from scripts.benchmarks.precisions import NETWORKS
+from scripts.benchmarks.networks import FAMILIAR
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.backends.cpu.peaks import roofline
 from tuner.cli.commands.bench_model import layer_rows, print_layers
@@ -18,7 +18,7 @@ from tuner.graph import made_up
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench payoff", description=__doc__)
-    parser.add_argument("--network", dest="networks", action="append", choices=NETWORKS)
+    parser.add_argument("--network", dest="networks", action="append", choices=FAMILIAR)
     parser.add_argument("--precision", action="append", choices=("float32", "int8"))
     parser.add_argument("--seconds", type=float, default=60, help="for each model")
     parser.add_argument("--layers", action="store_true", help="print each layer's time")
@@ -27,14 +27,14 @@ def main() -> None:
     gains = [
         _gain(name, precision, args)
         for precision in args.precision or ("float32", "int8")
-        for name in args.networks or NETWORKS
+        for name in args.networks or FAMILIAR
     ]
     print(f"Geometric mean: {statistics.geometric_mean(gains):.2f}× the defaults")
 
 
 def _gain(name: str, precision: str, args: argparse.Namespace) -> float:
-    network = NETWORKS[name]
-    sizes = {"batch_size": 1, "sequence_length": 128} if network.is_text else {"batch": 1}
+    network = FAMILIAR[name]
+    sizes = network.fixed or {"batch_size": 1, "sequence_length": 128}
     model = tuner.load_onnx((network.quantized if precision == "int8" else network.single)(), sizes)
     with Registry(":memory:") as db:
         results = tuner.tune(model, db, seconds=args.seconds, seed=0, progress=False)

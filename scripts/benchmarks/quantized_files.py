@@ -36,6 +36,15 @@ def static(name: str, source: Callable[[], Path]) -> Path:
     return networks.cached(f"{name}-qdq", write)
 
 
+def dynamic(name: str, source: Callable[[], Path]) -> Path:
+    """`int8` weights in the products, whose activations are quantised as they come."""
+
+    def write(path: Path) -> None:
+        quantization.quantize_dynamic(_without_shapes(source()), path, ["MatMul"], per_channel=True)
+
+    return networks.cached(f"{name}-dynamic", write)
+
+
 def four_bit_decoder() -> Path:
     """Every product in blocks of 32, and allowed `int8` activations."""
 
