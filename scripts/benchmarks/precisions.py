@@ -45,7 +45,10 @@ def main() -> None:
 
 def _race(name: str, precision: str, db: Registry, args: argparse.Namespace) -> float:
     network, threads = NETWORKS[name], Target.host().threads
-    path, stream = (network.quantized if precision == "int8" else network.single)(), network.stream()
+    path, stream = (
+        (network.quantized if precision == "int8" else network.single)(),
+        network.stream(),
+    )
     model = tuner.load_onnx(path, network.fixed, precision if precision == "bfloat16" else None)
     if args.seconds:
         tuner.tune(model, db, seconds=args.seconds, dims=network.samples, seed=0)
@@ -62,7 +65,9 @@ def _race(name: str, precision: str, db: Registry, args: argparse.Namespace) -> 
     results = {who: _results(call, stream) for who, call in engines.items()}
     if precision == "float32":
         require_same(results, "ONNX Runtime")
-    expected = _results(functools.partial(onnx_runtime(network.single(), threads).run, None), stream)
+    expected = _results(
+        functools.partial(onnx_runtime(network.single(), threads).run, None), stream
+    )
     errors = {who: relative_error(found, expected) for who, found in results.items()}
     calls = {who: functools.partial(_results, call, stream) for who, call in engines.items()}
     times = race(calls, rounds=args.rounds, turn=0.2)

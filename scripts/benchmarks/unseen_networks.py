@@ -83,15 +83,16 @@ def _noise(name: str, *shapes: tuple[int, ...]) -> list[Feeds]:
     return [{name: rng.standard_normal(shape, np.float32)} for shape in shapes]
 
 
-_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
+def _efficientnet_b0() -> Any:
+    widths = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    module = _module("EfficientNetForImageClassification", num_labels=1000, **widths)
+    # Its own has a window larger than the image, which OpenVINO refuses.
+    module.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
+    return module
+
 
 UNSEEN = {
-    "efficientnet": _network(
-        "efficientnet",
-        lambda: _module("EfficientNetForImageClassification", num_labels=1000, **_B0),
-        pictures,
-        calibrated=True,
-    ),
+    "efficientnet": _network("efficientnet", _efficientnet_b0, pictures, calibrated=True),
     "convnext": _network(
         "convnext",
         lambda: _module(
@@ -102,7 +103,9 @@ UNSEEN = {
     ),
     "swin": _network(
         "swin",
-        lambda: _module("SwinForImageClassification", "microsoft/swin-tiny-patch4-window7-224",
+        lambda: _module(
+            "SwinForImageClassification",
+            "microsoft/swin-tiny-patch4-window7-224",
             attn_implementation="eager",  # PyTorch cannot export the other.
         ),
         pictures,
