@@ -36,7 +36,9 @@ def network(size: int) -> Any:
     from torchvision.models.detection import maskrcnn_resnet50_fpn
 
     torch.manual_seed(0)
-    module = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, min_size=size)
+    module = maskrcnn_resnet50_fpn(
+        weights=None, weights_backbone=None, min_size=size, box_detections_per_img=101
+    )
     for part in module.modules():
         if isinstance(part, torch.nn.BatchNorm2d):
             part.momentum = 1
@@ -54,13 +56,19 @@ def _detect(call: Callable[..., Any], module: Any, cases: Sequence[tuple[Any, fl
     return found
 
 
-def _cases(module: Any, counts: Sequence[int], size: int) -> list[tuple[Any, float]]:
-    """Images, each with a threshold that leaves that many detections."""
-    cases = []
-    for count in counts:
-        image = torch.rand(3, size, size * 4 // 3)
-        scores = [1, *_detect(module, module, [(image, 0.012)])[2].tolist()]
-        cases.append((image, statistics.fmean(scores[count : count + 2]) - 1e-6 * (count == 100)))
+def _cases(
+    module: Any, counts: Sequence[int], size: int, gap: float = 0
+) -> list[tuple[Any, float]]:
+    """Images, each with a threshold that leaves that many detections. The scores on either side of
+    it are at least `gap` apart, so that no rounding decides the count."""
+    cases: list[tuple[Any, float]] = []
+    while len(cases) < len(counts):
+        image, count = torch.rand(3, size, size * 4 // 3), counts[len(cases)]
+        above, below = [1, *_detect(module, module, [(image, 0.012)])[2].tolist()][
+            count : count + 2
+        ]
+        if above - below >= gap:
+            cases.append((image, (above + below) / 2))
     return cases
 
 
@@ -85,8 +93,8 @@ def main() -> None:
     print(describe_machine("torch", "torchvision"))
     module = network(args.size)
     module.roi_heads.score_thresh = torch.zeros(())
-    counts = _TUNED_COUNTS, _EDGE_COUNTS, _RACED_COUNTS
-    warm, edges, raced = (_cases(module, each, args.size) for each in counts)
+    warm, edges = (_cases(module, each, args.size) for each in (_TUNED_COUNTS, _EDGE_COUNTS))
+    raced = _cases(module, _RACED_COUNTS, args.size, gap=4e-5)
     engines = {
         "tunebook": torch.compile(module, backend="tunebook", isolate_recompiles=True),
         "eager": module,

@@ -20,7 +20,7 @@ from registry.store.record import compact_json
 from registry.target import Target
 from tuner.graph import made_up
 from tuner.graph.compile import compile
-from tuner.graph.execution.compiled import CompiledModel
+from tuner.graph.execution.compiled import CompiledModel, LayerTime
 from tuner.graph.model import Model
 from tuner.measure.workers.contention import Contention
 from tuner.search import tune as search
@@ -33,7 +33,6 @@ _MOST_SIZES = 4  # Of one model
 _ROUNDS, _ROUND_SECONDS = 7, 0.05
 _MOST_SHARE = 0.25  # Of a time limit
 _SECONDS_A_KERNEL = 0.08  # To compile it, on one core of several
-_NOISE = 1.02
 
 
 class ModelTime(NamedTuple):
@@ -109,12 +108,16 @@ class _Race:
         inputs, start = made_up.inputs(old, sizes), time.perf_counter()
         new(inputs)
         count = min(int(_ROUND_SECONDS / (time.perf_counter() - start)) + 1, 50)
-        contention, start = Contention(), time.perf_counter()
-        rounds = [[x.profile(inputs, runs=count) for x in (old, new)] for _ in range(_ROUNDS)]
-        self._disturbed = contention.spoils(time.perf_counter() - start)
+        taken: list[tuple[bool, list[list[LayerTime]]]] = []
+        while sum(not spoiled for spoiled, _ in taken) < _ROUNDS and len(taken) < 2 * _ROUNDS:
+            contention, start = Contention(), time.perf_counter()
+            rows = [x.profile(inputs, runs=count) for x in (old, new)]
+            taken.append((contention.spoils(time.perf_counter() - start), rows))
+        kept = sorted(taken, key=lambda each: each[0])[:_ROUNDS]
+        self._disturbed = sum(spoiled for spoiled, _ in kept) > _ROUNDS // 3
         self._answers: dict[object, tuple[Resolution, Resolution]] = {}
         self._samples = defaultdict[object, list[tuple[float, float]]](list)
-        for rows in rounds:
+        for _, rows in kept:
             for position, (a, b) in enumerate(zip(*rows, strict=True)):
                 key: object = position
                 if isinstance(a.resolution, Resolution) and isinstance(b.resolution, Resolution):
@@ -134,7 +137,7 @@ class _Race:
             ratio = statistics.median(b / max(a, 1e-9) for a, b in samples)
             then, now = (max(statistics.median(side), 1e-9) for side in zip(*samples, strict=True))
             db.retime(winner, seconds=now, score=winner.score, run=run)
-            if ratio > _NOISE and (former := _stored(db, old, winner)):
+            if ratio > 1 and (former := _stored(db, old, winner)):
                 db.retime(former, seconds=then, score=winner.score / ratio, run=run)
                 total += self._total(key, 0) - self._total(key, 1)
         return total

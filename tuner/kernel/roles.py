@@ -42,7 +42,8 @@ def typical_sizes(workload: Workload) -> list[Sizes]:
     first, *others = workload.dims
     written = {var.name for x in workload.outputs for var in _vars(x.shape)}
     alone = _vars(side[0] for side in _sides(workload) if len(side) == 1)
-    is_batch = bool(others) and first in written and dim(first) not in alone
+    rows = _vars(stage.shape[-1] for stage in workload.stages if len(stage.shape) > 2)
+    is_batch = bool(others) and first in written and dim(first) not in alone | rows
     extents = [e for stage in workload.stages for e in stage.extents if not isinstance(e, int)]
 
     def at(size: int) -> dict[str, int]:

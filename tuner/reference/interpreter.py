@@ -46,6 +46,7 @@ Terms: TypeAlias = Callable[[Block, list[Expr]], list[list[Array]]]
 # Elements in one temporary: few enough for the cache, or enough to keep BLAS busy.
 _BLOCK = 2**16
 _PRODUCT_BLOCK = 2**21
+_MOST_AT_ENDS = 2**26  # Terms
 
 
 def _erf(x: Array) -> Array:
@@ -128,15 +129,21 @@ def _check_inputs(workload: Workload, inputs: Sequence[Array]) -> None:
             )
 
 
-def stage_values(stage: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
+def stage_values(stage: Tensor, arrays: Mapping[Tensor, Array], ends: bool = False) -> Array:
     def terms(block: Block, factors: list[Expr]) -> list[list[Array]]:
         return [list(map(Interpreter(block, arrays).value, factors))]
 
-    return over_blocks(stage, stage.reducer, stage.dtype, terms)
+    return over_blocks(stage, stage.reducer, stage.dtype, terms, 0 if ends else None)
 
 
-def over_blocks(stage: Tensor, reducer: str | None, dtype: str, terms: Terms) -> Array:
-    """Reduce, over the stage's axes, what `terms` makes of the factors of its body."""
+def over_blocks(
+    stage: Tensor, reducer: str | None, dtype: str, terms: Terms, middle: float | None = None
+) -> Array:
+    """Reduce, over the stage's axes, what `terms` makes of the factors of its body.
+
+    With `middle`, a large reduction is computed only at both ends of its first axis, and the rest
+    is filled with that.
+    """
     shape = [as_index(size).const for size in stage.shape]
     start = REDUCERS[reducer].identity(dtype) if reducer else 0
     if 0 in stage.extents:
@@ -148,11 +155,16 @@ def over_blocks(stage: Tensor, reducer: str | None, dtype: str, terms: Terms) ->
     result = np.full([_extent(axis) for axis in spatial], start, _working(dtype))
     factors = _factors(body) if reducer == "sum" else [body]
     if len(factors) > 1:
-        blocks = _blocks(axes, [frozenset(spatial), *(f.vars for f in factors)], _PRODUCT_BLOCK)
+        groups, limit = [frozenset(spatial), *(f.vars for f in factors)], _PRODUCT_BLOCK
     else:
-        blocks = _blocks(axes, [frozenset(axes)], _BLOCK)
+        groups, limit = [frozenset(axes)], _BLOCK
+    regions = [whole := {axis: range(_extent(axis)) for axis in axes}]
+    if middle is not None and stage.reducer and (cut := _cut(whole)):
+        axis, kept = cut
+        regions = [whole | {axis: whole[axis][:kept]}, whole | {axis: whole[axis][-kept:]}]
+        np.moveaxis(result, spatial.index(axis), 0)[kept:-kept] = middle
 
-    for block in blocks:
+    for block in (block for region in regions for block in _blocks(region, groups, limit)):
         lengths = [len(span) for span in block.values()]
         window: list[Any] = [slice(block[axis].start, block[axis].stop) for axis in spatial]
         part = result[*window, ...]
@@ -201,9 +213,16 @@ def _factors(node: Expr, depth: int = 3) -> list[Expr]:
     return [node]
 
 
-def _blocks(axes: list[Var], groups: list[frozenset[Var]], limit: int) -> Iterator[Block]:
-    """Cover the axes with blocks in which no group of axes spans more than `limit` points."""
-    steps = {axis: _extent(axis) for axis in axes}
+def _cut(whole: Block) -> tuple[Var, int] | None:
+    """The first axis that is long enough, and how much to keep at each of its ends."""
+    share = _MOST_AT_ENDS / math.prod(map(len, whole.values()))
+    axis = next((a for a in whole if a.kind == "spatial" and len(whole[a]) > 2), None)
+    return (axis, max(int(share * len(whole[axis]) / 2), 1)) if axis and share < 1 / 2 else None
+
+
+def _blocks(region: Block, groups: list[frozenset[Var]], limit: int) -> Iterator[Block]:
+    """Cover it with blocks in which no group of axes spans more than `limit` points."""
+    axes, steps = list(region), {axis: len(span) for axis, span in region.items()}
     for group in groups:
         members = [axis for axis in axes if axis in group]
         while math.prod(steps[axis] for axis in members) > limit:
@@ -211,9 +230,9 @@ def _blocks(axes: list[Var], groups: list[frozenset[Var]], limit: int) -> Iterat
             divisible = [axis for axis in members if steps[axis] > 1]
             axis = max(divisible, key=steps.__getitem__) if len(groups) > 1 else divisible[0]
             steps[axis] = -(-steps[axis] // 2)
-    for starts in itertools.product(*(range(0, _extent(axis), steps[axis]) for axis in axes)):
+    for starts in itertools.product(*(region[axis][:: steps[axis]] for axis in axes)):
         yield {
-            axis: range(start, min(start + steps[axis], _extent(axis)))
+            axis: range(start, min(start + steps[axis], region[axis].stop))
             for axis, start in zip(axes, starts, strict=True)
         }
 

@@ -47,26 +47,34 @@ _STEEPEST = 2 / math.sqrt(math.pi)  # The greatest slope of erf, and more than t
 
 
 def evaluate_with_bounds(
-    workload: Workload, inputs: Sequence[Array]
+    workload: Workload, inputs: Sequence[Array], ends: bool = False
 ) -> tuple[list[Array], list[Array]]:
-    """The outputs as `evaluate` gives them, and the error to allow in each element."""
+    """The outputs as `evaluate` gives them, and the error to allow in each element.
+
+    With `ends`, large reductions are computed only in part, and what needs the rest has no bound.
+    """
+    ends &= not any(has_checks(stage.body) for stage in workload.stages)
     arrays = dict(zip(workload.inputs, inputs, strict=True))
     errors: dict[Tensor, Array] = {}
     with np.errstate(all="ignore"):
         for stage in in_order(workload, arrays, errors):
-            arrays[stage] = stage_values(stage, arrays)
-            if (error := _stage_errors(stage, arrays, errors)).any():
+            arrays[stage] = stage_values(stage, arrays, ends)
+            if (error := _stage_errors(stage, arrays, errors, ends)).any():
                 errors[stage] = error
     outputs = [arrays[tensor] for tensor in workload.outputs]
-    return outputs, [errors.get(t, np.zeros(arrays[t].shape)) for t in workload.outputs]
+    bounds = [errors.get(t, np.zeros(arrays[t].shape)) for t in workload.outputs]
+    if ends and any(bound.size and bound.min() == np.inf for bound in bounds):
+        return evaluate_with_bounds(workload, inputs)
+    return outputs, bounds
 
 
 def right_answers(
-    workload: Workload, inputs: Sequence[Array], bounded: bool = False
+    workload: Workload, inputs: Sequence[Array], probe: bool = False
 ) -> tuple[list[Array], list[Array]]:
-    """The outputs, and their bounds if those are asked for or needed."""
-    if bounded or quantises(workload):
-        return evaluate_with_bounds(workload, inputs)
+    """The outputs, and their bounds if those are needed. A `probe` looks for a loss of precision,
+    which shows in any part of a result."""
+    if probe or quantises(workload):
+        return evaluate_with_bounds(workload, inputs, ends=probe)
     return list(evaluate(workload, inputs)), []
 
 
@@ -96,7 +104,7 @@ def _is_computed(node: Expr) -> bool:
 
 
 def _stage_errors(
-    stage: Tensor, arrays: Mapping[Tensor, Array], errors: Mapping[Tensor, Array]
+    stage: Tensor, arrays: Mapping[Tensor, Array], errors: Mapping[Tensor, Array], ends: bool
 ) -> Array:
     sums = stage.reducer == "sum" and is_float(stage.dtype)
     count = math.prod(as_index(axis.extent or 0).const for axis in stage.reduce_axes)
@@ -117,7 +125,8 @@ def _stage_errors(
         return [[*sizes[:n], e, *most[n + 1 :]] for n, e in enumerate(off) if e is not _EXACT]
 
     picks = stage.reducer is not None and REDUCERS[stage.reducer].picks
-    error = over_blocks(stage, "max" if picks else stage.reducer, "float64", terms)
+    reducer = "max" if picks else stage.reducer
+    error = over_blocks(stage, reducer, "float64", terms, np.inf if ends else None)
     if sums:
         error += count * finfo(stage.dtype).smallest_subnormal
     return _settled(error, stage.dtype)

@@ -98,8 +98,7 @@ class Driver:
         seconds, number = end - self._started, None
         share = seconds * threads / max(len(numbers), 1)
         while (free := self._free(numbers)) or waiting:
-            curves = (search.curve for n, search in self._open.items() if n in numbers)
-            finals = sum(map(budget.final_seconds, curves)) / threads
+            finals = sum(x.final_seconds() for n, x in self._open.items() if n in numbers) / threads
             deadline = end - min(finals, _MOST_FOR_FINALS * seconds)
             if time.monotonic() >= deadline:
                 break

@@ -70,7 +70,7 @@ class Leaderboard:
         self._task, self._default = space.task, default
         self._read: set[str] = set()
         self._incumbent: Entry | None = None
-        self._unsettled = False
+        self.unsettled = False
         self._undecided: dict[bytes, list[Entry]] = {}
         self._stalls = 0  # They use up this call's trials, but no later one's.
         self.entries: list[Entry] = []
@@ -129,7 +129,7 @@ class Leaderboard:
                 self.trials += 1
                 self._stalls += record.status in PASSING
             self.entries[-1].features = candidate.features
-            self._unsettled |= record.status == "ok" and len(self.entries) > 1
+            self.unsettled |= record.status == "ok" and len(self.entries) > 1
             doubtful |= record.status == "ok" and result.ratio is None
             made.append(record)
             self._resources.watch(result.disturbed)
@@ -154,7 +154,7 @@ class Leaderboard:
 
     def close(self, deadline: float | None) -> None:
         """Retime the finalists together, so that no lucky measurement keeps first place."""
-        if self._unsettled:
+        if self.unsettled:
             incumbent = [self._incumbent] if self._incumbent else []
             field = [*self._defaults(), *incumbent, *self.ranked()[:FINALISTS]]
             self._race(field, deadline, decisive=True)
@@ -195,7 +195,9 @@ class Leaderboard:
         """Later scores rest on the incumbent's, so a new one must win twice."""
         best = self.ranked()[0]
         if doubtful or best.score < _CLEAR_WIN * incumbent.score:
-            self._race([incumbent, best], deadline, decisive=False)
+            self._race(
+                [incumbent, best], deadline, decisive=len(self.entries) == 2 and not doubtful
+            )
 
     def _race(self, entries: Iterable[Entry], deadline: float | None, *, decisive: bool) -> None:
         """After a `decisive` race, its winner also ranks ahead of every record that sat out."""
@@ -243,7 +245,7 @@ class Leaderboard:
                 self._revise(entry, results[entry.fingerprint], scale, entry in faulty)
             if decisive and self._incumbent:
                 self._hold_back(absent, self._incumbent)
-        self._unsettled &= not decisive
+        self.unsettled &= not decisive
 
     def _as_they_stood(
         self, field: list[Entry], results: dict[bytes, Measurement]

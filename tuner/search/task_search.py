@@ -11,20 +11,24 @@ from registry.dispatch.relatives import RelativeCache
 from registry.schedule import Task
 from registry.store import Record
 from registry.target import Target
+from tuner.search import budget
 from tuner.search.evolution import Evolution
 from tuner.search.leaderboard import Leaderboard
 from tuner.search.learning import training
 from tuner.search.learning.cost_model import Predictor
+from tuner.search.learning.features import ESTIMATE
 from tuner.search.resources import Resources
 from tuner.search.result import Stop, TuneResult
 from tuner.search.seeds import seeds_from
-from tuner.search.space import Candidate
+from tuner.search.space import Candidate, alternatives
 from tuner.search.stored import needs_race, summary
 
 DESCENT_FROM = 0.75  # Of the budget.
 _HOPELESS = 16  # So many failures in a row, with nothing that works, end the search.
 _TRIALS_A_SECOND = 12  # Only to guess how much preparation a budget in seconds is worth.
 _MOST_STUDIED = 384
+_LEAP, _LEAST_LEAP_SECONDS = 0.8, 200e-6
+_ROUND_SECONDS, _CALLS_A_TRIAL = 2, 12  # Under a time limit, slow kernels get short rounds.
 _LEAST_HEADROOM, _USUAL_HEADROOM, _LEAST_TRIALS = 0.04, 0.5, 8
 
 
@@ -83,6 +87,9 @@ class TaskSearch:
         self._resources.measure_roofline_again()
         return self.headroom() <= _LEAST_HEADROOM
 
+    def final_seconds(self) -> float:
+        return budget.final_seconds(self.curve) if self._leaderboard.unsettled else 0.0
+
     def finish(self, deadline: float | None) -> None:
         self._leaderboard.close(deadline)
         self.share()
@@ -124,12 +131,15 @@ class TaskSearch:
             self._untried_seeds()  # Read the registry while the workers start.
             self._try([self._default], deadline)
             self._open(deadline)
+            if deadline is not None and self._left() and (leap := self._leap()):
+                leaderboard.tried.add(leap.fingerprint)
+                self._try([leap], deadline)
             return None if self._left() else "trials"
         if needs_race([entry.record for entry in leaderboard.entries], self._left()):
             self._open(deadline)
         if not self._left():
             return "trials"
-        batch = self._propose(finishing)
+        batch = self._propose(finishing, deadline)
         if not batch:
             return "exhausted"
         self._open(deadline)
@@ -148,13 +158,32 @@ class TaskSearch:
     def _left(self) -> int:
         return 2**62 if self._limit is None else max(self._limit - self._leaderboard.trials, 0)
 
-    def _propose(self, finishing: bool) -> list[Candidate]:
+    def _leap(self) -> Candidate | None:
+        """Another kind of schedule, or a relative's, that is estimated far ahead of the default.
+
+        Under a time limit the first round may be the only one, and its record ends all sharing.
+        """
+        ranked = self._leaderboard.ranked()
+        if not ranked or ranked[0].score < _LEAST_LEAP_SECONDS:
+            return None
+        kinds = filter(None, map(self._space.derive, alternatives(self._default.schedule)))
+        bar = self._default.features[ESTIMATE] + math.log2(_LEAP)
+        for offered in (self._untried_seeds(), kinds):
+            untried = (x for x in offered if x.fingerprint not in self._leaderboard.tried)
+            best = min(untried, key=lambda x: x.features[ESTIMATE], default=None)
+            if best and best.features[ESTIMATE] < bar:
+                return best
+        return None
+
+    def _propose(self, finishing: bool, deadline: float | None) -> list[Candidate]:
         leaderboard = self._leaderboard
         seeds = self._untried_seeds()
         shared = self._resources.experience.trees()
         model = Predictor(shared, leaderboard.examples(), self._default.features)
         # Small batches while each trial still teaches much, but enough to keep all cores compiling.
         size = max(8 if leaderboard.trials < 64 else 16, min(2 * Target.host().threads, 32))
+        if deadline is not None and (ranked := leaderboard.ranked()):
+            size = min(size, max(int(_ROUND_SECONDS / (_CALLS_A_TRIAL * ranked[0].score)), 2))
         late = self._limit is not None and leaderboard.trials >= DESCENT_FROM * self._limit
         return self._evolution.propose(
             min(self._resources.batch(size), self._left()), model, seeds, descend=finishing or late

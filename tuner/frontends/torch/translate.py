@@ -207,7 +207,8 @@ class Translation:
             if isinstance(value, torch.SymInt):
                 self.extent(value)
                 return
-            self._compile(node, name if getattr(target, "namespace", "") == "aten" else "")
+            library = getattr(target, "namespace", "")
+            self._compile(node, name if library == "aten" else f"{library}.{name}")
         except (ModelError, OverflowError) as error:
             self._leave_to_pytorch(node, str(error))
 

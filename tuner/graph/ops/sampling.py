@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -34,6 +34,15 @@ class Interpolation(NamedTuple):
     rounding: str = ROUNDINGS[0]
     cubic_slope: float = -0.75
     exclude_outside: bool = False
+
+
+class RegionSampling(NamedTuple):
+    """`scale` takes a box to the map's units, and a bin has `samples` along each axis. If
+    `aligned`, an element lies at its centre."""
+
+    scale: float
+    samples: int
+    aligned: bool
 
 
 def resize(x: View, wanted: Mapping[int, Any], how: Interpolation, *, factors: bool) -> View:
@@ -76,7 +85,7 @@ def resize(x: View, wanted: Mapping[int, Any], how: Interpolation, *, factors: b
         if how.mode == "linear":
             return near(below) * (below + 1 - place) + near(below + 1) * (place - below)
         weights = _cubic_weights(how, place, real(size))
-        return functools.reduce(operator.add, (near(below + n) * w for n, w in weights.items()))
+        return _total(near(below + n) * w for n, w in weights.items())
 
     def element(at: list[Value]) -> Value:
         value = sample(at, list(scales))
@@ -109,7 +118,7 @@ def _cubic_weights(how: Interpolation, place: Value, size: Value) -> dict[int, V
     if not how.exclude_outside:
         return weights
     weights = {n: te.where((below + n >= 0) & (below + n < size), w, 0) for n, w in weights.items()}
-    total = functools.reduce(operator.add, weights.values())
+    total = _total(weights.values())
     return {n: w / total for n, w in weights.items()}
 
 
@@ -179,3 +188,40 @@ def grid_sample(x: View, grid: View, *, nearest: bool, zeros: bool, align_corner
     shape = [*x.shape[:2], *grid.shape[1:-1]]
     agree(x.shape[0], grid.shape[0], "the batch sizes")
     return compute(shape, lambda at: te.cast(sample(at, []), x.dtype), "resize", order)
+
+
+def roi_align(
+    x: View, boxes: View, images: View, bins: Sequence[Extent], how: RegionSampling
+) -> View:
+    """The mean of a grid of samples in each bin of each box. A box is left, top, right and bottom,
+    and `images` says which of the batch it lies in."""
+    boxes, images, order = boxes.simple(), images.simple(), [0, 2, 3, 1]
+    source, real = x.transpose(order).tensor(), functools.partial(te.cast, dtype=x.dtype)
+    agree(boxes.shape[0], images.shape[0], "the numbers of boxes")
+
+    def taps(at: list[Value], axis: int) -> Iterator[tuple[Value, Value]]:
+        """Two elements for each sample along the axis, with their weights."""
+        size = x.shape[2 + axis]
+        start, end = (boxes[[at[0], n - axis]] * how.scale - 0.5 * how.aligned for n in (1, 3))
+        step = (end - start if how.aligned else te.maximum(end - start, 1)) / real(bins[axis])
+        for n in range(how.samples):
+            place = start + real(at[2 + axis]) * step + step * ((n + 0.5) / how.samples)
+            share = te.where((place >= -1) & (place <= real(size)), real(1 / how.samples), 0)
+            place = te.minimum(te.maximum(place, 0), real(size) - 1)
+            below = te.floor(place)
+            for whole, weight in ((below, below + 1 - place), (below + 1, place - below)):
+                yield te.minimum(te.maximum(te.cast(whole, "int64"), 0), size - 1), weight * share
+
+    def element(at: list[Value]) -> Value:
+        image, across = te.cast(images[at[:1]], "int64"), list(taps(at, 1))
+        rows = (
+            _total(source[image, i, j, at[1]] * weight for j, weight in across) * share
+            for i, share in taps(at, 0)
+        )
+        return _total(rows)
+
+    return compute([boxes.shape[0], x.shape[1], *bins], element, "resize", order)
+
+
+def _total(terms: Iterable[Value]) -> Value:
+    return functools.reduce(operator.add, terms)

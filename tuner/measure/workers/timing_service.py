@@ -67,7 +67,7 @@ class TimingService:
         else:
             inputs = _inputs(parsed, dict(zip(given, blocks, strict=False)))
         if answers is None:
-            made = right_answers(parsed, inputs, bounded=bool(probe))
+            made = right_answers(parsed, inputs, probe=bool(probe))
             expected = [np.array(array, order="C", copy=None) for part in made for array in part]
         else:
             known = zip(blocks[len(given) :], answers, itertools.cycle(parsed.outputs))

@@ -7,6 +7,7 @@ from typing import Any
 
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.node import Call, Converter
+from tuner.graph.errors import ModelError
 from tuner.graph.ops import indexing, sampling
 from tuner.graph.sizes import axis_in
 from tuner.graph.view import View
@@ -72,6 +73,21 @@ def _grid_sample(call: Call) -> View:
     )
 
 
+def _roi_align(call: Call) -> View:
+    call.only("mode", "avg")
+    modes = ("half_pixel", "output_half_pixel")[:: 1 if call.opset >= 16 else -1]
+    how = sampling.RegionSampling(
+        call.attribute("spatial_scale", 1.0),
+        call.attribute("sampling_ratio", 0),
+        call.only("coordinate_transformation_mode", *modes) == "half_pixel",
+    )
+    if not 1 <= how.samples <= 4:
+        raise ModelError(f"sampling_ratio={how.samples} is not supported, only 1 to 4")
+    # PyTorch's sizes may be dynamic, and so come as a fourth operand.
+    bins = call.sizes(3) or [call.attribute(f"output_{side}", 1) for side in ("height", "width")]
+    return sampling.roi_align(call.view(0), call.view(1), call.view(2), bins, how)
+
+
 OPERATORS: dict[str, Converter] = {
     "Concat": lambda call: indexing.concat(call.assume, call.all, _axis(call, ...)),
     "Gather": lambda call: indexing.take(call.assume, call.data(0), call.data(1), _axis(call)),
@@ -85,6 +101,7 @@ OPERATORS: dict[str, Converter] = {
     "OneHot": _one_hot,
     "Pad": _pad,
     "Resize": _resize,
+    "RoiAlign": _roi_align,
     "ScatterND": _scatter_nd,
     "Trilu": _trilu,
 }

@@ -109,12 +109,37 @@ def _grid_sample(
     )
 
 
+def _roi_align(
+    site: Site,
+    x: Any,
+    rois: Any,
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+    **_: Any,
+) -> str:
+    """A row of `rois` has the image's number, and then the box."""
+
+    def columns(start: int, end: int) -> str:
+        return site.emit("Slice", site.typed(rois), *(site.sizes([n]) for n in (start, end, 1)))
+
+    return site.emit(
+        "RoiAlign",
+        *(site.typed(x), columns(1, 5), site.reshaped(columns(0, 1), site.shape[:1])),
+        site.sizes(site.shape[2:]),
+        spatial_scale=site.number(spatial_scale),
+        sampling_ratio=site.number(sampling_ratio),
+        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
+    )
+
+
 OPERATORS: dict[str, Translator] = {
     **{f"avg_pool{rank}d": _pool("AveragePool", rank) for rank in (2, 3)},
     **{f"max_pool{rank}d_with_indices": _pool("MaxPool", rank) for rank in (2, 3)},
     "_adaptive_avg_pool2d": _adaptive_average,
     "convolution": _convolution,
     "grid_sampler_2d": _grid_sample,
+    "torchvision.roi_align": _roi_align,
     "upsample_bilinear2d": _upsample("linear"),
     "upsample_nearest2d": _upsample("nearest"),
 }
