@@ -37,6 +37,9 @@ class Sweep:
 
     Vectors run along `row`. With `parts`, they run along `inner` and `column` instead, and the keys
     are dealt into so many parts for the threads.
+
+    The workload may round the weights to a type of 16 bits: `rounded_to`. Here the powers may be
+    rounded in their place, or nothing is.
     """
 
     row: Var
@@ -55,6 +58,7 @@ class Sweep:
     scale: Expr
     zero_for_nan: bool  # Whether a row whose weights are NaN gives zeros.
     parts: int
+    rounded_to: str | None
 
 
 @dataclass(frozen=True, eq=False)

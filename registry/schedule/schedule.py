@@ -17,6 +17,7 @@ from registry.schedule.steps import Steps, TraceStep
 from registry.schedule.task import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
+from registry.workload.scalar.dtypes import DTYPES
 
 _FLOAT64_GAIN = 1e-6  # How much less error is allowed than in float32.
 
@@ -64,6 +65,8 @@ class Schedule:
         """The relative error that its rewrites may cause, if more than plain rounding."""
         used = (REWRITES[step["name"]] for step in self.steps.trace if step["op"] == "rewrite")
         most = max((rewrite.tolerance for rewrite in used if rewrite.tolerance), default=None)
+        halves = (x.sweep.rounded_to for x in self.plan.flow.live if x.sweep)
+        most = next((DTYPES[half].tolerance for half in halves if half), most)
         narrow = any(t.dtype == "float32" for t in (*self.workload.inputs, *self.workload.stages))
         return most if most is None or narrow else most * _FLOAT64_GAIN
 

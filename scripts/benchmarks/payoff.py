@@ -1,4 +1,7 @@
-"""What a minute of tuning buys a whole model, and how well its records add up to its time."""
+"""What a minute of tuning buys a whole model, and how well its records add up to its time.
+
+Like the records' and the roofline's, that time is of the quietest round.
+"""
 
 from __future__ import annotations
 
@@ -41,12 +44,13 @@ def _gain(name: str, precision: str, args: argparse.Namespace) -> float:
         with dispatch(db):
             tuned = tuner.compile(model)
     feeds = made_up.inputs(default := tuner.compile(model), {})
-    rows, peaks = tuned.profile(feeds, runs=30), roofline(Target.host())
-    calls = {"tuned": tuned, "default": default}
-    times = race({who: functools.partial(run, feeds) for who, run in calls.items()}, turn=0.15)
-    seconds, gain = statistics.median(times["tuned"]), speedup(*times.values())
+    calls = {"tuned": functools.partial(tuned, feeds), "default": functools.partial(default, feeds)}
+    times = race(calls, rounds=25, turn=0.06)
+    seconds, gain = min(times["tuned"]), speedup(*times.values())
     recorded = sum(x.best.seconds * x.task.weight for x in results if x.best)
-    least = sum(peaks.seconds(row.resolution.schedule, model.footprint) for row in rows)
+    schedules = [row.resolution.schedule for row in tuned.profile(feeds, runs=1)]
+    peaks = (roofline(Target.host()) for _ in range(5))
+    least = min(sum(each.seconds(x, model.footprint) for x in schedules) for each in peaks)
     print(
         f"{name} in {precision}: {duration(seconds)}, {gain:.2f}× the defaults after "
         f"{sum(x.trials for x in results)} trials, {least / seconds:.0%} of the roofline; "

@@ -1,4 +1,4 @@
-"""Whole networks in float32, bfloat16 and int8, against ONNX Runtime and OpenVINO at that precision.
+"""Whole networks in three precisions, against ONNX Runtime and OpenVINO at the same one.
 
 int8 races on one quantised file. bfloat16 is `precision="bfloat16"` on the float32 file, against
 OpenVINO as it comes. An error is the root mean square distance from the float32 model's result,

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import itertools
 import numbers
-import statistics
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from registry.dispatch import Resolution, context, dispatch
 from registry.errors import TunebookError
@@ -23,6 +24,7 @@ from tuner.graph.compile import compile
 from tuner.graph.execution.compiled import CompiledModel, LayerTime
 from tuner.graph.model import Model
 from tuner.measure.workers.contention import Contention
+from tuner.runtime.memory import Array
 from tuner.search import tune as search
 from tuner.search.progress import duration
 from tuner.search.result import TuneResult
@@ -116,26 +118,28 @@ class _Race:
         kept = sorted(taken, key=lambda each: each[0])[:_ROUNDS]
         self._disturbed = sum(spoiled for spoiled, _ in kept) > _ROUNDS // 3
         self._answers: dict[object, tuple[Resolution, Resolution]] = {}
-        self._samples = defaultdict[object, list[tuple[float, float]]](list)
-        for _, rows in kept:
+        # For each task: its layers' seconds in each round, before and now.
+        self._seconds = defaultdict[object, Array](lambda: np.zeros((len(kept), 2)))
+        self._layers = Counter[object]()
+        for number, (_, rows) in enumerate(kept):
             for position, (a, b) in enumerate(zip(*rows, strict=True)):
                 key: object = position
                 if isinstance(a.resolution, Resolution) and isinstance(b.resolution, Resolution):
                     self._answers[key := b.resolution.task.workload] = a.resolution, b.resolution
-                self._samples[key].append((a.seconds, b.seconds))
-        self.before = sum(self._total(key, 0) for key in self._samples)
+                self._seconds[key][number] += max(a.seconds, 1e-9), max(b.seconds, 1e-9)
+                self._layers[key] += number == 0
+        self.before = sum(self._total(key, 0) for key in self._seconds)
 
     def settle(self, db: Registry, runs: Mapping[str, str | None]) -> float:
         """Store each winner's time in the model, and put back what it does not beat there. Returns
         the model's seconds."""
-        total = sum(self._total(key, 1) for key in self._samples)
+        total = sum(self._total(key, 1) for key in self._seconds)
         for key, (old, new) in self._answers.items():
             winner, run = new.record, runs.get(new.task.workload.hash)
             if self._disturbed or not run or new.kind != "exact" or not winner or not winner.score:
                 continue
-            samples = self._samples[key]
-            ratio = statistics.median(b / max(a, 1e-9) for a, b in samples)
-            then, now = (max(statistics.median(side), 1e-9) for side in zip(*samples, strict=True))
+            ratio = float(np.median(self._seconds[key][:, 1] / self._seconds[key][:, 0]))
+            then, now = (self._total(key, side) / self._layers[key] for side in (0, 1))
             db.retime(winner, seconds=now, score=winner.score, run=run)
             if ratio > 1 and (former := _stored(db, old, winner)):
                 db.retime(former, seconds=then, score=winner.score / ratio, run=run)
@@ -143,8 +147,8 @@ class _Race:
         return total
 
     def _total(self, key: object, side: int) -> float:
-        samples = [pair[side] for pair in self._samples[key]]
-        return statistics.median(samples) * len(samples) / _ROUNDS
+        """Of the quietest round, since interference only adds time."""
+        return float(self._seconds[key][:, side].min())
 
 
 def _served(model: Model, registry: Registry, target: Target, strict: bool) -> CompiledModel:

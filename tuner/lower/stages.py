@@ -32,6 +32,7 @@ from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level, when
 from tuner.lower.reduction import Reduction
 from tuner.lower.sweep.narrow import NarrowSweep
+from tuner.lower.sweep.paired import PairedSweep, can_pair
 from tuner.lower.sweep.wide import WideSweep
 from tuner.lower.unblock import Layout, unblocked
 
@@ -136,10 +137,9 @@ class StageLowering:
             return nest(levels, outer, lambda left: when(holds(left), lambda: body))
 
         if not sweep.parts:
-            scope = self._scope(len(self.levels))
-            return around(
-                self.levels, WideSweep(self.stage, self.target, scope, expand, flatten).build(inner)
-            )
+            kind = PairedSweep if can_pair(sweep, self.target) else WideSweep
+            wide = kind(self.stage, self.target, self._scope(len(self.levels)), expand, flatten)
+            return around(self.levels, wide.build(inner))
         forks = (
             "parallel" in self.loops.marks.values() and not self.forked and self.target.threads > 1
         )

@@ -18,7 +18,7 @@ from registry.schedule.flow import Definition, Flow, Sweep
 from registry.schedule.rewrites.stages import Replacement, unread
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
-from registry.workload.scalar.dtypes import is_float
+from registry.workload.scalar.dtypes import is_float, is_half
 from registry.workload.scalar.expr import (
     Const,
     Expr,
@@ -67,7 +67,7 @@ def build(
     (key,) = stage.tensor.reduce_axes
     for weight, value in (stage.body.args, stage.body.args[::-1]):
         matcher = _Matcher(flow, key)
-        guarded = matcher.opened(weight)
+        guarded, half = _unrounded(matcher.opened(weight))
         bare = _without_nan_guard(guarded)
         if not (weights := matcher.weights(bare)):
             continue
@@ -95,6 +95,7 @@ def build(
             sweep = Sweep(
                 *(row, columns[-1], key, inner, block.index * size, size, keys, (query, keyed)),
                 *(product, score, read, total, weights.unseen, scale, bare is not guarded, parts),
+                half,
             )
             body = op("mul", swapped(score, product, op("mul", query, keyed)), read)
             shape = tuple(axis.extent or 0 for axis in outer)
@@ -198,6 +199,15 @@ def _is_inside(read: Load) -> bool:
     """Whether it needs no condition around it, as it would if the scores were padded."""
     places = zip(read.indices, read.source.shape, strict=True)
     return all(isinstance(i, Index) and min(lowest(i), lowest(n - 1 - i)) >= 0 for i, n in places)
+
+
+def _unrounded(weight: Expr) -> tuple[Expr, str | None]:
+    """float32(bfloat16(P))  ->  P, and that type"""
+    match weight:
+        case Op("cast", (Op("cast", (exact,), half),)) if is_half(half):
+            if exact.dtype == weight.dtype:
+                return exact, half
+    return weight, None
 
 
 def _without_nan_guard(weight: Expr) -> Expr:

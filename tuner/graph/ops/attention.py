@@ -8,8 +8,10 @@ import operator
 from registry.workload import te
 from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Value
-from tuner.graph.ops import norms, products
+from tuner.graph.data import as_view
+from tuner.graph.ops import norms
 from tuner.graph.ops.pointwise import pointwise
+from tuner.graph.ops.precision import matmul, real
 from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute
 
@@ -25,11 +27,16 @@ def attention(
     cap: float = 0.0,
     past: Extent = 0,
     window: int = 0,
+    precision: str | None = None,
 ) -> View:
     """Operands and result are [batch, heads, length, depth]. `cap` bounds the scores softly.
 
     If `causal`, the first query comes after `past` keys, and each sees at most `window` of them.
     """
+
+    def multiplied(a: View, b: View) -> View:
+        return as_view(real(matmul(precision if precision == "bfloat16" else None, a, b)))
+
     batch, heads, length, depth = q.shape
     groups = k.shape[1]
     # Heads that share their keys get an axis of their own, along which the keys are broadcast.
@@ -41,7 +48,7 @@ def attention(
     scale = fixed([depth])[0] ** -0.5 if scale is None else scale
     scores = pointwise(
         lambda x: te.tanh(x * (scale / cap)) * cap if cap else x * scale,
-        products.matmul(q, k.transpose([*range(len(outer)), k.ndim - 1, k.ndim - 2])),
+        multiplied(q, k.transpose([*range(len(outer)), k.ndim - 1, k.ndim - 2])),
         name="mul",
     )
     if mask is not None:
@@ -54,7 +61,7 @@ def attention(
         scores = _causal(scores.simple(), past, window)
     # A query that may attend to nothing gives zeros.
     weights = (norms.softmax if mask is None else norms.masked_softmax)(scores, scores.ndim - 1)
-    return products.matmul(weights, v).reshape([batch, heads, length, v.shape[-1]])
+    return multiplied(weights, v).reshape([batch, heads, length, v.shape[-1]])
 
 
 def _causal(scores: View, past: Extent, window: int) -> View:

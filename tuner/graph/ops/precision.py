@@ -26,6 +26,7 @@ from tuner.runtime.memory import Array
 
 PRECISIONS = ("bfloat16", "int8", "int4")
 BLOCK = 32
+_LEAST_ROWS = 32
 
 Tensor: TypeAlias = Data | Quantized
 
@@ -65,6 +66,8 @@ def _matmul(precision: str | None, x: View, w: Tensor) -> Tensor:
     if isinstance(w, Quantized) and _is_in_blocks(w) and x.ndim:
         agree(x.shape[-1], w.values.shape[0], "the inner sizes")
         return blocked.matmul(x, blocked.of_quantized(w), in_integers=precision in ("int8", "int4"))
+    if precision == "bfloat16" and _is_worth_rounding(x, w):
+        return products.matmul(cast(x, precision), cast(as_view(real(w)), precision))
     if not precision or not _is_float_weight(w) or x.dtype != "float32" or x.base.constant:
         return products.matmul(x, as_view(real(w)))
     assert not isinstance(w, Quantized)
@@ -115,6 +118,15 @@ def in_halves(x: View, w: View, dtype: str) -> tuple[View, View]:
         return x, w
     rounded = derived(w.base.shape, dtype, [w.base], lambda array: array.astype(dtype, copy=False))
     return cast(x, dtype), replace(w, base=rounded)
+
+
+def _is_worth_rounding(x: View, w: Tensor) -> bool:
+    """Of a product of two activations, as attention has. A few queries over a cache are not."""
+    if not isinstance(w, View) or min(x.ndim, w.ndim) < 3 or {x.dtype, w.dtype} != {"float32"}:
+        return False
+    rows, sides = x.shape[-2], w.shape[-2:]
+    many = rows >= _LEAST_ROWS if isinstance(rows, int) else rows in sides
+    return many and not (x.base.constant or w.base.constant)
 
 
 def _is_float_weight(w: Tensor) -> bool:

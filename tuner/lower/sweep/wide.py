@@ -10,10 +10,12 @@ import math
 
 from registry.analysis.sweep import tile_of
 from registry.schedule.plan import undecided
+from registry.schedule.warp_tile import padded
 from registry.target import CACHE_LINE, Target
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import (
     Expr,
+    Load,
     Op,
     all_of,
     const,
@@ -33,12 +35,14 @@ _UNDERFLOW = {"float32": -104.0, "float64": -746.0}
 
 
 class WideSweep(SweepLowering):
+    terms = 1  # That one step of a product takes in.
+
     def _prepare(self, target: Target) -> None:
         sweep = self.sweep
         lanes, vectors, self.rows = tile_of(sweep, target)
         self.lane = Var("query", lanes * vectors)
         self.vector = vector_level(self.lane, self.width)
-        self.keys = -(-sweep.keys // self.rows) * self.rows
+        self.keys = padded(sweep.keys, math.lcm(self.rows, self.terms))
         self.block = Var("keys", ceil_div(Level(sweep.key).extent, self.keys), "reduce")
         self.start = self.block.index * self.keys
 
@@ -58,15 +62,15 @@ class WideSweep(SweepLowering):
         score, packs = self._with_packs(score, count)
         each_block = [
             *packs,
+            *self._keys(count),
             *self._each(Store(self.in_block, self._number(-math.inf))),
             *self._scores(score, count),
             *self._if_it_counts([*self._powers(count), *self._values(count)]),
         ]
-        inner, column = (Var(v.name, v.extent) for v in (sweep.inner, sweep.column))
-        query = self._flat(self.expand(sweep.factors[0]), {sweep.inner: inner.index})
+        column = Var(sweep.column.name, sweep.column.extent)
         cleared = Store(self.result.at([column.index, self.lane.index]), self._number(0))
         return [
-            *self._copy(self.query, [inner, self.lane], query),
+            *self._queries(),
             *nest([Level(column), self.vector], (), lambda _: [cleared]),
             *self._each(
                 Store(self.largest, self._number(-math.inf)), Store(self.total, self._number(0))
@@ -74,6 +78,33 @@ class WideSweep(SweepLowering):
             For(self.block, as_index(ceil_div(visible, self.keys)), "serial", each_block),
             *self._written(column, guards),
         ]
+
+    def _queries(self) -> Block:
+        inner = Var(self.sweep.inner.name, self.sweep.inner.extent)
+        query = self._flat(self.expand(self.sweep.factors[0]), {self.sweep.inner: inner.index})
+        return self._copy(self.query, [inner, self.lane], query)
+
+    def _keys(self, count: Index) -> Block:
+        return ()
+
+    def _score_term(self, key: Index) -> tuple[Var, Expr]:
+        """What is summed along which loop, for a key of the block."""
+        sweep = self.sweep
+        keyed = self._flat(self.expand(sweep.factors[1]), {sweep.key: self.start + key})
+        return sweep.inner, op("mul", keyed, self.query.at([sweep.inner.index, self.lane.index]))
+
+    def _value_term(self, column: Index, count: Index) -> tuple[Var, Expr, Index]:
+        """As `_score_term`, and then how many steps of that loop there are."""
+        sweep, key = self.sweep, Var("key", self.keys, "reduce")
+        at = {sweep.key: self.start + key.index, sweep.column: column}
+        value = self._flat(self.expand(sweep.value), at)
+        return key, op("mul", value, self.scores.at([key.index, self.lane.index])), count
+
+    def _each_power(self, total: Load, count: Index) -> Block:
+        key = Var("key", self.keys)
+        slot = self.scores.at([key.index, self.lane.index])
+        power = Store(slot, op("exp", op("sub", slot, self.shift)))
+        return [For(key, count, "serial", self._each(power, Store(total, op("add", total, slot))))]
 
     def _with_packs(self, score: Expr, count: Index) -> tuple[Expr, Block]:
         """What the score reads for each query, such as a mask, is transposed a block at a time."""
@@ -107,11 +138,10 @@ class WideSweep(SweepLowering):
         ):
             row = Var("key", rows)
             at = {sweep.key: self.start + first + row.index}
-            keyed, finish = self._flat(self.expand(sweep.factors[1]), at), self._flat(score, at)
-            term = op("mul", keyed, self.query.at([sweep.inner.index, self.lane.index]))
+            (along, term), finish = self._score_term(first + row.index), self._flat(score, at)
             slot = self.scores.at([first + row.index, self.lane.index])
             unrolled = [Level(row, "unroll"), self.vector]
-            product = self._sum(sweep.inner, unrolled, term, slot, finish)
+            product = self._sum(along, unrolled, term, slot, finish)
             tops: list[Expr] = [substitute(slot, {row: n}) for n in range(rows)]
             while len(tops) > 1:
                 tops = [*tops[2:], op("max", *tops[:2])]
@@ -161,10 +191,7 @@ class WideSweep(SweepLowering):
 
     def _powers(self, count: Index) -> Block:
         largest = op("max", self.largest, self.in_block)
-        key = Var("key", self.keys)
-        slot = self.scores.at([key.index, self.lane.index])
-        held = Buffer("sum", (self.vector.copies,), self.dtype, "register").at([self.lane.index])
-        power = Store(slot, op("exp", op("sub", slot, self.shift)))
+        held = self._register("sum")
         return [
             *self._each(
                 Store(self.shift, self._shift(largest)),
@@ -172,7 +199,7 @@ class WideSweep(SweepLowering):
                 Store(self.largest, largest),
                 Store(held, self._number(0)),
             ),
-            For(key, count, "serial", self._each(power, Store(held, op("add", held, slot)))),
+            *self._each_power(held, count),
             *self._each(Store(self.total, op("fma", self.total, self.decay, held))),
         ]
 
@@ -180,15 +207,12 @@ class WideSweep(SweepLowering):
         sweep, columns = self.sweep, Level(self.sweep.column).copies
         tiles = -(-columns // self.rows)
         tile, row = Var("tile", tiles), Var("column", -(-columns // tiles))
-        key, column = Var("key", self.keys, "reduce"), tile.index * Level(row).copies + row.index
-        value = self._flat(
-            self.expand(sweep.value), {sweep.key: self.start + key.index, sweep.column: column}
-        )
-        term = op("mul", value, self.scores.at([key.index, self.lane.index]))
+        column = tile.index * Level(row).copies + row.index
+        key, term, steps = self._value_term(column, count)
         slot = self.result.at([column, self.lane.index])
         finish = op("fma", slot, self.decay, sweep.product)
         unrolled = [Level(row, "unroll"), self.vector]
-        guards = undecided([count - 1 - key.index])
+        guards = undecided([steps - 1 - key.index])
         product = self._sum(key, unrolled, term, slot, finish, guards)
         return nest([Level(tile)], undecided([columns - 1 - column]), product.build, product.levels)
 
@@ -204,6 +228,9 @@ class WideSweep(SweepLowering):
 
     def _each(self, *stores: Store) -> Block:
         return nest([self.vector], (), lambda _: stores)
+
+    def _register(self, name: str) -> Load:
+        return Buffer(name, (self.vector.copies,), self.dtype, "register").at([self.lane.index])
 
     def _buffer(self, name: str, *rows: int) -> Buffer:
         return Buffer(name, (*rows, self.vector.copies), self.dtype, self.scope)

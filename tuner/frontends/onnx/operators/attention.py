@@ -44,9 +44,9 @@ def _cached(call: Call, position: int, new: View) -> View:
     return as_view(indexing.concat(call.assume, [past, cast(new, past.dtype)], 2))
 
 
-def _attend(q: View, k: View, v: View, mask: View | None, **options: object) -> View:
+def _attend(call: Call, q: View, k: View, v: View, mask: View | None, **options: object) -> View:
     k, v = (cast(x, "float32") if is_half(x.dtype) else x for x in (k, v))
-    return attention.attention(q, k, v, mask, **options)  # type: ignore[arg-type]
+    return attention.attention(q, k, v, mask, precision=call.precision, **options)  # type: ignore[arg-type]
 
 
 def _attention(call: Call) -> list[View]:
@@ -61,7 +61,7 @@ def _attention(call: Call) -> list[View]:
     )
     k, v = _cached(call, 4, k), _cached(call, 5, v)
     result = _attend(
-        *(q, k, v, call.view(3) if call.has(3) else None),
+        *(call, q, k, v, call.view(3) if call.has(3) else None),
         causal=call.attribute("is_causal", 0),
         scale=call.attribute("scale", None),
         cap=call.attribute("softcap", 0.0),
@@ -129,7 +129,9 @@ def _masked(call: Call, q: View, k: View, v: View, key_mask: int, bias: int) -> 
         added = call.view(bias)
         mask = added if mask is None else pointwise(operator.add, mask, added, name="add")
     causal, scale = call.attribute("unidirectional", 0), call.attribute("scale", 0.0) or None
-    return _merged(_attend(q, k, v, mask, causal=causal, scale=scale, past=k.shape[2] - q.shape[2]))
+    return _merged(
+        _attend(call, q, k, v, mask, causal=causal, scale=scale, past=k.shape[2] - q.shape[2])
+    )
 
 
 def _multi_head_attention(call: Call) -> list[View]:
@@ -189,6 +191,7 @@ def _group_query_attention(call: Call) -> list[View]:
     mask = compute([batch, 1, 1, k.shape[2]], shown, "mask")
     result = _attend(
         *(
+            call,
             q,
             k,
             v,

@@ -54,7 +54,7 @@ def _bmm(site: Site, x: Any, mat2: Any) -> str:
     a, b = (_before_flattening(site, each, 2) for each in (x, mat2))
     if site.shape_of(a)[:-2] != site.shape_of(b)[:-2]:
         a, b = x, mat2
-    name = site.emit("MatMul", site.typed(a), site.typed(b))
+    name = site.emit("MatMul", site.typed(a), site.typed(b), narrow=True)
     return _flattened(site, name, site.shape_of(a)[:-2])
 
 
@@ -79,9 +79,13 @@ def _attention(
     def convert(call: Call) -> View:
         q, k, v = map(call.view, range(3))
         given = call.view(3) if call.has(3) else None
-        return attention.attention(q, k, v, given, causal=is_causal, scale=factor)
+        return attention.attention(
+            q, k, v, given, causal=is_causal, scale=factor, precision=call.precision
+        )
 
-    return site.emit("Attend", *map(site.tensor, (query, key, value, mask)), converter=convert)
+    return site.emit(
+        "Attend", *map(site.tensor, (query, key, value, mask)), converter=convert, narrow=True
+    )
 
 
 _ATTENTION = (
