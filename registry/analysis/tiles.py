@@ -154,9 +154,7 @@ class _Tiles:
         p, held = self.p, self.sizes.prod(axis=0)
         taps = {n: p.extents[n] for n, reduces in enumerate(p.reduces) if reduces}
         for (n, read), (tap, length) in itertools.product(enumerate(p.reads), taps.items()):
-            # Loads that never straddle cache lines are cheap enough to repeat.
-            aligned = all((read.strides[n] or 0) % p.lanes == 0 for n in taps if taps[n] > 1)
-            if not (stride := read.strides[tap]) or aligned or length > _MOST_SLIDING_TAPS:
+            if not (stride := read.strides[tap]) or length > _MOST_SLIDING_TAPS:
                 continue
             along, down, _ = self.strides(read)
             step = down / stride

@@ -60,6 +60,10 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     streams = undivided > l2 * 3 // 4  # Each block then fetches it again.
     between = sum(_bytes(member.stage) for member in group)
     heavy = streams and between < max(undivided, stage.target.caches.l3 // 4)
+    reuses = any(_is_product(flow, member) for member in everyone)
+    # Small blocks under a window are mostly halo, which is copied again for each.
+    slides = not reuses and _slides(flow, definition, group)
+    heavy = heavy or (slides and between <= l2 * stage.target.threads * 3 // 4)
     counts = [len(group), 0] if not heavy else [0, len(group)]
     count = choose.one_of("producers", [*counts, *range(len(group) - 1, 0, -1)])
     if not count:
@@ -67,8 +71,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     axes, members = group[count - 1].axes, [member.stage for member in group[:count]]
 
     threaded = wants_threads(stage, [definition, *members], choose)
-    reuses = any(_is_product(flow, member) for member in everyone)
-    room = l2 // 4 if reuses else stage.target.caches.l1 // 2
+    room = l2 // 4 if reuses else l2 // 2 if slides else stage.target.caches.l1 // 2
     held = sum(map(_bytes, members)) + (0 if reuses else _bytes(definition))
     loops = stage.loops
     blocks = max(held / room, 2 * stage.target.threads if threaded else 1)
@@ -90,6 +93,13 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         if wasted > _SAVED * results(member) + _TOLERATED * total:
             return stage.steps.undo(before)
         before = stage.steps.mark()
+
+
+def _slides(flow: Flow, host: Definition, group: list[Member]) -> bool:
+    """Whether the host reduces over a window of some producer."""
+    made = {member.stage.writes for member in group}
+    indices = (i for read in flow.reads(host) if read.source in made for i in read.indices)
+    return any({v.kind for v in i.vars if extent(v) > 1} == {"spatial", "reduce"} for i in indices)
 
 
 def _cut(
