@@ -48,6 +48,12 @@ prepare_pycuda() {
         python -m pip install --quiet --disable-pip-version-check "$wheel"
 }
 
+# Its one dependency besides NumPy sends telemetry. Call `prepare` first.
+prepare_openvino() {
+    python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("openvino"))' ||
+        python -m pip install --quiet --disable-pip-version-check --no-deps openvino
+}
+
 # These can hold NumPy to the kernels of an older CPU, and a peer should race at its best.
 free_numpy() {
     unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE

@@ -10,7 +10,6 @@ import functools
 import itertools
 import multiprocessing
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +20,8 @@ import numpy as np
 import tuner
 from examples import generate_text
 from examples.generate_text import Arrays, generate
-from registry import Registry, Target, dispatch
+from registry import Target, dispatch
+from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.backends.cpu.peaks import reading
 from tuner.cli.commands.bench_model import onnx_runtime
@@ -46,10 +46,7 @@ def main() -> None:
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     expected = list(itertools.islice(generate(_pytorch(network), prompt), args.tokens))
     path, weights = smollm2_file(), sum(x.nbytes for x in network.parameters())
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Registry(args.db or Path(folder, "decoding.db")) as db,
-    ):
+    with registry_in_scratch(args) as (db, folder):
         model, saved = tuner.load_onnx(path, {"batch": 1}), Path(folder, "decoder.tunebook")
         if args.seconds:
             sizes = {"length": [1, args.prompt], "past": [args.prompt], "total": [2 * args.prompt]}
@@ -164,12 +161,10 @@ def _pytorch(network: Any) -> Callable[[Arrays], Arrays]:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench decoding", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=0, help="of tuning; default: none")
-    parser.add_argument("--db", help="keep the records in this file, and reuse them")
+    add_tuning_options(parser, seconds=0, rounds=9)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--prompt", type=int, default=256, help="the tokens of the long prompt")
     parser.add_argument("--far", type=int, default=1000, help="the late position")
-    parser.add_argument("--rounds", type=int, default=9, help="for the long prompt")
     return parser.parse_args()
 
 

@@ -9,18 +9,17 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.config
 
 import tuner
-from registry import Registry, dispatch
+from registry import dispatch
+from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.output import duration
 from tuner.reference.compare import mismatch
@@ -104,7 +103,7 @@ def main() -> None:
         "tunebook": torch.compile(module, backend="tunebook", isolate_recompiles=True),
         "eager": module,
     }
-    with tempfile.TemporaryDirectory() as folder, Registry(args.db or Path(folder, "all.db")) as db:
+    with registry_in_scratch(args) as (db, _):
         start = time.monotonic()
         with dispatch(db):
             _detect(engines["tunebook"], module, warm + edges)
@@ -142,11 +141,9 @@ def main() -> None:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts.benchmarks.detection", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=180, help="of tuning; 0 only reads --db")
-    parser.add_argument("--db", help="keep the records in this file, and reuse them")
+    add_tuning_options(parser, seconds=180, rounds=3)
     parser.add_argument("--size", type=int, default=800, help="an image's height")
     parser.add_argument("--no-inductor", action="store_true", help="it compiles for minutes")
-    parser.add_argument("--rounds", type=int, default=3)
     return parser.parse_args()
 
 

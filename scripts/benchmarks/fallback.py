@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from onnx import numpy_helper, parser
 import tuner
 from registry import Registry, Target, dispatch
 from scripts.benchmarks.models_networks import cached
-from scripts.benchmarks.options import add_model_options
+from scripts.benchmarks.options import add_model_options, registry_in_scratch
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.commands.bench_model import TOLERANCE, layer_rows, onnx_runtime, print_layers
 from tuner.cli.output import duration
@@ -133,7 +132,7 @@ MODELS: dict[str, Callable[[], Case]] = {
 def main() -> None:
     args = _arguments()
     print(describe_machine("onnxruntime"))
-    with tempfile.TemporaryDirectory() as folder, Registry(args.db or Path(folder, "all.db")) as db:
+    with registry_in_scratch(args) as (db, _):
         for name in args.models or MODELS:
             _race(name, db, args)
 
@@ -178,8 +177,7 @@ def _plainly(path: Path, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
 def _arguments() -> argparse.Namespace:
     options = argparse.ArgumentParser("scripts/bench fallback", description=__doc__)
     options.add_argument("--model", dest="models", action="append", choices=MODELS)
-    options.add_argument("--seconds", type=float, default=0, help="of tuning, for each model")
-    add_model_options(options)
+    add_model_options(options, seconds=0)
     return options.parse_args()
 
 

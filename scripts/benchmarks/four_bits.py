@@ -15,7 +15,6 @@ import multiprocessing
 import re
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,8 +24,9 @@ import numpy as np
 
 import tuner
 from examples.generate_text import generate
-from registry import Registry, Target, dispatch
+from registry import Target, dispatch
 from scripts.benchmarks.decoding import alternately, with_cache
+from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.race import describe_machine, speedup
 from tuner.backends.cpu.peaks import reading
 from tuner.cli.commands.bench_model import onnx_runtime
@@ -47,7 +47,7 @@ def main() -> None:
 
     args, path = _arguments(), quantized_files.four_bit_decoder()
     print(describe_machine("onnxruntime"))
-    with tempfile.TemporaryDirectory() as folder, Registry(args.db or Path(folder, "4.db")) as db:
+    with registry_in_scratch(args) as (db, folder):
         model, saved = tuner.load_onnx(path, {"batch": 1}), Path(folder, "decoder.tunebook")
         if args.seconds:
             sizes = {"length": [1, args.prompt], "past": [64], "total": [64 + args.prompt]}
@@ -137,12 +137,10 @@ def _resident() -> int:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench four_bits", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=180, help="of tuning; 0 only reads --db")
-    parser.add_argument("--db", help="keep the records in this file, and reuse them")
+    add_tuning_options(parser, seconds=180)
     parser.add_argument("--llama", nargs=2, metavar=("LLAMA_BENCH", "GGUF"), help="race it too")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--prompt", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=7)
     return parser.parse_args()
 
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 import tuner
 from registry import Registry, Workload, dispatch
+from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.output import duration
 from tuner.reference.compare import mismatch
@@ -61,15 +62,13 @@ def measure(name: str, db: Registry, args: argparse.Namespace) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench heads", description=__doc__)
     parser.add_argument("--heads", nargs="+", choices=HEADS, default=list(HEADS))
-    parser.add_argument("--seconds", type=float, default=45, help="of tuning for each head")
+    add_tuning_options(parser, seconds=45, rounds=3)
     parser.add_argument("--tuned", type=int, nargs="+", default=[1, 8, 48], metavar="N")
     parser.add_argument("--asked", type=int, nargs="+", default=[1, 13, 100, 357, 1000])
-    parser.add_argument("--db", default=":memory:", help="keep the records here, and reuse them")
-    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     print(describe_machine("torch"), f"{'n':>18} {'tunebook':>10} {'PyTorch':>10} speed", sep="\n")
-    with Registry(args.db) as db, torch.inference_mode():
+    with registry_in_scratch(args) as (db, _), torch.inference_mode():
         means = {name: statistics.geometric_mean(measure(name, db, args)) for name in args.heads}
     print("Geometric means:", ", ".join(f"{name} {mean:.2f}" for name, mean in means.items()))
 

@@ -25,6 +25,7 @@ import torch
 import tuner
 from registry import Registry, Target, TunebookError, dispatch
 from scripts.benchmarks import models_networks as networks
+from scripts.benchmarks.options import add_model_options
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.cli.commands.bench_model import layer_rows, onnx_runtime, print_layers
 from tuner.cli.output import duration
@@ -129,13 +130,10 @@ def _arguments() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser("scripts/bench models", description=__doc__)
     parser.add_argument("models", nargs="*", metavar="|".join(MODELS), help="default: both")
-    parser.add_argument("--seconds", type=float, default=300, help="a model's; 0 only reads --db")
-    parser.add_argument("--db", help="keep the records in this file, and reuse them")
-    parser.add_argument("--layers", action="store_true", help="print each layer's time")
+    add_model_options(parser, seconds=300, rounds=9)
     parser.add_argument("--batches", type=sizes, default=[1, 8], help="resnet18's")
     parser.add_argument("--lengths", type=sizes, default=[16, 77, 128], help="minilm's")
     parser.add_argument("--samples", type=sizes, help="lengths to tune at; default: --lengths")
-    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--turn", type=float, default=0.3, help="seconds of timing a round")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -10,9 +10,7 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +18,7 @@ import numpy as np
 import tuner
 from registry import Registry, Target, dispatch
 from scripts.benchmarks.networks import FAMILIAR
-from scripts.benchmarks.options import add_model_options
+from scripts.benchmarks.options import add_model_options, registry_in_scratch
 from scripts.benchmarks.peers import openvino
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from scripts.benchmarks.unseen_networks import UNSEEN
@@ -35,7 +33,7 @@ _PRECISIONS = ("float32", "bfloat16", "int8")
 def main() -> None:
     args = _arguments()
     print(describe_machine("onnxruntime", "openvino"))
-    with tempfile.TemporaryDirectory() as folder, Registry(args.db or Path(folder, "all.db")) as db:
+    with registry_in_scratch(args) as (db, _):
         for precision in args.precision or _PRECISIONS:
             print(f"\n{precision}")
             names = args.networks or (UNSEEN if args.unseen else FAMILIAR)
@@ -90,8 +88,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--network", dest="networks", action="append", choices=NETWORKS)
     parser.add_argument("--precision", action="append", choices=_PRECISIONS)
     parser.add_argument("--unseen", action="store_true", help=f"race {', '.join(UNSEEN)}")
-    parser.add_argument("--seconds", type=float, default=180, help="a model's; 0 only reads --db")
-    add_model_options(parser)
+    add_model_options(parser, seconds=180)
     return parser.parse_args()
 
 

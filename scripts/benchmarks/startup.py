@@ -32,17 +32,20 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench startup", description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--before", help="another checkout, whose cold compile is timed too")
+    parser.add_argument("--network", choices=("minilm", "resnet18"), help="default: both")
     args = parser.parse_args()
     print(describe_machine("onnxruntime"))
     image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
-    for name, path, feeds in (
-        ("MiniLM", networks.minilm_file(), networks.minilm_inputs(1, 32)),
-        ("ResNet-18", networks.resnet18_file(), {"image": image}),
-    ):
+    cases = {
+        "minilm": (networks.minilm_file, networks.minilm_inputs(1, 32)),
+        "resnet18": (networks.resnet18_file, {"image": image}),
+    }
+    for name in [args.network] if args.network else cases:
+        file, feeds = cases[name]
         with tempfile.TemporaryDirectory() as folder:
             np.savez(Path(folder, "feeds.npz"), **feeds)
             print(f"\n{name}, dynamic")
-            _model(path, Path(folder), args)
+            _model(file(), Path(folder), args)
 
 
 def _model(path: Path, folder: Path, args: argparse.Namespace) -> None:

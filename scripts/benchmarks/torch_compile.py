@@ -9,7 +9,6 @@ import argparse
 import functools
 import os
 import statistics
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -21,7 +20,7 @@ import torch
 import tuner
 from registry import Registry, dispatch
 from scripts.benchmarks import models_networks as networks
-from scripts.benchmarks.options import add_model_options
+from scripts.benchmarks.options import add_model_options, registry_in_scratch
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.cli.commands.bench_model import layer_rows, print_layers
 from tuner.cli.output import duration
@@ -61,7 +60,7 @@ NETWORKS: dict[str, tuple[Callable[[], torch.nn.Module], Callable[[], list[torch
 def main() -> None:
     args = _arguments()
     print(describe_machine("torch", "transformers"))
-    with tempfile.TemporaryDirectory() as folder, Registry(args.db or Path(folder, "all.db")) as db:
+    with registry_in_scratch(args) as (db, folder):
         os.environ["TUNEBOOK_CACHE_DIR"] = f"{folder}/ours"
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/theirs")
         gains = [_race(name, db, args) for name in args.networks or NETWORKS]
@@ -135,8 +134,7 @@ def _seconds(call: Callable[..., Any], *arguments: Any) -> float:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench torch_compile", description=__doc__)
     parser.add_argument("--network", dest="networks", action="append", choices=NETWORKS)
-    parser.add_argument("--seconds", type=float, default=180, help="a model's; 0 only reads --db")
-    add_model_options(parser)
+    add_model_options(parser, seconds=180)
     return parser.parse_args()
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,9 @@ from typing import Any
 import numpy as np
 
 import tuner
-from registry import Registry, Target, dispatch
+from registry import Target, dispatch
 from scripts.benchmarks.models_networks import minilm_file, minilm_inputs
+from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.peers import openvino
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.backends.cpu.peaks import fma_peak
@@ -40,10 +40,7 @@ def main() -> None:
         rng.integers(LENGTHS[0], LENGTHS[1] + 1, args.shapes),
     )
     stream = [minilm_inputs(*shape) for shape in zip(batches, lengths, strict=True)]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Registry(args.db or Path(folder, "traffic.db")) as db,
-    ):
+    with registry_in_scratch(args) as (db, _):
         model = tuner.load_onnx(path)
         if args.seconds:
             results = tuner.tune(model, db, seconds=args.seconds, dims=SAMPLES, seed=args.seed)
@@ -106,11 +103,9 @@ def _single(dynamic: Any, fixed: Any, batch: int, length: int, rounds: int) -> f
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench traffic", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=180, help="of tuning; 0 only reads --db")
-    parser.add_argument("--db", help="keep the records in this file, and reuse them")
+    add_tuning_options(parser, seconds=180, rounds=9)
     parser.add_argument("--shapes", type=int, default=300, help="in the stream")
     parser.add_argument("--singles", type=int, default=10, help="shapes to compile alone")
-    parser.add_argument("--rounds", type=int, default=9, help="for each of those")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
 

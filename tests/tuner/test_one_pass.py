@@ -12,8 +12,10 @@ from registry.analysis.estimate import estimate
 from registry.rules import complete, default_schedule
 from registry.schedule.rewrites.one_pass import KEYS, QUERIES
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
+from tuner.backends.cpu.codegen import generate
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import probe_inputs
 
 MASKS = ("none", "causal", "future", "added causal", "keys", "pairs", "boolean", "capped")
 SOFTMAXES = ("plain", "divided", "safe", "no nan")
@@ -188,3 +190,40 @@ def test_what_cannot_be_rewritten_or_changed_afterwards_is_refused():
     stage.rewrite("one_pass")
     with pytest.raises(ScheduleError, match="Use split, fuse, reorder, parallel"):
         stage.vectorize(stage.loops[-1])
+
+
+def rounded_attention(n, t, d, e, causal):
+    q, k, v = (te.placeholder(shape, "bfloat16") for shape in ((2, n, d), (2, t, d), (t, 2, e)))
+    r, j = te.reduce_axis(d), te.reduce_axis(t)
+    s = te.compute((2, n, t), lambda h, i, x: te.sum(q[h, i, r] * k[h, x, r], r))
+    p = ops.softmax(
+        te.compute(
+            s.shape, lambda h, i, x: te.where((x <= i) | (not causal), s[h, i, x], -math.inf)
+        )
+    )
+    half = te.compute(p.shape, lambda *at: te.cast(p[at], "bfloat16"))
+    o = te.compute((2, n, e), lambda h, i, x: te.sum(half[h, i, j] * v[j, h, x], j), name="o")
+    return Workload([q, k, v], [o])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_weights_that_are_rounded_to_bfloat16_stay_within_that_rounding(seed):
+    """The host pairs the keys if it has the instruction, so their count is often odd."""
+    rng = random.Random(seed)
+    sizes = {"n": rng.choice((5, 37)), "t": rng.choice((3, 7, 64, 101))}
+    dynamic = sizes if seed % 3 == 0 else {}
+    n, t = (te.dim(name) if dynamic else size for name, size in sizes.items())
+    workload = rounded_attention(n, t, rng.choice((2, 19, 40)), rng.choice((3, 32)), seed % 2 == 1)
+    schedule = rewritten(workload, queries=rng.choice(QUERIES[5:]), keys=rng.choice(KEYS[:3]))
+    bound = workload.bind(**dynamic)
+    inputs = probe_inputs(bound, "realistic", seed)
+    actual = run_guarded(schedule, inputs, rng, dynamic)
+    assert mismatch(actual, evaluate(bound, inputs), schedule.tolerance) is None
+    assert schedule.is_strict and schedule.tolerance < 0.02
+
+
+@pytest.mark.parametrize(("cpu", "paired"), [("znver4", True), ("skylake-avx512", False)])
+def test_attention_in_bfloat16_uses_the_dot_product_where_there_is_one(cpu, paired):
+    schedule = default_schedule(rounded_attention(64, 64, 32, 32, False), f"cpu -mcpu={cpu}")
+    assert "in one pass" in str(schedule)
+    assert ("dpbf16ps" in generate(schedule, (), {}).source) == paired

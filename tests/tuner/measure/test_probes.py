@@ -127,3 +127,24 @@ def test_there_is_no_bound_where_rounding_could_flip_a_decision():
     workload = Workload([x], [ops.cast(x * 10, "int32")])
     _, (bound,) = evaluate_with_bounds(workload, [np.array([0.3, 0.35], "float32")])
     assert bound.tolist() == [np.inf, 0]
+
+
+@pytest.mark.parametrize(
+    ("spec", "partial"),
+    [
+        ("relu(conv2d(f32[1,4,20,9], const.f32[6,4,3,3], padding=1))", True),
+        ("matmul(softmax(matmul(f32[9,8,8], f32[9,8,8])), f32[9,8,8])", True),
+        ("sum(matmul(f32[40,16], f32[16,8]), axis=0)", False),
+    ],
+)
+def test_a_large_product_is_probed_at_both_ends_unless_that_leaves_nothing(
+    spec, partial, monkeypatch
+):
+    monkeypatch.setattr("tuner.reference.interpreter._MOST_AT_ENDS", 1500)
+    workload = Workload.parse(spec)
+    inputs = probe_inputs(workload, "realistic")
+    (whole,), (usual,) = evaluate_with_bounds(workload, inputs)
+    (value,), (bound,) = evaluate_with_bounds(workload, inputs, ends=True)
+    known = np.isfinite(bound)
+    assert known.flat[0] and known.flat[-1] and known.all() != partial
+    np.testing.assert_allclose([value[known], bound[known]], [whole[known], usual[known]], 1e-9)

@@ -28,6 +28,7 @@ _LIMITS = {
     "MaxPool": "outputs after the first",
     "QuantizeLinear": "to four bits",
     "Resize": "antialias|tf_crop_and_resize|keep_aspect_ratio_policy",
+    "RoiAlign": "mode",
     "ScatterND": "reduction",
 }
 # It counts as padding the cells that ceil_mode adds. ONNX Runtime and PyTorch do not, nor do we.
