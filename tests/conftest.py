@@ -1,7 +1,9 @@
 """Keeps the tests, and the processes that they start, out of the user's cache of compiled code."""
 
+import gc
 import os
 import tempfile
+import zlib
 
 import pytest
 
@@ -21,6 +23,20 @@ def pytest_configure(config):
     patch.delenv("TUNEBOOK_CACHE_MB", raising=False)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        halved = (x for x in items if x.get_closest_marker("halved"))
+        left_out = dict.fromkeys(x for x in halved if zlib.crc32(x.name.encode()) >> 16 & 1)
+        items[:] = [x for x in items if x not in left_out]
+        config.hook.pytest_deselected(items=list(left_out))
+
+
+def pytest_collection_finish():
+    """Compiling makes many objects, and each collection would walk all of PyTorch's."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

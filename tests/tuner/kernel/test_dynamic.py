@@ -101,6 +101,7 @@ def check_bounds(seed):
 
 
 @pytest.mark.parametrize("seed", range(2 * len(SPECS)))
+@pytest.mark.halved
 def test_variants_from_random_records_match_the_reference(seed, monkeypatch, empty_cache):
     monkeypatch.setattr(variants, "SPARE_BYTES", 0)  # So that small weights need one layout too.
     check_records(seed)

@@ -77,11 +77,11 @@ def test_every_operator_has_a_case():
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_operators_match_the_reference(name):
+def test_operators_match_the_reference(name, long):
     workload, rng = Workload.parse(OPERATORS[name]), random.Random(name)
     schedules = [
         default_schedule(workload, TARGET),
-        *(sample(workload, TARGET, rng) for _ in "abc"),
+        *(sample(workload, TARGET, rng) for _ in range(3 if long else 1)),
     ]
     for schedule in {str(schedule): schedule for schedule in schedules}.values():
         prove(schedule)

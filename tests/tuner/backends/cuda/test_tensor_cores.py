@@ -115,6 +115,7 @@ def check_by_hand(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.halved
 def test_sampled_schedules_match_the_reference(seed):
     check_sampled(seed)
 
