@@ -23,7 +23,8 @@ from tuner.graph.ops.pointwise import cast, pointwise
 from tuner.graph.ops.quantized import Quantized, computed, dequantize, operand, unless_zero
 from tuner.graph.sizes import fixed
 from tuner.graph.tensors import Weight, derived
-from tuner.graph.view import View
+from tuner.graph.view import View, compute
+from tuner.runtime.memory import Array
 
 
 def matmul(x: Quantized, w: Quantized, bias: Data | Quantized | None = None) -> View | Quantized:
@@ -35,9 +36,10 @@ def matmul(x: Quantized, w: Quantized, bias: Data | Quantized | None = None) -> 
     def columns() -> Data:
         return _summed(w.values, [w.values.ndim - 2])
 
-    return _corrected(
-        total, x, w, bias, depth, columns, lambda: _summed(x.values, [x.values.ndim - 1])
-    )
+    def rows() -> Data:
+        return _summed(x.values, [x.values.ndim - 1])
+
+    return _corrected(total, x, w, bias, columns, (depth, rows))
 
 
 def conv(
@@ -71,16 +73,93 @@ def conv(
         sums = sums.reshape([batch, groups, 1, *sizes])
         return sums.expand([batch, groups, channels // groups, *sizes]).reshape(total.shape)
 
-    def by_channel(each: Data) -> Data:
-        return movement.by_channel(each, rank) if each.ndim else each
+    zero = None if w.zero is None else _by_channel(w.zero, rank)
+    w, bias = w._replace(scale=_by_channel(w.scale, rank), zero=zero), _bias_by_channel(bias, rank)
+    return _corrected(total, x, w, bias, filters, (product(w.values.shape[1:]), patches))
 
-    w = w._replace(scale=by_channel(w.scale), zero=None if w.zero is None else by_channel(w.zero))
-    if isinstance(bias, Quantized):
-        zero = None if bias.zero is None else by_channel(bias.zero)
-        bias = Quantized(as_view(by_channel(bias.values)), by_channel(bias.scale), zero)
-    elif bias is not None:
-        bias = by_channel(bias)
-    return _corrected(total, x, w, bias, product(w.values.shape[1:]), filters, patches)
+
+def conv_transpose(
+    assume: Assumptions,
+    x: Quantized,
+    w: Quantized,
+    bias: Data | Quantized | None,
+    moves: Sequence[windows.Window],
+    extras: Sequence[int],
+) -> View | Quantized | None:
+    """As `conv`, with one group. None unless the weights, less their zeros, are constant bytes.
+
+    `x` is padded with its zero as far as any tap reaches. Which taps meet it then depends only on
+    a position's phase in the stride, and so does the sum of their weights.
+    """
+    w, rank = _signed(w), x.values.ndim
+    if not w.values.base.constant or unless_zero(w.zero) is not None:
+        return None
+    source = assume.sized(x.values, 1, w.values.shape[0])
+    x, moves = x._replace(zero=unless_zero(x.zero)), list(moves)
+    if x.zero is not None:
+        pads = [
+            (
+                max(m.span - 1 - m.before, 0) // m.stride,
+                max(m.span - 1 - m.after + e, 0) // m.stride,
+            )
+            for m, e in zip(moves, extras, strict=True)
+        ]
+        fill, order = operand(x.zero).reshape([])[[]], [0, *range(2, rank), 1]
+        source = indexing.padded(source.simple(), [(0, 0), (0, 0), *pads], fill, order)
+        moves = [
+            m._replace(before=m.before + front * m.stride, after=m.after + back * m.stride)
+            for m, (front, back) in zip(moves, pads, strict=True)
+        ]
+    total = windows.conv_transpose(assume, source, w.values, None, moves, extras)
+    w = w._replace(scale=_by_channel(w.scale, rank), zero=None)
+
+    def add_by_phase(sums: View, offset: View) -> View:
+        def element(at: list[Value]) -> Value:
+            phases = (i % n for i, n in zip(at[2:], offset.shape[2:], strict=True))
+            return sums[at] + offset[[0, at[1], *phases]]
+
+        return compute(sums.shape, element, "add", sums.order)
+
+    return _corrected(
+        total,
+        x,
+        w,
+        _bias_by_channel(bias, rank),
+        lambda: _summed_by_phase(w.values, moves),
+        add=add_by_phase if x.zero is not None else _add,
+    )
+
+
+def _summed_by_phase(w: View, moves: Sequence[windows.Window]) -> Data:
+    """[1, outputs, phases...] from the weights of a transposed convolution."""
+    shape = fixed(w.shape)
+    kept = [1, shape[1], *(move.stride for move in moves)]
+
+    def sums(array: Array) -> Array:
+        taps, table = array.reshape(shape).sum(0, np.int32), np.zeros(kept, np.int32)
+        for tap in np.ndindex(*shape[2:]):
+            phase = (
+                (r * m.dilation - m.before) % m.stride for r, m in zip(tap, moves, strict=True)
+            )
+            np.moveaxis(table[0], 0, -1)[tuple(phase)] += taps[:, *tap]
+        return table
+
+    return folded(View.of(derived(kept, "int32", [w.stored()], sums)))
+
+
+def _by_channel(each: Data, rank: int) -> Data:
+    return movement.by_channel(each, rank) if each.ndim else each
+
+
+def _bias_by_channel(bias: Data | Quantized | None, rank: int) -> Data | Quantized | None:
+    if not isinstance(bias, Quantized):
+        return None if bias is None else _by_channel(bias, rank)
+    zero = None if bias.zero is None else _by_channel(bias.zero, rank)
+    return Quantized(as_view(_by_channel(bias.values, rank)), _by_channel(bias.scale, rank), zero)
+
+
+def _add(total: View, offset: View) -> View:
+    return pointwise(operator.add, total, offset, name="add")
 
 
 def _corrected(
@@ -88,27 +167,30 @@ def _corrected(
     x: Quantized,
     w: Quantized,
     bias: Data | Quantized | None,
-    depth: Extent,
     sums_of_w: Callable[[], Data],
-    sums_of_x: Callable[[], Data],
+    terms: tuple[Extent, Callable[[], Data]] | None = None,
+    add: Callable[[View, View], View] = _add,
 ) -> View | Quantized:
-    """The result stays in integers unless it has a bias of another scale."""
+    """The result stays in integers unless it has a bias of another scale.
+
+    If `w` may have a zero, `terms` has the number of terms in a sum, and the sums of `x`.
+    """
     scale, b = computed(operator.mul, x.scale, w.scale), unless_zero(w.zero)
     offset: Data | None = None
     if isinstance(bias, Quantized) and _adds_as_it_is(bias, scale):
         offset, bias = folded(bias.values), None
     if x.zero is not None:
         sums = sums_of_w()
-        if b is not None:
-            sums = computed(lambda s, z: s - _whole(z) * depth, sums, b)
+        if terms and b is not None:
+            sums = computed(lambda s, z: s - _whole(z) * terms[0], sums, b)
         term = computed(lambda s, z: -_whole(z) * s, sums, x.zero)
         offset = term if offset is None else computed(operator.add, offset, term)
-    if b is not None:
+    if terms and b is not None:
         total = pointwise(
-            lambda t, s, z: t - _whole(z) * s, total, sums_of_x(), operand(b), name="sub"
+            lambda t, s, z: t - _whole(z) * s, total, terms[1](), operand(b), name="sub"
         )
     if offset is not None:
-        total = pointwise(operator.add, total, operand(offset), name="add")
+        total = add(total, operand(offset))
     if scale.ndim:
         scale = movement.reshaped(scale, [*[1] * (total.ndim - scale.ndim), *scale.shape])
     if bias is None:

@@ -95,7 +95,7 @@ def conv(
         by_channel = x.varies_only_along() and w.varies_only_along(0)
         if by_channel and x.is_bytes and w.is_bytes:
             return integer_products.conv(assume, x, w, bias, moves, groups)
-    source, added = as_view(real(x)), None if bias is None else real(bias)
+    source, added = as_view(real(x)), _added(bias)
     # With one channel to a group, no instruction gains from narrower operands.
     if (
         _is_float_weight(w)
@@ -110,6 +110,39 @@ def conv(
             pair = quantize_dynamically(source, True), _by_channel(as_view(w), 0)
             return integer_products.conv(assume, *pair, added, moves, groups)
     return windows.conv(assume, source, as_view(real(w)), added, moves, groups)
+
+
+def conv_transpose(
+    precision: str | None,
+    assume: Assumptions,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    moves: Sequence[windows.Window],
+    extras: Sequence[int],
+    groups: int = 1,
+) -> Tensor:
+    source, weight = as_view(real(x)), as_view(real(w) if isinstance(w, Quantized) else w)
+    pair = None
+    if isinstance(x, Quantized) and isinstance(w, Quantized):
+        by_channel = x.varies_only_along() and w.varies_only_along(1)
+        pair = (x, w) if by_channel and x.is_bytes and w.is_bytes else None
+    elif _is_float_weight(w) and source.dtype == "float32":
+        if precision and is_half(precision):
+            halves = in_halves(source, weight, precision)
+            return windows.conv_transpose(assume, *halves, _added(bias), moves, extras, groups)
+        if precision == "int8" and 0 not in source.shape:
+            pair = quantize_dynamically(source, True), _by_channel(weight, 1)
+    if pair and groups == 1:
+        result = integer_products.conv_transpose(assume, *pair, bias, moves, extras)
+        if result is not None:
+            return result
+    weight = as_view(real(weight))
+    return windows.conv_transpose(assume, source, weight, _added(bias), moves, extras, groups)
+
+
+def _added(bias: Tensor | None) -> Data | None:
+    return None if bias is None else real(bias)
 
 
 def in_halves(x: View, w: View, dtype: str) -> tuple[View, View]:

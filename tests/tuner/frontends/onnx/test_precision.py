@@ -165,6 +165,41 @@ def test_pairs_give_what_they_would_as_written(seed, tmp_path):
     assert off.max() <= 1 and off.mean() < 0.1
 
 
+@pytest.mark.parametrize(
+    ("attributes", "sizes", "taps", "precision"),
+    [
+        ("strides = [2, 2]", (5, 7), (2, 2), "int8"),
+        ("strides = [2, 3], pads = [1, 0, 3, 1], output_padding = [1, 2]", (5, 7), (3, 2), None),
+        ("strides = [2, 1], dilations = [3, 2], pads = [4, 0, 0, 1]", (5, 4), (3, 2), None),
+        ("strides = [4], pads = [2, 2]", (9,), (8,), "int8"),
+    ],
+)
+def test_transposed_convolutions_compute_in_integers(attributes, sizes, taps, precision, tmp_path):
+    rng = np.random.default_rng(0)
+    codes, scales = rng.integers(-127, 128, (9, 6, *taps), "int8"), np.arange(1, 7, dtype="f")
+    codes[0] = 127  # So that `precision` finds these scales, and the next line does so for x.
+    x = rng.integers(-70, 186, (2, 9, *sizes)).astype("f")
+    x.flat[:2] = -70, 185
+    weights = {"codes": codes, "ws": scales, "xs": np.float32(1), "xz": np.uint8(70)}
+    pairs = """narrow = QuantizeLinear (given, xs, xz)
+        x = DequantizeLinear (narrow, xs, xz)
+        w = DequantizeLinear <axis = 1> (codes, ws)"""
+    if precision:
+        weights = {"w": codes * scales.reshape(6, *[1] * len(taps))}
+        pairs = "x = Identity (given)"
+    declared = ", ".join(["n", "9", *map(str, sizes[:-1]), "width"])
+    text = f"""net (float[{declared}] given) => (y) {{
+        {pairs}
+        y = ConvTranspose <{attributes}> (x, w, b)
+    }}"""
+    path = save(tmp_path / "m.onnx", text, weights=weights | {"b": floats(6)})
+    (expected,) = theirs(path, {"given": x})
+    for dims in ({}, {"n": 2, "width": sizes[-1]}):
+        model = tuner.load_onnx(path, dims, precision)
+        assert integer_layers(model)
+        np.testing.assert_allclose(tuner.compile(model)({"given": x})["y"], expected, atol=0.5)
+
+
 def test_four_bit_constants_in_blocks(tmp_path):
     text = """net (float[n, 64] x) => (y) {
         w = DequantizeLinear <axis = 0, block_size = 32> (codes, scales)

@@ -35,9 +35,13 @@ def _sliding(call: Call, x: View, kernel: Sequence[int]) -> list[windows.Window]
     return [w.padded_by(w.same_padding(size), padding == "SAME_UPPER") for w, size in pairs]
 
 
+def _values(x: Tensor) -> View:
+    return x.values if isinstance(x, Quantized) else as_view(x)
+
+
 def convolved(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    source, weight = (t.values if isinstance(t, Quantized) else as_view(t) for t in (x, w))
-    moves, groups = _sliding(call, source, fixed(weight.shape[2:])), call.attribute("group", 1)
+    moves = _sliding(call, _values(x), fixed(_values(w).shape[2:]))
+    groups = call.attribute("group", 1)
     return precision.conv(call.precision, call.assume, x, w, bias, moves, groups)
 
 
@@ -45,22 +49,22 @@ def _conv(call: Call) -> Tensor:
     return convolved(call, call.given(0), call.given(1), call.given(2) if call.has(2) else None)
 
 
-def _conv_transpose(call: Call) -> View:
-    x, w = call.view(0), call.view(1)
-    moves = _windows(call, x, fixed(w.shape[2:]))
+def _conv_transpose(call: Call) -> Tensor:
+    x, w, bias = call.given(0), call.given(1), call.given(2) if call.has(2) else None
+    moves = _windows(call, _values(x), fixed(_values(w).shape[2:]))
     extras = list(call.attribute("output_padding", [0] * len(moves)))
     wanted = call.attribute("output_shape", None)
     for axis, window in enumerate(moves):
         if wanted or _padding(call).startswith("SAME"):
             total = extras[axis] + window.span - window.stride
             if wanted:
-                total += fixed(x.shape[2:])[axis] * window.stride - wanted[axis - len(moves)]
+                total += (
+                    fixed(_values(x).shape[2:])[axis] * window.stride - wanted[axis - len(moves)]
+                )
             moves[axis] = window.padded_by(max(total, 0), _padding(call) == "SAME_UPPER")
             extras[axis] += max(-total, 0)
     groups = call.attribute("group", 1)
-    if call.precision in ("bfloat16", "float16"):
-        x, w = precision.in_halves(x, w, call.precision)
-    return windows.conv_transpose(call.assume, x, w, call.optional(2), moves, extras, groups)
+    return precision.conv_transpose(call.precision, call.assume, x, w, bias, moves, extras, groups)
 
 
 def _pool(call: Call) -> View:
