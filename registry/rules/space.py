@@ -29,6 +29,7 @@ from registry.rules.cpu.pack import pack
 from registry.rules.cpu.prefetch import prefetch
 from registry.rules.cpu.register_tile import register_tile
 from registry.rules.cpu.rfactor import rfactor
+from registry.rules.cpu.skip_padding import skip_padding
 from registry.rules.cpu.split_groups import split_groups
 from registry.rules.cpu.stream_blocks import stream_blocks
 from registry.rules.cpu.tensorize import tensorize, widen
@@ -42,6 +43,7 @@ _BUILT_IN = (
     absorb_constants,
     stride_phases,
     winograd,
+    skip_padding,
     one_pass,
     gpu.one_pass,
     tensorize,

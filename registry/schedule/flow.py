@@ -69,6 +69,7 @@ class Definition:
     epilogue reads the reduced value as `self.value`. The reduction takes in only the terms for
     which every one of `term_guards` is at least 0. `zero_guards` do the same for terms that have a
     factor of zero: leaving those out matters only where the other factor is not finite.
+    Where one of `skips` is negative the term has such a factor too, and may be left out or not.
 
     With a `sweep`, that says what is computed, and `body` only lists what is read. The store, the
     guards and the epilogue may then name its row and column.
@@ -88,6 +89,7 @@ class Definition:
     inlined: bool = False
     merged_into: str | None = None
     sweep: Sweep | None = None
+    skips: tuple[Index, ...] = ()
 
     @staticmethod
     def of(tensor: Tensor, key: str) -> Definition:

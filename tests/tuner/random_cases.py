@@ -162,6 +162,7 @@ _RESHAPING = (
     lambda stage, rng: stage.rfactor(rng.choice(stage.loops)),
     lambda stage, rng: stage.rewrite("winograd", tile=rng.choice((2, 4))),
     lambda stage, rng: stage.rewrite("stride_phases"),
+    lambda stage, rng: stage.rewrite("skip_padding"),
     lambda stage, rng: stage.tensorize(rng.choice(stage.loops)),
 )
 _PLACING = (

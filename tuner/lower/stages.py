@@ -30,6 +30,7 @@ from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
 from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level, when
+from tuner.lower.overwrite import overwritten
 from tuner.lower.reduction import Reduction
 from tuner.lower.sweep.narrow import NarrowSweep
 from tuner.lower.sweep.paired import PairedSweep, can_pair
@@ -115,13 +116,20 @@ class StageLowering:
             inside,
             stage.tensor.reducer,
             term,
-            self.term_guards,
+            (*self.term_guards, *self._skips()),
             hints,
             target,
             finish,
             self._scope(depth),
         )
         return nest(self.levels[:depth], self.guards, reduction.build, inside)
+
+    def _skips(self) -> Guards:
+        """Guards that fail only where the stage's own do for a whole register tile."""
+        tile = {level.var for level in self.levels if level.static and level.extent != 1}
+        parts = (skip.substitute(self.axes).partition(tile) for skip in self.stage.skips)
+        ends = ((outer, bounds(within)[1]) for outer, within in parts)
+        return undecided(outer + int(most) for outer, most in ends if math.isfinite(most))
 
     def _around_sweep(self, sweep: Sweep) -> Block:
         def expand(expr: Expr) -> Expr:
@@ -240,10 +248,16 @@ class StageLowering:
         """Put at the head of each loop the stages computed there, then the packs."""
         for depth, loop in enumerate((None, *self.loops.order)):
             head: list[Statement] = []
-            for producer in self.plan.attached(self.stage.key, loop) if loop else ():
+            producers = self.plan.attached(self.stage.key, loop) if loop else ()
+            doomed = loop and producers and overwritten(self.plan, self.stage, loop)
+            for producer in producers:
                 if (known := self.buffers.get(producer.writes)) and known.of:
                     continue
-                self.buffers[producer.writes] = buffer_for(self.plan, producer, self._scope(depth))
+                self.buffers[producer.writes] = (
+                    self.buffers[self.stage.writes]
+                    if producer is doomed
+                    else buffer_for(self.plan, producer, self._scope(depth))
+                )
                 inner = StageLowering(
                     self.plan, producer, self.target, self.buffers, self._is_forked(depth)
                 )

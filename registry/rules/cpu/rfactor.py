@@ -21,7 +21,8 @@ def rfactor(stage: Stage, choose: Chooser) -> None:
     if work(stage.steps.plan.flow, [stage.definition], width) < 2 * PARALLEL_FROM:
         return
     rows = count // extent(tensor.axes[-1]) if tensor.axes else 1
-    crowded = count < 2 * threads or (rows == 1 and length >= 32 * count)
+    is_narrow = rows == 1 and length >= 32 * count and not _reduces_rows(stage)
+    crowded = count < 2 * threads or is_narrow
     if not choose.whether("rfactor", crowded):
         return
 
@@ -32,3 +33,14 @@ def rfactor(stage: Stage, choose: Chooser) -> None:
     if loop == loops[-1] and share > width:
         share = -(-share // width) * width
     stage.rfactor(stage.split(loop, share)[0])
+
+
+def _reduces_rows(stage: Stage) -> bool:
+    """Whether each result has a contiguous stretch to itself, so that threads can share results."""
+    own = set(stage.definition.tensor.axes)
+    return any(
+        var.kind == "reduce"
+        for read in stage.steps.plan.flow.reads(stage.definition)
+        if not read.source.constant and own & read.vars
+        for var in read.indices[-1].vars
+    )

@@ -87,6 +87,7 @@ def _replace(step: Step, producers: list[Definition], replacement: Replacement) 
         guards=(*replacement.guards, *(guard.substitute(axes) for guard in stage.guards)),
         term_guards=(),
         zero_guards=replacement.zero_guards,
+        skips=replacement.skips,
         sweep=replacement.sweep,
     )
     if stage.epilogue is not None:

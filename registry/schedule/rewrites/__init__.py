@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from registry.schedule.rewrites import narrow, one_pass, stride_phases, winograd
+from registry.schedule.rewrites import narrow, one_pass, skip_padding, stride_phases, winograd
 from registry.schedule.rewrites.stages import Replacement
 
 
@@ -29,6 +29,7 @@ REWRITES = {
     "stride_phases": Rewrite(
         stride_phases.build, "a window of static size over an input dilated with zeros", {}
     ),
+    "skip_padding": Rewrite(skip_padding.build, "a window over an input padded with zeros", {}),
     "absorb_constants": Rewrite(
         narrow.absorb_constants, "to read a stage that makes constants wider", {}
     ),

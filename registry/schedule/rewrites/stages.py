@@ -25,6 +25,7 @@ class Replacement(NamedTuple):
     zero_guards: tuple[Index, ...] = ()
     sweep: Sweep | None = None
     absorbed: Sequence[Definition] = ()
+    skips: tuple[Index, ...] = ()
 
 
 def new_stage(
