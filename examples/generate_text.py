@@ -2,8 +2,8 @@
 
     python examples/generate_text.py "Why is the sky blue?"
 
-The first run needs PyTorch and transformers (the extra `bench`): it downloads the model, exports it
-with its cache of keys and values, and saves it compiled. Later runs load that one file.
+It needs the extra `bench`. The first run downloads the model, exports it with its cache of keys and
+values, and saves it compiled. Later runs load that file, and the tokenizer.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import tuner
+from registry import Registry, dispatch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -71,28 +72,44 @@ def export(network: Any, path: Path) -> None:
     )
 
 
-def main() -> None:
-    from transformers import AutoTokenizer
+def build(name: str, precision: str | None, seconds: float, db: str, saved: Path) -> None:
+    from transformers import AutoModelForCausalLM
 
+    with tempfile.TemporaryDirectory() as folder, Registry(db) as registry:
+        path = Path(folder, "decoder.onnx")
+        export(AutoModelForCausalLM.from_pretrained(name, dtype="float32"), path)
+        model = tuner.load_onnx(path, {"batch": 1}, precision)
+        if seconds:
+            sizes = {"length": [1, 64], "past": [64], "total": [128]}
+            tuner.tune(model, registry, seconds=seconds, dims=sizes)
+        with dispatch(registry):
+            tuner.compile(model).save(saved)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question")
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
-    parser.add_argument("--saved", type=Path, default=Path("decoder.tunebook"))
+    parser.add_argument("--precision", choices=("bfloat16", "int8", "int4"))
+    parser.add_argument("--seconds", type=float, default=0, help="tune so long, and save again")
+    parser.add_argument("--db", default="schedules.db")
+    parser.add_argument("--saved", type=Path, help="default: named after the model and precision")
     parser.add_argument("--tokens", type=int, default=128, help="the most to generate")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
 
-    if not args.saved.exists():
-        from transformers import AutoModelForCausalLM
-
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "decoder.onnx")
-            export(AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"), path)
-            tuner.compile(tuner.load_onnx(path, {"batch": 1})).save(args.saved)
+    from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    chat = [{"role": "user", "content": args.question}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    tokens = generate(tuner.load(args.saved).session(), prompt)
+    saved = args.saved or Path(f"{Path(args.model).name}-{args.precision or 'float32'}.tunebook")
+    if args.seconds or not saved.exists():
+        build(args.model, args.precision, args.seconds, args.db, saved)
+
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": args.question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    else:
+        prompt = tokenizer.encode(args.question)
+    tokens = generate(tuner.load(saved).session(), prompt)
     for _, token in zip(range(args.tokens), tokens, strict=False):
         if token == tokenizer.eos_token_id:
             break

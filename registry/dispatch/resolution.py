@@ -101,6 +101,9 @@ class Resolution:
     def _considered(self) -> Iterator[str]:
         if self.runners_up:
             yield f"ahead of: {', '.join(map(label, self.runners_up))}"
+            own = self.record.seconds if self.record else None
+            if own and any(0 < (x.seconds or 0) < own for x in self.runners_up):
+                yield "Times were taken at different moments. Records rank by their races' scores."
         if self.candidates:
             yield "considered, with estimated time against the winner's:"
         for each in self.candidates:

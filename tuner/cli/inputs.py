@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -159,7 +160,11 @@ def _models(
         model = model_at(tuple(point.items()))
         if model.dims:
             example = " ".join(f"--dim {name}=1,8" for name in model.dims)
-            raise ModelError(f"{path} needs sizes for {', '.join(model.dims)}, as in {example}")
+            others = ", ".join(name for name in sizes if name not in own)
+            raise ModelError(
+                f"{path} needs sizes for {', '.join(model.dims)}, as in {example}"
+                + f". It has no dimension {others}" * bool(others)
+            )
         with contextlib.suppress(ModelError, WorkloadError):
             dynamic = model_at(tuple((name, n) for name, n in point.items() if name in fixed))
             bound = {_bound(task.workload, point) for task in dynamic.tasks}
@@ -181,7 +186,13 @@ def _sampled(workload: Workload, point: Mapping[str, int]) -> Workload:
 def _read(argument: str) -> list[Workload]:
     from registry.workload import Workload
     from registry.workload.files import read_workloads
+    from tuner.graph.execution.archive import is_archive
 
+    if os.path.isfile(argument) and os.access(argument, os.R_OK) and is_archive(Path(argument)):
+        raise SpecError(
+            f"{argument} is a saved model, whose schedules are fixed: give the ONNX file that it "
+            "was compiled from, or run it with tuner.load"
+        )
     if argument.lstrip().startswith("{") and not os.path.exists(argument):
         return [Workload.from_json(argument)]
     if _NAME.fullmatch(argument) and not os.path.exists(argument):

@@ -12,6 +12,7 @@ from registry.workload import Workload
 from tuner.graph.execution.alternating import AlternatingModel
 from tuner.graph.execution.build import build
 from tuner.graph.execution.compiled import CompiledModel
+from tuner.graph.mistakes import refuse_unloaded
 from tuner.graph.model import Model
 from tuner.graph.split import SplitModel
 from tuner.kernel.compile import compile as compile_workload
@@ -44,6 +45,7 @@ def compile(
     stays an argument. A `schedule` bypasses dispatch, and keeps its target unless one is named.
     """
     if not isinstance(workload, Model):
+        refuse_unloaded(workload)
         return compile_workload(workload, target, constants=constants, schedule=schedule)
     if constants is not None or schedule is not None:
         raise ArgumentError(

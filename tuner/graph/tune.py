@@ -8,6 +8,7 @@ import itertools
 import numbers
 import sys
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from registry.target import Target
 from tuner.graph import made_up
 from tuner.graph.compile import compile
 from tuner.graph.execution.compiled import CompiledModel, LayerTime
+from tuner.graph.mistakes import refuse_unloaded
 from tuner.graph.model import Model
 from tuner.measure.workers.contention import Contention
 from tuner.runtime.memory import Array
@@ -53,8 +55,15 @@ class ModelTime(NamedTuple):
 
 @functools.wraps(search.tune)
 def tune(workloads: Any, db: Any, **options: Any) -> list[TuneResult]:
+    refuse_unloaded(workloads)
     many = isinstance(workloads, Iterable) and not isinstance(workloads, str | Model)
     given = list(workloads) if many else [workloads]
+    for each in given:
+        refuse_unloaded(each)
+        if isinstance(each, context.Context) and not each.resolutions:
+            warnings.warn(
+                "nothing was compiled inside that block, so it has nothing to tune", stacklevel=2
+            )
     dims = options.get("dims")
     if isinstance(dims, Mapping):
         dims = options["dims"] = {

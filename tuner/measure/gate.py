@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from tuner.measure.measurer import Measurer
 from tuner.measure.standards import is_current
 
 _RACES = 3  # A slowdown must show in each.
+_LEAST_LOSS = 2e-6  # Seconds. Where a tiny kernel's data happens to lie moves its time by as much.
 
 
 class Finding(NamedTuple):
@@ -61,23 +63,28 @@ def _timed(
     scores = (x.score for x in db.history(task) if x.trace_json == trace and x.score)
     # Without the default's score, it was at least recorded as no slower.
     recorded = record.score / own if record.score and (own := min(scores, default=None)) else 1.0
-    tolerance, slowdown = record.check.tolerance if record.check else None, math.inf
+    tolerance = record.check.tolerance if record.check else None
+    quiet: list[float] = []
+    disturbed: list[float] = []
     for _ in range(_RACES):
         plain, ours = measurer.race(
             [default, answer.schedule], tolerance=tolerance, footprint=task.footprint
         )
-        if ours.status != "ok" or plain.status != "ok" or not ours.ratio:
+        if ours.status != "ok" or plain.status != "ok" or not ours.ratio or not ours.seconds:
             excused = plain.status != "ok" and record.check is not None and record.check.user_inputs
             return Finding(answer, None if excused or not ours.error else f"it fails: {ours.error}")
-        if not ours.disturbed:
-            slowdown = min(slowdown, ours.ratio / recorded)
-        if slowdown <= most:
-            return Finding(answer, None, slowdown)
-    if slowdown == math.inf:
+        (disturbed if ours.disturbed else quiet).append(slowdown := ours.ratio / recorded)
+        # Disturbed races can clear a record if most agree, but never condemn it.
+        if not ours.disturbed or len(disturbed) == _RACES:
+            slowdown = min(quiet) if quiet else statistics.median(disturbed)
+            if slowdown <= most or ours.seconds * (1 - 1 / slowdown) < _LEAST_LOSS:
+                return Finding(answer, None, slowdown)
+    if not quiet:
         raise TuningError(
             "the machine is too busy to time kernels: check on a quiet one, or leave timing out "
             "with --max-slowdown inf"
         )
+    slowdown = min(quiet)
     now, then = 1 / (slowdown * recorded), 1 / recorded
     fault = f"it runs at {now:.2f}× the default's speed, and was recorded at {then:.2f}×"
     return Finding(answer, fault, slowdown)

@@ -27,14 +27,14 @@ def is_unmeasured(record: Record) -> bool:
 
 
 def needs_race(records: Sequence[Record], trials_left: int) -> bool:
-    """Whether a record has no time, or a run was cut short between its last trial and its final."""
+    """Whether a record has no time, or a run's final was cut short or held on a busy machine."""
     if any(is_unmeasured(record) and _replays(record) for record in records):
         return True
     timed = [record for record in records if record.score and is_current(record)]
     if trials_left or len(timed) < 2:
         return False
     leader = min(timed, key=lambda record: record.score or 0)
-    return leader.original is None and _replays(leader)
+    return (leader.original is None or bool(leader.error)) and _replays(leader)
 
 
 def _history(task: Task, resources: Resources) -> list[Record]:

@@ -1,10 +1,13 @@
 """`tune`, `bench`, `explain` and `compile` on ONNX files."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 import tuner
+from registry import Registry, dispatch
+from registry.errors import ArgumentError
 from tests.tuner.frontends.onnx.networks import assert_right, floats, save
 from tuner.cli import main
 from tuner.cli.inputs import read_tasks
@@ -68,12 +71,26 @@ def test_mistakes_are_one_message(command, path, tmp_path, capsys):
     (tmp_path / "cut.onnx").write_bytes((tmp_path / "mlp.onnx").read_bytes()[:500])
     for arguments, message in (
         ([path], "needs sizes for n, as in --dim n=1,8"),
+        ([path, "--dim", "m=1"], "It has no dimension m"),
         ([path, "--dim", "n=1", "--dim", "m=2"], "sizes are given for 'm'"),
         ([str(tmp_path / "cut.onnx")], "cut short"),
     ):
         assert main([command, *arguments]) == 1
         assert message in capsys.readouterr().err
     assert not (tmp_path / "schedules.db").exists()
+
+
+def test_what_is_no_model_yet_or_any_more_is_told_the_way(path, tmp_path, capsys):
+    tuner.compile(tuner.load_onnx(path, {"n": 1})).save(saved := str(tmp_path / "m.tunebook"))
+    assert main(["bench", saved]) == 1
+    assert "is a saved model" in capsys.readouterr().err
+    function = tuner.tunable({"step": [1, 2]})(lambda x, step: x)
+    for given, way in ((path, "load_onnx"), (Path(path), "load_onnx"), (function, "tunes itself")):
+        for call in (tuner.compile, lambda x: tuner.tune([x], ":memory:", trials=1)):
+            with pytest.raises(ArgumentError, match=way):
+                call(given)
+    with Registry(":memory:") as db, pytest.warns(UserWarning, match="nothing was compiled"):
+        assert tuner.tune(dispatch(db), db, trials=1) == []
 
 
 def test_bench_times_the_dynamic_model_unless_it_is_fixed(path, capsys):

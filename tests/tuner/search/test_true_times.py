@@ -24,7 +24,7 @@ def test_a_busy_machine_changes_nothing_that_is_served_and_a_quiet_one_goes_on(d
         (busy,) = machine.tune([DENSE], db, trials=24, seed=0)
     assert min(map(cost, machine.trials)) < 0.9 * cost(default)
     assert (busy.best.trace, busy.speedup) == (default.trace, 1)
-    (quiet,) = Machine().tune([DENSE], db, trials=25, seed=0)
+    (quiet,) = Machine().tune([DENSE], db, trials=24, seed=0)
     assert cost(quiet.best.schedule) <= min(map(cost, machine.trials))
     assert quiet.best.score == pytest.approx(cost(quiet.best.schedule)) and not quiet.best.error
     with pytest.warns(BusyWarning):

@@ -52,5 +52,6 @@ def compile_model(
     sizes = f"{', '.join(loaded.dims)} dynamic" if loaded.dims else "fixed sizes"
     output.say(
         f"Saved {path} ({path.stat().st_size / 1e6:,.1f} MB): {len(loaded.layers)} layers with "
-        f"{sizes}. Schedules: {', '.join(f'{n} {kind}' for kind, n in kinds.items())}."
+        f"{sizes}. Schedules{', for all sizes' * bool(loaded.dims)}: "
+        f"{', '.join(f'{n} {kind}' for kind, n in kinds.items())}."
     )

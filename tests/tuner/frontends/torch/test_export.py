@@ -96,3 +96,15 @@ def test_mistakes_are_named():
     ):
         with pytest.raises(TunebookError, match=words):
             tuner.from_torch(module, args)
+
+
+def test_a_module_itself_is_told_the_ways_in():
+    for call in (tuner.compile, lambda module: tuner.tune(module, ":memory:", trials=1)):
+        with pytest.raises(TunebookError, match=r"from_torch.*torch\.compile"):
+            call(nn.Sequential(nn.ReLU()))
+
+
+def test_without_pytorch_the_extra_is_named():
+    program = "import sys, tuner; sys.modules['torch'] = None; tuner.from_torch"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install 'tunebook[torch]'" in done.stderr
