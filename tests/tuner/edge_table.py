@@ -46,7 +46,7 @@ def edges(dtype):
     halves = [np.nextafter(info.dtype.type(0.5), 0), 0.5, 1, 1.5, 2.5, 127.5, 255.5, 2**23 - 0.5]
     powers = [3, 5, 9, 41, 88.7, 89, 100, 104, 709.7, 710, 740]
     large = [2**15, 2**31, 2**52 + 1, 2**63, 1e30, info.max / 2, info.max, math.inf]
-    sizes = np.array([*small, *halves, *powers, *large], dtype)
+    sizes = np.array([*small, *halves, *powers, *large], "float64").astype(dtype)
     return np.concatenate([sizes, -sizes, np.array([math.nan], dtype)])
 
 

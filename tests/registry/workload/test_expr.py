@@ -13,8 +13,11 @@ from registry.workload.scalar.index import Var, as_index
 
 
 def test_promotion_and_limits_are_numpys():
-    for a, b in itertools.product(ITEM_BYTES, repeat=2):
+    for a, b in itertools.product(ITEM_BYTES.keys() - {"bfloat16"}, repeat=2):
         assert promote(a, b) == np.result_type(a, b).name
+    mixed = {"uint8": "bfloat16", "int16": "float32", "float16": "float32", "int32": "float64"}
+    for other, both in mixed.items():
+        assert promote("bfloat16", other) == promote(other, "bfloat16") == both
     for dtype in ("int8", "uint8", "int16", "int32", "int64"):
         assert limits(dtype) == (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
