@@ -1,5 +1,6 @@
 """Disturbed times never rank, and trials go where the roofline leaves room."""
 
+import os
 import subprocess
 import sys
 
@@ -34,11 +35,10 @@ def test_a_busy_machine_changes_nothing_that_is_served_and_a_quiet_one_goes_on(d
 
 def test_other_processes_on_every_core_are_noticed(db, monkeypatch):
     monkeypatch.delenv("TUNEBOOK_ASSUME_QUIET")
-    spec, command = (
-        "dense(f32[64,512], const.f32[512,512])",
-        [sys.executable, "-c", "while 1: pass"],
-    )
-    loads = [subprocess.Popen(command) for _ in range(2 * host.threads())]
+    spec = "dense(f32[1024,1024], const.f32[1024,1024])"  # A call outlasts a time slice.
+    command = [sys.executable, "-c", f"import os\nwhile os.getppid() == {os.getpid()}: pass"]
+    # Linux may deal out time by session, and the timing worker has one to itself.
+    loads = [subprocess.Popen(command, start_new_session=True) for _ in range(3 * host.threads())]
     try:
         with pytest.warns(BusyWarning, match="the machine is busy"):
             tuner.tune(spec, db, trials=4)
