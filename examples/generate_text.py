@@ -86,7 +86,7 @@ def build(name: str, precision: str | None, seconds: float, db: str, saved: Path
             tuner.compile(model).save(saved)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question")
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--db", default="schedules.db")
     parser.add_argument("--saved", type=Path, help="default: named after the model and precision")
     parser.add_argument("--tokens", type=int, default=128, help="the most to generate")
-    args = parser.parse_args(argv)
+    args = parser.parse_args()
 
     from transformers import AutoTokenizer
 

@@ -57,9 +57,7 @@ def conv(
     x = x._replace(zero=np.zeros((), source.dtype) if x.zero is None else x.zero)
     if any(move.before or move.after for move in moves):
         assert x.zero is not None
-        pads = [(0, 0), (0, 0), *((move.before, move.after) for move in moves)]
-        fill = operand(x.zero).reshape([])[[]]
-        source = indexing.padded(source.simple(), pads, fill, [0, *range(2, rank), 1])
+        source = _padded(source, x.zero, [(move.before, move.after) for move in moves])
     moves = [move._replace(before=0, after=0) for move in moves]
     total = windows.conv(assume, source, w.values, None, moves, groups)
 
@@ -104,8 +102,7 @@ def conv_transpose(
             )
             for m, e in zip(moves, extras, strict=True)
         ]
-        fill, order = operand(x.zero).reshape([])[[]], [0, *range(2, rank), 1]
-        source = indexing.padded(source.simple(), [(0, 0), (0, 0), *pads], fill, order)
+        source = _padded(source, x.zero, pads)
         moves = [
             m._replace(before=m.before + front * m.stride, after=m.after + back * m.stride)
             for m, (front, back) in zip(moves, pads, strict=True)
@@ -128,6 +125,12 @@ def conv_transpose(
         lambda: _summed_by_phase(w.values, moves),
         add=add_by_phase if x.zero is not None else _add,
     )
+
+
+def _padded(x: View, zero: Data, pads: Sequence[tuple[int, int]]) -> View:
+    """With its zero point, along the spatial axes. Channels come last in memory."""
+    fill = operand(zero).reshape([])[[]]
+    return indexing.padded(x.simple(), [(0, 0), (0, 0), *pads], fill, [0, *range(2, x.ndim), 1])
 
 
 def _summed_by_phase(w: View, moves: Sequence[windows.Window]) -> Data:

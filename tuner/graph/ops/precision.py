@@ -91,10 +91,8 @@ def conv(
     moves: Sequence[windows.Window],
     groups: int = 1,
 ) -> Tensor:
-    if isinstance(x, Quantized) and isinstance(w, Quantized):
-        by_channel = x.varies_only_along() and w.varies_only_along(0)
-        if by_channel and x.is_bytes and w.is_bytes:
-            return integer_products.conv(assume, x, w, bias, moves, groups)
+    if pair := _in_bytes(x, w, 0):
+        return integer_products.conv(assume, *pair, bias, moves, groups)
     source, added = as_view(real(x)), _added(bias)
     # With one channel to a group, no instruction gains from narrower operands.
     if (
@@ -123,11 +121,8 @@ def conv_transpose(
     groups: int = 1,
 ) -> Tensor:
     source, weight = as_view(real(x)), as_view(real(w) if isinstance(w, Quantized) else w)
-    pair = None
-    if isinstance(x, Quantized) and isinstance(w, Quantized):
-        by_channel = x.varies_only_along() and w.varies_only_along(1)
-        pair = (x, w) if by_channel and x.is_bytes and w.is_bytes else None
-    elif _is_float_weight(w) and source.dtype == "float32":
+    pair = _in_bytes(x, w, 1)
+    if _is_float_weight(w) and source.dtype == "float32":
         if precision and is_half(precision):
             halves = in_halves(source, weight, precision)
             return windows.conv_transpose(assume, *halves, _added(bias), moves, extras, groups)
@@ -139,6 +134,14 @@ def conv_transpose(
             return result
     weight = as_view(real(weight))
     return windows.conv_transpose(assume, source, weight, _added(bias), moves, extras, groups)
+
+
+def _in_bytes(x: Tensor, w: Tensor, outputs: int) -> tuple[Quantized, Quantized] | None:
+    """Both, if they are bytes whose scales vary only along the weight's axis of `outputs`."""
+    if not (isinstance(x, Quantized) and isinstance(w, Quantized)):
+        return None
+    by_channel = x.varies_only_along() and w.varies_only_along(outputs)
+    return (x, w) if by_channel and x.is_bytes and w.is_bytes else None
 
 
 def _added(bias: Tensor | None) -> Data | None:

@@ -51,16 +51,15 @@ def _conv(call: Call) -> Tensor:
 
 def _conv_transpose(call: Call) -> Tensor:
     x, w, bias = call.given(0), call.given(1), call.given(2) if call.has(2) else None
-    moves = _windows(call, _values(x), fixed(_values(w).shape[2:]))
+    source = _values(x)
+    moves = _windows(call, source, fixed(_values(w).shape[2:]))
     extras = list(call.attribute("output_padding", [0] * len(moves)))
     wanted = call.attribute("output_shape", None)
     for axis, window in enumerate(moves):
         if wanted or _padding(call).startswith("SAME"):
             total = extras[axis] + window.span - window.stride
             if wanted:
-                total += (
-                    fixed(_values(x).shape[2:])[axis] * window.stride - wanted[axis - len(moves)]
-                )
+                total += fixed(source.shape[2:])[axis] * window.stride - wanted[axis - len(moves)]
             moves[axis] = window.padded_by(max(total, 0), _padding(call) == "SAME_UPPER")
             extras[axis] += max(-total, 0)
     groups = call.attribute("group", 1)
