@@ -5,7 +5,6 @@ A graph is compiled at its first call, since only that shows the weights and the
 
 from __future__ import annotations
 
-import operator
 import threading
 import warnings
 import weakref
@@ -13,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 from torch._decomp import core_aten_decompositions
@@ -23,19 +21,14 @@ from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
 
 from registry.dispatch import Context, dispatch
-from registry.dispatch.following import Follower
-from registry.errors import ArgumentError, WorkloadError
-from tuner.frontends.torch.fallback import for_pytorch
-from tuner.frontends.torch.importer import imported, share_threads, without_ours
+from registry.errors import ArgumentError
+from tuner.frontends.torch.bound import BoundGraph
+from tuner.frontends.torch.importer import without_ours
 from tuner.frontends.torch.site import like
-from tuner.frontends.torch.translate import Signature
-from tuner.frontends.torch.values import is_dense, is_plain, order_of, to_array
+from tuner.frontends.torch.values import is_plain
 from tuner.frontends.torch.weights import Watch
-from tuner.graph.compile import compile
-from tuner.graph.errors import ModelError
 from tuner.graph.external import FallbackWarning
 from tuner.graph.ops.precision import checked_precision
-from tuner.graph.split import SIZE_OF
 
 _OPTIONS = ("db", "precision")
 _MOST_CHANGES = 3  # A weight that changes more often is taken as an input from then on.
@@ -120,109 +113,14 @@ class CompiledGraph:
             return made
 
 
-class _Bound:
-    """A graph with one set of weights. Outputs that must be views are taken afterwards."""
-
+class _Bound(BoundGraph):
     owners: list[weakref.ref[torch.Tensor]]
 
     def __init__(
-        self,
-        module: fx.GraphModule,
-        static: Sequence[int],
-        weights: Sequence[torch.Tensor],
-        block: Context | None,
-        precision: str | None,
+        self, module: fx.GraphModule, static: list[int], weights: list[torch.Tensor], *rest: Any
     ) -> None:
-        self._module, self._block, self.watch = module, block, Watch(weights)
-        self._nodes = {node: n for n, node in enumerate(module.graph.find_nodes(op="placeholder"))}
-        self._results = module.graph.output_node().args[0]
-        self._computed = {f"output_{n}": node for n, node in enumerate(_computed(module))}
-        held = {
-            node: self.watch.held[static.index(n)] for node, n in self._nodes.items() if n in static
-        }
-        inputs = {node.name: node for node in self._nodes if node not in held}
-        signature = Signature(inputs, held, self._computed, {}, in_memory_order=True)
-        self._follower: Follower[Any] | None = None
-        try:
-            model, crossings, self._outputs, target = imported(
-                "graph", module, signature, precision
-            )
-        except (ModelError, WorkloadError) as error:
-            warnings.warn(f"a graph runs in PyTorch, since {error}", FallbackWarning, stacklevel=1)
-            return
-        if model.layers:
-            share_threads()
-            self._follower = Follower(lambda: compile(model, target))
-        self._tensors = [
-            (name, self._nodes[inputs[name]], x.order) for name, x in crossings.items()
-        ]
-        told = (name for name in model.inputs if name.startswith(SIZE_OF))
-        self._sizes = [(name, self._nodes[inputs[name.removeprefix(SIZE_OF)]]) for name in told]
-
-    def __call__(self, args: list[Any]) -> Any:
-        if self._follower is None:
-            return self._module(*args)
-        run = self._follower.current(self._block)
-        feeds = {name: to_array(args[n], order or ()) for name, n, order in self._tensors}
-        feeds |= {name: np.empty((0, args[n]), bool) for name, n in self._sizes}
-        try:
-            results = run(feeds)
-        except ArgumentError:  # PyTorch takes these sizes or indices, or says why not.
-            return self._module(*args)
-        self._follower.report()
-        known = {
-            self._computed[x]: for_pytorch(results[x], own) for x, own in self._outputs.items()
-        }
-
-        def value(node: fx.Node) -> Any:
-            if node in self._nodes:
-                return args[self._nodes[node]]
-            if node not in known:
-                given, keywords = fx.map_arg((node.args, node.kwargs), value)
-                known[node] = node.target(*given, **keywords)  # type: ignore[operator]
-            return known[node]
-
-        return fx.map_arg(self._results, value)
-
-
-def _computed(module: fx.GraphModule) -> list[fx.Node]:
-    """The nodes from which the graph's outputs are taken as views, or that are outputs themselves.
-
-    A view is left to the end if it shares memory with another output or an input, or has gaps.
-    """
-    outputs = module.graph.output_node().all_input_nodes
-    tensors = [
-        x
-        for x in (*module.graph.find_nodes(op="placeholder"), *outputs)
-        if isinstance(like(x), torch.Tensor)
-    ]
-    sharing = Counter(_memory(node) for node in set(tensors))
-    found: dict[fx.Node, None] = {}
-
-    def visit(node: fx.Node, as_view: bool) -> None:
-        if as_view and _is_view(node):
-            for source in node.all_input_nodes:
-                visit(source, True)
-        elif node.op != "placeholder":
-            found[node] = None
-
-    for node in outputs:
-        value = like(node)
-        is_tensor = isinstance(value, torch.Tensor)
-        visit(
-            node, is_tensor and (sharing[_memory(node)] > 1 or not is_dense(value, order_of(value)))
-        )
-    return list(found)
-
-
-def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return bool(getattr(node.target, "is_view", False))
-
-
-def _memory(node: fx.Node) -> int:
-    return int(like(node).untyped_storage()._cdata)
+        self.watch = Watch(weights)
+        super().__init__(module, dict(zip(static, self.watch.held, strict=True)), *rest)
 
 
 def _is_fixed(value: object) -> bool:

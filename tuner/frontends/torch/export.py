@@ -14,8 +14,9 @@ from torch.utils import _pytree as pytree
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.target import host
-from tuner.frontends.torch.importer import imported, share_threads, without_ours
+from tuner.frontends.torch.importer import imported, without_ours
 from tuner.frontends.torch.site import like
+from tuner.frontends.torch.threads import share_threads
 from tuner.frontends.torch.translate import Signature
 from tuner.frontends.torch.values import expression
 from tuner.graph.errors import ModelError

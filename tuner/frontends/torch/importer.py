@@ -19,7 +19,6 @@ from tuner.frontends.torch.translate import Crossing, Signature, Translation, ki
 from tuner.graph.assemble import build_model
 from tuner.graph.graph import Graph
 from tuner.graph.model import Model
-from tuner.runtime import pool
 
 # Taken apart, these would be slower, or other workloads than an ONNX file gives.
 _KEPT_WHOLE = (
@@ -79,10 +78,6 @@ def imported(
             return Imported(
                 model, translation.inputs, translation.outputs, "cuda" if on_gpu else "cpu"
             )
-
-
-def share_threads() -> None:
-    pool.share_threads_with(torch._C.__file__)
 
 
 def _filled(convert: Any, limits: Sequence[tuple[Extent, int, int | None]], graph: Graph) -> None:
