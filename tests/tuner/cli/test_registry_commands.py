@@ -174,7 +174,7 @@ def test_postgres_is_served_and_its_password_is_never_printed(cli, stored):
     url = postgres.server().new_database()
     text = cli("db", "upgrade", "--db", url) + cli("import", "tunebook.db", "--db", url)
     text += cli("import", url) + str(cli("import", url + "x", "--json", status=1))
-    text += cli("db", "check", "--db", url) + cli("db", "backup", "-o", "copy.db", "--db", url)
+    text += cli("db", "check", "--db", url) + cli("db", "backup", "copy.db", "--db", url)
     text += cli("show", "absent", "--db", url, status=1) + cli("export", "-o", url, status=1)
     assert text.count("tester:***@") >= 7
     assert postgres.PASSWORD not in text

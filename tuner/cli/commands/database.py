@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from tuner.cli import options, output
-from tuner.cli.options import valued
 
 app = typer.Typer(
     help="Upgrade, check or back up the registry.", no_args_is_help=True, rich_markup_mode=None
@@ -51,15 +50,11 @@ def check(db: options.Db = options.DEFAULT_DB, json: options.Json = False) -> No
 
 @app.command()
 def backup(
-    file: Annotated[str | None, typer.Argument(metavar="FILE", hidden=True)] = None,
-    path: Annotated[str | None, valued("FILE", "FILE, as an option.", "--output", "-o")] = None,
+    destination: Annotated[str, typer.Argument(metavar="FILE", hidden=True)],
     db: options.Db = options.DEFAULT_DB,
     json: options.Json = False,
 ) -> None:
     """Copy the registry to a new SQLite FILE. It may be written meanwhile."""
-    destination = file or path
-    if not destination or (file and path):
-        raise typer.BadParameter("name one file for the backup")
     with options.reading(db) as registry:
         registry.backup(destination)
     if json:

@@ -11,9 +11,7 @@ from tuner.cli.options import how_many
 
 
 def prune(
-    keep: Annotated[
-        int, how_many("How many to keep for each workload and target.", "--keep", "--top")
-    ],
+    keep: Annotated[int, how_many("How many to keep for each workload and target.", "--keep")],
     workload: options.AnyWorkload = None,
     db: options.Db = options.DEFAULT_DB,
     target: options.AnyTarget = None,

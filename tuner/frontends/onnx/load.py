@@ -27,25 +27,19 @@ OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 
 def load_onnx(
-    source: OnnxSource | None = None,
+    source: OnnxSource,
     dims: Mapping[str, int] | None = None,
     precision: str | None = None,
     fallback: bool = False,
-    *,
-    path: OnnxSource | None = None,
 ) -> Model:
     """The model in an ONNX file, in its bytes or in a `ModelProto`. `dims` fixes named dimensions;
-    the others stay dynamic. `path` is another name for `source`.
+    the others stay dynamic.
 
     A `precision` of "bfloat16", "int8" or "int4" lowers that of its products with weights.
     With `fallback`, ONNX Runtime runs the nodes that cannot be compiled.
     Weights stay in their files until `compile` packs them.
     """
-    if (source is None) == (path is None):
-        raise ArgumentError("load_onnx takes one model: a path, bytes or a ModelProto")
-    return OnnxFile(path if source is None else source, precision, fallback).model(
-        {} if dims is None else dims
-    )
+    return OnnxFile(source, precision, fallback).model({} if dims is None else dims)
 
 
 class OnnxFile:

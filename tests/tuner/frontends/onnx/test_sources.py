@@ -18,7 +18,7 @@ def test_each_gives_the_model_of_the_file(tmp_path, read):
     model = tuner.load_onnx(source)
     if read is bytearray:
         source[:] = bytes(len(source))
-    assert model.tasks[0].workload == tuner.load_onnx(path=path).tasks[0].workload
+    assert model.tasks[0].workload == tuner.load_onnx(path).tasks[0].workload
     assert_right(tuner.compile(model), path, {"x": floats(3, 96)})
 
 
@@ -34,6 +34,6 @@ def test_what_cannot_be_read_says_why(tmp_path):
     ]:
         with pytest.raises(ModelError, match=words):
             tuner.load_onnx(source)
-    for arguments in ([], [3]):
+    for arguments in ([None], [3]):
         with pytest.raises(ArgumentError, match="a path, bytes or a ModelProto"):
             tuner.load_onnx(*arguments)
