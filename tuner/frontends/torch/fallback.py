@@ -29,7 +29,7 @@ class NotConvertedError(ModelError):
 
 
 class PyTorch:
-    name, may_take_all = "PyTorch", False
+    name, may_take_all, enforces_dims = "PyTorch", False, True
 
     def __init__(self, translation: Translation, whole: Callable[[Mapping[str, Any]], Any]) -> None:
         self._constants, self._whole = translation.constants, whole

@@ -27,6 +27,7 @@ def _convolution(
     groups: int,
 ) -> str:
     rank = like(weight).ndim - 2
+    own = {"output_padding": _each(site, output_padding, rank)} if transposed else {}
     return site.emit(
         "ConvTranspose" if transposed else "Conv",
         *map(site.typed, (x, weight, bias)),
@@ -34,8 +35,8 @@ def _convolution(
         strides=_each(site, stride, rank),
         pads=_each(site, padding, rank) * 2,
         dilations=_each(site, dilation, rank),
-        output_padding=_each(site, output_padding, rank),
         group=site.number(groups),
+        **own,
     )
 
 
@@ -53,6 +54,7 @@ def _pool(op: str, rank: int) -> Translator:
     ) -> str:
         require(divisor_override is None, "a divisor of one's own")
         shape, batched = site.shape_of(x), like(x).ndim == rank + 2
+        own = {"count_include_pad": int(count_include_pad)} if op == "AveragePool" else {}
         name = site.emit(
             op,
             site.tensor(x) if batched else site.reshaped(site.tensor(x), [1, *shape]),
@@ -61,7 +63,7 @@ def _pool(op: str, rank: int) -> Translator:
             pads=_each(site, padding, rank) * 2,
             dilations=_each(site, dilation, rank),
             ceil_mode=int(ceil_mode),
-            count_include_pad=int(count_include_pad),
+            **own,
         )
         return name if batched else site.reshaped(name, site.shape)
 
@@ -85,12 +87,13 @@ def _upsample(mode: str) -> Translator:
         )
         require(mode == "linear" or all(isinstance(n, int) for n in times), "a fractional scale")
         linear = "align_corners" if align_corners else "half_pixel"
+        own = {"nearest_mode": "floor"} if mode == "nearest" else {}
         return site.emit(
             "Resize",
             *(site.typed(x), "", "", site.sizes(site.shape)),
             mode=mode,
-            nearest_mode="floor",
             coordinate_transformation_mode=linear if mode == "linear" else "asymmetric",
+            **own,
         )
 
     return translate
