@@ -14,7 +14,7 @@ from registry.errors import TargetError
 
 ROOT = Path("/")
 # LLVM reads these of Arm's extensions nowhere, so they come from the kernel's list.
-_ARM_FEATURES = {"dotprod": "asimddp", "i8mm": "i8mm"}
+_ARM_FEATURES = {"dotprod": "asimddp", "i8mm": "i8mm", "bf16": "bf16"}
 
 
 def require_linux() -> None:

@@ -4,10 +4,11 @@ import math
 import os
 
 import pytest
+from llvmlite import binding
 
 from registry import Target
 from registry.errors import TargetError
-from registry.target import host
+from registry.target import ISAS, host
 
 GROUPS = "sys/fs/cgroup"
 MEMINFO = {"proc/meminfo": "MemTotal: 8000 kB\nMemFree: 10 kB\nMemAvailable: 6000 kB"}
@@ -94,6 +95,20 @@ def test_arm_extensions_come_from_the_kernel(system):
     system({"proc/cpuinfo": "processor\t: 0\nFeatures\t: fp asimd asimddp svei8mm\n"})
     features = host.features.__wrapped__()
     assert (features["dotprod"], features["i8mm"]) == (True, False)
+
+
+def test_every_arm_extension_that_kernels_use_can_be_detected(system, monkeypatch):
+    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: {"neon": True})
+    system({"proc/cpuinfo": "Features\t: fp asimd asimddp sve svebf16 i8mm bf16\n"})
+    features = host.features.__wrapped__()
+    assert [name for name in ISAS["neon"].extensions if not features.get(name)] == []
+
+
+def test_llvm_reports_on_every_x86_feature_that_kernels_use():
+    if Target.host().machine != "x86_64":
+        pytest.skip("this machine is not x86")
+    sets = [isa for isa in ISAS.values() if isa.machine == "x86_64"]
+    assert {name for isa in sets for name in isa.features + isa.extensions} <= set(host.features())
 
 
 @pytest.mark.parametrize(
