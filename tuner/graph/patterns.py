@@ -63,8 +63,8 @@ def _movement(stage: Tensor) -> Pattern | None:
             case Op("where", (condition, *branches)) if not loads(condition):
                 conditions.append(condition)
                 choices += branches
-            case _ if conditions and stage.dtype in ("int8", "uint8") and not _axes(node):
-                pass  # A zero point is a fill.
+            case _ if conditions and stage.dtype in ("int8", "uint8") and _is_zero_point(node):
+                pass
             case Load() if all(isinstance(index, Index) for index in node.indices):
                 reads.append(node)
             case _ if isinstance(node, Op | Load) or _axes(node):
@@ -77,6 +77,11 @@ def _movement(stage: Tensor) -> Pattern | None:
     # A divided index repeats elements, unless a test of the remainder puts a fill between them.
     repeats = _uses("div", *reads) and not _uses("mod", *conditions)
     return Pattern.RESAMPLE if repeats else Pattern.COPY
+
+
+def _is_zero_point(node: Expr) -> bool:
+    """Bytes are padded with one number, or with a float for each image."""
+    return len(_axes(node)) <= (isinstance(node, Op) and node.op == "cast")
 
 
 def _axes(node: Expr | Atom) -> list[Var]:

@@ -16,6 +16,7 @@ from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import (
     Expr,
     Load,
+    Op,
     const,
     load,
     loads,
@@ -26,9 +27,10 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import Extent, Index, Var, as_index, ceil_div
 from registry.workload.scalar.ranges import bounds
+from tuner.lower.accumulate import identity
 from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
-from tuner.lower.ir import Block, Buffer, Hint, Scope, Statement
+from tuner.lower.ir import Block, Buffer, Hint, If, Scope, Statement
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level, when
 from tuner.lower.overwrite import overwritten
 from tuner.lower.reduction import Reduction
@@ -122,7 +124,12 @@ class StageLowering:
             finish,
             self._scope(depth),
         )
-        return nest(self.levels[:depth], self.guards, reduction.build, inside)
+        block = nest(self.levels[:depth], self.guards, reduction.build, inside)
+        nothing = identity(stage.tensor.reducer, term.dtype)
+        if (switch := _switch(term, nothing)) is None:
+            return block
+        spatial = [level for level in self.levels if not level.reduces]
+        return [If(switch, block, elementwise(spatial, self.guards, (), target, finish(nothing)))]
 
     def _skips(self) -> Guards:
         """Guards that fail only where the stage's own do for a whole register tile."""
@@ -374,6 +381,15 @@ def _flattened(
         return op("where", inside, read, const(0, read.dtype))
 
     return transform(substitute(expr, dict(axes)), visit)
+
+
+def _switch(term: Expr, nothing: Expr) -> Expr | None:
+    """The condition without which every term is `nothing`, if the arguments alone decide it."""
+    match term:
+        case Op("where", (condition, _, otherwise)) if otherwise is nothing and not condition.vars:
+            sources = {read.source.scope for read in loads(condition)}
+            return condition if sources == {"argument"} else None
+    return None
 
 
 def _fits(level: Level, copies: int) -> bool:

@@ -14,17 +14,30 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from registry.workload import te
+from registry.workload.ops import joining
 from registry.workload.scalar.index import Extent, product
-from registry.workload.scalar.value import Value
+from registry.workload.scalar.ranges import bounds
+from registry.workload.scalar.value import Operand, Value
 from tuner.graph.data import Data, as_array, as_view, folded
 from tuner.graph.graph import Assumptions
-from tuner.graph.ops import indexing, movement, products, reductions, windows
-from tuner.graph.ops.pointwise import cast, pointwise
+from tuner.graph.ops import movement, products, reductions, windows
+from tuner.graph.ops.pointwise import Function, cast, pointwise
 from tuner.graph.ops.quantized import Quantized, computed, dequantize, operand, unless_zero
 from tuner.graph.sizes import fixed
 from tuner.graph.tensors import Weight, derived
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
+
+_MOST = 2**31 - 1
+
+
+def most_terms(w: Quantized) -> int:
+    """How many products of bytes with `w` are sure to have a sum that fits `int32`."""
+    return _MOST // _largest_term(w)
+
+
+def _largest_term(w: Quantized) -> int:
+    return 255 * (128 if w.values.dtype == "int8" and unless_zero(w.zero) is None else 255)
 
 
 def matmul(x: Quantized, w: Quantized, bias: Data | Quantized | None = None) -> View | Quantized:
@@ -34,12 +47,12 @@ def matmul(x: Quantized, w: Quantized, bias: Data | Quantized | None = None) -> 
     depth = x.values.shape[-1]
 
     def columns() -> Data:
-        return _summed(w.values, [w.values.ndim - 2])
+        return summed(w.values, [w.values.ndim - 2])
 
     def rows() -> Data:
-        return _summed(x.values, [x.values.ndim - 1])
+        return summed(x.values, [x.values.ndim - 1])
 
-    return _corrected(total, x, w, bias, columns, (depth, rows))
+    return _corrected(total, x, w, bias, depth, columns, rows)
 
 
 def conv(
@@ -54,26 +67,36 @@ def conv(
     # A depthwise filter is a few bytes, which no dot product takes.
     w, rank = _signed(w, may_widen=w.values.shape[1] == 1), x.values.ndim
     source = assume.sized(x.values, 1, w.values.shape[1] * groups)
-    x = x._replace(zero=np.zeros((), source.dtype) if x.zero is None else x.zero)
-    if any(move.before or move.after for move in moves):
-        assert x.zero is not None
-        source = _padded(source, x.zero, [(move.before, move.after) for move in moves])
-    moves = [move._replace(before=0, after=0) for move in moves]
+    x = x._replace(values=source, zero=np.zeros((), source.dtype) if x.zero is None else x.zero)
+    source, moves = padded(x, moves)
     total = windows.conv(assume, source, w.values, None, moves, groups)
 
     def filters() -> Data:
-        return movement.by_channel(_summed(w.values, range(1, rank)), rank)
+        return movement.by_channel(summed(w.values, range(1, rank)), rank)
 
     def patches() -> View:
         ones = np.ones((groups, *fixed(w.values.shape[1:])), np.int8)
         sums = windows.conv(assume, source, as_view(ones), None, moves, groups)
-        batch, channels, *sizes = total.shape
-        sums = sums.reshape([batch, groups, 1, *sizes])
-        return sums.expand([batch, groups, channels // groups, *sizes]).reshape(total.shape)
+        return by_group(sums, total.shape[1])
 
     zero = None if w.zero is None else _by_channel(w.zero, rank)
     w, bias = w._replace(scale=_by_channel(w.scale, rank), zero=zero), _bias_by_channel(bias, rank)
-    return _corrected(total, x, w, bias, filters, (product(w.values.shape[1:]), patches))
+    return _corrected(total, x, w, bias, product(w.values.shape[1:]), filters, patches)
+
+
+def padded(x: Quantized, moves: Sequence[windows.Window]) -> tuple[View, list[windows.Window]]:
+    """`x` with its zero as the padding of these windows, and the windows without it."""
+    pads = [(move.before, move.after) for move in moves]
+    source = _with_zeros(x, pads) if any(map(any, pads)) else x.values
+    return source, [move._replace(before=0, after=0) for move in moves]
+
+
+def by_group(each: View, channels: Extent) -> View:
+    """[batch, groups, ...] with a group's element repeated for each of its channels."""
+    batch, groups, *sizes = each.shape
+    repeated = each.reshape([batch, groups, 1, *sizes])
+    repeated = repeated.expand([batch, groups, channels // groups, *sizes])
+    return repeated.reshape([batch, channels, *sizes])
 
 
 def conv_transpose(
@@ -84,16 +107,36 @@ def conv_transpose(
     moves: Sequence[windows.Window],
     extras: Sequence[int],
 ) -> View | Quantized | None:
-    """As `conv`, with one group. None unless the weights, less their zeros, are constant bytes.
-
-    `x` is padded with its zero as far as any tap reaches. Which taps meet it then depends only on
-    a position's phase in the stride, and so does the sum of their weights.
-    """
+    """As `conv`, with one group. None unless the weights, less their zeros, are constant bytes."""
     w, rank = _signed(w), x.values.ndim
     if not w.values.base.constant or unless_zero(w.zero) is not None:
         return None
     source = assume.sized(x.values, 1, w.values.shape[0])
-    x, moves = x._replace(zero=unless_zero(x.zero)), list(moves)
+    x = x._replace(values=source, zero=unless_zero(x.zero))
+    total, phases = transposed(assume, x, w.values, moves, extras)
+    w, depth = w._replace(scale=_by_channel(w.scale, rank), zero=None), depth_of(w.values, 1)
+    add = pointwise if x.zero is None else by_phase
+    return _corrected(total, x, w, _bias_by_channel(bias, rank), depth, lambda: phases, add=add)
+
+
+def depth_of(filters: View, outputs: int) -> Extent:
+    """The most terms that a sum has, of a convolution whose results lie along that axis."""
+    return product(size for axis, size in enumerate(filters.shape) if axis != outputs)
+
+
+def transposed(
+    assume: Assumptions,
+    x: Quantized,
+    w: View,
+    moves: Sequence[windows.Window],
+    extras: Sequence[int],
+) -> tuple[View, Data]:
+    """The sums of a transposed convolution, and those of its weights for `by_phase`.
+
+    `x` is padded with its zero as far as any tap reaches. Which taps meet it then depends only on
+    a position's phase in the stride, and so does the sum of their weights.
+    """
+    source = x.values
     if x.zero is not None:
         pads = [
             (
@@ -102,35 +145,38 @@ def conv_transpose(
             )
             for m, e in zip(moves, extras, strict=True)
         ]
-        source = _padded(source, x.zero, pads)
+        source = _with_zeros(x, pads)
         moves = [
             m._replace(before=m.before + front * m.stride, after=m.after + back * m.stride)
             for m, (front, back) in zip(moves, pads, strict=True)
         ]
-    total = windows.conv_transpose(assume, source, w.values, None, moves, extras)
-    w = w._replace(scale=_by_channel(w.scale, rank), zero=None)
-
-    def add_by_phase(sums: View, offset: View) -> View:
-        def element(at: list[Value]) -> Value:
-            phases = (i % n for i, n in zip(at[2:], offset.shape[2:], strict=True))
-            return sums[at] + offset[[0, at[1], *phases]]
-
-        return compute(sums.shape, element, "add", sums.order)
-
-    return _corrected(
-        total,
-        x,
-        w,
-        _bias_by_channel(bias, rank),
-        lambda: _summed_by_phase(w.values, moves),
-        add=add_by_phase if x.zero is not None else _add,
+    return windows.conv_transpose(assume, source, w, None, moves, extras), _summed_by_phase(
+        w, moves
     )
 
 
-def _padded(x: View, zero: Data, pads: Sequence[tuple[int, int]]) -> View:
-    """With its zero point, along the spatial axes. Channels come last in memory."""
-    fill = operand(zero).reshape([])[[]]
-    return indexing.padded(x.simple(), [(0, 0), (0, 0), *pads], fill, [0, *range(2, x.ndim), 1])
+def by_phase(function: Function, total: View, phases: View, *others: View, name: str) -> View:
+    """As `pointwise`, but `phases` repeats along the spatial axes."""
+    spread = [x.expand(total.shape) for x in others]
+
+    def element(at: list[Value]) -> Operand:
+        phase = (i % n for i, n in zip(at[2:], phases.shape[2:], strict=True))
+        return function(total[at], phases[[0, at[1], *phase]], *(x[at] for x in spread))
+
+    return compute(total.shape, element, name, total.order)
+
+
+def _with_zeros(x: Quantized, pads: Sequence[tuple[int, int]]) -> View:
+    """Padded along the spatial axes. Each image may have its own zero. Channels come last."""
+    assert x.zero is not None
+    values, zero, amounts = x.values.simple(), operand(x.zero), [(0, 0), (0, 0), *pads]
+
+    def element(at: list[Value]) -> Value:
+        fill = zero[[at[0] if size != 1 else 0 for size in zero.shape]]
+        return joining.filled(values, amounts, fill, at)
+
+    order = [0, *range(2, values.ndim), 1]
+    return compute(joining.padded_shape(values, amounts), element, "pad", order)
 
 
 def _summed_by_phase(w: View, moves: Sequence[windows.Window]) -> Data:
@@ -161,39 +207,36 @@ def _bias_by_channel(bias: Data | Quantized | None, rank: int) -> Data | Quantiz
     return Quantized(as_view(_by_channel(bias.values, rank)), _by_channel(bias.scale, rank), zero)
 
 
-def _add(total: View, offset: View) -> View:
-    return pointwise(operator.add, total, offset, name="add")
-
-
 def _corrected(
     total: View,
     x: Quantized,
     w: Quantized,
     bias: Data | Quantized | None,
+    depth: Extent,
     sums_of_w: Callable[[], Data],
-    terms: tuple[Extent, Callable[[], Data]] | None = None,
-    add: Callable[[View, View], View] = _add,
+    sums_of_x: Callable[[], Data] | None = None,
+    add: Callable[..., View] = pointwise,
 ) -> View | Quantized:
-    """The result stays in integers unless it has a bias of another scale.
+    """The result stays in integers unless it has a bias that cannot join them.
 
-    If `w` may have a zero, `terms` has the number of terms in a sum, and the sums of `x`.
+    A sum has `depth` terms. `sums_of_x` is needed if `w` may have a zero.
     """
     scale, b = computed(operator.mul, x.scale, w.scale), unless_zero(w.zero)
     offset: Data | None = None
-    if isinstance(bias, Quantized) and _adds_as_it_is(bias, scale):
+    if isinstance(bias, Quantized) and _adds_as_it_is(bias, scale, depth * _largest_term(w)):
         offset, bias = folded(bias.values), None
     if x.zero is not None:
         sums = sums_of_w()
-        if terms and b is not None:
-            sums = computed(lambda s, z: s - _whole(z) * terms[0], sums, b)
+        if b is not None:
+            sums = computed(lambda s, z: s - _whole(z) * depth, sums, b)
         term = computed(lambda s, z: -_whole(z) * s, sums, x.zero)
         offset = term if offset is None else computed(operator.add, offset, term)
-    if terms and b is not None:
+    if sums_of_x and b is not None:
         total = pointwise(
-            lambda t, s, z: t - _whole(z) * s, total, terms[1](), operand(b), name="sub"
+            lambda t, s, z: t - _whole(z) * s, total, sums_of_x(), operand(b), name="sub"
         )
     if offset is not None:
-        total = add(total, operand(offset))
+        total = add(operator.add, total, operand(offset), name="add")
     if scale.ndim:
         scale = movement.reshaped(scale, [*[1] * (total.ndim - scale.ndim), *scale.shape])
     if bias is None:
@@ -202,10 +245,14 @@ def _corrected(
     return pointwise(operator.add, dequantize(Quantized(total, scale)), bias, name="add")
 
 
-def _adds_as_it_is(bias: Quantized, scale: Data) -> bool:
+def _adds_as_it_is(bias: Quantized, scale: Data, largest_sum: Extent) -> bool:
+    """A channel whose weights are nearly 0 has a tiny scale, and so a bias that fills `int32`."""
     if bias.values.dtype != "int32" or unless_zero(bias.zero) is not None:
         return False
-    if isinstance(bias.scale, View) or isinstance(scale, View):
+    if isinstance(bias.scale, View) or isinstance(scale, View) or not bias.values.base.constant:
+        return False
+    largest = np.abs(as_array(bias.values).astype(np.int64)).max(initial=0)
+    if int(largest) + bounds(largest_sum)[1] > _MOST:
         return False
     return bias.scale is scale or bool(np.allclose(bias.scale, scale, rtol=1e-6, atol=0))
 
@@ -230,7 +277,7 @@ def _signed(w: Quantized, may_widen: bool = False) -> Quantized:
     return w._replace(values=View.of(moved), zero=np.asarray(zero - shift))
 
 
-def _summed(x: View, axes: Iterable[int]) -> Data:
+def summed(x: View, axes: Iterable[int]) -> Data:
     """In `int32`, with the axes kept."""
     over = tuple(axes)
     if not x.base.constant:

@@ -1,7 +1,4 @@
-"""Products and convolutions in the arithmetic of their operands, or of the model's precision.
-
-A lower precision gives the same stages as a file that was quantised to it.
-"""
+"""Products and convolutions in the arithmetic of their operands, or of the model's precision."""
 
 from __future__ import annotations
 
@@ -14,11 +11,13 @@ import numpy as np
 
 from registry.errors import ArgumentError
 from registry.workload.scalar.dtypes import is_half
+from registry.workload.scalar.index import Extent
+from registry.workload.scalar.ranges import bounds
 from tuner.graph.data import Data, as_view, folded
 from tuner.graph.graph import Assumptions
-from tuner.graph.ops import blocked, integer_products, products, windows
+from tuner.graph.ops import blocked, by_rows, integer_products, products, windows
 from tuner.graph.ops.pointwise import cast, pointwise
-from tuner.graph.ops.quantized import Quantized, dequantize, quantize_dynamically, widened
+from tuner.graph.ops.quantized import Quantized, dequantize, widened
 from tuner.graph.sizes import agree, fixed
 from tuner.graph.tensors import Weight, derived
 from tuner.graph.view import View
@@ -48,7 +47,13 @@ def real(x: Tensor) -> Data:
     return x if (wide := widened(x)) is x else folded(wide)
 
 
-def matmul(precision: str | None, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(
+    precision: str | None,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    assume: Assumptions | None = None,
+) -> Tensor:
     """As `numpy.matmul`, plus `bias`."""
     if isinstance(x, Quantized) and isinstance(w, Quantized) and x.is_bytes and w.is_bytes:
         rows, columns = x.values.ndim - 2, w.values.ndim - 1
@@ -56,6 +61,7 @@ def matmul(precision: str | None, x: Tensor, w: Tensor, bias: Tensor | None = No
             min(rows, columns - 1) >= 0
             and x.varies_only_along(rows)
             and w.varies_only_along(columns)
+            and _sums_fit(w, x.values.shape[-1], assume)
         ):
             return integer_products.matmul(x, w, bias)
     result = _matmul(precision, as_view(real(x)), w)
@@ -76,9 +82,10 @@ def _matmul(precision: str | None, x: View, w: Tensor) -> Tensor:
         return products.matmul(*in_halves(x, matrix, precision))
     if matrix.ndim != 2 or x.ndim < 2 or 0 in (*x.shape, *matrix.shape):
         return products.matmul(x, as_view(real(w)))
-    if precision == "int8":
-        return integer_products.matmul(quantize_dynamically(x, True), _by_channel(matrix, 1))
     agree(x.shape[-1], matrix.shape[0], "the inner sizes")
+    if precision == "int8":
+        codes = _by_channel(matrix, 1)
+        return by_rows.matmul(x, codes) if codes else products.matmul(x, as_view(real(w)))
     return blocked.matmul(x, blocked.of_matrix(matrix, BLOCK), in_integers=True)
 
 
@@ -104,9 +111,8 @@ def conv(
         if precision and is_half(precision):
             halves = in_halves(source, as_view(w), precision)
             return windows.conv(assume, *halves, added, moves, groups)
-        if precision == "int8" and 0 not in source.shape:
-            pair = quantize_dynamically(source, True), _by_channel(as_view(w), 0)
-            return integer_products.conv(assume, *pair, added, moves, groups)
+        if precision == "int8" and 0 not in source.shape and (codes := _by_channel(as_view(w), 0)):
+            return windows.plus_bias(by_rows.conv(assume, source, codes, moves, groups), added)
     return windows.conv(assume, source, as_view(real(w)), added, moves, groups)
 
 
@@ -126,8 +132,11 @@ def conv_transpose(
         if precision and is_half(precision):
             halves = in_halves(source, weight, precision)
             return windows.conv_transpose(assume, *halves, _added(bias), moves, extras, groups)
-        if precision == "int8" and 0 not in source.shape:
-            pair = quantize_dynamically(source, True), _by_channel(weight, 1)
+        in_bytes = precision == "int8" and groups == 1 and 0 not in source.shape
+        if in_bytes and (codes := _by_channel(weight, 1)):
+            return windows.plus_bias(
+                by_rows.conv_transpose(assume, source, codes, moves, extras), _added(bias)
+            )
     if pair and groups == 1:
         result = integer_products.conv_transpose(assume, *pair, bias, moves, extras)
         if result is not None:
@@ -141,7 +150,21 @@ def _in_bytes(x: Tensor, w: Tensor, outputs: int) -> tuple[Quantized, Quantized]
     if not (isinstance(x, Quantized) and isinstance(w, Quantized)):
         return None
     by_channel = x.varies_only_along() and w.varies_only_along(outputs)
-    return (x, w) if by_channel and x.is_bytes and w.is_bytes else None
+    fits = _sums_fit(w, integer_products.depth_of(w.values, outputs))
+    return (x, w) if by_channel and x.is_bytes and w.is_bytes and fits else None
+
+
+def _sums_fit(w: Quantized, depth: Extent, assume: Assumptions | None = None) -> bool:
+    """Whether sums of so many products of bytes may be taken in `int32`. Longer ones are in floats.
+
+    A dynamic depth is assumed to fit, and a call at which it does not gets a model of its own.
+    """
+    most = integer_products.most_terms(w)
+    if w.is_whole or bounds(depth)[0] > most:
+        return w.is_whole
+    if assume:
+        assume.at_most(depth, most)
+    return True
 
 
 def _added(bias: Tensor | None) -> Data | None:
@@ -177,18 +200,20 @@ def _is_in_blocks(w: Quantized) -> bool:
     return whole and (w.values.ndim, w.axis) == (2, 0) and all(x.base.constant for x in parts)
 
 
-def _by_channel(w: View, axis: int) -> Quantized:
-    """To `int8`, with a scale for each place along `axis`."""
+def _by_channel(w: View, axis: int) -> Quantized | None:
+    """To `int8`, with a scale for each place along `axis`. None if its sums are too long."""
     shape, source = fixed(w.shape), w.stored()
     others = tuple(a for a in range(w.ndim) if a != axis)
 
     def scales(array: Array) -> Array:
         largest = np.abs(array.reshape(shape).astype(np.float32)).max(others, keepdims=True)
-        return np.where(largest == 0, np.float32(1), largest / 127)
+        return np.where(largest == 0, np.float32(1), np.maximum(largest / 127, by_rows.LEAST_SCALE))
 
     def values(array: Array) -> Array:
-        return np.rint(np.nan_to_num(array.reshape(shape) / scales(array))).astype(np.int8)
+        with np.errstate(invalid="ignore"):  # The scale carries what is not finite.
+            return np.rint(np.nan_to_num(array.reshape(shape) / scales(array))).astype(np.int8)
 
     kept = [n if a == axis else 1 for a, n in enumerate(shape)]
     scale = folded(View.of(derived(kept, "float32", [source], scales)))
-    return Quantized(View.of(derived(shape, "int8", [source], values)), scale)
+    codes = Quantized(View.of(derived(shape, "int8", [source], values)), scale)
+    return codes if _sums_fit(codes, integer_products.depth_of(w, axis)) else None

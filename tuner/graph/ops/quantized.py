@@ -36,6 +36,11 @@ class Quantized(NamedTuple):
     def is_bytes(self) -> bool:
         return ITEM_BYTES[self.values.dtype] == 1 and self.block == 1
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it stands for integers, as in `MatMulInteger`. Their sums wrap at 32 bits."""
+        return dtype_of(self.scale) == "int32"
+
     def varies_only_along(self, *axes: int) -> bool:
         """Whether the scale and the zero are the same all along every other axis."""
         shapes = (x.shape for x in (self.scale, self.zero) if x is not None)
@@ -121,19 +126,32 @@ def quantize(x: Data | Quantized, like: Quantized, dtype: str, *, inexact: bool 
 @functools.lru_cache(maxsize=4)  # Products that read one tensor share its bytes.
 def quantize_dynamically(x: View, inexact: bool = False) -> Quantized:
     """To `uint8`, over the range of all of `x` and 0. The zero is a float."""
-    whole = x.split_digits()
-    whole = whole.transpose(whole.order)
-    axes = [te.reduce_axis(size, f"k{n}") for n, size in enumerate(whole.shape)]
-
-    def extreme(at: list[Value]) -> Value:
-        return te.max(te.where(at[0] == 0, whole[axes], -whole[axes]), axes)
-
-    ends = compute([2], extreme, "range")
+    ends = extremes(x)
     above, below = (te.maximum(ends[[n]], 0) for n in (0, 1))
     scale = compute([], lambda _: te.where(above + below == 0, 1, (above + below) / 255), "scale")
     zero = compute([], lambda _: te.round(te.minimum(below / scale[[]], 255)), "zero")
     like = Quantized(x, scale, zero)
     return like._replace(values=quantize(x, like, "uint8", inexact=inexact))
+
+
+def extremes(x: View, kept: int = 0, term: Callable[[Value], Value] = lambda x: x) -> View:
+    """For each place along the first `kept` axes, the largest element and the largest negated one,
+    each taken through `term`. Both are found in one pass, and are 0 where there is no element."""
+    leading = x.transpose(range(kept))
+    parts, count = x.split_digits(), sum(map(len, leading.axes))
+    order = [axis for axis in parts.order if axis < count]
+    reduced = [axis for axis in parts.order if axis >= count]
+    ks = {axis: te.reduce_axis(parts.shape[axis], f"k{n}") for n, axis in enumerate(reduced)}
+
+    def extreme(at: list[Value]) -> Value:
+        if 0 in x.shape[kept:]:
+            return te.cast(0, x.dtype)
+        value = parts[[*at[:-1], *(ks[axis] for axis in sorted(ks))]]
+        signed = term(te.where(at[-1] == 0, value, -value))
+        return te.max(signed, list(ks.values())) if ks or not kept else signed
+
+    ends = compute([*parts.shape[:count], 2], extreme, "range", [*order, count])
+    return ends.reshape([*leading.shape, 2]).simple()
 
 
 def _single(value: Value) -> Value:

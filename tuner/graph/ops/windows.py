@@ -58,10 +58,13 @@ def _channels_last(x: View) -> list[int]:
 
 def _with_bias(result: Tensor, bias: Data | None) -> View:
     view = View.of(result)
-    view = view.transpose(inverse(_channels_last(view)))
+    return plus_bias(view.transpose(inverse(_channels_last(view))), bias)
+
+
+def plus_bias(x: View, bias: Data | None) -> View:
     if bias is None:
-        return view
-    return pointwise(operator.add, view, movement.by_channel(bias, view.ndim), name="add")
+        return x
+    return pointwise(operator.add, x, movement.by_channel(bias, x.ndim), name="add")
 
 
 def conv(

@@ -179,7 +179,7 @@ def test_transposed_convolutions_compute_in_integers(attributes, sizes, taps, pr
     codes, scales = rng.integers(-127, 128, (9, 6, *taps), "int8"), np.arange(1, 7, dtype="f")
     codes[0] = 127  # So that `precision` finds these scales, and the next line does so for x.
     x = rng.integers(-70, 186, (2, 9, *sizes)).astype("f")
-    x.flat[:2] = -70, 185
+    x.reshape(2, -1)[:, :2] = -70, 185
     weights = {"codes": codes, "ws": scales, "xs": np.float32(1), "xz": np.uint8(70)}
     pairs = """narrow = QuantizeLinear (given, xs, xz)
         x = DequantizeLinear (narrow, xs, xz)
