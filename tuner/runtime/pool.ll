@@ -20,6 +20,7 @@
 @handles = global [$max_threads x i64] zeroinitializer
 @patience = global i64 0, align 128         ; how long an idle worker spins, in nanoseconds
 @team = global ptr null                     ; GOMP_parallel, if regions run on OpenMP's threads
+@team_size = global ptr null                ; omp_get_max_threads, in that case
 @arrived = internal global i64 0, align 128 ; how many of those have come to this region
 @name = private constant [9 x i8] c"tunebook\00"
 
@@ -54,12 +55,18 @@ whole:
 staff:
   %team = load atomic ptr, ptr @team monotonic, align 8
   %own = icmp eq ptr %team, null
-  br i1 %own, label %hire, label %share
+  br i1 %own, label %hire, label %ask
+ask:
+  %team_size = load ptr, ptr @team_size, align 8
+  %size = call i32 %team_size()
+  %members = zext i32 %size to i64
+  %lent = call i64 @llvm.umin.i64(i64 %wanted, i64 %members)
+  br label %share
 hire:
   %hired = call i64 @grow(i64 %wanted)
   br label %share
 share:
-  %threads = phi i64 [%wanted, %staff], [%hired, %hire]
+  %threads = phi i64 [%lent, %ask], [%hired, %hire]
   %each = udiv i64 %count, %threads
   %spare = urem i64 %count, %threads
   br label %cut
@@ -81,11 +88,10 @@ describe:
   store ptr %task, ptr getelementptr (%Region, ptr @region, i64 0, i32 1)
   store ptr %closure, ptr getelementptr (%Region, ptr @region, i64 0, i32 2)
   br i1 %own, label %open, label %borrow
-borrow:
+borrow:                                     ; The whole team: another size would restart it.
   store i64 0, ptr @arrived, align 8
-  %size = trunc i64 %threads to i32
   %argument = inttoptr i64 %threads to ptr
-  call void %team(ptr @guest, ptr %argument, i32 %size, i32 0)
+  call void %team(ptr @guest, ptr %argument, i32 0, i32 0)
   br label %release
 open:
   store atomic i64 $spin_nanoseconds, ptr @patience monotonic, align 8
@@ -157,11 +163,16 @@ done:
   ret void
 }
 
-; What each of OpenMP's threads runs. If fewer come than were asked for, they empty all the shares.
+; What each of OpenMP's threads runs. If fewer come than there are shares, they empty them all.
 define internal void @guest(ptr %argument) nounwind {
   %threads = ptrtoint ptr %argument to i64
   %id = atomicrmw add ptr @arrived, i64 1 monotonic
+  %needed = icmp ult i64 %id, %threads
+  br i1 %needed, label %help, label %done
+help:
   call void @work(i64 %id, i64 %threads)
+  br label %done
+done:
   ret void
 }
 

@@ -39,6 +39,7 @@ class _Pool:
         self._workers = ctypes.c_int64.from_address(library.address("workers"))
         self._handles = (ctypes.c_uint64 * MAX_THREADS).from_address(library.address("handles"))
         self.team = ctypes.c_void_p.from_address(library.address("team"))
+        self.team_size = ctypes.c_void_p.from_address(library.address("team_size"))
         self.patience = ctypes.c_int64.from_address(library.address("patience"))
         self._cores: set[int] = set()
 
@@ -74,7 +75,9 @@ def share_threads_with(library: str) -> None:
     spin for milliseconds after each of its operators, and would fight ours for the cores."""
     parallel_for()
     assert _pool is not None
-    if team := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+    openmp = ctypes.CDLL(library)
+    if team := getattr(openmp, "GOMP_parallel", None):
+        _pool.team_size.value = ctypes.cast(openmp.omp_get_max_threads, ctypes.c_void_p).value
         _pool.team.value = ctypes.cast(team, ctypes.c_void_p).value
 
 

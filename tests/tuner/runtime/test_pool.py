@@ -27,6 +27,7 @@ def many_cores(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda pid: cores)
         pool.parallel_for()
+        patch.setattr(pool._pool.team, "value", None)  # An earlier test may have used PyTorch's.
         yield
     pool.parallel_for()
 
@@ -92,6 +93,24 @@ def test_idle_workers_sleep(many_cores):
             break
         time.sleep(0.01)
     assert states == {"S"}
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(1, 4), (2, 4), (5, 2)])
+def test_pytorchs_team_is_used_as_it_is(many_cores, theirs, ours):
+    torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
+    pool.share_threads_with(torch._C.__file__)
+    before, chunks, seen = torch.get_num_threads(), [], set()
+    torch.set_num_threads(theirs)
+    try:
+        for _ in range(8):
+            torch.ones(1 << 18).exp()
+            seen.add(frozenset(os.listdir("/proc/self/task")))
+            region(lambda *chunk: chunks.append(chunk), 100, ours)
+    finally:
+        torch.set_num_threads(before)
+    assert sum(end - begin for begin, end, _ in chunks) == 800
+    assert max(worker for _, _, worker in chunks) < min(theirs, ours)
+    assert max(map(len, seen)) == len(frozenset().union(*seen))  # No thread was replaced.
 
 
 def run_script(body):
