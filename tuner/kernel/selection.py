@@ -14,7 +14,7 @@ from tuner.backends.choice import backend_for
 from tuner.kernel.roles import selector_for
 from tuner.kernel.samples import LateMisses, Sample, at_sizes, resolve_samples
 from tuner.kernel.sizes import bind, label
-from tuner.kernel.variants import Choice, reconcile
+from tuner.kernel.variants import Choice, following, reconcile
 from tuner.runtime.program import Sizes
 from tuner.runtime.selector import Selector
 
@@ -102,15 +102,22 @@ class Selection:
         ]
 
 
-def select(task: Task, constants: Collection[str], given: Resolution | None = None) -> Selection:
-    """Ask the open dispatch blocks, unless the answer is `given`."""
+def select(
+    task: Task,
+    constants: Collection[str],
+    given: Resolution | None = None,
+    leaders: Sequence[Schedule] = (),
+) -> Selection:
+    """Ask the open dispatch blocks, unless the answer is `given`. A default packs its constants as
+    one of the `leaders` does, if that costs little."""
     if given is None:
         backend_for(task.target).toolchain(task.target)  # Fails before dispatch goes on to tune.
     if not task.workload.dims:
-        sample = Sample({}, given or resolve(task))
+        sample = following(Sample({}, given or resolve(task)), leaders, constants)
         choice = Choice(sample.resolution.schedule.trace, 0, "kept")
         return Selection(task, [Variant(sample, sample, choice)], None)
     samples, misses = ([Sample({}, given)], None) if given else resolve_samples(task)
+    samples = [following(sample, leaders, constants) for sample in samples]
     pairs = zip(samples, reconcile(task, samples, constants), strict=True)
     return Selection(task, [Variant(own, samples[c.origin], c) for own, c in pairs], misses)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -31,6 +32,7 @@ from tuner.runtime.program import Argument
 SPARE_BYTES = 256 << 10  # Layouts may differ where the copies cost no more than this in all.
 
 _MOST_LEADERS = 4
+_MOST_FOLLOWING_SLOWDOWN = 1.4  # Beyond it, a default has a layout of its own.
 # How much it matters to keep an answer as it is.
 _WEIGHTS = {"manual": 10.0, "exact": 1.0, "shared": 0.3, "default": 0.3}
 # An estimate cannot show a change to be better than what was measured or asked for.
@@ -63,6 +65,41 @@ def reconcile(task: Task, samples: Sequence[Sample], constants: Collection[str])
     facts = [(s.sizes, s.resolution.kind, s.resolution.schedule.decisions) for s in samples]
     key = cache.key("variants", identity(task.workload, task.target), sorted(constants), own, facts)
     return [Choice(*choice) for choice in json.loads(cache.fetch(key, decide))]
+
+
+def following(sample: Sample, leaders: Sequence[Schedule], constants: Collection[str]) -> Sample:
+    """If its answer is a default, that with the layout of the first leader that suits its sizes."""
+    own = sample.resolution.schedule
+    if sample.resolution.kind != "default" or own.workload.dims:
+        return sample
+    for leader in leaders[:_MOST_LEADERS]:
+        shape = layout_decisions(leader)
+        # A loop goes by its position, which differs where other sizes have let loops be joined.
+        sizes = {name: value for name, value in shape.items() if not isinstance(value, str)}
+        for decisions in (shape, sizes):
+            with contextlib.suppress(ScheduleError):
+                offer = derive(own.workload, own.target, decisions)
+                if offer.trace == own.trace and shape == layout_decisions(own):
+                    return sample
+                is_fast = estimate(offer) <= _MOST_FOLLOWING_SLOWDOWN * estimate(own)
+                if is_fast and _holdings(offer, constants) == _holdings(leader, constants):
+                    answer = dataclasses.replace(sample.resolution, schedule=offer)
+                    return sample._replace(resolution=answer)
+    return sample
+
+
+def _holdings(schedule: Schedule, constants: Collection[str]) -> dict[str, int]:
+    """The bytes of each constant array that it needs, by its layout."""
+    module = lower(schedule, constants, unrolled=False)
+    packed = layouts(module.prepare) if module.prepare else {}
+    return {
+        " ".join(packed.get(buffer, [buffer.name])): evaluate(buffer.bytes, {})
+        for buffer in module.run.bound
+    }
+
+
+def layout_decisions(schedule: Schedule) -> dict[str, Any]:
+    return {name: value for name, value in schedule.decisions.items() if shapes_layout(name)}
 
 
 def _portable(task: Task, sample: Sample, position: int) -> Choice | None:
@@ -142,7 +179,7 @@ class _LayoutSearch:
     def _refits(self, position: int, leader: int) -> Iterator[Choice]:
         """The rules at the sample's size, with the leader's layout and various other decisions."""
         ours, theirs = (self.samples[n].resolution.schedule for n in (position, leader))
-        shape = {k: v for k, v in theirs.decisions.items() if shapes_layout(k)}
+        shape = layout_decisions(theirs)
         rest = {k: v for k, v in ours.decisions.items() if not shapes_layout(k)}
         for decisions, origin in [(rest, position), ({}, leader), (theirs.decisions, leader)]:
             with contextlib.suppress(ScheduleError):
@@ -151,15 +188,8 @@ class _LayoutSearch:
                 yield Choice(trace, origin, "refitted")
 
     def _held(self, choice: Choice) -> dict[str, int]:
-        """The bytes of each constant array that these steps need, by its layout."""
-        key = json.dumps(choice.trace)
-        if key not in self._holdings:
-            module = lower(self._dynamic(choice.trace), self.constants, unrolled=False)
-            packed = layouts(module.prepare) if module.prepare else {}
-            self._holdings[key] = {
-                " ".join(packed.get(buffer, [buffer.name])): evaluate(buffer.bytes, {})
-                for buffer in module.run.bound
-            }
+        if (key := json.dumps(choice.trace)) not in self._holdings:
+            self._holdings[key] = _holdings(self._dynamic(choice.trace), self.constants)
         return self._holdings[key]
 
     def _seconds(self, position: int, choice: Choice) -> float:

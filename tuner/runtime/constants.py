@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 
+from tuner.runtime.arguments import plain
 from tuner.runtime.memory import Array
 
 
@@ -19,6 +21,11 @@ class Constants(Mapping[str, Array]):
     def of(arrays: Mapping[str, Array]) -> Constants:
         return Constants({name: name for name in arrays}, arrays.__getitem__)
 
+    def by_content(self) -> Constants:
+        """The same arrays, with keys that hold in every model. This reads them all."""
+        keys = {name: _digest(array) for name, array in self.items()}
+        return Constants(keys, {keys[name]: array for name, array in self.items()}.__getitem__)
+
     def __getitem__(self, name: str) -> Array:
         if (key := self.keys_by_name[name]) not in self._arrays:
             self._arrays[key] = self._read(key)
@@ -29,3 +36,8 @@ class Constants(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self.keys_by_name)
+
+
+def _digest(array: Array) -> str:
+    digest = hashlib.sha256(plain(array).reshape(-1).view("uint8").data)
+    return f"{array.dtype.name}{array.shape}{digest.hexdigest()}"

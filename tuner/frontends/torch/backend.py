@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import threading
 import warnings
-import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -24,25 +23,49 @@ from registry.dispatch import Context, dispatch
 from registry.errors import ArgumentError
 from tuner.frontends.torch.bound import BoundGraph
 from tuner.frontends.torch.importer import without_ours
-from tuner.frontends.torch.site import like
-from tuner.frontends.torch.values import is_plain
-from tuner.frontends.torch.weights import Watch
+from tuner.frontends.torch.threads import follow_thread_count
+from tuner.frontends.torch.weights import Held, worth_holding
 from tuner.graph.external import FallbackWarning
 from tuner.graph.ops.precision import checked_precision
 
-_OPTIONS = ("db", "precision")
-_MOST_CHANGES = 3  # A weight that changes more often is taken as an input from then on.
+_OPTIONS = ("db", "freeze", "precision")
+_MOST_CHANGES = 3  # A constant that changes more often is taken as an input from then on.
 
 
-def backend(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
-    """`options` may have `db`, which is a source for `dispatch`, and `precision`."""
-    options = options or {}
+class _Options(NamedTuple):
+    block: Context | None
+    precision: str | None
+    freeze: bool
+
+
+def _checked(options: Mapping[str, Any]) -> _Options:
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise ArgumentError(f"there is no option {unknown[0]!r}: there are {', '.join(_OPTIONS)}")
     precision = checked_precision(options.get("precision"))
-    block = None if options.get("db") is None else dispatch(options["db"])
+    freeze = options.get("freeze", precision is not None)
+    if not isinstance(freeze, bool):
+        raise ArgumentError(f"freeze is True or False, not {freeze!r}")
+    if precision and not freeze:
+        raise ArgumentError(
+            f"precision={precision!r} rounds the weights once, so it needs them frozen: "
+            "leave out freeze=False, or the precision"
+        )
+    return _Options(
+        None if options.get("db") is None else dispatch(options["db"]), precision, freeze
+    )
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`options` may have `db`, which is a source for `dispatch`, `freeze` and `precision`.
+
+    A `mode` chooses among Inductor's settings, and means nothing here. Libraries pass one anyway.
+    """
+    checked = _checked(options or {})
     results = (
         node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
     )
@@ -60,7 +83,7 @@ def backend(
     def for_inference(graph: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
         facts: Any = TracingContext.get().fw_metadata
         static = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
-        return CompiledGraph(graph, sorted(static), block, precision)
+        return CompiledGraph(graph, static, checked)
 
     compiler: Callable[..., Callable[..., Any]] = aot_autograd(
         fw_compiler=lambda graph, _: make_boxed_func(graph.forward),
@@ -71,57 +94,50 @@ def backend(
 
 
 class CompiledGraph:
-    """PyTorch gives one graph to every module of a kind, so each set of weights has a model."""
+    """PyTorch gives one graph to every module of a kind, so each set of constants has a model."""
 
     _boxed_call = True  # It takes its arguments as one list.
 
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        static: list[int],
-        block: Context | None,
-        precision: str | None,
-    ) -> None:
-        self._module, self._block, self._precision = module, block, precision
-        self._inputs = module.graph.find_nodes(op="placeholder")
-        self._static = [n for n in static if _is_fixed(like(self._inputs[n]))]
-        self._bound: dict[tuple[int, ...], _Bound] = {}
+    def __init__(self, module: fx.GraphModule, static: Collection[int], options: _Options) -> None:
+        self._module, self._options = module, options
+        self._held = worth_holding(module.graph, static, options.freeze)
+        self._parameters: list[int] = []  # Those of `_held` that tell one module from another
+        self._bound: dict[tuple[int, ...], tuple[Held, BoundGraph]] = {}
         self._changes, self._lock = Counter[int](), threading.Lock()
 
     def __call__(self, args: list[Any]) -> Any:
-        weights = [args[n] for n in self._static]
-        bound = self._bound.get(tuple(map(id, weights)))
-        if bound is None or bound.watch.changed(weights):
-            bound = self._bind(args)
-        return bound(args)
+        follow_thread_count()
+        found = self._bound.get(self._key(args))
+        held, bound = self._bind(args) if found is None or found[0].changed(args) else found
+        return held.packings.around(bound, args) if held.tensors else bound(args)
 
-    def _bind(self, args: list[Any]) -> _Bound:
+    def _key(self, args: list[Any]) -> tuple[int, ...]:
+        return tuple([args[n].data_ptr() for n in self._parameters])
+
+    def _bind(self, args: list[Any]) -> tuple[Held, BoundGraph]:
         with self._lock:
-            weights = [args[n] for n in self._static]
-            if bound := self._bound.get(key := tuple(map(id, weights))):
-                if not (changed := bound.watch.changed(weights)):
-                    return bound
-                self._changes.update(self._static[n] for n in changed)
-                self._static = [n for n in self._static if self._changes[n] <= _MOST_CHANGES]
-                del self._bound[key]
-            weights = [args[n] for n in self._static]
-            key, known = tuple(map(id, weights)), self._bound
-            made = known[key] = _Bound(
-                self._module, self._static, weights, self._block, self._precision
-            )
-            made.owners = [weakref.ref(w, lambda _: known.pop(key, None)) for w in weights]
+            if found := self._bound.get(key := self._key(args)):
+                if not (changed := found[0].changed(args)):
+                    return found
+                self._changes.update(changed)
+                self._bound.pop(key, None)
+            self._let_go_of_restless(args)
+            key, known, changes = self._key(args), self._bound, self._changes
+
+            def on_freed(position: int) -> None:
+                changes[position] += 1
+                known.pop(key, None)
+
+            block, precision, freeze = self._options
+            held = Held({n: args[n] for n in self._held}, freeze, on_freed)
+            made = known[key] = held, BoundGraph(self._module, held.tensors, block, precision)
             return made
 
-
-class _Bound(BoundGraph):
-    owners: list[weakref.ref[torch.Tensor]]
-
-    def __init__(
-        self, module: fx.GraphModule, static: list[int], weights: list[torch.Tensor], *rest: Any
-    ) -> None:
-        self.watch = Watch(weights)
-        super().__init__(module, dict(zip(static, self.watch.held, strict=True)), *rest)
-
-
-def _is_fixed(value: object) -> bool:
-    return is_plain(value) and all(type(size) is int for size in getattr(value, "shape", ()))
+    def _let_go_of_restless(self, args: list[Any]) -> None:
+        """Only a constant has its precision lowered, so with a precision parameters stay."""
+        parameters = {n for n in self._held if isinstance(args[n], torch.nn.Parameter)}
+        staying = parameters if self._options.precision else set()
+        kept = [n for n in self._held if self._changes[n] <= _MOST_CHANGES or n in staying]
+        if kept != self._held:
+            self._bound.clear()
+        self._held, self._parameters = kept, [n for n in kept if n in parameters]

@@ -1,49 +1,100 @@
-"""Notices that weights have changed since they were packed."""
+"""Which of a graph's weights become constants, and noticing that those have changed.
+
+Every other weight is an input, which kernels read where it lies, and so is never out of date.
+"""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-import numpy as np
 import torch
+from torch import fx
 
-_SAMPLES, _SAMPLE_BYTES = 3, 4
+from tuner.frontends.torch.fingerprint import fingerprinter
+from tuner.frontends.torch.site import like
+from tuner.frontends.torch.values import is_dense, is_plain, order_of
+from tuner.graph.execution.packings import Packings
+
+# Folding a norm into a convolution, and Winograd's transform, save more than a check costs.
+_PREPARED = (torch.ops.aten.convolution, torch.ops.aten._native_batch_norm_legit_no_training)
+
+_packings: weakref.WeakKeyDictionary[torch.UntypedStorage, Packings] = weakref.WeakKeyDictionary()
 
 
-class Watch:
-    """A change through `.data` leaves no trace but the values, so a few of each are looked at too.
+def worth_holding(graph: fx.Graph, static: Collection[int], frozen: bool) -> list[int]:
+    """Of the `static` arguments, the positions of those to compile in."""
+    inputs = graph.find_nodes(op="placeholder")
+    fixed = {inputs[n]: n for n in sorted(static) if _is_fixed(like(inputs[n]))}
+    if frozen:
+        return list(fixed.values())
+    behind = {node: {node} for node in fixed if _can_be_checked(like(node))}
+    wanted: set[fx.Node] = set()
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        if sources and all(source in behind for source in sources):
+            behind[node] = set().union(*(behind[source] for source in sources))
+        elif getattr(node.target, "overloadpacket", None) in _PREPARED:
+            wanted.update(*(behind[source] for source in sources if source in behind))
+    return [n for node, n in fixed.items() if node in wanted]
 
-    It holds the weights' memory, so that no other tensor can come to lie at the same address.
+
+class Held:
+    """Weights that have been compiled in, by position.
+
+    `tensors` do not own their memory, so that a module which is deleted takes its weights with it.
+    `on_freed` is told the position of one that is gone; nothing may read them after that.
     """
 
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self.held = [weight.detach() for weight in weights]
-        self._counted = [n for n, weight in enumerate(weights) if not weight.is_inference()]
-        self._marks = self._marks_of(weights)
-        places, self._owners = [], []
-        for n, weight in enumerate(self.held):
-            if weight.is_cpu and weight.is_contiguous() and weight.nbytes >= _SAMPLE_BYTES:
-                starts = np.linspace(0, weight.nbytes - _SAMPLE_BYTES, _SAMPLES).astype(np.int64)
-                places += [weight.data_ptr() + start + np.arange(_SAMPLE_BYTES) for start in starts]
-                self._owners += [n] * _SAMPLES * _SAMPLE_BYTES
-        # One array over the span of them all, of which only those places are ever read.
-        addresses = np.array(places, np.int64).ravel()
-        first, last = (int(addresses.min()), int(addresses.max())) if places else (0, -1)
-        span = (ctypes.c_uint8 * (last + 1 - first)).from_address(first or 1)
-        self._memory = np.ctypeslib.as_array(span)
-        self._places = addresses - first
-        self._samples = self._memory[self._places]
+    def __init__(
+        self, weights: Mapping[int, torch.Tensor], frozen: bool, on_freed: Callable[[int], None]
+    ) -> None:
+        self.tensors = {n: _unowned(weight) for n, weight in weights.items()}
+        # The reference is to the storage: one to the tensor would make `swap_tensors` raise.
+        storages = {n: weight.untyped_storage() for n, weight in weights.items()}
+        self._references = [
+            weakref.ref(storage, lambda _, n=n: on_freed(n))  # type: ignore[misc]
+            for n, storage in storages.items()
+        ]
+        self.packings = _packings_of(list(storages.values()))
+        self._readers = {
+            n: fingerprinter(weight.data_ptr(), weight.nbytes)
+            for n, weight in weights.items()
+            if not frozen
+        }
+        self._fingerprints = {n: read() for n, read in self._readers.items()}
+        self._marks = {n: _mark(weight) for n, weight in weights.items()}
 
-    def changed(self, weights: Sequence[torch.Tensor]) -> set[int]:
-        """Their positions."""
-        addresses, versions = self._marks_of(weights)
-        if (addresses, versions) != self._marks:
-            moved = (n for n, at in enumerate(addresses) if at != self._marks[0][n])
-            pairs = zip(self._counted, versions, self._marks[1], strict=True)
-            return {*moved, *(n for n, now, then in pairs if now != then)}
-        differing = np.flatnonzero(self._memory[self._places] != self._samples)
-        return {self._owners[n] for n in differing.tolist()}
+    def changed(self, args: Sequence[torch.Tensor]) -> list[int]:
+        """Their positions. Unless they are frozen, every byte is looked at."""
+        moved = [n for n, mark in self._marks.items() if _mark(args[n]) != mark]
+        return moved or [n for n, read in self._readers.items() if read() != self._fingerprints[n]]
 
-    def _marks_of(self, weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-        return [w.data_ptr() for w in weights], [weights[n]._version for n in self._counted]
+
+def _mark(weight: torch.Tensor) -> tuple[int, int]:
+    """What PyTorch itself knows of a change."""
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
+def _unowned(weight: torch.Tensor) -> torch.Tensor:
+    own = weight.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        own.data_ptr(), own.device, own.nbytes()
+    )
+    tensor = torch.empty(0, dtype=weight.dtype, device=weight.device)
+    return tensor.set_(storage, weight.storage_offset(), weight.shape, weight.stride())
+
+
+def _packings_of(storages: Sequence[torch.UntypedStorage]) -> Packings:
+    """Graphs that have a weight in common are of one module."""
+    found = next((_packings[each] for each in storages if each in _packings), None) or Packings()
+    _packings.update(dict.fromkeys(storages, found))
+    return found
+
+
+def _is_fixed(value: torch.Tensor) -> bool:
+    return is_plain(value) and not value.is_neg() and all(type(n) is int for n in value.shape)
+
+
+def _can_be_checked(value: torch.Tensor) -> bool:
+    return value.device.type == "cpu" and is_dense(value, order_of(value))

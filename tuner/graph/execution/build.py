@@ -17,6 +17,7 @@ from tuner.graph.execution.compilers import Compilers
 from tuner.graph.execution.executor import Executor
 from tuner.graph.execution.growth import Rooms
 from tuner.graph.execution.origin import Origin, require_layers_defined, weight_keys
+from tuner.graph.execution.packings import open_packings
 from tuner.graph.execution.planning import numbered, planner_for, undominated
 from tuner.graph.execution.special import SpecialCases
 from tuner.graph.model import Layer, LayerKey, Model
@@ -31,6 +32,8 @@ def build(
     rooms, places, keys = Rooms(model), numbered(model), weight_keys(model)
     selections, kernels = dict(known or {}), dict[object, tuple[int, Selection]]()
     counts = Counter(layer.key for layer in model.layers)
+    packings = open_packings.get()
+    choose = packings.select if packings else select
 
     def call(layer: Layer, result: int, *, appends: bool = False) -> Call:
         pairs = zip(layer.workload.inputs, layer.sources, strict=True)
@@ -44,7 +47,7 @@ def build(
                 default = Resolution("default", task, default_schedule(task.workload, target))
                 selection = select(task, constants, default)
             else:
-                selection = selections.get(layer.key) or select(task, constants)
+                selection = selections.get(layer.key) or choose(task, constants)
                 selections[layer.key] = selection
             kernels[kernel] = len(kernels), selection
             compilers.submit(selection.schedules, constants, within)
@@ -67,8 +70,9 @@ def build(
     )
     weights, choosers = {key: x for x, key in keys.items()}, [each.choose for each in chosen]
     defined = functools.partial(require_layers_defined, model)
+    shared = packings.arrays if packings else None
     executor = Executor(
-        blueprint, target, codes, choosers, lambda key: weights[key].read(), {}, defined
+        blueprint, target, codes, choosers, lambda key: weights[key].read(), {}, defined, shared
     )
     special = SpecialCases(model, functools.partial(build, target=target))
     origin = Origin(model, selections)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from registry.workload.validate import MAX_ELEMENTS
 from tuner.backends.choice import backend_for
 from tuner.backends.protocol import Launcher, Pipeline, Step
 from tuner.backends.staging import Staging, Stagings
+from tuner.graph.errors import CHECK
 from tuner.graph.execution.blueprint import Blueprint, Call
 from tuner.graph.execution.inputs import Shapes, checked_outputs
 from tuner.graph.execution.plan import Plan
@@ -57,6 +58,7 @@ class Executor:
 
     `read` gives a weight by its key, unless `held` has what the kernels make of it.
     `require_defined` judges sizes at which some tensor is empty or vast.
+    `shared` has what other models have made of any weights, and gains what this one makes.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Executor:
         read: Callable[[str], Array],
         held: dict[Any, Any],
         require_defined: Callable[[Sizes], None],
+        shared: MutableMapping[Any, Any] | None = None,
     ) -> None:
         self.blueprint, self.target, self.codes = blueprint, target, codes
         self.backend = backend = backend_for(target)
@@ -80,14 +83,19 @@ class Executor:
         ]
         self._order = list(itertools.chain(*groups.values()))
         self.held = held if backend.packs_constants else {}
+        shared = shared if backend.packs_constants else None
+        held = held if shared is None else dict(shared.items())
 
         def step(call: Call) -> Step:
             constants = Constants(call.constants, read)  # One layer's are unpacked at a time.
+            constants = constants if shared is None else constants.by_content()
             modules = [backend.load(code, target, constants, held) for code in codes[call.kernel]]
             return Step(modules, call.places)
 
         self._steps = list(map(step, blueprint.calls))
         self._appends = {x.position: (x.append, step(x.append)) for x in blueprint.growths}
+        if shared is not None:
+            shared.update(held)
         self._plain = self._pipeline({})
         planner = blueprint.planner
         self.inputs = {x.name: x for x in planner.inputs}
@@ -143,6 +151,8 @@ class Executor:
                 staging.fetch(n, array)
         if failed is not None:
             name = self.blueprint.calls[failed].name
+            if name.startswith(CHECK):
+                raise ArgumentError(name.removeprefix(CHECK))
             raise ArgumentError(f"in layer {name!r}, {BAD_INDEX_ADVICE}")
         for name, array in out.items():
             copy = outputs[wanted[name]]

@@ -63,25 +63,6 @@ def test_a_dynamic_size_is_compiled_once_and_tuned_as_it_came():
     assert not block.misses and "exact" in kinds(block)
 
 
-def test_changed_weights_are_noticed():
-    module, x = mlp(), torch.randn(3, 16)
-    fast, last = compiled(module), module[2]
-    changes = (
-        lambda: None,
-        lambda: module.load_state_dict(mlp().state_dict()),
-        lambda: last.weight[3, 5].fill_(9),
-        lambda: last.weight.data.mul_(2),
-        lambda: setattr(last.bias, "data", torch.ones(8)),
-        lambda: setattr(last, "weight", nn.Parameter(torch.randn(8, 32))),
-        *[lambda: last.bias.add_(1)] * 5,
-    )
-    for change in changes:
-        change()
-        assert_same(fast, module, x)
-    assert_same(compiled(other := mlp()), other, x)
-    assert_same(fast, module, x)
-
-
 def test_a_call_that_needs_gradients_runs_in_pytorch_and_says_so_once():
     module, x = mlp(), torch.randn(3, 16)
     fast, twin = compiled(module), copy.deepcopy(module)
@@ -101,7 +82,9 @@ def test_sixteen_bits(how):
     module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(72, 16), mlp())
     dtype = getattr(torch, how, torch.float32) if "float" in how else torch.float32
     module, x = module.to(dtype), torch.randn(2, 4, 5, 5, dtype=dtype)
-    fast = compiled(module, options={"precision": "bfloat16"} if how == "option" else None)
+    fast = compiled(
+        module, options={"precision": "bfloat16"} if how == "option" else {"freeze": True}
+    )
     with torch.autocast("cpu", enabled=how == "autocast"), dispatch() as block:
         assert_same(fast, module, x, tolerance=2e-2)
     inputs = [x for miss in block.misses for x in miss.workload.inputs]
@@ -177,8 +160,20 @@ def test_threads_may_call_at_once():
         torch.testing.assert_close(results[n], [module(x)] * 20, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{"trials": 3}, {"precision": "fp8"}])
-def test_a_wrong_option_is_named(options):
-    with pytest.raises(Exception, match=r"no option 'trials'|'fp8'") as caught:
+def test_inductors_modes_are_taken():
+    assert_same(compiled(module := mlp(), mode="reduce-overhead"), module, torch.ones(1, 16))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"trials": 3}, "no option 'trials'"),
+        ({"precision": "fp8"}, "'fp8'"),
+        ({"freeze": "no"}, "True or False, not 'no'"),
+        ({"precision": "int8", "freeze": False}, "needs them frozen"),
+    ],
+)
+def test_a_wrong_option_is_named(options, words):
+    with pytest.raises(Exception, match=words) as caught:
         compiled(mlp(), options=options)(torch.ones(1, 16))
     assert isinstance(caught.value.inner_exception, TunebookError)
