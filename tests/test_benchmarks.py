@@ -1,6 +1,5 @@
 """Every benchmark runs to its end at a tiny size. Small networks stand in for the downloads."""
 
-import functools
 import importlib
 import os
 import re
@@ -43,6 +42,7 @@ RUNS = {
     "store": ("--records 50 --rounds 1", r"peak memory, import"),
     "suite": (f"{DENSE} --trials 1 --rounds 1", r"worst line +\d"),
     "torch_compile": ("--network resnet18 --seconds 0 --rounds 1", r"mean: [\d.]+× Inductor"),
+    "torch_generate": ("--tokens 2", r"frozen: peak .* 3 of 3 texts"),
     "traffic": ("--seconds 0 --shapes 2 --singles 1 --rounds 1", r"Against fixed shapes"),
     "tvm": ("--trials 8 --only dense", r"the trials a second"),
 }
@@ -81,7 +81,7 @@ class Tokenizer(SimpleNamespace):
 
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
-    from scripts.benchmarks import models_networks, relatives, search, torch_compile
+    from scripts.benchmarks import models_networks, relatives, search, torch_compile, torch_generate
 
     folder = tmp_path_factory.mktemp("benchmarks")
     given = ", ".join(
@@ -100,7 +100,8 @@ def stand_ins(tmp_path_factory):
         patch.setattr(models_networks, "resnet18", small_classifier)
         patch.setattr(models_networks, "hf_hub_download", lambda *_: encoder)
         patch.setitem(torch_compile.NETWORKS, "resnet18", (small_classifier, inputs))
-        patch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+        patch.setattr(torch, "compile", lambda function, **_: function)
+        patch.setattr(torch_generate, "_in_new_process", torch_generate.generated)
         patch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", small_decoder)
         patch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
         patch.setattr(relatives, "FAMILIES", [["relu(f32[64,64])", "relu(f32[32,64])"]])

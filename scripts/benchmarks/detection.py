@@ -100,7 +100,9 @@ def main() -> None:
     warm, edges = (_cases(module, each, args.size) for each in (_TUNED_COUNTS, _EDGE_COUNTS))
     raced = _cases(module, _RACED_COUNTS, args.size, gap=4e-5)
     engines = {
-        "tunebook": torch.compile(module, backend="tunebook", isolate_recompiles=True),
+        "tunebook": torch.compile(
+            module, backend="tunebook", options={"freeze": True}, isolate_recompiles=True
+        ),
         "eager": module,
     }
     with registry_in_scratch(args) as (db, _):

@@ -1,4 +1,6 @@
-"""Three networks through `torch.compile`, against frozen Inductor and our own ONNX front end.
+"""Three networks through `torch.compile`, against Inductor and our own ONNX front end.
+
+Both compilers run with their defaults, and with frozen weights.
 
 First calls are timed with empty caches. BERT has a dynamic length, and runs twelve random ones.
 """
@@ -64,53 +66,62 @@ def main() -> None:
         os.environ["TUNEBOOK_CACHE_DIR"] = f"{folder}/ours"
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/theirs")
         gains = [_race(name, db, args) for name in args.networks or NETWORKS]
-    print(f"Geometric mean: {statistics.geometric_mean(gains):.2f}× Inductor")
+    usual, frozen = map(statistics.geometric_mean, zip(*gains, strict=True))
+    print(f"Geometric mean: {usual:.2f}× Inductor; with both frozen, {frozen:.2f}×")
 
 
 @torch.no_grad()
-def _race(name: str, db: Registry, args: argparse.Namespace) -> float:
-    import torch._inductor.config
-
+def _race(name: str, db: Registry, args: argparse.Namespace) -> tuple[float, float]:
     torch.manual_seed(0)
+    torch.compiler.reset()
     make, inputs = NETWORKS[name]
     module, stream = make().eval(), inputs()
     path = networks.cached(f"{name}_module", functools.partial(_export, module, stream))
-    ours = torch.compile(module, backend="tunebook")
-    with dispatch(db) as block:
-        first = [_seconds(ours, stream[0] if len(stream) == 1 else _texts(_TUNED_LENGTHS)[0])]
-        for x in _texts(_TUNED_LENGTHS) if len(stream) > 1 else ():
-            ours(x)
-    with torch._inductor.config.patch(freezing=True):
-        theirs = torch.compile(module)
-        first.append(_seconds(theirs, stream[0]))
+    engines = {
+        "default": torch.compile(module, backend="tunebook"),
+        "frozen": torch.compile(module, backend="tunebook", options={"freeze": True}),
+        "Inductor": torch.compile(module),
+        "frozen Inductor": _frozen_inductor(module),
+    }
+    first, examples = {}, stream if len(stream) == 1 else _texts(_TUNED_LENGTHS)
+    for who in ("default", "frozen"):
+        with dispatch(db) as block:
+            first[who], *_ = [_seconds(engines[who], x) for x in examples]
         if args.seconds:
             tuner.tune(block, db, seconds=args.seconds, seed=0)
-        with dispatch(db):
-            ours(stream[0])
-        with dispatch(db) as block:
-            run = tuner.compile(tuner.load_onnx(path))
-        engines = {
-            "tunebook": ours,
-            "Inductor": theirs,
-            "eager": module,
-            "our ONNX": lambda x: run({"x": x.numpy()})["y"],
-        }
-        calls = {who: functools.partial(_results, call, stream) for who, call in engines.items()}
-        require_same({who: call() for who, call in calls.items()}, "eager")
-        times = race(calls, rounds=args.rounds, turn=0.3)
-    own = times.pop("tunebook")
-    gains = {who: speedup(own, turns) for who, turns in times.items()}
+            with dispatch(db):
+                engines[who](stream[0])
+    first["Inductor"] = _seconds(engines["Inductor"], stream[0])
+    with dispatch(db) as block:
+        run = tuner.compile(tuner.load_onnx(path))
+    engines |= {"eager": module, "our ONNX": lambda x: run({"x": x.numpy()})["y"]}
+    calls = {who: functools.partial(_results, call, stream) for who, call in engines.items()}
+    require_same({who: call() for who, call in calls.items()}, "eager")
+    times = race(calls, rounds=args.rounds, turn=0.3)
+    for own in ("default", "frozen"):
+        gains = (f"{speedup(times[own], times[who]):.2f}× {who}" for who in times if who != own)
+        seconds = statistics.median(times[own]) / len(stream)
+        print(f"{name}, {own}: {duration(seconds)}, {', '.join(gains)}")
     kinds = Counter(answer.kind for answer in block.resolutions)
     print(
-        f"{name}: {duration(statistics.median(own) / len(stream))}, "
-        + ", ".join(f"{gain:.2f}× {who}" for who, gain in gains.items())
-        + f". First call {first[0]:.1f} s, Inductor's {first[1]:.1f} s. "
-        + f"The ONNX file's schedules: {', '.join(f'{n} {kind}' for kind, n in kinds.items())}",
+        f"First calls: {', '.join(f'{who} {n:.1f} s' for who, n in first.items())}. "
+        f"The ONNX file's schedules: {', '.join(f'{n} {kind}' for kind, n in kinds.items())}",
         flush=True,
     )
     if args.layers:
         print_layers(layer_rows(run, {"x": stream[0].numpy()}, args.rounds))
-    return gains["Inductor"]
+    return (
+        speedup(times["default"], times["Inductor"]),
+        speedup(times["frozen"], times["frozen Inductor"]),
+    )
+
+
+def _frozen_inductor(module: torch.nn.Module) -> Callable[[Any], Any]:
+    """Dynamo reads the setting too, so an option is not enough. The function keeps its graph apart
+    from that of the other Inductor."""
+    import torch._inductor.config
+
+    return torch._inductor.config.patch(freezing=True)(torch.compile(lambda x: module(x)))
 
 
 def _export(module: torch.nn.Module, stream: Sequence[torch.Tensor], path: Path) -> None:
