@@ -95,7 +95,8 @@ def _assembled(name: str, graph: Graph, sizes: Sizes, source: Source) -> Model:
     layers = []
     distinct: dict[tuple[Workload, tuple[str, ...]], Workload] = {}
     read = (x for step in graph.steps for x in step.reads.values() if isinstance(x, Tensor))
-    for stages in partition([*(x for x in read if not x.constant), *graph.outputs.values()]):
+    roots = [*graph.checks, *(x for x in read if not x.constant), *graph.outputs.values()]
+    for stages in partition(roots):
         workload, sources = extract(stages)
         key = (workload, workload.dims)
         main = stages[-1] if not workload.anchor.reducer else _heaviest(stages)

@@ -2,7 +2,6 @@
 
 from registry.errors import TunebookError
 
-
 # Starts the name of a layer that fails where the source would have raised. The rest says why.
 CHECK = "check: "
 

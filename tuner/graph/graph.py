@@ -22,7 +22,8 @@ class Graph:
     """A front end takes its inputs, adds what `ops` make of them, and names its outputs.
 
     Each output is stored by a stage of its own. `nodes` names the node that a stage comes from.
-    `settled` has the dimensions that are known to be another size.
+    `settled` has the dimensions that are known to be another size. `checks` are stages that run
+    though nothing reads them, since they fail on data that the source would have refused.
     """
 
     inputs: dict[str, Tensor]
@@ -33,6 +34,7 @@ class Graph:
     steps: list[ExternalStep] = field(default_factory=list)
     runtime: Runtime | None = None  # That of the steps
     passed: dict[str, str] = field(default_factory=dict)  # Outputs that no tensor can describe
+    checks: list[Tensor] = field(default_factory=list)
 
     def input(self, name: str) -> View:
         return View.of(self.inputs[name])
@@ -59,7 +61,7 @@ class Graph:
         return {key: None if x is None else View.of(x) for key, x in made.items()}
 
     def assumptions(self, node: str) -> Assumptions:
-        return Assumptions(node, self.requirements)
+        return Assumptions(node, self.requirements, self.checks)
 
     def add(self, node: str, result: Data) -> Data:
         """A node's result, folded if it is constant. Its new stages are known by this name."""
@@ -86,10 +88,11 @@ def _stored(view: View) -> Tensor:
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What one node takes for granted about sizes. Each call of the model checks it."""
+    """What one node takes for granted about sizes and data. Each call of the model checks it."""
 
     node: str
     requirements: list[Requirement]
+    checks: list[Tensor] = field(default_factory=list)
 
     def at_most(self, small: Extent, large: Extent) -> None:
         least, most = bounds(large - small)

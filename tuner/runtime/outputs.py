@@ -10,6 +10,8 @@ import contextlib
 import math
 import mmap
 import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -17,6 +19,11 @@ from tuner.runtime.memory import HUGE_PAGE, Array, huge_pages
 
 RECYCLED_FROM_BYTES = 16 << 20
 MOST_IDLE_BYTES = 256 << 20
+
+# Makes the smaller results. A caller from another library has them in that library's memory.
+allocator: ContextVar[Callable[[tuple[int, ...], str], Array]] = ContextVar(
+    "allocator", default=np.empty
+)
 
 # Oldest first. Finalisers run at any moment, so each change is one atomic step, under no lock.
 _idle: list[mmap.mmap] = []
@@ -26,7 +33,7 @@ def new_output(shape: tuple[int, ...], dtype: str) -> Array:
     """Like `numpy.empty`."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < RECYCLED_FROM_BYTES:
-        return np.empty(shape, dtype)
+        return allocator.get()(shape, dtype)
     return lend(size).view(dtype).reshape(shape)
 
 

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from registry.dispatch import Context, dispatch
 from registry.errors import ArgumentError
-from tuner.frontends.torch.bound import BoundGraph
+from tuner.frontends.torch.bound import BoundGraph, with_own_errors
 from tuner.frontends.torch.importer import without_ours
 from tuner.frontends.torch.threads import follow_thread_count
 from tuner.frontends.torch.weights import Held, worth_holding
@@ -90,7 +90,7 @@ def backend(
         inference_compiler=for_inference,
         decompositions=without_ours(core_aten_decompositions()),
     )
-    return compiler(module, example_inputs)
+    return with_own_errors(compiler(module, example_inputs), module)
 
 
 class CompiledGraph:

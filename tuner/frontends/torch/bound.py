@@ -2,33 +2,55 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from registry.dispatch import Context
 from registry.dispatch.following import Follower
 from registry.errors import ArgumentError, WorkloadError
+from tuner.backends.trust import is_trusted
+from tuner.frontends.torch import trial
 from tuner.frontends.torch.fallback import for_pytorch
 from tuner.frontends.torch.importer import imported
 from tuner.frontends.torch.site import like
 from tuner.frontends.torch.threads import share_threads
-from tuner.frontends.torch.translate import Signature
-from tuner.frontends.torch.values import is_dense, order_of, to_array
+from tuner.frontends.torch.translate import Crossing, Signature, has_effects
+from tuner.frontends.torch.values import Order, new_array, to_array
+from tuner.frontends.torch.views import computed_results, reads_storage, views_behind
 from tuner.graph.compile import compile
 from tuner.graph.errors import ModelError
 from tuner.graph.external import FallbackWarning
 from tuner.graph.split import SIZE_OF
+from tuner.runtime.outputs import allocator
+
+
+def with_own_errors(compiled: Callable[..., Any], source: fx.GraphModule) -> Callable[..., Any]:
+    """An operator that PyTorch has taken apart fails in other words than it does whole. So a call
+    that fails is repeated with the graph as it was before that."""
+
+    def call(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except (RuntimeError, IndexError) as error:
+            failure = error
+        _call(source, args)
+        raise failure
+
+    return call
 
 
 class BoundGraph:
-    """A graph with one set of weights. Outputs that must be views are taken afterwards."""
+    """A graph with one set of weights.
+
+    A dimension is never negative, but an integer argument may be. So there is a model for each set
+    of negative arguments, which nearly always is the empty one.
+    """
 
     def __init__(
         self,
@@ -38,91 +60,166 @@ class BoundGraph:
         precision: str | None,
     ) -> None:
         """`constants` has some of the graph's arguments by position. All others are inputs."""
-        self._module, self._block = module, block
-        self._nodes = {node: n for n, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+        self._settings = module, constants, block, precision
+        given = enumerate(module.graph.find_nodes(op="placeholder"))
+        self._integers = [n for n, node in given if isinstance(like(node), torch.SymInt)]
+        self._models: dict[tuple[int, ...], _Model] = {}
+
+    def __call__(self, args: list[Any]) -> Any:
+        negative = tuple([n for n in self._integers if args[n] < 0])
+        if (model := self._models.get(negative)) is None:
+            model = self._models.setdefault(negative, _Model(*self._settings, negative))
+        return model(args)
+
+
+class _Model:
+    """PyTorch takes the views that depend on the caller's storage first, and the outputs that must
+    be views last."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        constants: Mapping[int, torch.Tensor],
+        block: Context | None,
+        precision: str | None,
+        negative: Sequence[int],
+    ) -> None:
+        self._module, self._block, self._precision = module, block, precision
+        given = module.graph.find_nodes(op="placeholder")
+        self._positions = {node: n for n, node in enumerate(given)}
         self._results = module.graph.output_node().args[0]
-        self._computed = {f"output_{n}": node for n, node in enumerate(_computed(module))}
-        held = {node: constants[n] for node, n in self._nodes.items() if n in constants}
-        inputs = {node.name: node for node in self._nodes if node not in held}
-        signature = Signature(inputs, held, self._computed, {}, in_memory_order=True)
+        self._computed = {f"output_{n}": x for n, x in enumerate(computed_results(module.graph))}
+        held = {node: constants[n] for node, n in self._positions.items() if n in constants}
+        held |= dict.fromkeys(filter(_is_token, given), torch.empty(0))
+        strided = (node for node in module.graph.nodes if _views_storage_of(node, self._positions))
+        inputs = {node.name: node for node in (*given, *strided) if node not in held}
+        signature = Signature(
+            inputs, held, self._computed, {}, True, frozenset(given[n] for n in negative)
+        )
         self._follower: Follower[Any] | None = None
+        self._has_warned = False
         try:
             model, crossings, self._outputs, target = imported(
                 "graph", module, signature, precision
             )
         except (ModelError, WorkloadError) as error:
-            warnings.warn(f"a graph runs in PyTorch, since {error}", FallbackWarning, stacklevel=1)
+            self._warn(f"a graph runs in PyTorch, since {error}")
             return
-        if model.layers:
-            share_threads()
-            self._follower = Follower(lambda: compile(model, target))
-        self._tensors = [
-            (name, self._nodes[inputs[name]], x.order) for name, x in crossings.items()
+        if not model.layers:
+            return
+        share_threads()
+        self._follower = Follower(lambda: compile(model, target))
+        self._is_trusted, self._compared = is_trusted(target), None
+        fixed = {n: x for n, x in crossings.items() if inputs[n].op == "placeholder" and _stays(x)}
+        self._fixed = _FixedInputs(
+            [(name, self._positions[inputs[name]], x.order or ()) for name, x in fixed.items()]
+        )
+        self._varying = [
+            (n, inputs[n], x.order or ()) for n, x in crossings.items() if n not in fixed
         ]
         told = (name for name in model.inputs if name.startswith(SIZE_OF))
-        self._sizes = [(name, self._nodes[inputs[name.removeprefix(SIZE_OF)]]) for name in told]
+        self._sizes = [(name, self._positions[inputs[name.removeprefix(SIZE_OF)]]) for name in told]
 
     def __call__(self, args: list[Any]) -> Any:
-        if self._follower is None:
-            return self._module(*args)
-        run = self._follower.current(self._block)
-        feeds = {name: to_array(args[n], order or ()) for name, n, order in self._tensors}
-        feeds |= {name: np.empty((0, args[n]), bool) for name, n in self._sizes}
+        if (follower := self._follower) is None:
+            return _call(self._module, args)
+        run = follower.current(self._block)
+        on_trial = not self._is_trusted and run is not self._compared
+        expected = trial.expected_of(self._module, args) if on_trial else None
+        try:
+            results = self._run(run, args)
+        except ArgumentError as error:
+            reason = str(error.__context__ or error)
+        else:
+            follower.report()
+            return self._judged(run, results, expected) if on_trial else results
+        results = _call(self._module, args)  # If the arguments are wrong, it says how.
+        if not self._has_warned:
+            self._warn(f"a call of a graph runs in PyTorch, since {reason}")
+        return results
+
+    def _run(self, run: Callable[..., Any], args: list[Any]) -> Any:
+        known: dict[fx.Node, Any] = {}
+        feeds = self._fixed.arrays(args)
+        for name, node, order in self._varying:
+            feeds[name] = to_array(self._value(node, args, known), order)
+        for name, n in self._sizes:
+            feeds[name] = np.empty((0, max(args[n], -1 - args[n])), bool)
+        token = allocator.set(new_array)
         try:
             results = run(feeds)
-        except ArgumentError:  # PyTorch takes these sizes or indices, or says why not.
-            return self._module(*args)
-        self._follower.report()
-        known = {
-            self._computed[x]: for_pytorch(results[x], own) for x, own in self._outputs.items()
-        }
+        finally:
+            allocator.reset(token)
+        for name, crossing in self._outputs.items():
+            known[self._computed[name]] = for_pytorch(results[name], crossing)
+        return fx.map_arg(self._results, lambda node: self._value(node, args, known))
 
-        def value(node: fx.Node) -> Any:
-            if node in self._nodes:
-                return args[self._nodes[node]]
-            if node not in known:
-                given, keywords = fx.map_arg((node.args, node.kwargs), value)
-                known[node] = node.target(*given, **keywords)  # type: ignore[operator]
-            return known[node]
+    def _value(self, node: fx.Node, args: list[Any], known: dict[fx.Node, Any]) -> Any:
+        if node in self._positions:
+            return args[self._positions[node]]
+        if node not in known:
+            given, keywords = fx.map_arg(
+                (node.args, node.kwargs), lambda source: self._value(source, args, known)
+            )
+            known[node] = node.target(*given, **keywords)  # type: ignore[operator]
+        return known[node]
 
-        return fx.map_arg(self._results, value)
-
-
-def _computed(module: fx.GraphModule) -> list[fx.Node]:
-    """The nodes from which the graph's outputs are taken as views, or that are outputs themselves.
-
-    A view is left to the end if it shares memory with another output or an input, or has gaps.
-    """
-    outputs = module.graph.output_node().all_input_nodes
-    tensors = [
-        x
-        for x in (*module.graph.find_nodes(op="placeholder"), *outputs)
-        if isinstance(like(x), torch.Tensor)
-    ]
-    sharing = Counter(_memory(node) for node in set(tensors))
-    found: dict[fx.Node, None] = {}
-
-    def visit(node: fx.Node, as_view: bool) -> None:
-        if as_view and _is_view(node):
-            for source in node.all_input_nodes:
-                visit(source, True)
-        elif node.op != "placeholder":
-            found[node] = None
-
-    for node in outputs:
-        value = like(node)
-        is_tensor = isinstance(value, torch.Tensor)
-        visit(
-            node, is_tensor and (sharing[_memory(node)] > 1 or not is_dense(value, order_of(value)))
+    def _judged(self, run: Any, results: Any, expected: Any) -> Any:
+        if trial.agrees(self._module, self._precision, results, expected):
+            self._compared = run
+            return results
+        self._follower = None
+        self._warn(
+            "a graph runs in PyTorch, since its first result on this GPU differed from PyTorch's. "
+            "Please run scripts/gpu-check, and report what it finds"
         )
-    return list(found)
+        return expected
+
+    def _warn(self, message: str) -> None:
+        self._has_warned = True
+        warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
-def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return bool(getattr(node.target, "is_view", False))
+class _FixedInputs:
+    """The arguments whose shapes and strides PyTorch guards, such as a model's hundreds of weights.
+
+    Only the address of each can change, so its array is made again only then. The arrays keep no
+    tensor alive, and are read only while a caller has one at that address.
+    """
+
+    def __init__(self, inputs: Sequence[tuple[str, int, Order]]) -> None:
+        self._inputs, self._positions = inputs, [n for _, n, _ in inputs]
+        self._last: tuple[list[int], dict[str, Any]] = [-1] * len(inputs), {}
+
+    def arrays(self, args: list[Any]) -> dict[str, Any]:
+        addresses, (before, arrays) = [args[n].data_ptr() for n in self._positions], self._last
+        if addresses != before:
+            arrays = arrays | {
+                name: to_array(args[n], order, borrowed=True)
+                for (name, n, order), now, then in zip(self._inputs, addresses, before, strict=True)
+                if now != then
+            }
+            self._last = addresses, arrays
+        return arrays.copy()
 
 
-def _memory(node: fx.Node) -> int:
-    return int(like(node).untyped_storage()._cdata)
+def _call(module: fx.GraphModule, args: Sequence[Any]) -> Any:
+    """Calling the module itself would print its code at an error."""
+    _LazyGraphModule.force_recompile(module)
+    return module.forward(*args)
+
+
+def _is_token(node: fx.Node) -> bool:
+    """Such an argument only orders the operators that have effects. A call gives None for it."""
+    return any(has_effects(user) and user.args[0] is node for user in node.users)
+
+
+def _stays(crossing: Crossing) -> bool:
+    """Whether one array stands for every tensor that a call can have at some address."""
+    x = crossing.like
+    return x.is_cpu and not x.is_neg() and all(type(n) is int for n in (*x.shape, *x.stride()))
+
+
+def _views_storage_of(node: fx.Node, arguments: Mapping[fx.Node, int]) -> bool:
+    is_scatter = node.target is torch.ops.aten.as_strided_scatter.default
+    return reads_storage(node) and not is_scatter and views_behind(node)[0] in arguments

@@ -14,17 +14,16 @@ from torch.utils import _pytree as pytree
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.target import host
+from tuner.frontends.torch.guards import add_guards, traced
 from tuner.frontends.torch.importer import imported, without_ours
 from tuner.frontends.torch.site import like
 from tuner.frontends.torch.threads import share_threads
 from tuner.frontends.torch.translate import Signature
-from tuner.frontends.torch.values import expression
+from tuner.frontends.torch.values import expression, is_plain
 from tuner.graph.errors import ModelError
 from tuner.graph.model import Model
 from tuner.graph.ops.precision import checked_precision
 from tuner.graph.split import SplitModel
-
-_ANY = 2  # PyTorch takes a dynamic size for at least this, though its graph holds below it too.
 
 
 def from_torch(
@@ -57,28 +56,41 @@ def from_torch(
     )
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-            program = torch.export.export(module, args, keywords, dynamic_shapes=dynamic_shapes)
+            if hasattr(dynamic_shapes, "dynamic_shapes"):  # It knows the examples by identity.
+                dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, keywords)
+            args, keywords = _as_arrays_lie((args, keywords))
+            program, conditions = traced(
+                lambda: torch.export.export(module, args, keywords, dynamic_shapes=dynamic_shapes)
+            )
             program = program.run_decompositions(
                 without_ours(torch.export.default_decompositions().materialize())
             )
     except Exception as error:  # Tracing runs the module's own code.
         raise ModelError(f"torch.export cannot trace {name}: {error}") from error
     signature = _signature(program, module, _specs(module, args, keywords, dynamic_shapes))
-    ranges = {
-        symbol: (
-            int(x.lower) if x.lower > _ANY else 0,
-            int(x.upper) if x.upper.is_Integer else None,
-        )
-        for symbol, x in program.range_constraints.items()
-        if str(symbol).startswith("s")
-    }
     try:
-        model = imported(name, program.graph_module, signature, precision, ranges).model
+        add_guards(program, conditions)
+        model = imported(name, program.graph_module, signature, precision).model
     except (ModelError, WorkloadError) as error:
         raise ModelError(f"cannot convert {name}: {error}") from None
     if isinstance(model, SplitModel):
         share_threads()
     return model
+
+
+def _as_arrays_lie(examples: Any) -> Any:
+    """A graph may rely on its examples' strides, and on two of them being one tensor. A model's
+    inputs are separate and in plain layout."""
+    seen: set[int] = set()
+
+    def plain(x: torch.Tensor) -> torch.Tensor:
+        is_new = id(x) not in seen
+        seen.add(id(x))
+        if not is_plain(x) or (is_new and x.is_contiguous() and not x.storage_offset()):
+            return x
+        return x.clone(memory_format=torch.contiguous_format)
+
+    return pytree.tree_map_only(torch.Tensor, plain, examples)
 
 
 def _specs(
@@ -97,7 +109,9 @@ def _signature(program: Any, module: Any, specs: Mapping[str, Any]) -> Signature
     inputs, weights, dims = {}, {}, dict[Any, str]()
     for spec in program.graph_signature.input_specs:
         node = nodes[spec.arg.name]
-        if spec.kind is not InputKind.USER_INPUT:
+        if spec.kind is InputKind.TOKEN:  # It only orders the operators that have effects.
+            weights[node] = torch.empty(0)
+        elif spec.kind is not InputKind.USER_INPUT:
             weights[node] = held[spec.target]
         elif isinstance(like(node), torch.Tensor):
             name = next((x for x in specs if x.lower() == node.name), node.name)
@@ -105,18 +119,27 @@ def _signature(program: Any, module: Any, specs: Mapping[str, Any]) -> Signature
             for axis, dim in sizes.items() if isinstance(sizes, Mapping) else enumerate(sizes):
                 if label := dim if isinstance(dim, str) else getattr(dim, "__name__", None):
                     dims.setdefault(expression(like(node).shape[axis]), label)
+        elif isinstance(like(node), torch.SymInt):
+            raise ModelError(
+                f"the argument {node.name!r} is a dynamic number, and a model's inputs are "
+                "arrays: pass it as a tensor, or leave it out of dynamic_shapes"
+            )
         else:
             weights[node] = like(node)
+    given = zip(
+        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
+    )
+    returned = [node for spec, node in given if spec.kind is OutputKind.USER_OUTPUT]
     if changed := [
         x.target
         for x in program.graph_signature.output_specs
-        if x.kind is not OutputKind.USER_OUTPUT
+        if x.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN)
     ]:
         raise ModelError(
             f"{type(module).__name__} changes {', '.join(changed)} as it runs, and a model changes "
             "nothing: call .eval() first, or return that state and pass it in again"
         )
-    results = pytree.tree_unflatten(program.graph.output_node().args[0], program.call_spec.out_spec)
+    results = pytree.tree_unflatten(returned, program.call_spec.out_spec)
     outputs = {}
     for path, node in pytree.tree_flatten_with_path(results)[0]:
         if isinstance(node, fx.Node):

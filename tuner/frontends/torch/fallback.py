@@ -12,8 +12,9 @@ from torch import fx
 
 from registry.workload import Tensor
 from tuner.frontends.onnx.node import Node
-from tuner.frontends.torch.translate import Crossing, Step, Translation
+from tuner.frontends.torch.translate import Crossing, Step, Translation, has_parts
 from tuner.frontends.torch.values import to_array, to_tensor
+from tuner.frontends.torch.views import shares_memory
 from tuner.graph.data import Data
 from tuner.graph.errors import ModelError
 from tuner.graph.external import ExternalStep, Runner
@@ -50,24 +51,25 @@ class PyTorch:
         reads = {x.name: x for step in own for x in step.reads.values() if x.name not in writes}
         held = {
             x: self._constants.value(x)
-            for s in own
-            for x in s.node.all_input_nodes
-            if x not in s.reads
+            for step in own
+            for node in (*step.views, step.node)
+            for x in node.all_input_nodes
+            if x not in step.reads and x not in step.views
         }
         graph = fx.Graph()
         named = {name: graph.placeholder(f"value{n}") for n, name in enumerate(reads)}
         kept = {node: graph.placeholder(f"constant{n}") for n, node in enumerate(held)}
         for step in own:
             sources = kept | {node: named[x.name] for node, x in step.reads.items()}
-            args, keywords = fx.map_arg((step.node.args, step.node.kwargs), sources.__getitem__)
-            made = graph.call_function(
-                _ANY_LAYOUT.get(step.node.target, step.node.target), args, keywords
-            )
-            several = isinstance(step.node.meta.get("val"), tuple | list)
+            for node in (*step.views, step.node):
+                args, keywords = fx.map_arg((node.args, node.kwargs), sources.__getitem__)
+                target = _ANY_LAYOUT.get(node.target, node.target)
+                made = sources[node] = graph.call_function(target, args, keywords)
             for n, x in enumerate(step.writes):
-                named[x.name] = (
-                    graph.call_function(operator.getitem, (made, n)) if several else made
-                )
+                part = graph.call_function(operator.getitem, (made, n)) if has_parts(node) else made
+                # What leaves as a view might become an output that shares the operand's memory.
+                is_view = x.name in results and x.order is not None and shares_memory(x.like, node)
+                named[x.name] = graph.call_function(torch.clone, (part,)) if is_view else part
         graph.output([named[name] for name in results])
         function = fx.GraphModule(torch.nn.Module(), graph).forward
 

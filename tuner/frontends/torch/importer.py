@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from registry.errors import ArgumentError
-from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.importer import convert
 from tuner.frontends.onnx.patterns import simplified
 from tuner.frontends.torch.fallback import NotConvertedError, PyTorch, for_kernels, for_pytorch
@@ -23,7 +23,8 @@ from tuner.graph.model import Model
 # Taken apart, these would be slower, or other workloads than an ONNX file gives.
 _KEPT_WHOLE = (
     "_safe_softmax _scaled_dot_product_flash_attention_for_cpu elu hardsigmoid hardswish "  # noqa: SIM905
-    "hardtanh leaky_relu mish silu softplus upsample_bilinear2d upsample_nearest2d".split()
+    "_unsafe_index hardtanh leaky_relu mish silu softplus upsample_bilinear2d "
+    "upsample_nearest2d".split()
 )
 
 
@@ -50,9 +51,7 @@ def imported(
     module: fx.GraphModule,
     signature: Signature,
     precision: str | None,
-    ranges: Mapping[Any, tuple[int, int | None]] | None = None,
 ) -> Imported:
-    """`ranges` has the least and the most that some symbols were taken to be."""
     values = (like(node) for node in (*signature.inputs.values(), *signature.weights))
     on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
     refused: dict[str, str] = {}
@@ -60,13 +59,8 @@ def imported(
         translation = Translation(module, signature, "cuda" if on_gpu else "cpu", refused)
         network = simplified(translation.network)
         runtime = PyTorch(translation, functools.partial(_whole, module, translation))
-        limits = [
-            (translation.dims[x], *ends)
-            for x, ends in (ranges or {}).items()
-            if x in translation.dims
-        ]
         fill = functools.partial(
-            _filled, functools.partial(convert, network, precision, (), runtime), limits
+            _filled, functools.partial(convert, network, precision, (), runtime), translation.unread
         )
         try:
             model = build_model(name, network.inputs, fill, {})
@@ -80,13 +74,11 @@ def imported(
             )
 
 
-def _filled(convert: Any, limits: Sequence[tuple[Extent, int, int | None]], graph: Graph) -> None:
+def _filled(convert: Any, unread: Sequence[str], graph: Graph) -> None:
     convert(graph)
-    assume = graph.assumptions("torch.export")
-    for size, least, most in limits:
-        assume.at_most(least, graph.size(size))
-        if most is not None:
-            assume.at_most(graph.size(size), most)
+    for name in unread:
+        graph.outputs.pop(name, None)
+        graph.passed.pop(name, None)
 
 
 def _whole(module: fx.GraphModule, translation: Translation, inputs: Mapping[str, Any]) -> Any:
@@ -101,4 +93,6 @@ def _whole(module: fx.GraphModule, translation: Translation, inputs: Mapping[str
     with torch.no_grad():
         interpreter.run(initial_env={**signature.weights, **given}, enable_io_processing=False)
     found = {name: interpreter.env[node] for name, node in signature.outputs.items()}
+    # A model's outputs share no memory with its inputs, its weights or each other.
+    found = pytree.tree_map_only(torch.Tensor, torch.clone, found)
     return {name: for_kernels(found[name], x) for name, x in translation.outputs.items()}

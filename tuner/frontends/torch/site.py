@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import fx
 
-from registry.workload.scalar.dtypes import is_half
-from registry.workload.scalar.index import Extent
+from registry.workload.scalar.dtypes import is_half, is_integer, limits
+from registry.workload.scalar.index import Extent, Index, as_extent, as_index
 from registry.workload.scalar.value import Operand
 from tuner.frontends.onnx.node import Call, Converter, Node, dtype_code
 from tuner.frontends.torch.values import dtype_name
 from tuner.graph.data import Data, size_array
-from tuner.graph.errors import ModelError
+from tuner.graph.errors import CHECK, ModelError
+from tuner.graph.ops import checks
 from tuner.graph.ops.pointwise import pointwise
 from tuner.graph.view import View
+from tuner.runtime.memory import Array
 
 # It takes a site and the operator's arguments by name, and gives the names of its results.
 Translator: TypeAlias = Callable[..., str | Sequence[str]]
@@ -42,7 +45,8 @@ class Site:
         self.label = f"%{node.name}"  # Starts the names of its values.
         self.nodes: list[Node] = []
         self.constants: dict[str, Data] = {}
-        result = node.meta["val"]
+        self.checks: list[str] = []  # Results that nothing reads, of nodes that must run
+        result: Any = node.meta.get("val")
         self.result = result[0] if isinstance(result, tuple | list) else result
 
     @property
@@ -87,6 +91,31 @@ class Site:
 
         return self.emit("Map", *inputs, converter=convert)
 
+    def check(self, message: str, holds: Callable[..., Operand], name: str, *sizes: Any) -> None:
+        """A call fails unless `holds(element, *sizes)` for each element of the value."""
+
+        def convert(call: Call) -> Data:
+            given = call.needed(1)
+            stage = checks.require_all(call.assume, lambda x: holds(x, *given), call.data(0))
+            return np.array(True) if stage is None else stage
+
+        self._unread(CHECK + message, convert, name, self.sizes(sizes))
+
+    def check_size(self, name: str, slack: Extent) -> None:
+        """A call fails if this size is negative."""
+
+        def convert(call: Call) -> Data:
+            (size,) = map(as_index, call.needed(0))
+            gains = Index({term: n for term, n in size.terms.items() if n > 0}, max(size.const, 0))
+            call.assume.at_most(as_extent(gains - size), as_extent(gains))
+            return np.array(True)
+
+        self._unread(name, convert, self.sizes([slack]))
+
+    def _unread(self, name: str, converter: Converter, *inputs: str) -> None:
+        self.checks += self.emit_several(1, "Check", *inputs, converter=converter)
+        self.nodes[-1] = replace(self.nodes[-1], name=name)
+
     def constant(self, data: Data) -> str:
         self.constants[name := f"{self.label}#{len(self.constants)}"] = data
         return name
@@ -99,7 +128,7 @@ class Site:
         if x is None:
             return ""
         if not isinstance(x, fx.Node):
-            return self.constant(np.array(x, dtype or self.dtype))
+            return self.constant(_number(x, dtype or self.dtype))
         if isinstance(like(x), torch.Tensor):
             name, own = self.values.name_of(x), working(like(x).dtype)
         else:
@@ -109,6 +138,13 @@ class Site:
     def typed(self, x: Any) -> str:
         """An operand in the type of the result."""
         return self.tensor(x, self.dtype)
+
+    def rounded(self, x: Any, dtype: torch.dtype) -> str:
+        """An operand with the digits that PyTorch has of it, for an operator that a last digit may
+        decide."""
+        if not is_half(name := dtype_name(dtype)):
+            return self.tensor(x, name)
+        return self.cast(self.tensor(x, None if isinstance(x, fx.Node) else "float32"), name)
 
     def cast(self, name: str, dtype: str) -> str:
         return self.emit("Cast", name, to=dtype_code(dtype))
@@ -125,6 +161,35 @@ class Site:
 def like(x: Any) -> Any:
     """A tensor without data that has the operand's shape and type; or the number itself."""
     return x.meta.get("val") if isinstance(x, fx.Node) else x
+
+
+def operator_name(node: fx.Node) -> str:
+    """Without its overload, or its library if that is ATen. Other functions have none."""
+    if not isinstance(target := node.target, torch._ops.OpOverload):
+        return ""
+    return f"{target.namespace}.{target.overloadpacket.__name__}".removeprefix("aten.")
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """All of an operator's, by name, defaults included. The first operand is `x`."""
+    found = {}
+    for n, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        value = (
+            node.args[n]
+            if n < len(node.args)
+            else node.kwargs.get(argument.name, argument.default_value)
+        )
+        found["x" if argument.name in ("self", "input") else argument.name] = value
+    return found
+
+
+def _number(x: Any, dtype: str) -> Array:
+    require(isinstance(x, bool | int | float), f"an operand of type {type(x).__name__}")
+    if is_integer(dtype):
+        least, most = limits(dtype)
+        require(least <= x <= most, f"the number {x} beside values of type {dtype}")
+    with np.errstate(over="ignore"):
+        return np.array(x, dtype)
 
 
 def working(dtype: torch.dtype) -> str:

@@ -5,12 +5,12 @@ Where a tensor passes between PyTorch and our kernels, its axes are in the order
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from sympy import sympify
 from torch import fx
 from torch.fx.node import _get_qualified_name as qualified_name
 
@@ -19,8 +19,8 @@ from registry.workload.scalar.index import Extent, Index
 from tuner.frontends.onnx.file import Network
 from tuner.frontends.onnx.node import Call, Node
 from tuner.frontends.torch.constants import Constants
-from tuner.frontends.torch.operators import OPERATORS
-from tuner.frontends.torch.site import Site, like, require
+from tuner.frontends.torch.operators import translator_for
+from tuner.frontends.torch.site import Site, like, operator_name, require
 from tuner.frontends.torch.values import (
     Order,
     dtype_name,
@@ -30,24 +30,28 @@ from tuner.frontends.torch.values import (
     is_plain,
     is_usual,
     order_of,
+    slack_of,
 )
+from tuner.frontends.torch.views import fills_storage, reads_storage, views_behind
 from tuner.graph.data import size_array
 from tuner.graph.errors import ModelError
 from tuner.graph.split import size_input
 
 _OPSET = 21
-_ASSERTIONS = ("_assert", "sym_constrain_range")  # Kernels check what they need themselves.
+_MEASURES = ("sym_numel", "sym_size", "sym_storage_offset", "sym_stride")
 
 
 class Signature(NamedTuple):
     """`inputs` and `outputs` are by the names that callers use. Unless `in_memory_order`, callers
-    give and take them with their axes in the usual order. `dims` names some symbols."""
+    give and take them with their axes in the usual order. `dims` names some symbols.
+    The input of an integer that is `negative` tells how far that lies below -1."""
 
     inputs: Mapping[str, fx.Node]
     weights: Mapping[fx.Node, Any]
     outputs: Mapping[str, fx.Node]
     dims: Mapping[Any, str]
     in_memory_order: bool
+    negative: frozenset[fx.Node] = frozenset()
 
 
 class Crossing(NamedTuple):
@@ -59,9 +63,11 @@ class Crossing(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A node that PyTorch runs. `writes` has an entry for each part of its result."""
+    """A node that PyTorch runs, after taking the `views` that only it sees. `writes` has an entry
+    for each part of its result."""
 
     node: fx.Node
+    views: Sequence[fx.Node]
     reads: Mapping[fx.Node, Crossing]
     writes: Sequence[Crossing]
     types: Mapping[str, Tensor | None]
@@ -73,7 +79,10 @@ def kind_of(node: fx.Node) -> str:
 
 
 class Translation:
-    """`refused` gives, for some kinds of node, why they could not be converted."""
+    """`refused` gives, for some kinds of node, why they could not be converted.
+
+    The network's last outputs are `unread`: they only keep the nodes that must run in any case.
+    """
 
     def __init__(
         self, module: fx.GraphModule, signature: Signature, device: str, refused: Mapping[str, str]
@@ -90,13 +99,17 @@ class Translation:
         self._names: dict[fx.Node, str] = {}
         self._parts: dict[fx.Node, Sequence[str | Crossing]] = {}  # Of those with several results
         self._outside: dict[fx.Node, Crossing] = {}
+        self._theirs: set[fx.Node] = set()  # Results of steps, but for those that sizes tell
+        self.unread: list[str] = []
 
         self._take_inputs()
         for node in module.graph.nodes:
-            if node.op == "call_function" and not self.constants.admit(node):
+            is_work = node.op == "call_function" and node not in self._outside
+            if is_work and not self.constants.admit(node):
                 self._translate(node)
         for name, node in signature.outputs.items():
             self._give(name, node)
+        self.network.outputs.extend(self.unread)
 
     def extent(self, size: Any) -> Extent:
         size = like(size)
@@ -125,8 +138,10 @@ class Translation:
         for name, node in inputs.items():
             if name not in tensors and self._name_dim(like(node), name):
                 self.network.inputs.update([size_input(name)])
+                if node in self.signature.negative:
+                    self.dims[expression(like(node))] = -1 - te.dim(name)
         for name, node in tensors.items():
-            dtype_name(like(node).dtype)
+            require(is_plain(like(node)), f"an input of {like(node).dtype} in {like(node).layout}")
             order = (
                 order_of(like(node))
                 if self.signature.in_memory_order
@@ -192,57 +207,95 @@ class Translation:
         self.network.nodes.append(Node("Identity", node.name, (crossing.name,), (name,)))
 
     def _translate(self, node: fx.Node) -> None:
-        target, value = node.target, like(node)
-        name = getattr(getattr(target, "overloadpacket", None), "__name__", "")
-        if name.startswith(_ASSERTIONS):
-            return
-        if target is operator.getitem and node.args[0] in self._parts:
+        if node.target is operator.getitem and node.args[0] in self._parts:
             part = self._parts[node.args[0]][node.args[1]]  # type: ignore[index]
             if isinstance(part, Crossing):
+                self._theirs.add(node)
                 self._arrives(node, part)
             else:
                 self._names[node] = part
             return
         try:
-            if isinstance(value, torch.SymInt):
-                self.extent(value)
-                return
-            library = getattr(target, "namespace", "")
-            self._compile(node, name if library == "aten" else f"{library}.{name}")
-        except (ModelError, OverflowError) as error:
+            if self._follows_from_sizes(node) and not isinstance(like(node), bool | torch.SymBool):
+                self.extent(node)
+            elif "guard" in node.meta or operator_name(node) == "_assert_scalar":
+                self._check_sizes(node)
+            elif operator_name(node) != "_assert_tensor_metadata":  # Tracing has checked that.
+                self._compile(node)
+        except ModelError as error:
             self._leave_to_pytorch(node, str(error))
 
-    def _compile(self, node: fx.Node, name: str) -> None:
-        require(name in OPERATORS, "this operator")
-        if reason := self._refused.get(kind_of(node)):
-            raise ModelError(reason)
+    def _follows_from_sizes(self, node: fx.Node) -> bool:
+        """Of a number. One that a step has a part in is left to PyTorch, since its symbol may have
+        been replaced by what an assertion has yet to confirm."""
+        return (
+            isinstance(like(node), int | torch.SymInt | torch.SymBool)
+            and operator_name(node) in ("", *_MEASURES)
+            and self._theirs.isdisjoint(node.all_input_nodes)
+        )
+
+    def _check_sizes(self, node: fx.Node) -> None:
+        self._require_not_refused(node)
+        if "guard" in node.meta:
+            condition, symbols = node.meta["guard"]
+            dims = dict(zip(symbols, map(self.extent, node.args), strict=True))
+            name = "torch.export"
+        else:
+            holds = like(node.args[0])
+            require(node.args[0] not in self._theirs, "an assertion on a number from data")
+            condition = holds.node.expr if isinstance(holds, torch.SymBool) else sympify(holds)
+            dims, name = self.dims, str(node.args[1])
         site = Site(node, self)
-        require(is_plain(site.result), "a result of this type")
-        require(site.result.device.type == self._device, "a value on another device")
-        _ = site.shape
-        arguments = _by_name(node)
-        try:
-            inspect.signature(OPERATORS[name]).bind(site, **arguments)
-        except TypeError:
-            raise ModelError("this form of the operator is not supported") from None
-        results = OPERATORS[name](site, **arguments)
+        site.check_size(name, slack_of(condition, dims))
+        self._keep(site)
+
+    def _require_not_refused(self, node: fx.Node) -> None:
+        if self._refused and (reason := self._refused.get(kind_of(node))):
+            raise ModelError(reason)
+
+    def _compile(self, node: fx.Node) -> None:
+        translate, given = translator_for(node)
+        self._require_not_refused(node)
+        site = Site(node, self)
+        if site.result is not None:
+            require(is_plain(site.result), "a result of this type")
+            require(site.result.device.type == self._device, "a value on another device")
+            _ = site.shape
+        results = translate(site, **given)
         results = [results] if isinstance(results, str) else results
         if isinstance(like(node), torch.Tensor):
             self._names[node] = results[0]
-        else:
+        elif site.result is not None:
             wanted = (user.args[1] for user in node.users if user.users)
             require(all(type(n) is int and n < len(results) for n in wanted), "its further results")
             self._parts[node] = [*results, *[""] * len(like(node))]
         self._keep(site)
 
+    def _views_for(self, node: fx.Node) -> list[fx.Node]:
+        """A view of ours passes to PyTorch as a copy of its elements. So for an operator that reads
+        the storage around them, the storage's owner passes, and PyTorch takes the views again."""
+        if not reads_storage(node):
+            return []
+        owner, *views = views_behind(node)
+        is_callers = owner.op == "placeholder" and self.signature.in_memory_order
+        require(
+            owner in self.constants or (fills_storage(like(owner)) and not is_callers),
+            f"{operator_name(node)} on a storage whose layout only a call shows",
+        )
+        return views
+
     def _leave_to_pytorch(self, node: fx.Node, reason: str) -> None:
         self.unflattened.pop(node, None)
-        sources = [source for source in node.all_input_nodes if source not in self.constants]
+        if not self._follows_from_sizes(node):
+            self._theirs.add(node)
+        views, dims = self._views_for(node), len(self.dims)
+        operands = (x for each in (*views, node) for x in each.all_input_nodes if x not in views)
+        sources = [source for source in operands if source not in self.constants]
         for source in sources:
             if source not in self._outside:
                 self._outside[source] = self._leaves(source)
         value, types, writes = like(node), dict[str, Tensor | None](), []
-        several = isinstance(value, tuple | list)
+        several = has_parts(node)
         for n, part in enumerate(value if several else [value]):
             name, order = (
                 f"%{node.name}" + f".{n}" * several,
@@ -254,7 +307,11 @@ class Translation:
                 else self._type(part, order, f"{node.name}_{n}" if n else node.name)
             )
             writes.append(Crossing(name, order, part))
-        step = Step(node, {source: self._outside[source] for source in sources}, writes, types)
+        reads = {source: self._outside[source] for source in sources}
+        step = Step(node, views, reads, writes, types)
+        # It runs even if nothing reads it: for its effects, or to tell the sizes that it finds.
+        if value is None or node.is_impure() or len(self.dims) > dims or has_effects(node):
+            self.unread.append(writes[0].name)
 
         def refuse(call: Call) -> NoReturn:
             raise ModelError(reason)
@@ -270,16 +327,12 @@ class Translation:
     def _keep(self, site: Site) -> None:
         self.network.nodes.extend(site.nodes)
         self.network.constants.update(site.constants)
+        self.unread += site.checks
 
 
-def _by_name(node: fx.Node) -> dict[str, Any]:
-    """All its arguments, defaults included. The first operand is `x`."""
-    found = {}
-    for n, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
-        value = (
-            node.args[n]
-            if n < len(node.args)
-            else node.kwargs.get(argument.name, argument.default_value)
-        )
-        found["x" if argument.name in ("self", "input") else argument.name] = value
-    return found
+def has_parts(node: fx.Node) -> bool:
+    return isinstance(like(node), tuple | list) and len(like(node)) > 0
+
+
+def has_effects(node: fx.Node) -> bool:
+    return node.target is torch.ops.higher_order.with_effects

@@ -15,22 +15,36 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from registry.workload.scalar import index
 from registry.workload.scalar.dtypes import DTYPES
 from registry.workload.scalar.index import Extent, as_extent, ceil_div, product
+from registry.workload.scalar.ranges import bounds
 from tuner.graph.errors import ModelError
+from tuner.graph.sizes import greatest, least
 from tuner.runtime.memory import Array
 
 Order = tuple[int, ...]  # A tensor's axes as they lie in memory, the outermost first.
 
 _NAMES = {getattr(torch, name): name for name in DTYPES}
+_ARRAY_TYPES = {dtype: np.dtype(name) for dtype, name in _NAMES.items()}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: product(factors),
     "FloorDiv": operator.floordiv,
     "CleanDiv": operator.floordiv,
     "CeilDiv": ceil_div,
+    "Identity": lambda size: size,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "Max": lambda *sizes: functools.reduce(index.maximum, sizes),
     "Min": lambda *sizes: functools.reduce(index.minimum, sizes),
+}
+_JOINS = {"And": least, "Or": greatest}
+# From how much the right side exceeds the left.
+_SLACKS: dict[str, Callable[[Extent], Extent]] = {
+    "LessThan": lambda gap: gap,
+    "StrictLessThan": lambda gap: gap - 1,
+    "GreaterThan": lambda gap: -gap,
+    "StrictGreaterThan": lambda gap: -gap - 1,
+    "Equality": lambda gap: least(gap, -gap),
+    "Unequality": lambda gap: greatest(gap, -gap) - 1,
 }
 
 
@@ -47,6 +61,19 @@ def is_plain(value: object) -> bool:
     )
 
 
+def slack_of(condition: Any, dims: Mapping[Any, Extent]) -> Extent:
+    """A size that is negative just where the condition fails."""
+    kind = type(condition).__name__
+    if kind in ("BooleanTrue", "BooleanFalse"):
+        return 0 if condition else -1
+    if kind in ("And", "Or", "Not"):
+        parts = [slack_of(part, dims) for part in condition.args]
+        return -1 - parts[0] if kind == "Not" else functools.reduce(_JOINS[kind], parts)
+    if kind not in _SLACKS:
+        raise ModelError(f"the condition {condition} does not follow from sizes")
+    return _SLACKS[kind](as_extent(extent_of(condition.rhs, dims) - extent_of(condition.lhs, dims)))
+
+
 def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
@@ -61,7 +88,10 @@ def extent_of(expr: Any, dims: Mapping[Any, Extent]) -> Extent:
         return product([extent_of(expr.base, dims)] * int(expr.exp))
     if (function := _FUNCTIONS.get(type(expr).__name__)) is None:
         raise ModelError(f"the size {expr} does not follow from the sizes before it")
-    return as_extent(index.as_index(function(*(extent_of(arg, dims) for arg in expr.args))))
+    operands = [extent_of(arg, dims) for arg in expr.args]
+    if type(expr).__name__.endswith(("Div", "Mod")) and bounds(operands[1])[0] < 0:
+        raise ModelError(f"the divisor in {expr} may be negative")
+    return as_extent(index.as_index(function(*operands)))
 
 
 def order_of(tensor: torch.Tensor) -> Order:
@@ -86,27 +116,57 @@ def is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return True
 
 
-def to_array(tensor: torch.Tensor, order: Order = ()) -> Any:
-    """In the order of its memory. One on a GPU stays a tensor."""
-    tensor = tensor.detach() if tensor.requires_grad else tensor
+def to_array(tensor: torch.Tensor, order: Order = (), borrowed: bool = False) -> Any:
+    """In the order of its memory. One on a GPU stays a tensor. The array holds until the tensor is
+    resized, and a `borrowed` one only while the tensor lives.
+
+    It is made from the address, since `Tensor.numpy` forbids resizing the tensor ever after.
+    """
     tensor = tensor if is_usual(order) else tensor.permute(order)
     if tensor.is_cuda:
-        return tensor.contiguous()
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view("bfloat16")
-    return tensor.resolve_neg().numpy()
+        return tensor.detach().contiguous()
+    tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
+    dtype, shape = _ARRAY_TYPES[tensor.dtype], tuple(tensor.shape)
+    if not (address := tensor.data_ptr()):
+        return np.zeros(shape, dtype)
+    steps = None if tensor.is_contiguous() else tuple(n * dtype.itemsize for n in tensor.stride())
+    layout = {"version": 3, "data": (address, False), "shape": shape, "strides": steps}
+    array = np.asarray(_Memory(layout | {"typestr": dtype.str}, None if borrowed else tensor))
+    return array if array.dtype == dtype else array.view(dtype)
+
+
+def new_array(shape: tuple[int, ...], dtype: str) -> Array:
+    """Like `numpy.empty`, in a tensor that `to_tensor` gives back, and that may be resized."""
+    return np.asarray(to_array(torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")))
 
 
 def to_tensor(array: Array | torch.Tensor, order: Order, device: torch.device) -> torch.Tensor:
     """What `to_array` was given."""
-    if isinstance(array, np.ndarray):
-        array = array if array.flags.writeable else array.copy()
-        if array.dtype == "bfloat16":
-            array = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        else:
-            array = torch.from_numpy(array)
-        array = array if device.type == "cpu" else array.to(device)
-    return array if is_usual(order) else array.permute(inverse_of(order))
+    tensor = _tensor_of(array).to(device) if isinstance(array, np.ndarray) else array
+    return tensor if is_usual(order) else tensor.permute(inverse_of(order))
+
+
+class _Memory:
+    """A tensor's memory as NumPy takes it."""
+
+    def __init__(self, layout: dict[str, Any], tensor: torch.Tensor | None) -> None:
+        self.__array_interface__, self.tensor = layout, tensor
+
+
+def _tensor_of(array: Array) -> torch.Tensor:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, _Memory) and (own := owner.tensor) is not None:
+        is_whole = own.nbytes == array.nbytes and own.is_contiguous() and array.flags.c_contiguous
+        if is_whole and _ARRAY_TYPES[own.dtype] == array.dtype:
+            return own if own.shape == array.shape else own.view(array.shape)
+    if not array.size:
+        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
+    array = array if array.flags.writeable else array.copy()
+    if array.dtype == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 @functools.cache

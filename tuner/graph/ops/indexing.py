@@ -14,6 +14,7 @@ from registry.workload.scalar.index import Extent, as_extent
 from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.value import Operand, Value
 from tuner.graph.data import SMALL, Data, as_array, as_view, size_array
+from tuner.graph.errors import ModelError
 from tuner.graph.graph import Assumptions
 from tuner.graph.ops import movement
 from tuner.graph.ops.pointwise import MOST_OPERANDS
@@ -67,7 +68,10 @@ def take(assume: Assumptions, x: Data, indices: Data, axis: int) -> Data:
         return movement.reshaped(movement.sliced(x, axis, place, 1), shape)
     known = isinstance(indices, np.ndarray) and indices.dtype != object
     if known and not isinstance(x, View) and x.size * math.prod(fixed(indices.shape)) <= SMALL**2:
-        return np.asarray(x.take(as_array(indices), axis))
+        places = as_array(indices)
+        if places.size and not -x.shape[axis] <= places.min() <= places.max() < x.shape[axis]:
+            raise ModelError(f"a constant index is out of range for an axis of {x.shape[axis]}")
+        return np.asarray(x.take(places, axis))
     return View.of(ops.take(as_view(x).tensor(), as_view(indices).tensor(), axis))
 
 

@@ -160,8 +160,14 @@ def _rounded(how: Interpolation, place: Value) -> Value:
     return -te.floor(half - place) if up else te.floor(place + half)
 
 
-def grid_sample(x: View, grid: View, *, nearest: bool, zeros: bool, align_corners: bool) -> View:
-    """`x` at the places in `grid`, from -1 to 1. Outside lie `zeros`, or else its border."""
+def grid_sample(
+    x: View, grid: View, *, nearest: bool, zeros: bool, align_corners: bool, once: bool = False
+) -> View:
+    """`x` at the places in `grid`, from -1 to 1. Outside lie `zeros`, or else its border.
+
+    With `once`, the last element is not read again with a weight of 0, which would make a NaN of
+    an infinity.
+    """
     grid, order = grid.simple(), [0, *range(2, x.ndim), 1]
     source, sizes = x.transpose(order).tensor(), x.shape[2:]
 
@@ -178,7 +184,8 @@ def grid_sample(x: View, grid: View, *, nearest: bool, zeros: bool, align_corner
         def near(whole: Value) -> Value:
             clamped = te.minimum(te.maximum(te.cast(whole, "int64"), 0), sizes[axis] - 1)
             value = sample(at, [*places, clamped])
-            return te.where((whole >= 0) & (whole < size), value, 0) if zeros else value
+            inside = (whole >= 0) & (whole < size)
+            return te.where(inside, value, 0) if zeros or (once and not nearest) else value
 
         if nearest:
             return near(te.round(place))

@@ -35,8 +35,9 @@ def test_a_layer_has_one_hash_from_every_front_end(precision):
     pytest.importorskip("onnxscript", reason="PyTorch's exporter needs it")
     module, x = Network().eval(), torch.randn(2, 3, 16, 16)
     file = torch.onnx.export(module, (x,), verbose=False).model_proto
+    options = {"precision": precision, "freeze": True}
     with dispatch() as block:
-        torch.compile(module, backend="tunebook", options={"precision": precision})(x)
+        torch.compile(module, backend="tunebook", options=options)(x)
     models = (
         tuner.load_onnx(file, precision=precision),
         tuner.from_torch(module, (x,), None, precision),

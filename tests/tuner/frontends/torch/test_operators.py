@@ -79,7 +79,7 @@ def test_all_of_these_are_compiled(f):
     torch.testing.assert_close(compiled(x, n), f(x, n), rtol=1e-4, atol=1e-5)
     with torch.profiler.profile() as profile:
         compiled(x, n)
-    moves = {"detach", "to", "permute", "as_strided", "view", "lift_fresh", "alias"}
+    moves = {"detach", "empty", "to", "permute", "as_strided", "view", "lift_fresh", "alias"}
     names = {e.name.removeprefix("aten::") for e in profile.events() if e.name.startswith("aten::")}
     assert not {name for name in names - moves if not name.startswith("resolve_")}
 

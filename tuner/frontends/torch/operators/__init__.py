@@ -1,7 +1,19 @@
-"""ATen's operators by name, each as a function that adds the nodes which stand for it."""
+"""ATen's operators by name, each as a function that adds the nodes which stand for it.
+
+A translator takes every argument of its operator, but for those listed here as saying nothing new.
+A form of the operator with any other argument stays with PyTorch.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from torch import fx
 
 from tuner.frontends.torch.operators import movement, pointwise, products, reductions, windows
-from tuner.frontends.torch.site import Translator
+from tuner.frontends.torch.site import Translator, arguments, operator_name, require
 
 OPERATORS: dict[str, Translator] = {
     **movement.OPERATORS,
@@ -10,3 +22,54 @@ OPERATORS: dict[str, Translator] = {
     **reductions.OPERATORS,
     **windows.OPERATORS,
 }
+
+_ATTENTION = {f"_scaled_dot_product_{x}_attention" for x in ("cudnn", "efficient", "flash")}
+_NEW = {"arange", "empty", "empty_permuted", "empty_strided", "full", "full_like", "scalar_tensor"}
+# Each argument that no translator takes, with the operators that have it.
+_UNREAD = {
+    # The result's shape, type, device and strides, which the graph records, say all that these do.
+    "device": {*_NEW, "_to_copy"},
+    "dim": {"squeeze", "unsqueeze"},
+    "dtype": {*_NEW, "_safe_softmax", "_to_copy", "cumsum", "linalg_vector_norm", "mean", "sum"},
+    "half_to_float": {"_log_softmax", "_softmax"},
+    "layout": {*_NEW, "_to_copy"},
+    "memory_format": {"_to_copy", "clone", "empty", "full_like"},
+    "output_size": {"_adaptive_avg_pool2d", "upsample_bilinear2d", "upsample_nearest2d"},
+    "physical_layout": {"empty_permuted"},
+    "pooled_height": {"torchvision.roi_align"},
+    "pooled_width": {"torchvision.roi_align"},
+    "size": {*_NEW, "_unsafe_view", "as_strided", "expand", "view"},
+    "stride": {"as_strided", "empty_strided"},
+    "x": {"copy", "full_like"},
+    # These matter only to training,
+    "compute_log_sumexp": _ATTENTION,
+    "momentum": {"_native_batch_norm_legit", "_native_batch_norm_legit_no_training"},
+    "padding_idx": {"embedding"},
+    "scale_grad_by_freq": {"embedding"},
+    "sparse": {"embedding"},
+    "sparse_grad": {"gather"},
+    # and these to no value that we give.
+    "implicit": {"expand"},
+    "non_blocking": {"_to_copy", "copy"},
+    "pin_memory": {*_NEW, "_to_copy"},
+    "return_debug_mask": _ATTENTION,
+}
+
+
+def translator_for(node: fx.Node) -> tuple[Translator, dict[str, Any]]:
+    """With the arguments that it takes after the site."""
+    require((name := operator_name(node)) in OPERATORS, "this operator")
+    given = arguments(node)
+    taken = taken_by(name, given)
+    require(taken is not None, "this form of the operator")
+    return OPERATORS[name], {argument: given[argument] for argument in taken or ()}
+
+
+def taken_by(name: str, names: Iterable[str]) -> list[str] | None:
+    """Those of these arguments that the operator's translator reads, or None if it cannot."""
+    taken = [argument for argument in names if name not in _UNREAD.get(argument, ())]
+    try:
+        inspect.signature(OPERATORS[name]).bind(None, **dict.fromkeys(taken))
+    except TypeError:
+        return None
+    return taken

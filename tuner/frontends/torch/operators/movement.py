@@ -7,19 +7,28 @@ from typing import Any
 
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
-from tuner.frontends.torch.values import dtype_name
+from tuner.frontends.torch.values import dtype_name, expression
 from tuner.graph.ops import indexing
 from tuner.graph.view import View
 
 _END = sys.maxsize
 
 
-def _same(site: Site, x: Any, **_: Any) -> str:
+def _same(site: Site, x: Any) -> str:
     return site.tensor(x)
 
 
-def _view(site: Site, x: Any, **settings: Any) -> str:
-    require("dtype" not in settings, "a view in another type")
+def _as_strided(site: Site, x: Any, storage_offset: Any) -> str:
+    """Pools use it to give an axis of one element another stride."""
+    given, shape = like(x), site.shape
+    require(storage_offset is None and site.shape_of(x) == shape, "a view of other elements")
+    steps = zip(shape, given.stride(), site.result.stride(), strict=True)
+    same = (size == 1 or expression(a) == expression(b) for size, a, b in steps)
+    require(all(same), "a view of other elements")
+    return site.tensor(x)
+
+
+def _view(site: Site, x: Any) -> str:
     name, shape = site.values.unflattened.get(x, ("", None))
     if shape == site.shape:
         return name
@@ -38,7 +47,7 @@ def _expanded(site: Site, name: str) -> str:
     return site.emit("Expand", name, site.sizes(site.shape))
 
 
-def _expand(site: Site, x: Any, **_: Any) -> str:
+def _expand(site: Site, x: Any) -> str:
     return site.tensor(x) if site.shape_of(x) == site.shape else _expanded(site, site.tensor(x))
 
 
@@ -99,7 +108,7 @@ def _pad(site: Site, x: Any, pad: list[Any], value: Any) -> str:
     return site.emit("Pad", site.tensor(x), amounts, site.typed(value), site.sizes(axes))
 
 
-def _arange(site: Site, end: Any, start: Any = 0, step: Any = 1, **_: Any) -> str:
+def _arange(site: Site, end: Any, start: Any = 0, step: Any = 1) -> str:
     whole = not any(isinstance(n, float) for n in (start, end, step))
     ends = (site.tensor(n, "int64" if whole else "float64") for n in (start, end, step))
     return site.cast(site.emit("Range", *ends), site.dtype)
@@ -109,12 +118,39 @@ def _select(site: Site, x: Any, dim: int, index: Any) -> str:
     return site.emit("Gather", site.tensor(x), site.tensor(index, "int64"), axis=dim)
 
 
+def _places(site: Site, x: Any, dim: int, index: Any, wraps: bool = False) -> str:
+    """Indices into an axis. Our kernels count a negative one from the end, as PyTorch does only if
+    it `wraps`, and they check only those whose elements they come to need."""
+    require(like(x).ndim, "indexing a tensor without axes")
+    require(dtype_name(like(index).dtype) in ("int32", "int64"), "a mask")
+    site.check(
+        f"an index of {site.node.name!r} is out of range" + " or negative" * (not wraps),
+        lambda i, size: (i >= (-size if wraps else 0)) & (i < size),
+        name := site.tensor(index),
+        site.shape_of(x)[dim],
+    )
+    return name
+
+
 def _index_select(site: Site, x: Any, dim: int, index: Any) -> str:
-    places = site.tensor(index) if like(index).ndim else site.reshaped(site.tensor(index), [1])
+    places = _places(site, x, dim, index)
+    places = places if like(index).ndim else site.reshaped(places, [1])
     return site.emit("Gather", site.tensor(x), places, axis=dim)
 
 
+def _gather(site: Site, x: Any, dim: int, index: Any) -> str:
+    require(like(x).ndim == like(index).ndim, "indices of another rank")
+    return site.emit("GatherElements", site.tensor(x), _places(site, x, dim, index), axis=dim)
+
+
 def _index(site: Site, x: Any, indices: list[Any]) -> str:
+    for axis, index in enumerate(indices):
+        if index is not None:
+            _places(site, x, axis, index, wraps=True)
+    return _unsafe_index(site, x, indices)
+
+
+def _unsafe_index(site: Site, x: Any, indices: list[Any]) -> str:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     require(all(dtype_name(like(i).dtype) in ("int32", "int64") for i in given.values()), "a mask")
     if len(given) == 1:
@@ -131,27 +167,25 @@ def _index(site: Site, x: Any, indices: list[Any]) -> str:
 OPERATORS: dict[str, Translator] = {
     **dict.fromkeys(("alias", "clone", "detach", "lift_fresh_copy"), _same),
     **dict.fromkeys(("_unsafe_view", "squeeze", "unsqueeze", "view"), _view),
-    **dict.fromkeys(("_unsafe_index", "index"), _index),
-    **dict.fromkeys(("full", "full_like"), lambda site, fill_value, **_: _filled(site, fill_value)),
-    **dict.fromkeys(
-        ("empty", "empty_strided", "empty_permuted"), lambda site, **_: _filled(site, 0)
-    ),
+    **dict.fromkeys(("full", "full_like"), lambda site, fill_value: _filled(site, fill_value)),
+    **dict.fromkeys(("empty", "empty_strided", "empty_permuted"), lambda site: _filled(site, 0)),
+    "_unsafe_index": _unsafe_index,
     "arange": _arange,
+    "as_strided": _as_strided,
     "cat": _cat,
     "constant_pad_nd": _pad,
-    "copy": lambda site, src, **_: _filled(site, src),
-    "embedding": lambda site, weight, indices, **_: site.emit(
-        "Gather", site.tensor(weight), site.tensor(indices)
+    "copy": lambda site, src: _filled(site, src),
+    "embedding": lambda site, weight, indices: site.emit(
+        "Gather", site.tensor(weight), _places(site, weight, 0, indices)
     ),
     "expand": _expand,
     "flip": _flip,
-    "gather": lambda site, x, dim, index, **_: site.emit(
-        "GatherElements", site.tensor(x), site.tensor(index), axis=dim
-    ),
+    "gather": _gather,
+    "index": _index,
     "index_select": _index_select,
     "permute": _permute,
     "repeat": _repeat,
-    "scalar_tensor": lambda site, s, **_: _filled(site, s),
+    "scalar_tensor": lambda site, s: _filled(site, s),
     "select": _select,
     "slice": _slice,
     "slice_scatter": _slice_scatter,

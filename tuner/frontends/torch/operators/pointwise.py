@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
 from registry.workload import te
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.value import Operand
-from tuner.frontends.torch.site import Site, Translator, like, require, working
+from tuner.frontends.torch.site import Site, Translator, like, require
 from tuner.frontends.torch.values import dtype_name
 from tuner.graph.ops import formulas
 
@@ -22,7 +23,8 @@ _UNARY = {
         "Sigmoid Sin Sqrt Tanh".split()
     )
 } | {"silu": "Swish"}
-_BINARY = {"mul": "Mul", "maximum": "Max", "minimum": "Min", "remainder": "Mod"}
+_STEPS = ("Ceil", "Floor", "IsInf", "IsNaN", "Round")  # A last digit may decide their results.
+_BINARY = {"mul": "Mul", "maximum": "Max", "minimum": "Min"}
 _COMPARISONS = {
     "eq": "Equal",
     "gt": "Greater",
@@ -36,17 +38,13 @@ _LOGIC = {"and": ("And", operator.and_), "or": ("Or", operator.or_), "xor": ("Xo
 def _unary(op: str) -> Translator:
     def translate(site: Site, x: Any, decimals: int = 0) -> str:
         require(not decimals, "rounding to decimals")
-        return site.emit(op, site.tensor(x) if op.startswith("Is") else site.typed(x))
+        return site.emit(op, site.rounded(x, like(x).dtype) if op in _STEPS else site.typed(x))
 
     return translate
 
 
 def _binary(op: str) -> Translator:
     return lambda site, x, other: site.emit(op, site.typed(x), site.typed(other))
-
-
-def _formula(function: Callable[..., Operand]) -> Translator:
-    return lambda site, **operands: site.map(function, *map(site.typed, operands.values()))
 
 
 def _scaled(op: str) -> Translator:
@@ -67,8 +65,7 @@ def _common(site: Site, *operands: Any) -> list[str]:
         return 1 if isinstance(value, torch.SymInt) else site.number(x)
 
     dtype = torch.result_type(*map(sample, operands))
-    rounded = (torch.tensor(x, dtype=dtype).item() if type(x) is float else x for x in operands)
-    return [site.tensor(x, working(dtype)) for x in rounded]
+    return [site.rounded(x, dtype) for x in operands]
 
 
 def _comparison(op: str) -> Translator:
@@ -76,19 +73,34 @@ def _comparison(op: str) -> Translator:
 
 
 def _logical(op: str) -> Translator:
-    return lambda site, **operands: site.emit(
-        op, *(site.tensor(x, "bool") for x in operands.values())
-    )
+    return lambda site, x, other: site.emit(op, site.tensor(x, "bool"), site.tensor(other, "bool"))
 
 
 def _bitwise(op: str, function: Callable[..., Operand]) -> Translator:
-    return lambda site, **operands: (_logical(op) if site.dtype == "bool" else _formula(function))(
-        site, **operands
-    )
+    def translate(site: Site, x: Any, other: Any) -> str:
+        operands = site.typed(x), site.typed(other)
+        return site.emit(op, *operands) if site.dtype == "bool" else site.map(function, *operands)
+
+    return translate
+
+
+def _bitwise_not(site: Site, x: Any) -> str:
+    if site.dtype == "bool":
+        return site.emit("Not", site.typed(x))
+    return site.map(lambda v: v ^ te.cast(-1, v.dtype), site.typed(x))
+
+
+def _divided(site: Site, x: Any, other: Any) -> tuple[str, str]:
+    """The operands of a division that gives a whole quotient, or what is left."""
+    dividend, divisor = (site.rounded(each, site.result.dtype) for each in (x, other))
+    if not is_float(site.dtype) and (isinstance(other, fx.Node) or not other):
+        spread = site.emit("Expand", divisor, site.sizes(site.shape))
+        site.check(f"{site.node.name!r} divides an integer by zero", lambda n: n != 0, spread)
+    return dividend, divisor
 
 
 def _div(site: Site, x: Any, other: Any, rounding_mode: str | None = None) -> str:
-    operands = site.typed(x), site.typed(other)
+    operands = _divided(site, x, other) if rounding_mode else (site.typed(x), site.typed(other))
     if rounding_mode == "floor":
         return site.map(operator.floordiv, *operands)
     require(not rounding_mode or not is_float(site.dtype), "truncating a quotient of floats")
@@ -115,11 +127,16 @@ def _softplus(site: Site, x: Any, beta: float, threshold: float) -> str:
     )
 
 
-def _to_copy(site: Site, x: Any, **_: Any) -> str:
-    wanted = site.result.dtype
-    return (
-        site.tensor(x) if like(x).dtype == wanted else site.cast(site.tensor(x), dtype_name(wanted))
-    )
+def _to_copy(site: Site, x: Any) -> str:
+    own, wanted = like(x).dtype, site.result.dtype
+    name = site.tensor(x) if wanted.is_floating_point else site.rounded(x, own)
+    return name if own == wanted else site.cast(name, dtype_name(wanted))
+
+
+def _assert(site: Site, x: Any, assert_msg: str = "an assertion on data has failed") -> list[str]:
+    require(all(size == 1 for size in site.shape_of(x)), "an assertion on several values")
+    site.check(assert_msg, lambda holds: holds, site.tensor(x, "bool"))
+    return []
 
 
 OPERATORS: dict[str, Translator] = {
@@ -128,24 +145,28 @@ OPERATORS: dict[str, Translator] = {
     **{name: _comparison(op) for name, op in _COMPARISONS.items()},
     **{f"logical_{name}": _logical(op) for name, (op, _) in _LOGIC.items()},
     **{f"bitwise_{name}": _bitwise(*both) for name, both in _LOGIC.items()},
+    "_assert_async": _assert,
     "_to_copy": _to_copy,
     "add": _scaled("Add"),
-    "bitwise_not": _bitwise("Not", lambda x: x ^ te.cast(-1, x.dtype)),
+    "bitwise_not": _bitwise_not,
     "clamp": _clamp,
     "div": _div,
     "elu": _elu,
-    "fmod": _formula(formulas.fmod),
+    "fmod": lambda site, x, other: site.map(formulas.fmod, *_divided(site, x, other)),
     "gelu": lambda site, x, approximate: site.emit("Gelu", site.typed(x), approximate=approximate),
     "hardsigmoid": lambda site, x: site.emit("HardSigmoid", site.typed(x), alpha=1 / 6, beta=0.5),
     "hardtanh": lambda site, x, min_val, max_val: _clamp(site, x, min_val, max_val),
     "leaky_relu": lambda site, x, negative_slope: site.emit(
         "LeakyRelu", site.typed(x), alpha=site.number(negative_slope)
     ),
-    "logical_not": _logical("Not"),
+    "logical_not": lambda site, x: site.emit("Not", site.tensor(x, "bool")),
     "ne": lambda site, x, other: site.map(operator.ne, *_common(site, x, other)),
     "pow": _pow,
-    "rsqrt": _formula(te.rsqrt),
-    "sign": _formula(lambda x: te.cast(x > 0, x.dtype) - te.cast(x < 0, x.dtype)),
+    "remainder": lambda site, x, other: site.emit("Mod", *_divided(site, x, other)),
+    "rsqrt": lambda site, x: site.map(te.rsqrt, site.typed(x)),
+    "sign": lambda site, x: site.map(
+        lambda v: te.cast(v > 0, v.dtype) - te.cast(v < 0, v.dtype), site.typed(x)
+    ),
     "softplus": _softplus,
     "sub": _scaled("Sub"),
     "where": lambda site, condition, x, other: site.emit(

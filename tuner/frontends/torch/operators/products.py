@@ -68,7 +68,6 @@ def _attention(
     scale: float | None,
     attn_mask: Any = None,
     attn_bias: Any = None,
-    **_: Any,
 ) -> str:
     require(not dropout_p, "dropout")
     mask, factor = attn_bias if attn_mask is None else attn_mask, site.number(scale)

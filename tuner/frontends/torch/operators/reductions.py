@@ -10,7 +10,7 @@ from registry.workload.scalar.index import product
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
 from tuner.graph.ops import norms
-from tuner.graph.sizes import fixed
+from tuner.graph.sizes import fixed, greatest
 from tuner.graph.view import View
 
 
@@ -26,22 +26,23 @@ def _reduced(site: Site, op: str, name: str, axes: list[int], keepdim: bool) -> 
 
 
 def _reduction(op: str) -> Translator:
-    def translate(site: Site, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> str:
+    def translate(site: Site, x: Any, dim: Any = None, keepdim: bool = False) -> str:
         return _reduced(site, op, site.typed(x), _axes(x, dim), keepdim)
 
     return translate
 
 
-def _norm(site: Site, x: Any, ord: Any, dim: Any, keepdim: bool, **_: Any) -> str:
+def _norm(site: Site, x: Any, ord: Any, dim: Any, keepdim: bool) -> str:
     require(ord in (1, 2), "a norm other than 1 or 2")
     return _reduced(site, f"ReduceL{ord:.0f}", site.typed(x), _axes(x, dim), keepdim)
 
 
 def _position(op: str) -> Translator:
     def translate(site: Site, x: Any, dim: int | None, keepdim: bool) -> str:
+        name = site.rounded(x, like(x).dtype)  # Rounding makes ties, which the first one wins.
         if dim is not None:
-            return site.emit(op, site.tensor(x), axis=dim, keepdims=int(keepdim))
-        flat = site.reshaped(site.tensor(x), [product(site.shape_of(x))])
+            return site.emit(op, name, axis=dim, keepdims=int(keepdim))
+        flat = site.reshaped(name, [product(site.shape_of(x))])
         return site.reshaped(site.emit(op, flat, axis=0), site.shape)
 
     return translate
@@ -61,8 +62,9 @@ def _extreme(kind: str) -> Translator:
 
 def _any(site: Site, x: Any, dim: Any = None, keepdim: bool = False) -> str:
     require(dim != [] and site.dtype == "bool", "this form of any")
-    flags = site.cast(site.tensor(x, "bool"), "uint8")
-    return site.cast(_reduced(site, "ReduceMax", flags, _axes(x, dim), keepdim), "bool")
+    # A sum has a value over no elements, which the largest has not.
+    flags = site.cast(site.tensor(x, "bool"), "int32")
+    return site.cast(_reduced(site, "ReduceSum", flags, _axes(x, dim), keepdim), "bool")
 
 
 def _var_mean(site: Site, x: Any, dim: Any, correction: Any, keepdim: bool) -> list[str]:
@@ -72,15 +74,15 @@ def _var_mean(site: Site, x: Any, dim: Any, correction: Any, keepdim: bool) -> l
     count = product(site.shape_of(x)[axis] for axis in axes)
     lost = 1 if correction is None else site.number(correction)
     require(lost in (0, 1), "a correction other than 0 or 1")
-    divisor = site.cast(site.reshaped(site.sizes([count - int(lost)]), []), site.dtype)
+    divisor = site.cast(site.reshaped(site.sizes([greatest(count - int(lost), 0)]), []), site.dtype)
     return [site.emit("Div", squares, divisor), site.reshaped(mean, site.shape)]
 
 
 def _softmax(op: str) -> Translator:
-    return lambda site, x, dim, **_: site.emit(op, site.typed(x), axis=dim)
+    return lambda site, x, dim: site.emit(op, site.typed(x), axis=dim)
 
 
-def _safe_softmax(site: Site, x: Any, dim: int, **_: Any) -> str:
+def _safe_softmax(site: Site, x: Any, dim: int) -> str:
     def convert(call: Call) -> View:
         return norms.masked_softmax(call.view(0), dim % call.data(0).ndim)
 
@@ -102,9 +104,15 @@ def _layer_norm(
     return site.emit("LayerNormalization", *operands, axis=-rank, epsilon=site.number(eps))
 
 
-def _group_norm(
-    site: Site, x: Any, weight: Any, bias: Any, group: int, eps: float, **_: Any
+def _native_group_norm(
+    site: Site, x: Any, weight: Any, bias: Any, N: Any, C: Any, HxW: Any, group: int, eps: float
 ) -> str:
+    told = [site.values.extent(size) for size in (N, C, HxW)]
+    require(told == [*site.shape[:2], product(site.shape[2:])], "sizes other than its operand's")
+    return _group_norm(site, x, weight, bias, group, eps)
+
+
+def _group_norm(site: Site, x: Any, weight: Any, bias: Any, group: int, eps: float) -> str:
     channels = site.shape[1:2]
     operands = site.typed(x), _or_all(site, weight, 1, channels), _or_all(site, bias, 0, channels)
     return site.emit("GroupNormalization", *operands, num_groups=group, epsilon=site.number(eps))
@@ -118,7 +126,6 @@ def _batch_norm(
     running_mean: Any,
     running_var: Any,
     eps: float,
-    **_: Any,
 ) -> str:
     channels = site.shape[1:2]
     affine = _or_all(site, weight, 1, channels), _or_all(site, bias, 0, channels)
@@ -128,9 +135,9 @@ def _batch_norm(
     )
 
 
-def _instance_norm(site: Site, x: Any, weight: Any, bias: Any, eps: float, **rest: Any) -> str:
+def _instance_norm(site: Site, x: Any, weight: Any, bias: Any, training: bool, eps: float) -> str:
     """PyTorch makes it a batch norm that learns its statistics from a batch of one."""
-    require(site.shape[0] == 1 and "running_mean" not in rest, "batch norm in training")
+    require(site.shape[0] == 1 and training, "batch norm in training")
     return _group_norm(site, x, weight, bias, fixed(site.shape[1:2])[0], eps)
 
 
@@ -145,14 +152,16 @@ OPERATORS: dict[str, Translator] = {
     "any": _any,
     "argmax": _position("ArgMax"),
     "argmin": _position("ArgMin"),
-    "cumsum": lambda site, x, dim, **_: site.emit("CumSum", site.typed(x), site.sizes([dim])),
+    "cumsum": lambda site, x, dim: site.emit("CumSum", site.typed(x), site.sizes([dim])),
     "linalg_vector_norm": _norm,
     "max": _extreme("Max"),
     "mean": _reduction("ReduceMean"),
     "min": _extreme("Min"),
-    "native_group_norm": _group_norm,
+    "native_group_norm": _native_group_norm,
     "native_layer_norm": _layer_norm,
     "sum": _reduction("ReduceSum"),
-    "var": lambda site, **settings: _var_mean(site, **settings)[0],
+    "var": lambda site, x, dim, correction, keepdim: _var_mean(site, x, dim, correction, keepdim)[
+        0
+    ],
     "var_mean": _var_mean,
 }

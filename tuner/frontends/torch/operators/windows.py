@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
+from tuner.graph.ops import sampling
 from tuner.graph.sizes import fixed, quotient
+from tuner.graph.view import View
 
 
 def _each(site: Site, values: Sequence[Any], rank: int) -> list[int]:
@@ -70,7 +73,7 @@ def _pool(op: str, rank: int) -> Translator:
     return translate
 
 
-def _adaptive_average(site: Site, x: Any, output_size: list[Any]) -> str:
+def _adaptive_average(site: Site, x: Any) -> str:
     pairs = zip(fixed(site.shape_of(x)[-2:]), fixed(site.shape[-2:]), strict=True)
     window = [quotient(size, count) for size, count in pairs]
     require(all(window), "windows of uneven sizes")
@@ -78,9 +81,16 @@ def _adaptive_average(site: Site, x: Any, output_size: list[Any]) -> str:
 
 
 def _upsample(mode: str) -> Translator:
-    def translate(site: Site, x: Any, align_corners: bool = False, **settings: Any) -> str:
+    def translate(
+        site: Site,
+        x: Any,
+        align_corners: bool = False,
+        scale_factors: list[float] | None = None,
+        scales_h: float | None = None,
+        scales_w: float | None = None,
+    ) -> str:
         """A scale that is given decides where the samples lie, unless the sizes say the same."""
-        scales = settings.get("scale_factors") or [settings.get(f"scales_{a}") for a in "hw"]
+        scales = scale_factors or [scales_h, scales_w]
         times = [quotient(a, b) for a, b in zip(site.shape[2:], site.shape_of(x)[2:], strict=True)]
         require(
             all(a in (None, b) for a, b in zip(scales, times, strict=True)), "a fractional scale"
@@ -103,13 +113,18 @@ def _grid_sample(
     site: Site, x: Any, grid: Any, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> str:
     require(interpolation_mode < 2 and padding_mode < 2, "bicubic sampling or reflection")
-    return site.emit(
-        "GridSample",
-        *(site.typed(x), site.typed(grid)),
-        mode=("linear", "nearest")[interpolation_mode],
-        padding_mode=("zeros", "border")[padding_mode],
-        align_corners=int(align_corners),
-    )
+
+    def convert(call: Call) -> View:
+        return sampling.grid_sample(
+            call.view(0),
+            call.view(1),
+            nearest=interpolation_mode == 1,
+            zeros=padding_mode == 0,
+            align_corners=align_corners,
+            once=True,
+        )
+
+    return site.emit("GridSample", site.typed(x), site.typed(grid), converter=convert)
 
 
 def _roi_align(
@@ -119,7 +134,6 @@ def _roi_align(
     spatial_scale: float,
     sampling_ratio: int,
     aligned: bool,
-    **_: Any,
 ) -> str:
     """A row of `rois` has the image's number, and then the box."""
 
