@@ -19,7 +19,10 @@ from typing import NamedTuple
 
 from registry import Registry, Target, TunebookError
 from registry.target.gpu import local_gpu
+from scripts.gpu.peers import torch_has_gpu
+from scripts.gpu.results import missing_for_models
 from tuner.backends.choice import backend_for
+from tuner.backends.trust import trust
 
 
 class Part(NamedTuple):
@@ -104,6 +107,12 @@ def run_parts(args: argparse.Namespace, heading: str) -> list[str]:
     return failed
 
 
+def _was_thorough(args: argparse.Namespace) -> bool:
+    """Whether every part that checks results ran in full, and so `torch.compile` did."""
+    has_all = all(part.share or name in args.parts for name, part in PARTS.items())
+    return has_all and not args.tiny and not missing_for_models() and torch_has_gpu()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("--stand-in", action="store_true", help="as the first option: no GPU")
@@ -129,7 +138,11 @@ def main() -> int:
         sys.exit(f"error: {error}")
     heading = f"{local_gpu().name}, '{target}'\n"
     heading += "This is the stand-in driver: its times are made up.\n" * target.emulated
-    return int(bool(run_parts(args, heading)))
+    failed = run_parts(args, heading)
+    if not failed and _was_thorough(args):
+        trust(target)
+        print("From now on, torch.compile trusts this kind of GPU.")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

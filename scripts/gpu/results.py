@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from registry import ScheduleError, Target, TunebookError, Workload
 from registry.rules.space import default_schedule, derive, sample
 from scripts.gpu import peers
 from tests.tuner.backends.cuda.standin import faulty_worker
+from tuner.graph.external import FallbackWarning
 from tuner.measure.measurer import Measurer
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate
@@ -104,8 +106,12 @@ def check_dynamic_sizes(target: Target, args: argparse.Namespace) -> None:
         print(f"right  {spec}")
 
 
+def missing_for_models() -> list[str]:
+    return [x for x in ("onnx", "onnxruntime", "pytest") if not importlib.util.find_spec(x)]
+
+
 def check_models(target: Target, args: argparse.Namespace) -> None:
-    if missing := [x for x in ("onnx", "onnxruntime", "pytest") if not importlib.util.find_spec(x)]:
+    if missing := missing_for_models():
         print(f"Skipped: it needs {', '.join(missing)}.")
         return
     from tests.tuner.frontends.onnx import networks
@@ -137,6 +143,7 @@ def _check_torch_compile() -> None:
 
     from tuner.frontends.torch.backend import backend
 
+    warnings.simplefilter("error", FallbackWarning)  # Or PyTorch would stand in for a wrong result.
     layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval().cuda()
 
     def network(x: torch.Tensor) -> torch.Tensor:
