@@ -62,6 +62,18 @@ class Sweep:
 
 
 @dataclass(frozen=True, eq=False)
+class Repair:
+    """Another way to a stage's values: `direct`, which has the same axes. It is taken wherever
+    `needed` holds, which names only the first of them.
+
+    No step can see or change what these two read, so every schedule of the stage has them.
+    """
+
+    needed: Expr
+    direct: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class Definition:
     """One stage: `writes[store] = epilogue(reduce(body))` wherever every guard is at least 0.
 
@@ -73,6 +85,8 @@ class Definition:
 
     With a `sweep`, that says what is computed, and `body` only lists what is read. The store, the
     guards and the epilogue may then name its row and column.
+
+    A `repair` runs after the stage, as one of its own that is computed `only_if` it is needed.
     """
 
     key: str
@@ -90,6 +104,8 @@ class Definition:
     merged_into: str | None = None
     sweep: Sweep | None = None
     skips: tuple[Index, ...] = ()
+    repair: Repair | None = None
+    only_if: Expr | None = None
 
     @staticmethod
     def of(tensor: Tensor, key: str) -> Definition:
@@ -123,7 +139,7 @@ class Definition:
     @cached_property
     def stores_in_place(self) -> bool:
         """Whether the axes are the written tensor's own."""
-        if self.sweep or self.writes.shape != self.tensor.shape:
+        if self.sweep or self.repair or self.writes.shape != self.tensor.shape:
             return False
         return all(
             place == axis.index or axis.extent == 1
@@ -142,8 +158,9 @@ class Flow:
         self._readers: dict[Tensor, frozenset[str]] = {}
 
     @staticmethod
-    def of(workload: Workload) -> Flow:
-        stages = [Definition.of(t, f"s{i}") for i, t in enumerate(workload.stages)]
+    def of(workload: Workload, stages: Sequence[Definition] = ()) -> Flow:
+        """Of these stages, or else of the workload's own."""
+        stages = stages or [Definition.of(t, f"s{i}") for i, t in enumerate(workload.stages)]
         flow = Flow(workload, {stage.key: stage for stage in stages})
         flow._exchange([], stages)
         return flow

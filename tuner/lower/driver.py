@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from registry.schedule import Schedule
 from tuner.lower.constants import separate_constants
 from tuner.lower.ir import Block, Function, Module, Within, dims_of
+from tuner.lower.repair import roots_with_repairs
 from tuner.lower.slide import slide
 from tuner.lower.stages import StageLowering, buffer_for, buffer_of
 from tuner.lower.unroll import unroll
@@ -24,20 +25,20 @@ def lower(
 
     Unless `unrolled`, it is only good for telling what is prepared, in a fraction of the time.
     """
-    workload, plan, within = schedule.workload, schedule.plan, within or {}
+    workload, within = schedule.workload, within or {}
     arguments = (*workload.inputs, *workload.outputs)
     buffers = {t: buffer_of(t, within.get(t.name, t.shape), "argument") for t in arguments}
 
     nests: list[Block] = []
-    for stage in plan.flow.live:
+    for plan, stage in roots_with_repairs(schedule, buffers):
         if words := in_place(plan, stage, buffers):
             buffers[stage.writes] = words
-        elif plan.loops[stage.key].attach is None:
-            if not plan.flow.is_output(stage):
-                buffers[stage.writes] = buffer_for(plan, stage, "shared")
-            lowering = StageLowering(plan, stage, schedule.target, buffers)
-            block = lowering.build()
-            nests += [*lowering.before, block]
+            continue
+        if stage.writes not in buffers:
+            buffers[stage.writes] = buffer_for(plan, stage, "shared")
+        lowering = StageLowering(plan, stage, schedule.target, buffers)
+        block = lowering.build()
+        nests += [*lowering.before, block]
 
     inputs, outputs = (
         tuple(buffers[t] for t in side) for side in (workload.inputs, workload.outputs)

@@ -20,7 +20,7 @@ from registry.workload.scalar.decide import at_least_zero
 from registry.workload.scalar.expr import FALSE, TRUE, Expr, all_of, op
 from registry.workload.scalar.index import Extent, Index, Var, as_index, minimum
 from registry.workload.scalar.ranges import bounds, simplify
-from tuner.lower.ir import Block, For, If, LoopKind, Parallel
+from tuner.lower.ir import Block, Buffer, For, If, LoopKind, Parallel, Store
 
 Guards: TypeAlias = tuple[Index, ...]
 Body: TypeAlias = Callable[[Guards], Block]
@@ -188,6 +188,12 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body, held: bool = Fal
 
 def _is_dynamic(guard: Index) -> bool:
     return any(var.kind == "dim" for var in guard.vars)
+
+
+def only_if(test: Expr, body: Block) -> Block:
+    """A branch on data. The test is stored first, since passes look for reads in stores alone."""
+    verdict = Buffer("verdict", (1,), "bool", "register").at([as_index(0)])
+    return [Store(verdict, test), If(verdict, body)]
 
 
 def when(condition: Expr, then: Callable[[], Block], otherwise: Block = ()) -> Block:

@@ -31,7 +31,7 @@ from tuner.lower.accumulate import identity
 from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
 from tuner.lower.ir import Block, Buffer, Hint, If, Scope, Statement
-from tuner.lower.levels import Guards, Level, holds, nest, vector_level, when
+from tuner.lower.levels import Guards, Level, holds, nest, only_if, vector_level, when
 from tuner.lower.overwrite import overwritten
 from tuner.lower.reduction import Reduction
 from tuner.lower.sweep.narrow import NarrowSweep
@@ -124,6 +124,10 @@ class StageLowering:
             finish,
             self._scope(depth),
         )
+        if stage.only_if is not None:
+            rest = nest(self.levels[1:depth], self.guards, reduction.build, inside)
+            tested = only_if(self._flat(stage.only_if), rest)
+            return nest(self.levels[:1], (), lambda _: tested, self.levels[1:])
         block = nest(self.levels[:depth], self.guards, reduction.build, inside)
         nothing = identity(stage.tensor.reducer, term.dtype)
         if (switch := _switch(term, nothing)) is None:

@@ -89,6 +89,7 @@ def _replace(step: Step, producers: list[Definition], replacement: Replacement) 
         zero_guards=replacement.zero_guards,
         skips=replacement.skips,
         sweep=replacement.sweep,
+        repair=replacement.repair,
     )
     if stage.epilogue is not None:
         final = replace(final, epilogue=stage.epilogue_for(final.value, axes))

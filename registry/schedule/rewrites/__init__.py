@@ -52,6 +52,6 @@ REWRITES = {
 
 def is_strict(trace: Iterable[Mapping[str, Any]]) -> bool:
     """Whether these steps change nothing but the order of sums. A rewrite with a tolerance also
-    mixes elements, so that an outlier or a NaN spoils results that do not depend on it."""
+    mixes elements, so that a result's rounding depends on neighbours that it does not read."""
     names = [step.get("name") for step in trace if step.get("op") == "rewrite"]
     return not any(rewrite.tolerance for name, rewrite in REWRITES.items() if name in names)

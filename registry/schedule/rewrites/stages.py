@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from registry.schedule.flow import Definition, Flow, Sweep
+from registry.schedule.flow import Definition, Flow, Repair, Sweep
 from registry.target.instructions import DOTS
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, Load, Op, all_of, const, load, loads, op
@@ -26,6 +27,7 @@ class Replacement(NamedTuple):
     sweep: Sweep | None = None
     absorbed: Sequence[Definition] = ()
     skips: tuple[Index, ...] = ()
+    repair: Repair | None = None
 
 
 def new_stage(
@@ -51,6 +53,14 @@ def zero_outside(value: Expr, *ranges: tuple[Index, Extent]) -> Expr:
         for test in (op("le", as_index(0), index), op("lt", index, as_index(limit)))
     ]
     return op("where", all_of(inside), value, const(0, value.dtype))
+
+
+def fold(operation: str, values: Sequence[Expr]) -> Expr:
+    return functools.reduce(lambda left, right: op(operation, left, right), values)
+
+
+def like(axis: Var) -> Var:
+    return Var(axis.name, axis.extent)
 
 
 def size(var: Var) -> int:

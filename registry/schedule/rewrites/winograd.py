@@ -2,8 +2,8 @@
 
     Y = Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A
 
-The matrices interpolate at 0, ±1 and infinity for m = 2, and also at ±2 for m = 4. An infinite
-or NaN input spreads to the whole of each output tile that reads it.
+The matrices interpolate at 0, ±1 and infinity for m = 2, and also at ±2 for m = 4. They mix the
+elements of a tile, so `winograd_guard` has those that this would spoil computed directly.
 """
 
 from __future__ import annotations
@@ -12,12 +12,16 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 from registry.schedule.flow import Definition, Flow
+from registry.schedule.rewrites import winograd_guard
+from registry.schedule.rewrites.convolution import Convolution, Window
 from registry.schedule.rewrites.stages import (
     Replacement,
     factor_pairs,
+    fold,
+    like,
     new_stage,
     read,
     size,
@@ -26,7 +30,7 @@ from registry.schedule.rewrites.stages import (
 )
 from registry.workload import Tensor
 from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.expr import Expr, Load, const, op, substitute
+from registry.workload.scalar.expr import Expr, const, op, substitute
 from registry.workload.scalar.index import Extent, Index, Var, as_index, product
 from registry.workload.scalar.ranges import simplify
 
@@ -65,40 +69,12 @@ def build(flow: Flow, stage: Definition, tile: int = 4) -> Replacement | None:
     return _build(stage, name, tile)
 
 
-class _Window(NamedTuple):
-    """A dimension of the data that is read at `position + step × tap`."""
-
-    position: Var
-    tap: Var
-    step: int
-
-    @property
-    def halo(self) -> int:
-        return self.step * (size(self.tap) - 1)
-
-    def tiles(self, m: int) -> int:
-        """With a dilation, `step` tiles interleave in each stretch of `m × step` positions."""
-        return -(-size(self.position) // (m * self.step)) * self.step
-
-
-class _Convolution(NamedTuple):
-    """`transformed` are the last one or two windows of three taps. The `others` stay sums."""
-
-    data: Load
-    weight: Load
-    transformed: list[_Window]
-    others: list[_Window]
-    images: list[Var]  # The spatial axes that are neither transformed nor the filter's.
-    channel: Var
-    filter: Var
-
-
 # The search asks for the same stages thousands of times.
 @functools.lru_cache(maxsize=64)
 def _build(stage: Definition, name: str, m: int) -> Replacement | None:
     for data, weight in factor_pairs(stage):
         slides = [
-            _Window(position, tap, cast(Index, data.indices[d]).terms[tap])
+            Window(position, tap, cast(Index, data.indices[d]).terms[tap])
             for d, (position, tap) in windows(data, dilated=True).items()
         ]
         transformed = [window for window in slides if window.tap.extent == 3][-2:]
@@ -109,30 +85,30 @@ def _build(stage: Definition, name: str, m: int) -> Replacement | None:
             taken = (*filters, *(window.position for window in transformed))
             images = [a for a in stage.tensor.axes if a not in taken]
             others = [window for window in slides if window not in transformed]
-            conv = _Convolution(data, weight, transformed, others, images, *channels, *filters)
+            conv = Convolution(data, weight, transformed, others, images, *channels, *filters)
             return _convolve(stage, conv, name, m)
     return None
 
 
-def _transformed_weights(conv: _Convolution, name: str, m: int) -> list[Tensor]:
+def _transformed_weights(conv: Convolution, name: str, m: int) -> list[Tensor]:
     kept = (*(window.tap for window in conv.others), conv.channel, conv.filter)
-    own = {axis: _like(axis) for axis in (*(window.tap for window in conv.transformed), *kept)}
+    own = {axis: like(axis) for axis in (*(window.tap for window in conv.transformed), *kept)}
     body = substitute(conv.weight, {axis: var.index for axis, var in own.items()})
     taps = new_stage(f"{name}_taps", list(own.values()), body)
     row, column = Var("a", m + 2), Var("r", 3)
     entries = [_select(column, [const(v, body.dtype) for v in line]) for line in _FILTER[m]]
     table = new_stage(f"{name}_table", (row, column), _select(row, entries))
 
-    sides, rest = _sides(conv, m + 2), list(map(_like, kept))
+    sides, rest = _sides(conv, m + 2), list(map(like, kept))
     terms = [
-        _fold("mul", [*map(read, itertools.repeat(table), sides, at), read(taps, *at, *rest)])
+        fold("mul", [*map(read, itertools.repeat(table), sides, at), read(taps, *at, *rest)])
         for at in itertools.product(range(3), repeat=len(sides))
     ]
-    total = _fold("add", terms)
+    total = fold("add", terms)
     return [taps, table, new_stage(f"{name}_weights", (*sides, *rest), total)]
 
 
-def _convolve(stage: Definition, conv: _Convolution, name: str, m: int) -> Replacement:
+def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replacement:
     """Tiles are numbered along one axis, `p`, through every plane of every image."""
     slides, grid = conv.transformed, [window.tiles(m) for window in conv.transformed]
     halos = {window.position: window.halo for window in conv.others}
@@ -140,7 +116,7 @@ def _convolve(stage: Definition, conv: _Convolution, name: str, m: int) -> Repla
     needed = [n + halos.get(axis, 0) for axis, n in zip(conv.images, written, strict=True)]
 
     def tile_axes(planes: list[Extent], side: int, last: Var) -> list[Var]:
-        return [Var("p", product((*planes, *grid))), *_sides(conv, side), _like(last)]
+        return [Var("p", product((*planes, *grid))), *_sides(conv, side), like(last)]
 
     def places(p: Var, within: Sequence[Index | int]) -> list[Index]:
         """The plane, and the position along each window."""
@@ -151,7 +127,7 @@ def _convolve(stage: Definition, conv: _Convolution, name: str, m: int) -> Repla
         )
         return [plane, *(s + i * w.step for s, i, w in zip(starts, within, slides, strict=True))]
 
-    n, k = Var("n", product(needed)), _like(conv.channel)
+    n, k = Var("n", product(needed)), like(conv.channel)
     along = [Var(x, t * m + w.halo) for x, t, w in zip("hw", grid, slides, strict=False)]
     values = dict(zip(conv.images, _digits(n.index, needed), strict=False))
     values |= {window.tap: as_index(0) for window in (*slides, *conv.others)}
@@ -181,9 +157,8 @@ def _convolve(stage: Definition, conv: _Convolution, name: str, m: int) -> Repla
     old = dict(zip(conv.images, _digits(plane, written), strict=False)) | {conv.filter: f.index}
     old |= {w.position: at for w, at in zip(slides, positions, strict=True)}
     guards = tuple(size(w.position) - 1 - old[w.position] for w in slides)
-    return Replacement(
-        [*weights, image, tiles, products], new_stage(stage.name, axes, body), old, guards
-    )
+    last, repair = new_stage(stage.name, axes, body), winograd_guard.repair(conv, name, axes, old)
+    return Replacement([*weights, image, tiles, products], last, old, guards, repair=repair)
 
 
 def _moved(
@@ -209,16 +184,8 @@ def _digits(flat: Index, bases: Sequence[Extent]) -> list[Index]:
     return [flat // unit % bases[n] if n else flat // unit for n, unit in enumerate(below)]
 
 
-def _sides(conv: _Convolution, side: int) -> list[Var]:
+def _sides(conv: Convolution, side: int) -> list[Var]:
     return [Var(name, side) for name in "ab"[: len(conv.transformed)]]
-
-
-def _fold(operation: str, values: Sequence[Expr]) -> Expr:
-    return functools.reduce(lambda left, right: op(operation, left, right), values)
-
-
-def _like(axis: Var) -> Var:
-    return Var(axis.name, axis.extent)
 
 
 def _sandwich(

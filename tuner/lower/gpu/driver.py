@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from registry.schedule import Schedule
 from registry.schedule.flow import Definition
-from registry.schedule.launch import check_launches, geometry, roots, size_of
+from registry.schedule.launch import check_launches, geometry, size_of
 from registry.schedule.loops import BLOCK_AXES
+from registry.schedule.plan import Plan
+from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.scalar.index import Extent, Var
 from tuner.lower.constants import separate_constants, touched
@@ -18,6 +20,7 @@ from tuner.lower.gpu.places import IN_BLOCK, Place, alignment_of
 from tuner.lower.gpu.stages import Context, ThreadProgram
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Function, Scope, Within, dims_of
+from tuner.lower.repair import roots_with_repairs
 from tuner.lower.words import in_place
 
 _MOST_AHEAD = 7
@@ -53,17 +56,17 @@ def lower_for_gpu(
     schedule: Schedule, constants: Iterable[str] = (), within: Within | None = None
 ) -> tuple[Routine, Routine | None]:
     """What runs at each call, and what runs once on the inputs named in `constants`."""
-    workload, plan, within = schedule.workload, schedule.plan, within or {}
-    check_launches(plan, schedule.target.limits)
+    workload, within = schedule.workload, within or {}
+    check_launches(schedule.plan, schedule.target.limits)
     places = {t: _whole(t, "argument", within) for t in (*workload.inputs, *workload.outputs)}
     launches = []
-    for root in roots(plan):
+    for plan, root in roots_with_repairs(schedule, places):
         if words := in_place(plan, root, {t: place.buffer for t, place in places.items()}):
             places[root.writes] = Place(words, tuple(range(len(words.shape))))
             continue
         places.setdefault(root.writes, _whole(root.writes, "shared", {}))
         if 0 not in root.tensor.shape:
-            launches.append(_fitted(schedule, root, places))
+            launches.append(_fitted(plan, schedule.target, root, places))
 
     inputs, outputs = (
         tuple(places[t].buffer for t in side) for side in (workload.inputs, workload.outputs)
@@ -79,14 +82,14 @@ def lower_for_gpu(
     return routine(run), prepare and routine(prepare)
 
 
-def _fitted(schedule: Schedule, root: Definition, places: dict[Tensor, Place]) -> Launch:
+def _fitted(plan: Plan, target: Target, root: Definition, places: dict[Tensor, Place]) -> Launch:
     """Copies run less far ahead until shared memory has room. Padding is the last to go."""
-    plan, threads = schedule.plan, Threads.of(geometry(schedule.plan, root).block)
+    threads = Threads.of(geometry(plan, root).block)
     asked = (p.distance for key in plan.launch_of(root.key) for p in plan.loops[key].prefetches)
     most = min(max(asked, default=1), _MOST_AHEAD)
     for roomy, ahead in (*((True, n) for n in range(most, 0, -1)), (False, 0)):
-        launch = _launch(Context(plan, threads, places, schedule.target, roomy, ahead), root)
-        if launch.shared_offsets[1] <= schedule.target.limits.shared_bytes:
+        launch = _launch(Context(plan, threads, places, target, roomy, ahead), root)
+        if launch.shared_offsets[1] <= target.limits.shared_bytes:
             break
     return launch
 

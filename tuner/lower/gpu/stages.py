@@ -39,6 +39,7 @@ from tuner.lower.gpu.sweep import GpuSweep
 from tuner.lower.gpu.tensor_cores import TensorProduct
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer
+from tuner.lower.levels import only_if
 
 
 class Context(NamedTuple):
@@ -96,7 +97,8 @@ class ThreadProgram:
         reduction = Reduction(
             inside, reducer, term, guards, term_guards, target, self._finish, self.threads
         )
-        return uniform(outside, reduction.build())
+        block = uniform(outside, reduction.build())
+        return block if stage.only_if is None else only_if(self._flat(stage.only_if), block)
 
     @property
     def is_fetch(self) -> bool:
