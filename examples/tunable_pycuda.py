@@ -28,11 +28,9 @@ def compiled(each):
     return SourceModule(SOURCE % (each, each), no_extern_c=True).get_function("add")
 
 
-# The digest of a function does not cover what it refers to, so the source is its version.
 @tuner.tunable(
     space={"threads": [256, 64, 1024], "each": [1, 2, 4]},
     reference=lambda x, y, out: x.get() + y.get(),
-    version=SOURCE,
 )
 def add(x, y, out, *, threads, each):
     blocks = -(-x.size // (threads * each))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import warnings
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 Config: TypeAlias = dict[str, Any]
 
-_MOST_RANKED, _MOST_LENDERS = 64, 16
+_MOST_RANKED, _MOST_LENDERS, _MOST_CHECKED = 64, 16, 4
 _UNKNOWN_TIER = 3
 
 
@@ -36,11 +35,16 @@ class Configs(Protocol):
 
 @dataclass(frozen=True)
 class CustomTask:
-    """While `on_miss` has it, `tune(db, trials=…, seconds=…)` tunes the call that missed."""
+    """While `on_miss` has it, `tune(db, trials=…, seconds=…)` tunes the call that missed.
+
+    The version of `workload` covers all that a verdict depends on. That of `unqualified` covers
+    the source alone, as do the records of older registries.
+    """
 
     workload: CustomWorkload
     target: str
     tune: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    unqualified: CustomWorkload | None = field(default=None, compare=False, repr=False)
     weight = 1
 
     @property
@@ -65,6 +69,15 @@ class Answer:
         verdict = f"{self.kind}: {origin or 'a miss, so the first configuration is used'}"
         head = f"{self.task.name}{self.task.workload.key} on {self.task.target}"
         return "\n  ".join((head, verdict, canonical(self.config), *self.notes))
+
+
+class Checker(NamedTuple):
+    """`fault` runs a configuration on copies of the call's arguments, and says what is wrong.
+    A call `is_unusual` in a way that no record knows of."""
+
+    fault: Callable[[Config], str | None]
+    has_reference: bool
+    is_unusual: bool
 
 
 class Relative(NamedTuple):
@@ -107,55 +120,96 @@ def relatives(db: Registry, task: CustomTask) -> list[Relative]:
     )
 
 
-def resolve(task: CustomTask, space: Configs) -> Answer:
-    """Under the open blocks. Their schedule functions are not asked."""
+def resolve(task: CustomTask, space: Configs, checker: Checker | None) -> Answer:
+    """Under the open blocks. Their schedule functions are not asked. There is no `checker` for a
+    call that cannot be made here."""
     plain = replace(task, tune=None)  # A block must not keep a call's arrays alive.
     if (scope := context.open_scope()) is None:
         note = "No dispatch block is open, so no source was asked."
         return Answer("default", plain, space.default, missed=True, notes=(note,))
     stores = [source for source in scope.sources if isinstance(source, StoredSource)]
-    answer = _ask(plain, space, stores, scope.share)
+    answer = _Question(plain, space, checker).ask(stores, scope.share)
     try:
         if answer.missed:
-            answer = _after_miss(answer, task, space, scope.on_miss, stores)
+            miss, answer = answer, _after_miss(answer, task, space, scope.on_miss, stores)
+            if answer.kind == "exact" and checker and checker.is_unusual:
+                answer = miss if checker.fault(answer.config) else answer
         return answer
     finally:
         logged: Any = answer
         scope.log([logged])
 
 
-def _ask(task: CustomTask, space: Configs, stores: Sequence[StoredSource], share: bool) -> Answer:
-    notes = list[str]()
-    for store in stores:
-        for name in _serving(task.target):
-            for record, config in _usable(store.registry, task.workload, name, space, notes):
-                kind: Kind = "manual" if record.pinned else "exact"
-                return Answer(kind, task, config, record, str(store), notes=tuple(notes))
-        notes.append(f"No usable record of this key and version is in {store}.")
-    lenders = [(near, x) for x in stores if share for near in relatives(x.registry, task)]
-    lenders = sorted((x for x in lenders if x[0].distance < math.inf), key=lambda x: x[0][:2])
-    tried = (x.registry.configurations.history(task.workload, task.target) for x in stores)
-    failed = {
-        record.trace_json for each in tried if lenders for record in each if record.status != "ok"
-    }
-    for near, store in lenders[:_MOST_LENDERS]:
-        for record, config in _usable(store.registry, near.workload, near.target, space, []):
-            if not any(_same(text, config) for text in failed):
-                notes.append(f"It was made for {_difference(task, near)}.")
-                return Answer("shared", task, config, record, str(store), notes=tuple(notes))
-    notes += ["Sharing is turned off."] * (not share)
-    return Answer("default", task, space.default, missed=True, notes=tuple(notes))
+class _Question:
+    """A configuration without a verdict for this very call is served only if it passes a check."""
 
+    def __init__(self, task: CustomTask, space: Configs, checker: Checker | None) -> None:
+        self._task, self._space, self._checker = task, space, checker
+        self._notes: list[str] = []
+        self._failed: set[str] = set()
+        self._checks_left = _MOST_CHECKED
 
-def _usable(
-    db: Registry, workload: CustomWorkload, target: str, space: Configs, notes: list[str]
-) -> Iterator[tuple[Record, Config]]:
-    passed = 0
-    for record in db.configurations.ranked(workload, target, _MOST_RANKED):
-        if config := None if record.damage() else space.find(record.config):
-            yield record, config
-        elif (passed := passed + 1) == 1:
-            notes.append(f"Record {record.id[:8]} is passed over: it is not in the space.")
+    def ask(self, stores: Sequence[StoredSource], share: bool) -> Answer:
+        task, notes = self._task, self._notes
+        for store in stores:
+            for name in _serving(task.target):
+                for record, is_trusted in self._own(store.registry, name):
+                    if config := self._admitted(record, is_trusted):
+                        kind: Kind = "manual" if record.pinned else "exact"
+                        return Answer(kind, task, config, record, str(store), notes=tuple(notes))
+            notes.append(f"No usable record of this key and version is in {store}.")
+        lenders = [(near, x) for x in stores if share for near in relatives(x.registry, task)]
+        lenders = sorted((x for x in lenders if x[0].distance < math.inf), key=lambda x: x[0][:2])
+        for near, store in lenders[:_MOST_LENDERS]:
+            ranked = store.registry.configurations.ranked(near.workload, near.target, _MOST_RANKED)
+            for record in ranked:
+                if config := self._admitted(record, False):
+                    notes.append(f"It was made for {_difference(task, near)}.")
+                    return Answer("shared", task, config, record, str(store), notes=tuple(notes))
+        notes += ["Sharing is turned off."] * (not share)
+        return Answer("default", task, self._space.default, missed=True, notes=tuple(notes))
+
+    def _own(self, db: Registry, target: str) -> Iterator[tuple[Record, bool]]:
+        """The records of this key, best first, and whether each needs no check."""
+        task, checker, store = self._task, self._checker, db.configurations
+        older = store.ranked(task.unqualified, target, _MOST_RANKED) if task.unqualified else []
+        yield from (
+            (x, True) for x in (*store.ranked(task.workload, target, 0), *older) if x.pinned
+        )
+        tried = [x for x in store.history(task.workload, target) if x.score or x.status != "ok"]
+        failures = (x for x in {x.trace_json: x for x in tried}.values() if x.status != "ok")
+        self._failed |= {canonical(x.config) for x in failures if not x.damage()}
+        # Times from different `measure=` functions, or from one and the tuner, do not compare.
+        latest = [x for x in tried if x.score and x.compiler == tried[-1].compiler]
+        can_check = bool(checker and checker.has_reference) or any(x.check for x in tried)
+        is_usual = not (checker and checker.is_unusual)
+        for record in sorted(latest, key=lambda x: x.score or 0):
+            yield record, is_usual and (record.check is not None or not can_check)
+        yield from ((x, False) for x in older)
+
+    def _admitted(self, record: Record, is_trusted: bool) -> Config | None:
+        if (config := None if record.damage() else self._space.find(record.config)) is None:
+            if not any(note.endswith("in the space.") for note in self._notes):
+                self._notes.append(
+                    f"Record {record.id[:8]} is passed over: it is not in the space."
+                )
+            return None
+        if is_trusted:
+            return config
+        if (text := canonical(config)) in self._failed:
+            return None
+        if self._checker is None:
+            return config
+        if config == self._space.default and not self._checker.has_reference:
+            # The others are held to it. Once one of them has failed here, this is a miss.
+            return config if self._checks_left == _MOST_CHECKED else None
+        if not self._checks_left:
+            return None
+        self._checks_left -= 1
+        if fault := self._checker.fault(config):
+            self._failed.add(text)
+            self._notes.append(f"Record {record.id[:8]} is passed over: here, {fault}.")
+        return None if fault else config
 
 
 def _after_miss(
@@ -175,17 +229,10 @@ def _after_miss(
         return miss
     if not isinstance(given, Mapping) or (config := space.find(given)) is None:
         raise DispatchError(f"on_miss gave {task.name} {given!r}, which is not in its space")
-    stored = _ask(miss.task, space, stores, share=False)
+    stored = _Question(miss.task, space, None).ask(stores, share=False)
     if stored.record and stored.config == config:
         return replace(stored, missed=True)
     return replace(miss, kind="manual", config=config, source="on_miss")
-
-
-def _same(stored: str, config: Config) -> bool:
-    try:
-        return canonical(json.loads(stored)) == canonical(config)
-    except ValueError:
-        return False
 
 
 def _difference(task: CustomTask, near: Relative) -> str:

@@ -91,6 +91,15 @@ def plain(value: Any) -> Any:
     return type(value).__qualname__ if " at 0x" in (text := str(value)) else text
 
 
+def whole_numbers(value: Any) -> Any:
+    """JSON data with 1024 for 1024.0, since other programs do not tell the two apart."""
+    if isinstance(value, dict):
+        return {name: whole_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _without_sizes(value: Any, sizes: list[float]) -> Any:
     if isinstance(value, dict):
         return {name: _without_sizes(item, sizes) for name, item in value.items()}

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import time
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +18,7 @@ def is_array(value: object) -> bool:
     return (
         hasattr(value, "shape")
         and hasattr(value, "dtype")
-        and not isinstance(value, np.generic | type)
+        and not isinstance(value, np.generic | type | types.ModuleType)
     )
 
 
@@ -35,25 +37,27 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def copied(value: Any, memory: dict[int, Any] | None = None) -> Any:
-    """Its arrays are new, with the same strides, and share memory where they did."""
-    memory = {} if memory is None else memory
-    if isinstance(value, dict):
-        return {name: copied(item, memory) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [copied(item, memory) for item in value]
-        return getattr(value, "_make", type(value))(items)
-    if isinstance(value, np.ndarray):
-        return _numpy_copy(value, memory)
-    if _is_torch(value):
-        storage = value.untyped_storage()
-        if (key := storage.data_ptr()) not in memory:
-            memory[key] = storage.clone()
-        view = value.detach().new_empty(0)
-        return view.set_(memory[key], value.storage_offset(), value.shape, value.stride())
-    if is_array(value) and id(value) not in memory:
-        memory[id(value)] = _other_copy(value)
-    return memory[id(value)] if is_array(value) else value
+def layout(array: Any) -> tuple[int, ...] | None:
+    """Its strides, in elements. None is plain row-major order."""
+    if _is_torch(array):
+        return None if array.is_contiguous() else tuple(array.stride())
+    if getattr(getattr(array, "flags", None), "c_contiguous", False):
+        return None
+    strides = getattr(array, "strides", None)
+    return tuple(n // (array.dtype.itemsize or 1) for n in strides) if strides else None
+
+
+def copied(array: Any, memory: dict[object, Any]) -> Any:
+    """With the same strides. Copies that are made with one `memory` overlap as their sources do."""
+    if isinstance(array, np.ndarray):
+        return _numpy_copy(array, memory)
+    if not _is_torch(array):
+        return _other_copy(array)
+    storage = array.untyped_storage()
+    if (key := ("storage", storage.data_ptr())) not in memory:
+        memory[key] = storage.clone()
+    view = array.detach().new_empty(0)
+    return view.set_(memory[key], array.storage_offset(), array.shape, array.stride())
 
 
 def on_host(value: Any) -> Array:
@@ -63,14 +67,21 @@ def on_host(value: Any) -> Array:
         if str(value.dtype) == "torch.bfloat16":
             return np.array(value.float().numpy(), "bfloat16")
         is_tiny_float = value.is_floating_point() and value.element_size() == 1
-        return np.array((value.half() if is_tiny_float else value).numpy())
+        return np.array((value.half() if is_tiny_float else value).numpy(force=True))
     if is_on_gpu(value):
         return np.array(value.get() if hasattr(value, "get") else value.copy_to_host())
-    return np.array(value)
+    return np.array(value.toarray() if hasattr(value, "toarray") else value)  # SciPy's are sparse.
 
 
-def poison(array: Any) -> None:
-    (array.fill_ if _is_torch(array) else array.fill)(np.nan)
+def assign(array: Any, content: Array) -> None:
+    """Write over it, wherever it lies."""
+    if _is_torch(array):
+        plain = content.astype("float32" if content.dtype.name == "bfloat16" else content.dtype)
+        array.copy_(sys.modules["torch"].from_numpy(plain))
+    elif is_on_gpu(array):
+        (array.set if hasattr(array, "set") else array.copy_to_device)(content)
+    else:
+        array[...] = content
 
 
 def stopwatch(arrays: list[Any]) -> Callable[[Callable[[], object]], float]:
@@ -117,17 +128,18 @@ def _is_torch(value: object) -> bool:
     return hasattr(value, "untyped_storage")
 
 
-def _numpy_copy(array: Array, memory: dict[int, Any]) -> Array:
+def _numpy_copy(array: Array, memory: dict[object, Any]) -> Array:
     whole = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
-    if not (whole.flags.c_contiguous or whole.flags.f_contiguous) or not array.size:
+    is_dense = whole.flags.c_contiguous or whole.flags.f_contiguous
+    if not is_dense or not array.size or array.dtype.hasobject:
         return array.copy(order="K")
-    if id(whole) not in memory:
-        memory[id(whole)] = whole.copy(order="K").ravel(order="K")
+    if (key := ("base", id(whole))) not in memory:
+        memory[key] = whole.copy(order="K").ravel(order="K")
     offset = array.ctypes.data - whole.ctypes.data
     view: Array = np.ndarray(
-        array.shape, array.dtype, memory[id(whole)].view("uint8"), offset, array.strides
+        array.shape, array.dtype, memory[key].view("uint8"), offset, array.strides
     )
     return view
 

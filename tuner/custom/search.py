@@ -19,7 +19,8 @@ from registry.store import Check, Record, Registry
 from registry.store.commits import outcome
 from registry.store.record import is_time
 from tuner.backends.protocol import Misbehaved
-from tuner.custom.harness import Harness
+from tuner.custom.dependencies import Dependencies
+from tuner.custom.harness import Harness, exit_as_error
 from tuner.custom.proposals import Proposer
 from tuner.custom.space import Point, Space
 from tuner.search.resources import BusyWarning
@@ -53,21 +54,28 @@ class Search:
         space: Space,
         measure: Callable[[Config], float] | None,
         harness: Callable[[Record | None], Harness],
-        facts: tuple[int, str | None, Check],
+        facts: tuple[int, str | None, Check, bool],
     ) -> None:
-        """`harness` is given the default's record. `facts` are the seed, the note and the check."""
+        """`harness` is given the default's record. `facts` are the seed, the note, the check, and
+        whether there is a reference."""
         self._db, self._task, self._space, self._measure = db, task, space, measure
-        self._seed, self._note, check = facts
+        self._seed, self._note, check, self._has_reference = facts
         self._check, self._make_harness = None if measure else check, harness
-        history = db.configurations.history(task.workload, task.target)
-        fair = (
-            x for x in history if x.status != "wrong" or x.check in (None, self._check) or measure
+        # A run's compiler says who gave its verdicts.
+        self._judge = (
+            f"measure {Dependencies([measure]).digest}" if measure else task.workload.version
         )
+        self._relatives = relatives(db, task)
+        self._history = db.configurations.history(task.workload, task.target)
+        own = (x for x in self._history if x.check or x.compiler == self._judge)
+        fair = (x for x in (*self._crashes(), *own) if (x.check is None) == bool(measure))
         self._records = self._by_point(fair)
         self._disturbed = 0
 
     def run(self, trials: int | None, seconds: float | None) -> CustomResult:
-        end, before = time.monotonic() + (seconds or math.inf), len(self._records)
+        end = time.monotonic() + (seconds or math.inf)
+        self._review()
+        before = len(self._records)
         stop: Stop = "trials"
         if trials is None or before < trials:
             proposer = self._proposer()
@@ -95,9 +103,45 @@ class Search:
         config = None if best is None else self._space.config(best)
         return CustomResult(config, record, speedup, len(self._records), new, failures, stop)
 
+    def _crashes(self) -> Iterator[Record]:
+        """The same code would crash again, whatever reference and tolerance it is held to."""
+        task, histories = self._task, [self._history]
+        code = task.workload.version.rpartition("-")[0]
+        for _, _, workload, target in self._relatives:
+            facts = workload.version.rpartition("-")[0], workload.key, target
+            if facts == (code, task.workload.key, task.target):
+                histories.append(self._db.configurations.history(workload, target))
+        return (x for history in histories for x in history if x.status == "crash")
+
+    def _review(self) -> None:
+        """No digest sees a file, a native library or the data, so the leader is checked again.
+        If nothing works, whatever was at fault may have been mended, and failures are retried."""
+        while (ranked := self._ranked()) and not self._measure:
+            harness = self._harness
+            try:
+                harness.check(self._space.config(ranked[0]))
+                break
+            except Exception as error:
+                status, cause = (
+                    ("wrong", str(error)) if type(error) is Misbehaved else ("error", repr(error))
+                )
+                self._records[ranked[0]] = self._db.demote(
+                    self._records[ranked[0]], status=status, error=cause, run=self._run
+                )
+        if not ranked:
+            self._records = {point: x for point, x in self._records.items() if x.status == "crash"}
+        elif (leader := self._records[ranked[0]]).compiler != self._latest_judge():
+            # Dispatch follows whoever judged last.
+            self._records[ranked[0]] = self._db.retime(
+                leader, seconds=leader.seconds or 0, score=leader.score, run=self._run
+            )
+
+    def _latest_judge(self) -> str | None:
+        return [x.compiler for x in self._history if x.score or x.status != "ok"][-1]
+
     def _proposer(self) -> Proposer:
         others = []
-        for near in relatives(self._db, self._task)[:_MOST_RELATIVES]:
+        for near in self._relatives[:_MOST_RELATIVES]:
             history = self._db.configurations.history(near.workload, near.target)
             # A pin without a time is still that task's best.
             pins = (dataclasses.replace(x, score=1.0) for x in history if x.pinned)
@@ -115,6 +159,8 @@ class Search:
 
     def _try(self, point: Point) -> None:
         config = self._space.config(point)
+        if self._has_reference and not self._measure:
+            _ = self._harness  # If the reference ends the process, no configuration is to blame.
         with self._blamed_for_a_crash(config) as provisional:
             result = self._measured(config) if self._measure else self._timed(config)
         self._records[point] = self._commit(config, result, [provisional.id])
@@ -134,7 +180,8 @@ class Search:
     def _measured(self, config: Config) -> dict[str, Any]:
         assert self._measure is not None
         try:
-            seconds = self._measure(dict(config))
+            with exit_as_error():
+                seconds = self._measure(dict(config))
         except Exception as error:
             return outcome("error", None, None, repr(error))
         if not is_time(seconds):
@@ -210,9 +257,8 @@ class Search:
 
     @functools.cached_property
     def _run(self) -> str:
-        task = self._task
         return self._db.configurations.start_run(
-            task.target, task.workload.version, self._seed, self._note
+            self._task.target, self._judge, self._seed, self._note
         )
 
 

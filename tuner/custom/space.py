@@ -12,7 +12,7 @@ from typing import Any
 
 from registry.dispatch.custom import Config
 from registry.errors import ArgumentError
-from registry.workload.custom import canonical
+from registry.workload.custom import canonical, plain, whole_numbers
 
 Point = tuple[int, ...]  # For each parameter, the position of its value
 Given = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]]
@@ -39,7 +39,11 @@ class Space:
             raise ArgumentError("a space needs at least one parameter, and each a name")
         distinct = [{canonical(x): x for x in values} for values in columns.values()]
         self.names, self.values = list(columns), [list(each.values()) for each in distinct]
-        self._places = [{text: n for n, text in enumerate(each)} for each in distinct]
+        self._places = [
+            {_as_whole(x): n for n, x in enumerate(each.values())}
+            | {text: n for n, text in enumerate(each)}
+            for each in distinct
+        ]
         if not isinstance(given, Mapping):
             self._listed = {point: None for x in given if (point := self._located(x)) is not None}
         candidates = itertools.chain(
@@ -99,8 +103,11 @@ class Space:
         return {x.name for x in own}
 
     def _located(self, stored: Mapping[str, Any]) -> Point | None:
-        pairs = zip(self.names, self._places, strict=True)
-        found = [places.get(canonical(stored.get(name, _ABSENT)), -1) for name, places in pairs]
+        found = []
+        for name, places in zip(self.names, self._places, strict=True):
+            value = stored.get(name, _ABSENT)
+            place = places.get(canonical(value))
+            found.append(places.get(_as_whole(value), -1) if place is None else place)
         return None if -1 in found else tuple(found)
 
     def _every(self) -> Iterator[Point]:
@@ -110,6 +117,11 @@ class Space:
 
     def _drawn(self, rng: random.Random) -> Iterator[Point]:
         return (tuple(rng.randrange(len(x)) for x in self.values) for _ in range(_MOST_DRAWS))
+
+
+def _as_whole(value: object) -> str:
+    """An imported configuration may have 16.0 for 16, or 1 for 1.0."""
+    return canonical(whole_numbers(plain(value)))
 
 
 def _values(name: object, given: object) -> list[Any]:

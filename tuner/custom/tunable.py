@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
+import dataclasses
 import functools
-import hashlib
 import inspect
 import secrets
-import textwrap
 import types
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from registry.dispatch import context, custom
-from registry.dispatch.custom import Answer, Config, CustomTask, target_name
+from registry.dispatch.custom import Answer, Checker, Config, CustomTask, target_name
 from registry.errors import ArgumentError, TuningError
 from registry.store import Check, Record, Registry
 from registry.store.connection.database import Database
 from registry.store.connection.location import Address
 from registry.store.events import checked_note
 from registry.target import Target
-from registry.workload.custom import CustomWorkload, canonical, plain
-from tuner.custom import arrays
-from tuner.custom.harness import Harness
+from registry.workload.custom import CustomWorkload, canonical, whole_numbers
+from tuner.backends.protocol import Misbehaved
+from tuner.custom import arrays, calls, values
+from tuner.custom.dependencies import Dependencies, digest, source_digest
+from tuner.custom.harness import Harness, Subject
 from tuner.custom.search import CustomResult, Search
 from tuner.custom.space import Given, Space
 from tuner.measure.measurer import checked_number
@@ -34,7 +33,13 @@ from tuner.search.tune import TuningWarning, checked_seed, checked_trials, writa
 
 DEFAULT_TRIALS = 64
 _MOST_WARM = 4096
-_SCALARS = frozenset((int, float, bool, str, type(None)))
+
+
+class _Situation(NamedTuple):
+    """A call's task, and what its version was made from."""
+
+    task: CustomTask
+    code: Dependencies
 
 
 def tunable(
@@ -52,8 +57,8 @@ def tunable(
     `space` has each parameter's values, or lists whole configurations; the first is the default.
     `where` rules some out. `reference` and `key` take the function's other arguments: the one gives
     the right result, and the other what tells calls apart in place of their shapes, dtypes and
-    scalars. `version` stands in for a digest of its source. `tolerance` is relative to the largest
-    result.
+    scalars. `version` stands in for a digest of its own source. `tolerance` is relative to the
+    largest result.
     """
     for label, given in (("where", where), ("reference", reference), ("key", key)):
         if given is not None and not callable(given):
@@ -82,7 +87,9 @@ class Tunable:
         self._function, self._name, self._version, self._space = function, name, version, space
         self._reference, self._key, self._tolerance = reference, key, tolerance
         self._signature = inspect.signature(function)
-        self._default = functools.partial(function, **space.default)
+        self._default = self._configured(space.default)
+        self._faults: dict[tuple[str, str, str], str | None] = {}
+        self._assigned: set[str] = set()
         try:
             self._signature.bind_partial(**dict.fromkeys(space.names))
         except TypeError as error:
@@ -91,31 +98,26 @@ class Tunable:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if (memo := context.memo.get()) is None:
             return self._default(*args, **keywords)
-        if self._key is not None:
-            mark = (self, _mark(self._key_of(args, keywords)), *[x for x in map(_place, args) if x])
-        elif keywords:
-            mark = (self, *map(_mark, args), *keywords, *map(_mark, keywords.values()))
-        else:
-            mark = (
-                self,
-                *[(x.shape, x.dtype) if type(x) is np.ndarray else _mark(x) for x in args],
-            )
-        known = memo.get(mark)
-        if known is None or known[0] != Database.writes:
+        known = memo.get(mark := self._mark(args, keywords))
+        if known is None or known[0] != Database.writes or not known[1]():
             if keywords.keys() >= set(self._space.names):
-                return self._function(*args, **keywords)
-            config = self._resolve(args, keywords, None).config
+                return self._configured({})(*args, **keywords)
+            situation = self._situation(args, keywords, None)
+            config = self._resolve(situation, args, keywords, self._can_run(args, keywords)).config
             if len(memo) >= _MOST_WARM:
                 memo.clear()
-            known = memo[mark] = Database.writes, functools.partial(self._function, **config)
-        return known[1](*args, **keywords)
+            known = Database.writes, situation.code.are_unchanged, self._configured(config)
+            memo[mark] = known
+        return known[2](*args, **keywords)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def resolve(self, /, *args: Any, target: Target | str | None = None, **keywords: Any) -> Answer:
         """What a call with these arguments would get here: its `kind`, `config` and `explain()`."""
-        return self._resolve(args, keywords, target)
+        situation = self._situation(args, keywords, target)
+        can_run = target is None and self._can_run(args, keywords)
+        return self._resolve(situation, args, keywords, can_run)
 
     def commit(
         self,
@@ -132,7 +134,7 @@ class Tunable:
         own = space.find(config) if isinstance(config, Mapping) else None
         if own is None or len(own) != len(config):
             raise ArgumentError(f"{config!r} is not in the space of {self._name}")
-        task = self._task(args, keywords, target)
+        task = self._situation(args, keywords, target).task
         with writable(db) as registry:
             return registry.configurations.commit(task.workload, task.target, own, None, note=note)
 
@@ -157,7 +159,8 @@ class Tunable:
         if measure is not None and not callable(measure):
             raise ArgumentError(f"measure= takes a function of a configuration, not {measure!r}")
         trials = DEFAULT_TRIALS if trials is None and seconds is None else checked_trials(trials)
-        task, space = self._task(args, keywords, target), self._space_for(args, keywords)
+        situation, space = self._situation(args, keywords, target), self._space_for(args, keywords)
+        task = situation.task
         if measure is None:
             self._require_runnable(task.target, args, keywords)
 
@@ -167,11 +170,11 @@ class Tunable:
                     f"the default configuration of {self._name} failed ({default.error}), and the "
                     "others are checked against it: put another first, or give a reference="
                 )
-            call = args, keywords
-            return Harness(self._function, self._reference, call, space.default, self._tolerance)
+            return self._harness(situation, space.default, args, keywords)
 
         seed = secrets.randbits(32) if seed is None else checked_seed(seed)
-        facts = seed, checked_note(note), Check(self._tolerance, user_inputs=True)
+        check = Check(self._tolerance, user_inputs=True)
+        facts = seed, checked_note(note), check, self._reference is not None
         with writable(db) as registry:
             search = Search(registry, task, space, measure, harness, facts)
             result = search.run(trials, checked_number(seconds, "seconds"))
@@ -183,32 +186,108 @@ class Tunable:
     def _space_for(self, args: Any, keywords: Mapping[str, Any]) -> Space:
         return self._space
 
-    def _resolve(self, args: Any, keywords: dict[str, Any], target: Target | str | None) -> Answer:
-        task = self._task(args, keywords, target)
-        own = self._without_config(keywords)
-        tuning = CustomTask(
-            task.workload, task.target, lambda db, **budget: self.tune(db, *args, **budget, **own)
-        )
-        return custom.resolve(tuning, self._space_for(args, keywords))
+    def _configured(self, config: Config) -> Callable[..., Any]:
+        return functools.partial(self._function, **config)
 
-    def _task(
-        self, args: Any, keywords: Mapping[str, Any], target: Target | str | None
-    ) -> CustomTask:
+    def _timed(self, config: Config) -> Callable[..., Any]:
+        return self._configured(config)
+
+    def _sources(self) -> tuple[object, list[object], object]:
+        """The function that the version is of, all that runs in a call, and the reference."""
+        return self._function, [self._function], self._reference
+
+    def _tune_a_miss(
+        self, args: Any, keywords: Mapping[str, Any], db: Registry, **budget: Any
+    ) -> CustomResult:
+        return self.tune(db, *args, **budget, **keywords)
+
+    def _mark(self, args: Any, keywords: Mapping[str, Any]) -> object:
+        given = (*args, *keywords.values()) if keywords else args
         if self._key is not None:
-            key = self._key_of(args, keywords)
+            marks = [calls.mark(self._key_of(args, keywords)), *map(calls.placement, given)]
+            marks += [calls.mark(keywords[name]) for name in keywords if name in self._space.names]
+        else:
+            marks = [
+                (x.shape, x.dtype, x.strides)
+                if type(x) is np.ndarray
+                else calls.mark(x, self._assigned)
+                for x in given
+            ]
+        return self, len(set(map(id, given))), *keywords, *marks
+
+    def _resolve(
+        self, situation: _Situation, args: Any, keywords: Mapping[str, Any], can_run: bool
+    ) -> Answer:
+        task, space, own = (
+            situation.task,
+            self._space_for(args, keywords),
+            self._without_config(keywords),
+        )
+        given = {name: x for name, x in keywords.items() if name not in own}
+        has_twins = calls.has_twins([*args, *own.values()])
+        harness = functools.cache(
+            lambda: self._harness(situation, space.default | given, args, own)
+        )
+
+        def fault(config: Config) -> str | None:
+            key = task.workload.hash, task.target, canonical([config | given, has_twins])
+            if key not in self._faults:
+                if len(self._faults) >= _MOST_WARM:
+                    self._faults.clear()
+                self._faults[key] = "it is being checked"  # The function may call itself.
+                try:
+                    found = _fault(harness, config | given)
+                finally:
+                    self._faults.pop(key, None)
+                return self._faults.setdefault(key, found)
+            return self._faults.get(key)
+
+        tune = functools.partial(self._tune_a_miss, args, own)
+        checker = Checker(fault, self._reference is not None, bool(given) or has_twins)
+        tuning = dataclasses.replace(task, tune=tune if can_run else None)
+        return custom.resolve(tuning, space, checker if can_run else None)
+
+    def _harness(
+        self, situation: _Situation, default: Config, args: Any, keywords: Mapping[str, Any]
+    ) -> Harness:
+        facts = default, self._reference, self._tolerance, situation.code.has_arrays
+        return Harness(Subject(self._configured, self._timed, *facts), (args, keywords))
+
+    def _situation(
+        self, args: Any, keywords: Mapping[str, Any], target: Target | str | None
+    ) -> _Situation:
+        """Its version is `SOURCE+CODE-CHECK`: what else the code depends on, and what judges it."""
+        own = self._without_config(keywords)
+        versioned, running, reference = self._sources()
+        if self._key is not None:
+            key, given = calls.described(self._key_of(args, keywords)), [*args, *own.values()]
+            objects, layout = [], calls.order
         else:
             try:
-                bound = self._signature.bind_partial(*args, **self._without_config(keywords))
+                bound = self._signature.bind_partial(*args, **own)
             except TypeError as error:
                 raise ArgumentError(
                     f"{self._name} does not take these arguments: {error}"
                 ) from None
             bound.apply_defaults()
-            key = self._without_config(bound.arguments)
-        workload = CustomWorkload.of(self._name, self._version, described(key))
-        return CustomTask(
-            workload, target_name(_device(args, keywords) if target is None else target)
+            given = list((named := self._without_config(bound.arguments)).values())
+            key, layout = calls.described(named), arrays.layout
+            objects = [x for x in arrays.leaves(given) if values.is_record(x) or callable(x)]
+        records = list(filter(values.is_record, objects))
+        passed = [type(x) if values.is_record(x) else x for x in objects]
+        code = Dependencies([*running, *passed], versioned)
+        self._assigned |= code.assigned
+        facts = (
+            code.digest,
+            [(n, x) for n, x in enumerate(map(layout, calls.arrays_in(given))) if x],
+            [calls.described(calls.settings(x, code.assigned)) for x in records],
         )
+        check = Dependencies([reference, self._tolerance], versioned).digest
+        version = f"{self._version}+{digest(facts)[:10]}-{check[:6]}"
+        workload = CustomWorkload.of(self._name, version, whole_numbers(key) if self._key else key)
+        name = target_name(_device(given) if target is None else target)
+        unqualified = CustomWorkload.of(self._name, self._version, key)
+        return _Situation(CustomTask(workload, name, unqualified=unqualified), code)
 
     def _key_of(self, args: Any, keywords: Mapping[str, Any]) -> object:
         assert self._key is not None
@@ -216,6 +295,13 @@ class Tunable:
 
     def _without_config(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         return {name: x for name, x in keywords.items() if name not in self._space.names}
+
+    def _can_run(self, args: Any, keywords: Mapping[str, Any]) -> bool:
+        try:
+            self._signature.bind(*args, **self._space.default | dict(keywords))
+        except TypeError:
+            return False
+        return True
 
     def _require_runnable(self, target: str, args: Any, keywords: Mapping[str, Any]) -> None:
         try:
@@ -228,56 +314,15 @@ class Tunable:
             raise TuningError(f"'{target}' is not this machine: pass measure= to time it elsewhere")
 
 
-def described(value: Any) -> Any:
-    """An array by its dtype and shape, a scalar by its value, and anything else by its type."""
-    if arrays.is_array(value):
-        return [str(value.dtype).removeprefix("torch."), *map(int, value.shape)]
-    if isinstance(value, Mapping):
-        return {name: described(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(described, value))
-    return plain(value)
+def _fault(harness: Callable[[], Harness], config: Config) -> str | None:
+    try:
+        harness().check(config, may_echo=True)
+    except (Misbehaved, TuningError) as error:
+        return str(error)
+    except Exception as error:
+        return f"it fails with {error!r}"
+    return None
 
 
-def source_digest(function: Any) -> str:
-    """Of what it says: its decorators, comments and layout do not count."""
-    function = inspect.unwrap(getattr(function, "py_func", function))
-    with contextlib.suppress(OSError, TypeError, SyntaxError):
-        tree: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        tree.decorator_list = []
-        return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
-    if not hasattr(function, "__code__"):
-        raise ArgumentError(f"{function!r} has no source to take a digest of: give it a version=")
-    return hashlib.sha256(canonical(_compiled(function.__code__)).encode()).hexdigest()[:16]
-
-
-def _compiled(code: Any) -> object:
-    """For a function that was typed in, and so has no source."""
-    if not isinstance(code, types.CodeType):
-        return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
-    return [code.co_code.hex(), code.co_names, list(map(_compiled, code.co_consts))]
-
-
-def _mark(value: Any) -> object:
-    """As `described`, but quick, and only for this process."""
-    if (kind := type(value)) in _SCALARS:
-        return kind, value
-    if kind is tuple or kind is list:
-        return tuple(map(_mark, value))
-    if kind is dict:
-        return *value, *map(_mark, value.values())
-    if arrays.is_array(value):
-        return value.shape, value.dtype, _place(value)
-    return canonical(described(value))
-
-
-def _place(value: Any) -> object:
-    """False or None, unless it may be on a GPU."""
-    if (kind := type(value)) is np.ndarray or kind in _SCALARS:
-        return None
-    return getattr(value, "is_cuda", kind)
-
-
-def _device(args: Any, keywords: Mapping[str, Any]) -> str:
-    on_gpu = any(map(arrays.is_on_gpu, filter(arrays.is_array, arrays.leaves([args, keywords]))))
-    return "cuda" if on_gpu else "cpu"
+def _device(arguments: list[Any]) -> str:
+    return "cuda" if any(map(arrays.is_on_gpu, calls.arrays_in(arguments))) else "cpu"
