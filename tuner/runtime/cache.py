@@ -53,24 +53,38 @@ def fetch(name: str, make: Callable[[], bytes]) -> bytes:
 
 def find(name: str) -> bytes | None:
     with contextlib.suppress(OSError, zlib.error):
-        return _read(_entries() / name) if _limit() else None
+        return _read(folder("code") / name)
     return None
 
 
 def store(name: str, made: bytes) -> bytes:
     with contextlib.suppress(OSError):
         if (limit := _limit()) and not _edited_since_start():
-            folder = _entries()
-            _room[folder] = _room.get(folder, 0) - _write(folder / name, made)
-            if _room[folder] < 0:
-                _trim(folder, limit - limit // _SLACK)
-                _room[folder] = limit // _SLACK
+            entries = folder("code")
+            _room[entries] = _room.get(entries, 0) - _write(entries / name, made)
+            if _room[entries] < 0:
+                _trim(entries, limit - limit // _SLACK)
+                _room[entries] = limit // _SLACK
     return made
 
 
 def location() -> Path:
+    """Raises `OSError` if it is to be in a home folder that this user does not have."""
     given = os.environ.get("TUNEBOOK_CACHE_DIR")
-    return Path(os.path.expanduser(given)) if given else platformdirs.user_cache_path("tunebook")
+    with contextlib.suppress(RuntimeError):
+        return (Path(given) if given else platformdirs.user_cache_path("tunebook")).expanduser()
+    raise FileNotFoundError
+
+
+def folder(name: str) -> Path:
+    """What is in it is trusted, so nobody else may be able to write there. Raises `OSError` if
+    there is no such place, or if the cache is turned off."""
+    if not _limit():
+        raise FileNotFoundError
+    for each in (root := location(), inner := root / name):
+        each.mkdir(0o700, parents=True, exist_ok=True)
+        _require_ours(each.stat(), private=each is inner)
+    return inner
 
 
 def _limit() -> int:
@@ -81,14 +95,6 @@ def _limit() -> int:
             "0 turns the cache off"
         )
     return int(text) << 20
-
-
-def _entries() -> Path:
-    """Entries are run as they are, so nobody else may be able to write one."""
-    for folder in (location(), entries := location() / "code"):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        _require_ours(folder.stat(), private=folder is entries)
-    return entries
 
 
 def _require_ours(status: os.stat_result, private: bool = True) -> None:

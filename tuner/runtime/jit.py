@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import re
 import struct
@@ -32,6 +33,12 @@ _NEVER_EMITTED = (
     "|wbnoinvd|cl(zero|flush|wb|demote)|mwaitx|waitpkg|enqcmd|serialize|tsx|rtm|uintr|shstk|movdir"
     "|hreset|lwp|prefetchi|avx512vp2intersect"
 )
+# What every CPU with an instruction set has. Code for another CPU than this one uses no more.
+_BASE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
+_V2 = (*_BASE, "cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_LEVELS = {"sse2": _V2, "avx2": _V3, "avx512": _V4}
 _INTRINSICS = {
     "x86.avx512": {"avx512"},
     "x86.avx": {"avx512", "avx2"},
@@ -139,16 +146,41 @@ def require_runnable(target: Target) -> None:
             f"kernels for '{target}' cannot run here: this machine lacks {', '.join(missing)}. "
             f"Use the target 'cpu', or run on such a machine."
         )
+    _require_executable_memory()
+
+
+def _require_executable_memory() -> None:
+    """LLVM does not notice when this is refused, and the first call is a segmentation fault."""
+    with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        refused = _libc().mprotect(address, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC)
+    if refused:
+        raise TargetError(
+            "kernels cannot run here: this process may not make memory executable. Allow that, "
+            "with MemoryDenyWriteExecute=no under systemd, or execmem under SELinux."
+        )
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def features_used(target: Target) -> list[str]:
     """Which of this machine's features `compile_object` may draw on for a target that runs here."""
     own = {*ISAS[target.isa].features, *target.extensions}
-    if target.name != "x86-64":  # Any other name implies more, and LLVM does not say what.
-        beyond = _BEYOND.get(target.isa, "$")
-        has = (name for name, has in host.features().items() if has)
-        own |= {name for name in has if not re.match(f"{_NEVER_EMITTED}|{beyond}", name)}
-    return sorted(own)
+    if level := _level(target):
+        return sorted(own.union(level))
+    beyond = _BEYOND.get(target.isa, "$")
+    has = (name for name, has in host.features().items() if has)
+    return sorted(own.union(x for x in has if not re.match(f"{_NEVER_EMITTED}|{beyond}", x)))
+
+
+def _level(target: Target) -> tuple[str, ...]:
+    """Empty for this very CPU and for Arm's, whose code may use whatever this machine has."""
+    if target.name == "x86-64" and target.isa == "sse2":
+        return _BASE
+    return () if target.is_host else _LEVELS.get(target.isa, ())
 
 
 @functools.cache
@@ -169,6 +201,11 @@ def _features(target: Target) -> str:
     if can_run(target):
         # A CPU's name implies extensions that this machine, or its hypervisor, may not offer.
         features += [f"-{name}" for name, has in host.features().items() if not has]
+    if (level := _level(target)) and Target.host().machine == target.machine:
+        # A CPU's name implies more than its level, and LLVM does not say what. Some versions of
+        # LLVM list "evex512", which only says that AVX-512 has its full width.
+        others = (name for name in host.features() if name not in (*level, "evex512"))
+        features += [f"-{name}" for name in others if not re.match(_NEVER_EMITTED, name)]
     features += [f"+{name}" for name in (*ISAS[target.isa].features, *sorted(target.extensions))]
     if target.isa in _WIDER:
         features.append(f"-{_WIDER[target.isa]}")

@@ -1,5 +1,7 @@
 """Saved models: what loading needs, and what it makes of other machines, releases and damage."""
 
+import gc
+import os
 import random
 import subprocess
 import sys
@@ -19,6 +21,7 @@ from tuner.backends.cpu.backend import CpuBackend
 from tuner.graph.errors import ModelError
 from tuner.graph.execution import archive, image
 from tuner.graph.execution.loading import RebuildWarning
+from tuner.runtime import jit
 
 RELEASED = Path(__file__).with_name("released")
 INPUTS = tokens(2, [3])[0] | {
@@ -81,6 +84,81 @@ def test_saving_over_a_loaded_file_does_not_disturb_its_users(saved, tmp_path):
     tuner.compile(tuner.load_onnx(parsed("net (float[2] x) => (y) { y = Relu(x) }"))).save(path)
     assert_same(run, saved[1])
     assert tuner.load(path)({"x": np.float32([-1, 2])})["y"].tolist() == [0, 2]
+
+
+@pytest.mark.filterwarnings("ignore::tuner.graph.execution.loading.RebuildWarning")
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_writing_over_a_loaded_file_changes_no_answer(saved, tmp_path, monkeypatch, rebuilt):
+    (path := tmp_path / "model").write_bytes(data := saved[0].read_bytes())
+    monkeypatch.setattr(image, "VERSION", image.VERSION + rebuilt)
+    run = tuner.load(path)
+    for content in (bytes(len(data)), b""):
+        path.write_bytes(content)
+        assert_same(run, saved[1])
+        with pytest.raises(ModelError, match="has changed since it was loaded"):
+            run.save(tmp_path / "again")
+    assert_follows(run.session(), by_hand(decoder()), tokens(1, [5, 1]))
+    assert described(run) == described(saved[1])
+
+
+def test_processes_share_one_copy_which_ends_with_its_last_user(saved, tmp_path):
+    def copies():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if str(path) in line}
+
+    (path := tmp_path / "model").write_bytes(saved[0].read_bytes())
+    script = """if True:
+        import sys, tuner
+        run = tuner.load(sys.argv[1])
+        print(*{line.split()[4] for line in open("/proc/self/maps") if sys.argv[1] in line})
+    """
+    run = tuner.load(path)
+    assert (
+        copies()
+        == {*subprocess.check_output([sys.executable, "-c", script, path], text=True).split()}
+        != set()
+    )
+    del run
+    gc.collect()
+    assert not copies()
+    assert not any(str(path) in os.path.realpath(x) for x in Path("/proc/self/fd").iterdir())
+
+
+def test_it_loads_without_a_home_and_names_a_ban_on_executable_memory(saved, tmp_path):
+    script = """if True:
+        import ctypes, numpy, pwd, sys
+        pwd.getpwuid = {}.__getitem__
+        import registry, tuner
+        print(tuner.load(sys.argv[1]).session()({"ids": numpy.array([[1]])})["logits"].shape)
+        if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0:  # PR_SET_MDWE
+            try:
+                tuner.load(sys.argv[1]).session()({"ids": numpy.array([[1]])})
+            except registry.TunebookError as error:
+                print(error)
+    """
+    homes = "HOME", "XDG_CACHE_HOME", "TUNEBOOK_CACHE_DIR"
+    variables = {name: x for name, x in os.environ.items() if name not in homes}
+    command = [sys.executable, "-c", script, saved[0]]
+    shape, *ban = subprocess.check_output(
+        command, text=True, env=variables, cwd=tmp_path
+    ).splitlines()
+    assert shape == "(1, 1, 50)" and not list(tmp_path.iterdir())
+    if not ban:
+        pytest.skip("this machine's kernel cannot ban executable memory")
+    assert "may not make memory executable" in ban[0]
+
+
+@pytest.mark.parametrize("name", ["x86-64-v3", "haswell", "znver2"])
+def test_a_file_for_another_cpu_needs_its_level_and_nothing_of_the_builders(name, monkeypatch):
+    if Target.host().machine != "x86_64" or (target := Target.parse(f"cpu -mcpu={name}")).is_host:
+        pytest.skip("this machine is that CPU, or no x86")
+    has = host.features() | {"sse4a": True, "gfni": True}
+    monkeypatch.setattr(host, "features", lambda: has)
+    needs, features = jit.features_used(target), jit._features.__wrapped__(target).split(",")
+    assert {"avx2", "bmi2", "fma", "movbe"} < set(needs) and not {"sse4a", "gfni", "adx"} & set(
+        needs
+    )
+    assert {"-sse4a", "-gfni", "-adx"} < set(features) and "-bmi2" not in features
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The file of a saved model: named blocks of bytes, each with a checksum, that are mapped in place.
+"""The file of a saved model: named blocks of bytes, each with a checksum.
 
 It has a header, the blocks, and a JSON index with each block's offset, padding, length and CRC-32.
 The header has a mark, the format, the index's offset, length and CRC-32, and its own CRC-32.
@@ -7,28 +7,26 @@ The header has a mark, the format, the index's offset, length and CRC-32, and it
 from __future__ import annotations
 
 import json
-import mmap
 import os
 import struct
-import threading
+import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from registry.errors import ArgumentError
-from registry.target import host
 from tuner.graph.errors import ModelError
-from tuner.runtime.memory import ALIGNMENT, Array
+from tuner.runtime.memory import ALIGNMENT, Array, aligned_empty
 
 FORMAT = 1
 
 _MARK = b"\x89tunebook\r\n\x1a\n\0\0\0"  # A transfer as text alters it.
 _HEADER = struct.Struct("<16sIQQI")
 _START = _HEADER.size + 4
-_MOST_THREADS = 8
+_PIECE = 1 << 18  # Bytes that are checked at a time, while they are still in the CPU's cache
 
 
 def path_of(path: object) -> Path:
@@ -69,61 +67,68 @@ def write(path: Path, blocks: Iterable[tuple[str, bytes | Array]]) -> None:
 
 
 class Archive:
-    """Other threads check the blocks while the caller goes on."""
+    """It stays open, so that it outlives its name. Every read is checked, so none can return what
+    someone has written over it since."""
 
     def __init__(self, path: Path) -> None:
-        self._refusal = f"cannot load {str(path)!r}"
+        self.path, self._refusal = path, f"cannot load {str(path)!r}"
         if not path.is_file():
             raise ModelError(
                 f"{self._refusal}: {'it is not a file' if path.exists() else 'no such file'}"
             )
         try:
-            with path.open("rb") as file:
-                start, length, checksum = self._header(file.read(_START))
-                self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            self._status = status = os.fstat(self._descriptor)
+            start, length, checksum = self._header(os.pread(self._descriptor, _START, 0))
+            if (size := status.st_size) != start + length:
+                fault = "is cut short" if size < start + length else "has bytes added"
+                sizes = f"{size:,} bytes in place of {start + length:,}"
+                raise self._damaged(f"it {fault}, with {sizes}")
+            text = os.pread(self._descriptor, length, start)
         except OSError as error:
             raise ModelError(f"{self._refusal}: {error.strerror}") from None
-        if (size := len(self._pages)) != start + length:
-            fault = "is cut short" if size < start + length else "has bytes added"
-            raise self._damaged(f"it {fault}, with {size:,} bytes in place of {start + length:,}")
-        if zlib.crc32(text := self._pages[start:]) != checksum:
+        if zlib.crc32(text) != checksum:
             raise self._damaged("its index is damaged")
         self._index: dict[str, list[int]] = json.loads(text)
-        self._sound: set[str] = set()
-        unchecked = iter(self._index)
+        self.names = list(self._index)
+        self.identity = status.st_dev, status.st_ino, status.st_ctime_ns, text.decode()
 
-        def check() -> None:
-            for name in unchecked:
-                self._is_sound(name)
+    def span(self, name: str) -> tuple[int, int]:
+        """A block's offset and length."""
+        start, padding, length, _ = self._index[name]
+        return start + padding, length
 
-        count = min(host.threads(), _MOST_THREADS)
-        self._checkers = [threading.Thread(target=check, daemon=True) for _ in range(count)]
-        for thread in self._checkers:
-            thread.start()
-
-    def is_whole(self) -> bool:
-        for thread in self._checkers:
-            thread.join()
-        self._pages.madvise(mmap.MADV_DONTNEED)  # Many pages are never looked at again.
-        return len(self._sound) == len(self._index)
+    def is_sound(self, name: str, take: Callable[[int, memoryview], object] | None = None) -> bool:
+        """Whether a block has its checksum. `take` is given each piece of it, with its offset."""
+        start, padding, length, expected = self._index[name]
+        checksum = zlib.crc32(os.pread(self._descriptor, padding, start))
+        buffer, end = memoryview(bytearray(min(length, _PIECE))), start + padding + length
+        for offset in range(start + padding, end, _PIECE):
+            piece = buffer[: end - offset]
+            if os.preadv(self._descriptor, [piece], offset) != len(piece):
+                return False
+            checksum = zlib.crc32(piece, checksum)
+            if take:
+                take(offset, piece)
+        return checksum == expected
 
     def block(self, name: str) -> Array:
-        """Its bytes, read-only, in pages that all processes which map the file share."""
-        start, padding, length, _ = self._index[name]
-        if not self._is_sound(name):
-            end = start + padding + length
-            raise self._damaged(f"it is damaged between bytes {start:,} and {end:,}")
-        return np.frombuffer(self._pages, np.uint8, length, start + padding)
+        """A copy of its bytes."""
+        start, length = self.span(name)
+        block = aligned_empty((length,), "uint8")
+
+        def take(offset: int, piece: memoryview) -> None:
+            block[offset - start : offset - start + len(piece)] = piece
+
+        if self.is_sound(name, take):
+            return block
+        if os.fstat(self._descriptor).st_ctime_ns != self._status.st_ctime_ns:
+            raise ModelError(f"{str(self.path)!r} has changed since it was loaded: load it again")
+        raise self._damaged(f"it is damaged between bytes {start:,} and {start + length:,}")
 
     def json(self, name: str) -> Any:
         return json.loads(self.block(name).tobytes())
-
-    def _is_sound(self, name: str) -> bool:
-        start, padding, length, checksum = self._index[name]
-        data = memoryview(self._pages)[start : start + padding + length]
-        if name not in self._sound and zlib.crc32(data) == checksum:
-            self._sound.add(name)
-        return name in self._sound
 
     def _header(self, data: bytes) -> tuple[int, int, int]:
         if data.startswith(b"version https://git-lfs."):

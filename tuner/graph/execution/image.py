@@ -12,9 +12,10 @@ from tuner.runtime import encoding
 from tuner.runtime.program import Program
 from tuner.runtime.selector import Selector
 
-# Raise it when these classes change, or what machine code expects of its caller and of the pool.
+# Raise it when these classes change, or what machine code expects of its caller and of the pool,
+# or when older code gives results that are now wrong.
 # Files with another number are rebuilt from their first part.
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)

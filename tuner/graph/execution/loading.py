@@ -6,8 +6,10 @@ The compiler is imported only where it is needed, since that takes longer than a
 from __future__ import annotations
 
 import functools
+import json
 import os
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from registry.target import Target, host
@@ -16,6 +18,7 @@ from tuner.graph.execution import image
 from tuner.graph.execution.archive import Archive, path_of
 from tuner.graph.execution.compiled import CompiledModel
 from tuner.graph.execution.executor import Executor
+from tuner.graph.execution.snapshot import Snapshot
 from tuner.runtime.encoding import decoded
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Code, Sizes
@@ -37,16 +40,18 @@ def load(path: str | os.PathLike[str]) -> CompiledModel:
     host.require_linux()
     archive = Archive(path_of(path))
     made_for = archive.json("made for")
+    # After the graph come only weights that no kernel reads as they are.
+    snapshot = Snapshot(archive, archive.names[: archive.names.index("model") + 1])
     target = Target.parse(made_for["target"])
     backend = backend_for(target)
     if lacking := backend.lacks(target, made_for["needs"]):
         cause = f"it was compiled for '{target}', and this machine lacks {', '.join(lacking)}"
     elif (made_for["image"], made_for["compiler"]) != (image.VERSION, backend.compiler):
         cause = "another release of tunebook compiled it"
-    elif not archive.is_whole():
+    elif (blocks := snapshot.blocks()) is None:
         cause = "its machine code or packed weights are damaged"  # Or else rebuilding says what is.
     else:
-        return _mapped(archive, target)
+        return _mapped(archive, blocks, target)
     run = _rebuilt(archive, target, Target.parse(target.kind) if lacking else target)
     warnings.warn(
         f"{os.fspath(path)!r} has been rebuilt, since {cause}. Save it again to start quickly.",
@@ -56,19 +61,22 @@ def load(path: str | os.PathLike[str]) -> CompiledModel:
     return run
 
 
-def _mapped(archive: Archive, target: Target) -> CompiledModel:
-    whole: image.Image = decoded(archive.json("image"), image.CLASSES)
+def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> CompiledModel:
+    whole: image.Image = decoded(json.loads(blocks["image"].tobytes()), image.CLASSES)
     codes = [
-        Code(program, tuple(archive.block(name).tobytes() for name in objects))
+        Code(program, tuple(blocks[name].tobytes() for name in objects))
         for program, objects in whole.programs
     ]
-    held = {key: archive.block(name) for key, name in whole.held.items()}
+    held = {key: blocks[name] for key, name in whole.held.items()}
 
     @functools.cache
     def origin() -> Origin:
         from tuner.graph.execution.origin import origin_from
 
-        return origin_from(archive.json("model"), target, archive.block)
+        def block(name: str) -> Array:
+            return blocks[name] if name in blocks else archive.block(name)
+
+        return origin_from(json.loads(blocks["model"].tobytes()), target, block)
 
     @functools.cache
     def weights() -> dict[str, Weight]:
