@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import json
+import re
 import zlib
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -14,9 +15,10 @@ from registry.errors import RegistryError
 from registry.exchange import foreign, lines
 from registry.exchange.lines import BadLine
 from registry.store.record import CUSTOM, Record, StoredWorkload, compact_json, is_time, storable
-from registry.workload.custom import CustomWorkload, plain
+from registry.workload.custom import CustomWorkload, plain, whole_numbers
 
 MOST_CHARACTERS = 500_000_000
+_NUMBER = re.compile(r"[+-]?(\d{1,15}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 
 Entry = tuple[int, Callable[[], tuple[StoredWorkload, Record]]]  # Its line, and what reads it
 
@@ -63,6 +65,7 @@ def record(
     """`result` is the seconds, a failure's status and cause, or None for a pin without a time."""
     if not isinstance(config, dict) or not config:
         raise BadLine("its configuration is not an object")
+    config = whole_numbers(config)
     if not isinstance(result, tuple | None) and not is_time(result):
         result = "error", "its time is not a measurement"
     status, error = result if isinstance(result, tuple) else ("ok", None)
@@ -85,8 +88,26 @@ def record(
     )
 
 
-def seconds_of(value: Any, unit: float) -> float:
-    """NaN if it is no number."""
+def workload(name: object, version: str, sizes: Any) -> CustomWorkload:
+    return CustomWorkload.of(name, version, numbers_in(sizes))
+
+
+def numbers_in(value: Any) -> Any:
+    """JSON data with 1024 for "1024" and for 1024.0, as other programs and people write it."""
+    if isinstance(value, dict):
+        return {name: numbers_in(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(numbers_in, value))
+    is_number = isinstance(value, str) and _NUMBER.fullmatch(value.strip())
+    return whole_numbers(float(value) if is_number else value)
+
+
+def seconds_of(value: Any, unit: float) -> float | tuple[str, str]:
+    """Or a failure, if it is the name of one. NaN if it is neither."""
+    if isinstance(value := numbers_in(value), str):
+        if re.match(r"\W*\d", value):
+            raise BadLine(f"its time {value[:40]!r} is not a plain number, such as 1234.5")
+        return "error", value
     is_number = type(value) in (int, float) and abs(value) < 1e19
     return value * unit if is_number else float("nan")
 

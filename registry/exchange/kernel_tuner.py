@@ -57,7 +57,7 @@ def read(path: Path, naming: configs.Naming) -> Iterator[Entry]:
         raise RegistryError(f"{path} names no kernel: give --name")
     if not isinstance(target, str) or not target.strip():
         raise RegistryError(f"{path} names no device: give --target")
-    workload = CustomWorkload.of(name, "", header.get("problem_size"))
+    workload = configs.workload(name, "", header.get("problem_size"))
     names = header.get("tune_params_keys") or header.get("tune_params")
     if not isinstance(names, list | dict):
         raise RegistryError(f"{path} does not list its tune_params")
@@ -82,6 +82,5 @@ def _record(
         raise BadLine("the entry is cut short, or is not valid JSON")
     if missing := [name for name in (*names, "time") if name not in entry]:
         raise BadLine(f"the entry has no {missing[0]!r}")
-    time, config = entry["time"], {name: entry[name] for name in names}
-    result = ("error", time) if isinstance(time, str) else configs.seconds_of(time, 1e-3)
+    config, result = {name: entry[name] for name in names}, configs.seconds_of(entry["time"], 1e-3)
     return configs.record(workload, target, config, result, entry.get("timestamp"))

@@ -40,7 +40,7 @@ def read(path: Path, naming: configs.Naming) -> Iterator[Entry]:
     if not isinstance(whole, dict) or not isinstance(results := whole.get("results"), list):
         raise RegistryError(f"{path} has no list of results")
     about = metadata if isinstance(metadata := whole.get("metadata"), dict) else {}
-    workload = CustomWorkload.of(naming.name, "", about.get("problem_size"))
+    workload = configs.workload(naming.name, "", about.get("problem_size"))
     for number, result in enumerate(results, 1):
         yield (
             number,
@@ -66,15 +66,15 @@ def _record(
 ) -> tuple[StoredWorkload, Record]:
     if not isinstance(entry, dict) or not isinstance(listed := entry.get("measurements", []), list):
         raise BadLine("the result is not an object with a list of measurements")
-    named = {str(x.get("name")).lower(): x for x in listed if isinstance(x, dict)}
-    time, verdict = named.get("time", {}), str(entry.get("invalidity"))
+    named = {str(x.get("name")).strip().lower(): x for x in listed if isinstance(x, dict)}
+    time, verdict = named.get("time", {}), str(entry.get("invalidity")).strip().lower()
     result: float | tuple[str, str]
-    if verdict != "correct" or entry.get("correctness") == 0:
+    if verdict != "correct" or configs.numbers_in(entry.get("correctness")) == 0:
         verdict = "correctness" if verdict == "correct" else verdict
         result = _STATUSES.get(verdict, "error"), verdict
     elif not time:
         raise BadLine("the result has no measurement named 'time'")
-    elif (own := str(time.get("unit") or unit).lower()) not in _UNITS:
+    elif (own := str(time.get("unit") or unit).strip().lower()) not in _UNITS:
         raise BadLine(f"its unit {own[:40]!r} is not one of time")
     else:
         result = configs.seconds_of(time.get("value"), _UNITS[own])

@@ -23,6 +23,9 @@ from registry.workload.custom import CustomWorkload
 FORMAT = "vllm"
 KERNEL, BATCH, _DEVICE = "fused_moe", "M", "device_name"
 _FIELD = re.compile(r"(\w+)=(\[[^]]*]|[^,]*)")
+_WORDS = "GeForce Tesla Quadro PCIe Ti Laptop Ada Generation Blackwell Server Workstation Edition"
+_SPELLINGS = {word.lower(): word for word in f"{_WORDS} Max Thor Orin 3e HBM3e".split()}
+_HYPHENATED = re.compile(r"\w+ (SXM\d|PCIe) \d+GB|H20 3e|Max Q")
 
 
 def files(path: Path) -> list[Path]:
@@ -45,8 +48,8 @@ def read(path: Path, root: Path, naming: configs.Naming) -> Iterator[Entry]:
     }
 
     def record(batch: str) -> tuple[StoredWorkload, Record]:
-        key, version = {**fields, BATCH: int(batch)}, "/".join(place.parent.parts)
-        workload = CustomWorkload.of(naming.name or KERNEL, version, key)
+        key, version = {**fields, BATCH: batch}, "/".join(place.parent.parts)
+        workload = configs.workload(naming.name or KERNEL, version, key)
         return configs.record(workload, target, whole[batch], None, extra=extra)
 
     def nothing() -> tuple[StoredWorkload, Record]:
@@ -80,7 +83,8 @@ def write(leaders: Iterable[Record]) -> dict[Path, str]:
         contents.setdefault(place, {}).update(others, **{str(batch): record.config})
     return {
         place: json.dumps(
-            dict(sorted(own.items(), key=lambda x: int(x[0]) if _is_batch(x[0]) else -1)), indent=4
+            dict(sorted(own.items(), key=lambda x: float(x[0]) if _is_batch(x[0]) else -1)),
+            indent=4,
         )
         for place, own in contents.items()
     }
@@ -90,7 +94,8 @@ def _file_name(key: dict[str, Any], target: str) -> str:
     """vLLM gives the sizes, then the device, then the rest."""
     sizes = {name: value for name, value in key.items() if type(value) is int}
     model = re.search(r"-model=(.*)-\d+sm", target)
-    device = f"NVIDIA_{model[1].upper().replace('-', '_')}" if model else target.replace(" ", "_")
+    device = (_driver_name(model[1]) if model else target).replace(" ", "_")
+    device = "NVIDIA_H200" if "H200" in device.split("_") else device  # One file serves them all.
     rest = dict(sorted(key.items(), key=lambda item: item[0] != "dtype"))
     fields = {**sizes, _DEVICE: device, **rest}
     return (
@@ -98,8 +103,15 @@ def _file_name(key: dict[str, Any], target: str) -> str:
     )
 
 
+def _driver_name(model: str) -> str:
+    """A target keeps only the words of a GPU's name, so its case and hyphens are put back."""
+    name = " ".join(_SPELLINGS.get(word, word.upper()) for word in model.split("-"))
+    name = _HYPHENATED.sub(lambda found: found[0].replace(" ", "-").replace("PCIe", "PCIE"), name)
+    return name if name.startswith(("Tesla", "Quadro", "GRID")) else f"NVIDIA {name}"
+
+
 def _is_batch(key: str) -> bool:
-    return re.fullmatch(r"0|[1-9][0-9]{0,17}", key) is not None
+    return type(size := configs.numbers_in(key)) is int and size >= 0
 
 
 def _value(text: str) -> Any:

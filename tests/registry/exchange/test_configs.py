@@ -9,6 +9,7 @@ import tuner
 from registry import Registry, dispatch
 from registry.errors import RegistryError
 from registry.exchange import export_records, import_records
+from registry.target.gpu import Gpu
 from tuner.cli import main
 
 ENTRIES = [{"x": 16, "y": 1, "time": 4.0}, {"x": 32, "y": 1, "time": "CompilationFailedConfig"}]
@@ -82,6 +83,51 @@ def test_a_cache_without_a_device_needs_one_and_a_bad_entry_costs_only_itself(db
         import_records(db, path)
     report = import_records(db, path, target="W7800")
     assert (report.added, [x.line for x in report.problems]) == (2, [cache().count("\n") - 1])
+
+
+def test_numbers_may_be_written_as_text_or_with_a_point(db, tmp_path):
+    (path := tmp_path / "a.json").write_text(cache())
+    import_records(db, path)
+    text = (
+        cache(problem_size=[512.0, "256"]).replace(": 4.0", ': " 4.0"').replace(": 64,", ": 64.0,")
+    )
+    path.write_text(text)
+    assert (import_records(db, path).present, len(list(db.definitions()))) == (3, 1)
+    path.write_text(cache().replace(": 4.0", ': "4,0"'))
+    assert "'4,0' is not a plain number" in str(import_records(db, path).problems[0])
+    result = {"configuration": {"x": 1.0}, "invalidity": "correct", "correctness": "1"}
+    result["measurements"] = [{"name": "time", "value": "2.5e-1", "unit": "s"}]
+    path.write_text(json.dumps({"metadata": {"problem_size": 8.0}, "results": [result]}))
+    import_records(db, path, name="scale", target="A100")
+    scale = tuner.tunable({"x": [0.5, 1.0]}, name="scale", key=lambda n: n)(lambda n, x: x)
+    with dispatch(db):
+        answer = scale.resolve(8, target="A100")
+    assert (repr(answer.config), answer.record.seconds) == ("{'x': 1.0}", 0.25)
+    assert "the key" not in answer.explain()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NVIDIA A100-SXM4-40GB",
+        "NVIDIA A100-PCIE-40GB",
+        "NVIDIA A100 80GB PCIe",
+        "NVIDIA H100 80GB HBM3",
+        "NVIDIA H20-3e",
+        "NVIDIA L40S",
+        "NVIDIA GeForce RTX 2080 Ti",
+        "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition",
+        "Tesla V100-SXM2-16GB",
+        "NVIDIA H200 NVL",
+    ],
+)
+def test_a_file_for_vllm_has_the_name_that_the_driver_gives(db, tmp_path, name):
+    kernel = tuner.tunable({"x": [1]}, key=lambda: {"E": 8.0, "M": 1}, name="moe")(lambda x: x)
+    target = f"cuda -arch=sm_80 -model={Gpu(name, 'sm_80', False, 80).model}"
+    kernel.commit(db, {"x": 1}, target=target)
+    export_records(db, tmp_path, format="vllm", overwrite=True)
+    device = name.removesuffix(" NVL").replace(" ", "_")
+    assert folder(tmp_path) == {f"E=8,device_name={device}.json": {"1": {"x": 1}}}
 
 
 FILES = {
