@@ -202,9 +202,8 @@ def _uses(code: types.CodeType) -> _Uses:
     loaded = [x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     loaded += [name for x in inner for name in x.globals]
     writes = (*_writes(steps), *(write for x in inner for write in x.writes))
-    return _Uses(
-        digest(_compiled(code)), *(tuple(dict.fromkeys(x)) for x in (names, loaded)), writes
-    )
+    distinct = tuple(dict.fromkeys(names)), tuple(dict.fromkeys(loaded))
+    return _Uses(digest(_compiled(code)), *distinct, writes)
 
 
 def _writes(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, str, object]]:

@@ -206,11 +206,11 @@ class Harness:
             results = dict(zip(theirs.results, results.values(), strict=True))
         # An object may keep scratch space or a cache, in attributes that the judge leaves alone.
         written = {*self._changed(theirs), *poisons}
-        arguments = [
+        left, usual = (
             {path: x for path, x in each.items() if path in written or not _is_attribute(path)}
             for each in (ours.arguments, theirs.arguments)
-        ]
-        for what, got, wanted in (("result", results, theirs.results), ("argument", *arguments)):
+        )
+        for what, got, wanted in (("result", results, theirs.results), ("argument", left, usual)):
             for path in {**wanted, **got}:
                 if fault := self._fault(got.get(path), wanted.get(path)):
                     return f"its {what}{str(list(path))[:80] * bool(path)} {fault}"

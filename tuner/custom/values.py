@@ -132,7 +132,8 @@ def is_writable(part: Any) -> bool:
 def is_handle(part: Any) -> bool:
     """Whether nothing says what it holds, or when it equals another."""
     is_known = arrays.is_array(part) or isinstance(part, BUFFERS) or hasattr(part, "__array__")
-    return not is_known and not isinstance(part, enum.Enum) and type(part).__eq__ is object.__eq__
+    has_equality = any("__eq__" in vars(kind) for kind in type(part).__mro__[:-1])
+    return not (is_known or has_equality or isinstance(part, enum.Enum))
 
 
 def content(part: Any) -> Array:

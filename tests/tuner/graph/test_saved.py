@@ -130,7 +130,7 @@ def test_it_loads_without_a_home_and_names_a_ban_on_executable_memory(saved, tmp
         pwd.getpwuid = {}.__getitem__
         import registry, tuner
         print(tuner.load(sys.argv[1]).session()({"ids": numpy.array([[1]])})["logits"].shape)
-        if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0:  # PR_SET_MDWE
+        if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0:  # PR_SET_MDWE
             try:
                 tuner.load(sys.argv[1]).session()({"ids": numpy.array([[1]])})
             except registry.TunebookError as error:
