@@ -62,11 +62,13 @@ def check_damage(run, workload, rng, rounds=3):
         place = rng.choice((0, -1, *(rng.randrange(given[position].size) for _ in range(4))))
         given[position].flat[place] = np.nan
         readers = list(map(np.isnan, evaluate(workload, given)))
+        # A convolution's weights need not meet the zeros around and between its inputs.
+        must_show = not ("conv" in workload.name and position == 1)
         for value in (np.nan, -np.inf, 1e9, 3e38):
             given[position].flat[place] = value
             for got, want, reads in zip(listed(run(*given)), clean, readers, strict=True):
                 assert mismatch(np.where(reads, want.astype(got.dtype), got), want, 0.02) is None
-                assert not math.isnan(value) or np.isnan(got[reads]).all()
+                assert not (must_show and math.isnan(value)) or np.isnan(got[reads]).all()
 
 
 def rewritten(spec, name, rng, target="cpu"):

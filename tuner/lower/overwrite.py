@@ -14,8 +14,13 @@ from registry.schedule.plan import Plan
 from registry.workload.scalar.index import Var
 
 
-def overwritten(plan: Plan, host: Definition, loop: str) -> Definition | None:
-    """Of the stages that are computed at `loop`, the last that `host` can finish in place."""
+def overwritten(plan: Plan, host: Definition) -> Definition | None:
+    """A stage that `host` can finish in place. There is room for just one, of all its loops."""
+    loops = (loop for loop in plan.loops[host.key].order if plan.attached(host.key, loop))
+    return next(filter(None, (_last_at(plan, host, loop) for loop in loops)), None)
+
+
+def _last_at(plan: Plan, host: Definition, loop: str) -> Definition | None:
     flow, place = plan.flow, (host.key, loop)
     if host.tensor.reducer or not host.stores_in_place or plan.loops[host.key].attach:
         return None

@@ -257,10 +257,10 @@ class StageLowering:
 
     def _place_buffers(self) -> None:
         """Put at the head of each loop the stages computed there, then the packs."""
+        doomed = overwritten(self.plan, self.stage)
         for depth, loop in enumerate((None, *self.loops.order)):
             head: list[Statement] = []
             producers = self.plan.attached(self.stage.key, loop) if loop else ()
-            doomed = loop and producers and overwritten(self.plan, self.stage, loop)
             for producer in producers:
                 if (known := self.buffers.get(producer.writes)) and known.of:
                     continue

@@ -33,3 +33,12 @@ def test_other_readers_find_the_values_that_they_need(rows, reach, sums_inside):
     expected = 2 * data - 2 * data.sum(1, keepdims=True)[np.maximum(np.arange(7) - reach, 0)]
     kernel = tuner.compile(schedule.workload, schedule=schedule)
     np.testing.assert_array_equal(kernel(data), expected)
+
+
+def test_producers_at_two_loops_do_not_both_lie_in_the_output():
+    schedule = Schedule("sqrt(f32[5,7]) + relu(f32[5,7])")
+    *producers, last = schedule.stages
+    for producer, loop in zip(producers, last.loops, strict=True):
+        producer.compute_at(loop)
+    x, y = np.full((5, 7), 4, "f"), np.full((5, 7), 3, "f")
+    assert (tuner.compile(schedule.workload, schedule=schedule)(x, y) == 5).all()
