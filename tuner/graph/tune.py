@@ -46,9 +46,16 @@ class ModelTime(NamedTuple):
     sizes: Mapping[str, int]
     before: float
     after: float
+    is_changed: bool = True
+    is_disturbed: bool = False
 
     def __str__(self) -> str:
         at = "".join(f", {name}={size}" for name, size in self.sizes.items())
+        if self.is_disturbed:
+            same = "" if self.is_changed else "no schedule has changed, and "
+            return f"{self.name}{at}: {same}the machine is too busy to time it"
+        if not self.is_changed:
+            return f"{self.name}{at}: {duration(self.after)}, as before: no schedule has changed"
         times = f"{duration(self.before)} before, {duration(self.after)} now"
         return f"{self.name}{at}: {times} ({self.before / self.after:.2f}×)"
 
@@ -108,7 +115,8 @@ def tune_models(
                 race = _Race(before[model], after(model), sizes)
             except TunebookError:  # Made-up inputs do not suit it.
                 continue
-            times.append(ModelTime(model.name, sizes, race.before, race.settle(registry, runs)))
+            totals = race.before, race.settle(registry, runs)
+            times.append(ModelTime(model.name, sizes, *totals, race.is_changed, race.is_disturbed))
         return [_refreshed(result, registry) for result in results], times
 
 
@@ -122,10 +130,11 @@ class _Race:
         taken: list[tuple[bool, list[list[LayerTime]]]] = []
         while sum(not spoiled for spoiled, _ in taken) < _ROUNDS and len(taken) < 2 * _ROUNDS:
             contention, start = Contention(), time.perf_counter()
-            rows = [x.profile(inputs, runs=count) for x in (old, new)]
+            way = -1 if len(taken) % 2 else 1  # Whichever goes second finds the cores awake.
+            rows = [x.profile(inputs, runs=count) for x in (old, new)[::way]][::way]
             taken.append((contention.spoils(time.perf_counter() - start), rows))
         kept = sorted(taken, key=lambda each: each[0])[:_ROUNDS]
-        self._disturbed = sum(spoiled for spoiled, _ in kept) > _ROUNDS // 3
+        self.is_disturbed = sum(spoiled for spoiled, _ in kept) > _ROUNDS // 3
         self._answers: dict[object, tuple[Resolution, Resolution]] = {}
         # For each task: its layers' seconds in each round, before and now.
         self._seconds = defaultdict[object, Array](lambda: np.zeros((len(kept), 2)))
@@ -137,6 +146,12 @@ class _Race:
                     self._answers[key := b.resolution.task.workload] = a.resolution, b.resolution
                 self._seconds[key][number] += max(a.seconds, 1e-9), max(b.seconds, 1e-9)
                 self._layers[key] += number == 0
+        changed = {
+            key for key, (a, b) in self._answers.items() if a.schedule.trace != b.schedule.trace
+        }
+        for key in self._seconds.keys() - changed:  # Any difference there is noise.
+            self._seconds[key][:] = self._seconds[key].min(axis=1, keepdims=True)
+        self.is_changed = bool(changed)
         self.before = sum(self._total(key, 0) for key in self._seconds)
 
     def settle(self, db: Registry, runs: Mapping[str, str | None]) -> float:
@@ -145,7 +160,13 @@ class _Race:
         total = sum(self._total(key, 1) for key in self._seconds)
         for key, (old, new) in self._answers.items():
             winner, run = new.record, runs.get(new.task.workload.hash)
-            if self._disturbed or not run or new.kind != "exact" or not winner or not winner.score:
+            if (
+                self.is_disturbed
+                or not run
+                or new.kind != "exact"
+                or not winner
+                or not winner.score
+            ):
                 continue
             ratio = float(np.median(self._seconds[key][:, 1] / self._seconds[key][:, 0]))
             then, now = (self._total(key, side) / self._layers[key] for side in (0, 1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 # After each round of a task: its trials, the seconds spent on it, and its best score.
 Curve: TypeAlias = Sequence[tuple[int, float, float]]
@@ -11,6 +11,22 @@ Curve: TypeAlias = Sequence[tuple[int, float, float]]
 PATIENCE = 192  # Trials.
 _WORTHWHILE = 0.99
 _RECENT_ROUNDS = 3
+_MOST_FOR_OPENING = 0.4  # Of the time
+
+
+class Rounds(NamedTuple):
+    """The seconds of tasks' first rounds, which mostly time their defaults, and of later ones."""
+
+    opening: list[float]
+    searching: list[float]
+
+    def may_open(self, waiting: float, seconds_left: float) -> bool:
+        """Whether the next task should start. Where the first rounds of all would leave no time to
+        search, they keep to a share of it, and the lightest tasks go without."""
+        usual = self.opening[1:]  # The very first also starts the workers.
+        if not usual or waiting * sum(usual) / len(usual) <= _MOST_FOR_OPENING * seconds_left:
+            return True
+        return sum(usual) <= _MOST_FOR_OPENING * (sum(usual) + sum(self.searching))
 
 
 def expected_gain(curve: Curve, weight: float, headroom: float = 0.5) -> float:

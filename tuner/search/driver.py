@@ -95,18 +95,23 @@ class Driver:
                 self._round(number, None)
 
     def _in_turns(self, numbers: set[int], waiting: list[int], threads: int, end: float) -> None:
-        seconds, number = end - self._started, None
+        seconds, number, spent = end - self._started, None, budget.Rounds([], [])
         share = seconds * threads / max(len(numbers), 1)
         while (free := self._free(numbers)) or waiting:
             finals = sum(x.final_seconds() for n, x in self._open.items() if n in numbers) / threads
             deadline = end - min(finals, _MOST_FOR_FINALS * seconds)
             if time.monotonic() >= deadline:
                 break
-            previous, number = number, waiting.pop() if waiting else max(free, key=self._priority)
+            started = time.monotonic()
+            opens = bool(waiting) and (
+                not free or spent.may_open(len(waiting) / threads, deadline - started)
+            )
+            previous, number = number, waiting.pop() if opens else max(free, key=self._priority)
             if previous is not None and previous != number and previous in free:
                 with self._isolated(previous):
                     self._open[previous].share()
             self._round(number, deadline, share)
+            (spent.opening if opens else spent.searching).append(time.monotonic() - started)
         for number in sorted(free, key=self._priority, reverse=True):
             if number in self._open and number not in self._held:
                 with self._isolated(number):

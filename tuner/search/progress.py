@@ -43,6 +43,8 @@ def _lines(trials: int | None) -> Report:
     def show(update: Progress) -> None:
         nonlocal last
         result = update.current
+        if result.is_unreached:  # There may be hundreds, and the caller counts them.
+            return
         if result.stop is None and update.elapsed - last < _SECONDS_BETWEEN_LINES:
             return
         last = update.elapsed
@@ -94,8 +96,10 @@ def _frame(update: Progress, trials: int | None, width: int, height: int) -> Tab
     for result in results[first : first + rows]:
         waiting = "tuning" if result.trials else "waiting"
         state = {None: waiting, "trials": "done", "seconds": "done"}.get(result.stop, result.stop)
-        cells = (*_cells(result, trials), "failed" if result.error else str(state))
-        style = "red" if result.error else "bold" if result is update.current else ""
+        has_failed = result.error and not result.is_unreached
+        state = "failed" if has_failed else "no time" if result.is_unreached else state
+        cells = (*_cells(result, trials), str(state))
+        style = "red" if has_failed else "bold" if result is update.current else ""
         table.add_row(*map(Text, cells), style=style)
     return table
 

@@ -47,6 +47,11 @@ class TuneResult:
         return self.error or _REASONS[self.stop]
 
     @property
+    def is_unreached(self) -> bool:
+        """Whether the time ran out before its first trial."""
+        return self.stop == "seconds" and self.best is None and not self.failures
+
+    @property
     def speedup(self) -> float | None:
         """How many times faster than the default schedule the best one is."""
         if self.best is None or not self.best.seconds or not self.default_seconds:

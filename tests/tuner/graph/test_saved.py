@@ -124,28 +124,31 @@ def test_processes_share_one_copy_which_ends_with_its_last_user(saved, tmp_path)
     assert not any(str(path) in os.path.realpath(x) for x in Path("/proc/self/fd").iterdir())
 
 
-def test_it_loads_without_a_home_and_names_a_ban_on_executable_memory(saved, tmp_path):
-    script = """if True:
+def first_call(path, preparation, **options):
+    script = f"""if True:
         import ctypes, numpy, pwd, sys
-        pwd.getpwuid = {}.__getitem__
         import registry, tuner
-        print(tuner.load(sys.argv[1]).session()({"ids": numpy.array([[1]])})["logits"].shape)
-        if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0:  # PR_SET_MDWE
-            try:
-                tuner.load(sys.argv[1]).session()({"ids": numpy.array([[1]])})
-            except registry.TunebookError as error:
-                print(error)
+        {preparation}
+        try:
+            print(tuner.load(sys.argv[1]).session()(dict(ids=numpy.array([[1]])))["logits"].shape)
+        except registry.TunebookError as error:
+            print(error)
     """
+    return subprocess.check_output([sys.executable, "-c", script, path], text=True, **options)
+
+
+def test_it_loads_without_a_home(saved, tmp_path):
     homes = "HOME", "XDG_CACHE_HOME", "TUNEBOOK_CACHE_DIR"
     variables = {name: x for name, x in os.environ.items() if name not in homes}
-    command = [sys.executable, "-c", script, saved[0]]
-    shape, *ban = subprocess.check_output(
-        command, text=True, env=variables, cwd=tmp_path
-    ).splitlines()
-    assert shape == "(1, 1, 50)" and not list(tmp_path.iterdir())
-    if not ban:
-        pytest.skip("this machine's kernel cannot ban executable memory")
-    assert "may not make memory executable" in ban[0]
+    said = first_call(saved[0], "pwd.getpwuid = {}.__getitem__", env=variables, cwd=tmp_path)
+    assert said == "(1, 1, 50)\n" and not list(tmp_path.iterdir())
+
+
+def test_a_ban_on_executable_memory_is_named(saved):
+    ban = "ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0)))"  # PR_SET_MDWE
+    if not (said := first_call(saved[0], f"{ban} and sys.exit()")):
+        pytest.skip("this machine's kernel cannot ban it")
+    assert "may not make memory executable" in said
 
 
 @pytest.mark.parametrize("name", ["x86-64-v3", "haswell", "znver2"])

@@ -60,6 +60,13 @@ def test_tasks_that_get_no_turn_say_so(db, clock):
     assert "allow more seconds" in results[0].error
 
 
+def test_too_little_time_for_all_goes_to_searching_the_heaviest(db, clock):
+    results = a_second_a_trial(clock).tune([dense(n) for n in range(60, 120)], db, seconds=40)
+    started = [result for result in results if not result.is_unreached]
+    assert 2 < len(started) < 20 and started == results[-len(started) :]
+    assert sum(result.trials - 1 for result in started) > 15
+
+
 def test_many_tasks_under_both_limits_all_spend_their_trials(db, clock):
     machine = a_second_a_trial(clock)
     results = machine.tune([dense(n) for n in range(20, 30)], db, seconds=1e6, trials=3)

@@ -82,3 +82,24 @@ def test_a_winner_that_loses_inside_its_model_is_not_served(db, tmp_path, monkey
         assert resolve(task).schedule.trace == default == result.best.trace
     assert (result.best.seconds, task.footprint) == (3e-3, 64 * 96 * 4)
     assert "m: 3.000 ms before, 3.000 ms now (1.00×)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("is_busy", "words"),
+    [(False, "m: 1.000 ms, as before"), (True, "the machine is too busy to time it")],
+)
+def test_noise_is_not_reported_as_a_gain(db, tmp_path, monkeypatch, capsys, is_busy, words):
+    text = "net (float[8, 64] x) => (y) { y = MatMul (x, w) }"
+    model = tuner.load_onnx(save(tmp_path / "m.onnx", text, weights={"w": (64, 96)}))
+    profile = CompiledModel.profile
+
+    def noisy(self, inputs, runs):
+        rows = profile(self, inputs, runs=1)
+        return [x._replace(seconds=1e-3 if x.resolution.record else 2e-3) for x in rows]
+
+    monkeypatch.setattr("tuner.search.tune.Measurer", lambda target, timeout: Machine())
+    monkeypatch.setattr(CompiledModel, "profile", noisy)
+    monkeypatch.setattr(in_models.Contention, "spoils", lambda self, seconds: is_busy)
+    tuner.tune(model, db, trials=1, progress=True)
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert words in last and "×" not in last

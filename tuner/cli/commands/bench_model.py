@@ -9,6 +9,7 @@ import importlib.util
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
     from tuner.runtime.memory import Array
 
 TOLERANCE = 1e-3  # Of an output's largest value. Errors add up over the layers.
-# Where values are rounded to a few bits, the order of a sum moves some by a whole step, and every
-# later layer multiplies those. Right results then differ as much as each does from float32.
-ROUNDED_TOLERANCE = 0.25
 _PEERS = {
     "default": "default schedules",
     "own_precision": "the file's own precision",
@@ -53,7 +51,7 @@ def bench_models(
     with contextlib.ExitStack() as stack:
         sources = options.sources(db, stack, at)
         reports = [
-            _report(*each, full if precision else None, sources, target, rounds)
+            _report(*each, full if precision else None, sources, target, rounds, fallback)
             | {"precision": precision}
             for each, (_, _, full) in zip(models, own, strict=True)
         ]
@@ -64,12 +62,13 @@ def bench_models(
         _print(report)
 
 
-def onnx_runtime(path: str | os.PathLike[str], threads: int) -> Any:
-    """A session with all of ONNX Runtime's optimisations."""
+def onnx_runtime(path: str | os.PathLike[str], threads: int, *, fuse: bool = True) -> Any:
+    """A session with all of ONNX Runtime's optimisations, or without `fuse` with none."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It reads this as it is imported.
     runtime = importlib.import_module("onnxruntime")
     settings = runtime.SessionOptions()
-    settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    levels = runtime.GraphOptimizationLevel
+    settings.graph_optimization_level = levels.ORT_ENABLE_ALL if fuse else levels.ORT_DISABLE_ALL
     settings.intra_op_num_threads = threads
     settings.log_severity_level = 4
     return runtime.InferenceSession(os.fspath(path), settings, ["CPUExecutionProvider"])
@@ -83,12 +82,13 @@ def _report(
     sources: Sequence[Registry],
     target: str,
     rounds: int,
+    fallback: bool,
 ) -> dict[str, Any]:
     from registry.dispatch import dispatch
     from registry.target import Target
+    from tuner.frontends.onnx.load import load_onnx
     from tuner.graph.compile import compile
     from tuner.measure.race import race, speedup
-    from tuner.reference.compare import relative_error
 
     default = compile(model, target)
     with dispatch(*sources):
@@ -110,8 +110,15 @@ def _report(
             output.note(f"ONNX Runtime cannot run {path}: {error}")
         else:
             contestants["onnxruntime"] = peer
+
+    def run_file(other: Path) -> list[Array]:
+        if "onnxruntime" in contestants:
+            return list(onnx_runtime(other, machine.threads, fuse=False).run(None, feeds))
+        same = load_onnx(other, dict(sizes), fallback=fallback)
+        return list(compile(same, target)(feeds).values())
+
     results = {name: call() for name, call in contestants.items()}
-    _check(path, results, model, unlowered)
+    errors = _errors(path, results, model, unlowered, run_file)
 
     times = race(contestants, rounds=rounds)
     report = {
@@ -125,28 +132,44 @@ def _report(
         turns = times.get(name)
         numbers[f"{name}_seconds"] = statistics.median(turns) if turns else None
         numbers[f"speedup_over_{name}"] = speedup(times["dispatched"], turns) if turns else None
-    exact = results.get("own_precision")
-    numbers["error"] = None if exact is None else relative_error(results["dispatched"], exact)
+        numbers[f"{name}_error"] = errors.get(name)
+    numbers["error"] = errors.get("dispatched")
     return {**report, **numbers, "layers": layer_rows(ours, feeds, rounds)}
 
 
-def _check(
-    path: str, results: Mapping[str, list[Array]], model: Model, unlowered: Model | None
-) -> None:
-    """ONNX Runtime runs the file as it is, so it is compared with what does the same."""
-    from tuner.reference.compare import mismatch, relative_error
+def _errors(
+    path: str,
+    results: Mapping[str, list[Array]],
+    model: Model,
+    unlowered: Model | None,
+    run_file: Callable[[Path], list[Array]],
+) -> dict[str, float]:
+    """The error of each contestant that rounds to a few bits. Raises if one of ours is wrong."""
+    from tuner.cli import model_errors
+    from tuner.reference.compare import mismatch, relative_error, tolerance_for
     from tuner.reference.rounding import quantises
 
-    own = ("dispatched", model) if unlowered is None else ("own_precision", unlowered)
-    for peer, (name, judged) in {"default": ("dispatched", model), "onnxruntime": own}.items():
-        if peer not in results:
-            continue
-        fault = mismatch(results[name], results[peer], TOLERANCE)
-        if fault and any(quantises(task.workload) for task in judged.tasks):
-            error = relative_error(results[name], results[peer])
-            fault = None if error <= ROUNDED_TOLERANCE else f"they are {error:.0%} apart"
+    def require(fault: str | None, peer: str) -> None:
         if fault:
-            raise TuningError(f"{path} gives other results than with {_PEERS[peer]}: {fault}")
+            raise TuningError(f"{path} gives other results than with {peer}: {fault}")
+
+    # These run the file as it is.
+    names = ("dispatched", "default") if unlowered is None else ("own_precision",)
+    workloads = [task.workload for task in (unlowered or model).tasks]
+    truth: Sequence[Array] = results[names[0]]
+    lossy = [name for name in ("dispatched", "default") if name not in names]
+    if any(quantises(x) or tolerance_for(x) >= TOLERANCE for x in workloads):
+        truth, right = model_errors.truth_of(path, run_file)
+        for name in names:
+            require(model_errors.excess(results[name], truth, right), "its roundings averaged out")
+        lossy = list(results)
+    else:
+        for peer in (x for x in (*names[1:], "onnxruntime") if x in results):
+            require(mismatch(truth, results[peer], TOLERANCE), _PEERS[peer])
+    if unlowered is not None:
+        fault = model_errors.excess(results["dispatched"], truth, [results["default"]])
+        require(fault, _PEERS["default"])
+    return {name: relative_error(results[name], truth) for name in lossy}
 
 
 def layer_rows(run: CompiledModel, feeds: Mapping[str, Array], runs: int) -> list[dict[str, Any]]:
@@ -185,18 +208,20 @@ def print_layers(layers: Sequence[Mapping[str, Any]]) -> None:
 
 def _print(report: Mapping[str, Any]) -> None:
     print_layers(report["layers"])
-    parts = [output.duration(report["seconds"])]
-    parts += [
-        f"{gain:.2f}× the speed of {label} ({output.duration(report[f'{name}_seconds'])})"
-        for name, label in _PEERS.items()
-        if (gain := report[f"speedup_over_{name}"])
-    ]
-    output.say(f"{report['model']}{inputs.suffix(report['dims'])}: {', '.join(parts)}")
-    if report["precision"]:
-        output.say(
-            f"With {report['precision']}, its outputs on made-up inputs are {report['error']:.2%} "
-            "from those of the file's own precision."
-        )
+
+    def cost(prefix: str) -> str:
+        error = report[f"{prefix}error"]
+        beside = "" if error is None else f", error {error:.2%}"
+        return output.duration(report[f"{prefix}seconds"]) + beside
+
+    output.say(f"{report['model']}{inputs.suffix(report['dims'])}: {cost('')}")
+    for name, label in _PEERS.items():
+        if gain := report[f"speedup_over_{name}"]:
+            output.say(f"  {gain:.2f}× the speed of {label} ({cost(f'{name}_')})")
+    if report["error"] is not None:
+        is_exact = report["precision"] and report["own_precision_error"] is None
+        truth = "in the file's own precision" if is_exact else "with its roundings averaged out"
+        output.say(f"On made-up inputs, its outputs are {report['error']:.2%} from those {truth}.")
     if dynamic := report["dynamic"]:
         example = f"--fix {dynamic[0]}={report['dims'][dynamic[0]]}"
         output.say(f"Compiled with {', '.join(dynamic)} dynamic. {example} would fix one.\n")

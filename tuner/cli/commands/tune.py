@@ -86,13 +86,18 @@ def tune(
     if json:
         output.print_json_list(map(_as_json, results))
     else:
-        _print(results)
+        _print([result for result in results if not result.is_unreached])
     for each in times:
         (output.note if json else output.say)(str(each))
-    for result in results:
-        if result.error:
-            output.note(f"error: {result.task.name}: {result.error}")
-    if any(result.error for result in results):
+    failed = [result for result in results if result.error and not result.is_unreached]
+    for result in failed:
+        output.note(f"error: {result.task.name}: {result.error}")
+    if unreached := sum(result.is_unreached for result in results):
+        left = f"{unreached:,} of {output.count(len(results), 'workload')}"
+        output.note(
+            f"The heaviest went first, and the time ran out for {left}: allow more seconds."
+        )
+    if failed or unreached == len(results):
         raise typer.Exit(1)
 
 
