@@ -16,6 +16,7 @@ from registry.analysis.summary import Access, Pack, StageSummary, Tile
 from registry.schedule import Schedule
 from registry.target import Target
 from registry.target.cpu import LATENCY, PARALLEL_COPY_BYTES, VECTOR_PORTS
+from registry.target.instructions import TILE_SIDE
 
 _HERTZ = 3e9
 _CALL = 1000
@@ -27,6 +28,7 @@ _WINDOW = 16  # Steps over which the core overlaps one accumulation with the nex
 _LOOP_ENTRY = 12
 _RESTART = 4
 _SPILL = 1.5
+_THROUGH_MEMORY = 3  # For each row of an AMX tile, which must be stored before it can be read.
 _MOST_SHUFFLED_STRIDE = 4
 # Bytes a cycle that one core draws from L2, L3 and memory.
 _BANDWIDTHS = (40.0, 16.0, 6.0)
@@ -67,8 +69,12 @@ def _stage(stage: StageSummary, target: Target, resident: int) -> float:
 def _step(stage: StageSummary, tile: Tile, target: Target) -> float:
     """One pass through the tile takes as long as its scarcest resource."""
     vectors = tile.vectors
-    arithmetic = vectors * (stage.body.instructions + 2 * stage.masked)
     reads = [access for access in stage.accesses if access.role == "read"]
+    if depth := stage.amx_depth:
+        # In a cycle, AMX multiplies one row of a tile or loads one.
+        rows = sum(tile.accesses(x) * (depth if x.walk.moves[-1] else 1) for x in reads)
+        return max(vectors, rows, TILE_SIDE) / depth
+    arithmetic = vectors * (stage.body.instructions + 2 * stage.masked)
     loads = sum(tile.accesses(read) * _load(read, stage.lanes) for read in reads)
     latency = 0.0
     if stage.reduces:
@@ -124,7 +130,7 @@ def _finishing(stage: StageSummary, target: Target) -> float:
         return results * (cycles - 0.5)
     chain = max(stage.chain, 1)
     entries = sum(tile.steps for tile in stage.tiles) / chain
-    each = 0.25 + 2 * math.log2(stage.lanes) * across
+    each = 0.25 + 2 * math.log2(stage.lanes) * across + _THROUGH_MEMORY * bool(stage.amx_depth)
     if stage.tile_bytes:  # Each register is added to a tile in memory, wherever that fits.
         each += 3.5 + 3 * (stage.tile_bytes > target.caches.l1) * (stage.lanes > 1)
         each += 8 * (stage.tile_bytes > target.caches.l2) * (stage.lanes > 1)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from registry.analysis.operations import iterations
 from registry.schedule import Schedule
 from registry.schedule.flow import Definition, Flow
-from registry.target.instructions import DOTS
+from registry.target import Target
+from registry.target.cpu import VECTOR_PORTS
+from registry.target.instructions import DOTS, TILE_SIDE, tile_product
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Load, Op, walk
 from registry.workload.scalar.index import Index
@@ -40,7 +42,8 @@ class Roofline(NamedTuple):
         """Its arithmetic at the peak, or its inputs and outputs at the bandwidth, whichever takes
         longer. Its weights come from wherever `footprint` bytes fit."""
         flow, workload = schedule.plan.flow, schedule.workload
-        slots = sum(_slots(flow, stage) for stage in flow.live if not stage.writes.constant)
+        running = (stage for stage in flow.live if not stage.writes.constant)
+        slots = sum(_slots(flow, stage, schedule.target) for stage in running)
         tables = {
             read.source
             for stage in workload.stages
@@ -64,11 +67,13 @@ class Roofline(NamedTuple):
         return next(fitting, self.bandwidths[-1][1])
 
 
-def _slots(flow: Flow, stage: Definition) -> float:
+def _slots(flow: Flow, stage: Definition, target: Target) -> float:
     """Lanes of float32 that its reduction takes. A narrow product takes part of one, and a dot
     product that was made of several has its own iterations."""
     if stage.tensor.reducer is None and not stage.sweep:
         return 0.0
+    if isinstance(stage.body, Op) and tile_product(stage.body.op, target):
+        return iterations(stage) * VECTOR_PORTS / TILE_SIDE
     nodes = list(walk(flow.expand(stage.body)))
     if any(isinstance(node, Op) and node.op in DOTS for node in nodes):
         return float(iterations(stage))

@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple
 
 from registry.analysis.footprint import Walk
 from registry.analysis.operations import Operations
+from registry.target.instructions import AMX
 
 Role = Literal["read", "epilogue", "store"]
 
 
 class Level(NamedTuple):
-    """One loop. `mark` is `parallel`, `unroll`, `vectorize` or None."""
+    """One loop. `mark` is `parallel`, `unroll`, `vectorize`, `amx` or None."""
 
     extent: int
     mark: str | None
@@ -115,6 +116,11 @@ class StageSummary:
     def vectors(self) -> float:
         """How many times the body is issued, as a vector or as a scalar."""
         return sum(tile.steps * tile.vectors for tile in self.tiles)
+
+    @property
+    def amx_depth(self) -> int:
+        """How many steps one AMX instruction takes, or 0 if the stage runs on vectors."""
+        return next((x.extent for x in self.levels[self.enclosing :] if x.mark == AMX), 0)
 
     @cached_property
     def streams(self) -> list[Access]:

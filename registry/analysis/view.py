@@ -12,6 +12,7 @@ from registry.schedule import Loop, Stage
 from registry.schedule.box import without_offsets
 from registry.schedule.flow import Flow
 from registry.schedule.plan import Nest
+from registry.target.instructions import AMX
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import ITEM_BYTES
@@ -78,13 +79,15 @@ def view(stage: Stage, whole: bool = False) -> View:
     """Unless `whole`, it has only the loops inside any that are parallel or hold other stages."""
     plan, first = stage.steps.plan, 0 if whole else fixed_depth(stage)
     nest = plan.nest(stage.handle)
-    accesses = _accesses(plan.flow, stage.handle, nest, first, _boxes(stage))
+    # AMX reads whole words, so what is inlined into its operands is only read to pack them.
+    opened = AMX not in plan.loops[stage.handle].marks.values()
+    accesses = _accesses(plan.flow, stage.handle, nest, first, _boxes(stage), opened)
     return View(stage.loops[first:], tuple(map(extent, nest.loops.values()))[first:], *accesses)
 
 
 @functools.lru_cache(maxsize=128)  # One rule after another looks at the same stages.
 def _accesses(
-    flow: Flow, key: str, nest: Nest, first: int, boxes: Boxes
+    flow: Flow, key: str, nest: Nest, first: int, boxes: Boxes, opened: bool
 ) -> tuple[tuple[AccessPattern, ...], tuple[AccessPattern, ...]]:
     definition = flow.stages[key]
 
@@ -100,7 +103,7 @@ def _accesses(
     reads = [
         access(read, slot)
         for slot, operand in enumerate(definition.operands)
-        for read in loads(flow.expand(operand))
+        for read in loads(flow.expand(operand) if opened else operand)
     ]
     written = (load(definition.writes, definition.store), *flow.epilogue_reads(definition))
     return tuple(dict.fromkeys(reads)), tuple(map(access, written))

@@ -24,6 +24,7 @@ from registry.rules.cpu.cache_blocks import cache_blocks
 from registry.rules.cpu.cache_read import cache_read
 from registry.rules.cpu.coalesce import coalesce
 from registry.rules.cpu.compute_location import compute_location
+from registry.rules.cpu.matrix_tiles import matrix_tiles
 from registry.rules.cpu.one_pass import one_pass
 from registry.rules.cpu.pack import pack
 from registry.rules.cpu.prefetch import prefetch
@@ -55,6 +56,7 @@ _BUILT_IN = (
     compute_location,
     split_groups,
     coalesce,
+    matrix_tiles,
     register_tile,
     stream_blocks,
     cache_blocks,

@@ -157,7 +157,9 @@ class Stage:
 
     def tensorize(self, loop: Loop, instruction: str | None = None) -> list[Stage]:
         """Sum narrow products along a reduction loop with a dot-product instruction or tensor
-        cores: the one that is named, or the target's. Returns the stages that prepare operands."""
+        cores: the one that is named, or the target's. Returns the stages that prepare operands.
+
+        A second step, with "amx", runs the three innermost loops of such a sum on AMX's tiles."""
         return [Stage(self.steps, key) for key in self._step("tensorize", loop, instruction)]
 
     def __repr__(self) -> str:

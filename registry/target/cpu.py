@@ -37,7 +37,7 @@ ISAS = {
         64,
         32,
         ("avx512f", "avx512vl", "avx512bw", "avx512dq", "fma", "f16c"),
-        ("avx512vnni", "avx512bf16"),
+        ("avx512vnni", "avx512bf16", *host.AMX_FEATURES),
     ),
     "avx2": Isa("x86_64", 32, 16, ("avx2", "fma", "f16c"), ("avxvnni",)),
     "sse2": Isa("x86_64", 16, 16, ("sse2",)),
@@ -47,7 +47,8 @@ ISAS = {
 
 _ATOMS = r"(alder|raptor|meteor|arrow|lunar|panther|wildcat)lake(-s)?|gracemont|grandridge"
 _ATOMS += r"|(sierra|clearwater)forest"
-_RAPIDS = r"(sapphire|emerald|granite|diamond)rapids(-d)?|novalake|znver5"
+_AMX = r"(sapphire|emerald|granite|diamond)rapids(-d)?"
+_RAPIDS = f"{_AMX}|novalake|znver5"
 _VNNI = rf"cascadelake|cooperlake|icelake-(client|server)|tigerlake|rocketlake|znver4|{_RAPIDS}"
 _I8MM = (
     r"cortex-(a[357]\d\d|x[2-9]\d*)\w*|neoverse-(n[23]|v\d|512tvb)\w*|ampere1\w?|c1-\w+|grace|gb10"
@@ -74,6 +75,7 @@ _EXTENSIONS = {
     "i8mm": _I8MM,
     "avx512bf16": f"cooperlake|znver4|{_RAPIDS}",
     "bf16": rf"(?!cortex-a3)({_I8MM})",
+    **dict.fromkeys(host.AMX_FEATURES, _AMX),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
@@ -15,6 +16,8 @@ from registry.errors import TargetError
 ROOT = Path("/")
 # LLVM reads these of Arm's extensions nowhere, so they come from the kernel's list.
 _ARM_FEATURES = {"dotprod": "asimddp", "i8mm": "i8mm", "bf16": "bf16"}
+AMX_FEATURES = ("amx-tile", "amx-int8", "amx-bf16")
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 def require_linux() -> None:
@@ -29,12 +32,22 @@ def require_linux() -> None:
 
 @functools.cache
 def features() -> dict[str, bool]:
-    """Whether the CPU has each feature, by LLVM's name."""
+    """Whether this process can use each feature, by LLVM's name."""
     from llvmlite import binding
 
     listed = re.search(r"^Features\s*:(.*)", _read(ROOT / "proc/cpuinfo"), re.MULTILINE)
     arm = {ours: its in listed[1].split() for ours, its in _ARM_FEATURES.items()} if listed else {}
-    return {**binding.get_host_cpu_features(), **arm}
+    found = {**binding.get_host_cpu_features(), **arm}
+    if found.get("amx-tile") and not _permit_tiles():
+        found |= {name: False for name in found if name.startswith("amx")}
+    return found
+
+
+def _permit_tiles() -> bool:
+    """Linux kills a process that uses AMX without asking. Its consent covers all threads and
+    forks, and no code is loaded without a look at `features`, so this is the one place to ask."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return str(sys.platform) == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
 @functools.cache

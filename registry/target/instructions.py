@@ -1,4 +1,4 @@
-"""The instructions that `tensorize` can use: dot products, and a GPU's tensor cores.
+"""The instructions that `tensorize` can use: dot products, AMX, and a GPU's tensor cores.
 
 A dot product cuts every 32-bit lane of two vectors into fields, multiplies them pairwise, and sums
 the products into that lane. None saturates, so those of integers give exactly the wrapped `int32`
@@ -57,6 +57,24 @@ INSTRUCTIONS = (
     Instruction("dp4a_uu", (_U8, _U8), "cuda", None, "dp4a.u32.u32"),
 )
 DOTS = frozenset(each.name + order for each in INSTRUCTIONS for order in ("", SWAPPED))
+
+AMX = "amx"  # Its name for `tensorize`, and the mark of the loop that it sums along.
+TILE_REGISTERS = 8
+TILE_SIDE = 16  # The most rows in a tile register, and the most words in a row.
+# One AMX instruction does a dot product for every row and column of a tile. Each entry has its
+# extension, and its name when the rows come from the dot product's first argument, or the second.
+_TILE_PRODUCTS = {
+    "vpdpbusd": ("amx-int8", "tdpbusd", "tdpbsud"),
+    "vdpbf16ps": ("amx-bf16", "tdpbf16ps", "tdpbf16ps"),
+}
+
+
+def tile_product(operation: str, target: Target, rows_from: int = 0) -> str | None:
+    """The AMX instruction for an operation of a tensorized stage, if the target has one."""
+    extension, *names = _TILE_PRODUCTS.get(operation.removesuffix(SWAPPED), ("",))
+    if extension not in target.extensions:
+        return None
+    return names[rows_from ^ operation.endswith(SWAPPED)]
 
 
 class TensorCore(NamedTuple):

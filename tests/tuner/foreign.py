@@ -1,4 +1,4 @@
-"""Runs kernels made for other CPUs: AArch64 under qemu, and AVX-512 or VNNI as plain IR."""
+"""Runs kernels made for other CPUs: AArch64 under qemu, and AVX-512, VNNI or AMX emulated."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.tuner.amx_emulator import emulated
 from tuner.backends.cpu.codegen import generate
 from tuner.runtime import jit, pool
 
@@ -82,6 +83,7 @@ def run_on_arm(schedule, inputs, folder):
 
 def portable(source):
     """The same IR, with x86's intrinsics spelt out as Intel's manual defines them."""
+    source = emulated(source)
     calls = re.findall(r"= call (<(\d+) x (\w+)>) @llvm\.(x86\.[\w.]+)\(", source)
     source = re.sub(r"(?m)^declare .* @llvm\.x86\..*$", "", source).replace("@llvm.x86.", "@x86.")
     for vector, lanes, element, name in dict.fromkeys(calls):

@@ -195,6 +195,15 @@ def leaves(block: Iterable[Statement]) -> Iterator[Store | Fold | Hint]:
             yield statement
 
 
+def forks(statement: Statement) -> bool:
+    """Whether it is a parallel region, or holds one."""
+    if isinstance(statement, If):
+        return any(map(forks, (*statement.then, *statement.otherwise)))
+    if isinstance(statement, For):
+        return any(map(forks, statement.body))
+    return isinstance(statement, Parallel)
+
+
 def expressions(statement: Store | Fold | Hint) -> tuple[Expr, ...]:
     if isinstance(statement, Store):
         return statement.target, statement.value, statement.mask

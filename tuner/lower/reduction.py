@@ -152,8 +152,7 @@ class Reduction:
         sizes = (_MOST_PRODUCTS, _PRODUCTS_A_RUN) if tiled else (RUN, RUN)
         if (cut := find_cut(self.reducer, acc.dtype, band, *sizes)) is None:
             return (), band, ()
-        scope = "thread" if any(x.kind == "parallel" for x in self.levels) else self.scope
-        wide = Buffer("runs", acc.source.shape, WIDE, scope).at([x.var.index for x in held])
+        wide = Buffer("runs", acc.source.shape, WIDE, self._private).at([x.var.index for x in held])
 
         def if_long(*stores: Store) -> Block:
             return when(cut.needed, lambda: nest(held, (), lambda _: stores))
@@ -194,6 +193,11 @@ class Reduction:
 
     def _write(self, value: Expr, guards: Guards) -> Block:
         return [Store(self.target, self.finish(value), holds(guards))]
+
+    @property
+    def _private(self) -> Scope:
+        """The scope of a buffer inside the band."""
+        return "thread" if any(x.kind == "parallel" for x in self.levels) else self.scope
 
     @property
     def _identity(self) -> Expr:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from registry.schedule.flow import Definition, Sweep
+from registry.schedule.matrix_tile import MatrixTile, matrix_tile
 from registry.schedule.plan import Plan, undecided
 from registry.schedule.primitives.nesting import MAX_UNROLLED
 from registry.target import Target
@@ -32,6 +33,7 @@ from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
 from tuner.lower.ir import Block, Buffer, Hint, If, Scope, Statement
 from tuner.lower.levels import Guards, Level, holds, nest, only_if, vector_level, when
+from tuner.lower.matrix_tiles import on_tiles
 from tuner.lower.overwrite import overwritten
 from tuner.lower.reduction import Reduction
 from tuner.lower.sweep.narrow import NarrowSweep
@@ -92,6 +94,7 @@ class StageLowering:
         self.packed: dict[Expr, Expr] = {}
 
         self.lanes = plan.flow.lanes(stage, target)
+        self.tile = matrix_tile(plan, stage, target)
         self.levels = self._levels()
 
     def build(self) -> Block:
@@ -128,6 +131,8 @@ class StageLowering:
             rest = nest(self.levels[1:depth], self.guards, reduction.build, inside)
             tested = only_if(self._flat(stage.only_if), rest)
             return nest(self.levels[:1], (), lambda _: tested, self.levels[1:])
+        if isinstance(tile := self.tile, MatrixTile):
+            return on_tiles(reduction, tile, self.levels, self.guards, self.target, self.lanes)
         block = nest(self.levels[:depth], self.guards, reduction.build, inside)
         nothing = identity(stage.tensor.reducer, term.dtype)
         if (switch := _switch(term, nothing)) is None:
@@ -210,6 +215,8 @@ class StageLowering:
 
         A tile that outgrows the registers would spill at every term. Each of its strips fits.
         """
+        if isinstance(self.tile, MatrixTile):
+            return None
         hosts = [*self.loops.packs.values(), *(x for x in self.vars if self._has_attached(x))]
         start = len(levels)
         for position in reversed(range(max(map(self.loops.depth, hosts), default=0), start)):

@@ -18,6 +18,7 @@ from registry.rules.common.stages import (
     private_producers,
 )
 from registry.rules.common.traits import Traits
+from registry.rules.cpu.matrix_tiles import BLOCK_ROWS, prefers_tiles
 from registry.rules.cpu.threads import wants_threads
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
@@ -64,6 +65,9 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     # Small blocks under a window are mostly halo, which is copied again for each.
     slides = not reuses and _slides(flow, definition, group)
     heavy = heavy or (slides and between <= l2 * stage.target.threads * 3 // 4)
+    # AMX waits for its weights, so threads do better to share those out than a few rows.
+    on_tiles = any(prefers_tiles(Stage(stage.steps, member.key)) for member in everyone)
+    heavy = heavy or (on_tiles and between < undivided)
     counts = [len(group), 0] if not heavy else [0, len(group)]
     count = choose.one_of("producers", [*counts, *range(len(group) - 1, 0, -1)])
     if not count:
@@ -80,7 +84,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         positions = math.prod(extent(loops[a]) for a in axes)
         blocks = max(min(blocks, positions / (3 * lanes(stage))), stage.target.threads)
     before = stage.steps.mark()
-    outer, made = _cut(stage, axes, blocks, choose)
+    outer, made = _cut(stage, axes, blocks, BLOCK_ROWS if on_tiles else 1, choose)
     stage.reorder(*outer, *(loop for loop in stage.loops if loop not in outer))
     for loop in outer if threaded else ():
         stage.parallel(loop)
@@ -103,10 +107,11 @@ def _slides(flow: Flow, host: Definition, group: list[Member]) -> bool:
 
 
 def _cut(
-    stage: Stage, axes: tuple[int, ...], blocks: float, choose: Chooser
+    stage: Stage, axes: tuple[int, ...], blocks: float, rows: int, choose: Chooser
 ) -> tuple[list[Loop], float]:
     """The loops over about this many blocks: some whole axes, and a part of the next. With them
-    the number of blocks, of which a short last one counts as a fraction."""
+    the number of blocks, of which a short last one counts as a fraction. A matrix is cut into
+    multiples of so many `rows`."""
     loops, own = stage.loops, stage.definition.tensor.axes
     reads = stage.steps.plan.flow.reads(stage.definition)
     groups = dict(pair for read in reads for i in read.indices for pair in _grouped(i).items())
@@ -119,6 +124,8 @@ def _cut(
     total, unit = extent(loops[axis]), groups.get(own[axis], 1)
     if axis == len(own) - 1:  # Rows are cut into whole vectors.
         unit = math.lcm(unit, lanes(stage) * (4 if total > 64 else 1))
+    elif axis == len(own) - 2:
+        unit = math.lcm(unit, rows)
     size = choose.size("cut", block_sizes(total, unit), total * before[axis] / blocks)
     outer = [*(loops[a] for a in axes if a < axis), stage.split(loops[axis], size)[0]]
     return outer, before[axis] * total / size

@@ -11,12 +11,13 @@ from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
 from registry.schedule.legality import check_placements, refusal
 from registry.schedule.loops import Loops
+from registry.schedule.matrix_tile import matrix_tile
 from registry.schedule.primitives.factors import Factor, can_group, factors_of
 from registry.schedule.primitives.step import Outcome, Step
 from registry.schedule.primitives.tensor_cores import on_tensor_cores
 from registry.schedule.rewrites.stages import new_stage, read, zero_outside
 from registry.target import Target
-from registry.target.instructions import SWAPPED, Instruction, available, tensor_cores
+from registry.target.instructions import AMX, SWAPPED, Instruction, available, tensor_cores
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, Load, const, load, op, substitute
 from registry.workload.scalar.index import Index, Var, as_extent, as_index, ceil_div
@@ -50,6 +51,8 @@ def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
     A GPU uses its tensor cores instead, unless a dot product is named.
     """
     plan, stage, handle, target = step
+    if instruction == AMX:
+        return _on_matrix_tiles(step, loop)
     cores = tensor_cores(target)
     if core := next((each for each in cores if instruction in (None, each.name)), None):
         return on_tensor_cores(step, loop, core)
@@ -101,6 +104,16 @@ def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
     plan = plan.with_flow(plan.flow.replaced({stage.key: [*new, final]}), new)
     check_placements(plan)
     return Outcome(plan, tuple(each.key for each in new))
+
+
+def _on_matrix_tiles(step: Step, loop: str) -> Outcome:
+    """for ko, unroll ii, ki, vectorize ji: C += dot(..)  ->  for ko: tile += tile × tile"""
+    if marked := step.loops.marks.get(loop):
+        raise refusal(step.plan, step.stage, "tensorize", loop, f"it is already marked {marked}.")
+    plan = step.with_loops(marks={**step.loops.marks, loop: AMX})
+    if isinstance(why := matrix_tile(plan, step.stage, step.target), str):
+        raise refusal(plan, step.stage, "tensorize", loop, why)
+    return Outcome(plan)
 
 
 def best_use(factors: Sequence[Factor], target: Target, name: object = None) -> Use | None:

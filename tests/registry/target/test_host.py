@@ -116,7 +116,8 @@ def test_llvm_reports_on_every_x86_feature_that_kernels_use():
     [
         ("lunarlake", "avx2", {"avxvnni"}),
         ("core_4th_gen_avx", "avx2", set()),
-        ("diamondrapids", "avx512", {"avx512vnni", "avx512bf16"}),
+        ("znver5", "avx512", {"avx512vnni", "avx512bf16"}),
+        ("diamondrapids", "avx512", {"avx512vnni", "avx512bf16", *host.AMX_FEATURES}),
         ("goldmont-plus", "sse2", set()),
         ("cortex-a53", "neon", set()),
         ("neoverse-n1", "neon", {"dotprod"}),

@@ -21,6 +21,7 @@ from tuner.backends.cpu.text import FunctionText, Scope
 from tuner.lower import ir
 from tuner.lower.constants import touched
 from tuner.lower.levels import Level
+from tuner.lower.matrix_tiles import apart_from_configuration
 
 _LONG = 256  # Statements run.
 
@@ -104,6 +105,8 @@ class Writer:
     def nest(self, nest: ir.For | ir.Parallel) -> None:
         if isinstance(nest, ir.For):
             return self._for(nest)
+        # Configuring AMX takes hundreds of cycles, so it is done once for all these iterations.
+        before, inside, after = apart_from_configuration(nest.body)
 
         def body(flat: str) -> None:
             for var in nest.vars[:0:-1]:
@@ -111,9 +114,11 @@ class Writer:
                 self.text.scope.vars[var] = self.text.value(f"urem i64 {flat}, {extent}")
                 flat = self.text.value(f"udiv i64 {flat}, {extent}")
             self.text.scope.vars[nest.vars[0]] = flat
-            self.block(nest.body)
+            self.block(inside)
 
+        self.block(before)
         self._loop("%begin", "%end", False, [], body)
+        self.block(after)
 
     def _for(self, loop: ir.For) -> None:
         def body(counter: str) -> None:
@@ -218,7 +223,7 @@ def _listed(nest: object, numbers: Iterable[str], pointers: Iterable[str]) -> li
 
 def _stands_alone(loop: ir.For) -> bool:
     """Whether a call would cost nothing beside it, and it needs nothing of the kernel's own."""
-    return _steps([loop]) >= _LONG and not _forks([loop])
+    return _steps([loop]) >= _LONG and not ir.forks(loop)
 
 
 def _steps(block: ir.Block) -> float:
@@ -232,12 +237,3 @@ def _steps(block: ir.Block) -> float:
             case _:
                 total += 1
     return total
-
-
-def _forks(block: ir.Block) -> bool:
-    return any(
-        isinstance(statement, ir.Parallel)
-        or (isinstance(statement, ir.For) and _forks(statement.body))
-        or (isinstance(statement, ir.If) and _forks((*statement.then, *statement.otherwise)))
-        for statement in block
-    )

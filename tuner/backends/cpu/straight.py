@@ -27,6 +27,7 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import Index
 from registry.workload.scalar.ranges import bounds
+from tuner.backends.cpu import amx
 from tuner.backends.cpu.access import Memory, leading
 from tuner.backends.cpu.addressing import Addressing, fits
 from tuner.backends.cpu.arithmetic import Arithmetic
@@ -35,6 +36,7 @@ from tuner.backends.cpu.text import literal, type_of, vector_literal
 from tuner.backends.cpu.transpose import PIECE_BYTES, load_transposed, store_transposed
 from tuner.lower.choices import is_choice, shared_choices
 from tuner.lower.ir import Buffer, Fold, Hint, Lanes, Store
+from tuner.lower.matrix_tiles import tile_operation
 from tuner.runtime.program import BAD_INDEX
 
 # The type and present value of each register, by its buffer and offset.
@@ -82,7 +84,9 @@ class Straight:
         for statement in statements:
             self._passing = {}
             self.lanes = None if isinstance(statement, Hint) else statement.lanes
-            if isinstance(statement, Store):
+            if operation := tile_operation(statement):
+                amx.emit(self.addressing, statement.target, operation)
+            elif isinstance(statement, Store):
                 self._store(statement)
             elif isinstance(statement, Fold):
                 self._fold(statement)
