@@ -150,9 +150,8 @@ def transposed(
             m._replace(before=m.before + front * m.stride, after=m.after + back * m.stride)
             for m, (front, back) in zip(moves, pads, strict=True)
         ]
-    return windows.conv_transpose(assume, source, w, None, moves, extras), _summed_by_phase(
-        w, moves
-    )
+    total = windows.conv_transpose(assume, source, w, None, moves, extras)
+    return total, _summed_by_phase(w, moves)
 
 
 def by_phase(function: Function, total: View, phases: View, *others: View, name: str) -> View:
