@@ -27,11 +27,11 @@ from registry.exchange import (
 )
 from registry.exchange.configs import Entry, Naming
 from registry.exchange.lines import BadLine, Item
+from registry.exchange.staging import Staging
 from registry.store import Registry
 from registry.store.connection import sqlite
 from registry.store.connection.location import Address, is_url, without_password
-from registry.store.events import Event
-from registry.store.record import CUSTOM, DIALECTS, OWN, PinChange, Record, Run, StoredWorkload
+from registry.store.record import CUSTOM, DIALECTS, OWN, Record, Run, StoredWorkload
 from registry.workload import Workload
 from registry.workload.custom import CustomWorkload
 
@@ -169,7 +169,7 @@ def _from_registry(db: Callable[[], Registry], source: Registry) -> ImportReport
 
 
 class Importer:
-    """Reads one source. It keeps a little for each workload, run and pin, and no more."""
+    """Reads one source. It keeps a little for each workload, run, pin and event, and no more."""
 
     def __init__(self, db: Callable[[], Registry], source: str) -> None:
         self.report = ImportReport(source)
@@ -179,9 +179,7 @@ class Importer:
         self._workloads: dict[tuple[str, str], StoredWorkload] = {}
         self._runs: list[Run] = []
         self._records: list[Record] = []
-        self._changes: list[PinChange] = []
-        self._pinned: list[Record] = []
-        self._events: list[Event] = []
+        self._staged = Staging()
         self._characters = 0
         # By the hash that the source uses, which is checked and may differ from ours.
         self._cited: dict[tuple[str, str], StoredWorkload] = {}
@@ -194,12 +192,19 @@ class Importer:
         self.read(item for pair in enumerate(text, 1) for item in lines.parse(*pair))
 
     def read(self, items: Iterable[Item]) -> None:
-        last = self._each(items, self._any_line)
-        if not self._understood and self.report.problems:
-            raise self._unknown_format()
-        if not last:
-            self._problem(1, "the file is empty", skipped=False)
-        self._expect_end(last)
+        try:
+            last = self._each(items, self._any_line)
+            if not self._understood and self.report.problems:
+                raise self._unknown_format()
+            if not last:
+                self._problem(1, "the file is empty", skipped=False)
+            self._expect_end(last)
+        except RegistryError:  # Such as a gzip file that is cut
+            self._staged.lacks_history = True
+            self._store_staged(complete=False)
+            raise
+        finally:
+            self._staged.close()
 
     def read_entries(
         self, path: Path, read: Callable[[], Iterable[Entry]], one_of_many: bool
@@ -256,12 +261,6 @@ class Importer:
         finally:
             # What was read before a fatal fault is good, and importing again adds only the rest.
             self._flush()
-            # Pins come last, since a later line may remove one that stands in their way.
-            if self._pinned or self._changes or self._events:
-                merged = self._db().merge(
-                    records=self._pinned, pin_changes=self._changes, events=self._events
-                )
-                self.report.pins_declined += merged.pins_declined
         return line
 
     def _flush(self) -> None:
@@ -288,6 +287,7 @@ class Importer:
 
     def _any_line(self, item: Item) -> None:
         if item.fault:
+            self._staged.lacks_history |= native.starts_like_an_end(item.text)
             raise BadLine(item.fault)
         if native.recognises(item.value):
             self._native_line(item)
@@ -302,12 +302,15 @@ class Importer:
             raise BadLine("not a record of any format that tunebook reads")
 
     def _add(self, workload: StoredWorkload, record: Record) -> None:
+        self._queue(workload)
+        self._records.append(record)
+
+    def _queue(self, workload: StoredWorkload) -> None:
         # A definition that is already queued stays; a later copy only brings a name.
         key = workload.dialect, workload.hash
         queued = self._workloads.setdefault(key, workload)
         if not queued.name:
             self._workloads[key] = dataclasses.replace(queued, name=workload.name)
-        self._records.append(record)
 
     def _define(self, workload: StoredWorkload) -> StoredWorkload:
         """Queue a workload, and return it without its definition, which may be large."""
@@ -353,23 +356,63 @@ class Importer:
                     self._since_header += 1
                 self._native_record(value)
             case "end":
-                self._changes += native.read_pin_changes(value)
-                self._events += native.read_events(value)
-                if value.get("more") is True:
-                    return
-                seen, self._since_header = self._since_header, None
-                if seen is not None and seen != value.get("records") and not self.report.skipped:
-                    message = f"the export had {value.get('records')} records, and {seen} are here"
-                    self._problem(item.line, message, skipped=False)
+                self._native_end(item)
             case _:
                 native.check_header(value)
                 self._expect_end(item.line - 1)
                 self._since_header = 0
 
+    def _native_end(self, item: Item) -> None:
+        value, staged = item.value, self._staged
+        try:
+            staged.entries += native.count_entries(value)
+            staged.changes += native.read_pin_changes(value)
+            staged.events += native.read_events(value)
+        except BadLine:
+            staged.lacks_history = True
+            raise
+        if value.get("more") is not True:
+            self._finish(item.line, value.get("records"), value.get("entries"))
+        if any(wanted := native.read_wants(value)):
+            self._db().merge_wants(*wanted)
+
+    def _finish(self, line: int, records: object, entries: object) -> None:
+        """The export has ended, and says how many records and other entries it had."""
+        staged, seen, self._since_header = self._staged, self._since_header, None
+        if seen is not None and seen != records and not self.report.skipped:
+            self._problem(line, f"the export had {records} records, and {seen} are here", False)
+        if staged.lacks_history or (isinstance(entries, int) and staged.entries < entries):
+            self._salvage(line, "a part of the export's history is missing")
+        elif left_out := self._store_staged(complete=staged.count == records):
+            message = f"{left_out:,} records are left out, since their demotions are not here"
+            self._problem(line, message, skipped=False)
+
     def _expect_end(self, line: int) -> None:
-        reported = any(problem.line == line for problem in self.report.problems[-1:])
-        if self._since_header is not None and not reported:
-            self._problem(line, "the export stops here, before its end: records may be missing")
+        if self._since_header is not None or self._staged.count:
+            self._salvage(line, "the export stops here, before its end: records may be missing")
+
+    def _salvage(self, line: int, why: str) -> None:
+        """Without the history, take only the records whose own lines say that they are live."""
+        self._staged.lacks_history = True
+        if left_out := self._store_staged(complete=False):
+            self._problem(line, f"{why}. {left_out:,} that may be withdrawn are left out")
+        elif not any(problem.line == line for problem in self.report.problems[-1:]):
+            self._problem(line, why)
+
+    def _store_staged(self, complete: bool) -> int:
+        """Returns how many records were left out."""
+        self._flush()
+        staged, self._staged, stored = self._staged, Staging(), 0
+        hashes = {cited: workload.hash for (_, cited), workload in self._cited.items()}
+        with contextlib.closing(staged):
+            for step in staged.steps(BATCH_ROWS, BATCH_CHARACTERS, hashes, complete):
+                merged = self._db().merge((), (), *step)
+                self.report.added += merged.added
+                self.report.present += len(step.records) - merged.added
+                stored += len(step.records)
+            if last := staged.pins():
+                self.report.pins_declined += self._db().merge((), (), *last).pins_declined
+        return staged.count - stored
 
     def _native_record(self, value: dict[str, Any]) -> None:
         key = native.text(value, "dialect"), native.text(value, "workload", 64)
@@ -378,21 +421,20 @@ class Importer:
         workload = self._cited[key]
         if workload.dialect in OWN:
             record = native.read_record(value, workload)
-            self._changes += native.read_pin_changes(value, record.original or record.id)
+            self._staged.changes += native.read_pin_changes(value, record.first)
             if record.run is not None and record.run not in self._run_ids:
-                record = dataclasses.replace(record, run=None)
-            if record.pinned:
-                self._pinned.append(record)
-                record = dataclasses.replace(record, pinned=False)
-            self._records.append(record)
-            return
+                source = record.source or (None if record.original else record.run[:64])
+                record = dataclasses.replace(record, run=None, source=source)
+            return self._staged.add(record, value.get("retired"))
         # Everything else about a foreign record follows from its text.
         inner = lines.only_value(native.text(value, "text"))
         if workload.dialect == auto_scheduler.DIALECT:
             workload, record = auto_scheduler.read(inner.value, inner.text)
         else:
             workload, record = meta_schedule.read_record(workload, inner.value, inner.text)
-        self._add(workload, dataclasses.replace(record, created=native.created(value)))
+        self._queue(workload)
+        record = dataclasses.replace(record, created=native.created(value))
+        self._staged.add(record, value.get("retired"))
 
 
 def _read_workload(value: dict[str, Any]) -> StoredWorkload:

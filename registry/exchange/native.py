@@ -12,7 +12,7 @@ from registry.errors import RegistryError, TunebookError
 from registry.exchange.lines import BadLine
 from registry.store import Registry
 from registry.store.commits import MAX_ERROR_LENGTH
-from registry.store.events import MAX_NOTE, Event
+from registry.store.events import INVENTORY, LAST_TURN, MAX_NOTE, Event, ids
 from registry.store.record import (
     NATIVE,
     ORIGINS,
@@ -28,10 +28,12 @@ from registry.store.record import (
     parse_target,
     storable,
 )
+from registry.store.wants import Count, Want
 
 VERSION = 1
 HEADER = compact_json({"format": NATIVE, "version": VERSION})
 _ID = re.compile(r"[0-9a-f]{32}")
+_END = re.compile(r'\{\s*"type"\s*:\s*"end"')
 _MAX_LABEL = 200
 _END_CHARACTERS = 100_000
 _MOST_CHANGES = 100  # Of one record. Only the latest decides, and a line's length is bounded.
@@ -41,6 +43,10 @@ def recognises(value: Any) -> bool:
     return isinstance(value, dict) and (
         value.get("format") == NATIVE or value.get("type") in ("workload", "run", "record", "end")
     )
+
+
+def starts_like_an_end(line: str) -> bool:
+    return _END.match(line) is not None
 
 
 def write(
@@ -55,9 +61,8 @@ def write(
     changes: dict[str, list[PinChange]] = {}
     for change in db.pin_changes():
         changes.setdefault(change.record_id, []).append(change)
-    happened = db.events()
-    subjects = {event.subject for event in happened} | {event.created for event in happened}
     written: set[object] = set()
+    cited: set[object] = set()  # All by which an event may name what is written
     if everything:
         for workload in db.definitions():
             written.add((workload.dialect, workload.hash))
@@ -75,13 +80,21 @@ def write(
             runs = runs if record.run in runs else {run.id: run for run in db.runs()}
             yield from (_run_line(runs[run]) for run in [record.run] if run in runs)
         count += 1
-        written |= subjects & {record.workload_hash, record.original or record.id, record.created}
-        yield _record_line(record, changes.pop(record.original or record.id, []))
-    removed = [own[-1] for own in changes.values() if unfiltered and not own[-1].pinned]
-    listed = [("pin_changes", {"record": x.record_id, **_change(x)}) for x in removed]
+        if not everything:
+            cited |= {record.workload_hash, record.first, record.created, record.run, record.source}
+        yield _record_line(record, changes.pop(record.first, []))
+    absent = (x for own in changes.values() for x in own[-_MOST_CHANGES:] if unfiltered)
+    listed = [("pin_changes", {"record": x.record_id, **_change(x)}) for x in absent]
+    # Read last, so that it explains whatever was withdrawn while the records were written.
+    happened = db.events()
     listed += [
-        ("events", _fields(x)) for x in (happened if everything else _concerning(happened, written))
+        ("events", _fields(x))
+        for x in (happened if everything else _concerning(happened, cited, unfiltered))
     ]
+    if everything:
+        wants, counts = db.want_counts()
+        listed += [("wants", row._asdict()) for row in wants]
+        listed += [("want_counts", row._asdict()) for row in counts]
     # On the last line, repeated if need be, since older readers refuse a line of a new type.
     end: dict[str, Any] = {"type": "end", "records": count}
     line, size = dict(end), 0
@@ -91,20 +104,28 @@ def write(
             yield compact_json({**line, "more": True})
             line, size = dict(end), own
         line.setdefault(name, []).append(item)
-    yield compact_json(line)
+    yield compact_json(line | {"entries": len(listed)})
 
 
-def _concerning(events: Iterable[Event], written: set[object]) -> list[Event]:
+def _concerning(events: list[Event], cited: set[object], all_pins: bool) -> list[Event]:
     """Those that bear on what a part of a registry holds. A tag bears on all of it."""
-    found = []
-    for event in events:
-        if (
-            event.kind != "tag"
-            and (event.created if event.kind == "commit" else event.subject) in written
-        ):
-            written.add(event.id)
-            found.append(event)
-    return found
+    taken: set[str] = set()
+    cited = cited - {None}
+    # The second round finds the reverts of what the first took, and a deletion's inventories.
+    for event in events * 2:
+        if event.kind in ("pin", "unpin"):
+            wanted = all_pins or event.workload_hash in cited or event.subject in cited
+        elif event.kind == "commit":
+            wanted = event.id in cited or event.created in cited
+        else:
+            key = event.id if event.kind == INVENTORY else event.subject
+            wanted = event.kind != "tag" and key in cited
+        if wanted:
+            taken.add(event.id)
+            cited.add(event.id)
+            cited.update(ids(event.seen) if event.kind == "delete" else ())
+            cited.update(ids(event.detail) if event.kind in ("pin", "unpin") else ())
+    return [event for event in events if event.id in taken]
 
 
 def _fields(entry: Run | Event) -> dict[str, Any]:
@@ -118,7 +139,7 @@ def _fields(entry: Run | Event) -> dict[str, Any]:
 
 
 def _change(change: PinChange) -> dict[str, Any]:
-    return {"created": change.created.isoformat(), "pinned": change.pinned}
+    return {"created": change.created.isoformat(), "pinned": change.pinned, "held": change.held}
 
 
 def _workload_line(workload: StoredWorkload) -> str:
@@ -138,12 +159,14 @@ def _record_line(record: Record, changes: list[PinChange]) -> str:
         "workload": record.workload_hash,
         "target": record.target_name,
         "created": record.created.isoformat(),
+        "retired": record.retired,
     }
     if record.dialect not in OWN:
         return compact_json({**line, "text": str(record.trace_json)})
     for name in ("origin", "status", "seconds", "score", "error", "run", "compiler", "original"):
         line[name] = getattr(record, name)
     line["pinned"] = record.pinned
+    line |= {x: own for x in ("turn", "source", "seen") if (own := getattr(record, x)) is not None}
     if changes:
         line["pin_changes"] = [_change(change) for change in changes[-_MOST_CHANGES:]]
     if record.check:
@@ -176,14 +199,11 @@ def read_run(value: dict[str, Any]) -> Run:
     dialect = _choice(value, "dialect", OWN) if "dialect" in value else NATIVE
     facts = _id(value, "id"), _target(value, dialect), text(value, "compiler", _MAX_LABEL)
     seed, roofline = _optional(value, "seed", _MAX_LABEL), _optional(value, "roofline", MAX_NOTE)
-    return Run(*facts, seed, created(value), *_signed(value), roofline, dialect)
+    return Run(*facts, seed, created(value), *_signed(value), roofline, dialect, _turn(value))
 
 
 def read_events(value: dict[str, Any]) -> list[Event]:
     """A kind that only a newer tunebook knows is kept, and has no effect."""
-    listed = value.get("events", [])
-    if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
-        raise BadLine("its 'events' must be a list of objects")
     return [
         Event(
             _id(x, "id"),
@@ -192,9 +212,56 @@ def read_events(value: dict[str, Any]) -> list[Event]:
             created(x),
             *_signed(x),
             text(x, "detail", MAX_NOTE) if x["kind"] == "rename" else _optional(x, "detail", None),
+            _turn(x),
+            _optional(x, "seen", None),
+            _optional(x, "workload_hash", 64),
         )
-        for x in listed
+        for x in _objects(value, "events")
     ]
+
+
+def read_wants(value: dict[str, Any]) -> tuple[list[Want], list[Count]]:
+    wants = []
+    for x in _objects(value, "wants"):
+        facts = text(x, "name"), text(x, "definition"), text(x, "point"), _whole(x, "footprint")
+        want = Want(_id(x, "workload_hash"), _target(x, NATIVE), *facts, _weight(x))
+        if (task := want.task(1)) is None or task.workload.hash != want.workload_hash:
+            raise BadLine(f"the wanted task {want.name[:40]!r} does not match its hash")
+        wants.append(want)
+    return wants, [
+        Count(_id(x, "workload_hash"), _target(x, NATIVE), _id(x, "counter"), _weight(x))
+        for x in _objects(value, "want_counts")
+    ]
+
+
+def count_entries(value: dict[str, Any]) -> int:
+    """How many this part of the end lists."""
+    lists = "pin_changes", "events", "wants", "want_counts"
+    return sum(len(_objects(value, name)) for name in lists)
+
+
+def _objects(value: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    listed = value.get(name, [])
+    if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
+        raise BadLine(f"its {name!r} must be a list of objects")
+    return listed
+
+
+def _turn(value: dict[str, Any]) -> int | None:
+    return None if value.get("turn") is None else _whole(value, "turn")
+
+
+def _whole(value: dict[str, Any], name: str) -> int:
+    if type(found := value.get(name)) is not int or not 0 <= found <= LAST_TURN:
+        raise BadLine(f"its {name!r} is not a whole number from 0 to {LAST_TURN:,}")
+    return found
+
+
+def _weight(value: dict[str, Any]) -> float:
+    found: Any = value.get("weight")
+    if type(found) not in (int, float) or not 0 <= found < 1e100:
+        raise BadLine("its 'weight' is not a number, 0 or more")
+    return float(found)
 
 
 def _signed(value: dict[str, Any]) -> tuple[str | None, str | None, str | None]:
@@ -235,17 +302,21 @@ def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:
         original=None if value.get("original") is None else _id(value, "original"),
         pinned=value.get("pinned") is True,
         check=_check(value.get("check")),
+        turn=_turn(value),
+        source=None if value.get("source") is None else _id(value, "source"),
+        seen=_optional(value, "seen", None),
     )
 
 
 def read_pin_changes(value: dict[str, Any], first: str | None = None) -> list[PinChange]:
     """Those of the record whose first version is `first`. Without one, each names its record."""
-    listed = value.get("pin_changes", [])
-    if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
-        raise BadLine("its 'pin_changes' must be a list of objects")
+    listed = _objects(value, "pin_changes")
     if not all(isinstance(item.get("pinned"), bool) for item in listed):
         raise BadLine("each of its 'pin_changes' needs 'pinned': true or false")
-    return [PinChange(first or _id(c, "record"), created(c), c["pinned"]) for c in listed]
+    return [
+        PinChange(first or _id(x, "record"), created(x), x["pinned"], x.get("held") is True)
+        for x in listed
+    ]
 
 
 def _check(value: Any) -> Check | None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from registry.errors import ArgumentError, RegistryError
 from registry.schedule import Schedule
-from registry.store import events, lookups, pinning, queries, withdrawals, writes
+from registry.store import bare_pins, events, lookups, pinning, queries, reverting, tables, writes
 from registry.store.connection.database import Database
 from registry.store.events import Event, new_id
 from registry.store.record import (
@@ -56,7 +56,11 @@ def start_run(
     facts = str(target), storable(compiler), None if seed is None else storable(str(seed))
     by = (*events.author(), events.checked_note(note))
     run = Run(new_id(), *facts, datetime.now(UTC), *by, roofline, dialect)
-    database.write(lambda connection: writes.add_runs(connection, [run]))
+
+    def work(connection: sa.Connection) -> None:
+        writes.add_runs(connection, [dataclasses.replace(run, turn=events.next_turn(connection))])
+
+    database.write(work)
     return run.id
 
 
@@ -105,20 +109,26 @@ def store(
     compiler, manual = None if run is None else _compiler_of(database, run), origin == "manual"
     event = events.new("commit", fields[0]["workload_hash"], note, str(len(fields)))
     shared: dict[str, Any] = {"origin": origin, "created": event.created, "run": run}
-    shared |= {"compiler": compiler, "pinned": manual}
+    shared |= {"compiler": compiler, "pinned": manual, "source": run or event.id}
     fields = [{"id": new_id(), **own} for own in fields]
 
     def work(connection: sa.Connection) -> list[Record]:
         stored = _store_definitions(connection, definitions)
-        rows = [Record(**shared, **own, **stored[own["workload_hash"]]) for own in fields]
+        turn = events.next_turn(connection, len(fields))
+        rows = [
+            Record(**shared, **own, **stored[own["workload_hash"]], turn=own_turn)
+            for own_turn, own in enumerate(fields, turn)
+        ]
         if replacing:
             connection.execute(records.delete().where(records.c.id.in_(replacing)))
         if manual:
             rows = [_pinned_once(connection, row, event) for row in rows]
         else:
             writes.append(connection, rows)
-        if run is None and any(row.created == event.created for row in rows):
-            writes.add_events(connection, [event])
+        if run is None and any(row.source == event.id for row in rows):
+            writes.add_events(connection, [dataclasses.replace(event, turn=turn)])
+        if run is not None and run in events.reverted(connection):  # While it was still going on
+            writes.settle(connection, [row.id for row in rows])
         return rows
 
     return database.write(work, exclusive=manual)
@@ -133,7 +143,7 @@ def _pinned_once(connection: sa.Connection, new: Record, event: Event) -> Record
     if not twins:
         writes.append(connection, [new])
     record = max(twins, key=lambda twin: twin.pinned, default=new)
-    pinning.pin(connection, record, event.note, event.id)
+    pinning.pin(connection, record, event.note, [event.id, record.source or event.id])
     return dataclasses.replace(record, pinned=True)
 
 
@@ -194,6 +204,8 @@ def merge(
 ) -> Merged:
     """Add what is new in one transaction. Each record's workload and run is given or stored."""
     by_id = {row.id: row for row in rows}
+    pinned = {row.first for row in rows if row.pinned and row.dialect in OWN}
+    explained = {x.subject for x in happened if x.kind == "pin" and x.turn is not None}
 
     def work(connection: sa.Connection) -> Merged:
         writes.add_workloads(connection, definitions)
@@ -201,32 +213,53 @@ def merge(
         known = writes.stored_ids(connection, by_id)
         new = [row for row in by_id.values() if row.id not in known]
         writes.append(connection, new)
-        writes.settle(connection, {row.original or row.id for row in new})
-        writes.add_events(connection, happened)
-        if happened:
-            writes.settle(connection, withdrawals.reached_by(connection, happened), True)
-        if happened or definitions:
+        logged = writes.stored_ids(connection, (x.id for x in happened), tables.events)
+        writes.add_events(connection, news := [x for x in happened if x.id not in logged])
+        sourced = _learn_sources(connection, [by_id[id] for id in known])
+        writes.settle(connection, {row.first for row in new} | sourced)
+        bare_pins.merge(connection, changes, bare := pinned - explained)
+        if news or changes or bare:
+            reverting.apply(connection, news)
+        else:
+            pinning.settle(connection, {row.workload_hash for row in rows if row.dialect in OWN})
+        if news or definitions:
             writes.apply_names(connection)
-        wanted = [row for row in by_id.values() if row.pinned and row.dialect in OWN]
-        return Merged(len(new), pinning.merge(connection, changes, wanted))
+        return Merged(len(new), pinning.count_unpinned(connection, pinned))
 
     return database.write(work, exclusive=True)
 
 
+def _learn_sources(connection: sa.Connection, stored: Iterable[Record]) -> set[str]:
+    """A version that came from an old export may lack its source, which another copy has."""
+    given = {row.id: row for row in stored if row.original and row.source}
+    lacking = sa.select(records.c.id).where(records.c.source_id.is_(None))
+    firsts = set()
+    for chunk in writes.chunks(given):
+        for id in connection.scalars(lacking.where(records.c.id.in_(chunk))).all():
+            own = records.update().where(records.c.id == id)
+            connection.execute(own.values(source_id=given[id].source))
+            firsts.add(given[id].first)
+    return firsts
+
+
 def _supersede(connection: sa.Connection, record: Record, change: dict[str, Any]) -> None:
-    original = record.original or record.id
     if change["status"] != "ok":
-        ids = [version.id for version in writes.versions(connection, original)]
-        pinning.unpin(connection, ids, change["error"], change["run"])
-        writes.add_events(connection, [events.new("demote", original, change["error"])])
-    # Later than every version so far, even one stamped by a clock that runs ahead.
-    earlier = [record, *writes.versions(connection, original)]
-    newest = max(version.created for version in earlier)
-    created = max(datetime.now(UTC), newest + timedelta(microseconds=1))
-    writes.append(
-        connection, [dataclasses.replace(record, original=original, created=created, **change)]
+        pinning.drop(connection, record, change["error"], change["run"])
+        writes.log(connection, events.new("demote", record.first, change["error"]))
+    failed = [x.id for x in writes.versions(connection, record.first) if x.status != "ok"]
+    # `record` itself may come from another registry, and has been seen too.
+    version = dataclasses.replace(
+        record,
+        original=record.first,
+        created=datetime.now(UTC),
+        turn=max(events.next_turn(connection), min((record.turn or 0) + 1, events.LAST_TURN)),
+        source=record.source or (None if record.original else record.run),
+        seen=events.id_list(failed + [record.id] * (record.status != "ok")),
+        **change,
     )
-    writes.settle(connection, [original])
+    writes.append(connection, [version])
+    writes.settle(connection, [record.first])
+    pinning.settle(connection, [record.workload_hash])
 
 
 def _compiler_of(database: Database, run: str) -> str:

@@ -1,4 +1,9 @@
-"""What was done to a registry: when, by whom and why. Events are only ever added."""
+"""What was done to a registry: when, by whom and why. Events are only ever added.
+
+Clocks differ, so `created` is only shown. Each run, record and event takes a `turn`, which is above
+that of everything in its registry, and so above all that it had seen. An entry that ends others
+names them in `seen`. Entries from before revision 0004 have neither, and come first.
+"""
 
 from __future__ import annotations
 
@@ -15,24 +20,33 @@ import sqlalchemy as sa
 from registry.errors import ArgumentError
 from registry.store.lookups import typed_rows
 from registry.store.record import storable
-from registry.store.tables import events
+from registry.store.tables import events, records, runs
 
 MAX_NOTE = 4000
-ALL = events.select().order_by(events.c.created, events.c.id)
+LAST_TURN = 2**53  # JSON keeps whole numbers up to here.
+INVENTORY = "inventory"
+_LATEST_TURNS = sa.select(
+    *(sa.select(sa.func.max(table.c.turn)).scalar_subquery() for table in (runs, records, events))
+)
 
 
 @dataclass(frozen=True)
 class Event:
-    """What `subject` and `detail` hold, for each `kind`:
+    """What the fields hold, for each `kind`:
 
-    | run             | its target                 |                                          |
-    | commit          | the first workload's hash  | how many records, all made at `created`  |
-    | pin, demote     | the record's first version |                                          |
-    | unpin           | the record's first version | the run or commit that displaced it      |
-    | tag             | its name                   | the records' ids, with `*` after a pin's |
-    | revert, restore | the id of a run or event   | the ids of the pins that a revert took   |
-    | rename          | a workload's hash          | its new name                             |
-    | delete          | a workload's hash          | the ids of the pins that it took         |
+    | kind       | subject                   | detail                     | seen                 |
+    | run        | its target                |                            |                      |
+    | commit     | the first workload's hash | how many records           |                      |
+    | pin, unpin | a record's first version  | its run or commits, if any | the pinnings it ends |
+    | demote     | a record's first version  |                            |                      |
+    | tag        | its name                  | records, a pin with `*`    |                      |
+    | revert     | the id of a run or event  |                            |                      |
+    | restore    | the id of a run or event  |                            | the reverts it lifts |
+    | rename     | a workload's hash         | its new name               |                      |
+    | delete     | a workload's hash         |                            | inventories          |
+    | inventory  | a workload's hash         |                            | first versions       |
+
+    An inventory lists records that a prune or a deletion saw. It is not shown in the log.
     """
 
     id: str
@@ -43,6 +57,9 @@ class Event:
     host: str | None = None
     note: str | None = None
     detail: str | None = field(default=None, repr=False)
+    turn: int | None = field(default=None, repr=False, compare=False)
+    seen: str | None = field(default=None, repr=False, compare=False)
+    workload_hash: str | None = field(default=None, repr=False)  # Of a pin, unpin or inventory
 
 
 def new_id() -> str:
@@ -69,10 +86,33 @@ def new(
     subject: str,
     note: str | None,
     detail: str | None = None,
-    created: datetime | None = None,
+    workload_hash: str | None = None,
+    seen: Iterable[str] = (),
 ) -> Event:
-    moment = created or datetime.now(UTC)
-    return Event(new_id(), kind, subject, moment, *author(), checked_note(note), detail)
+    """It takes its turn when it is stored."""
+    signed = datetime.now(UTC), *author(), checked_note(note)
+    return Event(new_id(), kind, subject, *signed, detail, None, id_list(seen), workload_hash)
+
+
+def next_turn(connection: sa.Connection, count: int = 1) -> int:
+    """The first of `count` turns that follow everything here."""
+    latest: int = max(turn or 0 for turn in connection.execute(_LATEST_TURNS).one())
+    return min(latest, LAST_TURN - count) + 1
+
+
+def order(event: Event) -> tuple[object, ...]:
+    """Two with the same turn had not seen each other, and any order will do that all agree on."""
+    if event.turn is None:
+        return -1, event.created, event.id
+    return event.turn, event.subject, event.id
+
+
+def id_list(given: Iterable[str]) -> str | None:
+    return " ".join(sorted(set(given))) or None
+
+
+def ids(text: str | None) -> set[str]:
+    return set((text or "").split())
 
 
 def rows_of(given: Iterable[Event]) -> list[dict[str, object]]:
@@ -81,14 +121,31 @@ def rows_of(given: Iterable[Event]) -> list[dict[str, object]]:
 
 def read(connection: sa.Connection, *kinds: str) -> list[Event]:
     """Oldest first. Without `kinds`, all."""
-    query = ALL.where(events.c.kind.in_(kinds)) if kinds else ALL
-    return [Event(*row) for row in typed_rows(connection, query)]
+    return matching(connection, *([events.c.kind.in_(kinds)] if kinds else []))
 
 
-def reverted(connection: sa.Connection) -> dict[str, Event]:
-    """The revert that stands, by the id of each run or event that has one."""
-    latest = {event.subject: event for event in read(connection, "revert", "restore")}
-    return {subject: event for subject, event in latest.items() if event.kind == "revert"}
+def matching(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Event]:
+    """Oldest first."""
+    rows = typed_rows(connection, events.select().where(*conditions))
+    return sorted((Event(*row) for row in rows), key=order)
+
+
+def shown(connection: sa.Connection) -> list[Event]:
+    return matching(connection, events.c.kind != INVENTORY)
+
+
+def inventories(connection: sa.Connection, workload_hash: str) -> list[Event]:
+    return matching(connection, events.c.workload_hash == workload_hash, events.c.kind == INVENTORY)
+
+
+def reverted(connection: sa.Connection) -> dict[str, list[Event]]:
+    """The reverts that no restoring had seen, by the id of each run or event that has any."""
+    standing: dict[str, list[Event]] = {}
+    for event in read(connection, "revert", "restore"):
+        earlier = [] if event.turn is None else standing.get(event.subject, [])
+        standing[event.subject] = [x for x in earlier if x.id not in ids(event.seen)]
+        standing[event.subject] += [event] * (event.kind == "revert")
+    return {subject: reverts for subject, reverts in standing.items() if reverts}
 
 
 def standing(connection: sa.Connection, kind: str) -> list[Event]:

@@ -22,10 +22,11 @@ class History:
         """Runs, commits, pins, unpins, demotions, reverts, tags, renamings and deletions, newest
         first."""
         runs = (
-            Event(x.id, "run", x.target, x.created, x.user, x.host, x.note)
+            Event(x.id, "run", x.target, x.created, x.user, x.host, x.note, turn=x.turn)
             for x in queries.stored_runs(self._database)
         )
-        found = sorted([*runs, *self.events()], key=lambda x: (x.created, x.id), reverse=True)
+        others = self._database.read(events.shown)
+        found = sorted([*runs, *others], key=events.order, reverse=True)
         return found if limit is None else found[: queries.checked_count(limit, "limit")]
 
     def events(self, *kinds: str) -> list[Event]:
@@ -87,7 +88,7 @@ class History:
     def _revertible(self, what: str | Record) -> Event:
         known = [x for x in self.log() if x.kind in ("run", "commit", "delete", "tag")]
         if isinstance(what, Record):
-            found = [x for x in known if x.id == what.run] or [
+            found = [x for x in known if x.id == (what.run or what.source)] or [
                 x for x in known if x.kind == "commit" and x.created == what.created
             ]
         elif queries.is_hash(what):

@@ -31,7 +31,7 @@ RECORDS = sa.select(
     *records.c["run_id", "compiler", "original_id", "retired"],
     pins.c.record_id.is_not(None),
     sa.case((workloads.c.family_hash.is_not(None), workloads.c.definition)),
-    *records.c["tolerance", "user_inputs", "withdrawn", "seq"],
+    *records.c["tolerance", "user_inputs", "withdrawn", "turn", "source_id", "seen", "seq"],
 ).select_from(
     records.join(workloads, workloads.c.id == records.c.workload_id)
     .join(targets, targets.c.id == records.c.target_id)
@@ -39,7 +39,8 @@ RECORDS = sa.select(
 )
 LIVE = records.c.retired == sa.false()
 MEASURED = records.c.score.is_not(None)
-BY_SCORE = (records.c.score, records.c.seq)
+FIRST = sa.func.coalesce(records.c.original_id, records.c.id)
+BY_SCORE = records.c["score", "tie", "created", "seq"]
 
 _LIMIT = sa.bindparam("limit", type_=sa.BigInteger)
 
@@ -154,11 +155,12 @@ def _may_hold(column: sa.Column[Any], kind: type) -> bool:
 
 def to_records(rows: Iterable[Any]) -> list[Record]:
     found = []
-    for *fields, definition, tolerance, user_inputs, withdrawn, _ in rows:
+    for *fields, definition, tolerance, user_inputs, withdrawn, turn, source, seen, _ in rows:
         # Interned, so that a workload's many records share one copy of its definition.
         shared = sys.intern(definition) if isinstance(definition, str) else None
         check = None if user_inputs is None else Check(tolerance, user_inputs)
-        found.append(Record(*fields, shared, check, bool(withdrawn)))  # type: ignore[call-arg]
+        fields += shared, check, bool(withdrawn), turn, source, seen
+        found.append(Record(*fields))
     return found
 
 

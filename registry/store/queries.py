@@ -209,8 +209,10 @@ def stored_runs(database: Database, run_id: str | None = None) -> list[Run]:
         targets.c.name,
         *runs.c["compiler", "seed", "created", "user_name", "host", "note", "roofline"],
         targets.c.dialect,
+        runs.c.turn,
     )
-    query = query.join_from(runs, targets).order_by(runs.c.created, runs.c.id)
+    order = sa.func.coalesce(runs.c.turn, 0), runs.c.created, runs.c.id
+    query = query.join_from(runs, targets).order_by(*order)
     if run_id is not None:
         query = query.where(runs.c.id == run_id)
     return [Run(*row) for row in database.read(partial(typed_rows, query=query))]

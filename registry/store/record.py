@@ -89,14 +89,17 @@ class Run:
     note: str | None = None
     roofline: str | None = field(default=None, repr=False)  # As `Roofline.to_json` writes it
     dialect: str = NATIVE
+    turn: int | None = field(default=None, repr=False, compare=False)
 
 
 class PinChange(NamedTuple):
-    """The record whose first version is `record_id` was pinned, or lost its pin."""
+    """The record whose first version is `record_id` was pinned, or lost its pin, outside the log's
+    order. It is `held` if it is known to have been its task's pin, and no rival that gave way."""
 
     record_id: str
     created: datetime
     pinned: bool
+    held: bool = False
 
 
 class Relative(NamedTuple):
@@ -151,7 +154,7 @@ class Record:
     """A schedule and what was seen of it. It stays usable after its registry is closed.
 
     Retiming or demoting appends a record whose `original` is the id of the first. Of those that
-    share an original, the newest is live and the others are `retired`.
+    share an original, one is live and the others are `retired`.
     """
 
     id: str
@@ -175,6 +178,15 @@ class Record:
     definition: str | None = field(default=None, repr=False, compare=False)
     check: Check | None = None  # None: it is not known how, or whether, it was checked.
     withdrawn: bool = field(default=False, compare=False)  # Reverted or deleted, and so retired
+    turn: int | None = field(default=None, repr=False, compare=False)  # See `events`.
+    # The run or commit that stored the first version, and the demotions that this one had seen
+    source: str | None = field(default=None, repr=False, compare=False)
+    seen: str | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def first(self) -> str:
+        """The id of the first version, by which the log knows all of them."""
+        return self.original or self.id
 
     @property
     def workload(self) -> Workload:

@@ -14,13 +14,22 @@ import sqlalchemy as sa
 
 from registry.errors import ArgumentError, TunebookError
 from registry.schedule import Schedule, Task
-from registry.store import commits, lookups, pinning, queries, schema, tags, upkeep, wants
+from registry.store import (
+    bare_pins,
+    commits,
+    lookups,
+    pinning,
+    queries,
+    schema,
+    tags,
+    upkeep,
+    wants,
+)
 from registry.store.configurations import Configurations
 from registry.store.connection.database import RETRY_SECONDS, Database
 from registry.store.connection.location import Address, Location
 from registry.store.events import Event
 from registry.store.history import History
-from registry.store.lookups import typed_rows
 from registry.store.queries import Failure, Filters, WorkloadLike, checked_count
 from registry.store.record import (
     CUSTOM,
@@ -150,18 +159,15 @@ class Registry(History):
         if queries.is_hash(what) and not any(self.definitions(workload=str(what))):
             what = self.record(str(what))
         if isinstance(what, Record):
-            first = what.original or what.id
             leaders = self.find(top=1, workload=what.workload_hash, target=what.target_name)
-            found = [r for r in leaders if r.pinned and (r.original or r.id) == first]
+            found = [r for r in leaders if r.pinned and r.first == what.first]
         elif target is None:
             found = [r for r in self.find(top=1, workload=what) if r.pinned]
         else:
             found = self._pins(what, target)
         self._database.require_writable()
         if found:
-            self._database.write(
-                partial(pinning.unpin, ids=[r.id for r in found], note=note), exclusive=True
-            )
+            self._database.write(partial(pinning.unpin, released=found, note=note), exclusive=True)
         return [self.record(record.id) for record in found]
 
     # Writing, for tuners
@@ -221,6 +227,10 @@ class Registry(History):
     ) -> commits.Merged:
         """Add rows that already have ids. This is the layer under `registry.exchange`."""
         return commits.merge(self._database, workloads, runs, records, pin_changes, events)
+
+    def merge_wants(self, tasks: Sequence[wants.Want], counts: Sequence[wants.Count]) -> None:
+        """Add another registry's `want_counts`. What is counted here already is not added again."""
+        self._database.write(partial(wants.merge, tasks=tasks, counts=counts), exclusive=True)
 
     # Looking up
 
@@ -356,9 +366,13 @@ class Registry(History):
         return queries.stored_runs(self._database)
 
     def pin_changes(self) -> list[PinChange]:
-        """Every pinning and unpinning, oldest first."""
-        rows = self._database.read(partial(typed_rows, query=pinning.CHANGES))
-        return [PinChange(*row) for row in rows]
+        """The pinnings and unpinnings that have no turn in the log, oldest first."""
+        return self._database.read(bare_pins.changes)
+
+    def want_counts(self) -> tuple[list[wants.Want], list[wants.Count]]:
+        """The rows behind `wanted`."""
+        self.want.flush()
+        return self._database.read(wants.rows)
 
     # Upkeep
 

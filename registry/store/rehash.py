@@ -20,6 +20,7 @@ _tasks, _records, _pins = (
     sa.table(name, sa.column("workload_id"), sa.column("target_id"))
     for name in ("tasks", "records", "pins")
 )
+_events = sa.table("events", sa.column("id"), sa.column("subject"), sa.column("workload_hash"))
 
 
 def rehash(connection: sa.Connection, read: Callable[[str], Workload] = Workload.from_json) -> None:
@@ -32,6 +33,7 @@ def rehash(connection: sa.Connection, read: Callable[[str], Workload] = Workload
     shut_out_older_clients(connection.execute)
     query = sa.select(*_workloads.c["id", "hash", "definition"]).order_by(_workloads.c.id)
     groups: dict[str, list[tuple[int, StoredWorkload]]] = defaultdict(list)
+    renamed: dict[str, str] = {}
     native = _workloads.c.dialect == NATIVE
     for number, old_hash, definition in connection.execute(query.where(native)).all():
         try:
@@ -42,6 +44,12 @@ def rehash(connection: sa.Connection, read: Callable[[str], Workload] = Workload
                 "rows, then upgrade again; nothing was changed"
             ) from None
         groups[fresh.hash].append((number, fresh))
+        renamed[old_hash] = fresh.hash
+    for id, *cited in connection.execute(_events.select()).all():
+        if renamed.keys() & cited:
+            subject, workload_hash = (renamed.get(old, old) for old in cited)
+            own = _events.update().where(_events.c.id == id)
+            connection.execute(own.values(subject=subject, workload_hash=workload_hash))
     # A new hash may be another row's old one, so all the old ones go first.
     connection.execute(
         _workloads.update().where(native).values(hash=sa.cast(_workloads.c.id, sa.Text))

@@ -1,73 +1,54 @@
-"""Takes a run, a commit or a deletion out of effect, and puts it back."""
+"""Takes a run, a commit or a workload's records out of effect, and puts them back."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from datetime import datetime, timedelta
+from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
-from registry.store import events, lookups, pinning, tables, withdrawals, writes
+from registry.store import events, pinning, withdrawals, writes
 from registry.store.events import Event
+from registry.store.lookups import FIRST
 from registry.store.tables import records, workloads
-from registry.store.withdrawals import FIRST
+
+_INVENTORY_IDS = 50_000  # They fit one line of an export.
 
 
 def revert(connection: sa.Connection, event: Event) -> None:
-    """`event` is a revert or a restoring. The pins go back to where they were, too."""
-    standing = events.reverted(connection).get(event.subject)
-    if (standing is None) == (event.kind == "restore"):
-        return
-    earlier = events.read(connection, "revert", "restore")
-    event = _after(event, [x.created for x in earlier if x.subject == event.subject])
-    withdraw(connection, event)
-    undone = [x for x in events.read(connection, "delete") if x.id == event.subject]
-    if standing:
-        _pin_again(connection, (standing.detail or "").split(), event.note, displacing=True)
-    elif undone:
-        _pin_again(connection, (undone[0].detail or "").split(), event.note, displacing=False)
-    else:
-        unpins = (x for x in events.read(connection, "unpin") if x.detail == event.subject)
-        _pin_again(connection, [x.subject for x in unpins], event.note, displacing=False)
+    """`event` is a revert, or a restoring, which lifts the reverts that it has seen."""
+    standing = events.reverted(connection).get(event.subject, [])
+    if bool(standing) == (event.kind == "restore"):
+        seen = events.id_list(x.id for x in standing)
+        apply(connection, [writes.log(connection, dataclasses.replace(event, seen=seen))])
 
 
 def delete(connection: sa.Connection, event: Event) -> None:
-    own = sa.select(sa.func.max(records.c.created)).join(
-        workloads, workloads.c.id == records.c.workload_id
-    )
-    newest = connection.scalar(own.where(workloads.c.hash == event.subject))
-    withdraw(connection, _after(event, [newest] if newest else []))
+    """The deletion takes the records that are here or were pruned here, and no others."""
+    own = sa.select(FIRST).join(workloads, workloads.c.id == records.c.workload_id)
+    firsts = connection.scalars(own.where(workloads.c.hash == event.subject)).all()
+    seen = events.id_list(x.id for x in take_inventory(connection, event.subject, firsts))
+    apply(connection, [writes.log(connection, dataclasses.replace(event, seen=seen))])
 
 
 def rename(connection: sa.Connection, event: Event) -> None:
-    earlier = [x.created for x in events.read(connection, "rename") if x.subject == event.subject]
-    writes.add_events(connection, [_after(event, earlier)])
+    writes.log(connection, event)
     writes.apply_names(connection)
 
 
-def withdraw(connection: sa.Connection, event: Event) -> None:
-    """Store the event, with the pins that it takes away as its detail."""
-    before = {first for _, first in connection.execute(pinning.PINNED)}
-    writes.add_events(connection, [event])
-    writes.settle(connection, withdrawals.reached_by(connection, [event]), all_of_them=True)
-    if lost := before - {first for _, first in connection.execute(pinning.PINNED)}:
-        own = tables.events.update().where(tables.events.c.id == event.id)
-        connection.execute(own.values(detail=" ".join(sorted(lost))))
+def take_inventory(
+    connection: sa.Connection, workload_hash: str, firsts: Iterable[str]
+) -> list[Event]:
+    """Note that these records were seen, and return all the workload's inventories."""
+    found = events.inventories(connection, workload_hash)
+    unlisted = set(firsts).difference(*(events.ids(x.seen) for x in found))
+    for chunk in writes.chunks(unlisted, _INVENTORY_IDS):
+        event = events.new(events.INVENTORY, workload_hash, None, None, workload_hash, chunk)
+        found.append(writes.log(connection, event))
+    return found
 
 
-def _after(event: Event, earlier: Sequence[datetime]) -> Event:
-    """Those may come from a clock that runs ahead."""
-    times = (moment + timedelta(microseconds=1) for moment in earlier)
-    return dataclasses.replace(event, created=max([event.created, *times]))
-
-
-def _pin_again(
-    connection: sa.Connection, firsts: Sequence[str], note: str | None, displacing: bool
-) -> None:
-    for chunk in writes.chunks(firsts):
-        query = lookups.RECORDS.where(FIRST.in_(chunk), lookups.LIVE, records.c.status == "ok")
-        for record in lookups.fetch(connection, query):
-            task = lookups.task_key(record.workload_hash, record.target_name, record.dialect)
-            if displacing or not lookups.fetch(connection, lookups.PIN_OF_TASK, task):
-                pinning.pin(connection, record, note)
+def apply(connection: sa.Connection, happened: Sequence[Event]) -> None:
+    """Bring the records and the pins into line with these stored events."""
+    writes.settle(connection, withdrawals.reached_by(connection, happened), all_of_them=True)
+    pinning.settle(connection)

@@ -74,6 +74,8 @@ runs = sa.Table(
     sa.Column("seed", sa.Text),
     sa.Column("created", UtcTime, nullable=False),
     *(sa.Column(name, sa.Text) for name in ("user_name", "host", "note", "roofline")),
+    sa.Column("turn", sa.BigInteger),
+    sa.Index("ix_runs_turn", "turn"),
 )
 
 records = sa.Table(
@@ -98,6 +100,10 @@ records = sa.Table(
     sa.Column("tolerance", sa.Double),
     sa.Column("user_inputs", sa.Boolean),  # Null where the check is not known.
     sa.Column("withdrawn", sa.Boolean),  # True or null. It follows from the events.
+    sa.Column("turn", sa.BigInteger),
+    sa.Column("source_id", Key),
+    sa.Column("seen", sa.Text),
+    sa.Column("tie", Key, server_default=""),  # Orders equal scores alike in every registry.
     sa.ForeignKeyConstraint(["workload_id", "target_id"], ["tasks.workload_id", "tasks.target_id"]),
     sa.UniqueConstraint("id", name="uq_records_id"),
     sa.CheckConstraint(
@@ -106,7 +112,10 @@ records = sa.Table(
         " AND coalesce(score, 0) > 0 AND score < 1e9)",
         name="ck_records_true_times",
     ),
-    sa.Index("ix_records_rank", "workload_id", "target_id", "retired", "score", "seq"),
+    sa.Index(
+        "ix_records_rank", "workload_id", "target_id", "retired", "score", "tie", "created", "seq"
+    ),
+    sa.Index("ix_records_turn", "turn"),
     sa.Index("ix_records_recent", "target_id", "compiler", "seq"),
     sa.Index(
         "ix_records_original",
@@ -133,6 +142,7 @@ pin_changes = sa.Table(
     sa.Column("record_id", Key, primary_key=True),
     sa.Column("created", UtcTime, primary_key=True),
     sa.Column("pinned", sa.Boolean, nullable=False),
+    sa.Column("held", sa.Boolean, nullable=False),
 )
 
 events = sa.Table(
@@ -143,7 +153,12 @@ events = sa.Table(
     sa.Column("subject", sa.Text, nullable=False),
     sa.Column("created", UtcTime, nullable=False),
     *(sa.Column(name, sa.Text) for name in ("user_name", "host", "note", "detail")),
+    sa.Column("turn", sa.BigInteger),
+    sa.Column("seen", sa.Text),
+    sa.Column("workload_hash", Key),
     sa.Index("ix_events_kind", "kind", "created"),
+    sa.Index("ix_events_turn", "turn"),
+    sa.Index("ix_events_workload", "workload_hash"),
 )
 
 # Apart from `workloads`, since what is only wanted is not stored.
@@ -154,6 +169,16 @@ wants = sa.Table(
     sa.Column("target", sa.Text, primary_key=True),
     *(sa.Column(name, sa.Text, nullable=False) for name in ("name", "definition", "point")),
     sa.Column("footprint", sa.BigInteger, nullable=False),
+    sa.Column("weight", sa.Double, nullable=False),  # What was counted before there were counters
+)
+
+# Only one process ever adds to a counter, so of two copies the greater is the later.
+want_counts = sa.Table(
+    "want_counts",
+    metadata,
+    sa.Column("workload_hash", Key, primary_key=True),
+    sa.Column("target", sa.Text, primary_key=True),
+    sa.Column("counter", Key, primary_key=True),
     sa.Column("weight", sa.Double, nullable=False),
 )
 

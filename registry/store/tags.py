@@ -49,7 +49,7 @@ def make(database: Database, name: str, note: str | None) -> Event:
             raise RegistryError(f"the tag {name} exists: choose another name, or delete it first")
         if len(writes.stored_ids(connection, events.listed(event))) < len(served):
             raise RegistryError("the registry was pruned while it was being tagged: try again")
-        writes.add_events(connection, [event])
+        writes.log(connection, event)
 
     database.write(work, exclusive=True)
     return event

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from registry.errors import RegistryError, TunebookError
-from registry.store import events, lookups, queries, schema, tables, writes
+from registry.store import events, lookups, queries, reverting, schema, tables, wants, writes
 from registry.store.connection.database import RETRY_SECONDS, Database
 from registry.store.connection.location import Location
 from registry.store.destination import appearing_whole
@@ -59,15 +59,22 @@ def _prune_task(
     connection: sa.Connection, task: dict[str, Any], keep: int, dry_run: bool, tagged: _Tagged
 ) -> Pruned:
     # Listed first, so that a record committed meanwhile is never taken for a loser.
-    listed = sa.select(*records.c["id", "original_id", "status", "retired"]).where(lookups.OF_TASK)
+    listed = sa.select(*records.c["id", "original_id", "status"]).where(lookups.OF_TASK)
     rows = connection.execute(listed, task).all()
     staying = {record.id for record in lookups.fetch(connection, lookups.PIN_OF_TASK, task)}
     staying |= _leaders(connection, task, keep)
-    # A demotion stays, or merging an old export would bring the bad record back.
-    staying |= {r.id for r in rows if r.original_id and r.status != "ok" and not r.retired}
+    ranked_or_pinned = bool(staying)
+    # Every demotion stays, or an undo or an old export could bring the bad record back.
+    staying |= {r.id for r in rows if r.original_id and r.status != "ok"}
     served = tagged.ids(connection)
-    leaving = [row.id for row in rows if row.id not in staying and row.id not in served]
-    if not dry_run:
+    leaving = {
+        x.id: x.original_id or x.id for x in rows if x.id not in staying and x.id not in served
+    }
+    if ranked_or_pinned and not dry_run:
+        wants.forget(connection, task["workload"], task["target"])
+    if leaving and not dry_run:
+        # A later deletion must reach them too, wherever there are copies.
+        reverting.take_inventory(connection, task["workload"], leaving.values())
         for chunk in writes.chunks(leaving):
             connection.execute(records.delete().where(records.c.id.in_(chunk)))
     return Pruned(len(leaving), len(rows) - len(leaving))

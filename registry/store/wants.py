@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
+import multiprocessing.util
 import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from registry.errors import TunebookError
 from registry.schedule import Task
-from registry.store import lookups
+from registry.store import events, lookups, writes
 from registry.store.connection.database import Database
 from registry.store.record import parse_target, storable
-from registry.store.tables import wants
+from registry.store.tables import want_counts, wants
 from registry.workload import Workload
 from registry.workload.sampled import SampledWorkload, defined, definition
 
@@ -28,7 +27,36 @@ MOST_PENDING = 10_000  # Further tasks are dropped until these are written.
 PATIENCE_SECONDS = 2.0  # With a registry that is busy or away
 _PAUSE_SECONDS = 1.0
 
-_Want = tuple[Task, tuple[str, ...], tuple[tuple[str, int], ...]]
+_Key = tuple[Task, tuple[str, ...], tuple[tuple[str, int], ...]]
+
+
+class Want(NamedTuple):
+    """A row of `wants`."""
+
+    workload_hash: str
+    target: str
+    name: str
+    definition: str
+    point: str
+    footprint: int
+    weight: float
+
+    def task(self, counted: float) -> Task | None:
+        """None if the row is damaged."""
+        facts: dict[str, Any] = {"name": self.name, "footprint": self.footprint}
+        with contextlib.suppress(TunebookError, ValueError, LookupError, TypeError, RecursionError):
+            workload = defined(self.definition, json.loads(self.point))
+            return Task(workload, parse_target(self.target), weight=self.weight + counted, **facts)
+        return None
+
+
+class Count(NamedTuple):
+    """A row of `want_counts`."""
+
+    workload_hash: str
+    target: str
+    counter: str
+    weight: float
 
 
 class Wants:
@@ -40,7 +68,10 @@ class Wants:
 
     def _start_afresh(self) -> None:
         """A forked child has neither its parent's thread nor any claim to its counts."""
-        self._process, self._pending = os.getpid(), Counter[_Want]()
+        self._process, self._pending = os.getpid(), Counter[_Key]()
+        self._counter = events.new_id()
+        self._met: set[_Key] = set()
+        self._at_exit: multiprocessing.util.Finalize | None = None
         self._lock, self._writing = threading.Lock(), threading.Lock()
         self._timer: threading.Timer | None = None
 
@@ -65,9 +96,17 @@ class Wants:
             if self._timer is None:
                 self._timer = threading.Timer(_PAUSE_SECONDS, self.flush)
                 self._timer.daemon = True
-                atexit.register(self.flush)
+                # Unlike `atexit`, this also runs in a worker, which leaves by `os._exit`.
+                self._at_exit = self._at_exit or multiprocessing.util.Finalize(
+                    None, self.flush, exitpriority=0
+                )
                 with contextlib.suppress(RuntimeError):  # Out of threads: the exit writes them.
                     self._timer.start()
+        # A pool ends its workers without notice, so there a new task cannot wait for the thread.
+        hurried = multiprocessing.current_process().daemon and not self._warned
+        if hurried and key not in self._met and len(self._met) < MOST_PENDING:
+            self._met.add(key)
+            self.flush()
 
     def flush(self) -> None:
         """What cannot be written is kept for the next time."""
@@ -80,9 +119,9 @@ class Wants:
                     self._timer.cancel()
                 self._timer = None
             try:
-                if rows := [row for each in pending.items() for row in _rows(*each)]:
+                if found := [row for each in pending.items() for row in _described(*each)]:
                     with self._connect() as database:
-                        database.write(lambda connection: _add(connection, rows))
+                        database.write(lambda connection: _add(connection, found, self._counter))
             except TunebookError as error:
                 with self._lock:
                     self._pending += pending
@@ -91,41 +130,57 @@ class Wants:
                     with contextlib.suppress(UserWarning):
                         warnings.warn(f"wanted tasks are not stored: {error}", stacklevel=1)
             with self._lock:
-                if self._timer is None:
-                    atexit.unregister(self.flush)
+                if self._at_exit and not self._pending:
+                    self._at_exit.cancel()
+                    self._at_exit = None
 
 
 def stored(connection: sa.Connection) -> list[Task]:
     """The heaviest first. A damaged row is passed over."""
-    found = []
-    query = wants.select().order_by(wants.c.weight.desc(), wants.c.workload_hash)
-    for row in lookups.typed_rows(connection, query):
-        with contextlib.suppress(TunebookError, ValueError, LookupError, TypeError):
-            workload = defined(row.definition, json.loads(row.point))
-            facts = {"name": row.name, "weight": row.weight, "footprint": row.footprint}
-            found.append(Task(workload, parse_target(row.target), **facts))
-    return found
+    keys = want_counts.c["workload_hash", "target"]
+    query = sa.select(*keys, sa.func.sum(want_counts.c.weight)).group_by(*keys)
+    sums = lookups.typed_rows(connection, query)
+    counted = {(digest, target): weight for digest, target, weight in sums}
+    found = (want.task(counted.get(want[:2], 0)) for want in _wants(connection))
+    return sorted(filter(None, found), key=lambda task: -task.weight)
 
 
-def _rows(want: _Want, count: int) -> list[dict[str, Any]]:
-    task, _, sizes = want
+def rows(connection: sa.Connection) -> tuple[list[Want], list[Count]]:
+    counts = lookups.typed_rows(connection, want_counts.select())
+    return _wants(connection), sorted(Count(*row) for row in counts)
+
+
+def merge(connection: sa.Connection, tasks: Sequence[Want], counts: Sequence[Count]) -> None:
+    writes.keep_greatest(connection, wants.c.weight, (row._asdict() for row in tasks))
+    writes.keep_greatest(connection, want_counts.c.weight, (row._asdict() for row in counts))
+
+
+def forget(connection: sa.Connection, workload_hash: str, target: str) -> None:
+    for table in (want_counts, wants):
+        connection.execute(table.delete().filter_by(workload_hash=workload_hash, target=target))
+
+
+def _wants(connection: sa.Connection) -> list[Want]:
+    return sorted(Want(*row) for row in lookups.typed_rows(connection, wants.select()))
+
+
+def _described(key: _Key, count: int) -> list[Want]:
+    task, _, sizes = key
     try:
         workload: Workload = SampledWorkload(task.workload, dict(sizes)) if sizes else task.workload
     except TunebookError:
         return []
     text, point = definition(workload)
     label = ",".join(f"{name}={size}" for name, size in sizes)
-    row = {"workload_hash": workload.hash, "target": str(task.target), "definition": text}
-    row |= {"name": storable(task.name + f"[{label}]" * bool(sizes)), "point": json.dumps(point)}
-    return [{**row, "footprint": task.footprint, "weight": count * task.weight}] * bool(
-        workload.flops or not sizes
-    )
+    name = storable(task.name + f"[{label}]" * bool(sizes))
+    facts = name, text, json.dumps(point), task.footprint, count * task.weight
+    return [Want(workload.hash, str(task.target), *facts)] * bool(workload.flops or not sizes)
 
 
-def _add(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
-    is_postgres = connection.dialect.name == "postgresql"
-    new: Any = (postgresql if is_postgres else sqlite).insert(wants)
-    more = {"weight": wants.c.weight + new.excluded.weight}
-    statement = new.on_conflict_do_update(index_elements=list(wants.primary_key), set_=more)
-    for row in sorted(rows, key=lambda row: (row["workload_hash"], row["target"])):
-        connection.execute(statement, row)
+def _add(connection: sa.Connection, found: list[Want], counter: str) -> None:
+    writes.insert(connection, wants, [x._replace(weight=0)._asdict() for x in sorted(found)])
+    new = writes.upsert(connection.dialect.name, want_counts)
+    more = {"weight": want_counts.c.weight + new.excluded.weight}
+    statement = new.on_conflict_do_update(index_elements=list(want_counts.primary_key), set_=more)
+    for want in found:
+        connection.execute(statement, Count(*want[:2], counter, want.weight)._asdict())

@@ -1,4 +1,4 @@
-"""Append records, and keep retirement and pins consistent with them.
+"""Append records, and keep retirement consistent with them.
 
 Every function is one idempotent step of a transaction: ids are chosen before it begins, so work
 whose acknowledgement was lost can run again.
@@ -17,15 +17,18 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from registry.store import events, tables
 from registry.store.record import NATIVE, OWN, Record, Run, StoredWorkload, machine_of, parse_target
-from registry.store.tables import pins, records, runs, targets, tasks, workloads
-from registry.store.withdrawals import Withdrawals
+from registry.store.tables import records, runs, targets, tasks, workloads
+from registry.store.withdrawals import Version, Withdrawals
 
 T = TypeVar("T")
 # A dialect, and a workload's hash or a target's name.
 Key = tuple[str, str]
 # Under every database's limit on the parameters of one statement.
 CHUNK = 500
-_NAMED_ALIKE = ("id", "compiler", "origin", "status", "seconds", "score", "created", "error")
+_NAMED_ALIKE = (
+    *("id", "compiler", "origin", "status", "seconds", "score", "created", "error", "turn", "seen"),
+)
+_VERSIONS = sa.select(*records.c[Version._fields])
 
 _WORKLOADS = sa.select(workloads.c.dialect, workloads.c.hash, workloads.c.id).where(
     workloads.c.hash.in_(sa.bindparam("keys", expanding=True))
@@ -67,6 +70,13 @@ def add_events(connection: sa.Connection, rows: Sequence[events.Event]) -> None:
     insert(connection, tables.events, events.rows_of(rows))
 
 
+def log(connection: sa.Connection, event: events.Event) -> events.Event:
+    """Store a new event, after everything that is here."""
+    event = dataclasses.replace(event, turn=events.next_turn(connection))
+    add_events(connection, [event])
+    return event
+
+
 def apply_names(connection: sa.Connection) -> None:
     """The latest renaming of a workload stands, whichever of the two arrived first."""
     for digest, name in {x.subject: x.detail for x in events.read(connection, "rename")}.items():
@@ -85,6 +95,8 @@ def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
             "workload_id": workload_ids[row.dialect, row.workload_hash],
             "target_id": target_ids[row.dialect, row.target_name],
             "run_id": row.run,
+            "source_id": row.source,
+            "tie": f"{row.turn:014x}{row.id[:12]}" if row.turn else "",
             "retired": False,
             "trace": row.trace_json,
             "decisions": row.decisions_json,
@@ -98,62 +110,69 @@ def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
     insert(connection, records, values)
 
 
-def stored_ids(connection: sa.Connection, ids: Iterable[str]) -> set[str]:
-    query = sa.select(records.c.id)
-    return {i for c in chunks(ids) for i in connection.scalars(query.where(records.c.id.in_(c)))}
+def stored_ids(
+    connection: sa.Connection, ids: Iterable[str], table: sa.Table = records
+) -> set[str]:
+    query = sa.select(table.c.id)
+    return {i for c in chunks(ids) for i in connection.scalars(query.where(table.c.id.in_(c)))}
 
 
-def versions(connection: sa.Connection, original: str) -> Sequence[Any]:
-    """A record and its retimings and demotions, oldest first."""
-    columns = records.c[
-        "id", "workload_id", "target_id", "status", "retired", "created", "run_id", "withdrawn"
-    ]
-    query = sa.select(*columns).where(
-        sa.or_(records.c.id == original, records.c.original_id == original)
-    )
-    return connection.execute(query.order_by(records.c.created, records.c.id)).all()
+def of_records(firsts: Sequence[str]) -> sa.ColumnElement[bool]:
+    """Matches every version of these records, on indexes."""
+    return sa.or_(records.c.id.in_(firsts), records.c.original_id.in_(firsts))
 
 
-def settle(
-    connection: sa.Connection, originals: Collection[str], all_of_them: bool = False
-) -> None:
-    """Retire all but the newest version of each record that is not withdrawn, and move its pin or
-    drop it. With its first version, all are withdrawn.
+def versions(connection: sa.Connection, *firsts: str) -> list[Version]:
+    """These records with their retimings and demotions, oldest first."""
+    rows = map(Version._make, connection.execute(_VERSIONS.where(of_records(firsts))))
+    # A line of a file may give a later version's id as its original.
+    wanted = set(firsts)
+    own = (row for row in rows if (row.original_id or row.id) in wanted)
+    return sorted(own, key=lambda x: (x.turn or 0, x.id if x.turn else "", x.created, x.id))
+
+
+def settle(connection: sa.Connection, firsts: Collection[str], all_of_them: bool = False) -> None:
+    """Retire all but one version of each record, and all of one that is withdrawn. Unless it is
+    for `all_of_them`, a record with one version is taken to be new.
 
     The outcome depends only on which rows exist, so merging in any order gives the same registry.
     """
-    gone = Withdrawals.read(connection) if originals else None
-    for chunk in chunks(originals):
-        revised = sa.select(records.c.original_id).where(records.c.original_id.in_(chunk))
-        doubtful = set(chunk if all_of_them else connection.scalars(revised))
-        if gone:
-            own = records.select().with_only_columns(
-                *records.c["id", "run_id", "workload_id", "created"]
-            )
-            rows = connection.execute(own.where(records.c.id.in_(chunk)))
-            doubtful.update(row.id for row in rows if gone.covers(row))
-        for original in doubtful:
-            # By task, so that an imported line cannot retire a record of another workload.
-            by_task: dict[tuple[int, int], list[Any]] = {}
-            for row in versions(connection, original):
-                by_task.setdefault((row.workload_id, row.target_id), []).append(row)
-            for each in by_task.values():
-                void = [bool(gone and gone.covers(row)) for row in each]
-                whole = any(x for x, row in zip(void, each, strict=True) if row.id == original)
-                _settle_versions(connection, each, [whole or x for x in void])
+    if not firsts:
+        return
+    gone = Withdrawals(connection)
+    for chunk in chunks(firsts):
+        if not gone and not all_of_them:
+            revised = sa.select(records.c.original_id).where(records.c.original_id.in_(chunk))
+            chunk = list(set(connection.scalars(revised)))
+        # By task, so that an imported line cannot retire a record of another workload.
+        by_record: dict[tuple[str, int, int], list[Version]] = {}
+        for row in versions(connection, *chunk):
+            key = row.original_id or row.id, row.workload_id, row.target_id
+            by_record.setdefault(key, []).append(row)
+        for rows in by_record.values():
+            if len(rows) > 1 or all_of_them or gone.takes_record(rows[0]) or rows[0].original_id:
+                _settle_versions(connection, rows, gone)
 
 
-def _settle_versions(connection: sa.Connection, rows: Sequence[Any], void: Sequence[bool]) -> None:
-    live = next((row for row, x in zip(rows[::-1], void[::-1], strict=True) if not x), None)
-    for row, withdrawn in zip(rows, void, strict=True):
-        if (row.retired, bool(row.withdrawn)) != (row is not live, withdrawn):
-            change = records.update().where(records.c.id == row.id)
-            connection.execute(change.values(retired=row is not live, withdrawn=withdrawn or None))
-    pinned = pins.c.record_id.in_([row.id for row in rows])
-    if live is None or live.status != "ok":
-        connection.execute(pins.delete().where(pinned))
-    else:
-        connection.execute(pins.update().where(pinned).values(record_id=live.id))
+def _settle_versions(connection: sa.Connection, rows: Sequence[Version], gone: Withdrawals) -> None:
+    whole = any(map(gone.takes_record, rows))
+    counting = [row for row in rows if not whole and not gone.takes_version(row)]
+    live = _live(counting) if counting else None
+    # Later versions learn what stored the first, since a prune may remove that.
+    source = next(filter(None, map(gone.source, rows)), None)
+    for row in rows:
+        now: dict[str, Any] = {"retired": row is not live, "withdrawn": row not in counting or None}
+        now |= {"source_id": row.source_id or source} if row.original_id else {}
+        if any(getattr(row, name) != value for name, value in now.items()):
+            connection.execute(records.update().where(records.c.id == row.id).values(now))
+
+
+def _live(rows: Sequence[Version]) -> Version:
+    """The latest version. But a failure stands against every version that had not seen it."""
+    answered = set[str]().union(*(events.ids(row.seen) for row in rows))
+    answered.update([row.id for row in rows if not row.turn][:-1])
+    failures = [x for x in rows if x.original_id and x.status != "ok" and x.id not in answered]
+    return (failures or rows)[-1]
 
 
 def _add_targets(connection: sa.Connection, keys: set[Key]) -> dict[Key, int]:
@@ -182,6 +201,25 @@ def _ids(connection: sa.Connection, query: sa.Executable, keys: Iterable[Key]) -
     }
 
 
+def keep_greatest(
+    connection: sa.Connection, column: sa.Column[Any], values: Iterable[dict[str, Any]]
+) -> None:
+    """Insert rows. Where one is there already, it keeps the greater value of `column`."""
+    table, new = column.table, upsert(connection.dialect.name, column.table)
+    given = new.excluded[column.name]
+    statement = new.on_conflict_do_update(
+        index_elements=list(table.primary_key), set_={column.name: given}, where=column < given
+    )
+    ascending = sorted(values, key=lambda row: row[column.name])
+    if rows := {tuple(row[key.name] for key in table.primary_key): row for row in ascending}:
+        connection.execute(statement, [rows[key] for key in sorted(rows)])
+
+
+def upsert(dialect: str, table: sa.Table) -> Any:
+    """An insertion that can be told what to do on a conflict."""
+    return postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+
+
 def insert(connection: sa.Connection, table: sa.Table, values: list[dict[str, Any]]) -> None:
     """Insert the rows that are not there yet; unique constraints settle races."""
     if values:
@@ -190,5 +228,5 @@ def insert(connection: sa.Connection, table: sa.Table, values: list[dict[str, An
 
 @functools.cache
 def _insert_new(dialect: str, table: sa.Table) -> sa.Executable:
-    new = postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
-    return new.inline().on_conflict_do_nothing()
+    statement: sa.Executable = upsert(dialect, table).inline().on_conflict_do_nothing()
+    return statement

@@ -77,7 +77,7 @@ class Database:
     def write(self, work: Work[T], *, exclusive: bool = False) -> T:
         """Run `work` as one durable transaction.
 
-        Work that changes existing rows is `exclusive`, and never runs beside other such work.
+        Work that changes existing rows is `exclusive`, and never runs beside another write.
         """
         self.require_writable()
         with self._lock:

@@ -69,16 +69,19 @@ class Postgres:
         return True
 
     def begin(self, connection: sa.Connection, *, exclusive: bool) -> None:
+        self._begin(connection)
+        lock = sa.func.pg_advisory_xact_lock if exclusive else sa.func.pg_advisory_xact_lock_shared
+        connection.execute(sa.select(lock(_ADVISORY_LOCK)))
+
+    def _begin(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("BEGIN ISOLATION LEVEL READ COMMITTED")
         if self._pooled:
             connection.exec_driver_sql(f"SET LOCAL lock_timeout = {self._lock_timeout_ms}")
-        if exclusive:
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
 
     @contextlib.contextmanager
     def reading(self, connection: sa.Connection) -> Iterator[None]:
         if self._pooled:
-            self.begin(connection, exclusive=False)
+            self._begin(connection)
         yield
         if self._pooled:
             connection.commit()

@@ -52,7 +52,7 @@ def test_an_export_is_faithful_and_importing_twice_adds_nothing(db, name, tmp_pa
         report = import_records(db, tmp_path / name)
         assert (report.added, report.present, report.problems) == (added, 8 - added, [])
         assert state(db) == state(source)
-    assert exported(db) == exported(source)
+    assert sorted(exported(db), key=str) == sorted(exported(source), key=str)
 
 
 def test_a_registry_is_merged_by_its_address_or_into_itself(db, location):
@@ -68,8 +68,8 @@ def test_merging_in_any_order_gives_the_same_registry():
     a, b, c = base.commit_many((tiled(n), n) for n in (1, 2, 3))
     for branch in (retimer, demoter):
         import_records(branch, base)
-    retimer.retime(retimer.retime(a, seconds=4), seconds=5)
-    last = demoter.retime(a, seconds=6)
+    last = retimer.retime(retimer.retime(a, seconds=4), seconds=5)
+    demoter.retime(a, seconds=6)
     demoter.demote(b, status="wrong", error="NaN")
     for registry in (retimer, demoter):
         registry.prune(9)  # Only the newest version of each record is left to travel.
@@ -80,11 +80,13 @@ def test_merging_in_any_order_gives_the_same_registry():
         assert merged.records() == [c, last]
 
 
-def test_a_local_pin_stands_against_an_imported_one():
+def test_of_two_rival_pins_the_same_one_stands_on_both_sides():
     ours, theirs = Registry(":memory:"), populate(Registry(":memory:"))
-    mine = ours.pin(ours.commit(tiled(7), seconds=50))
-    assert import_records(ours, theirs).pins_declined == 1
-    assert ours.best(dense(), AVX2) == mine
+    ours.pin(ours.commit(tiled(7), seconds=50))
+    winner = theirs.best(dense(), AVX2)  # Its registry had seen more.
+    assert import_records(theirs, ours).pins_declined == 1
+    assert import_records(ours, theirs).pins_declined == 0
+    assert ours.best(dense(), AVX2) == theirs.best(dense(), AVX2) == winner
 
 
 def test_the_best_make_a_small_registry_that_answers_the_same(db, location, tmp_path):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import traceback
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 
 from registry.schedule import Schedule
-from registry.store import Registry
+from registry.store import Registry, commits, events
 from registry.store.connection.location import Location
 from registry.workload import Workload
 from tests.registry.store import postgres
@@ -63,6 +65,37 @@ def sql(location, statement: str, **values):
     with client(location) as connection:
         result = connection.execute(sa.text(statement), values)
         return [tuple(row) for row in result] if result.returns_rows else None
+
+
+def set_clock(monkeypatch, skew):
+    """What is stored from now on gets a time that is wrong by `skew`."""
+
+    class Skewed(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + skew
+
+    for module in (commits, events):
+        monkeypatch.setattr(module, "datetime", Skewed)
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def killed_after(db, transactions):
+    """As for a process that has died, every later write fails."""
+    write, done = db._database.write, itertools.count()
+
+    def mortal(*arguments, **options):
+        if next(done) >= transactions:
+            raise Killed
+        return write(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(db._database, "write", mortal)
+        yield
 
 
 def fork(work) -> int:

@@ -54,7 +54,8 @@ def exported(db):
 
 
 def assert_whole(db):
-    assert exported(db) == [json.loads(line) for line in EXPORT.read_text().splitlines()]
+    for now, then in zip(exported(db), EXPORT.read_text().splitlines(), strict=True):
+        assert now.items() >= json.loads(then).items()
     assert db.check() == []
     with dispatch(db):
         kinds = Counter(resolve(workload, TARGET).kind for workload in db.workloads())
@@ -101,7 +102,7 @@ def test_an_older_registry_is_read_in_place_and_upgraded_by_the_first_write(old,
         writer.pin(record)
         assert revision(old) == HEAD
         for db in (reader, writer):
-            assert (db.best(dense(), AVX2).check, len(db.pin_changes())) == (Check(0.5), 1)
+            assert (db.best(dense(), AVX2).check, len(db.events("pin"))) == (Check(0.5), 1)
     if writer.path:
         assert sql(f"{old}.0001.bak", "SELECT count(*) FROM records") == [(22,)]
 
@@ -127,7 +128,7 @@ def test_roles_keep_their_rights_across_the_upgrade(old):
             writer.unpin("exp(f32[64])", TARGET)
         upgrade(old)
         assert_whole(reader)
-        assert len(writer.unpin("exp(f32[64])", TARGET)) == len(reader.pin_changes()) == 1
+        assert len(writer.unpin("exp(f32[64])", TARGET)) == len(reader.events("unpin")) == 1
     assert sql(viewer, "SELECT count(*) FROM best_records WHERE pinned") == [(1,)]
 
 

@@ -62,7 +62,7 @@ def _print_report(report: ImportReport) -> None:
     if report.skipped:
         parts.append(f"skipped {output.count(report.skipped, 'bad line')}")
     if report.pins_declined:
-        parts.append(f"{output.count(report.pins_declined, 'pin')} gave way to this registry's")
+        parts.append(f"{output.count(report.pins_declined, 'pin')} gave way to a later change")
     output.say(f"{report.source}: {', '.join(parts)}.")
 
 

@@ -146,8 +146,8 @@ def _done(facts: Any, text: str, json: bool) -> None:
 
 
 def _as_json(db: Registry, event: Event) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(event).items() if name != "detail"}
-    return fields | {"what": described(event, db)}
+    names = "id", "kind", "subject", "created", "user", "host", "note"
+    return {name: getattr(event, name) for name in names} | {"what": described(event, db)}
 
 
 def _print(db: Registry, events: Sequence[Event], json: bool) -> None:
