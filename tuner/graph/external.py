@@ -32,6 +32,7 @@ class ExternalStep:
 class Runtime(Protocol):
     name: str
     may_take_all: bool  # Where that is faster than taking turns with our kernels.
+    enforces_dims: bool  # Whether inputs that name the same dimension must agree on its size.
 
     def runner(
         self, steps: Sequence[ExternalStep], constants: Mapping[str, Array], results: Sequence[str]

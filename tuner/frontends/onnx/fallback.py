@@ -6,13 +6,15 @@ import contextlib
 import importlib
 import importlib.util
 import itertools
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from registry.errors import ArgumentError
 from registry.target import host
@@ -20,7 +22,8 @@ from registry.workload import Tensor, te
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.file import Network
-from tuner.frontends.onnx.node import Node, dtype_named
+from tuner.frontends.onnx.node import NIBBLES, Node, dtype_named
+from tuner.frontends.onnx.weights import Span, WeightFile
 from tuner.graph.data import Data, dtype_of
 from tuner.graph.errors import ModelError
 from tuner.graph.external import ExternalStep, Runner
@@ -34,14 +37,17 @@ _PROBES = (32, 48)
 
 
 class OnnxRuntime:
-    """`source` gives the whole model: a path or bytes. Ours may have a `lowered` precision."""
+    """Our model may have a `lowered` precision.
 
-    name = "ONNX Runtime"
+    ONNX Runtime gets bytes and never a path: it would map the files, and so follow their changes.
+    """
 
-    def __init__(self, network: Network, source: Callable[[], str | bytes], lowered: bool) -> None:
+    name, enforces_dims = "ONNX Runtime", False
+
+    def __init__(self, network: Network, file: WeightFile, lowered: bool) -> None:
         if importlib.util.find_spec("onnxruntime") is None:
             raise ModelError("fallback=True needs ONNX Runtime: pip install onnxruntime")
-        self._network, self._source, self.may_take_all = network, source, not lowered
+        self._network, self._file, self.may_take_all = network, file, not lowered
         graph = network.header.graph
         self._types = {x.name: x.type for x in (*graph.value_info, *graph.output)}
         self._dims: dict[tuple[str, int], Extent] = {}
@@ -123,8 +129,33 @@ class OnnxRuntime:
         return run
 
     def whole(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        self._whole = self._whole or _session(self._source(), self._network.outputs, alone=True)
+        if self._whole is None:
+            model = onnx.load_from_string(self._file.part((0, self._file.size)).tobytes())
+            # The main graph's weights stay apart, since a message cannot hold over 2 GiB.
+            self._fill(x for node in model.graph.node for x in _tensors_in(node))
+            located = filter(uses_external_data, model.graph.initializer)
+            files = {ExternalDataInfo(x).location: self._place(x)[0] for x in located}
+            data = {name: file.part((0, file.size)) for name, file in files.items()}
+            self._whole = _session(model.SerializeToString(), self._network.outputs, data)
         return self._whole(inputs)
+
+    def _place(self, tensor: onnx.TensorProto) -> tuple[WeightFile, Span]:
+        bits = (
+            4
+            if tensor.data_type in NIBBLES
+            else 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        )
+        place: tuple[WeightFile, Span] = self._network.beside(
+            tensor, -(-math.prod(tensor.dims) * bits // 8)
+        )
+        return place
+
+    def _fill(self, tensors: Iterable[onnx.TensorProto]) -> None:
+        """Put their external data into them."""
+        for tensor in filter(uses_external_data, tensors):
+            file, span = self._place(tensor)
+            tensor.raw_data, tensor.data_location = file.part(span).tobytes(), tensor.DEFAULT
+            del tensor.external_data[:]
 
     def _type(self, name: str) -> onnx.TypeProto:
         return self._types.get(name) or onnx.TypeProto()
@@ -177,17 +208,31 @@ class OnnxRuntime:
             weights[-1].name = _name(name)
         outputs = [onnx.ValueInfoProto(name=_name(name)) for name in results]
         graph = helper.make_graph(list(map(_message, nodes)), "steps", inputs, outputs, weights)
+        self._fill([*graph.initializer, *(x for node in graph.node for x in _tensors_in(node))])
         version = max(header.ir_version, 4)  # Before that, every weight had to be an input too.
         return helper.make_model(graph, opset_imports=header.opset_import, ir_version=version)
 
 
-def _session(model: str | bytes, results: Sequence[str], alone: bool = False) -> Runner:
+def _tensors_in(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
+    for attribute in node.attribute:
+        yield from (attribute.t, *attribute.g.initializer)
+        for inner in attribute.g.node:
+            yield from _tensors_in(inner)
+
+
+def _session(
+    model: bytes, results: Sequence[str], whole: Mapping[str, Array] | None = None
+) -> Runner:
+    """If it is the `whole` model, that has the bytes of each of its external files."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It reads this as it is imported.
     runtime = importlib.import_module("onnxruntime")
     settings, names = runtime.SessionOptions(), list(map(_name, results))
     settings.intra_op_num_threads, settings.log_severity_level = host.threads(), 4
     # Left to spin, its threads would keep the cores from the kernels that come next.
-    settings.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
+    settings.add_session_config_entry("session.force_spinning_stop", str(int(whole is None)))
+    if whole:
+        sizes = [data.size for data in whole.values()]
+        settings.add_external_initializers_from_files_in_memory([*whole], [*whole.values()], sizes)
     try:
         session = runtime.InferenceSession(model, settings, ["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no other base class.

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     import onnx
 
 OLDEST_OPSET = 11
+# A later version may give an operator another meaning. `test_schemas.py` says when one is out.
+NEWEST_OPSETS = {"": 29, "ai.onnx": 29, "com.microsoft": 1}
 _MOST_HELD_OPEN = 16
 _STANDARD = ("", "ai.onnx")
 
@@ -38,7 +40,10 @@ class Network:
     """`refused` has the inputs and constants that cannot be held, each with the reason.
 
     `dims` has an identifier for each dimension, by its name in the file. `unread` gives the message
-    of each refused constant, and `header` is the model's own without its large weights.
+    of each constant whose type we lack, and `header` is the model's own without its large weights.
+    `dtypes` has the source's types for some values, which we may hold in wider ones.
+    `leaving` names values that external steps are known to read. `beside` finds the bytes of a
+    tensor that has external data.
     """
 
     opset: int
@@ -50,6 +55,9 @@ class Network:
     dims: dict[str, str] = field(default_factory=dict)
     unread: dict[str, Callable[[], Any]] = field(default_factory=dict)
     header: Any = None
+    dtypes: dict[str, str] = field(default_factory=dict)
+    leaving: frozenset[str] = frozenset()
+    beside: Any = None
 
 
 def read_network(file: WeightFile) -> Network:
@@ -57,15 +65,7 @@ def read_network(file: WeightFile) -> Network:
     model = parsed(message)
     if not model.ir_version or not model.graph.output:
         raise ModelError("it is not an ONNX model: it has no graph with outputs")
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
-    if not model.opset_import:
-        raise ModelError("it is cut short: it names no opset")
-    opset = versions[0] if versions else OLDEST_OPSET
-    if opset < OLDEST_OPSET:
-        raise ModelError(
-            f"it has opset {opset}, and the oldest supported is {OLDEST_OPSET}: "
-            "export it again, or convert it with onnx.version_converter"
-        )
+    opset = _opset(model)
     placed = {model.graph.initializer[n].name: span for n, span in spans.items()}
     if model.functions:
         from onnx.inliner import inline_local_functions
@@ -74,27 +74,20 @@ def read_network(file: WeightFile) -> Network:
 
     graph, reader = model.graph, _Reader(file)
     tensors, nodes = _contents(graph, reader)
-    network = Network(
-        opset, {}, [output.name for output in graph.output], {}, nodes, {}, header=model
-    )
+    outputs = [output.name for output in graph.output]
+    network = Network(opset, {}, outputs, {}, nodes, {}, header=model, beside=reader.beside)
     for name, tensor in tensors.items():
-        if tensor.data_type in NIBBLES:
-            network.constants[name] = reader.nibbles(tensor, placed.get(name))
-            continue
         try:
             dtype = dtype_named(tensor.data_type)
         except ModelError as error:
-            network.refused[name] = str(error)
             network.unread[name] = functools.partial(reader.message, tensor, placed.get(name))
+            if tensor.data_type in NIBBLES:
+                network.constants[name] = reader.nibbles(tensor, placed.get(name))
+                network.dtypes[name] = NIBBLES[tensor.data_type]
+            else:
+                network.refused[name] = str(error)
         else:
             network.constants[name] = reader.constant(tensor, dtype, placed.get(name))
-    short = {name for name, tensor in tensors.items() if tensor.data_type in NIBBLES}
-    network.refused.update(
-        dict.fromkeys(short & {*network.outputs}, "an output of four bits is not supported")
-    )
-    for n, node in enumerate(nodes):
-        if node.op.endswith("uantizeLinear") and not short.isdisjoint(node.inputs):
-            nodes[n] = replace(node, attributes={**node.attributes, "bits": 4})
     for value in graph.input:
         try:
             if value.name not in tensors:
@@ -102,6 +95,27 @@ def read_network(file: WeightFile) -> Network:
         except ModelError as error:
             network.refused[value.name] = str(error)
     return network
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    """That of the standard operators."""
+    if not model.opset_import:
+        raise ModelError("it is cut short: it names no opset")
+    remedy = "export it again, or convert it with onnx.version_converter"
+    for entry in (x for owner in (model, *model.functions) for x in owner.opset_import):
+        if entry.version > (newest := NEWEST_OPSETS.get(entry.domain, entry.version)):
+            raise ModelError(
+                f"it has opset {entry.version}{entry.domain and f' of {entry.domain}'}, "
+                f"and the newest supported is {newest}: upgrade tunebook, {remedy}"
+            )
+    opset: int = next(
+        (x.version for x in model.opset_import if x.domain in _STANDARD), OLDEST_OPSET
+    )
+    if opset < OLDEST_OPSET:
+        raise ModelError(
+            f"it has opset {opset}, and the oldest supported is {OLDEST_OPSET}: {remedy}"
+        )
+    return opset
 
 
 def _dim(text: str, known: dict[str, str]) -> Extent:
@@ -133,7 +147,8 @@ def _contents(
     """Its constants, whether initializers or nodes, and its other nodes."""
     tensors, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
     for node in graph.node:
-        if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
+        is_constant = node.op_type == "Constant" and node.domain in _STANDARD and not node.input
+        if is_constant and [a.name for a in node.attribute] == ["value"]:
             tensors.update(dict.fromkeys(node.output, node.attribute[0].t))
         else:
             nodes.append(_node(node, reader))
@@ -188,7 +203,7 @@ class _Reader:
         shape = tuple(tensor.dims)
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if tensor.data_location == tensor.EXTERNAL:
-            file, span = self._beside(tensor, size)
+            file, span = self.beside(tensor, size)
         elif span is not None:
             file = self.file
         else:
@@ -202,12 +217,12 @@ class _Reader:
         """With its bytes back in it."""
         whole = copy.copy(tensor)
         if span is not None:
-            whole.raw_data = self.file.read(span[0], (span[1] - span[0],), "uint8").tobytes()
+            whole.raw_data = self.file.part(span).tobytes()
         return whole
 
     def nibbles(self, tensor: onnx.TensorProto, span: Span | None) -> Data:
         """Integers of four bits, with a byte for each."""
-        shape, dtype = tuple(tensor.dims), NIBBLES[tensor.data_type]
+        shape, dtype = tuple(tensor.dims), NIBBLES[tensor.data_type].replace("4", "8")
         count, pairs = math.prod(shape), copy.copy(tensor)
         pairs.dims[:], pairs.data_type = [-(-count // 2)], tensor.UINT8
 
@@ -222,13 +237,13 @@ class _Reader:
         dtype = dtype_named(tensor.data_type)
         if tensor.data_location == tensor.EXTERNAL:
             size = math.prod(tensor.dims) * np.dtype(dtype).itemsize
-            file, span = self._beside(tensor, size)
+            file, span = self.beside(tensor, size)
             if span[1] - span[0] != size or min(tensor.dims, default=0) < 0:
                 raise misfit(tensor)
             return file.read(span[0], tuple(tensor.dims), dtype)
         return elements(tensor, dtype)
 
-    def _beside(self, tensor: onnx.TensorProto, size: int) -> tuple[WeightFile, Span]:
+    def beside(self, tensor: onnx.TensorProto, size: int) -> tuple[WeightFile, Span]:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = Path(entries.get("location", ""))
         if location.is_absolute() or ".." in location.parts:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from registry.errors import WorkloadError
 from registry.workload import Tensor as Placeholder
-from registry.workload.scalar.dtypes import is_float, is_half
+from registry.workload.scalar.dtypes import is_half
 from tuner.frontends.onnx.file import Network
 from tuner.frontends.onnx.folding import fold_sizes
-from tuner.frontends.onnx.node import Call, Node
+from tuner.frontends.onnx.node import NIBBLES, Call, Node
 from tuner.frontends.onnx.operators import OPERATORS, refusal
+from tuner.frontends.onnx.result_types import result_type
+from tuner.frontends.onnx.rounding import MOVES, Rounding, rounding_of
 from tuner.graph.data import Data, as_view, dtype_of, folded, size_array
 from tuner.graph.errors import ModelError
 from tuner.graph.external import Runtime
@@ -21,21 +24,18 @@ from tuner.graph.graph import Graph
 from tuner.graph.ops.pointwise import cast
 from tuner.graph.ops.precision import Tensor, real
 from tuner.graph.ops.quantized import Quantized
-from tuner.graph.sizes import SameSize
+from tuner.graph.sizes import SameSize, bound
 from tuner.graph.view import View
 
 _NAMED_NODES = 3
-# These pick among the elements of their first input, and so need not widen it.
-_MOVES = frozenset(
-    "DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Slice "  # noqa: SIM905
-    "SpaceToDepth Split Squeeze Tile Transpose Unsqueeze".split()
-)
-_SET_THEIR_TYPE = frozenset(("Cast", "ConstantOfShape", "EyeLike", "DynamicQuantizeLinear"))
-_TYPED_BY = {"CastLike": 1, "OneHot": 2}  # The first input that may give the result's type
+_TRIAL_SIZE = 64
+
+_Problems = dict[str, list[str]]  # The nodes that have each
 
 
 class _Value(NamedTuple):
-    """`dtype` is the file's. Between operators, what has 16 bits there is held in float32.
+    """`dtype` is the file's. Between operators, what has 16 bits there may be held in float32, and
+    what has four is held in bytes.
 
     If `rounded`, it comes from something quantised.
     """
@@ -61,21 +61,31 @@ def convert(
 ) -> None:
     """Without a `fallback`, one error lists everything in the network that is not supported.
     `dims` were not fixed."""
+    if problems := _fill(network, precision, fallback, graph):
+        helps = dims and not fallback and _come_from_sizes(problems, network, precision, graph)
+        raise ModelError(_listed(problems, dims if helps else (), offers=fallback is None))
+
+
+def _fill(
+    network: Network, precision: str | None, fallback: Fallback | None, graph: Graph
+) -> _Problems:
     given = {name: _settled(x, graph) for name, x in network.constants.items()}
     given |= {name: graph.input(name) for name in network.inputs}
     values = {name: _Value(x, dtype_of(x)) for name, x in given.items()}
-    problems: dict[str, list[str]] = {}
+    for name in network.unread.keys() & values.keys():
+        values[name] = _Value(given[name], network.dtypes[name])
+    problems: _Problems = {}
     used = {name for node in network.nodes for name in node.inputs} | set(network.outputs)
-    opaque = {name: name for name in network.unread if fallback}  # Each with its first name
+    opaque = {name: name for name in network.unread if fallback and name not in values}
     for name, reason in network.refused.items():
         if name in used and name not in opaque:
             problems.setdefault(reason, []).append(name)
 
-    converter, graph.runtime = _Converter(network.opset, precision, graph, network.unread), fallback
+    converter, graph.runtime = _Converter(network, precision, graph, rounding_of(network)), fallback
     for node in network.nodes:
         assumed = len(graph.requirements)
         if node.op == "Identity" and node.origin is None and node.inputs[0] in opaque:
-            opaque[node.outputs[0]] = opaque[node.inputs[0]]
+            opaque[node.outputs[0]] = opaque[node.inputs[0]]  # It keeps its first name.
             continue
         try:
             if not opaque.keys().isdisjoint(node.inputs) and not node.converter:
@@ -83,8 +93,7 @@ def convert(
             values |= converter.results(node, values, used, bool(problems))
         except SameSize:
             raise
-        # A malformed node fails in the arithmetic on its attributes and shapes.
-        except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
+        except (ModelError, WorkloadError) as error:
             if fallback and all(x in values or x in opaque for x in filter(None, node.inputs)):
                 del graph.requirements[assumed:]
                 results = converter.external(node, values, fallback, str(error))
@@ -92,6 +101,12 @@ def convert(
                 opaque |= {name: name for name, x in results.items() if x is None}
             else:
                 problems.setdefault(f"{node.op}: {error}", []).append(node.name)
+        # A malformed node fails in the arithmetic on its attributes and shapes, and so does a bug.
+        except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
+            raise ModelError(
+                f"converting its node {node.name!r} ({node.op}) raised {error!r}. Unless that "
+                "node is malformed, this is a bug in tunebook: please report it"
+            ) from error
     for name in network.outputs:
         if name in values:
             graph.output(name, converter.typed(name, values[name]))
@@ -99,8 +114,24 @@ def convert(
             graph.passed[name] = opaque[name]
         elif not problems:
             raise ModelError(f"no node computes its output {name!r}")
-    if problems:
-        raise ModelError(_listed(problems, dims, offers=fallback is None))
+    return problems
+
+
+def _come_from_sizes(
+    problems: _Problems, network: Network, precision: str | None, graph: Graph
+) -> bool:
+    """Whether none of them comes again in the same words when all dimensions are fixed."""
+    if any(problem.endswith("not supported") for problem in problems):
+        return False
+    sizes = {var.name: _TRIAL_SIZE for x in graph.inputs.values() for var in x.dims}
+    inputs = {
+        name: replace(x, shape=tuple(bound(n, sizes) for n in x.shape))
+        for name, x in graph.inputs.items()
+    }
+    try:
+        return problems.keys().isdisjoint(_fill(network, precision, None, Graph(inputs)))
+    except (ModelError, WorkloadError):
+        return False
 
 
 def _settled(x: Data, graph: Graph) -> Data:
@@ -110,10 +141,10 @@ def _settled(x: Data, graph: Graph) -> Data:
 
 
 class _Converter(NamedTuple):
-    opset: int
+    network: Network
     precision: str | None
     graph: Graph
-    unread: Container[str]
+    rounding: Rounding
 
     def results(
         self, node: Node, values: Mapping[str, _Value], used: set[str], failed: bool
@@ -122,17 +153,19 @@ class _Converter(NamedTuple):
         given = [values.get(name) for name in node.inputs]
         call = Call(
             node,
-            self.opset,
+            self.network.opset,
             [x and x.tensor for x in given],
             self.graph.assumptions(node.name),
             [x and x.dtype for x in given],
             any(x and x.rounded for x in given),
             self.precision or node.precision,
-            node.op in _MOVES,
+            node.op in MOVES,
         )
         if not missing and (result := fold_sizes(call)) is not None:
             return {node.outputs[0]: _Value(result, dtype_of(result))}
         if node.op not in OPERATORS and node.op != "If" and not node.converter:
+            if missing and failed and node.op == "ReduceProd":  # It may have been one of sizes.
+                return {}
             raise ModelError(refusal(node.op))
         if missing and not node.converter:
             if failed:  # What it reads could not be converted, and that is reported already.
@@ -141,24 +174,61 @@ class _Converter(NamedTuple):
         if node.op == "If":
             results = self._taken(call, values)
         else:
-            results = [_typed(call, n, x) for n, x in enumerate(_converted(call))]
-        if any(name and name in used for name in node.outputs[len(results) :]):
-            raise ModelError(f"outputs after the first {len(results)} are not supported")
+            made = _converted(self._narrowed(call))
+            results = [self._in_its_type(call, n, x) for n, x in enumerate(made)]
+        extra = [(n, x) for n, x in enumerate(node.outputs) if n >= len(results) and x in used]
+        unread = [] if node.converter else call.unread
+        if parts := [*unread, *(f"its output {n} ({x!r})" for n, x in extra if x)]:
+            raise ModelError(f"{' and '.join(parts)} {'are' if parts[1:] else 'is'} not supported")
         named = zip(node.outputs, results, strict=False)
         return {name: self._added(node, x) for name, x in named if name and name in used}
 
     def external(
         self, node: Node, values: Mapping[str, _Value], fallback: Fallback, reason: str
     ) -> dict[str, View | None]:
-        reads = {x: self.typed(x, values[x]) if x in values else None for x in node.inputs if x}
+        unread = self.network.unread
+        reads = {
+            x: self.typed(x, values[x]) if x in values and x not in unread else None
+            for x in filter(None, node.inputs)
+        }
         writes = fallback.results(node, reads, reason)
-        held = {name: x for name, x in reads.items() if x is not None or name not in self.unread}
+        held = {name: x for name, x in reads.items() if name not in unread}
         return self.graph.external(node.name, (node.op, reason), held, writes, node)
 
     def typed(self, name: str, value: _Value) -> Data:
         """As the file has it."""
+        if value.dtype in NIBBLES.values():
+            raise ModelError(f"giving out {name!r}, which has four bits, is not supported")
         x = real(value.tensor) if isinstance(value.tensor, Quantized) else value.tensor
         return x if dtype_of(x) == value.dtype else self.graph.add(name, cast(x, value.dtype))
+
+    def _type_of(self, call: Call, position: int) -> str | None:
+        names = call.node.outputs[position:]
+        return (names and self.network.dtypes.get(names[0])) or result_type(call, position)
+
+    def _narrowed(self, call: Call) -> Call:
+        """A join that is seen in 16 bits is made in them, so that a cache grows in place."""
+        if call.node.op != "Concat" or self.rounding.exposed.isdisjoint(call.node.outputs):
+            return call
+        dtype = self._type_of(call, 0) or ""
+        if not any(
+            isinstance(x, View) and x.dtype == dtype and is_half(dtype) for x in call.operands
+        ):
+            return call
+        parts = (real(x) if isinstance(x, Quantized) else x for x in call.operands if x is not None)
+        return replace(call, operands=[folded(cast(x, dtype)) for x in parts], as_given=True)
+
+    def _in_its_type(self, call: Call, position: int, x: Tensor) -> _Value:
+        held = "float32" if isinstance(x, Quantized) else dtype_of(x)
+        dtype = self._type_of(call, position) or held
+        is_quantised = isinstance(x, Quantized) or call.node.op.endswith("Integer")
+        is_shared = not self.rounding.shared.isdisjoint(call.node.outputs[position : position + 1])
+        may_be_wider = dtype in NIBBLES.values() or (
+            held == "float32" and is_half(dtype) and not is_shared
+        )
+        if held != dtype and not may_be_wider:
+            x = cast(real(x), dtype)
+        return _Value(x, dtype, call.rounded or is_quantised)
 
     def _added(self, node: Node, value: _Value) -> _Value:
         if isinstance(x := value.tensor, Quantized):
@@ -168,6 +238,9 @@ class _Converter(NamedTuple):
 
     def _taken(self, call: Call, outside: Mapping[str, _Value]) -> list[_Value]:
         """The results of an `If` that shapes decide, as exporters write for `squeeze`."""
+        call.ignore(
+            "then_branch", "else_branch", *range(1, len(call.operands))
+        )  # The branches' own
         branch = call.attribute("then_branch" if call.needed(0)[0] else "else_branch")
         values = {**outside, **{n: _Value(x, dtype_of(x)) for n, x in branch.constants.items()}}
         used = {name for node in branch.nodes for name in node.inputs} | set(branch.outputs)
@@ -183,40 +256,24 @@ class _Converter(NamedTuple):
 
 def _converted(call: Call) -> list[Tensor]:
     """What only moves or picks the elements of a quantised tensor does so to its integers."""
-    op, x = call.node.op, call.given(0) if call.has(0) else None
+    op, x = call.node.op, call.given(0) if call.has(0) and call.node.op != "Constant" else None
     if isinstance(x, Quantized) and op == "Transpose":
         return [x.transpose(call.attribute("perm", range(x.values.ndim)[::-1]))]
     if isinstance(x, Quantized) and not x.scale.ndim and x.block == 1 and x.varies_only_along():
         rises = isinstance(x.scale, np.ndarray) and x.scale > 0 and x.is_bytes
-        if op in _MOVES or (op == "MaxPool" and rises):
+        if op in MOVES or (op == "MaxPool" and rises):
             moved = _converted(replace(call, operands=[x.values, *call.operands[1:]]))
             return [x._replace(values=as_view(real(each)), axis=0) for each in moved]
-    halves = {dtype_of(x) for x in call.operands if isinstance(x, View) and is_half(x.dtype)}
-    if op == "Concat" and halves:  # So that a cache in 16 bits grows in place.
-        parts = (real(x) if isinstance(x, Quantized) else x for x in call.operands if x is not None)
-        call = replace(call, operands=[folded(cast(x, *halves)) for x in parts], as_given=True)
     results = (call.node.converter or OPERATORS[op])(call)
     return [*results] if isinstance(results, list) else [results]
 
 
-def _typed(call: Call, position: int, x: Tensor) -> _Value:
-    """A float has the type of the first float that its node reads."""
-    op = call.node.op
-    dtype = "float32" if isinstance(x, Quantized) else dtype_of(x)
-    is_statistic = op.endswith("Normalization") and position in (1, 2)
-    if dtype == "float32" and op not in _SET_THEIR_TYPE and not is_statistic:
-        floats = [each for each in call.dtypes[_TYPED_BY.get(op, 0) :] if each and is_float(each)]
-        dtype = floats[0] if floats and is_half(floats[0]) else dtype
-    is_quantised = isinstance(x, Quantized) or op.endswith("Integer")
-    return _Value(x, dtype, call.rounded or is_quantised)
-
-
-def _listed(problems: Mapping[str, list[str]], dims: Sequence[str], offers: bool) -> str:
+def _listed(problems: _Problems, dims: Sequence[str], offers: bool) -> str:
     lines = ["it has parts that are not supported:"]
     for problem, names in problems.items():
         more = f" and {len(names) - _NAMED_NODES} more" if names[_NAMED_NODES:] else ""
         lines.append(f"  {problem} (at {', '.join(map(repr, names[:_NAMED_NODES]))}{more})")
-    if dims and not all(problem.endswith("not supported") for problem in problems):
+    if dims:
         example = ", ".join(f"{name!r}: 1" for name in dims)
         lines.append(f"Fixing its dimensions may help: load_onnx(path, dims={{{example}}}).")
     if offers:

@@ -5,20 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from registry.errors import ArgumentError, WorkloadError
 from registry.target import host
+from registry.workload.scalar.dtypes import is_half
 from tuner.frontends.onnx.file import Network, read_network
 from tuner.frontends.onnx.importer import Fallback, convert
+from tuner.frontends.onnx.node import type_name
 from tuner.frontends.onnx.patterns import simplified
 from tuner.frontends.onnx.weights import WeightFile
 from tuner.graph.assemble import build_model, checked_sizes
 from tuner.graph.errors import ModelError
-from tuner.graph.model import Model
+from tuner.graph.external import FallbackWarning
+from tuner.graph.model import Layer, Model
 from tuner.graph.ops.precision import checked_precision
+from tuner.graph.patterns import Pattern, pattern_of
+from tuner.graph.split import SplitModel
 
 if TYPE_CHECKING:
     import onnx
@@ -73,25 +80,51 @@ class OnnxFile:
 
     def model(self, dims: Mapping[str, int]) -> Model:
         sizes = checked_sizes(dims, self._network.dims)
-        free = [name for name in self.dims if name not in sizes]
-        fill = functools.partial(convert, self._network, self._precision, free, self._fallback)
         with self._naming_the_file():
-            return build_model(self._name, self._network.inputs, fill, sizes)
+            model = self._built(self._network, sizes)
+            steps = model.external_steps if isinstance(model, SplitModel) else []
+            reads = [(name, x) for step in steps for name, x in step.reads.items() if x is not None]
+            # Which nodes are external shows only now, and it decides what must be rounded.
+            if leaving := frozenset(name for name, x in reads if is_half(str(x.dtype))):
+                model = self._built(replace(self._network, leaving=leaving), sizes)
+            self._require_declared_types(model)
+        if steps and all(map(_only_copies, model.layers)):
+            reasons = "; ".join(dict.fromkeys(f"{x.operator}: {x.reason}" for x in steps))
+            message = (
+                f"nothing in {self._label} is compiled, so ONNX Runtime runs it all. {reasons}"
+            )
+            warnings.warn(message, FallbackWarning, stacklevel=3)
+        return model
+
+    def _built(self, network: Network, sizes: Mapping[str, int]) -> Model:
+        free = [name for name in self.dims if name not in sizes]
+        fill = functools.partial(convert, network, self._precision, free, self._fallback)
+        return build_model(self._name, network.inputs, fill, sizes)
+
+    def _require_declared_types(self, model: Model) -> None:
+        for output in self._network.header.graph.output:
+            declared, x = output.type.tensor_type.elem_type, model.outputs.get(output.name)
+            if declared and x is not None and type_name(declared) != x.dtype:
+                raise ModelError(
+                    f"it declares its output {output.name!r} as {type_name(declared)}, "
+                    f"but its nodes make that {x.dtype}"
+                )
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
         try:
             yield
         except (ModelError, WorkloadError) as error:
-            raise ModelError(f"cannot load {self._label}: {error}") from None
+            raise ModelError(f"cannot load {self._label}: {error}") from error.__cause__
         except OSError as error:
             raise ModelError(f"cannot load {self._label}: {error.strerror}") from None
+
+
+def _only_copies(layer: Layer) -> bool:
+    return all(pattern_of(stage) is Pattern.COPY for stage in layer.workload.stages)
 
 
 def _onnx_runtime(network: Network, file: WeightFile, lowered: bool) -> Fallback:
     from tuner.frontends.onnx.fallback import OnnxRuntime  # It imports all of onnx.
 
-    def source() -> str | bytes:
-        return str(file.path) if file.path else file.read(0, (file.size,), "uint8").tobytes()
-
-    return OnnxRuntime(network, source, lowered)
+    return OnnxRuntime(network, file, lowered)

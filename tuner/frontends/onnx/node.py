@@ -43,7 +43,7 @@ _OTHER_DTYPES = {
     22: "int4",
 }
 # Only weights may have these. They are read as bytes.
-NIBBLES = {21: "uint8", 22: "int8"}
+NIBBLES = {21: "uint4", 22: "int4"}
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Node:
     origin: Any = None
     converter: Converter | None = None
     precision: str | None = None  # That of its products, if the model asks for none.
+    inexact: bool = False  # Whether it is a division that may become a multiplication.
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class Call:
     have 16 bits are float32.
 
     `dtypes` are theirs in the file. If `rounded`, they come from something quantised.
+
+    `read` collects the inputs and attributes that the converter has asked for. Whatever else the
+    node has might change its meaning, so the importer refuses it.
     """
 
     node: Node
@@ -88,8 +92,20 @@ class Call:
     rounded: bool = False
     precision: str | None = None
     as_given: bool = False  # All of them, since the operator only moves elements.
+    read: set[int | str] = field(default_factory=set)
+
+    def ignore(self, *parts: int | str) -> None:
+        """Accept inputs and attributes that cannot change the result."""
+        self.read.update(parts)
+
+    @property
+    def unread(self) -> list[str]:
+        inputs = [(n, f"its input {n} ({x!r})") for n, x in enumerate(self.node.inputs) if x]
+        attributes = [(name, f"its attribute {name!r}") for name in self.node.attributes]
+        return [words for part, words in (*inputs, *attributes) if part not in self.read]
 
     def attribute(self, name: str, default: Any = ...) -> Any:
+        self.read.add(name)
         if default is ... and name not in self.node.attributes:
             raise ModelError(f"it lacks the attribute {name!r}")
         value = self.node.attributes.get(name, default)
@@ -105,6 +121,7 @@ class Call:
         return value
 
     def given(self, position: int) -> Tensor:
+        self.read.add(position)
         if position >= len(self.operands) or (operand := self.operands[position]) is None:
             raise ModelError(f"it lacks input {position}")
         return operand
@@ -141,7 +158,8 @@ class Call:
             if bounds(product(self.data(position).shape))[0] > _MOST_SIZES:
                 raise ModelError(f"input {position} has over {_MOST_SIZES:,} numbers")
             return [_plain(item) for item in self.known(position).ravel().tolist()]
-        return list(self.attribute(attribute)) if attribute in self.node.attributes else None
+        given = self.attribute(attribute, None) if attribute else None
+        return None if given is None else list(given)
 
     def needed(self, position: int, attribute: str = "") -> list[Any]:
         found = self.sizes(position, attribute)
@@ -150,10 +168,14 @@ class Call:
         return found
 
 
+def type_name(code: int) -> str:
+    return (_DTYPES | _OTHER_DTYPES).get(code, str(code))
+
+
 def dtype_named(code: int) -> str:
     """NumPy's name for one of ONNX's element types."""
     if code not in _DTYPES:
-        raise ModelError(f"the element type {_OTHER_DTYPES.get(code, code)} is not supported")
+        raise ModelError(f"the element type {type_name(code)} is not supported")
     return _DTYPES[code]
 
 

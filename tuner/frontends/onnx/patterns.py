@@ -30,6 +30,12 @@ def simplified(network: Network) -> Network:
     return replace(network, nodes=_merge_siblings(network))
 
 
+def _is(node: Node, op: str, inputs: int, *attributes: str) -> bool:
+    """Whether it has no more than a pattern knows of. What a pattern removes, no converter sees."""
+    fits = (node.op, len(node.inputs), len(node.outputs)) == (op, inputs, 1)
+    return fits and not node.converter and node.attributes.keys() <= {*attributes}
+
+
 def _in_order(nodes: Sequence[Node]) -> list[Node]:
     """Each after what it reads, and otherwise as they came: float16 converters append casts."""
     makers = {name: n for n, node in enumerate(nodes) for name in node.outputs if name}
@@ -59,7 +65,8 @@ def _needed(network: Network) -> list[Node]:
             kept.append(node)
     nodes = []
     for node in reversed(kept):
-        if node.op == "Identity" and node.inputs and node.inputs[0] in network.constants:
+        renames = _is(node, "Identity", 1) and node.inputs[0] not in network.unread
+        if renames and node.inputs[0] in network.constants:
             network.constants[node.outputs[0]] = network.constants[node.inputs[0]]
         else:
             nodes.append(node)
@@ -89,8 +96,8 @@ def _allow_reciprocals(network: Network) -> list[Node]:
             or comes_from(node.inputs[1], "Sqrt", "Add", "ReduceMean")
         )
 
-    divisions = (node for node in network.nodes if node.op == "Div" and len(node.inputs) == 2)
-    marked = {id(n): [replace(n, attributes={"reciprocal": is_marked(n)})] for n in divisions}
+    divisions = (node for node in network.nodes if _is(node, "Div", 2))
+    marked = {id(node): [replace(node, inexact=is_marked(node))] for node in divisions}
     return _with(network.nodes, marked)
 
 
@@ -102,7 +109,7 @@ def _share_repeats(network: Network) -> list[Node]:
     first: dict[tuple[str, tuple[str, ...]], Node] = {}
     replaced: dict[int, list[Node]] = {}
     for node in network.nodes:
-        if node.op in ("Cos", "Sin"):
+        if _is(node, "Cos", 1) or _is(node, "Sin", 1):
             earlier = first.setdefault((node.op, node.inputs), node)
             if earlier is not node:
                 replaced[id(node)] = [replace(node, op="Identity", inputs=earlier.outputs)]
@@ -130,7 +137,9 @@ def _fold_batch_norms(network: Network) -> list[Node]:
     replaced: dict[int, list[Node]] = {}
     for conv in network.nodes:
         norm = uses.only(conv, "BatchNormalization") if conv.op == "Conv" else None
-        if not norm or len(norm.inputs) != 5 or len(norm.outputs) > 1 or len(conv.inputs) < 2:
+        if not norm or len(conv.inputs) not in (2, 3) or len(conv.outputs) > 1:
+            continue
+        if not _is(norm, "BatchNormalization", 5, "epsilon", "momentum", "training_mode"):
             continue
         names = [name for name in (conv.inputs[1], *norm.inputs[1:], *conv.inputs[2:]) if name]
         if norm.attributes.get("training_mode") or not all(name in constants for name in names):
@@ -161,11 +170,12 @@ def _merge_siblings(network: Network) -> list[Node]:
     uses, constants = _Uses(network), network.constants
     families: dict[str, list[_Projection]] = defaultdict(list)
     for node in network.nodes:
-        if node.op != "MatMul" or len(node.inputs) != 2 or node.inputs[1] not in constants:
+        if not _is(node, "MatMul", 2) or node.inputs[1] not in constants:
             continue
         shape, add = constants[node.inputs[1]].shape, uses.only(node, "Add")
         bias = next((name for name in add.inputs if name in constants), None) if add else None
-        last = add if add and bias and constants[bias].shape == shape[1:] else node
+        adds_bias = add and _is(add, "Add", 2) and bias and constants[bias].shape == shape[1:]
+        last = add if add and adds_bias else node
         into_heads = {n.op for n in uses.readers[last.outputs[0]]} - {"Shape"} == {"Reshape"}
         if into_heads and len(shape) == 2:
             families[node.inputs[0]].append(_Projection(node, last, None if last is node else bias))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,8 @@ class WeightFile:
         if self._held is not None:
             weakref.finalize(self, os.close, self._held)
         with self.opened() as descriptor:
-            self.size, self._modified = _stamp(descriptor)
+            self._status = os.fstat(descriptor)
+        self.size = self._status.st_size
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[int]:
@@ -61,16 +62,35 @@ class WeightFile:
         with self.opened() as descriptor:
             while rest and (count := os.preadv(descriptor, [rest], offset)):
                 rest, offset = rest[count:], offset + count
-            if rest or _stamp(descriptor) != (self.size, self._modified):
-                raise ModelError(
-                    f"{str(self.path)!r} has changed since it was loaded: load it again"
-                )
+            self.require_unchanged(descriptor, is_short=bool(rest))
         return array
 
+    def part(self, span: Span) -> Array:
+        return self.read(span[0], (span[1] - span[0],), "uint8")
 
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+    def require_unchanged(self, descriptor: int, is_short: bool = False) -> None:
+        then, now = self._status, os.fstat(descriptor)
+        same = all(
+            getattr(then, x) == getattr(now, x) for x in ("st_ino", "st_size", "st_mtime_ns")
+        )
+        # `cp -p` puts the time of modification back, but nothing can put back the time of the
+        # last change. That also moves when the file gains or loses a name, which does no harm.
+        if same and now.st_ctime_ns != then.st_ctime_ns:
+            same = now.st_nlink != then.st_nlink or not self._is_named(now)
+        if is_short or not same:
+            raise ModelError(f"{str(self.path)!r} has changed since it was loaded: load it again")
+
+    def _is_named(self, status: os.stat_result) -> bool:
+        return self._absolute.exists() and os.path.samestat(self._absolute.stat(), status)
+
+
+class _Bytes(NamedTuple):
+    """An open file. Mapping it would end the process if someone cut it short meanwhile."""
+
+    descriptor: int
+
+    def between(self, start: int, end: int) -> bytes:
+        return os.pread(self.descriptor, end - start, start)
 
 
 def without_weights(file: WeightFile) -> tuple[bytes, dict[int, Span]]:
@@ -88,7 +108,7 @@ def without_weights(file: WeightFile) -> tuple[bytes, dict[int, Span]]:
         kept = []
         for number, start, payload, end in _fields(data, span):
             if number != path[0] or payload is None:
-                kept.append(data[start:end])
+                kept.append(data.between(start, end))
             elif path[1:]:
                 inner = stripped((payload, end), path[1:])
                 kept += [_encoded(number << 3 | _DELIMITED), _encoded(len(inner)), inner]
@@ -96,16 +116,19 @@ def without_weights(file: WeightFile) -> tuple[bytes, dict[int, Span]]:
             elif end - payload >= _LEAST_BYTES:
                 spans[seen] = (payload, end)
             else:
-                kept.append(data[start:end])
+                kept.append(data.between(start, end))
         return b"".join(kept)
 
-    with file.opened() as opened, mmap.mmap(opened, 0, access=mmap.ACCESS_READ) as data:
-        if data[:24] == b"version https://git-lfs.":
+    with file.opened() as opened:
+        data = _Bytes(opened)
+        if data.between(0, 24) == b"version https://git-lfs.":
             raise ModelError("it is only a Git LFS pointer: fetch the model with `git lfs pull`")
-        return stripped((0, file.size), (_GRAPH, _INITIALIZER, _RAW_DATA)), spans
+        message = stripped((0, file.size), (_GRAPH, _INITIALIZER, _RAW_DATA))
+        file.require_unchanged(opened)
+    return message, spans
 
 
-def _fields(data: mmap.mmap, span: Span) -> Iterator[tuple[int, int, int | None, int]]:
+def _fields(data: _Bytes, span: Span) -> Iterator[tuple[int, int, int | None, int]]:
     """Each field's number, its start, where its payload starts if it has a length, and its end."""
     start, limit = span
     while start < limit:
@@ -126,9 +149,9 @@ def _fields(data: mmap.mmap, span: Span) -> Iterator[tuple[int, int, int | None,
         start = end
 
 
-def _varint(data: mmap.mmap, start: int, limit: int) -> tuple[int, int]:
+def _varint(data: _Bytes, start: int, limit: int) -> tuple[int, int]:
     value = 0
-    for count, byte in enumerate(data[start : min(start + 10, limit)]):
+    for count, byte in enumerate(data.between(start, min(start + 10, limit))):
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return value, start + count + 1

@@ -91,9 +91,9 @@ class AlternatingModel:
         return rows
 
     def session(self, state: Mapping[str, str] | None = None) -> LoopingSession:
-        return LoopingSession(
-            self, self._sized, arguments_of(self.model.outputs), state, self._backend
-        )
+        outputs: dict[str, Argument | None] = dict.fromkeys(self.model.passed)
+        outputs |= {x.name: x for x in arguments_of(self.model.outputs)}
+        return LoopingSession(self, self._sized, outputs, state, self._backend)
 
     def save(self, path: str | os.PathLike[str]) -> NoReturn:
         steps = ", ".join(dict.fromkeys(step.operator for step in self.model.external_steps))
@@ -169,10 +169,16 @@ class AlternatingModel:
 
     def _whole(self, given: _Values) -> _Values:
         shapes = tuple(tuple(x.shape) for x in given.values())
-        sizes = read_sizes(list(self._inputs.values()), shapes)
-        if any(sizes[name] != size for name, size in self.model.source.sizes.items()):
+        declared, runtime = list(self._inputs.values()), self.model.runtime
+        # A decoder's first step gets an empty cache, under the name of the encoder's length.
+        sizes = (read_sizes if runtime.enforces_dims else named_sizes)(declared, shapes)
+        if any(sizes.get(name) != size for name, size in self.model.source.sizes.items()):
             read_sizes(self._sized, shapes)  # It finds the words for what is wrong.
-        return dict(self.model.runtime.whole(given))
+        try:
+            return dict(runtime.whole(given))
+        except ArgumentError:
+            read_sizes(declared, shapes)
+            raise
 
 
 class _Read(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from registry.errors import ArgumentError
-from registry.workload.scalar.index import as_index
+from registry.workload.scalar.index import Extent, as_index
 from registry.workload.scalar.printing import format_type
 from tuner.backends.protocol import Backend
 from tuner.graph.execution.blueprint import Growth
@@ -142,18 +142,21 @@ class Session:
 
 
 class LoopingSession:
-    """A session over any function of named arrays. Its state is copied rather than grown."""
+    """A session over any function of named arrays. Its state is copied rather than grown.
+
+    An output that is None has no known type.
+    """
 
     def __init__(
         self,
         run: Callable[..., dict[str, Any]],
         inputs: Sequence[Argument],
-        outputs: Sequence[Argument],
+        outputs: Mapping[str, Argument | None],
         state: Mapping[str, str] | None,
         backend: Backend,
     ) -> None:
         self._run, self._backend, self._lock = run, backend, threading.Lock()
-        self._inputs, self._outputs = ({x.name: x for x in side} for side in (inputs, outputs))
+        self._inputs, self._outputs = {x.name: x for x in inputs}, outputs
         self._pairs = _pairs(self._inputs, self._outputs, state)
         self._taken = {x.name: x for x in inputs if x.name not in self._pairs}
         self.reset()
@@ -174,23 +177,25 @@ class LoopingSession:
 
 def _initial(
     inputs: Mapping[str, Argument],
-    outputs: Mapping[str, Argument],
+    outputs: Mapping[str, Argument | None],
     pairs: Mapping[str, str],
     given: Mapping[str, Operand],
 ) -> Mapping[str, Operand]:
     """An axis is empty if its length changes with each call, or if no input tells it."""
     shapes = tuple(x.shape for x in given.values())
     sizes, arrays = named_sizes([inputs[name] for name in given], shapes), {}
+    declared = {var for x in inputs.values() for size in x.shape for var in as_index(size).vars}
+
+    def first(size: Extent, then: Extent) -> Extent:
+        # An external step gives its results new dimensions, which say nothing of a change.
+        changes = size != then and declared.issuperset(as_index(then).vars)
+        is_told = not changes and all(var.name in sizes for var in as_index(size).vars)
+        return size if is_told or isinstance(size, int) else 0
+
     for past, present in pairs.items():
-        x, after = inputs[past], outputs[present].shape
-        told = (
-            size
-            if (size == then and all(var.name in sizes for var in as_index(size).vars))
-            or isinstance(size, int)
-            else 0
-            for size, then in zip(x.shape, after, strict=True)
-        )
-        arrays[past] = np.zeros(sized_shape(tuple(told), sizes), x.dtype)
+        x = inputs[past]
+        shape = tuple(map(first, x.shape, (outputs[present] or x).shape))
+        arrays[past] = np.zeros(sized_shape(shape, sizes), x.dtype)
     return arrays
 
 
@@ -249,7 +254,9 @@ class _Cache:
 
 
 def _pairs(
-    inputs: Mapping[str, Argument], outputs: Mapping[str, Argument], state: Mapping[str, str] | None
+    inputs: Mapping[str, Argument],
+    outputs: Mapping[str, Argument | None],
+    state: Mapping[str, str] | None,
 ) -> dict[str, str]:
     example = "state={'input name': 'output name'}"
     if state is None:
@@ -265,7 +272,7 @@ def _pairs(
         for name, side, known in ((past, "input", inputs), (present, "output", outputs)):
             if not isinstance(name, str) or name not in known:
                 raise ArgumentError(f"there is no {side} {name!r}: there are {', '.join(known)}")
-        a, b = inputs[past], outputs[present]
+        a, b = inputs[past], outputs[present] or inputs[past]
         sizes = zip(a.shape, b.shape, strict=False)
         differs = any(isinstance(n, int) and isinstance(m, int) and n != m for n, m in sizes)
         if differs or (a.dtype, len(a.shape)) != (b.dtype, len(b.shape)):

@@ -1,9 +1,9 @@
-"""Products with weights of a few bits, which have a scale for each block along the depth."""
+"""Weights of a few bits with a scale for each block: products with them, and look-ups in them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from registry.workload import te
 from registry.workload.scalar.value import Operand, Value
 from tuner.graph.data import as_array, as_view
+from tuner.graph.errors import ModelError
 from tuner.graph.ops import indexing
 from tuner.graph.ops.quantized import Quantized
 from tuner.graph.sizes import fixed
@@ -33,9 +34,49 @@ class Blocks(NamedTuple):
         return fixed(self.codes.shape)[2] * 8 // self.bits
 
     def code(self, column: Value, block: Value, k: Value) -> Value:
-        each = 8 // self.bits
-        byte = self.codes[[column, block, k // each]]
-        return byte if each == 1 else (byte >> k % each * self.bits) & (1 << self.bits) - 1
+        return _code(self.codes, [column, block, k], self.bits)
+
+
+class Table(NamedTuple):
+    """An element is `(code - zero) * scale`, and those two serve `size` of them along `axis`.
+    `codes` and `zeros` are packed along their last axis, unless they have 8 `bits`."""
+
+    codes: View
+    scales: View
+    zeros: View | int
+    bits: int
+    axis: int
+    size: int
+
+
+def _code(packed: View, at: Sequence[Value], bits: int) -> Value:
+    each = 8 // bits
+    byte = packed[[*at[:-1], at[-1] // each]]
+    return byte if each == 1 else (byte >> at[-1] % each * bits) & (1 << bits) - 1
+
+
+def take(table: Table, indices: View, axis: int) -> View:
+    """As `numpy.take`, but an index out of range gives zeros."""
+    codes, scales, indices = table.codes.simple(), table.scales.simple(), indices.simple()
+    zeros = table.zeros if isinstance(table.zeros, int) else table.zeros.simple()
+    shape = [*fixed(codes.shape[:-1]), fixed(codes.shape)[-1] * 8 // table.bits]
+    blocks = [-(-n // table.size) if a == table.axis else n for a, n in enumerate(shape)]
+    packed = [*blocks[:-1], -(-blocks[-1] * table.bits // 8)]
+    if list(scales.shape) != blocks or (isinstance(zeros, View) and list(zeros.shape) != packed):
+        raise ModelError(f"its scales or zero points do not fit {blocks} blocks")
+    count, after = shape[axis], axis + indices.ndim
+
+    def element(at: list[Value]) -> Value:
+        index = te.cast(indices[at[axis:after]], "int64")
+        inside = (index >= -count) & (index < count)
+        row = te.where(inside, te.where(index < 0, index + count, index), 0)
+        place = [*at[:axis], row, *at[after:]]
+        block = [i // table.size if a == table.axis else i for a, i in enumerate(place)]
+        zero = zeros if isinstance(zeros, int) else _single(_code(zeros, block, table.bits))
+        value = (_single(_code(codes, place, table.bits)) - zero) * _single(scales[block])
+        return te.where(inside, value, 0)
+
+    return compute([*shape[:axis], *indices.shape, *shape[axis + 1 :]], element, "gather")
 
 
 def matmul(x: View, w: Blocks, *, in_integers: bool) -> View:
@@ -104,7 +145,8 @@ def of_matrix(w: View, size: int) -> Blocks:
 
     def codes(blocks: Array) -> Array:
         by = scales(blocks)[..., None]
-        ratios = np.divide(blocks, by, out=np.zeros_like(blocks), where=by != 0)
+        with np.errstate(invalid="ignore"):  # An infinite weight lives on in its scale.
+            ratios = np.divide(blocks, by, out=np.zeros_like(blocks), where=by != 0)
         return _packed(np.clip(np.rint(np.nan_to_num(ratios)) + 8, 0, 15))
 
     return Blocks(

@@ -45,13 +45,29 @@ HEADS = {"num_heads": 4, "kv_num_heads": 2}
 FOUR = {"K": 72, "N": 10, "bits": 4, "block_size": 32}
 PAST = [x(f(2, 2, 5, 16)), x(f(2, 2, 5, 16))]
 PADDING = i32([1, 1, 1, 1, 1], [1, 1, 1, 0, 0])
+ONE_WAY = {"num_heads": 2, "unidirectional": 1}
+ROWS = x([[0, 6, -1], [-7, 7, -8]])  # Of seven, so the last two are out of range.
+
+
+def grouped(length, past, *later, keys=None, cache=f):
+    """The inputs of `GroupQueryAttention`, with those from the eighth on."""
+    keys = length if keys is None else keys
+    new = [x(f(2, length, 64)), x(f(2, keys, 32)), x(f(2, keys, 32))]
+    old = [x(cache(2, 2, past, 16)) for _ in "kv"]
+    return [*new, *old, x(i32(1, 1) * (past + keys - 1)), x(np.int32(past + keys)), *later]
+
+
+def signed(*shape):
+    return q(*shape, dtype="int8")
+
+
 # An operator, its inputs, its attributes, and the outputs to compare.
 CASES = [
     ("Gelu", [x(f(3, 9))], {}, [0]),
     ("BiasGelu", [x(f(3, 9)), f(9)], {}, [0]),
     ("FastGelu", [x(f(3, 9)), f(9)], {}, [0]),
     ("QuickGelu", [x(f(3, 9))], {"alpha": 1.5}, [0]),
-    (".SimplifiedLayerNormalization", [x(f(2, 3, 8)), f(8)], {"epsilon": 0.1}, [0]),
+    (".SimplifiedLayerNormalization", [x(f(2, 3, 8)), f(8)], {"epsilon": 0.1}, [0, 1]),
     ("SkipLayerNormalization", [x(f(2, 3, 8)), x(f(2, 3, 8)), f(8), f(8), f(8)], {}, [0, 3]),
     ("SkipSimplifiedLayerNormalization", [x(f(2, 3, 8)), x(f(2, 3, 8)), f(8), f(8)], {}, [0, 3]),
     (
@@ -60,9 +76,16 @@ CASES = [
         {"mask_index_type": 1},
         [0, 1],
     ),
+    (
+        "EmbedLayerNormalization",
+        [x(PADDING * 3), None, f(4, 8), f(9, 8), None, f(8), f(8), None, x(PADDING[1:] * 8)],
+        {},
+        [0, 1, 2],
+    ),
     ("RotaryEmbedding", [x(f(2, 3, 32)), x([[0, 1, 2], [5, 7, 9]]), *TURNS], {}, [0]),
     ("RotaryEmbedding", [x(f(2, 2, 3, 16)), x([4]), *TURNS], {"interleaved": 1}, [0]),
     ("Attention", [x(f(2, 5, 8)), f(8, 24), f(24), x(PADDING)], {"num_heads": 2}, [0]),
+    ("Attention", [x(f(2, 5, 8)), f(8, 24), f(24), None, None, x(f(2, 1, 5, 5))], ONE_WAY, [0]),
     (
         "Attention",
         [x(f(2, 5, 8)), f(8, 28), f(28), x(i32(5, 3))],
@@ -100,6 +123,45 @@ CASES = [
         [x(f(1, 7, 128)), None, None, None, None, x(i32(6)), x(np.int32(7))],
         {**HEADS, "local_window_size": 3, "softcap": 2.0},
         [0, 1, 2],
+    ),
+    ("GroupQueryAttention", grouped(4, 0), HEADS | {"causal": 0}, [0, 1, 2]),
+    ("GroupQueryAttention", grouped(1, 4, keys=0), HEADS, [0, 1, 2]),
+    (
+        "GroupQueryAttention",
+        grouped(3, 0, *TURNS, x([[5, 0, 0], [2, 9, 1]]), x(f(1, 4, 3, 3))),
+        HEADS | {"do_rotary": 1},
+        [0, 1, 2],
+    ),
+    (
+        "GroupQueryAttention",
+        grouped(1, 4, *TURNS, x([[5], [2]])),
+        HEADS | {"do_rotary": 1, "rotary_interleaved": 1},
+        [0, 1, 2],
+    ),
+    *(
+        (
+            "GroupQueryAttention",
+            grouped(1, 4, *[None] * 5, *(abs(f(2, *shape)) / 30), cache=signed),
+            HEADS | {"kv_cache_bit_width": 8, "k_quant_type": kind, "v_quant_type": kind},
+            [0, 1, 2],
+        )
+        for kind, shape in (("PER_TENSOR", [1]), ("PER_CHANNEL", [1, 2, 1, 16]))
+    ),
+    ("MultiHeadAttention", [x(f(2, 3, 8)), x(f(2, 5, 8)), x(f(2, 5, 8))], ONE_WAY, [0]),
+    ("MultiHeadAttention", [x(f(2, 5, 8)), x(f(2, 3, 8)), x(f(2, 3, 8))], ONE_WAY, [0]),
+    ("GatherBlockQuantized", [q(7, 24), ROWS, f(7, 3)], {"block_size": 16}, [0]),
+    ("GatherBlockQuantized", [q(7, 24), ROWS, f(7, 3), q(7, 2)], {"block_size": 16}, [0]),
+    (
+        "GatherBlockQuantized",
+        [q(7, 40), ROWS, f(7, 2), q(7, 2)],
+        {"bits": 8, "block_size": 32},
+        [0],
+    ),
+    (
+        "MatMulNBits",
+        [x(f(3, 1024)), q(3, 2, 256), f(6)],
+        {"K": 1024, "N": 3, "block_size": 512, "accuracy_level": 4},
+        [0],
     ),
     ("MatMulNBits", [x(f(2, 3, 72)), q(10, 3, 16), f(30)], FOUR, [0]),
     ("MatMulNBits", [x(f(1, 72)), q(10, 3, 16), f(30), q(20), None, f(10)], FOUR, [0]),

@@ -1,6 +1,7 @@
 """Bad files and bad inputs each get an error that names the cause."""
 
 import contextlib
+import os
 import random
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import tuner
 from registry import TunebookError
 from tests.tuner.frontends.onnx.networks import encoder, floats, residual, save, sentence
+from tuner.graph.external import FallbackWarning
 
 
 @pytest.fixture(scope="module")
@@ -142,3 +144,29 @@ def test_a_circle_of_nodes(tmp_path):
     text = "net (float[4] x) => (y) { y = Add (x, z)  z = Relu (y) }"
     with pytest.raises(TunebookError, match="depends on itself"):
         tuner.load_onnx(save(tmp_path / "m.onnx", text))
+
+
+def test_a_file_that_is_overwritten_with_its_old_time(tmp_path):
+    path = residual(tmp_path / "m.onnx")
+    model, status = tuner.load_onnx(path, {"batch": 2}), path.stat()
+    while path.stat().st_ctime_ns == status.st_ctime_ns:  # A file system's clock is coarse.
+        path.write_bytes(bytes(status.st_size))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(TunebookError, match="has changed since it was loaded"):
+        tuner.compile(model)
+
+
+def test_onnx_runtime_does_not_follow_changes_to_external_data(tmp_path):
+    text = """net (float[n, 64] x, float[n, 64] other) => (y) {
+        a = MatMul (x, w)  b = Add (a, bias)  y = Acos (b) }"""
+    weights = {"w": floats(64, 64) / 100, "bias": floats(1100, 1, 1) / 100}
+    options = {"save_as_external_data": True, "location": "weights.bin"}
+    path = save(tmp_path / "m.onnx", text, weights=weights, **options)
+    run = tuner.compile(tuner.load_onnx(path, fallback=True))
+    feeds = {"x": floats(2, 64), "other": floats(0, 64)}
+    with pytest.warns(FallbackWarning, match="runs all of a call"):
+        first = run(feeds)["y"]
+    np.testing.assert_allclose(first, np.arccos(feeds["x"] @ weights["w"] + weights["bias"]), 1e-5)
+    with open(tmp_path / "weights.bin", "r+b") as data:
+        data.write(bytes((tmp_path / "weights.bin").stat().st_size))
+    np.testing.assert_array_equal(run(feeds)["y"], first)

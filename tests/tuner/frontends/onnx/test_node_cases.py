@@ -1,6 +1,7 @@
 """ONNX's own node tests, for every operator that the importer claims."""
 
 import copy
+import functools
 import importlib
 import pkgutil
 import re
@@ -21,11 +22,11 @@ from tuner.graph.errors import ModelError
 # The forms that docs/models.md lists as refused. Any other refusal fails.
 _ANYWHERE = "the element type .* is not supported|an input must be a tensor"
 _LIMITS = {
-    "Attention": "cache with padding|window_size|outputs after the first",
+    "Attention": "cache with padding|window_size|its output \\d",
     "BatchNormalization": "training_mode",
     "Dropout": "training mode",
     "GridSample": "cubic|reflection",
-    "MaxPool": "outputs after the first",
+    "MaxPool": "its output \\d",
     "QuantizeLinear": "to four bits",
     "Resize": "antialias|tf_crop_and_resize|keep_aspect_ratio_policy",
     "RoiAlign": "mode",
@@ -37,7 +38,8 @@ _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mod
 STANDARD = [op for op in OPERATORS if "." not in op and op != "SimplifiedLayerNormalization"]
 
 
-def _cases():
+@functools.cache
+def cases():
     modules = {m.name.replace("_", ""): m.name for m in pkgutil.iter_modules(node_cases.__path__)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -57,7 +59,7 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def _loaded(case, path):
+def loaded(case):
     """The cases pass shapes and axes as inputs, where an exported model has constants."""
     model = copy.deepcopy(case.model)
     names = [value.name for value in model.graph.input]
@@ -65,9 +67,8 @@ def _loaded(case, path):
     # No operator whose newest version is older than this changed its meaning since.
     model.opset_import[0].version = max(model.opset_import[0].version, OLDEST_OPSET)
     while True:
-        onnx.save(model, path)
         try:
-            return tuner.load_onnx(path), inputs
+            return model, tuner.load_onnx(model), inputs
         except ModelError as error:
             if not (needs := re.search(r"input (\d+) must be a constant", str(error))):
                 raise
@@ -88,17 +89,12 @@ def _assert_close(result, expected):
         np.testing.assert_array_equal(result, expected, strict=True)
 
 
-@pytest.fixture(scope="module")
-def cases():
-    return _cases()
-
-
 @pytest.mark.parametrize("op", sorted(STANDARD))
-def test_node_cases(op, cases, tmp_path):
+def test_node_cases(op):
     passed, failures = 0, []
-    for case in cases[op]:
+    for case in cases()[op]:
         try:
-            model, inputs = _loaded(case, tmp_path / f"{case.name}.onnx")
+            _, model, inputs = loaded(case)
             results = tuner.compile(model)(inputs).values()
             for result, expected in zip(results, map(_array, case.data_sets[0][1]), strict=True):
                 _assert_close(result, expected)

@@ -4,6 +4,7 @@ from tuner.frontends.onnx.node import Converter
 from tuner.frontends.onnx.operators import (
     attention,
     fused,
+    grouped_attention,
     indexing,
     movement,
     pointwise,
@@ -16,6 +17,7 @@ from tuner.frontends.onnx.operators import (
 OPERATORS: dict[str, Converter] = {
     **attention.OPERATORS,
     **fused.OPERATORS,
+    **grouped_attention.OPERATORS,
     **indexing.OPERATORS,
     **movement.OPERATORS,
     **pointwise.OPERATORS,

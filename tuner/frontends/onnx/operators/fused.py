@@ -43,6 +43,7 @@ def _embed_layer_norm(call: Call) -> list[View]:
         return indexing.take(call.assume, call.data(table), call.data(places), 0)
 
     batch, length = call.shape(0)
+    call.ignore("mask_index_type")  # Only ONNX Runtime's inference of shapes reads it.
     if call.has(8):
         positions = rows(3, 8)
     else:
@@ -59,7 +60,7 @@ OPERATORS: dict[str, Converter] = {
     "com.microsoft.BiasGelu": _biased(gelu_of),
     "com.microsoft.EmbedLayerNormalization": _embed_layer_norm,
     "com.microsoft.FastGelu": _biased(formulas.tanh_gelu),
-    "com.microsoft.Gelu": _biased(gelu_of),
+    "com.microsoft.Gelu": lambda call: pointwise(gelu_of, call.data(0), name="gelu"),
     "com.microsoft.QuickGelu": _quick_gelu,
     "com.microsoft.SkipLayerNormalization": _skip_layer_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": _skip_layer_norm,

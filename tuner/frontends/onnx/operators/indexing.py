@@ -32,6 +32,7 @@ def _scatter_nd(call: Call) -> View:
 def _pad(call: Call) -> View:
     x, amounts = call.view(0), call.needed(1)
     if all(n == 0 for n in amounts):
+        call.ignore(2, 3, "mode")
         return x
     axes = call.sizes(3) or range(x.ndim)
     pads: list[Sequence[Extent]] = [(0, 0)] * x.ndim
@@ -48,6 +49,7 @@ def _trilu(call: Call) -> View:
 
 def _resize(call: Call) -> View:
     x, factors = call.view(0), call.sizes(2)
+    call.ignore(1, "extrapolation_value", "nearest_mode")  # Each serves one mode alone.
     call.only("antialias", 0)
     call.only("keep_aspect_ratio_policy", "stretch")
     mode = call.only("mode", "nearest", "linear", "cubic")
@@ -59,6 +61,8 @@ def _resize(call: Call) -> View:
         call.attribute("exclude_outside", 0),
     )
     axes = [axis_in(axis, x.ndim) for axis in call.attribute("axes", range(x.ndim))]
+    if factors and call.sizes(3):
+        raise ModelError("it has both scales and sizes")
     wanted = dict(zip(axes, factors or call.needed(3), strict=True))
     return sampling.resize(x, wanted, how, factors=bool(factors))
 

@@ -51,7 +51,8 @@ def _slice(call: Call) -> Data:
 def _split(call: Call) -> list[Data]:
     x, parts = call.data(0), call.sizes(1, "split")
     axis = axis_in(call.attribute("axis", 0), x.ndim)
-    return movement.split(call.assume, x, axis, len(call.node.outputs) if parts is None else parts)
+    count = call.only("num_outputs", len(call.node.outputs))
+    return movement.split(call.assume, x, axis, count if parts is None else parts)
 
 
 def _blocks(move: Callable[[View, int, bool], View]) -> Converter:
@@ -65,8 +66,8 @@ def _shape(call: Call) -> Data:
 
 
 def _constant(call: Call) -> Data:
-    for name, value in call.node.attributes.items():
-        if name.startswith(("value_int", "value_float")):
+    for name in ("value_int", "value_ints", "value_float", "value_floats"):
+        if (value := call.attribute(name, None)) is not None:
             return np.array(value, "int64" if "int" in name else "float32")
     raise ModelError("only dense numbers are supported")
 
@@ -85,6 +86,7 @@ def _eye_like(call: Call) -> View:
 
 def _range(call: Call) -> Data:
     (start,), (limit,), (step,) = map(call.needed, range(3))
+    call.only("stash_type", 1)
     return movement.arange(call.assume, start, limit, step, dtype_of(call.data(0)))
 
 

@@ -12,7 +12,7 @@ from registry.workload import te
 from registry.workload.ops.pointwise import gelu_of, sigmoid_of, silu_of
 from registry.workload.scalar.dtypes import held, is_half
 from registry.workload.scalar.value import Operand, Value
-from tuner.frontends.onnx.node import Call, Converter, dtype_named
+from tuner.frontends.onnx.node import NIBBLES, Call, Converter, dtype_named
 from tuner.graph.data import Data, as_view, dtype_of
 from tuner.graph.errors import ModelError
 from tuner.graph.ops import formulas
@@ -20,13 +20,17 @@ from tuner.graph.ops.pointwise import cast, clip, combined, divide, pointwise, p
 from tuner.graph.view import View
 
 
-def _map(function: Callable[..., Operand], **defaults: float) -> Converter:
+def _matched(call: Call, inputs: int) -> list[Data]:
+    return call.assume.matched([call.data(n) for n in range(inputs)])
+
+
+def _map(function: Callable[..., Operand], inputs: int = 1, **defaults: float) -> Converter:
     """`function` takes an element of each input, then the attributes."""
 
     def convert(call: Call) -> View:
         # An attribute is a float32, and so is its default.
         settings = [call.attribute(name, held(x, "float32")) for name, x in defaults.items()]
-        operands = call.assume.matched(call.all)
+        operands = _matched(call, inputs)
         return pointwise(lambda *xs: function(*xs, *settings), *operands, name=call.node.op.lower())
 
     return convert
@@ -47,13 +51,21 @@ def _gelu(call: Call) -> View:
 
 
 def _div(call: Call) -> View:
-    a, b = call.assume.matched([call.data(0), call.data(1)])
-    return divide(a, b, inexact=call.attribute("reciprocal", False))
+    return divide(*_matched(call, 2), inexact=call.node.inexact)
+
+
+def cast_type(call: Call) -> str:
+    call.ignore("round_mode", "saturate")  # They are for floats of eight bits.
+    if call.node.op == "Cast":
+        return dtype_named(call.attribute("to"))
+    call.given(1)
+    if (dtype := str(call.dtypes[1])) in NIBBLES.values():
+        raise ModelError(f"the element type {dtype} is not supported")
+    return dtype
 
 
 def _cast(call: Call) -> Data:
-    like = call.node.op == "CastLike"
-    dtype = str(call.dtypes[1]) if like else dtype_named(call.attribute("to"))
+    dtype = cast_type(call)
     x = replace(call, as_given=is_half(dtype)).data(0)
     return x if dtype == dtype_of(x) else cast(x, dtype)
 
@@ -61,14 +73,15 @@ def _cast(call: Call) -> Data:
 def _dropout(call: Call) -> list[Data]:
     if call.has(2) and call.known(2).any():
         raise ModelError("training mode is not supported: export the model for inference")
+    call.ignore(1, "ratio", "seed")
     x = call.data(0)
     return [x, as_view(np.array(True)).expand(x.shape)]
 
 
 OPERATORS: dict[str, Converter] = {
     "Abs": _map(te.abs),
-    "Add": _map(operator.add),
-    "And": _map(operator.and_),
+    "Add": _map(operator.add, 2),
+    "And": _map(operator.and_, 2),
     "Cast": _cast,
     "CastLike": _cast,
     "Ceil": _map(lambda x: -te.floor(-x)),
@@ -78,32 +91,32 @@ OPERATORS: dict[str, Converter] = {
     "Div": _div,
     "Dropout": _dropout,
     "Elu": _map(formulas.elu, alpha=1.0),
-    "Equal": _map(operator.eq),
+    "Equal": _map(operator.eq, 2),
     "Erf": _map(te.erf),
     "Exp": _map(te.exp),
     "Floor": _map(te.floor),
     "Gelu": _gelu,
-    "Greater": _map(operator.gt),
-    "GreaterOrEqual": _map(operator.ge),
+    "Greater": _map(operator.gt, 2),
+    "GreaterOrEqual": _map(operator.ge, 2),
     "HardSigmoid": _map(formulas.hard_sigmoid, alpha=0.2, beta=0.5),
     "HardSwish": _map(formulas.hard_swish),
     "IsInf": _map(formulas.is_inf, detect_negative=1, detect_positive=1),
     "IsNaN": _map(lambda x: x != x),
     "LeakyRelu": _map(formulas.leaky_relu, alpha=0.01),
-    "Less": _map(operator.lt),
-    "LessOrEqual": _map(operator.le),
+    "Less": _map(operator.lt, 2),
+    "LessOrEqual": _map(operator.le, 2),
     "Log": _map(te.log),
     "Max": _fold(te.maximum),
     "Mean": _mean,
     "Min": _fold(te.minimum),
     "Mish": _map(formulas.mish),
-    "Mod": _map(lambda a, b, fmod: formulas.fmod(a, b) if fmod else a % b, fmod=0),
-    "Mul": _map(operator.mul),
+    "Mod": _map(lambda a, b, fmod: formulas.fmod(a, b) if fmod else a % b, 2, fmod=0),
+    "Mul": _map(operator.mul, 2),
     "Neg": _map(operator.neg),
     "Not": _map(operator.invert),
-    "Or": _map(operator.or_),
-    "PRelu": _map(formulas.leaky_relu),
-    "Pow": lambda call: power(*call.assume.matched(call.all)),
+    "Or": _map(operator.or_, 2),
+    "PRelu": _map(formulas.leaky_relu, 2),
+    "Pow": lambda call: power(*_matched(call, 2)),
     "Reciprocal": _map(lambda x: 1 / x),
     "Relu": _map(lambda x: te.maximum(x, 0)),
     "Round": _map(te.round),
@@ -114,10 +127,10 @@ OPERATORS: dict[str, Converter] = {
     "Softplus": _map(formulas.softplus),
     "Softsign": _map(lambda x: x / (abs(x) + 1)),
     "Sqrt": _map(te.sqrt),
-    "Sub": _map(operator.sub),
+    "Sub": _map(operator.sub, 2),
     "Sum": _fold(operator.add),
     "Swish": _map(silu_of, alpha=1.0),
     "Tanh": _map(te.tanh),
-    "Where": _map(te.where),
-    "Xor": _map(operator.ne),
+    "Where": _map(te.where, 3),
+    "Xor": _map(operator.ne, 2),
 }

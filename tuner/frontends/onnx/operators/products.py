@@ -16,10 +16,10 @@ def multiplied(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None) -> 
     if left.ndim and right.ndim:
         left = call.assume.sized(left, left.ndim - 1, right.shape[-2:][0])
     a = a._replace(values=left) if isinstance(a, Quantized) else left
-    return precision.matmul(call.precision, a, b, bias)
+    return precision.matmul(call.precision, a, b, bias, call.assume)
 
 
-def gemm(call: Call, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+def gemm(call: Call, a: Tensor, b: Tensor, bias: Tensor | None, beta: float) -> Tensor:
     def operand(x: Tensor, flag: str) -> Tensor:
         rank = _elements(x).ndim
         if not call.attribute(flag, 0) or rank < 2:
@@ -28,7 +28,7 @@ def gemm(call: Call, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         return x.transpose(order) if isinstance(x, Quantized) else as_view(x).transpose(order)
 
     a, b = operand(a, "transA"), operand(b, "transB")
-    alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
+    alpha = call.attribute("alpha", 1.0)
     if alpha == beta == 1:
         return multiplied(call, a, b, bias)
     result = as_view(real(multiplied(call, a, b)))
@@ -40,7 +40,8 @@ def _elements(x: Tensor) -> View:
 
 
 def _gemm(call: Call) -> Tensor:
-    return gemm(call, call.given(0), call.given(1), call.given(2) if call.has(2) else None)
+    bias = call.given(2) if call.has(2) else None
+    return gemm(call, call.given(0), call.given(1), bias, call.attribute("beta", 1.0))
 
 
 def _einsum(call: Call) -> View:

@@ -10,7 +10,7 @@ import numpy as np
 
 from registry.workload.scalar.dtypes import is_half
 from registry.workload.scalar.index import product
-from tuner.frontends.onnx.node import Call, Converter, dtype_named
+from tuner.frontends.onnx.node import NIBBLES, Call, Converter, dtype_code, dtype_named
 from tuner.frontends.onnx.operators import indexing, pointwise, products, reductions, windows
 from tuner.graph.data import Data, as_array, as_view, dtype_of
 from tuner.graph.errors import ModelError
@@ -27,7 +27,7 @@ from tuner.graph.ops.quantized import (
 from tuner.graph.sizes import axis_in
 from tuner.graph.view import View
 
-_ONE = np.ones((), np.float32)
+_ONE = np.ones((), np.int32)  # A whole scale marks arithmetic in integers, whose sums wrap.
 
 
 def _with(values: View, scale: Data, zero: Data | None, axis: int, block: int = 0) -> Quantized:
@@ -59,14 +59,16 @@ def _dequantize(call: Call) -> Tensor:
     narrow = replace(call, as_given=True)
     axis, block = call.attribute("axis", 1), call.attribute("block_size", 0)
     x = _with(call.view(0), narrow.data(1), call.optional(2), axis, block)
-    x = x._replace(bits=call.attribute("bits", 8))
+    x = x._replace(bits=4 if call.dtypes[0] in NIBBLES.values() else 8)
     code = call.attribute("output_dtype", 0)
     return cast(dequantize(x), dtype_named(code)) if code and is_half(dtype_named(code)) else x
 
 
 def _quantize(call: Call) -> View:
-    if call.attribute("bits", 8) < 8:
+    if call.has(2) and call.dtypes[2] in NIBBLES.values():
         raise ModelError("quantising to four bits is not supported")
+    call.only("precision", 0, dtype_code("float32"))
+    call.ignore("saturate")  # It is for floats of eight bits.
     code, x = call.attribute("output_dtype", 0), call.given(0)
     dtype = dtype_named(code) if code else dtype_of(call.data(2)) if call.has(2) else "uint8"
     values = x.values if isinstance(x, Quantized) else call.view(0)
@@ -132,10 +134,7 @@ def _qlinear_matmul(call: Call) -> View:
 
 def _qgemm(call: Call) -> Tensor:
     a, b = _triple(call, 0), _triple(call, 3, 0 if call.attribute("transB", 0) else 1)
-    both = {**call.node.attributes, "beta": call.attribute("alpha", 1.0)}
-    result = products.gemm(
-        replace(call, node=replace(call.node, attributes=both)), a, b, _bias(call, 6, a, b)
-    )
+    result = products.gemm(call, a, b, _bias(call, 6, a, b), call.attribute("alpha", 1.0))
     return _requantized(call, result, 7, "uint8") if call.has(7) else result
 
 
@@ -157,6 +156,7 @@ def _twin(op: str, table: Mapping[str, Converter], operands: int) -> Converter:
 def _matmul_n_bits(call: Call) -> View:
     if call.has(4):
         raise ModelError("an order of groups (g_idx) is not supported")
+    call.only("weight_prepacked", 0)
     bits, size = call.only("bits", 4, 2, 8), call.attribute("block_size")
     columns, depth = call.attribute("N"), call.attribute("K")
     count, narrow = -(-depth // size), replace(call, as_given=True)
@@ -175,6 +175,23 @@ def _matmul_n_bits(call: Call) -> View:
     allowed = call.attribute("accuracy_level", 0) == 4 or call.precision in ("int8", "int4")
     result = blocked.matmul(x, w, in_integers=allowed)
     return mapped(operator.add, result, call.data(5), name="add") if call.has(5) else result
+
+
+def _gather_blocks(call: Call) -> View:
+    """Bytes hold several codes along the last axis. Types of four bits come with one in each."""
+    narrow, codes = replace(call, as_given=True), call.view(0)
+    bits, is_packed = call.only("bits", 4, 2, 8), call.dtypes[0] == "uint8"
+    if not is_packed and call.dtypes[0] not in NIBBLES.values():
+        raise ModelError(f"a table of {call.dtypes[0]} is not supported")
+    table = blocked.Table(
+        codes,
+        narrow.view(2),
+        call.view(3) if call.has(3) else 1 << bits - 1 if is_packed else 0,
+        bits if is_packed else 8,
+        axis_in(call.attribute("quantize_axis", 1), codes.ndim),
+        call.attribute("block_size", 128),
+    )
+    return blocked.take(table, call.view(1), axis_in(call.attribute("gather_axis", 0), codes.ndim))
 
 
 def _dynamic_quantize_matmul(call: Call) -> Tensor:
@@ -197,6 +214,7 @@ OPERATORS: dict[str, Converter] = {
     "QuantizeLinear": _quantize,
     "com.microsoft.DequantizeLinear": _dequantize,
     "com.microsoft.DynamicQuantizeMatMul": _dynamic_quantize_matmul,
+    "com.microsoft.GatherBlockQuantized": _gather_blocks,
     "com.microsoft.MatMulIntegerToFloat": _matmul_integer_to_float,
     "com.microsoft.MatMulNBits": _matmul_n_bits,
     "com.microsoft.QGemm": _qgemm,

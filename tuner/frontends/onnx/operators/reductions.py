@@ -6,18 +6,23 @@ from collections.abc import Sequence
 
 from registry.workload.scalar.index import product
 from tuner.frontends.onnx.node import Call, Converter, dtype_named
+from tuner.graph.errors import ModelError
 from tuner.graph.ops import norms, reductions
 from tuner.graph.ops.pointwise import cast
 from tuner.graph.sizes import axis_in
 from tuner.graph.view import View
 
 
+def reduced_axes(call: Call) -> list[int]:
+    rank, given = len(call.shape(0)), call.sizes(1, "axes")
+    everything = [] if call.attribute("noop_with_empty_axes", 0) else range(rank)
+    return sorted({axis_in(axis, rank) for axis in given or everything})
+
+
 def _reduction(reduce: reductions.Reduction) -> Converter:
     def convert(call: Call) -> View:
-        x, given = call.view(0), call.sizes(1, "axes")
-        everything = [] if call.attribute("noop_with_empty_axes", 0) else range(x.ndim)
-        axes = sorted({axis_in(axis, x.ndim) for axis in given or everything})
-        return _kept(call, reduce(x, axes), axes)
+        axes = reduced_axes(call)
+        return _kept(call, reduce(call.view(0), axes), axes)
 
     return convert
 
@@ -64,16 +69,22 @@ def _lp_normalization(call: Call) -> View:
     return norms.normalized(x, norm(x, [axis_in(call.attribute("axis", -1), x.ndim)]))
 
 
+def _stashed(call: Call) -> tuple[View, str]:
+    """The first input in at least the type that is named for its statistics, and that type."""
+    x, stash = call.view(0), dtype_named(call.attribute("stash_type", 1))
+    return cast(x, stash) if stash == "float64" else x, stash
+
+
 def _layer_norm(call: Call) -> list[View]:
-    x, centre = call.view(0), call.node.op == "LayerNormalization"
+    (x, stash), centre = _stashed(call), call.node.op == "LayerNormalization"
     axis, epsilon = axis_in(call.attribute("axis", -1), x.ndim), call.attribute("epsilon", 1e-5)
-    result, *statistics = norms.layer_norm(x, axis, call.data(1), call.optional(2), epsilon, centre)
-    stash = dtype_named(call.attribute("stash_type", 1)) if call.node.outputs[1:] else x.dtype
-    return [result, *(cast(each, stash) for each in statistics)]
+    shift = call.optional(2) if centre else None
+    result, mean, scale = norms.layer_norm(x, axis, call.data(1), shift, epsilon, centre)
+    return [result, *(cast(each, stash) for each in ([mean, scale] if centre else [scale]))]
 
 
 def _group_norm(call: Call) -> View:
-    x = call.view(0)
+    x = _stashed(call)[0]
     if call.node.op == "InstanceNormalization":
         x = call.assume.sized(x, 1, call.data(1).shape[0])
     groups = call.attribute("num_groups") if call.node.op == "GroupNormalization" else x.shape[1]
@@ -82,6 +93,9 @@ def _group_norm(call: Call) -> View:
 
 def _batch_norm(call: Call) -> View:
     call.only("training_mode", 0)
+    call.ignore("momentum")
+    if any(call.node.outputs[1:]):  # Before opset 14, that is how a node asks for it.
+        raise ModelError("training mode is not supported: export the model for inference")
     statistics = [call.data(n) for n in range(1, 5)]
     return norms.batch_norm(call.view(0), statistics, call.attribute("epsilon", 1e-5))
 

@@ -20,6 +20,11 @@ def _windows(call: Call, x: View, kernel: Sequence[int]) -> list[windows.Window]
         raise ModelError(f"a window of {rank} axes over {list(x.shape)} is not supported")
     strides, gaps = (call.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads = call.attribute("pads", [0] * 2 * rank)
+    call.only("kernel_shape", list(kernel))
+    if _padding(call) == "VALID" and any(pads):
+        raise ModelError("it has pads, though its auto_pad is VALID")
+    if (len(strides), len(gaps), len(pads)) != (rank, rank, 2 * rank):
+        raise ModelError(f"its strides, dilations or pads do not fit a window of {rank} axes")
     return list(map(windows.Window, kernel, strides, gaps, pads[:rank], pads[rank:]))
 
 
@@ -46,6 +51,7 @@ def convolved(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _conv(call: Call) -> Tensor:
+    call.only("output_padding", [0] * (len(call.shape(0)) - 2))
     return convolved(call, call.given(0), call.given(1), call.given(2) if call.has(2) else None)
 
 
@@ -68,6 +74,7 @@ def _conv_transpose(call: Call) -> Tensor:
 
 def _pool(call: Call) -> View:
     x = call.view(0)
+    call.ignore("storage_order")  # It is for the output of indices.
     moves, ceil = _sliding(call, x, call.attribute("kernel_shape")), call.attribute("ceil_mode", 0)
     if ceil and _padding(call) != "NOTSET":  # Then only a window that is alone may overhang.
         pairs = zip(moves, x.shape[2:], strict=True)
