@@ -129,7 +129,7 @@ class _Model:
         try:
             results = self._run(run, args)
         except ArgumentError as error:
-            reason = str(error.__context__ or error)
+            reason = str(error)
         else:
             follower.report()
             return self._judged(run, results, expected) if on_trial else results

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -37,6 +37,7 @@ _RELATIONS = {
     "__gt__": sympy.Gt,
     "__ge__": sympy.Ge,
 }
+_RESHAPES = ("expand", "repeat", "reshape", "slice", "view")
 _EXTREMES = {"__sym_max__": sympy.Max, "__sym_min__": sympy.Min}
 # PyTorch's functions through which a module's `max` and `min` come to those.
 _PASSING = re.compile(r"sym_m(ax|in)|_tensor_min_max|<lambda>|\w*_torch_function\w*")
@@ -46,7 +47,7 @@ def traced(export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, list
     """The program, and the conditions on its sizes that hold only because those are at least 2.
 
     A question of the module's, such as `if length > 1`, is no condition if the other answer gives
-    the same graph.
+    the same graph at the sizes at which it would be given.
     """
     with _questions() as asked:
         program = export()
@@ -54,7 +55,10 @@ def traced(export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, list
     def is_same(reversed_: Collection[Any]) -> bool:
         # The module may fail in any way where it has never been.
         with contextlib.suppress(Exception), _questions(reversed_) as again:
-            return _text(export()) == _text(program) and again.keys() <= asked.keys()
+            other = export()
+            return again.keys() <= asked.keys() and all(
+                _essence(other, sizes) == _essence(program, sizes) for sizes in _failing(reversed_)
+            )
         return False
 
     idle: list[Any] = []
@@ -225,9 +229,37 @@ def _comes_from_data(condition: Any) -> bool:
     return any(re.fullmatch(r"u\d+", str(symbol)) for symbol in condition.free_symbols)
 
 
-def _text(program: ExportedProgram) -> object:
+def _failing(conditions: Iterable[Any]) -> list[dict[Any, Any]]:
+    """The sizes at which these all fail, of each symbol that one of them is about alone."""
+    tiny: dict[Any, list[Any]] = {}
+    for condition in (x for x in conditions if len(x.free_symbols) == 1):
+        (symbol,) = condition.free_symbols
+        sizes = tiny.get(symbol, map(sympy.Integer, range(_ANY)))
+        tiny[symbol] = [n for n in sizes if not condition.xreplace({symbol: n})]
+    return [dict(zip(tiny, sizes, strict=True)) for sizes in itertools.product(*tiny.values())]
+
+
+def _essence(program: ExportedProgram, sizes: Mapping[Any, Any]) -> object:
+    """Its operators at these sizes, but for the views that then change nothing."""
+    names: dict[fx.Node, Any] = {}
+    lines: list[str] = []
+
+    def shape(x: Any) -> list[Any]:
+        return [_size(size).xreplace(sizes) for size in like(x).shape]
+
+    for node in program.graph.nodes:
+        name = operator_name(node)
+        if isinstance(like(node), torch.SymInt) and not _comes_from_data(_size(node)):
+            names[node] = _size(node).xreplace(sizes)
+        elif name in _RESHAPES and shape(node) == shape(node.args[0]):
+            names[node] = names[node.all_input_nodes[0]]
+        else:
+            names[node] = f"%{len(lines)}"
+            operands = fx.map_arg((node.args, node.kwargs), names.__getitem__)
+            lines.append(f"{node.target} {operands}")
+    inner = [x.code for x in program.graph_module.children() if isinstance(x, fx.GraphModule)]
     constants = {name: x.tolist() for name, x in program.constants.items()}
-    return str(program.graph), constants, program.call_spec.out_spec
+    return lines, inner, constants, program.call_spec.out_spec
 
 
 def _size(x: Any) -> Any:

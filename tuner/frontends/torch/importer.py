@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,13 @@ from tuner.graph.assemble import build_model
 from tuner.graph.graph import Graph
 from tuner.graph.model import Model
 
-# Taken apart, these would be slower, or other workloads than an ONNX file gives.
 _KEPT_WHOLE = (
-    "_safe_softmax _scaled_dot_product_flash_attention_for_cpu elu hardsigmoid hardswish "  # noqa: SIM905
-    "_unsafe_index hardtanh leaky_relu mish silu softplus upsample_bilinear2d "
-    "upsample_nearest2d".split()
+    # Taken apart, these would be slower, or other workloads than an ONNX file gives.
+    "_safe_softmax _scaled_dot_product_flash_attention_for_cpu _unsafe_index elu hardsigmoid "  # noqa: SIM905
+    "hardswish hardtanh leaky_relu mish silu softplus upsample_bilinear2d upsample_nearest2d "
+    # These would no longer check their operands, or would give other values.
+    "binary_cross_entropy index_add index_copy index_fill max_unpool2d max_unpool3d mvlgamma "
+    "upsample_linear1d upsample_trilinear3d".split()
 )
 
 
@@ -84,7 +87,8 @@ def _filled(convert: Any, unread: Sequence[str], graph: Graph) -> None:
 def _whole(module: fx.GraphModule, translation: Translation, inputs: Mapping[str, Any]) -> Any:
     signature = translation.signature
     if signature.in_memory_order:
-        raise ArgumentError("the caller has the graph's own arguments, and runs it with those")
+        # The caller has the graph's own arguments and runs it with those, so it gets the reason.
+        raise ArgumentError(str(sys.exception()))
     given = {
         signature.inputs[name]: for_pytorch(inputs[name], x)
         for name, x in translation.inputs.items()

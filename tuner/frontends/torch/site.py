@@ -112,6 +112,12 @@ class Site:
 
         self._unread(name, convert, self.sizes([slack]))
 
+    def require_elements(self, sizes: Sequence[Extent]) -> None:
+        """PyTorch refuses the operator if one of these is 0."""
+        require(0 not in sizes, "an axis without elements")
+        for size in dict.fromkeys(n for n in sizes if not isinstance(n, int)):
+            self.check_size(self.node.name, size - 1)
+
     def _unread(self, name: str, converter: Converter, *inputs: str) -> None:
         self.checks += self.emit_several(1, "Check", *inputs, converter=converter)
         self.nodes[-1] = replace(self.nodes[-1], name=name)

@@ -137,7 +137,8 @@ def test_a_model_refuses_sizes_at_which_its_module_goes_another_way(name, tmp_pa
 
 def test_a_question_that_changes_nothing_leaves_a_size_of_one_open():
     def function(x, masked=False):
-        return x.tril() if x.shape[0] > 1 and masked else x * 2
+        row = x[:1] if x.shape[0] == 1 else x[:1].expand(x.shape[0], -1)
+        return x.tril() if x.shape[0] > 1 and masked else x + row
 
     run = tuner.compile(model_of(function, torch.ones(3, 2), {0: Dim("n")}))
     assert run({"x": torch.ones(1, 2)})["output"].tolist() == [[2, 2]]

@@ -25,16 +25,17 @@ OPERATORS: dict[str, Translator] = {
 
 _ATTENTION = {f"_scaled_dot_product_{x}_attention" for x in ("cudnn", "efficient", "flash")}
 _NEW = {"arange", "empty", "empty_permuted", "empty_strided", "full", "full_like", "scalar_tensor"}
+_REDUCTIONS = {"_safe_softmax", "cumsum", "linalg_vector_norm", "mean", "sum"}
 # Each argument that no translator takes, with the operators that have it.
 _UNREAD = {
     # The result's shape, type, device and strides, which the graph records, say all that these do.
     "device": {*_NEW, "_to_copy"},
     "dim": {"squeeze", "unsqueeze"},
-    "dtype": {*_NEW, "_safe_softmax", "_to_copy", "cumsum", "linalg_vector_norm", "mean", "sum"},
+    "dtype": {*_NEW, *_REDUCTIONS, "_to_copy", "prims.convert_element_type"},
     "half_to_float": {"_log_softmax", "_softmax"},
     "layout": {*_NEW, "_to_copy"},
     "memory_format": {"_to_copy", "clone", "empty", "full_like"},
-    "output_size": {"_adaptive_avg_pool2d", "upsample_bilinear2d", "upsample_nearest2d"},
+    "output_size": {"_adaptive_avg_pool2d", *(x for x in OPERATORS if x.startswith("upsample"))},
     "physical_layout": {"empty_permuted"},
     "pooled_height": {"torchvision.roi_align"},
     "pooled_width": {"torchvision.roi_align"},

@@ -5,13 +5,17 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
+from torch import fx
+
 from tuner.frontends.onnx.node import Call
-from tuner.frontends.torch.site import Site, Translator, like, require
+from tuner.frontends.torch.site import Site, Translator, like, operator_name, require
 from tuner.frontends.torch.values import dtype_name, expression
 from tuner.graph.ops import indexing
 from tuner.graph.view import View
 
 _END = sys.maxsize
+_MOST_STEPS = 16
 
 
 def _same(site: Site, x: Any) -> str:
@@ -123,13 +127,26 @@ def _places(site: Site, x: Any, dim: int, index: Any, wraps: bool = False) -> st
     it `wraps`, and they check only those whose elements they come to need."""
     require(like(x).ndim, "indexing a tensor without axes")
     require(dtype_name(like(index).dtype) in ("int32", "int64"), "a mask")
-    site.check(
-        f"an index of {site.node.name!r} is out of range" + " or negative" * (not wraps),
-        lambda i, size: (i >= (-size if wraps else 0)) & (i < size),
-        name := site.tensor(index),
-        site.shape_of(x)[dim],
-    )
+    name = site.tensor(index)
+    if not wraps or not _follows_from_sizes(index):  # Masks are full of ranges, which are safe.
+        site.check(
+            f"an index of {site.node.name!r} is out of range" + " or negative" * (not wraps),
+            lambda i, size: (i >= (-size if wraps else 0)) & (i < size),
+            name,
+            site.shape_of(x)[dim],
+        )
     return name
+
+
+def _follows_from_sizes(x: fx.Node) -> bool:
+    """Whether it is made of ranges, in a few steps."""
+    behind = [x]
+    for node in behind:
+        tensors = [each for each in node.all_input_nodes if isinstance(like(each), torch.Tensor)]
+        if len(behind) > _MOST_STEPS or not (tensors or operator_name(node) == "arange"):
+            return False
+        behind += tensors
+    return True
 
 
 def _index_select(site: Site, x: Any, dim: int, index: Any) -> str:

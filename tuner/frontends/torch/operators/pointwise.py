@@ -121,6 +121,7 @@ def _elu(site: Site, x: Any, alpha: float, scale: float, input_scale: float) -> 
 
 
 def _softplus(site: Site, x: Any, beta: float, threshold: float) -> str:
+    beta, threshold = site.number(beta), site.number(threshold)
     return site.map(
         lambda v: te.where(v * beta > threshold, v, formulas.softplus(v * beta) / beta),
         site.typed(x),
@@ -162,6 +163,7 @@ OPERATORS: dict[str, Translator] = {
     "logical_not": lambda site, x: site.emit("Not", site.tensor(x, "bool")),
     "ne": lambda site, x, other: site.map(operator.ne, *_common(site, x, other)),
     "pow": _pow,
+    "prims.convert_element_type": lambda site, a: _to_copy(site, a),
     "remainder": lambda site, x, other: site.emit("Mod", *_divided(site, x, other)),
     "rsqrt": lambda site, x: site.map(te.rsqrt, site.typed(x)),
     "sign": lambda site, x: site.map(

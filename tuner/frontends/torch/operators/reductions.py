@@ -27,6 +27,8 @@ def _reduced(site: Site, op: str, name: str, axes: list[int], keepdim: bool) -> 
 
 def _reduction(op: str) -> Translator:
     def translate(site: Site, x: Any, dim: Any = None, keepdim: bool = False) -> str:
+        if op in ("ReduceMax", "ReduceMin"):
+            site.require_elements([site.shape_of(x)[axis] for axis in _axes(x, dim)])
         return _reduced(site, op, site.typed(x), _axes(x, dim), keepdim)
 
     return translate
@@ -39,6 +41,7 @@ def _norm(site: Site, x: Any, ord: Any, dim: Any, keepdim: bool) -> str:
 
 def _position(op: str) -> Translator:
     def translate(site: Site, x: Any, dim: int | None, keepdim: bool) -> str:
+        site.require_elements([site.shape_of(x)[axis] for axis in _axes(x, dim)])
         name = site.rounded(x, like(x).dtype)  # Rounding makes ties, which the first one wins.
         if dim is not None:
             return site.emit(op, name, axis=dim, keepdims=int(keepdim))
@@ -50,7 +53,7 @@ def _position(op: str) -> Translator:
 
 def _extreme(kind: str) -> Translator:
     def translate(site: Site, x: Any, dim: Any = None, keepdim: bool = False) -> list[str]:
-        values = _reduced(site, f"Reduce{kind}", site.typed(x), _axes(x, dim), keepdim)
+        values = str(_reduction(f"Reduce{kind}")(site, x, dim, keepdim))
         return (
             [values]
             if dim is None

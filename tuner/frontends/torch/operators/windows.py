@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
 from tuner.graph.ops import sampling
@@ -80,33 +83,52 @@ def _adaptive_average(site: Site, x: Any) -> str:
     return str(_pool("AveragePool", 2)(site, x, window, window, [0], False))
 
 
-def _upsample(mode: str) -> Translator:
-    def translate(
-        site: Site,
-        x: Any,
-        align_corners: bool = False,
-        scale_factors: list[float] | None = None,
-        scales_h: float | None = None,
-        scales_w: float | None = None,
-    ) -> str:
-        """A scale that is given decides where the samples lie, unless the sizes say the same."""
-        scales = scale_factors or [scales_h, scales_w]
-        times = [quotient(a, b) for a, b in zip(site.shape[2:], site.shape_of(x)[2:], strict=True)]
-        require(
-            all(a in (None, b) for a, b in zip(scales, times, strict=True)), "a fractional scale"
-        )
-        require(mode == "linear" or all(isinstance(n, int) for n in times), "a fractional scale")
-        linear = "align_corners" if align_corners else "half_pixel"
-        own = {"nearest_mode": "floor"} if mode == "nearest" else {}
-        return site.emit(
-            "Resize",
-            *(site.typed(x), "", "", site.sizes(site.shape)),
-            mode=mode,
-            coordinate_transformation_mode=linear if mode == "linear" else "asymmetric",
-            **own,
-        )
+def _linear(
+    site: Site,
+    x: Any,
+    align_corners: bool,
+    scale_factors: list[float] | None = None,
+    scales: float | None = None,
+    scales_d: float | None = None,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> str:
+    """A scale that is given decides where the samples lie, unless the sizes say the same."""
+    rank, mode = like(x).ndim - 2, "align_corners" if align_corners else "half_pixel"
+    given = scale_factors or ([scales] if rank == 1 else [scales_d, scales_h, scales_w][-rank:])
+    times = _times(site, x)
+    factors = [1 if n == 1 else site.number(a) for a, n in zip(given, times, strict=True)]
+    settings = {"mode": "linear", "coordinate_transformation_mode": mode}
+    if align_corners or all(a in (None, n) for a, n in zip(factors, times, strict=True)):
+        return site.emit("Resize", site.typed(x), "", "", site.sizes(site.shape), **settings)
+    require(None not in factors, "a scale for only some axes")
+    name = site.constant(np.array([1, 1, *factors], "float32"))
+    return site.reshaped(site.emit("Resize", site.typed(x), "", name, **settings), site.shape)
 
-    return translate
+
+def _nearest(
+    site: Site,
+    x: Any,
+    scale_factors: list[float] | None = None,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> str:
+    pairs = zip(scale_factors or [scales_h, scales_w], _times(site, x), strict=True)
+    require(all(isinstance(n, int) and a in (None, n) for a, n in pairs), "a fractional scale")
+    return site.emit(
+        "Resize",
+        *(site.typed(x), "", "", site.sizes(site.shape)),
+        mode="nearest",
+        nearest_mode="floor",
+        coordinate_transformation_mode="asymmetric",
+    )
+
+
+def _times(site: Site, x: Any) -> list[Extent | None]:
+    """How many times as long each axis of an image becomes, if that is whole."""
+    before = site.shape_of(x)[2:]
+    site.require_elements([*before, *site.shape[2:]])
+    return [quotient(a, b) for a, b in zip(site.shape[2:], before, strict=True)]
 
 
 def _grid_sample(
@@ -157,6 +179,8 @@ OPERATORS: dict[str, Translator] = {
     "convolution": _convolution,
     "grid_sampler_2d": _grid_sample,
     "torchvision.roi_align": _roi_align,
-    "upsample_bilinear2d": _upsample("linear"),
-    "upsample_nearest2d": _upsample("nearest"),
+    "upsample_bilinear2d": _linear,
+    "upsample_linear1d": _linear,
+    "upsample_nearest2d": _nearest,
+    "upsample_trilinear3d": _linear,
 }
