@@ -103,7 +103,7 @@ def _megabytes(pid: int, file: Path | None = None) -> float:
     maps = re.findall(
         r"(?ms)^[0-9a-f]+-([^\n]*)$.*?^Pss: +(\d+)", Path(f"/proc/{pid}/smaps").read_text()
     )
-    return sum(int(size) for line, size in maps if not file or line.endswith(str(file))) / 1024
+    return sum(int(size) for line, size in maps if not file or str(file) in line) / 1024
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def truth_of(path: str, run: Callable[[Path], Outputs]) -> tuple[Outputs, list[O
             onnx.save(model, copy := Path(folder, "moved.onnx"), save_as_external_data=is_large)
             runs.append(run(copy))
     means = [
-        np.mean(each, 0, np.float64) if is_float(each[0].dtype.name) else each[0]
+        np.asarray(np.mean(each, 0, np.float64)) if is_float(each[0].dtype.name) else each[0]
         for each in zip(*runs, strict=True)
     ]
     return means, runs

@@ -32,7 +32,7 @@ from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import bounds
 from tuner.lower.constants import touched
 from tuner.lower.elementwise import elementwise
-from tuner.lower.ir import Block, Buffer, For, If, Parallel, Statement, Store, forks
+from tuner.lower.ir import Block, Buffer, For, Hint, If, Parallel, Statement, Store, forks
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level, when
 from tuner.lower.reduction import Reduction
 
@@ -180,7 +180,9 @@ class _TiledProduct(Reduction):
 
     def _step(self, guards: Guards, terms: Guards) -> Block:
         """Each tile is loaded just before its first use. One that lies outside is passed over."""
-        used = frozenset().union(*(hint.target.vars for hint in self.hints))
+        used = frozenset().union(
+            *(hint.target.vars for hint in self.hints if isinstance(hint, Hint))
+        )
         loops = [x if x.lane else Level(x.var, "unroll") for x in self._inner if x.var in used]
         block = [*nest(loops, (), lambda _: self.hints)]
         needed: dict[int, Expr] = {}

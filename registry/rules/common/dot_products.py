@@ -10,6 +10,10 @@ from registry.schedule import Loop, Stage
 from registry.schedule.primitives.factors import can_group, factors_of
 from registry.schedule.primitives.tensorize import best_use
 from registry.schedule.rewrites import narrow
+from registry.target.instructions import DOTS
+from registry.workload.scalar.expr import Expr, Op, walk
+
+_MOST_DOTS = 128  # Each lies inside the next, and lowering recurses through them.
 
 
 def dot_product(stage: Stage) -> tuple[Loop, str] | None:
@@ -31,5 +35,10 @@ def dot_product(stage: Stage) -> tuple[Loop, str] | None:
 @Traits()
 def absorb_blocks(stage: Stage, choose: Chooser) -> None:
     """There is nothing to choose: the blocks' sums would outweigh both operands."""
-    if left_alone(stage) and narrow.absorb_blocks(stage.steps.plan.flow, stage.definition):
+    made = left_alone(stage) and narrow.absorb_blocks(stage.steps.plan.flow, stage.definition)
+    if made and _dots(made.last.body) <= _MOST_DOTS:
         stage.rewrite("absorb_blocks")
+
+
+def _dots(body: Expr | None) -> int:
+    return 0 if body is None else sum(isinstance(x, Op) and x.op in DOTS for x in walk(body))

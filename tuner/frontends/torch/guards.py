@@ -169,10 +169,9 @@ def _questions(reversed_: Collection[Any] = ()) -> Iterator[dict[Any, None]]:
 
         return choose
 
-    methods = {name: comparison(name) for name in _RELATIONS} | {x: extreme(x) for x in _EXTREMES}
-    with mock.patch.multiple(
-        torch.SymInt, **methods, __bool__=lambda a: bool(answer(sympy.Ne, a, 0, a != 0))
-    ):
+    methods: dict[str, Any] = {"__bool__": lambda a: bool(answer(sympy.Ne, a, 0, a != 0))}
+    methods |= {name: comparison(name) for name in _RELATIONS} | {x: extreme(x) for x in _EXTREMES}
+    with mock.patch.multiple(torch.SymInt, **methods):
         yield asked
 
 

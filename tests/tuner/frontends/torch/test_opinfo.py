@@ -21,7 +21,7 @@ from tuner.frontends.torch.bound import BoundGraph  # noqa: E402
 from tuner.frontends.torch.importer import without_ours  # noqa: E402
 
 SLICES = 16
-QUICK = 4  # Operators in each run that is not long
+QUICK = ("index_select", "var", "nn.functional.avg_pool2d", "remainder", "cat", "argmax")
 SAMPLES = 4  # Of one operator, for each variant
 # The type of the operands, and what is done to them.
 VARIANTS = {
@@ -67,7 +67,9 @@ def samples_of(op, variant, rng):
     for sample in rng.sample(found, min(len(found), SAMPLES)):
         sample = sample.noncontiguous() if variant == "gaps" else sample
         if variant == "negative":
-            yield pytree.tree_map_only(torch.Tensor, negative, ((sample.input, *sample.args), sample.kwargs))
+            yield pytree.tree_map_only(
+                torch.Tensor, negative, ((sample.input, *sample.args), sample.kwargs)
+            )
             continue
         first = pytree.tree_map_only(torch.Tensor, lambda x: varied(x, variant, rng), sample.input)
         yield (first, *sample.args), sample.kwargs
@@ -166,7 +168,8 @@ def faults_in(op):
     kinds = {
         variant: list(samples_of(op, variant, rng))
         for variant, dtype in VARIANTS.items()
-        if dtype in op.supported_dtypes("cpu") and (variant != "negative" or INDEXED.search(op.name))
+        if dtype in op.supported_dtypes("cpu")
+        and (variant != "negative" or INDEXED.search(op.name))
     }
     wrong = op.error_inputs("cpu") if op.error_inputs_func else ()
     given = (x.sample_input for x in wrong if "out" not in x.sample_input.kwargs)
@@ -177,8 +180,14 @@ def faults_in(op):
             yield f"{op.full_name}, {variant}: {how:.300} for {shown}"
 
 
-@pytest.mark.parametrize("part", range(SLICES))
-def test_operators_agree_with_eager(part, long):
-    chosen = operators()[part::SLICES]
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("part", range(SLICES) if metafunc.config.getoption("--long") else [None])
+
+
+def test_operators_agree_with_eager(part):
+    quick = [op for op in operators() if op.full_name in QUICK]
+    assert len(quick) == len(QUICK)
     with warnings.catch_warnings(action="ignore"):
-        assert [fault for op in chosen for fault in faults_in(op)] == []
+        chosen = quick if part is None else operators()[part::SLICES]
+        faults = [fault for op in chosen for fault in faults_in(op)]
+    assert not faults, "\n".join(faults)

@@ -87,7 +87,7 @@ def _linear(
     site: Site,
     x: Any,
     align_corners: bool,
-    scale_factors: list[float] | None = None,
+    scale_factors: list[Any] | None = None,
     scales: float | None = None,
     scales_d: float | None = None,
     scales_h: float | None = None,
@@ -109,7 +109,7 @@ def _linear(
 def _nearest(
     site: Site,
     x: Any,
-    scale_factors: list[float] | None = None,
+    scale_factors: list[Any] | None = None,
     scales_h: float | None = None,
     scales_w: float | None = None,
 ) -> str:
