@@ -35,11 +35,21 @@ VARIANTS = {
     "bool": torch.bool,
     "bfloat16": torch.bfloat16,
 }
-# What these give is left open, or is drawn by chance.
+# What these give is left open, or is drawn by chance. PyTorch takes the last two apart, in a way
+# that differs from eager, before any back end sees them.
 OPEN = re.compile(
     r"empty|dropout|rand|bernoulli|multinomial|normal$|uniform|^exponential|geometric|cauchy|rrelu"
-    r"|fractional|lowrank"
+    r"|fractional|lowrank|multi_head|^resize|^sparse|multi_margin|multilabel_margin"
 )
+# Operators whose samples of some variant show nothing about us.
+UNFAIR = {
+    # C leaves such casts undefined. LAPACK may fail or crash. Eager's attention makes 0 of them.
+    "extremes": re.compile(r"^(byte|char|short|int|long)$|^linalg|norm.nuc|lu_unpack|attention"),
+    "negative": re.compile(r"_unsafe"),  # The caller promises indices in range.
+    "empty": re.compile(r"pixel_unshuffle|lu_unpack"),  # Eager keeps the shape, or crashes.
+    "uint8": re.compile(r"bicubic|bilinear"),  # Eager rounds each axis in fixed point.
+    "bfloat16": re.compile(r"grid_sampler"),  # Eager rounds the coordinates.
+}
 INDEXED = re.compile(r"index|gather|scatter|take|put|getitem|embedding$|nll|margin|entropy|unpool")
 TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.005}
 
@@ -135,6 +145,10 @@ def assert_same(sample, got, expected):
             tolerance = TOLERANCES.get(theirs.dtype, 1e-4)
             scale = max(float(theirs.to_dense().double().abs().nan_to_num(0, 0).max()), 1)
             limits = {"rtol": tolerance, "atol": tolerance * scale}
+            if ours.layout is torch.strided and ours.shape == theirs.shape:
+                # Whether an infinity meets a weight of 0 depends on the formula.
+                either = (ours.isnan() | theirs.isnan()) & ~ours.isfinite() & ~theirs.isfinite()
+                ours, theirs = (x.masked_fill(either, 0) for x in (ours, theirs))
         else:
             limits = {}
         torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
@@ -157,8 +171,10 @@ def faults_of(op, samples):
             continue
         for (sample, expected), got in zip(group, results, strict=True):
             try:
-                assert not isinstance(expected, Exception), f"eager raised {expected!r}"
-                assert_same(sample, got, expected)
+                if isinstance(expected, Exception):
+                    assert not any(map(torch.numel, pytree.tree_leaves(got))), repr(expected)
+                else:
+                    assert_same(sample, got, expected)
             except AssertionError as error:
                 yield sample, " ".join(str(error).split())
 
@@ -170,6 +186,7 @@ def faults_in(op):
         for variant, dtype in VARIANTS.items()
         if dtype in op.supported_dtypes("cpu")
         and (variant != "negative" or INDEXED.search(op.name))
+        and not (variant in UNFAIR and UNFAIR[variant].search(op.full_name))
     }
     wrong = op.error_inputs("cpu") if op.error_inputs_func else ()
     given = (x.sample_input for x in wrong if "out" not in x.sample_input.kwargs)

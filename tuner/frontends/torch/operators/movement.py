@@ -72,6 +72,7 @@ def _slice(site: Site, x: Any, dim: int, start: Any, end: Any, step: Any) -> str
 
 def _slice_scatter(site: Site, x: Any, src: Any, dim: int, start: Any, end: Any, step: Any) -> str:
     require(step == 1 and site.shape_of(src)[dim] != 0, "assigning to an empty or strided slice")
+    require(0 not in site.shape, "assigning to a tensor without elements")
     if site.shape_of(src) == site.shape:
         return site.typed(src)
     whole, at_end = site.tensor(x), end is None or (type(end) is int and end >= _END)
