@@ -145,15 +145,15 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body, held: bool = Fal
     but for those of the tile. A tile that is `held` runs many times in each version."""
     inner = {level.var for level in tile}
     lanes = {level.var for level in tile if level.lane}
-    rows_guard = next((g for g in guards if g.vars.isdisjoint(lanes) and _is_dynamic(g)), None)
+    rows_guard = next((g for g in guards if g.vars.isdisjoint(lanes) and is_dynamic(g)), None)
 
     # A tail in both directions is rare, so only whole rows are trimmed.
-    guards = tuple(sorted(guards, key=lambda g: _is_dynamic(g) and not g.vars.isdisjoint(lanes)))
+    guards = tuple(sorted(guards, key=lambda g: is_dynamic(g) and not g.vars.isdisjoint(lanes)))
 
     def trimmed(guard: Index, settled: Guards) -> Block:
         whole, (outer, within) = body((*settled, guard)), guard.partition(inner)
         level = next((x for x in tile if x.lane and within == -x.var.index), None)
-        if settled or not level or not level.lane or not _is_dynamic(guard):
+        if settled or not level or not level.lane or not is_dynamic(guard):
             return whole
         width = Level(level.lane).copies
         for end in reversed(range(width, min(level.copies, _MOST_TRIMMED * width + 1), width)):
@@ -186,7 +186,7 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body, held: bool = Fal
     return choose(guards, (), _MOST_VERSIONED_GUARDS)
 
 
-def _is_dynamic(guard: Index) -> bool:
+def is_dynamic(guard: Index) -> bool:
     return any(var.kind == "dim" for var in guard.vars)
 
 

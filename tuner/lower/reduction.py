@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import (
@@ -38,7 +38,7 @@ from tuner.lower.accumulate import (
     is_product,
 )
 from tuner.lower.ir import Block, Buffer, Fold, Lanes, Scope, Store
-from tuner.lower.levels import Guards, Level, holds, nest, versions, when
+from tuner.lower.levels import Guards, Level, holds, is_dynamic, nest, versions, when
 
 _MOST_STEPS, _STATEMENTS_A_TURN = 4, 56
 # Emptying a tile of products costs as much as eight terms, so it is done later and less often.
@@ -47,7 +47,10 @@ _MOST_PRODUCTS, _PRODUCTS_A_RUN = 4096, 512
 
 @dataclass(frozen=True)
 class Reduction:
-    """`target = finish(reducer(term))`, over `levels`: the loops inside the accumulator tile."""
+    """`target = finish(reducer(term))`, over `levels`: the loops inside the accumulator tile.
+
+    The buffers that are `filled` hold zeros where the last vector passes a dynamic edge.
+    """
 
     levels: Sequence[Level]
     reducer: str
@@ -57,6 +60,7 @@ class Reduction:
     target: Load
     finish: Callable[[Expr], Expr]
     scope: Scope
+    filled: frozenset[Buffer] = field(default=frozenset(), kw_only=True)
 
     def build(self, guards: Guards) -> Block:
         start = self._band_start()
@@ -121,11 +125,12 @@ class Reduction:
         def version(left: Guards) -> Block:
             registers = Buffer("acc", tuple(map(_padded, held)), self.term.dtype, "register")
             acc = registers.at([level.var.index for level in held])
+            masks = tuple(guard for guard in left if not self._reads_zeros_beyond(guard))
 
             def update(terms: Guards) -> Block:
                 keep = bool(terms) or across is not None
                 total = accumulate(self.reducer, acc, self.term)
-                return [*self.hints, Store(acc, total, holds((*left, *terms)), keep)]
+                return [*self.hints, Store(acc, total, holds((*masks, *terms)), keep)]
 
             def result(_: Guards) -> Block:
                 if across is None:
@@ -143,6 +148,15 @@ class Reduction:
             ]
 
         return versions(spatial, guards, version, held=True)
+
+    def _reads_zeros_beyond(self, guard: Index) -> bool:
+        """If so, the sum needs no mask for it. On AVX2, masks make a tile three times as slow."""
+        lanes = self.levels[-1].var
+        if lanes not in guard.vars or not is_dynamic(guard):
+            return False
+        sources = {read.source for read in loads(self.term) if lanes in read.vars}
+        rows = {level.var for level in self.levels[:-1] if level.static and level.extent != 1}
+        return bool(sources) and sources <= self.filled and rows.isdisjoint(guard.vars)
 
     def _in_runs(
         self, band: Sequence[Level], held: Sequence[Level], acc: Load

@@ -32,7 +32,7 @@ from tuner.lower.accumulate import identity
 from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
 from tuner.lower.ir import Block, Buffer, Hint, If, Scope, Statement
-from tuner.lower.levels import Guards, Level, holds, nest, only_if, vector_level, when
+from tuner.lower.levels import Guards, Level, holds, is_dynamic, nest, only_if, vector_level, when
 from tuner.lower.matrix_tiles import on_tiles
 from tuner.lower.overwrite import overwritten
 from tuner.lower.reduction import Reduction
@@ -92,6 +92,7 @@ class StageLowering:
         self.forked = forked
         self.before: list[Block] = []
         self.packed: dict[Expr, Expr] = {}
+        self.filled: set[Buffer] = set()  # Packs that have zeros beyond a dynamic edge
 
         self.lanes = plan.flow.lanes(stage, target)
         self.tile = matrix_tile(plan, stage, target)
@@ -126,6 +127,7 @@ class StageLowering:
             target,
             finish,
             self._scope(depth),
+            filled=frozenset(self.filled),
         )
         if stage.only_if is not None:
             rest = nest(self.levels[1:depth], self.guards, reduction.build, inside)
@@ -309,10 +311,17 @@ class StageLowering:
         shape = tuple(Level(var).extent for var in layout.loops)
         buffer = Buffer(f"{tensor.name}_packed", shape, tensor.dtype, self._scope(depth))
         self.packed[operand] = buffer.at(layout.place)
+        value, last = self._flatten(element, positions, clip=True), self.levels[-1]
+        ragged = tuple(x for x in edges if last.var in x.vars and is_dynamic(x))
+        in_vectors = last.lane and not last.reduces and not isinstance(self.tile, MatrixTile)
+        if ragged and in_vectors and self.stage.tensor.reducer:
+            self.filled.add(buffer)
+            value = op("where", holds(ragged), value, const(0, value.dtype))
+            edges = tuple(x for x in edges if x not in ragged)
         return copy_nest(
             layout.loops,
             buffer.at([var.index for var in layout.loops]),
-            self._flatten(element, positions, clip=True),
+            value,
             edges,
             self.lanes,
             self.target.threads > 1 and not self._is_forked(depth),
@@ -327,10 +336,11 @@ class StageLowering:
         hints: list[Statement] = []
         for slot, loop, distance in self.loops.prefetches:
             operand, var = self.stage.operands[slot], self.vars[loop]
-            if spread := self._spread_hints(self.packed.get(operand), var, distance):
+            flat = self._flat(self.packed.get(operand, operand))
+            if spread := self._spread_hints(self.packed.get(operand, flat), var, distance):
                 hints += spread
                 continue
-            for read in loads(self._flat(self.packed.get(operand, operand))):
+            for read in loads(flat):
                 (offset,) = read.indices
                 if isinstance(offset, Index) and var in offset.vars:
                     ahead = offset.substitute({var: var.index + distance})

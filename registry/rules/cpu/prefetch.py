@@ -27,7 +27,13 @@ def prefetch(stage: Stage, choose: Chooser) -> None:
         if slot is None or read.from_data or read.strides[rolled[-1]] == 0 or size <= 2 * caches.l1:
             continue
         whole = slot in packs and packs[slot] is None
-        panel = _panel_loop(seen, read, caches.l2 // 2) if whole else None
+        # Weights that are read where they lie, element by element, have panels of whole rows.
+        in_place = slot not in packs and read.strides[-1] == 0 and size > caches.l2
+        in_place = in_place and stage.operands[slot].tensor.body is None
+        room = caches.l2 if in_place else caches.l2 // 2
+        panel = _panel_loop(seen, read, room) if whole or in_place else None
+        if in_place and panel is not None and not _is_contiguous(seen, read, panel):
+            panel = None
         # Trials find the weights in the cache, where a model does not. So they get no say in this.
         if panel is not None and (read.constant or choose.whether(f"next_panel{slot}", True)):
             stage.prefetch(stage.operands[slot], seen.loops[panel], 1)
@@ -48,6 +54,10 @@ def _panel_loop(seen: View, read: AccessPattern, room: int) -> int | None:
     reusing = max((n for n in wide if read.strides[n] == 0), default=0)
     loop = max((n for n in wide if n < reusing and read.strides[n] != 0), default=None)
     return loop if loop is not None and _bytes_inside(seen, read, loop) <= room else None
+
+
+def _is_contiguous(seen: View, read: AccessPattern, loop: int) -> bool:
+    return (read.strides[loop] or 0) * read.item_bytes == _bytes_inside(seen, read, loop)
 
 
 def _bytes_inside(seen: View, read: AccessPattern, loop: int) -> int:
