@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import timeit
+import wave
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,6 +39,7 @@ RUNS = {
     "relatives": ("--trials 4 --seeds 1", r"× geometric mean"),
     "search": ("--trials 4 --seeds 1 --only dense", r"MB"),
     "sharing": ("--layers dense --tuned 1 --asked 2 --trials 1 --rounds 1", r"Least: \d"),
+    "speech": ("tone.wav", r"int8: error at most 0.0\d+, 1 of 1"),
     "startup": ("--rounds 1 --network resnet18", r"ONNX Runtime: one process holds"),
     "store": ("--records 50 --rounds 1", r"peak memory, import"),
     "suite": (f"{DENSE} --trials 1 --rounds 1", r"worst line +\d"),
@@ -71,6 +73,14 @@ def small_decoder(*_, **__):
     return transformers.LlamaForCausalLM(config).eval()
 
 
+def small_whisper(_):
+    torch.manual_seed(0)
+    sides = {"layers": 1, "attention_heads": 1, "ffn_dim": 16}
+    sizes = {f"{side}_{k}": n for side in ("encoder", "decoder") for k, n in sides.items()}
+    config = transformers.WhisperConfig(d_model=16, num_mel_bins=8, **sizes)
+    return transformers.WhisperForConditionalGeneration(config)
+
+
 class Tokenizer(SimpleNamespace):
     def __call__(self, text):
         return {"input_ids": [5, 17, 3]}
@@ -92,6 +102,9 @@ def stand_ins(tmp_path_factory):
     encoder = save(folder / "encoder.onnx", text, weights={"table": (30000, 8), "w": (8, 8)})
     rows = (f"{a},{b},{a + b},{a * b}" for a in range(1, 5) for b in range(1, 5))
     (folder / "times.csv").write_text("\n".join(["a,b,one,other", *rows]))
+    with wave.open(str(folder / "tone.wav"), "wb") as tone:
+        tone.setparams((1, 2, 16_000, 0, "NONE", ""))
+        tone.writeframes(bytes(range(256)) * 8)
     inputs = torch_compile.NETWORKS["resnet18"][1]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -104,6 +117,9 @@ def stand_ins(tmp_path_factory):
         patch.setattr(torch_generate, "_in_new_process", torch_generate.generated)
         patch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", small_decoder)
         patch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
+        patch.setattr(
+            transformers.WhisperForConditionalGeneration, "from_pretrained", small_whisper
+        )
         patch.setattr(relatives, "FAMILIES", [["relu(f32[64,64])", "relu(f32[32,64])"]])
         patch.setitem(search.PROBLEMS, "dense", (DENSE, [DENSE.replace("4", "8")]))
         patch.setattr("tuner.measure.race._turn", lambda call, _: timeit.timeit(call, number=1))
