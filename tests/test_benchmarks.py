@@ -113,7 +113,6 @@ def stand_ins(tmp_path_factory):
         patch.setattr(models_networks, "resnet18", small_classifier)
         patch.setattr(models_networks, "hf_hub_download", lambda *_: encoder)
         patch.setitem(torch_compile.NETWORKS, "resnet18", (small_classifier, inputs))
-        patch.setattr(torch, "compile", lambda function, **_: function)
         patch.setattr(torch_generate, "_in_new_process", torch_generate.generated)
         patch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", small_decoder)
         patch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
@@ -140,6 +139,8 @@ def test_it_runs(name, stand_ins, monkeypatch, capfd):
         pytest.importorskip("torchvision", reason="opt-in: see the top of the benchmark")
     if name in ("precisions", "traffic"):
         pytest.importorskip("openvino", reason="scripts/bench installs OpenVINO")
+    if name.startswith("torch_"):  # Inductor takes a minute.
+        monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     arguments, ending = RUNS[name]
     monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
     monkeypatch.setenv("TUNEBOOK_CACHE_DIR", os.environ["TUNEBOOK_CACHE_DIR"])  # Some change it.

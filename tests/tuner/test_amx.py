@@ -224,7 +224,8 @@ def test_a_threads_own_configuration_is_put_back(threads):
 
 
 @pytest.mark.parametrize("types", [("u8", "i8"), ("bf16", "bf16")])
-def test_all_sizes_share_the_weights_that_were_packed_for_tiles(types):
+def test_all_sizes_share_the_weights_that_were_packed_for_tiles(types, monkeypatch):
+    monkeypatch.setattr("tuner.runtime.jit.require_runnable", lambda _: None)  # Nothing is run.
     workload = Workload.parse("dense({}[n,768], const.{}[768,768])".format(*types))
     task = Task(workload, RAPIDS)
     choices = reconcile(task, resolve_samples(task)[0], ["x1"])

@@ -33,6 +33,7 @@ SPARE_BYTES = 256 << 10  # Layouts may differ where the copies cost no more than
 
 _MOST_LEADERS = 4
 _MOST_FOLLOWING_SLOWDOWN = 1.4  # Beyond it, a default has a layout of its own.
+_COLD_BYTES_A_SECOND = 30e9  # Estimates are for warm caches, and a model's weights are cold.
 # How much it matters to keep an answer as it is.
 _WEIGHTS = {"manual": 10.0, "exact": 1.0, "shared": 0.3, "default": 0.3}
 # An estimate cannot show a change to be better than what was measured or asked for.
@@ -73,19 +74,28 @@ def following(sample: Sample, leaders: Sequence[Schedule], constants: Collection
     if sample.resolution.kind != "default" or own.workload.dims:
         return sample
     for leader in leaders[:_MOST_LEADERS]:
-        shape = layout_decisions(leader)
-        # A loop goes by its position, which differs where other sizes have let loops be joined.
-        sizes = {name: value for name, value in shape.items() if not isinstance(value, str)}
-        for decisions in (shape, sizes):
-            with contextlib.suppress(ScheduleError):
-                offer = derive(own.workload, own.target, decisions)
-                if offer.trace == own.trace and shape == layout_decisions(own):
-                    return sample
-                is_fast = estimate(offer) <= _MOST_FOLLOWING_SLOWDOWN * estimate(own)
-                if is_fast and _holdings(offer, constants) == _holdings(leader, constants):
-                    answer = dataclasses.replace(sample.resolution, schedule=offer)
-                    return sample._replace(resolution=answer)
+        for offer in _like(leader, own):
+            if offer.trace == own.trace and layout_decisions(leader) == layout_decisions(own):
+                return sample
+            held = _holdings(leader, constants)
+            reading = sum(held.values()) / _COLD_BYTES_A_SECOND
+            is_fast = estimate(offer) <= max(_MOST_FOLLOWING_SLOWDOWN * estimate(own), reading)
+            if is_fast and _holdings(offer, constants) == held:
+                answer = dataclasses.replace(sample.resolution, schedule=offer)
+                return sample._replace(resolution=answer)
     return sample
+
+
+def _like(leader: Schedule, own: Schedule) -> Iterator[Schedule]:
+    """Schedules of `own`'s workload that may have the leader's layout."""
+    shape = layout_decisions(leader)
+    # A loop goes by its position, which differs where other sizes have let loops be joined.
+    sizes = {name: value for name, value in shape.items() if not isinstance(value, str)}
+    for decisions in (shape, sizes):
+        with contextlib.suppress(ScheduleError):
+            yield derive(own.workload, own.target, decisions)
+    with contextlib.suppress(ScheduleError):  # The rules may not offer so narrow a tile.
+        yield replay(own.workload, own.target, leader.trace)
 
 
 def _holdings(schedule: Schedule, constants: Collection[str]) -> dict[str, int]:

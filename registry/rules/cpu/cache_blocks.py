@@ -62,11 +62,14 @@ def _block_product(
     depth = next(
         (seen.loops[n] for n in seen.marked(None) if n in inside and seen.extents[n] > 1), None
     )
+    # Weights that are read in place come from memory once, in small panels that are fetched ahead.
+    transposes = seen.write_back[0].strides[-1] not in (0, 1)
+    streams = transposes and not other.constant and strip * rows > max(panel * columns, caches.l2)
     slab, share = [], 1.0
     if depth and rows * columns > 1 and panel > caches.l1 // 2:
         total = extent(depth)
         sizes = [n for n in block_sizes(total) if panel * n >= total * caches.l1 // 8]
-        preferred = total * min(caches.l2 / 4 / panel, 1)
+        preferred = total * min(caches.l2 / (2 if streams else 4) / panel, 1)
         if preferred < total and strip * rows > caches.l2:
             # Neither operand stays in the cache, so a block must be wide on both sides.
             preferred = max(total * caches.l1 / panel, min(preferred, _LEAST_DEPTH))
@@ -75,7 +78,7 @@ def _block_product(
             slab, share = [stage.split(depth, size)[0]], size / total
 
     wanted = 4 * stage.target.threads / math.prod(map(extent, batch)) if threaded else 1
-    fitting = min(caches.l2 / 2 / (strip * share), rows * columns / wanted)
+    fitting = min(caches.l2 / (6 if streams else 2) / (strip * share), rows * columns / wanted)
     # A shallow product is bound by its stores, which are fastest along the rows of the result.
     store = seen.write_back[0]
     written = seen.bytes(store)
@@ -102,7 +105,6 @@ def _block_product(
     for loop in (*batch, *blocks) if threaded else ():
         stage.parallel(loop)
     # A larger tile lets a transposing write-back finish each cache line while it is at hand.
-    transposes = seen.write_back[0].strides[-1] not in (0, 1)
     if transposes and tiles and blocks and not slab and choose.whether("cache_write", False):
         stage.cache_write(blocks[-1])
 

@@ -62,7 +62,7 @@ def convert(
     """Without a `fallback`, one error lists everything in the network that is not supported.
     `dims` were not fixed."""
     if problems := _fill(network, precision, fallback, graph):
-        helps = dims and not fallback and _come_from_sizes(problems, network, precision, graph)
+        helps = dims and not fallback and _come_from_sizes(problems, network, precision)
         raise ModelError(_listed(problems, dims if helps else (), offers=fallback is None))
 
 
@@ -117,21 +117,23 @@ def _fill(
     return problems
 
 
-def _come_from_sizes(
-    problems: _Problems, network: Network, precision: str | None, graph: Graph
-) -> bool:
+def _come_from_sizes(problems: _Problems, network: Network, precision: str | None) -> bool:
     """Whether none of them comes again in the same words when all dimensions are fixed."""
     if any(problem.endswith("not supported") for problem in problems):
         return False
-    sizes = {var.name: _TRIAL_SIZE for x in graph.inputs.values() for var in x.dims}
-    inputs = {
-        name: replace(x, shape=tuple(bound(n, sizes) for n in x.shape))
-        for name, x in graph.inputs.items()
-    }
-    try:
-        return problems.keys().isdisjoint(_fill(network, precision, None, Graph(inputs)))
-    except (ModelError, WorkloadError):
-        return False
+
+    def vanish_at(size: int) -> bool:
+        sizes = {var.name: size for x in network.inputs.values() for var in x.dims}
+        inputs = {
+            name: replace(x, shape=tuple(bound(n, sizes) for n in x.shape))
+            for name, x in network.inputs.items()
+        }
+        try:
+            return problems.keys().isdisjoint(_fill(network, precision, None, Graph(inputs)))
+        except (ModelError, WorkloadError):
+            return False
+
+    return vanish_at(_TRIAL_SIZE) or vanish_at(1)  # At 1, everything broadcasts.
 
 
 def _settled(x: Data, graph: Graph) -> Data:

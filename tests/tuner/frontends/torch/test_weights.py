@@ -95,10 +95,12 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_changes_are_all_followed(seed, long):
-    if seed >= 2 and not long:
-        pytest.skip("opt-in: pass --long")
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(24 if metafunc.config.getoption("--long") else 2))
+
+
+def test_random_changes_are_all_followed(seed):
     rng = random.Random(seed)
     with torch.inference_mode(bool(seed % 2)), torch.no_grad():
         module, x = Mixed(rng).eval(), torch.randn(2, 32, 4, 4)
