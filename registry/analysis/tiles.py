@@ -78,7 +78,12 @@ def ranked_tiles(problem: Problem) -> list[Tile]:
     table = table[_Tiles(problem, table).fit()]
     cycles = _Tiles(problem, table).cycles()
     order = np.argsort(cycles, kind="stable")
-    worthwhile = order[cycles[order] <= _MOST_SLOWDOWN * cycles.min(initial=math.inf)]
+    # One row times weights waits for memory, so it can afford the narrow tile of a layout that
+    # it shares with many rows.
+    wide = sum(n > 1 and not r for n, r in zip(problem.extents, problem.reduces, strict=True))
+    waits = wide == 1 and any(problem.reduces) and any(read.constant for read in problem.reads)
+    most = _MOST_SLOWDOWN * (1.3 if waits else 1) * cycles.min(initial=math.inf)
+    worthwhile = order[cycles[order] <= most]
     return list(map(Tile._make, table[worthwhile].tolist()))
 
 

@@ -91,11 +91,11 @@ def _like(leader: Schedule, own: Schedule) -> Iterator[Schedule]:
     shape = layout_decisions(leader)
     # A loop goes by its position, which differs where other sizes have let loops be joined.
     sizes = {name: value for name, value in shape.items() if not isinstance(value, str)}
-    for decisions in (shape, sizes):
+    more = len(own.workload.anchor.extents) - len(leader.workload.anchor.extents)
+    moved = {name: str(int(x) + more) for name, x in shape.items() if name.endswith(".vector")}
+    for decisions in (shape | moved, sizes):
         with contextlib.suppress(ScheduleError):
             yield derive(own.workload, own.target, decisions)
-    with contextlib.suppress(ScheduleError):  # The rules may not offer so narrow a tile.
-        yield replay(own.workload, own.target, leader.trace)
 
 
 def _holdings(schedule: Schedule, constants: Collection[str]) -> dict[str, int]:
