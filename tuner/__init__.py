@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from registry import lazy
 
 if TYPE_CHECKING:
+    from tuner.build.compile import compile
+    from tuner.build.loading import load
     from tuner.custom.triton_adapter import triton_autotune
     from tuner.custom.tunable import tunable
     from tuner.frontends.onnx.load import load_onnx
     from tuner.frontends.torch.export import from_torch
-    from tuner.graph.compile import compile
-    from tuner.graph.execution.loading import load
-    from tuner.graph.tune import tune
     from tuner.measure.verify import verify
+    from tuner.planning.tune import tune
     from tuner.report.page import write_report
     from tuner.search.on_miss import tune_on_miss
 
@@ -35,13 +35,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compile": "graph.compile",
+    "compile": "build.compile",
     "from_torch": "frontends.torch.export",
-    "load": "graph.execution.loading",
+    "load": "build.loading",
     "load_onnx": "frontends.onnx.load",
     "triton_autotune": "custom.triton_adapter",
     "tunable": "custom.tunable",
-    "tune": "graph.tune",
+    "tune": "planning.tune",
     "tune_on_miss": "search.on_miss",
     "verify": "measure.verify",
     "write_report": "report.page",

@@ -29,8 +29,8 @@ from scripts.benchmarks.options import add_model_options
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.cli.commands.bench_model import layer_rows, onnx_runtime, print_layers
 from tuner.cli.output import duration
-from tuner.graph.execution.compiled import CompiledModel
 from tuner.graph.model import Model
+from tuner.serving.compiled import CompiledModel
 
 Feeds = dict[str, np.ndarray]
 

@@ -14,9 +14,9 @@ from registry import Registry, Target, dispatch
 from scripts.benchmarks.networks import FAMILIAR
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.backends.cpu.peaks import roofline
+from tuner.build import made_up
 from tuner.cli.commands.bench_model import layer_rows, print_layers
 from tuner.cli.output import duration
-from tuner.graph import made_up
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from registry.errors import ArgumentError, SpecError, WorkloadError
-from tuner.graph import made_up
+from tuner.build import made_up
 from tuner.graph.errors import ModelError
 
 if TYPE_CHECKING:
@@ -186,7 +186,7 @@ def _sampled(workload: Workload, point: Mapping[str, int]) -> Workload:
 def _read(argument: str) -> list[Workload]:
     from registry.workload import Workload
     from registry.workload.files import read_workloads
-    from tuner.graph.execution.archive import is_archive
+    from tuner.serving.archive import is_archive
 
     if os.path.isfile(argument) and os.access(argument, os.R_OK) and is_archive(Path(argument)):
         raise SpecError(

@@ -8,7 +8,7 @@ import pytest
 from registry import Registry
 from tests.tuner.frontends.onnx.networks import save
 from tuner.cli import main
-from tuner.graph.execution.compiled import CompiledModel
+from tuner.serving.compiled import CompiledModel
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from tuner.graph.execution.buffers import Buffer, place, share
+from tuner.build.buffers import Buffer, place, share
 
 
 def test_buffers_that_live_together_never_overlap():

@@ -8,7 +8,7 @@ import pytest
 from registry import Target, Workload
 from registry.rules import default_schedule
 from registry.target import host
-from tuner.graph.execution.compilers import Compilers
+from tuner.build.compilers import Compilers
 from tuner.kernel.code import compiled
 
 SCHEDULES = [

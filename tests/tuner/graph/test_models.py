@@ -19,7 +19,7 @@ from tests.tuner.frontends.onnx.networks import (
     save,
     sentence,
 )
-from tuner.graph.execution.planning import planner_for
+from tuner.build.arena import planner_for
 from tuner.runtime import jit
 
 

@@ -18,10 +18,10 @@ from registry.target import host
 from tests.tuner.graph.decoders import by_hand, decoder, parsed, tokens
 from tests.tuner.graph.test_sessions import assert_follows
 from tuner.backends.cpu.backend import CpuBackend
+from tuner.build.loading import RebuildWarning
 from tuner.graph.errors import ModelError
-from tuner.graph.execution import archive, image
-from tuner.graph.execution.loading import RebuildWarning
 from tuner.runtime import jit
+from tuner.serving import archive, image
 
 RELEASED = Path(__file__).with_name("released")
 INPUTS = tokens(2, [3])[0] | {
@@ -86,7 +86,7 @@ def test_saving_over_a_loaded_file_does_not_disturb_its_users(saved, tmp_path):
     assert tuner.load(path)({"x": np.float32([-1, 2])})["y"].tolist() == [0, 2]
 
 
-@pytest.mark.filterwarnings("ignore::tuner.graph.execution.loading.RebuildWarning")
+@pytest.mark.filterwarnings("ignore::tuner.build.loading.RebuildWarning")
 @pytest.mark.parametrize("rebuilt", [False, True])
 def test_writing_over_a_loaded_file_changes_no_answer(saved, tmp_path, monkeypatch, rebuilt):
     (path := tmp_path / "model").write_bytes(data := saved[0].read_bytes())
@@ -249,7 +249,7 @@ def test_files_that_are_no_whole_saved_model_are_refused(saved, tmp_path, monkey
         saved[1].save(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore::tuner.graph.execution.loading.RebuildWarning")
+@pytest.mark.filterwarnings("ignore::tuner.build.loading.RebuildWarning")
 @pytest.mark.parametrize("rebuilt", [False, True])
 @pytest.mark.parametrize("path", sorted(RELEASED.glob("*.tunebook")), ids=lambda path: path.name)
 def test_files_of_released_formats_run(path, rebuilt, monkeypatch):

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from registry.errors import TuningError
+from tuner.build import made_up
 from tuner.cli import inputs, options, output
-from tuner.graph import made_up
 
 if TYPE_CHECKING:
     from registry.store import Registry
-    from tuner.graph.execution.compiled import CompiledModel
     from tuner.graph.model import Model
     from tuner.runtime.memory import Array
+    from tuner.serving.compiled import CompiledModel
 
 TOLERANCE = 1e-3  # Of an output's largest value. Errors add up over the layers.
 _PEERS = {
@@ -86,8 +86,8 @@ def _report(
 ) -> dict[str, Any]:
     from registry.dispatch import dispatch
     from registry.target import Target
+    from tuner.build.compile import compile
     from tuner.frontends.onnx.load import load_onnx
-    from tuner.graph.compile import compile
     from tuner.measure.race import race, speedup
 
     default = compile(model, target)

@@ -34,9 +34,9 @@ def compile_model(
     Its layers get the registry's schedules. Dimensions that are not fixed take any size.
     """
     from registry.dispatch import dispatch
+    from tuner.build.compile import compile
     from tuner.frontends.onnx.load import load_onnx
-    from tuner.graph.compile import compile
-    from tuner.graph.execution.archive import is_archive
+    from tuner.serving.archive import is_archive
 
     path = path or Path(f"{model.stem}.tunebook")
     if not force and path.is_file() and path.stat().st_size and not is_archive(path):

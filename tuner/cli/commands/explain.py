@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tuner.build import made_up
 from tuner.cli import inputs, output
 from tuner.cli.inputs import Dims, Fallback, OneTarget, Precision, Sources, read_sources
 from tuner.cli.options import DEFAULT_DB, At, Db, Json, Strict, reading
-from tuner.graph import made_up
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
@@ -52,7 +52,7 @@ def explain(
 
 def _external_steps(model: Model, sizes: Mapping[str, int], target: str) -> list[dict[str, Any]]:
     """Each run of them, timed on made-up inputs."""
-    from tuner.graph.compile import compile
+    from tuner.build.compile import compile
 
     run = compile(model, target)
     rows = run.profile(made_up.inputs(run, sizes), runs=3)

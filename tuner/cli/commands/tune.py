@@ -50,7 +50,7 @@ def tune(
 
     The same command again resumes. The exit status is 1 if any workload failed.
     """
-    from tuner.graph.tune import tune_models
+    from tuner.planning.tune import tune_models
     from tuner.search.tune import TuningWarning
 
     if not sources and not wanted:

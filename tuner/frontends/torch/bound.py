@@ -15,6 +15,7 @@ from registry.dispatch import Context
 from registry.dispatch.following import Follower
 from registry.errors import ArgumentError, WorkloadError
 from tuner.backends.trust import is_trusted
+from tuner.build.compile import compile
 from tuner.frontends.torch import trial
 from tuner.frontends.torch.fallback import for_pytorch
 from tuner.frontends.torch.importer import imported
@@ -23,7 +24,6 @@ from tuner.frontends.torch.threads import share_threads
 from tuner.frontends.torch.translate import Crossing, Signature, has_effects
 from tuner.frontends.torch.values import Order, new_array, to_array
 from tuner.frontends.torch.views import computed_results, reads_storage, views_behind
-from tuner.graph.compile import compile
 from tuner.graph.errors import ModelError
 from tuner.graph.external import FallbackWarning
 from tuner.graph.split import SIZE_OF

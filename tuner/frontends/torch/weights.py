@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 from torch import fx
 
+from tuner.build.packings import Packings
 from tuner.frontends.torch.fingerprint import fingerprinter
 from tuner.frontends.torch.site import like
 from tuner.frontends.torch.values import is_dense, is_plain, order_of
-from tuner.graph.execution.packings import Packings
 
 # Folding a norm into a convolution, and Winograd's transform, save more than a check costs.
 _PREPARED = (torch.ops.aten.convolution, torch.ops.aten._native_batch_norm_legit_no_training)

@@ -10,8 +10,8 @@ import tuner
 from registry import Target, dispatch
 from registry.errors import ArgumentError
 from tuner.backends import trust
-from tuner.graph.execution.plan import Planner
 from tuner.graph.external import FallbackWarning
+from tuner.serving.plan import Planner
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
 from tuner.frontends.torch import bound, operators  # noqa: E402

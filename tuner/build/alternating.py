@@ -21,13 +21,9 @@ from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.scalar.index import as_index
 from tuner.backends.choice import backend_for
+from tuner.build.arena import arguments_of
+from tuner.build.build import build
 from tuner.graph.errors import ModelError
-from tuner.graph.execution.build import build
-from tuner.graph.execution.compiled import CompiledModel, Elsewhere, LayerTime, require_runs
-from tuner.graph.execution.executor import for_user
-from tuner.graph.execution.inputs import checked_inputs, checked_outputs, named_sizes, read_sizes
-from tuner.graph.execution.planning import arguments_of
-from tuner.graph.execution.session import LoopingSession
 from tuner.graph.external import FallbackWarning
 from tuner.graph.model import LayerKey, Model
 from tuner.graph.sizes import bound
@@ -35,6 +31,10 @@ from tuner.graph.split import SIZE_OF, SplitModel, Steps
 from tuner.graph.tensors import as_weight, storage
 from tuner.kernel.selection import Selection
 from tuner.runtime.program import Argument, sized_shape
+from tuner.serving.compiled import CompiledModel, Elsewhere, LayerTime, require_runs
+from tuner.serving.executor import for_user
+from tuner.serving.inputs import checked_inputs, checked_outputs, named_sizes, read_sizes
+from tuner.serving.session import LoopingSession
 
 _Values = dict[str, Any]
 _Sizes = dict[str, int]

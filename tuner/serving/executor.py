@@ -17,14 +17,14 @@ from tuner.backends.choice import backend_for
 from tuner.backends.protocol import Launcher, Pipeline, Step
 from tuner.backends.staging import Staging, Stagings
 from tuner.graph.errors import CHECK
-from tuner.graph.execution.blueprint import Blueprint, Call
-from tuner.graph.execution.inputs import Shapes, checked_outputs
-from tuner.graph.execution.plan import Plan
 from tuner.runtime.arguments import plain
 from tuner.runtime.constants import Constants
 from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.outputs import new_output
 from tuner.runtime.program import BAD_INDEX_ADVICE, Argument, Code, Sizes, sized_shape
+from tuner.serving.blueprint import Blueprint, Call
+from tuner.serving.inputs import Shapes, checked_outputs
+from tuner.serving.plan import Plan
 
 
 class Ready(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from registry.workload.scalar.index import Extent
-from tuner.graph.execution.plan import Planner
 from tuner.runtime.selector import Selector
+from tuner.serving.plan import Planner
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 import numpy as np
 
 from registry.errors import ArgumentError
-from tuner.graph.execution.executor import Executor, Ready, for_user
-from tuner.graph.execution.inputs import Shapes, checked_inputs
-from tuner.graph.execution.session import Session
 from tuner.runtime.memory import Operand
+from tuner.serving.executor import Executor, Ready, for_user
+from tuner.serving.inputs import Shapes, checked_inputs
+from tuner.serving.session import Session
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
-    from tuner.graph.execution.origin import Origin
+    from tuner.build.origin import Origin
     from tuner.graph.model import LayerKey, Model
     from tuner.kernel.selection import Selection
 
@@ -85,7 +85,7 @@ class CompiledModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, from which `tuner.load` makes this function again."""
-        from tuner.graph.execution.saving import save  # A loaded model is spared the compiler.
+        from tuner.build.saving import save  # A loaded model is spared the compiler.
 
         save(path, self._executor, self._origin())
 

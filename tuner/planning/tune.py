@@ -20,16 +20,16 @@ from registry.errors import TunebookError
 from registry.store import Record, Registry
 from registry.store.record import compact_json
 from registry.target import Target
-from tuner.graph import made_up
-from tuner.graph.compile import compile
-from tuner.graph.execution.compiled import CompiledModel, LayerTime
-from tuner.graph.mistakes import refuse_unloaded
+from tuner.build import made_up
+from tuner.build.compile import compile
+from tuner.build.mistakes import refuse_unloaded
 from tuner.graph.model import Model
 from tuner.measure.workers.contention import Contention
 from tuner.runtime.memory import Array
 from tuner.search import tune as search
 from tuner.search.progress import duration
 from tuner.search.result import TuneResult
+from tuner.serving.compiled import CompiledModel, LayerTime
 
 Sized = tuple[Model, Mapping[str, int]]
 

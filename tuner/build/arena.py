@@ -8,12 +8,12 @@ from registry.workload import Tensor
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.index import Extent, product
 from registry.workload.scalar.ranges import bounds
-from tuner.graph.execution.buffers import Buffer, place, share
-from tuner.graph.execution.plan import ALIGNMENT, Planner
+from tuner.build.buffers import Buffer, place, share
 from tuner.graph.model import Model
 from tuner.graph.sizes import Requirement, bound, typical
 from tuner.graph.tensors import storage
 from tuner.runtime.program import Argument
+from tuner.serving.plan import ALIGNMENT, Planner
 
 
 def arguments_of(tensors: Mapping[str, Tensor]) -> tuple[Argument, ...]:

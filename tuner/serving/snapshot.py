@@ -20,9 +20,9 @@ import numpy as np
 
 from registry.target import host
 from tuner.graph.errors import ModelError
-from tuner.graph.execution.archive import Archive
 from tuner.runtime import cache
 from tuner.runtime.memory import Array
+from tuner.serving.archive import Archive
 
 _MOST_THREADS = 8
 _LONGEST_NAME = 249  # Of a file in memory

@@ -15,10 +15,10 @@ import numpy as np
 
 from registry.errors import ArgumentError
 from registry.workload.scalar.index import Extent, as_index
-from tuner.graph.execution.inputs import Shapes, read_sizes
 from tuner.graph.sizes import Requirement
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Argument, Formula, Sizes, formula, sized_shape
+from tuner.serving.inputs import Shapes, read_sizes
 
 ALIGNMENT = 256  # What CUDA's allocator gives, and a whole number of any CPU's cache lines.
 

@@ -14,13 +14,13 @@ from registry.errors import ArgumentError
 from registry.workload.scalar.index import Extent, as_index
 from registry.workload.scalar.printing import format_type
 from tuner.backends.protocol import Backend
-from tuner.graph.execution.blueprint import Growth
-from tuner.graph.execution.executor import Executor, Ready, Resident, for_user
-from tuner.graph.execution.inputs import Shapes, checked_inputs, named_sizes
-from tuner.graph.execution.plan import ALIGNMENT
 from tuner.runtime.arguments import plain
 from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.program import Argument, sized_shape
+from tuner.serving.blueprint import Growth
+from tuner.serving.executor import Executor, Ready, Resident, for_user
+from tuner.serving.inputs import Shapes, checked_inputs, named_sizes
+from tuner.serving.plan import ALIGNMENT
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _LEAST_ROOM = 128

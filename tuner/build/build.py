@@ -11,18 +11,18 @@ from registry.rules import default_schedule
 from registry.schedule import Task
 from registry.target import Target
 from registry.workload.scalar.index import Extent, product
-from tuner.graph.execution.blueprint import Blueprint, Call, Growth
-from tuner.graph.execution.compiled import CompiledModel
-from tuner.graph.execution.compilers import Compilers
-from tuner.graph.execution.executor import Executor
-from tuner.graph.execution.growth import Rooms
-from tuner.graph.execution.origin import Origin, require_layers_defined, weight_keys
-from tuner.graph.execution.packings import open_packings
-from tuner.graph.execution.planning import numbered, planner_for, undominated
-from tuner.graph.execution.special import SpecialCases
+from tuner.build.arena import numbered, planner_for, undominated
+from tuner.build.compilers import Compilers
+from tuner.build.growth import Rooms
+from tuner.build.origin import Origin, require_layers_defined, weight_keys
+from tuner.build.packings import open_packings
+from tuner.build.special import SpecialCases
 from tuner.graph.model import Layer, LayerKey, Model
 from tuner.graph.tensors import Weight, storage
 from tuner.kernel.selection import Selection, select
+from tuner.serving.blueprint import Blueprint, Call, Growth
+from tuner.serving.compiled import CompiledModel
+from tuner.serving.executor import Executor
 
 
 def build(

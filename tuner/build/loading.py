@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING
 
 from registry.target import Target, host
 from tuner.backends.choice import backend_for
-from tuner.graph.execution import image
-from tuner.graph.execution.archive import Archive, path_of
-from tuner.graph.execution.compiled import CompiledModel
-from tuner.graph.execution.executor import Executor
-from tuner.graph.execution.snapshot import Snapshot
 from tuner.runtime.encoding import decoded
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Code, Sizes
+from tuner.serving import image
+from tuner.serving.archive import Archive, path_of
+from tuner.serving.compiled import CompiledModel
+from tuner.serving.executor import Executor
+from tuner.serving.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from tuner.graph.execution.origin import Origin
+    from tuner.build.origin import Origin
     from tuner.graph.tensors import Weight
 
 
@@ -71,7 +71,7 @@ def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> Co
 
     @functools.cache
     def origin() -> Origin:
-        from tuner.graph.execution.origin import origin_from
+        from tuner.build.origin import origin_from
 
         def block(name: str) -> Array:
             return blocks[name] if name in blocks else archive.block(name)
@@ -80,7 +80,7 @@ def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> Co
 
     @functools.cache
     def weights() -> dict[str, Weight]:
-        from tuner.graph.execution.origin import weight_keys
+        from tuner.build.origin import weight_keys
 
         return {key: x for x, key in weight_keys(origin().model).items()}
 
@@ -88,7 +88,7 @@ def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> Co
         return weights()[key].read()
 
     def require_defined(sizes: Sizes) -> None:
-        from tuner.graph.execution.origin import require_layers_defined
+        from tuner.build.origin import require_layers_defined
 
         require_layers_defined(origin().model, sizes)
 
@@ -100,8 +100,8 @@ def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> Co
 
 def _rebuilt(archive: Archive, saved: Target, target: Target) -> CompiledModel:
     """Tiles that were chosen for other vectors would spill or idle, so they are chosen anew."""
-    from tuner.graph.execution.build import build
-    from tuner.graph.execution.origin import origin_from
+    from tuner.build.build import build
+    from tuner.build.origin import origin_from
 
     alike = (saved.vector_bytes, saved.registers) == (target.vector_bytes, target.registers)
     origin = origin_from(archive.json("model"), target, archive.block, traces=alike)

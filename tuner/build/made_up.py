@@ -9,9 +9,9 @@ from registry.errors import ArgumentError
 
 if TYPE_CHECKING:
     from registry.target import Target
-    from tuner.graph.execution.compiled import CompiledModel
     from tuner.graph.model import Model
     from tuner.runtime.memory import Array
+    from tuner.serving.compiled import CompiledModel
 
 
 def inputs(run: CompiledModel, sizes: Mapping[str, int]) -> dict[str, Array]:
@@ -42,7 +42,7 @@ def inputs(run: CompiledModel, sizes: Mapping[str, int]) -> dict[str, Array]:
 
 def all_sizes(model: Model, sizes: Mapping[str, int], target: Target) -> Mapping[str, int]:
     """With those that come from data, which only a run can tell."""
-    from tuner.graph.compile import compile
+    from tuner.build.compile import compile
 
     if all(name in sizes for task in model.tasks for name in task.workload.dims):
         return sizes

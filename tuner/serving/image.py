@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tuner.graph.execution.blueprint import Blueprint, Call, Growth
-from tuner.graph.execution.plan import Planner
 from tuner.graph.sizes import Requirement
 from tuner.runtime import encoding
 from tuner.runtime.program import Program
 from tuner.runtime.selector import Selector
+from tuner.serving.blueprint import Blueprint, Call, Growth
+from tuner.serving.plan import Planner
 
 # Raise it when these classes change, or what machine code expects of its caller and of the pool,
 # or when older code gives results that are now wrong.

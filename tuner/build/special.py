@@ -14,12 +14,12 @@ from typing import Generic, TypeVar
 
 from registry.errors import ArgumentError, RegistryError, WorkloadError
 from registry.workload.scalar.index import as_index
+from tuner.build.arena import arguments_of, planner_for
+from tuner.build.origin import require_layers_defined
 from tuner.graph.errors import ModelError
-from tuner.graph.execution.inputs import Shapes, read_sizes
-from tuner.graph.execution.origin import require_layers_defined
-from tuner.graph.execution.planning import arguments_of, planner_for
 from tuner.graph.model import Model
 from tuner.graph.sizes import Sizes, bound
+from tuner.serving.inputs import Shapes, read_sizes
 
 _Compiled = TypeVar("_Compiled")
 

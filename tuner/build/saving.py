@@ -7,12 +7,12 @@ import json
 from collections.abc import Iterator
 
 from registry.files import replacing
+from tuner.build.origin import Origin, described, weight_keys
 from tuner.graph.errors import ModelError
-from tuner.graph.execution import archive, image
-from tuner.graph.execution.executor import Executor
-from tuner.graph.execution.origin import Origin, described, weight_keys
 from tuner.runtime.encoding import encoded
 from tuner.runtime.memory import Array
+from tuner.serving import archive, image
+from tuner.serving.executor import Executor
 
 
 def save(path: object, executor: Executor, origin: Origin) -> None:

@@ -9,13 +9,13 @@ from registry.errors import ArgumentError
 from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
-from tuner.graph.execution.alternating import AlternatingModel
-from tuner.graph.execution.build import build
-from tuner.graph.execution.compiled import CompiledModel
-from tuner.graph.mistakes import refuse_unloaded
+from tuner.build.alternating import AlternatingModel
+from tuner.build.build import build
+from tuner.build.mistakes import refuse_unloaded
 from tuner.graph.model import Model
 from tuner.graph.split import SplitModel
 from tuner.kernel.compile import compile as compile_workload
+from tuner.serving.compiled import CompiledModel
 
 
 @overload

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
-from tuner.graph.execution.planning import arguments_of, numbered, requirements_of
+from tuner.build.arena import arguments_of, numbered, requirements_of
 from tuner.graph.model import Layer, LayerKey, Model, Source, Wiring
 from tuner.graph.sizes import Requirement, fixed
 from tuner.graph.tensors import Weight, storage, weight

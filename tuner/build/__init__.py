@@ -1,0 +1,1 @@
+"""From a graph and its schedules to a program, and that to a file and back."""

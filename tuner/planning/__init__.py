@@ -1,0 +1,1 @@
+"""The search for how a whole model runs."""

@@ -1,0 +1,1 @@
+"""Runs a built model: calls, sessions and saved files. It imports no compiler."""
