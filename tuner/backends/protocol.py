@@ -132,7 +132,7 @@ class Backend(Protocol):
         """This machine's peaks, measured just now."""
         return None
 
-    def chilled(
+    def with_cold_cache(
         self, stopwatch: Stopwatch, target: Target, footprint: int
     ) -> Callable[[int], float]:
         """`stopwatch.run`, but with the constants as cold as if `footprint` bytes were read

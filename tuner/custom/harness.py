@@ -92,11 +92,13 @@ class Harness:
 
     def challenge(self, config: Config, rival: Config | None) -> Timing:
         own, other = self._contender(config), rival and self._contender(rival)
-        return self._timer.truly(lambda: [self._timer.challenge(own, other or None)])[0]
+        return self._timer.retake_if_disturbed(lambda: [self._timer.challenge(own, other or None)])[
+            0
+        ]
 
     def race(self, configs: Sequence[Config]) -> list[Timing]:
         field = list(map(self._contender, configs))
-        return self._timer.truly(lambda: self._timer.race(field))
+        return self._timer.retake_if_disturbed(lambda: self._timer.race(field))
 
     def _contender(self, config: Config) -> Contender:
         function = self._subject.timed(config)

@@ -75,8 +75,8 @@ def test_a_measurement_is_taken_again_while_it_is_disturbed(monkeypatch):
 
     for preempted, count, disturbed in ((0, 1, False), (1, 2, False), (9, 3, True)):
         takes.clear()
-        (timing,) = machine.timer.truly(lambda n=preempted: take(n))
+        (timing,) = machine.timer.retake_if_disturbed(lambda n=preempted: take(n))
         assert (len(takes), timing.disturbed) == (count, disturbed)
     takes.clear()
     machine.now = 1.01  # The rival's own time triples.
-    assert not machine.timer.truly(lambda: take(0))[0].disturbed and takes[0].unsteady
+    assert not machine.timer.retake_if_disturbed(lambda: take(0))[0].disturbed and takes[0].unsteady

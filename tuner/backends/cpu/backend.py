@@ -89,7 +89,7 @@ class CpuBackend(Backend):
 
         return peaks.roofline(target)
 
-    def chilled(
+    def with_cold_cache(
         self, stopwatch: Stopwatch, target: Target, footprint: int
     ) -> Callable[[int], float]:
         assert isinstance(stopwatch, CpuStopwatch)

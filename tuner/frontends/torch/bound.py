@@ -12,7 +12,7 @@ from torch import fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from registry.dispatch import Context
-from registry.dispatch.following import Follower
+from registry.dispatch.recompiler import Recompiler
 from registry.errors import ArgumentError, WorkloadError
 from tuner.backends.trust import is_trusted
 from tuner.build.compile import compile
@@ -96,7 +96,7 @@ class _Model:
         signature = Signature(
             inputs, held, self._computed, {}, True, frozenset(given[n] for n in negative)
         )
-        self._follower: Follower[Any] | None = None
+        self._recompiler: Recompiler[Any] | None = None
         self._has_warned = False
         try:
             model, crossings, self._outputs, target = imported(
@@ -108,7 +108,7 @@ class _Model:
         if not model.layers:
             return
         share_threads()
-        self._follower = Follower(lambda: compile(model, target))
+        self._recompiler = Recompiler(lambda: compile(model, target))
         self._is_trusted, self._compared = is_trusted(target), None
         fixed = {n: x for n, x in crossings.items() if inputs[n].op == "placeholder" and _stays(x)}
         self._fixed = _FixedInputs(
@@ -121,9 +121,9 @@ class _Model:
         self._sizes = [(name, self._positions[inputs[name.removeprefix(SIZE_OF)]]) for name in told]
 
     def __call__(self, args: list[Any]) -> Any:
-        if (follower := self._follower) is None:
+        if (recompiler := self._recompiler) is None:
             return _call(self._module, args)
-        run = follower.current(self._block)
+        run = recompiler.current(self._block)
         on_trial = not self._is_trusted and run is not self._compared
         expected = trial.expected_of(self._module, args) if on_trial else None
         try:
@@ -131,7 +131,7 @@ class _Model:
         except ArgumentError as error:
             reason = str(error)
         else:
-            follower.report()
+            recompiler.log_answers()
             return self._judged(run, results, expected) if on_trial else results
         results = _call(self._module, args)  # If the arguments are wrong, it says how.
         if not self._has_warned:
@@ -168,7 +168,7 @@ class _Model:
         if trial.agrees(self._module, self._precision, results, expected):
             self._compared = run
             return results
-        self._follower = None
+        self._recompiler = None
         self._warn(
             "a graph runs in PyTorch, since its first result on this GPU differed from PyTorch's. "
             "Please run scripts/gpu-check, and report what it finds"

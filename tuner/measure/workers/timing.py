@@ -66,7 +66,7 @@ class Timer:
         self._warm: Contender | None = None
         self._spoiled = 0  # In a row
 
-    def truly(self, take: Callable[[], list[Timing]]) -> list[Timing]:
+    def retake_if_disturbed(self, take: Callable[[], list[Timing]]) -> list[Timing]:
         """Take a measurement again if it was disturbed, unless the machine just stays busy."""
         for _ in range(1 + _RETAKES * (self._spoiled < 2)):
             contention, started = Contention(), self._clock()

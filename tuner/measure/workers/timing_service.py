@@ -93,7 +93,7 @@ class TimingService:
         seconds = problem.check(stopwatch, tolerance)
         self._candidates[key] = (
             stopwatch,
-            Contender(self._backend.chilled(stopwatch, self._target, footprint), seconds),
+            Contender(self._backend.with_cold_cache(stopwatch, self._target, footprint), seconds),
         )
         return Message({"seconds": seconds})
 
@@ -113,7 +113,7 @@ class TimingService:
         return Message({"roofline": found and found.to_json()})
 
     def _timed(self, take: Callable[[], list[Timing]]) -> Message:
-        return Message({"timings": list(map(astuple, self._timer.truly(take)))})
+        return Message({"timings": list(map(astuple, self._timer.retake_if_disturbed(take)))})
 
     @property
     def _problem(self) -> Problem:

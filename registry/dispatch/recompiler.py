@@ -34,7 +34,7 @@ class _Recorder(Context):
         return is_new
 
 
-class Follower(Generic[_Made]):
+class Recompiler(Generic[_Made]):
     """Each time a block is entered, it is made again if that could give other answers. Outside
     every block, it stays as it was."""
 
@@ -62,10 +62,10 @@ class Follower(Generic[_Made]):
                     self._made, self._stamp = [self._made_under(scope)], stamp
                 self._entries = entries
             finally:
-                self.report()
+                self.log_answers()
             return self._made[0]
 
-    def report(self) -> None:
+    def log_answers(self) -> None:
         """Give the open blocks the answers that they have not had. A call can add misses."""
         events = self._recorder.events if self._recorder else []
         if len(events) > self._told and (scope := context.open_scope()):
