@@ -8,6 +8,7 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
+from keyword import iskeyword
 from typing import Any
 
 from registry.errors import SpecError, WorkloadError
@@ -26,9 +27,19 @@ ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
 }
+OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(ops, name) for name in ops.__all__}
 _EXAMPLE = "dense(f32[8,64], const.f32[32,64])"
 # What word processors and web pages put in place of the characters that were typed.
 _PLAIN = str.maketrans("‘’“”−", "''\"\"-", "\ufeff\u200b")
+
+
+def add_operator(name: str, function: Callable[..., Any]) -> None:
+    """Let specs call `function` by this name. It takes `te` tensors, and then its settings."""
+    if not name.isidentifier() or iskeyword(name):
+        raise WorkloadError(f"{name!r} cannot name an operator: it must be a Python identifier")
+    if name in (*OPERATORS, *LONG_NAMES, "const"):
+        raise WorkloadError(f"the name '{name}' is taken in specs; give the operator another")
+    OPERATORS[name] = function
 
 
 def parse_spec(spec: str) -> tuple[list[Tensor], list[Tensor], str]:
@@ -173,7 +184,7 @@ class _Reader:
             return te.dim(name)
         if name in LONG_NAMES:
             return LONG_NAMES[name]
-        if name in ops.__all__:
+        if name in OPERATORS:
             raise WorkloadError(f"'{name}' is an operator: call it, as in {name}(...)")
         hint = _suggestion(name, [*self.dims, *self.named, "True", "False", "None"])
         raise WorkloadError(
@@ -203,10 +214,10 @@ class _Reader:
         name = ast.unparse(node.func)
         if name.removeprefix("const.") in LONG_NAMES:
             raise self.error(node, f"an input's shape goes in square brackets: {name}[2,3]")
-        if name not in ops.__all__:
-            hint = _suggestion(name, ops.__all__) or f". Operators: {', '.join(ops.__all__)}."
+        if name not in OPERATORS:
+            hint = _suggestion(name, OPERATORS) or f". Operators: {', '.join(sorted(OPERATORS))}."
             raise self.error(node.func, f"unknown operator '{name}'{hint}")
-        function = getattr(ops, name)
+        function = OPERATORS[name]
         parameters = inspect.signature(function).parameters
         usage = ", ".join(str(p.replace(annotation=p.empty)) for p in parameters.values())
         args = [self.read(arg) for arg in node.args]

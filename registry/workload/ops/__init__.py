@@ -1,6 +1,6 @@
 """Common operators, written in `te`, with the meanings of NumPy and `torch.nn.functional`.
 
-`__all__` is also the vocabulary of text specs.
+Text specs can call all of `__all__`, and what `spec.add_operator` has added.
 """
 
 from registry.workload.ops.attending import attention

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from registry.errors import SpecError
+from registry.errors import SpecError, WorkloadError
 from registry.workload import Workload, ops
+from registry.workload.spec import OPERATORS, add_operator
 
 CLEAN = "dense(f32[2,8], const.f32[4,8]) * 0.5"
 
@@ -132,3 +133,17 @@ def test_a_named_tensor_is_one_input():
 def test_a_dimension_may_have_an_operators_name():
     workload = Workload.parse("pad(f32[pad,min], 1)").bind(pad=2, min=3)
     assert workload.spec == "pad(f32[2,3], 1)"
+
+
+def test_an_added_operator_can_be_called_from_a_spec(monkeypatch):
+    def scaled(x, *, by=2.0):
+        return x * by
+
+    monkeypatch.setattr("registry.workload.spec.OPERATORS", dict(OPERATORS))
+    add_operator("scaled", scaled)
+    assert Workload.parse("scaled(f32[4], by=3.0)") == Workload.parse("f32[4] * 3.0")
+    for name in ("scaled", "relu", "f32", "const"):
+        with pytest.raises(WorkloadError, match=f"'{name}' is taken"):
+            add_operator(name, scaled)
+    with pytest.raises(WorkloadError, match="identifier"):
+        add_operator("two words", scaled)
