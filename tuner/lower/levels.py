@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from registry.workload.scalar.decide import at_least_zero
-from registry.workload.scalar.expr import FALSE, TRUE, Expr, all_of, op
+from registry.workload.scalar.expr import FALSE, TRUE, Expr, Op, all_of, op
 from registry.workload.scalar.index import Extent, Index, Var, as_index, minimum
 from registry.workload.scalar.ranges import bounds, simplify
 from tuner.lower.ir import Block, Buffer, For, If, LoopKind, Parallel, Store
@@ -76,6 +76,14 @@ def vector_level(var: Var, lanes: int) -> Level:
 
 def holds(guards: Guards) -> Expr:
     return all_of([at_least_zero(guard) for guard in guards])
+
+
+def as_guard(test: Expr) -> Index | None:
+    """The index that is at least 0 where `test` holds, if it compares two indices."""
+    match test:
+        case Op("le", (Index() as small, Index() as large)):
+            return large - small
+    return None
 
 
 def nest(levels: Sequence[Level], guards: Guards, body: Body, later: Sequence[Level] = ()) -> Block:

@@ -37,8 +37,8 @@ from tuner.lower.matrix_tiles import on_tiles
 from tuner.lower.overwrite import overwritten
 from tuner.lower.reduction import Reduction
 from tuner.lower.sweep.narrow import NarrowSweep
-from tuner.lower.sweep.paired import PairedSweep, can_pair
-from tuner.lower.sweep.wide import WideSweep
+from tuner.lower.sweep.paired import wide_sweep
+from tuner.lower.sweep.softmax import SweepContext
 from tuner.lower.unblock import Layout, unblocked
 
 _MOST_VECTORS = 32
@@ -162,15 +162,14 @@ class StageLowering:
         def around(levels: Sequence[Level], body: Block) -> Block:
             return nest(levels, outer, lambda left: when(holds(left), lambda: body))
 
+        scope = self._scope(len(self.levels))
+        context = SweepContext(self.stage, sweep, self.target, scope, expand, flatten)
         if not sweep.parts:
-            kind = PairedSweep if can_pair(sweep, self.target) else WideSweep
-            wide = kind(self.stage, self.target, self._scope(len(self.levels)), expand, flatten)
-            return around(self.levels, wide.build(inner))
+            return around(self.levels, wide_sweep(context).build(inner))
         forks = (
             "parallel" in self.loops.marks.values() and not self.forked and self.target.threads > 1
         )
-        scope = "thread" if forks else self._scope(0)
-        narrow = NarrowSweep(self.stage, self.target, scope, expand, flatten)
+        narrow = NarrowSweep(context._replace(scope="thread" if forks else self._scope(0)))
         loops = [level.var for level in self.levels]
         first, second = narrow.build(loops, self._scope(0), inner)
         levels = [Level(var, "parallel" if forks else "serial") for var in (*loops, narrow.part)]

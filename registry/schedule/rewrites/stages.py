@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -55,7 +55,7 @@ def zero_outside(value: Expr, *ranges: tuple[Index, Extent]) -> Expr:
     return op("where", all_of(inside), value, const(0, value.dtype))
 
 
-def fold(operation: str, values: Sequence[Expr]) -> Expr:
+def fold(operation: str, values: Iterable[Expr]) -> Expr:
     return functools.reduce(lambda left, right: op(operation, left, right), values)
 
 

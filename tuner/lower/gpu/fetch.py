@@ -29,7 +29,7 @@ from tuner.lower.gpu.instructions import BARRIER, call, sync
 from tuner.lower.gpu.nests import Loop, for_all_lanes, guarded, is_vector, uniform, vectors_in, when
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, For, Lanes, Statement
-from tuner.lower.levels import holds
+from tuner.lower.levels import as_guard, holds
 
 MOST_ROUNDS_UNROLLED = 32
 LEAST_COPY_BYTES = 4  # Of one that runs in the background.
@@ -240,13 +240,12 @@ def _copied(whole: Fetch, lanes: Lanes) -> tuple[Expr, Expr, Expr] | None:
         return None
     others = []
     for test in tests:
-        match test:
-            case Op("le", (Index() as small, Index() as large)):
-                guards.append(large - small)
-            case _ if lanes.var in test.vars:
-                return None
-            case _:
-                others.append(test)
+        if (edge := as_guard(test)) is not None:
+            guards.append(edge)
+        elif lanes.var in test.vars:
+            return None
+        else:
+            others.append(test)
     left = undecided(for_all_lanes(guard, lanes) for guard in undecided(guards))
     count = as_index(lanes.width)
     for guard in (guard for guard in left if lanes.var in guard.vars):

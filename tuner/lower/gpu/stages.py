@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from registry.schedule.box import Box
-from registry.schedule.flow import Definition
+from registry.schedule.flow import Definition, Sweep
 from registry.schedule.launch import packed_loops, size_of
 from registry.schedule.loops import THREAD_AXES
 from registry.schedule.plan import Plan
@@ -40,6 +40,7 @@ from tuner.lower.gpu.tensor_cores import TensorProduct
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer
 from tuner.lower.levels import only_if
+from tuner.lower.sweep.softmax import SweepContext
 
 
 class Context(NamedTuple):
@@ -73,7 +74,7 @@ class ThreadProgram:
         loops = self._loops()
         outside, inside = loops[: self.state.tile_depth], loops[self.state.tile_depth :]
         if stage.sweep:
-            return uniform(loops, self._sweep())
+            return uniform(loops, self._sweep(stage.sweep))
         if self.state.core:
             return uniform(outside, self._on_tensor_cores(inside))
         if any(mark in THREAD_AXES for mark in self.state.marks.values()) or not self.state.attach:
@@ -115,13 +116,14 @@ class ThreadProgram:
         loops = list(self.nest.loops.values())
         return Fetch(loops, self._target(), self.fetched(), self.nest.guards)
 
-    def _sweep(self) -> Block:
+    def _sweep(self, sweep: Sweep) -> Block:
         def flatten(expr: Expr, values: dict[Var, Index]) -> Expr:
             return self._addressed(substitute(substitute(expr, values), self.nest.axes))
 
-        context = self.context
-        sweep = GpuSweep(self.stage, context.target, self.plan.flow.expand, flatten, self.threads)
-        return sweep.build(self.nest.guards, context.most_ahead > 0, context.copies_in_background)
+        context, expand = self.context, self.plan.flow.expand
+        own = SweepContext(self.stage, sweep, context.target, IN_BLOCK, expand, flatten)
+        copying = context.most_ahead > 0, context.copies_in_background
+        return GpuSweep(own, self.threads, self.nest.guards, *copying).build()
 
     def _on_tensor_cores(self, inside: Sequence[Loop]) -> Block:
         tile, variables, axes = warp_tile(self.plan, self.stage), self.nest.loops, self.threads.axes

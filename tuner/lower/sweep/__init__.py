@@ -1,1 +1,1 @@
-"""The nests of attention in one pass: for many queries, and for a few."""
+"""Attention in one pass: one nest, in `softmax`, and the placements of its loops on a CPU."""

@@ -1,4 +1,4 @@
-"""The nests of attention in one pass for a few queries, as in decoding.
+"""The placement for a few queries on a CPU, as in decoding.
 
 They would not fill a vector, so vectors run along a head's width instead. Nor would they keep the
 threads busy, so the keys are dealt into parts, whose results a second nest merges. Memory is
@@ -7,211 +7,130 @@ read in long runs, which the hardware fetches ahead better than hints do.
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 
 from registry.schedule.plan import undecided
-from registry.target import Target
-from registry.workload.scalar.expr import Expr, Load, loads, op, swapped
+from registry.schedule.rewrites.stages import fold
+from registry.workload.scalar.expr import Expr, Load, loads, op
 from registry.workload.scalar.index import Index, Kind, Var, as_index, ceil_div, minimum
 from registry.workload.scalar.ranges import simplify
+from tuner.lower.copies import copy_nest
 from tuner.lower.ir import Block, Buffer, For, Scope, Store
 from tuner.lower.levels import Guards, Level, holds, nest, vector_level
 from tuner.lower.reduction import Reduction
-from tuner.lower.sweep.common import SweepLowering
+from tuner.lower.sweep.cpu import CpuSweep
+from tuner.lower.sweep.softmax import SweepContext
 
 _MOST_UNROLLED = 8  # Vectors of a key.
 
 
-class NarrowSweep(SweepLowering):
-    def _prepare(self, target: Target) -> None:
-        self.lane, self.keys = Var("query", self.sweep.queries), self.sweep.keys
-        self.part = Var("part", self.sweep.parts)
-        self.vectors = max((target.tile_registers - 1) // (self.sweep.queries + 1), 1)
+class NarrowSweep(CpuSweep):
+    queries_last = False
+
+    def __init__(self, context: SweepContext) -> None:
+        sweep = context.sweep
+        super().__init__(context, sweep.queries, sweep.keys)
+        self.tile_vectors = max((context.target.tile_registers - 1) // (sweep.queries + 1), 1)
+        scalars = (Buffer(name, (1,), self.dtype, self.scope) for name in ("top", "shift"))
+        self.top, self.shift = (scalar.at([as_index(0)]) for scalar in scalars)
+        self.part = Var("part", sweep.parts)
+        share = as_index(ceil_div(self.length, sweep.parts * self.lanes)) * self.lanes
+        self.start = self.part.index * share + self.start
+        self.length = simplify(minimum(self.length - self.part.index * share, share))
 
     def build(self, outer: Sequence[Var], scope: Scope, guards: Guards) -> tuple[Block, Block]:
-        """The body for each of `outer` and `part`, and that for each of `outer` afterwards.
+        """The body for each of `outer` and `part`, and the one that then merges the parts for each
+        of `outer`. What passes between them is in `scope`."""
+        query, column, part = self.query.index, self.column.index, self.part.index
+        shape = (*(Level(var).extent for var in outer), self.sweep.parts, self.sweep.queries)
+        results = Buffer("results", (*shape, self.columns), self.dtype, scope)
+        summaries = Buffer("summaries", (*shape, 2), self.dtype, scope)  # `largest` and `total`
 
-        What passes between them is in `scope`. `guards` are those that name the row or the column.
-        """
-        sweep = self.sweep
-        shape = (*(Level(var).extent for var in outer), sweep.parts, sweep.queries)
-        results = Buffer("results", (*shape, Level(sweep.column).copies), self.dtype, scope)
-        summaries = Buffer("summaries", (*shape, 2), self.dtype, scope)
+        def kept(buffer: Buffer, *at: Index | int) -> Load:
+            return buffer.at([*(var.index for var in outer), *map(as_index, at)])
 
-        def kept(buffer: Buffer, part: Index | int, row: Index, last: Index | int) -> Load:
-            return buffer.at([*(var.index for var in outer), as_index(part), row, as_index(last)])
-
-        # Parts are written once, at their end: neighbours share cache lines.
-        column, row, part = self._like(sweep.column), self.lane.index, self.part.index
-        result = self._rows("result", Level(column).copies)
-        largest, total = (self._rows(name).at([row]) for name in ("largest", "total"))
-        first = [
-            *self._swept(result, largest, total),
-            *self._vectors(
-                column, lambda at: Store(kept(results, part, row, at), result.at([row, at]))
-            ),
-            *self._each(
-                *(Store(kept(summaries, part, row, n), x) for n, x in enumerate((largest, total)))
-            ),
+        # A part is written there only at its end, since neighbours share cache lines.
+        target, result = kept(results, part, query, column), self._at(self.result, column)
+        summary = (kept(summaries, part, query, n) for n in range(2))
+        each_part = [
+            *self._over_keys(),
+            *copy_nest([self.query, self.column], target, result, (), self.lanes, may_fork=False),
+            *self._each_query([*map(Store, summary, (self.largest, self.total))]),
         ]
 
-        parts, weights = range(sweep.parts), self._rows("weights", sweep.parts)
-        tops: list[Expr] = [kept(summaries, n, row, 0) for n in parts]
-        top = functools.reduce(functools.partial(op, "max"), tops)
-        shares = [op("exp", op("sub", each, self._shift(top))) for each in tops]
-        scale = self._rows("scale")
+        parts = [as_index(n) for n in range(self.sweep.parts)]
+        weights, scale = self._buffer("weights", len(parts)), self._buffer("scale")
+        top = fold("max", tops := [kept(summaries, n, query, 0) for n in parts])
+        shares = (self._weight(each, self._shift_for(top)) for each in tops)
 
         def merged(buffer: Buffer, row: Index, last: Index | int) -> Expr:
-            terms = (
-                op("mul", weights.at([row, as_index(n)]), kept(buffer, n, row, last)) for n in parts
-            )
-            return functools.reduce(functools.partial(op, "add"), terms)
+            terms = (op("mul", weights.at([row, n]), kept(buffer, n, row, last)) for n in parts)
+            return fold("add", terms)
 
-        def finished(row: Var, column: Var) -> Expr:
-            return self._scaled(merged(results, row.index, column.index), scale.at([row.index]))
+        def scaled(row: Index) -> Expr:
+            return self._scaled(merged(results, row, column), scale.at([row]))
 
-        second = [
-            *self._each(
-                *(Store(weights.at([row, as_index(n)]), x) for n, x in enumerate(shares)),
-                Store(scale.at([row]), self._scale(top, merged(summaries, row, 1))),
-            ),
-            *self._stored(finished, guards),
-        ]
-        return first, second
+        weigh = [*map(Store, (self._at(weights, n) for n in parts), shares)]
+        weigh.append(Store(self._at(scale), self._scale(top, merged(summaries, query, 1))))
+        return each_part, [*self._each_query(weigh), *self._write_out(scaled, guards)]
 
-    def _swept(self, result: Buffer, largest: Load, total: Load) -> Block:
-        sweep, row, inner = self.sweep, self.lane.index, self._like(self.sweep.inner)
-        score, zero = self.expand(sweep.score), self._number(0)
-        visible = self._visible(score)
-        share = as_index(ceil_div(visible, sweep.parts * self.width)) * self.width
-        own = simplify(minimum(visible - self.part.index * share, share))
-        block = Var("keys", ceil_div(Level(sweep.key).extent, self.keys), "reduce")
-        start = self.part.index * share + block.index * self.keys
-        count = simplify(minimum(own - block.index * self.keys, self.keys))
+    def _each_query(self, body: Block) -> Block:
+        if self.sweep.queries == 1 and all(isinstance(statement, Store) for statement in body):
+            return body
+        return [For(self.query, as_index(self.sweep.queries), "serial", body)]
 
-        query, scores = self._rows("query", Level(inner).copies), self._rows("scores", self.keys)
-        decay = self._rows("decay").at([row])
-        each_block = [
-            *self._products(query, scores, start, count),
-            For(
-                self.lane,
-                as_index(sweep.queries),
-                "serial",
-                self._powers(score, scores, start, count, largest, total, decay),
-            ),
-            *self._values(result, scores, start, count, decay),
-        ]
-        first = self._flat(self.expand(sweep.factors[0]), {sweep.inner: inner.index})
-        return [
-            *self._copy(query, [self.lane, inner], first),
-            *self._vectors(self._like(sweep.column), lambda at: Store(result.at([row, at]), zero)),
-            *self._each(Store(largest, self._number(-math.inf)), Store(total, zero)),
-            For(block, as_index(ceil_div(own, self.keys)), "serial", each_block),
-        ]
+    def _tiles(self, extent: int) -> tuple[Level, list[Level], Index]:
+        tile, vector, position = self._split(extent, self.tile_vectors)
+        return tile, [Level(self.query, "unroll"), vector], position
 
-    def _products(self, query: Buffer, scores: Buffer, start: Index, count: Index) -> Block:
+    def _start(self) -> Block:
+        cleared = self._fill(self.result, [self.query, self.column], self.zero)
+        return [*self._copy_queries(), *cleared]
+
+    def _scores(self) -> Block:
         """With vectors along whichever way the keys lie in memory."""
-        sweep, row, depth = self.sweep, self.lane.index, Level(self.sweep.inner).copies
-        keyed, rows = self.expand(sweep.factors[1]), Level(self.lane, "unroll")
+        sweep = self.sweep
 
         def product(key: Index, inner: Index, levels: list[Level], guards: Guards) -> Reduction:
-            read = self._flat(keyed, {sweep.key: start + key, sweep.inner: inner})
-            term, slot = op("mul", read, query.at([row, inner])), scores.at([row, key])
+            term, slot = self._score_term(key, inner), self._at(self.scores, key)
             return Reduction(levels, "sum", term, guards, (), slot, lambda x: x, self.scope)
 
-        offsets = (read.indices[0] for read in loads(self._flat(keyed, {})))
+        offsets = (read.indices[0] for read in loads(self._flat(self.k, {})))
         if any(isinstance(x, Index) and x.stride(sweep.key) == 1 for x in offsets):
-            tile, vector, key = self._split(self.keys, self.vectors)
-            whole = product(key, sweep.inner.index, [Level(sweep.inner), rows, vector], ())
-            return nest([tile], undecided([count - 1 - key]), whole.build, whole.levels)
-        steps, vector, inner = self._split(depth, 1, "reduce")
+            outer, tile, key = self._tiles(self.keys)
+            whole = product(key, sweep.inner.index, [Level(sweep.inner), *tile], ())
+            return nest([outer], undecided([self.count - 1 - key]), whole.build, whole.levels)
+        steps, vector, inner = self._split(self.depth, 1, "reduce")
         steps = steps._replace(kind="unroll") if steps.copies <= _MOST_UNROLLED else steps
-        one = Var("key", self.keys)
-        whole = product(one.index, inner, [steps, rows, vector], undecided([depth - 1 - inner]))
-        return [For(one, count, "serial", whole.build(()))]
+        one, levels = Var("key", self.keys), [steps, Level(self.query, "unroll"), vector]
+        whole = product(one.index, inner, levels, undecided([self.depth - 1 - inner]))
+        return [For(one, self.count, "serial", whole.build(()))]
 
-    def _powers(
-        self,
-        score: Expr,
-        scores: Buffer,
-        start: Index,
-        count: Index,
-        largest: Load,
-        total: Load,
-        decay: Load,
-    ) -> Block:
-        """For one query: its products become scores, and those their powers."""
-        top, shift = (
-            Buffer(name, (1,), self.dtype, self.scope).at([as_index(0)])
-            for name in ("top", "shift")
-        )
+    def _maximum(self) -> tuple[Block, Expr]:
+        scored = self._map_scores(lambda product, key: self._scoring(self.score, key)(product))
+        top = self._reduce_scores("max", self.top, lambda x: op("max", self.largest, x))
+        return [*scored, *top], self.top
 
-        def changed(change: Callable[[Load, Index], Expr]) -> Block:
-            *levels, key = self._split(self.keys, 1)
-            slot = scores.at([self.lane.index, key])
-            guards = undecided([count - 1 - key])
-            return nest(levels, guards, lambda left: [Store(slot, change(slot, key), holds(left))])
-
-        def reduced(reducer: str, target: Load, finish: Callable[[Expr], Expr]) -> Block:
-            *levels, key = self._split(self.keys, 1, "reduce")
-            term, guards = scores.at([self.lane.index, key]), undecided([count - 1 - key])
-            return Reduction(levels, reducer, term, guards, (), target, finish, self.scope).build(
-                ()
-            )
-
-        def scored(slot: Load, key: Index) -> Expr:
-            flat = self._flat(score, {self.sweep.key: start + key})
-            return swapped(flat, self.sweep.product, slot)
-
+    def _weights(self) -> Block:
         return [
-            *changed(scored),
-            *reduced("max", top, lambda x: op("max", largest, x)),
-            Store(shift, self._shift(top)),
-            Store(decay, op("exp", op("sub", largest, shift))),
-            Store(largest, top),
-            *changed(lambda slot, _: op("exp", op("sub", slot, shift))),
-            *reduced("sum", total, lambda x: op("fma", total, decay, x)),
+            *self._map_scores(lambda score, _: self._weight(score)),
+            *self._reduce_scores("sum", self.total, lambda x: self._decayed(self.total, x)),
         ]
 
-    def _values(
-        self, result: Buffer, scores: Buffer, start: Index, count: Index, decay: Load
-    ) -> Block:
-        sweep, row, columns = self.sweep, self.lane.index, Level(self.sweep.column).copies
-        tile, vector, column = self._split(columns, self.vectors)
-        key = Var("key", self.keys, "reduce")
-        at = {sweep.key: start + key.index, sweep.column: column}
-        term = op("mul", self._flat(self.expand(sweep.value), at), scores.at([row, key.index]))
-        slot = result.at([row, column])
-        finish, guards = op("fma", slot, decay, sweep.product), undecided([count - 1 - key.index])
-        whole = self._sum(key, [Level(self.lane, "unroll"), vector], term, slot, finish, guards)
-        return nest([tile], undecided([columns - 1 - column]), whole.build, whole.levels)
+    def _map_scores(self, change: Callable[[Load, Index], Expr]) -> Block:
+        *levels, key = self._split(self.keys, 1)
+        slot, guards = self._at(self.scores, key), undecided([self.count - 1 - key])
+        return nest(levels, guards, lambda left: [Store(slot, change(slot, key), holds(left))])
+
+    def _reduce_scores(self, reducer: str, into: Load, finish: Callable[[Expr], Expr]) -> Block:
+        *levels, key = self._split(self.keys, 1, "reduce")
+        term, guards = self._at(self.scores, key), undecided([self.count - 1 - key])
+        return Reduction(levels, reducer, term, guards, (), into, finish, self.scope).build(())
 
     def _split(self, extent: int, most: int, kind: Kind = "spatial") -> tuple[Level, Level, Index]:
         """Loops over even tiles of at most so many vectors, and the position that they give."""
-        vectors = -(-extent // self.width)
+        vectors = -(-extent // self.lanes)
         tiles = -(-vectors // most)
-        size = min(-(-vectors // tiles) * self.width, extent)
+        size = min(-(-vectors // tiles) * self.lanes, extent)
         tile, lane = Var("tile", tiles, kind), Var("lane", size, kind)
-        return Level(tile), vector_level(lane, self.width), tile.index * size + lane.index
-
-    def _vectors(self, along: Var, store: Callable[[Index], Store]) -> Block:
-        """For each query, and each position along a row."""
-        *levels, at = self._split(extent := Level(along).copies, self.vectors)
-        made, guards = store(at), undecided([extent - 1 - at])
-        return nest(
-            [Level(self.lane), *levels],
-            guards,
-            lambda left: [Store(made.target, made.value, holds(left))],
-        )
-
-    def _each(self, *stores: Store) -> Block:
-        return nest([Level(self.lane)], (), lambda _: stores)
-
-    def _rows(self, name: str, *columns: int) -> Buffer:
-        return Buffer(name, (self.sweep.queries, *columns), self.dtype, self.scope)
-
-    @staticmethod
-    def _like(var: Var) -> Var:
-        return Var(var.name, var.extent)
+        return Level(tile), vector_level(lane, self.lanes), tile.index * size + lane.index

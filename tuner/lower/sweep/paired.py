@@ -1,118 +1,93 @@
-"""The wide nest of attention in `bfloat16`, whose two products use a dot-product instruction.
+"""The wide placement in `bfloat16`, where both products use a dot-product instruction.
 
-That takes its terms in pairs. So a block's keys and values, and its weights, go into words first.
+That takes its terms in pairs, so the operands of each product are first copied into 32-bit words.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
-from registry.schedule.flow import Sweep
-from registry.target import Target
 from registry.target.instructions import available
 from registry.workload.scalar.expr import Expr, Load, Op, const, op
 from registry.workload.scalar.index import Index, Var, as_index, ceil_div
 from tuner.lower.ir import Block, Buffer, For, Store
 from tuner.lower.levels import Level
+from tuner.lower.sweep.softmax import SweepContext
 from tuner.lower.sweep.wide import WideSweep
 
 _HALF = "bfloat16"
 
 
-def can_pair(sweep: Sweep, target: Target) -> bool:
-    narrow = all(_is_widened(x) for x in (*sweep.factors, sweep.value))
-    even = Level(sweep.inner).copies % 2 == 0
-    return narrow and even and sweep.rounded_to == _HALF and _instruction(target) is not None
+def wide_sweep(context: SweepContext) -> WideSweep:
+    """In pairs, if the operands and the target allow it."""
+    sweep = context.sweep
+    operands = (x for x in (*sweep.factors, sweep.value) if isinstance(x, Op) and x.op == "cast")
+    halves = [x.args[0] for x in operands if (x.args[0].dtype, x.dtype) == (_HALF, "float32")]
+    dot = next((each.name for each in available(context.target) if each.fields[0] == _HALF), None)
+    if dot and len(halves) == 3 and sweep.rounded_to == _HALF and not Level(sweep.inner).copies % 2:
+        return PairedSweep(context, dot, halves)
+    return WideSweep(context)
 
 
 class PairedSweep(WideSweep):
     terms = 2
 
-    def _prepare(self, target: Target) -> None:
-        super()._prepare(target)
-        self.dot, self.depth = str(_instruction(target)), Level(self.sweep.inner).copies // 2
-        queries, columns = self.vector.copies, Level(self.sweep.column).copies
-        self.query = self._words("query", self.depth, queries)
-        self.keyed = self._words("keys", self.keys, self.depth)
-        self.weights = self._words("weights", self.keys // 2, queries)
-        self.values = self._words("values", self.keys // 2, columns)
+    def __init__(self, context: SweepContext, dot: str, halves: list[Expr]) -> None:
+        super().__init__(context)
+        self.multiply, (self.q, self.k, self.v) = dot, map(self.expand, halves)
+        depth, keys = self.depth // 2, self.keys // 2
+        self.inner_pair, self.key_pair = Var("pair", depth), Var("pair", keys)
+        self.queries = self._buffer("query", depth, dtype="int32")
+        self.weights = self._buffer("weights", keys, dtype="int32")
+        self.key_words = Buffer("keys", (self.keys, depth), "int32", self.scope)
+        self.value_words = Buffer("values", (keys, self.columns), "int32", self.scope)
 
-    def _queries(self) -> Block:
+    def _copy_queries(self) -> Block:
         """Whole words are transposed."""
-        pair, rows = Var("pair", self.depth), self._words("rows", self.vector.copies, self.depth)
-        query = self._word(lambda n: self._half(self.sweep.factors[0], {self.sweep.inner: n}), pair)
+        query, pair = self.query, self.inner_pair
+        rows = Buffer("rows", self.queries.shape[::-1], "int32", self.scope)
+        word = _word(pair, lambda n: self._flat(self.q, {self.sweep.inner: n}))
         return [
-            *self._copy(rows, [self.lane, pair], query),
-            *self._copy(self.query, [pair, self.lane], rows.at([self.lane.index, pair.index])),
+            *self._fill(rows, [query, pair], word),
+            *self._fill(self.queries, [pair, query], rows.at([query.index, pair.index])),
         ]
 
-    def _keys(self, count: Index) -> Block:
-        sweep, key, pair = self.sweep, Var("key", self.keys), Var("pair", self.depth)
-        at = {sweep.key: self.start + key.index}
-        word = self._word(lambda n: self._half(sweep.factors[1], {**at, sweep.inner: n}), pair)
-        return self._copy(self.keyed, [key, pair], word, count - 1 - key.index)
+    def _copy_keys(self) -> Block:
+        key, pair = Var("key", self.keys), self.inner_pair
+        word = _word(pair, lambda n: self._flat(self.k, {self.sweep.inner: n}, key.index))
+        return self._fill(self.key_words, [key, pair], word, self.count - 1 - key.index)
 
-    def _score_term(self, key: Index) -> tuple[Var, Expr]:
-        pair = Var("pair", self.depth, "reduce")
-        words = self.keyed.at([key, pair.index]), self.query.at([pair.index, self.lane.index])
-        return pair, op(self.dot, *words, dtype=self.dtype)
+    def _key(self, key: Index, step: Index) -> Expr:
+        return self.key_words.at([key, step])
 
-    def _each_power(self, total: Load, count: Index) -> Block:
+    def _each_weight(self, added: Load) -> Block:
         """An odd key is paired with one of no weight."""
-        pair = Var("pair", self.keys // 2)
-
-        def power(key: Index) -> Expr:
-            score = self.scores.at([key, self.lane.index])
-            return op("exp", op("sub", score, self.shift))
-
-        held = [self._register(f"power{n}") for n in range(2)]
-        powers = (Store(x, power(pair.index * 2 + n)) for n, x in enumerate(held))
+        pair, held = self.key_pair.index, [self._register(f"weight{n}") for n in range(2)]
+        scores = (self._at(self.scores, pair * 2 + n) for n in range(2))
         word = op("word", *(op("cast", x, dtype=_HALF) for x in held), dtype="int32")
-        spare = Store(self.scores.at([count, self.lane.index]), self._number(-math.inf))
-        each = self._each(
-            *powers,
-            Store(self.weights.at([pair.index, self.lane.index]), word),
-            Store(total, op("add", total, op("add", *held))),
-        )
+        body = [
+            *map(Store, held, map(self._weight, scores)),
+            Store(self._at(self.weights, pair), word),
+            Store(added, op("add", added, op("add", *held))),
+        ]
+        spare = Store(self._at(self.scores, self.count), self.hidden)
         return [
-            For(Var("odd", 1), count % 2, "serial", self._each(spare)),
-            For(pair, as_index(ceil_div(count, 2)), "serial", each),
+            For(Var("odd", 1), self.count % 2, "serial", [spare]),
+            For(self.key_pair, as_index(ceil_div(self.count, 2)), "serial", body),
         ]
 
-    def _values(self, count: Index) -> Block:
-        sweep, pair = self.sweep, Var("pair", self.keys // 2)
-        column = Var(sweep.column.name, sweep.column.extent)
-
+    def _values(self) -> Block:
         def value(key: Index) -> Expr:
-            half = self._half(
-                sweep.value, {sweep.key: self.start + key, sweep.column: column.index}
-            )
-            return op("where", op("lt", key, count), half, const(0, _HALF))
+            half = self._flat(self.v, {self.sweep.column: self.column.index}, key)
+            return op("where", op("lt", key, self.count), half, const(0, _HALF))
 
-        guard = count - 1 - pair.index * 2
-        packed = self._copy(self.values, [pair, column], self._word(value, pair), guard)
-        return [*packed, *super()._values(count)]
+        pair, guard = self.key_pair, self.count - 1 - self.key_pair.index * 2
+        copy = self._fill(self.value_words, [pair, self.column], _word(pair, value), guard)
+        return [*copy, *super()._values()]
 
-    def _value_term(self, column: Index, count: Index) -> tuple[Var, Expr, Index]:
-        pair = Var("pair", self.keys // 2, "reduce")
-        words = self.values.at([pair.index, column]), self.weights.at([pair.index, self.lane.index])
-        return pair, op(self.dot, *words, dtype=self.dtype), as_index(ceil_div(count, 2))
-
-    def _half(self, widened: Expr, values: dict[Var, Index]) -> Expr:
-        assert isinstance(widened, Op)
-        return self._flat(self.expand(widened.args[0]), values)
-
-    def _word(self, field: Callable[[Index], Expr], pair: Var) -> Expr:
-        return op("word", field(pair.index * 2), field(pair.index * 2 + 1), dtype="int32")
-
-    def _words(self, name: str, *shape: int) -> Buffer:
-        return Buffer(name, shape, "int32", self.scope)
+    def _value(self, step: Index, column: Index) -> Expr:
+        return self.value_words.at([step, column])
 
 
-def _is_widened(x: Expr) -> bool:
-    return isinstance(x, Op) and (x.op, x.args[0].dtype, x.dtype) == ("cast", _HALF, "float32")
-
-
-def _instruction(target: Target) -> str | None:
-    return next((each.name for each in available(target) if each.fields[0] == _HALF), None)
+def _word(pair: Var, field: Callable[[Index], Expr]) -> Expr:
+    return op("word", field(pair.index * 2), field(pair.index * 2 + 1), dtype="int32")

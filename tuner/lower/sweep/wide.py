@@ -1,7 +1,7 @@
-"""The nest of attention in one pass, for one block of queries.
+"""The placement for many queries on a CPU: vectors run along the queries.
 
-Vectors run along the queries. So keys and values are only ever broadcast, from wherever they lie,
-and the running maximum and sum of a row are one lane, which no other lane meets.
+So keys and values are only ever broadcast, from wherever they lie, and the running maximum and sum
+of a query are one lane, which no other lane meets.
 """
 
 from __future__ import annotations
@@ -9,107 +9,94 @@ from __future__ import annotations
 import math
 
 from registry.analysis.sweep import tile_of
-from registry.schedule.plan import undecided
+from registry.schedule.rewrites.stages import fold
 from registry.schedule.warp_tile import padded
-from registry.target import CACHE_LINE, Target
+from registry.target import CACHE_LINE
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.expr import (
-    Expr,
-    Load,
-    Op,
-    all_of,
-    const,
-    load,
-    loads,
-    op,
-    substitute,
-)
-from registry.workload.scalar.index import Index, Var, as_index, ceil_div, minimum
+from registry.workload.scalar.expr import Expr, Load, Op, all_of, const, load, loads, op, substitute
+from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import bounds, simplify
 from tuner.lower.ir import Block, Buffer, Fold, For, Hint, If, Lanes, Statement, Store
 from tuner.lower.levels import Guards, Level, nest, vector_level
-from tuner.lower.sweep.common import SweepLowering
+from tuner.lower.reduction import Reduction
+from tuner.lower.sweep.cpu import CpuSweep
+from tuner.lower.sweep.softmax import SweepContext
 
 # From here down, `exp` gives 0.
 _UNDERFLOW = {"float32": -104.0, "float64": -746.0}
 
 
-class WideSweep(SweepLowering):
-    terms = 1  # That one step of a product takes in.
+class WideSweep(CpuSweep):
+    queries_last = True
 
-    def _prepare(self, target: Target) -> None:
-        sweep = self.sweep
-        lanes, vectors, self.rows = tile_of(sweep, target)
-        self.lane = Var("query", lanes * vectors)
-        self.vector = vector_level(self.lane, self.width)
-        self.keys = padded(sweep.keys, math.lcm(self.rows, self.terms))
-        self.block = Var("keys", ceil_div(Level(sweep.key).extent, self.keys), "reduce")
-        self.start = self.block.index * self.keys
-
-        self.query = self._buffer("query", Level(sweep.inner).copies)
-        self.scores = self._buffer("scores", self.keys)
-        self.result = self._buffer("result", Level(sweep.column).copies)
-        names = ("largest", "in_block", "shift", "decay", "total")
-        self.largest, self.in_block, self.shift, self.decay, self.total = (
-            self._buffer(name).at([self.lane.index]) for name in names
-        )
+    def __init__(self, context: SweepContext) -> None:
+        lanes, vectors, self.rows = tile_of(context.sweep, context.target)
+        keys = padded(context.sweep.keys, math.lcm(self.rows, self.terms))
+        super().__init__(context, lanes * vectors, keys)
+        self.vector = vector_level(self.query, self.lanes)
+        self.block_top = self._at(self._buffer("in_block"))
 
     def build(self, guards: Guards) -> Block:
-        """`guards` are those that name the sweep's row or column."""
-        sweep, score = self.sweep, self.expand(self.sweep.score)
-        visible = self._visible(score)
-        count = simplify(minimum(visible - self.start, self.keys))
-        score, packs = self._with_packs(score, count)
-        each_block = [
-            *packs,
-            *self._keys(count),
-            *self._each(Store(self.in_block, self._number(-math.inf))),
-            *self._scores(score, count),
-            *self._if_it_counts([*self._powers(count), *self._values(count)]),
-        ]
-        column = Var(sweep.column.name, sweep.column.extent)
-        cleared = Store(self.result.at([column.index, self.lane.index]), self._number(0))
+        """The result is scaled and transposed whole. Only the rows that exist go on from there."""
+        scale, column = self.decay, self.column.index
+        rows = Buffer("rows", (self.vector.copies, self.columns), self.dtype, self.scope)
+        scaled = self._scaled(self._at(self.result, column), scale)
         return [
-            *self._queries(),
-            *nest([Level(column), self.vector], (), lambda _: [cleared]),
-            *self._each(
-                Store(self.largest, self._number(-math.inf)), Store(self.total, self._number(0))
-            ),
-            For(self.block, as_index(ceil_div(visible, self.keys)), "serial", each_block),
-            *self._written(column, guards),
+            *self._over_keys(),
+            *self._each_query([Store(scale, self._scale(self.largest, self.total))]),
+            *self._fill(rows, [self.query, self.column], scaled),
+            *self._write_out(lambda row: rows.at([row, column]), guards),
         ]
 
-    def _queries(self) -> Block:
-        inner = Var(self.sweep.inner.name, self.sweep.inner.extent)
-        query = self._flat(self.expand(self.sweep.factors[0]), {self.sweep.inner: inner.index})
-        return self._copy(self.query, [inner, self.lane], query)
+    def _each_query(self, body: Block) -> Block:
+        """The vector loop goes innermost: inside the body's loops, around each run of stores."""
+        for n, loop in enumerate(body):
+            if isinstance(loop, For):
+                inside = loop._replace(body=self._each_query(loop.body))
+                return [*self._each_query(body[:n]), inside, *self._each_query(body[n + 1 :])]
+        return nest([self.vector], (), lambda _: body)
 
-    def _keys(self, count: Index) -> Block:
+    def _tiles(self, extent: int) -> tuple[Level, list[Level], Index]:
+        tiles = -(-extent // self.rows)
+        tile, row = Var("tile", tiles), Level(Var("column", -(-extent // tiles)), "unroll")
+        return Level(tile), [row, self.vector], tile.index * row.copies + row.var.index
+
+    def _start(self) -> Block:
+        zero = [Store(self._at(self.result, self.column.index), self.zero)]
+        return [*self._copy_queries(), *nest([Level(self.column), self.vector], (), lambda _: zero)]
+
+    def _copy_keys(self) -> Block:
         return ()
 
-    def _score_term(self, key: Index) -> tuple[Var, Expr]:
-        """What is summed along which loop, for a key of the block."""
-        sweep = self.sweep
-        keyed = self._flat(self.expand(sweep.factors[1]), {sweep.key: self.start + key})
-        return sweep.inner, op("mul", keyed, self.query.at([sweep.inner.index, self.lane.index]))
+    def _scores(self) -> Block:
+        """Whole tiles of keys, and then the rest one by one. Each tile raises `block_top`."""
+        score, copy_masks = self._with_transposed_masks()
+        cleared = self._each_query([Store(self.block_top, self.hidden)])
+        block = [*copy_masks, *self._copy_keys(), *cleared]
+        step = Var("inner", self.depth // self.terms, "reduce")
+        tile, rest = Var("tile", self.keys // self.rows), Var("rest", self.rows - 1)
+        tiles, left = simplify(self.count // self.rows), simplify(self.count % self.rows)
+        for var, turns, first, rows in (
+            (tile, tiles, tile.index * self.rows, self.rows),
+            (rest, left, tiles * self.rows + rest.index, 1),
+        ):
+            row = Level(Var("key", rows), "unroll")
+            key = first + row.var.index
+            term, slot = self._score_term(key, step.index), self._at(self.scores, key)
+            levels, finish = [Level(step), row, self.vector], self._scoring(score, key)
+            product = Reduction(levels, "sum", term, (), (), slot, finish, self.scope)
+            tops = [substitute(slot, {row.var: n}) for n in range(rows)]
+            while len(tops) > 1:  # In a tree, so that they do not wait for each other.
+                tops = [*tops[2:], op("max", *tops[:2])]
+            top = self._each_query([Store(self.block_top, op("max", self.block_top, tops[0]))])
+            if bounds(turns)[1] > 0:
+                body = [*self._hints(row, key), *product.build(()), *top]
+                block.append(For(var, turns, "serial", body))
+        return block
 
-    def _value_term(self, column: Index, count: Index) -> tuple[Var, Expr, Index]:
-        """As `_score_term`, and then how many steps of that loop there are."""
-        sweep, key = self.sweep, Var("key", self.keys, "reduce")
-        at = {sweep.key: self.start + key.index, sweep.column: column}
-        value = self._flat(self.expand(sweep.value), at)
-        return key, op("mul", value, self.scores.at([key.index, self.lane.index])), count
-
-    def _each_power(self, total: Load, count: Index) -> Block:
-        key = Var("key", self.keys)
-        slot = self.scores.at([key.index, self.lane.index])
-        power = Store(slot, op("exp", op("sub", slot, self.shift)))
-        return [For(key, count, "serial", self._each(power, Store(total, op("add", total, slot))))]
-
-    def _with_packs(self, score: Expr, count: Index) -> tuple[Expr, Block]:
-        """What the score reads for each query, such as a mask, is transposed a block at a time."""
-        sweep, packs = self.sweep, list[Statement]()
-        key = Var("key", self.keys)
+    def _with_transposed_masks(self) -> tuple[Expr, Block]:
+        """The score, in which all that is read for each query comes from a copy; and the copies."""
+        sweep, key, copies = self.sweep, Var("key", self.keys), list[Statement]()
 
         def visit(node: Expr, path: list[Expr]) -> Expr:
             if isinstance(node, Op) and sweep.product in loads(node):
@@ -119,118 +106,50 @@ class WideSweep(SweepLowering):
                 return op("where", visit(test, path), *(visit(x, [*path, on]) for x, on in sides))
             if not any(sweep.row in read.vars for read in loads(node)):
                 return node
-            value = op("where", all_of(path), node, const(0, node.dtype))
-            packed = Buffer("mask", (self.keys, self.vector.copies), node.dtype, self.scope)
-            flat = self._flat(value, {sweep.key: self.start + key.index})
-            packs.extend(self._copy(packed, [key, self.lane], flat, count - 1 - key.index))
-            return packed.at([sweep.key.index - self.start, self.lane.index])
+            value = self._flat(op("where", all_of(path), node, const(0, node.dtype)), {}, key.index)
+            mask = self._buffer("mask", self.keys, dtype=node.dtype)
+            copies.extend(self._fill(mask, [key, self.query], value, self.count - 1 - key.index))
+            return self._at(mask, sweep.key.index - self.start)
 
-        return visit(score, []), packs
+        return visit(self.score, []), copies
 
-    def _scores(self, score: Expr, count: Index) -> Block:
-        """Whole tiles of keys, and then the rest one by one."""
-        sweep, loops = self.sweep, list[Statement]()
-        tile, rest = Var("tile", self.keys // self.rows), Var("rest", self.rows - 1)
-        tiles, left = simplify(count // self.rows), simplify(count % self.rows)
-        for var, turns, first, rows in (
-            (tile, tiles, tile.index * self.rows, self.rows),
-            (rest, left, tiles * self.rows + rest.index, 1),
-        ):
-            row = Var("key", rows)
-            at = {sweep.key: self.start + first + row.index}
-            (along, term), finish = self._score_term(first + row.index), self._flat(score, at)
-            slot = self.scores.at([first + row.index, self.lane.index])
-            unrolled = [Level(row, "unroll"), self.vector]
-            product = self._sum(along, unrolled, term, slot, finish)
-            tops: list[Expr] = [substitute(slot, {row: n}) for n in range(rows)]
-            while len(tops) > 1:
-                tops = [*tops[2:], op("max", *tops[:2])]
-            top = self._each(Store(self.in_block, op("max", self.in_block, tops[0])))
-            if bounds(turns)[1] > 0:
-                body = [*self._hints(row, at[sweep.key]), *product.build(()), *top]
-                loops.append(For(var, turns, "serial", body))
-        return loops
+    def _hints(self, row: Level, key: Index) -> Block:
+        """Prefetches these keys' values and the next block's keys, if a row is contiguous."""
+        hints, sweep = [], self.sweep
+        for operand, along, ahead in ((self.v, sweep.column, 0), (self.k, sweep.inner, self.keys)):
+            for read in loads(self._flat(operand, {}, key + ahead)):
+                (at,) = read.indices
+                if isinstance(at, Index) and at.stride(along) == 1:
+                    lines = range(0, Level(along).copies, CACHE_LINE // ITEM_BYTES[read.dtype])
+                    hints += [Hint(load(read.source, (at.substitute({along: n}),))) for n in lines]
+        return nest([row], (), lambda _: hints)
 
-    def _hints(self, row: Var, key: Index) -> Block:
-        """These keys' values, and the keys of the next block, are on their way meanwhile."""
-        sweep = self.sweep
-        values = self._fetched(sweep.value, sweep.column, key)
-        keys = self._fetched(sweep.factors[1], sweep.inner, key + self.keys)
-        return nest([Level(row, "unroll")], (), lambda _: [*values, *keys])
-
-    def _fetched(self, expr: Expr, along: Var, key: Index) -> Block:
-        """Hints for the row of `expr` at a key, if it lies `along` that axis."""
-        hints = []
-        for read in loads(self._flat(self.expand(expr), {self.sweep.key: key})):
-            (offset,) = read.indices
-            if isinstance(offset, Index) and offset.stride(along) == 1:
-                lines = range(0, Level(along).copies, CACHE_LINE // ITEM_BYTES[read.dtype])
-                hints += [Hint(load(read.source, (offset.substitute({along: n}),))) for n in lines]
-        return hints
-
-    def _if_it_counts(self, then: Block) -> Block:
-        """A block is skipped if all its powers would be 0, as those that a mask hides are."""
-        nothing = self._number(-math.inf)
-        gap = op("sub", self.in_block, self.largest)
-        gap = op("where", op("eq", self.in_block, nothing), nothing, gap)
-        lane = self.vector.lane
-        if lane is None:
-            widest, folded = substitute(gap, {self.lane: 0}), []
-        else:
-            width = Level(lane).copies
-            starts = range(0, self.vector.copies, width)
-            most, *others = (substitute(gap, {self.lane: lane.index + n}) for n in starts)
-            for other in others:
-                most = op("max", most, other)
+    def _unless_negligible(self, rest: Block) -> Block:
+        """A block is skipped if all its weights would be 0, as those that a mask hides are."""
+        gap = op("sub", self.block_top, self.largest)
+        gap = op("where", op("eq", self.block_top, self.hidden), self.hidden, gap)
+        widest, folded = substitute(gap, {self.query: 0}), []
+        if lane := self.vector.lane:
+            starts = range(0, self.vector.copies, width := Level(lane).copies)
+            gaps = fold("max", (substitute(gap, {self.query: lane.index + n}) for n in starts))
             widest = Buffer("gap", (1,), self.dtype, "register").at([as_index(0)])
-            folded = [Fold(widest, "max", most, Lanes(lane, width))]
-        return [
-            *folded,
-            If(op("not", op("lt", widest, self._number(_UNDERFLOW[self.dtype]))), then),
-        ]
+            folded = [Fold(widest, "max", gaps, Lanes(lane, width))]
+        negligible = op("lt", widest, const(_UNDERFLOW[self.dtype], self.dtype))
+        return [*folded, If(op("not", negligible), rest)]
 
-    def _powers(self, count: Index) -> Block:
-        largest = op("max", self.largest, self.in_block)
-        held = self._register("sum")
-        return [
-            *self._each(
-                Store(self.shift, self._shift(largest)),
-                Store(self.decay, op("exp", op("sub", self.largest, self.shift))),
-                Store(self.largest, largest),
-                Store(held, self._number(0)),
-            ),
-            *self._each_power(held, count),
-            *self._each(Store(self.total, op("fma", self.total, self.decay, held))),
-        ]
+    def _maximum(self) -> tuple[Block, Expr]:
+        return (), op("max", self.largest, self.block_top)
 
-    def _values(self, count: Index) -> Block:
-        sweep, columns = self.sweep, Level(self.sweep.column).copies
-        tiles = -(-columns // self.rows)
-        tile, row = Var("tile", tiles), Var("column", -(-columns // tiles))
-        column = tile.index * Level(row).copies + row.index
-        key, term, steps = self._value_term(column, count)
-        slot = self.result.at([column, self.lane.index])
-        finish = op("fma", slot, self.decay, sweep.product)
-        unrolled = [Level(row, "unroll"), self.vector]
-        guards = undecided([steps - 1 - key.index])
-        product = self._sum(key, unrolled, term, slot, finish, guards)
-        return nest([Level(tile)], undecided([columns - 1 - column]), product.build, product.levels)
+    def _weights(self) -> Block:
+        added = self._register("sum")
+        finish = Store(self.total, self._decayed(self.total, added))
+        return [Store(added, self.zero), *self._each_weight(added), finish]
 
-    def _written(self, column: Var, guards: Guards) -> Block:
-        """The result is scaled and transposed whole. Only its valid rows go on from there."""
-        value = self._scaled(self.result.at([column.index, self.lane.index]), self.decay)
-        rows = Buffer("rows", (self.vector.copies, Level(column).copies), self.dtype, self.scope)
-        return [
-            *self._each(Store(self.decay, self._scale(self.largest, self.total))),
-            *self._copy(rows, [self.lane, column], value),
-            *self._stored(lambda row, column: rows.at([row.index, column.index]), guards),
-        ]
-
-    def _each(self, *stores: Store) -> Block:
-        return nest([self.vector], (), lambda _: stores)
+    def _each_weight(self, added: Load) -> Block:
+        key = Var("key", self.keys)
+        slot = self._at(self.scores, key.index)
+        body = [Store(slot, self._weight(slot)), Store(added, op("add", added, slot))]
+        return [For(key, self.count, "serial", body)]
 
     def _register(self, name: str) -> Load:
-        return Buffer(name, (self.vector.copies,), self.dtype, "register").at([self.lane.index])
-
-    def _buffer(self, name: str, *rows: int) -> Buffer:
-        return Buffer(name, (*rows, self.vector.copies), self.dtype, self.scope)
+        return self._at(Buffer(name, (self.vector.copies,), self.dtype, "register"))
