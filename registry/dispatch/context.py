@@ -9,10 +9,10 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 from registry.dispatch.relatives import nearest_record
-from registry.dispatch.resolution import Resolution
+from registry.dispatch.resolution import CustomResolution, Resolution
 from registry.dispatch.sharing import compete
 from registry.dispatch.sources import (
     Source,
@@ -34,6 +34,7 @@ OnMiss: TypeAlias = Literal["default", "warn", "error"] | MissHandler
 
 Sizes: TypeAlias = Mapping[str, int]
 _Tasks: TypeAlias = dict[tuple[Workload, Target], Task]
+_Answer = TypeVar("_Answer", Resolution, CustomResolution)
 
 MOST_LOGGED = 1024  # A block may stay open for the life of a server.
 
@@ -53,6 +54,23 @@ class Counting(Protocol):
     """An `on_miss` that only counts, as `db.want` does. It hears of shared answers too."""
 
     def tally(self, task: Task, sizes: Sizes) -> None: ...
+
+
+class Lookup(Protocol[_Answer]):
+    """Where `serve` finds the answers for one task: a workload, or a call of a user's kernel."""
+
+    task: Any  # As `on_miss` gets it
+    stacklevel: int  # From the policy for a miss up to the user's code
+
+    def own(self, source: Source, notes: list[str]) -> _Answer | None:
+        """The manual or exact answer of one source."""
+
+    def shared_or_default(
+        self, stores: Sequence[StoredSource], share: bool, notes: list[str]
+    ) -> _Answer: ...
+
+    def adopt(self, miss: _Answer, given: object, stores: Sequence[StoredSource]) -> _Answer:
+        """The answer for what `on_miss` gave. If that was tuned and stored, it names the record."""
 
 
 class Context:
@@ -158,7 +176,7 @@ class Scope(NamedTuple):
     def counters(self) -> list[Counting]:
         return list(dict.fromkeys(x for block in self.listeners for x in block.counters))
 
-    def log(self, answers: Sequence[Resolution]) -> None:
+    def log(self, answers: Sequence[Any]) -> None:
         for block in self.listeners:
             for answer in answers:
                 block.note(answer)
@@ -179,7 +197,7 @@ def only(block: Context) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def handling_a_miss() -> Iterator[None]:
+def _handling_a_miss() -> Iterator[None]:
     handling, outer = _handling_miss.set(True), memo.set({})
     try:
         yield
@@ -229,74 +247,99 @@ def resolve(workload: Workload | Task | str, target: Target | str = "cpu") -> Re
     """The schedule that `tuner.compile` would use here, and why. Nothing is compiled."""
     task = Task.of(workload, target)
     _ = task.workload.sizes  # Refuses a dynamic workload, and says how to bind it.
+    return serve(_ScheduleLookup(task))
+
+
+def serve(lookup: Lookup[_Answer]) -> _Answer:
+    """The one dispatch: ask the open blocks' sources, handle a miss, and log the answer."""
     if (scope := open_scope()) is None:
         note = "No dispatch block is open, so no source was asked."
-        return Resolution("default", task, default_for(task), missed=True, notes=(note,))
+        return dataclasses.replace(lookup.shared_or_default((), False, []), notes=(note,))
 
-    answer = ask(task, scope.sources, scope.share)
+    answer = _ask(lookup, scope.sources, scope.share)
     try:
         if answer.missed:
-            answer = after_miss(answer, scope.on_miss, scope.sources)
+            answer = _after_miss(lookup, answer, scope.on_miss, scope.sources)
         return answer
     finally:
         scope.log([answer])
-        if answer.missed or answer.kind == "shared":
+        if isinstance(lookup.task, Task) and (answer.missed or answer.kind == "shared"):
             for counter in scope.counters:
-                counter.tally(task, {})
+                counter.tally(lookup.task, {})
 
 
 def ask(task: Task, sources: Sequence[Source], share: bool) -> Resolution:
-    """The first source's own answer, else a shared one, else a miss."""
-    notes = [] if sources else ["The dispatch block has no sources."]
-    for source in sources:
-        answer = source.answer(task, notes)
-        if answer is not None:
-            return dataclasses.replace(answer, notes=tuple(notes)) if notes else answer
-
-    stores = [source for source in sources if isinstance(source, StoredSource)]
-    ranked = compete(task, stores, notes) if share else ()
-    if stores and not share:
-        notes.append("Sharing is turned off.")
-    if ranked and (best := ranked[0]).record is not None:
-        return Resolution(
-            "shared", task, best.schedule, best.record, best.source, ranked, notes=tuple(notes)
-        )
-    nearest = nearest_record(task, stores)
-    if stores and nearest is None:
-        notes.append("There is no other record to compare it with.")
-    schedule = ranked[0].schedule if ranked else default_for(task)
-    return Resolution(
-        "default", task, schedule, None, None, ranked, nearest, missed=True, notes=tuple(notes)
-    )
+    """The first source's own answer, else a shared one, else a miss. Nothing is logged."""
+    return _ask(_ScheduleLookup(task), sources, share)
 
 
 def after_miss(miss: Resolution, on_miss: OnMiss, sources: Sequence[Source]) -> Resolution:
+    return _after_miss(_ScheduleLookup(miss.task), miss, on_miss, sources)
+
+
+def _ask(lookup: Lookup[_Answer], sources: Sequence[Source], share: bool) -> _Answer:
+    notes = [] if sources else ["The dispatch block has no sources."]
+    answer = next(filter(None, (lookup.own(source, notes) for source in sources)), None)
+    if answer is None:
+        if (stores := _stores(sources)) and not share:
+            notes.append("Sharing is turned off.")
+        answer = lookup.shared_or_default(stores, share, notes)
+    return dataclasses.replace(answer, notes=tuple(notes)) if notes else answer
+
+
+def _after_miss(
+    lookup: Lookup[_Answer], miss: _Answer, on_miss: OnMiss, sources: Sequence[Source]
+) -> _Answer:
     if on_miss == "error":
         raise DispatchError(
             f"{miss.explain_miss()}\nTune it, or pass on_miss='default' to use the default."
         )
     if on_miss == "warn":
-        message = f"{miss.explain_miss()}\nThe default schedule is used."
-        warnings.warn(message, MissWarning, stacklevel=3)
+        message = f"{miss.explain_miss()}\nThe default is used."
+        warnings.warn(message, MissWarning, stacklevel=lookup.stacklevel)
     if not callable(on_miss):
         return miss
-
-    with handling_a_miss():
-        given = on_miss(task := miss.task)
+    with _handling_a_miss():
+        given = on_miss(lookup.task)
     if given is None:
         return dataclasses.replace(miss, notes=(*miss.notes, "on_miss returned no schedule."))
-    schedule = adopt(task, given, "what on_miss returned")
-    if is_strict_here():
-        require_strict(schedule, "on_miss")
     notes = (*miss.notes, "That was a miss, so on_miss was called.")
-    for source in sources:
-        # A handler that tunes leaves a record behind, and the answer should name it.
-        stored = source.answer(task, []) if isinstance(source, StoredSource) else None
-        if stored is not None and stored.schedule.trace == schedule.trace:
-            return dataclasses.replace(stored, missed=True, notes=notes)
-    return dataclasses.replace(
-        miss, kind="manual", schedule=schedule, source="on_miss", notes=notes
-    )
+    answer = lookup.adopt(miss, given, _stores(sources))
+    return dataclasses.replace(answer, missed=True, notes=notes)
+
+
+def _stores(sources: Sequence[Source]) -> list[StoredSource]:
+    return [source for source in sources if isinstance(source, StoredSource)]
+
+
+@dataclasses.dataclass
+class _ScheduleLookup:
+    task: Task
+    stacklevel = 4
+
+    def own(self, source: Source, notes: list[str]) -> Resolution | None:
+        return source.answer(self.task, notes)
+
+    def shared_or_default(
+        self, stores: Sequence[StoredSource], share: bool, notes: list[str]
+    ) -> Resolution:
+        task, nearest = self.task, None
+        ranked = compete(task, stores, notes) if share else ()
+        if ranked and (best := ranked[0]).record is not None:
+            return Resolution("shared", task, best.schedule, best.record, best.source, ranked)
+        if stores and (nearest := nearest_record(task, stores)) is None:
+            notes.append("There is no other record to compare it with.")
+        schedule = ranked[0].schedule if ranked else default_for(task)
+        return Resolution("default", task, schedule, None, None, ranked, nearest, missed=True)
+
+    def adopt(self, miss: Resolution, given: object, stores: Sequence[StoredSource]) -> Resolution:
+        schedule = adopt(self.task, given, "what on_miss returned")
+        if is_strict_here():
+            require_strict(schedule, "on_miss")
+        for store in stores:
+            if (stored := self.own(store, [])) and stored.schedule.trace == schedule.trace:
+                return stored
+        return dataclasses.replace(miss, kind="manual", schedule=schedule, source="on_miss")
 
 
 def default_for(task: Task) -> Schedule:

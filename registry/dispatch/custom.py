@@ -1,17 +1,15 @@
-"""Dispatch for users' own kernels: which configuration a call gets, and why."""
+"""Where dispatch looks for the configuration of a user's own kernel."""
 
 from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from registry.dispatch import context
-from registry.dispatch.resolution import Kind, label
-from registry.dispatch.sources import StoredSource
+from registry.dispatch.resolution import Config, CustomResolution, CustomTask, Kind
+from registry.dispatch.sources import Source, StoredSource
 from registry.errors import ArgumentError, DispatchError, TargetError
 from registry.target import Target
 from registry.target.target import KINDS
@@ -19,8 +17,6 @@ from registry.workload.custom import CustomWorkload, canonical
 
 if TYPE_CHECKING:
     from registry.store import Record, Registry
-
-Config: TypeAlias = dict[str, Any]
 
 _MOST_RANKED, _MOST_LENDERS, _MOST_CHECKED = 64, 16, 4
 _UNKNOWN_TIER = 3
@@ -33,47 +29,9 @@ class Configs(Protocol):
         """The configuration of the space that was stored so, if there still is one."""
 
 
-@dataclass(frozen=True)
-class CustomTask:
-    """While `on_miss` has it, `tune(db, trials=…, seconds=…)` tunes the call that missed.
-
-    The version of `workload` covers all that a verdict depends on. That of `unqualified` covers
-    the source alone, as do the records of older registries.
-    """
-
-    workload: CustomWorkload
-    target: str
-    tune: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
-    unqualified: CustomWorkload | None = field(default=None, compare=False, repr=False)
-    weight = 1
-
-    @property
-    def name(self) -> str:
-        return self.workload.name
-
-
-@dataclass(frozen=True)
-class Answer:
-    """As a `Resolution`, with a `config` for its schedule."""
-
-    kind: Kind
-    task: CustomTask
-    config: Config
-    record: Record | None = None
-    source: str | None = None
-    missed: bool = False
-    notes: tuple[str, ...] = ()
-
-    def explain(self) -> str:
-        origin = f"{label(self.record)} from {self.source}" if self.record else self.source
-        verdict = f"{self.kind}: {origin or 'a miss, so the first configuration is used'}"
-        head = f"{self.task.name}{self.task.workload.key} on {self.task.target}"
-        return "\n  ".join((head, verdict, canonical(self.config), *self.notes))
-
-
 class Checker(NamedTuple):
     """`fault` runs a configuration on copies of the call's arguments, and says what is wrong.
-    A call `is_unusual` in a way that no record knows of."""
+    A call `is_unusual` if it gives a parameter itself or passes an array twice, as no trial did."""
 
     fault: Callable[[Config], str | None]
     has_reference: bool
@@ -120,56 +78,57 @@ def relatives(db: Registry, task: CustomTask) -> list[Relative]:
     )
 
 
-def resolve(task: CustomTask, space: Configs, checker: Checker | None) -> Answer:
-    """Under the open blocks. Their schedule functions are not asked. There is no `checker` for a
-    call that cannot be made here."""
-    plain = replace(task, tune=None)  # A block must not keep a call's arrays alive.
-    if (scope := context.open_scope()) is None:
-        note = "No dispatch block is open, so no source was asked."
-        return Answer("default", plain, space.default, missed=True, notes=(note,))
-    stores = [source for source in scope.sources if isinstance(source, StoredSource)]
-    answer = _Question(plain, space, checker).ask(stores, scope.share)
-    try:
-        if answer.missed:
-            miss, answer = answer, _after_miss(answer, task, space, scope.on_miss, stores)
-            if answer.kind == "exact" and checker and checker.is_unusual:
-                answer = miss if checker.fault(answer.config) else answer
-        return answer
-    finally:
-        logged: Any = answer
-        scope.log([logged])
+class ConfigLookup:
+    """A `Lookup` for one call. A configuration without a verdict for this very call is served only
+    if it passes a check. There is no `checker` for a call that cannot be made here."""
 
-
-class _Question:
-    """A configuration without a verdict for this very call is served only if it passes a check."""
+    stacklevel = 5
 
     def __init__(self, task: CustomTask, space: Configs, checker: Checker | None) -> None:
-        self._task, self._space, self._checker = task, space, checker
-        self._notes: list[str] = []
+        self.task, self._space, self._checker = task, space, checker
+        self._task = replace(task, tune=None)  # A block's log must not keep a call's arrays alive.
         self._failed: set[str] = set()
         self._checks_left = _MOST_CHECKED
 
-    def ask(self, stores: Sequence[StoredSource], share: bool) -> Answer:
-        task, notes = self._task, self._notes
-        for store in stores:
-            for name in _serving(task.target):
-                for record, is_trusted in self._own(store.registry, name):
-                    if config := self._admitted(record, is_trusted):
-                        kind: Kind = "manual" if record.pinned else "exact"
-                        return Answer(kind, task, config, record, str(store), notes=tuple(notes))
-            notes.append(f"No usable record of this key and version is in {store}.")
+    def own(self, source: Source, notes: list[str]) -> CustomResolution | None:
+        if not isinstance(source, StoredSource):
+            return None
+        for name in _serving(self._task.target):
+            for record, is_trusted in self._records(source.registry, name):
+                if config := self._admitted(record, is_trusted, notes):
+                    kind: Kind = "manual" if record.pinned else "exact"
+                    return CustomResolution(kind, self._task, config, record, str(source))
+        notes.append(f"No usable record of this key and version is in {source}.")
+        return None
+
+    def shared_or_default(
+        self, stores: Sequence[StoredSource], share: bool, notes: list[str]
+    ) -> CustomResolution:
+        task = self._task
         lenders = [(near, x) for x in stores if share for near in relatives(x.registry, task)]
         lenders = sorted((x for x in lenders if x[0].distance < math.inf), key=lambda x: x[0][:2])
         for near, store in lenders[:_MOST_LENDERS]:
             ranked = store.registry.configurations.ranked(near.workload, near.target, _MOST_RANKED)
             for record in ranked:
-                if config := self._admitted(record, False):
+                if config := self._admitted(record, False, notes):
                     notes.append(f"It was made for {_difference(task, near)}.")
-                    return Answer("shared", task, config, record, str(store), notes=tuple(notes))
-        notes += ["Sharing is turned off."] * (not share)
-        return Answer("default", task, self._space.default, missed=True, notes=tuple(notes))
+                    return CustomResolution("shared", task, config, record, str(store))
+        return CustomResolution("default", task, self._space.default, missed=True)
 
-    def _own(self, db: Registry, target: str) -> Iterator[tuple[Record, bool]]:
+    def adopt(
+        self, miss: CustomResolution, given: object, stores: Sequence[StoredSource]
+    ) -> CustomResolution:
+        if not isinstance(given, Mapping) or (config := self._space.find(given)) is None:
+            name = self._task.name
+            raise DispatchError(f"on_miss gave {name} {given!r}, which is not in its space")
+        unchecked, checker = ConfigLookup(self._task, self._space, None), self._checker
+        for store in stores:
+            if (stored := unchecked.own(store, [])) and stored.config == config:
+                must_check = stored.kind == "exact" and checker and checker.is_unusual
+                return miss if must_check and checker and checker.fault(config) else stored
+        return replace(miss, kind="manual", config=config, source="on_miss")
+
+    def _records(self, db: Registry, target: str) -> Iterator[tuple[Record, bool]]:
         """The records of this key, best first, and whether each needs no check."""
         task, checker, store = self._task, self._checker, db.configurations
         older = store.ranked(task.unqualified, target, _MOST_RANKED) if task.unqualified else []
@@ -187,12 +146,10 @@ class _Question:
             yield record, is_usual and (record.check is not None or not can_check)
         yield from ((x, False) for x in older)
 
-    def _admitted(self, record: Record, is_trusted: bool) -> Config | None:
+    def _admitted(self, record: Record, is_trusted: bool, notes: list[str]) -> Config | None:
         if (config := None if record.damage() else self._space.find(record.config)) is None:
-            if not any(note.endswith("in the space.") for note in self._notes):
-                self._notes.append(
-                    f"Record {record.id[:8]} is passed over: it is not in the space."
-                )
+            if not any(note.endswith("in the space.") for note in notes):
+                notes.append(f"Record {record.id[:8]} is passed over: it is not in the space.")
             return None
         if is_trusted:
             return config
@@ -201,38 +158,15 @@ class _Question:
         if self._checker is None:
             return config
         if config == self._space.default and not self._checker.has_reference:
-            # The others are held to it. Once one of them has failed here, this is a miss.
+            # It is its own reference. But once another has been checked and failed, this is a miss.
             return config if self._checks_left == _MOST_CHECKED else None
         if not self._checks_left:
             return None
         self._checks_left -= 1
         if fault := self._checker.fault(config):
             self._failed.add(text)
-            self._notes.append(f"Record {record.id[:8]} is passed over: here, {fault}.")
+            notes.append(f"Record {record.id[:8]} is passed over: here, {fault}.")
         return None if fault else config
-
-
-def _after_miss(
-    miss: Answer, task: CustomTask, space: Configs, on_miss: Any, stores: Sequence[StoredSource]
-) -> Answer:
-    text = f"no configuration for {task.name}{task.workload.key} on {task.target}."
-    text = "\n  ".join((text, *miss.notes))
-    if on_miss == "error":
-        raise DispatchError(f"{text}\nTune it, or pass on_miss='default' to use the default.")
-    if on_miss == "warn":
-        warnings.warn(f"{text}\nThe default is used.", context.MissWarning, stacklevel=5)
-    if not callable(on_miss):
-        return miss
-    with context.handling_a_miss():
-        given = on_miss(task)
-    if given is None:
-        return miss
-    if not isinstance(given, Mapping) or (config := space.find(given)) is None:
-        raise DispatchError(f"on_miss gave {task.name} {given!r}, which is not in its space")
-    stored = _Question(miss.task, space, None).ask(stores, share=False)
-    if stored.record and stored.config == config:
-        return replace(stored, missed=True)
-    return replace(miss, kind="manual", config=config, source="on_miss")
 
 
 def _difference(task: CustomTask, near: Relative) -> str:

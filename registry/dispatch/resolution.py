@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from registry.dispatch.differences import differences, signature
 from registry.errors import ScheduleError
 from registry.schedule import Schedule, Task
+from registry.workload.custom import CustomWorkload, canonical
 
 if TYPE_CHECKING:
     from registry.store import Record
 
+Config: TypeAlias = dict[str, Any]
 Kind: TypeAlias = Literal["manual", "exact", "shared", "default"]
 Adaptation: TypeAlias = Literal["replayed", "anchor", "refitted", "resized", "default"]
 
@@ -116,6 +118,50 @@ class Resolution:
             yield f"  {each.cost:6.2f}×  {what}"
         if any(each.cost < 1 for each in self.candidates):
             yield "The default's estimate is lower, but not by enough to beat a stored schedule."
+
+
+@dataclass(frozen=True)
+class CustomTask:
+    """A call of a user's own kernel. In `on_miss`, `tune(db, trials=…, seconds=…)` tunes it.
+
+    The version of `workload` covers all that a verdict depends on. That of `unqualified` covers
+    the source alone, as do the records of older registries.
+    """
+
+    workload: CustomWorkload
+    target: str
+    tune: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    unqualified: CustomWorkload | None = field(default=None, compare=False, repr=False)
+    weight = 1
+
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+
+@dataclass(frozen=True)
+class CustomResolution:
+    """As a `Resolution`, with a `config` for its schedule."""
+
+    kind: Kind
+    task: CustomTask
+    config: Config
+    record: Record | None = None
+    source: str | None = None
+    missed: bool = False
+    notes: tuple[str, ...] = ()
+
+    def explain(self) -> str:
+        origin = f"{label(self.record)} from {self.source}" if self.record else self.source
+        verdict = f"{self.kind}: {origin or 'a miss, so the first configuration is used'}"
+        head = f"{self.task.name}{self.task.workload.key} on {self.task.target}"
+        return "\n  ".join((head, verdict, canonical(self.config), *self.notes))
+
+    def explain_miss(self) -> str:
+        head = (
+            f"no configuration for {self.task.name}{self.task.workload.key} on {self.task.target}."
+        )
+        return "\n  ".join((head, *self.notes))
 
 
 def label(record: Record) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from registry.errors import TargetError
-from registry.store.record import NATIVE, PASSING, Check, Record, Relative, parse_target
+from registry.store.record import NATIVE, TRANSIENT, Check, Record, Relative, parse_target
 from registry.store.tables import events, pins, records, targets, tasks, workloads
 from registry.target import Target
 
@@ -79,7 +79,7 @@ _TRIAL_COUNT = sa.select(sa.func.count(records.c.trace.distinct())).where(
     records.c.origin == "tuned",
     records.c.original_id.is_(None),
     records.c.withdrawn.is_(None),
-    *(records.c.status != status for status in PASSING),
+    *(records.c.status != status for status in TRANSIENT),
 )
 _PINS = RECORDS.where(records.c.id.in_(_PINNED_IDS))
 _NEWEST_ID = sa.select(records.c.id).order_by(records.c.seq.desc()).limit(1)

@@ -27,8 +27,8 @@ OWN = (NATIVE, CUSTOM)
 DIALECTS = (NATIVE, "auto_scheduler", "meta_schedule", CUSTOM)
 ORIGINS = ("tuned", "manual", "user", "imported")
 STATUSES = ("ok", "wrong", "timeout", "crash", "memory", "error")
-# These speak of the minute in which a schedule ran, not of the schedule.
-PASSING = ("timeout", "memory")
+# These failures come from the state of the machine, so the schedule is tried again.
+TRANSIENT = ("timeout", "memory")
 # Other tuners write 1e10 for a failure, so nothing near it is taken for a time.
 MAX_SECONDS = 1e9
 

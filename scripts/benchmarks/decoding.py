@@ -25,7 +25,7 @@ from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.backends.cpu.peaks import reading
 from tuner.cli.commands.bench_model import onnx_runtime
-from tuner.measure.race import wait_for_idle_threads
+from tuner.measure.race import take_turns, wait_for_idle_threads
 
 QUESTION = "Tell me a long story about a lighthouse keeper."
 _TURN, _ROUNDS = 8, 24  # The tokens in a turn, and the turns beside the memory
@@ -124,12 +124,12 @@ def turn(stream: Iterator[int], made: list[int]) -> float:
 
 
 def alternately(turns: dict[str, Callable[[], float]], rounds: int) -> list[list[float]]:
-    times: dict[str, list[float]] = {name: [] for name in turns}
-    for number in range(rounds):
-        for name in reversed(turns) if number % 2 else turns:
-            wait_for_idle_threads()
-            times[name].append(turns[name]())
-    return list(times.values())
+    def when_idle(own: Callable[[], float]) -> float:
+        wait_for_idle_threads()
+        return own()
+
+    patient = {name: functools.partial(when_idle, own) for name, own in turns.items()}
+    return list(take_turns(patient, rounds).values())
 
 
 def with_cache(session: Any) -> Callable[[Arrays], Arrays]:

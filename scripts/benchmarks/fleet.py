@@ -21,7 +21,7 @@ from tuner.measure.fleet.node import Node
 from tuner.measure.measurer import Measurer
 from tuner.search.driver import Driver
 from tuner.search.fleet import spread
-from tuner.search.resources import Settings
+from tuner.search.settings import Settings
 
 SIZES = (7, 13, 31)
 PROBLEMS = {

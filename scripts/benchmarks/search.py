@@ -28,8 +28,9 @@ from tuner.search.fingerprint import fingerprint
 from tuner.search.leaderboard import FINALISTS, Leaderboard
 from tuner.search.learning import training
 from tuner.search.learning.cost_model import Examples, Experience, Predictor
-from tuner.search.resources import Resources, Settings
+from tuner.search.resources import Resources
 from tuner.search.result import Progress
+from tuner.search.settings import Settings
 from tuner.search.space import Candidate, Space
 
 # A workload, and the relatives that the registry holds in the third arm.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
 import re
 import statistics
@@ -24,6 +25,7 @@ import tuner
 from registry import Target
 from scripts.benchmarks import models_networks as networks
 from scripts.benchmarks.race import describe_machine, require_same, speedup
+from tuner.measure.race import take_turns
 
 _PROCESSES = 4
 
@@ -59,14 +61,16 @@ def _model(path: Path, folder: Path, args: argparse.Namespace) -> None:
     }
     if args.before:
         ways["before, cold"] = ("compile", path, cold | {"PYTHONPATH": args.before})
-    times, results = dict[str, list[float]](), {}
-    for number in range(args.rounds + 1):  # The first fills the caches.
-        for name in reversed(ways) if number % 2 else ways:
-            with _process(folder, *ways[name]) as (_, seconds):
-                times.setdefault(name, []).append(seconds)
-            results[name] = [np.load(folder / "feeds.npz.npy")]
-        require_same(results, "ONNX Runtime")
-    times = {name: each[1:] for name, each in times.items()}
+
+    def start(way: tuple[str, Path, dict[str, str]]) -> tuple[float, np.ndarray]:
+        with _process(folder, *way) as (_, seconds):
+            pass
+        return seconds, np.load(folder / "feeds.npz.npy")
+
+    turns = {name: functools.partial(start, way) for name, way in ways.items()}
+    taken = take_turns(turns, args.rounds + 1)  # The first round fills the caches.
+    require_same({name: [x for _, x in each] for name, each in taken.items()}, "ONNX Runtime")
+    times = {name: [seconds for seconds, _ in each[1:]] for name, each in taken.items()}
     for name, each in times.items():
         ratio = speedup(times["ONNX Runtime"], each)
         print(f"  {name}: {statistics.median(each):.2f} s, {ratio:.2f} of ONNX Runtime's time")

@@ -21,6 +21,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from registry.exchange import export_records, import_records
 from registry.schedule import Schedule
 from registry.store import Registry, tables
 from registry.workload import Workload
+from tuner.measure.race import take_turns
 
 ROOT = Path(__file__).parents[2]
 TARGET = "cpu -mcpu=haswell -isa=avx2 -threads=4"
@@ -167,10 +169,11 @@ def scaling(folder: Path, counts: Sequence[int], rounds: int) -> None:
     paths = {count: folder / f"{count}.db" for count in counts}
     columns: dict[int, dict[str, str]] = {count: {} for count in counts}
     peaks = {count: step("fill", path, count)["peak"] for count, path in paths.items()}
-    alternating = [{n: step("look_up", path) for n, path in paths.items()} for _ in range(rounds)]
+    lookups = take_turns({n: partial(step, "look_up", x) for n, x in paths.items()}, rounds)
     for count, path in paths.items():
-        lookup = medians([figures[count] for figures in alternating])
-        growth = statistics.median(f[count]["first"] / f[counts[0]]["first"] for f in alternating)
+        lookup = medians(lookups[count])
+        pairs = zip(lookups[count], lookups[counts[0]], strict=True)
+        growth = statistics.median(own["first"] / smallest["first"] for own, smallest in pairs)
         file, copy = folder / "export.jsonl", folder / "copy.db"
         size = path.stat().st_size
         exported, imported = step("export", path, file), step("import_", copy, file)
@@ -204,12 +207,14 @@ def beside_tvm(folder: Path, python: str, count: int, rounds: int) -> None:
     child(python, "store_tvm", "write", logs, count)
     step("import_", path, logs)
     sides = {"TVM's JSONDatabase": ("json", logs), "tunebook's adapter": ("adapter", path)}
-    runs = [{k: child(python, "store_tvm", *v) for k, v in sides.items()} for _ in range(rounds)]
-    if len({figures["best"] for run in runs for figures in run.values()}) != 1:
+    runs = take_turns(
+        {k: partial(child, python, "store_tvm", *v) for k, v in sides.items()}, rounds
+    )
+    if len({figures["best"] for run in runs.values() for figures in run}) != 1:
         raise SystemExit(f"the two databases disagree on the best record: {runs}")
     print(f"\nThe same {count:,} MetaSchedule records, opened and asked for the best, inside TVM")
     for side in sides:
-        figures = medians([run[side] for run in runs])
+        figures = medians(runs[side])
         print(f"{side:<28}{figures['seconds']:>10.3f} s{figures['peak']:>10,.0f} MB at peak")
 
 

@@ -24,7 +24,7 @@ from scripts.benchmarks.race import describe_machine, race, require_same, speedu
 from tuner.backends.cpu.peaks import fma_peak
 from tuner.cli.commands.bench_model import onnx_runtime
 from tuner.cli.output import duration
-from tuner.measure.race import wait_for_idle_threads
+from tuner.measure.race import alternate, wait_for_idle_threads
 
 SAMPLES = {"batch_size": [1, 8], "sequence_length": [24, 160]}
 MOST_BATCH, LENGTHS = 16, (5, 256)
@@ -69,14 +69,18 @@ def _stream(path: Path, run: Any, stream: list[Any]) -> None:
         "OpenVINO": openvino.compiled(path, threads),
     }
     times: dict[str, list[float]] = {name: [] for name in engines}
-    for number, start in enumerate(range(0, len(stream), _TURN)):
-        results = {}
-        for name in reversed(engines) if number % 2 else engines:
-            wait_for_idle_threads()
-            began = time.perf_counter()
-            results[name] = [engines[name](x)[0] for x in stream[start : start + _TURN]]
-            times[name].append(time.perf_counter() - began)
-        require_same(results, "ONNX Runtime")
+
+    def serve(name: str) -> list[np.ndarray]:
+        start = _TURN * len(times[name])
+        wait_for_idle_threads()
+        began = time.perf_counter()
+        results = [engines[name](x)[0] for x in stream[start : start + _TURN]]
+        times[name].append(time.perf_counter() - began)
+        return results
+
+    rounds = alternate([functools.partial(serve, name) for name in engines])
+    for _ in range(0, len(stream), _TURN):
+        require_same(dict(zip(engines, next(rounds), strict=True)), "ONNX Runtime")
     ours = times.pop("tunebook")
     flops = sum(
         task.weight

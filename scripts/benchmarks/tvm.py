@@ -23,6 +23,7 @@ from registry import Record, Registry, Task
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.commands.bench import ready_to_call
 from tuner.cli.output import duration
+from tuner.measure.race import take_turns
 from tuner.reference.samples import sample_inputs
 
 # The spec, and the peer's arguments for the same computation.
@@ -125,8 +126,9 @@ def _race(
     task: Task, record: Record, time_theirs: Callable[[], float]
 ) -> tuple[list[float], list[float]]:
     _, call = ready_to_call(task, sample_inputs(task.workload), schedule=record.schedule)
-    rounds = [(race({"": call}, rounds=1)[""][0], time_theirs()) for _ in range(7)]
-    return [ours for ours, _ in rounds], [theirs for _, theirs in rounds]
+    turns = {"ours": lambda: race({"": call}, rounds=1)[""][0], "theirs": time_theirs}
+    times = take_turns(turns, 7)
+    return times["ours"], times["theirs"]
 
 
 def _arguments() -> argparse.Namespace:

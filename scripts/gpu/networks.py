@@ -17,7 +17,7 @@ from registry import Registry, Target, TunebookError, dispatch
 from scripts.gpu import peers
 from scripts.gpu.kernels import row, tune_for_part
 from tuner.cli.output import duration
-from tuner.measure.race import speedup
+from tuner.measure.race import speedup, take_turns
 from tuner.reference.compare import mismatch
 
 _TOLERANCE = 1e-3
@@ -55,8 +55,7 @@ def _race(name: str, ours: Mapping[str, Any], module: Any, inputs: Mapping[str, 
         with peers.tf32():
             eager()
             calls["TF32"] = peers.captured(eager).replay
-        rounds = [{key: _latency(call) for key, call in calls.items()} for _ in range(7)]
-    times = {key: [each[key] for each in rounds] for key in calls}
+        times = take_turns({key: functools.partial(_latency, x) for key, x in calls.items()}, 7)
     ratios = (f"{speedup(times['tuned'], times[peer]):.2f}" for peer in ("eager", "graph"))
     row(name, *(duration(statistics.median(turns)) for turns in times.values()), *ratios)
 

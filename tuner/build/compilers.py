@@ -6,22 +6,22 @@ import contextlib
 import json
 import queue
 import threading
+from collections import deque
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from registry.errors import TuningError
 from registry.schedule import Schedule
 from registry.target import Target, host
 from tuner.kernel.code import compiled, key_for
 from tuner.lower.ir import Within
-from tuner.measure.workers.channel import Failure
-from tuner.measure.workers.process import Worker
+from tuner.measure.workers.channel import Message
+from tuner.measure.workers.pool import WorkerPool, next_job
 from tuner.runtime import cache
 from tuner.runtime.encoding import code_from_bytes, code_to_bytes, encoded
 from tuner.runtime.program import Code
 
 _TASKS_A_PROCESS = 2  # With fewer, the work is done before a helper has started.
-_MOST_HELPERS = 15
 
 
 class _Job(NamedTuple):
@@ -29,6 +29,15 @@ class _Job(NamedTuple):
     schedule: Schedule
     constants: list[str]
     within: Within
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `Compiler.build`."""
+        return {
+            "workload": self.schedule.workload.to_json(),
+            "trace": json.dumps(self.schedule.trace),
+            "constants": self.constants,
+            "within": encoded(self.within),
+        }
 
 
 class Compilers:
@@ -39,19 +48,23 @@ class Compilers:
         self._kernels: list[list[str]] = []
         self._jobs: dict[str, _Job] = {}
         self._built: dict[str, bytes] = {}
-        self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._helpers: list[tuple[Worker, threading.Thread, threading.Lock]] = []
+        self._waiting = deque[_Job]()
+        self._answered = queue.SimpleQueue[bool]()  # True for each job; False if no more will come
+        self._helpers: tuple[WorkerPool, threading.Thread] | None = None
+        self._unanswered, self._is_open = 0, True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for worker, _, _ in self._helpers:
-            self._waiting.put(None)
-            worker.interrupt()
-        for worker, thread, _ in self._helpers:
+        self._is_open = False
+        if self._helpers:
+            pool, thread = self._helpers
+            for worker in pool.workers:
+                worker.interrupt()
             thread.join()
-            worker.stop()
+            for worker in pool.workers:
+                worker.stop()
 
     def submit(
         self, variants: Sequence[Schedule], constants: Collection[str], within: Within
@@ -67,16 +80,17 @@ class Compilers:
             if not self._jobs:
                 self._start((self._tasks - len(self._kernels) + 1) // _TASKS_A_PROCESS - 1)
             self._jobs[key] = _Job(key, schedule, sorted(constants), within)
-            self._waiting.put(self._jobs[key])
+            self._waiting.append(self._jobs[key])
+            self._unanswered += 1
 
     def results(self) -> list[list[Code]]:
         """The code of each kernel's variants, in the order in which they were submitted."""
-        with contextlib.suppress(queue.Empty):
-            while job := self._waiting.get_nowait():
-                self._build(job)
-        for _, _, busy in self._helpers:
-            with busy:
-                pass
+        while job := next_job(self._waiting):
+            self._build(job)
+            self._unanswered -= 1
+        while self._unanswered and self._answered.get():
+            self._unanswered -= 1
+        self._unanswered = 0
         for job in self._jobs.values():
             if job.key not in self._built:
                 self._build(job)
@@ -88,28 +102,16 @@ class Compilers:
         self._built[job.key] = cache.store(job.key, code_to_bytes(code))
 
     def _start(self, most: int) -> None:
-        for _ in range(min(most, host.threads() - 1, _MOST_HELPERS)):
-            worker, busy = (
-                Worker("tuner.measure.workers.main", "build", self._target),
-                threading.Lock(),
-            )
-            with contextlib.suppress(TuningError):
-                worker.start()
-                thread = threading.Thread(target=self._feed, args=(worker, busy), daemon=True)
-                self._helpers.append((worker, thread, busy))
-                thread.start()
+        if (count := min(most, host.threads() - 1)) > 0:
+            pool = WorkerPool("tuner.measure.workers.main", "build", self._target, count)
+            self._helpers = pool, threading.Thread(target=self._feed, args=(pool,), daemon=True)
+            self._helpers[1].start()
 
-    def _feed(self, worker: Worker, busy: threading.Lock) -> None:
-        with contextlib.suppress(Failure, TuningError):
-            worker.wait_until_ready()
-            while job := self._waiting.get():
-                with busy:
-                    worker.ask(
-                        "build",
-                        workload=job.schedule.workload.to_json(),
-                        trace=json.dumps(job.schedule.trace),
-                        constants=job.constants,
-                        within=encoded(job.within),
-                    )
-                    (data,) = worker.answer(None).blocks
-                    self._built[job.key] = cache.store(job.key, bytes(data))
+    def _feed(self, pool: WorkerPool) -> None:
+        answers = pool.run(self._waiting, _Job.arguments, expects_more=lambda: self._is_open)
+        with contextlib.ExitStack() as stack, contextlib.suppress(TuningError):
+            stack.callback(self._answered.put, False)
+            for job, result in answers:
+                if isinstance(result, Message):
+                    self._built[job.key] = cache.store(job.key, bytes(result.blocks[0]))
+                self._answered.put(True)

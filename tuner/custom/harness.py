@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.dispatch.custom import Config
+from registry.dispatch.resolution import Config
 from registry.errors import TuningError
 from tuner.backends.protocol import Misbehaved
 from tuner.custom import arrays, poison, values
 from tuner.custom.poison import Contents
 from tuner.custom.values import Attribute, Path
-from tuner.measure.workers.timing import Contender, Timer, Timing
+from tuner.measure.timing import Contender, Timer, Timing
 from tuner.reference.compare import mismatch
 from tuner.runtime.memory import Array
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from registry.dispatch.custom import Config, CustomTask, relatives
+from registry.dispatch.custom import relatives
+from registry.dispatch.resolution import Config, CustomTask
 from registry.errors import TuningError
 from registry.store import Check, Record, Registry
 from registry.store.commits import outcome
@@ -23,12 +24,13 @@ from tuner.custom.dependencies import Dependencies
 from tuner.custom.harness import Harness, exit_as_error
 from tuner.custom.proposals import Proposer
 from tuner.custom.space import Point, Space
+from tuner.measure import scores
 from tuner.search.resources import BusyWarning
 from tuner.search.result import Stop
+from tuner.search.stored import is_unconfirmed
 
-_MOST_RELATIVES, _FINALISTS = 6, 4
+_MOST_RELATIVES = 6
 _DIED = "the process ended while this configuration ran"
-_BUSY = "it was timed on a busy machine"
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,17 @@ class Search:
         space: Space,
         measure: Callable[[Config], float] | None,
         harness: Callable[[Record | None], Harness],
-        facts: tuple[int, str | None, Check, bool],
+        *,
+        seed: int,
+        note: str | None,
+        check: Check,
+        has_reference: bool,
     ) -> None:
-        """`harness` is given the default's record. `facts` are the seed, the note, the check, and
-        whether there is a reference."""
+        """`harness` is given the default's record."""
         self._db, self._task, self._space, self._measure = db, task, space, measure
-        self._seed, self._note, check, self._has_reference = facts
+        self._seed, self._note, self._has_reference = seed, note, has_reference
         self._check, self._make_harness = None if measure else check, harness
-        # A run's compiler says who gave its verdicts.
+        # It is stored as the run's compiler, since times from different judges do not compare.
         self._judge = (
             f"measure {Dependencies([measure]).digest}" if measure else task.workload.version
         )
@@ -74,7 +79,7 @@ class Search:
 
     def run(self, trials: int | None, seconds: float | None) -> CustomResult:
         end = time.monotonic() + (seconds or math.inf)
-        self._review()
+        self._recheck_leader()
         before = len(self._records)
         stop: Stop = "trials"
         if trials is None or before < trials:
@@ -85,8 +90,11 @@ class Search:
                     stop = "exhausted" if point is None else "seconds"
                     break
                 self._try(point)
-        if (new := len(self._records) - before) and not self._measure:
-            self._race()
+        new, ranked = len(self._records) - before, self._ranked()
+        # An earlier run may have ended before its final race.
+        if ranked and not self._measure and (new or is_unconfirmed(self._records[ranked[0]])):
+            default = [x for x in ranked if x == self._space.first]
+            self._race([*default, *self._incumbent(), *ranked[: scores.FINALISTS]], final=True)
         if self._disturbed > max(new / 2, 1):
             message = (
                 "the machine is busy, so times are disturbed: tune again when nothing else runs"
@@ -113,7 +121,7 @@ class Search:
                 histories.append(self._db.configurations.history(workload, target))
         return (x for history in histories for x in history if x.status == "crash")
 
-    def _review(self) -> None:
+    def _recheck_leader(self) -> None:
         """No digest sees a file, a native library or the data, so the leader is checked again.
         If nothing works, whatever was at fault may have been mended, and failures are retried."""
         while (ranked := self._ranked()) and not self._measure:
@@ -157,13 +165,22 @@ class Search:
         good = {point: x.score for point, x in self._records.items() if x.score}
         return sorted(good, key=good.__getitem__)
 
+    def _incumbent(self) -> list[Point]:
+        """The best that has been in a race, or else the first that worked, if any has."""
+        raced = [x for x in self._ranked() if self._records[x].original]
+        return (raced or [point for point, x in self._records.items() if x.score])[:1]
+
     def _try(self, point: Point) -> None:
-        config = self._space.config(point)
+        config, incumbent = self._space.config(point), self._incumbent()
         if self._has_reference and not self._measure:
             _ = self._harness  # If the reference ends the process, no configuration is to blame.
         with self._blamed_for_a_crash(config) as provisional:
-            result = self._measured(config) if self._measure else self._timed(config)
-        self._records[point] = self._commit(config, result, [provisional.id])
+            result = self._measured(config) if self._measure else self._timed(config, *incumbent)
+        self._records[point] = record = self._commit(config, result, [provisional.id])
+        if incumbent and record.score and not self._measure:
+            bar = scores.CLEAR_WIN * (self._records[incumbent[0]].score or 0)
+            if record.score < bar:
+                self._race([*incumbent, point], final=False)
 
     @contextlib.contextmanager
     def _blamed_for_a_crash(self, config: Config) -> Iterator[Record]:
@@ -188,9 +205,8 @@ class Search:
             return outcome("error", None, None, f"measure= gave {seconds!r}, which is no time")
         return outcome("ok", seconds, None, None)
 
-    def _timed(self, config: Config) -> dict[str, Any]:
-        harness, leader = self._harness, next(iter(self._ranked()), None)
-        rival = None if leader is None else self._space.config(leader)
+    def _timed(self, config: Config, incumbent: Point | None = None) -> dict[str, Any]:
+        harness, rival = self._harness, None if incumbent is None else self._space.config(incumbent)
         try:
             harness.check(config)
             timing = harness.challenge(config, rival)
@@ -202,11 +218,8 @@ class Search:
             self._require_sound(rival, config, error)
             return outcome("error", None, None, repr(error))
         self._disturbed += timing.disturbed
-        score, doubt = None, _BUSY if timing.disturbed else None
-        if leader is not None and timing.ratio:
-            ratio = max(timing.ratio, 1.01) if timing.disturbed else timing.ratio
-            score = (self._records[leader].score or 0) * ratio
-        return outcome("ok", timing.seconds, score, doubt)
+        score = scores.trial_score(timing, None if incumbent is None else self._records[incumbent])
+        return outcome("ok", timing.seconds, score, scores.doubt(timing))
 
     def _require_sound(self, known: Config | None, config: Config, error: Exception) -> None:
         """An illegal address spoils a process's GPU, and every later trial would be blamed."""
@@ -219,25 +232,22 @@ class Search:
                 "stored: tune again in a new one, and it resumes without this configuration"
             ) from None
 
-    def _race(self) -> None:
-        """The finalists are timed together, and take the leader's place in the order found."""
-        ranked = self._ranked()
-        default = [x for x in ranked if x == self._space.first]
-        field = list(dict.fromkeys([*ranked[:_FINALISTS], *default]))
+    def _race(self, points: list[Point], *, final: bool) -> None:
+        """The winner of the `final` also ranks ahead of every record that sat out."""
+        field, records = list(dict.fromkeys(points)), self._records
         if len(field) < 2:
             return
         timings = self._harness.race([self._space.config(point) for point in field])
-        if any(timing.disturbed for timing in timings):
-            return
-        scale = (self._records[field[0]].score or 0) / min(x.ratio or 1 for x in timings)
-        for point, x in zip(field, timings, strict=True):
-            self._records[point] = self._db.retime(
-                self._records[point],
-                seconds=x.seconds,
-                score=scale * (x.ratio or 1),
-                run=self._run,
-                check=self._check,
-            )
+        changed = scores.settle(
+            self._db,
+            self._run,
+            {records[point]: timing for point, timing in zip(field, timings, strict=True)},
+            default=records.get(self._space.first),
+            incumbent=records[self._incumbent()[0]],
+            check=self._check,
+            absent=[x for point, x in records.items() if final and point not in field],
+        )
+        self._records = {point: new for point, x in records.items() if (new := changed.get(x, x))}
 
     def _commit(self, config: Config, result: dict[str, Any], replacing: list[str]) -> Record:
         task, store = self._task, self._db.configurations

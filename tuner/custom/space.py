@@ -10,7 +10,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from registry.dispatch.custom import Config
+from registry.dispatch.resolution import Config
 from registry.errors import ArgumentError
 from registry.workload.custom import canonical, plain, whole_numbers
 

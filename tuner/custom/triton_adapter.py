@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from registry.dispatch import context
-from registry.dispatch.custom import Config
+from registry.dispatch.resolution import Config
 from registry.errors import ArgumentError
 from registry.store import Registry
 from registry.workload.custom import canonical

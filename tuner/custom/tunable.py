@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import secrets
 import types
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.dispatch import context, custom
-from registry.dispatch.custom import Answer, Checker, Config, CustomTask, target_name
+from registry.dispatch import context
+from registry.dispatch.custom import Checker, ConfigLookup, target_name
+from registry.dispatch.resolution import Config, CustomResolution, CustomTask
 from registry.errors import ArgumentError, TuningError
 from registry.store import Check, Record, Registry
 from registry.store.connection.database import Database
@@ -29,7 +29,8 @@ from tuner.custom.harness import Harness, Subject
 from tuner.custom.search import CustomResult, Search
 from tuner.custom.space import Given, Space
 from tuner.measure.measurer import checked_number
-from tuner.search.tune import TuningWarning, checked_seed, checked_trials, writable
+from tuner.search.settings import checked_seed, checked_trials
+from tuner.search.tune import TuningWarning, writable
 
 DEFAULT_TRIALS = 64
 _MOST_WARM = 4096
@@ -113,7 +114,9 @@ class Tunable:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def resolve(self, /, *args: Any, target: Target | str | None = None, **keywords: Any) -> Answer:
+    def resolve(
+        self, /, *args: Any, target: Target | str | None = None, **keywords: Any
+    ) -> CustomResolution:
         """What a call with these arguments would get here: its `kind`, `config` and `explain()`."""
         situation = self._situation(args, keywords, target)
         can_run = target is None and self._can_run(args, keywords)
@@ -172,11 +175,21 @@ class Tunable:
                 )
             return self._harness(situation, space.default, args, keywords)
 
-        seed = secrets.randbits(32) if seed is None else checked_seed(seed)
+        seed = checked_seed(seed)
         check = Check(self._tolerance, user_inputs=True)
-        facts = seed, checked_note(note), check, self._reference is not None
+        note, has_reference = checked_note(note), self._reference is not None
         with writable(db) as registry:
-            search = Search(registry, task, space, measure, harness, facts)
+            search = Search(
+                registry,
+                task,
+                space,
+                measure,
+                harness,
+                seed=seed,
+                note=note,
+                check=check,
+                has_reference=has_reference,
+            )
             result = search.run(trials, checked_number(seconds, "seconds"))
         if result.best is None:
             message = f"no configuration of {self._name} works: see `tunebook list --failures`"
@@ -217,7 +230,7 @@ class Tunable:
 
     def _resolve(
         self, situation: _Situation, args: Any, keywords: Mapping[str, Any], can_run: bool
-    ) -> Answer:
+    ) -> CustomResolution:
         task, space, own = (
             situation.task,
             self._space_for(args, keywords),
@@ -245,7 +258,7 @@ class Tunable:
         tune = functools.partial(self._tune_a_miss, args, own)
         checker = Checker(fault, self._reference is not None, bool(given) or has_twins)
         tuning = dataclasses.replace(task, tune=tune if can_run else None)
-        return custom.resolve(tuning, space, checker if can_run else None)
+        return context.serve(ConfigLookup(tuning, space, checker if can_run else None))
 
     def _harness(
         self, situation: _Situation, default: Config, args: Any, keywords: Mapping[str, Any]

@@ -21,10 +21,10 @@ from registry.target import Target
 from registry.workload.sampled import SampledWorkload
 from registry.workload.scalar.dtypes import is_float
 from tuner.backends.choice import backend_for
+from tuner.measure.timing import Timing
 from tuner.measure.workers.channel import Failure
 from tuner.measure.workers.pool import Job, WorkerPool
 from tuner.measure.workers.process import Worker
-from tuner.measure.workers.timing import Timing
 from tuner.measure.workers.timing_client import (
     Candidate,
     Inputs,
@@ -53,6 +53,10 @@ class Measurement:
     ratio: float | None = None
     disturbed: bool = False
 
+    @property
+    def timing(self) -> Timing | None:
+        return Timing(self.seconds, self.ratio, disturbed=self.disturbed) if self.seconds else None
+
 
 class Measurer:
     """Owns the workers, which start when first needed. It serves one thread at a time.
@@ -75,7 +79,10 @@ class Measurer:
         backend_for(self.target).require_measurable(self.target)
         self._timeout = checked_number(timeout, "timeout")
         checked_number(compile_timeout, "compile_timeout")
-        self._compilers = WorkerPool(self.worker_module, self.target, compile_timeout)
+        cores = Target.host().threads
+        self._compilers = WorkerPool(
+            self.worker_module, "compile", self.target, cores, compile_timeout
+        )
         self._timing = TimingClient(self.worker_module, self.target)
         self._probed: set[tuple[str, str]] = set()  # Keys of sample data, and of what passed.
         self._workers = [self._timing.worker, *self._compilers.workers]
@@ -117,7 +124,7 @@ class Measurer:
         waiting = list(schedules)
         if not waiting:
             return
-        data = self._subject(waiting, incumbent, inputs)
+        data = self._sample_data(waiting, incumbent, inputs)
         end = math.inf if deadline is None else deadline
         rivals = [] if incumbent is None else [incumbent]
         size = BATCH_FOR_EACH_COMPILER * len(self._compilers.workers)
@@ -156,7 +163,7 @@ class Measurer:
         field = list(schedules)
         if not field:
             return []
-        data = self._subject(field, None, inputs)
+        data = self._sample_data(field, None, inputs)
         end = math.inf if deadline is None else deadline
         candidates = self._compile(data, field, tolerance, end, footprint, all_or_none=True)
         self._timing.deadline = end + GRACE_SECONDS
@@ -166,7 +173,7 @@ class Measurer:
             return []
         return [_measurement(s, outcomes[e.key]) for s, e in zip(field, candidates, strict=False)]
 
-    def _subject(
+    def _sample_data(
         self, schedules: Sequence[Schedule], incumbent: Schedule | None, inputs: Inputs | None
     ) -> SampleData:
         workloads = [schedule.workload for schedule in schedules]

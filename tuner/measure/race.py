@@ -1,49 +1,60 @@
-"""Race Python callables in this process: kernels against each other and against libraries."""
+"""The one race: contestants take turns, and only the times of one round are compared."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 from registry.errors import ArgumentError
-from tuner.measure.workers.contention import Contention
+from tuner.measure.contention import NoiseGuard
+
+_K = TypeVar("_K")
+_T = TypeVar("_T")
 
 _SAMPLE_SECONDS = 200e-6  # Hides the clock's own cost.
 _DEVICE_TURN_SECONDS = 5e-3
 _NAP_SECONDS = 0.025
 _LONGEST_PAUSE = 0.5
-_TAKES = 3
+
+
+def alternate(turns: Sequence[Callable[[], _T]]) -> Iterator[list[_T]]:
+    """Round after round, what each turn returns.
+
+    Every other round runs backwards. That cancels steady drift, and the gain of going second.
+    """
+    for way in itertools.cycle((1, -1)):
+        yield [turn() for turn in turns[::way]][::way]
+
+
+def take_turns(turns: Mapping[_K, Callable[[], _T]], rounds: int) -> dict[_K, list[_T]]:
+    """What each turn returns in each of so many rounds."""
+    taken = list(itertools.islice(alternate(list(turns.values())), rounds))
+    return {name: [each[n] for each in taken] for n, name in enumerate(turns)}
 
 
 def race(
     contestants: Mapping[str, Callable[[], object]], *, rounds: int = 9, turn: float = 0.04
 ) -> dict[str, list[float]]:
-    """Each contestant's seconds a call, in each round. Compare them with `speedup`.
+    """Each function's seconds a call, in each round. Compare them with `speedup`.
 
-    In its turn a contestant waits for the others' threads to stop spinning, warms up, and is
-    timed for about `turn` seconds. Every other round is reversed, which cancels steady drift.
+    In its turn a function waits for the others' threads to stop spinning, warms up, and is
+    timed for about `turn` seconds.
     """
     if rounds < 1 or not 0 < turn < math.inf:
         raise ArgumentError("a race needs at least one round, and a positive time for a turn")
-    times: dict[str, list[float]] = {name: [] for name in contestants}
-    for number in range(rounds):
-        for name in reversed(times) if number % 2 else times:
-            times[name].append(_turn(contestants[name], turn))
-    return times
+    return take_turns({name: partial(_turn, x, turn) for name, x in contestants.items()}, rounds)
 
 
 def race_on_device(
     stopwatches: Mapping[str, Callable[[int], float]], *, rounds: int = 9
 ) -> dict[str, list[float]]:
     """As `race`, for contestants that time themselves: from a count of calls to seconds."""
-    times: dict[str, list[float]] = {name: [] for name in stopwatches}
-    for number in range(rounds):
-        for name in reversed(times) if number % 2 else times:
-            calls = math.ceil(_DEVICE_TURN_SECONDS / stopwatches[name](1))
-            times[name].append(stopwatches[name](calls) / calls)
-    return times
+    return take_turns({name: partial(_device_turn, x) for name, x in stopwatches.items()}, rounds)
 
 
 def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:
@@ -52,16 +63,15 @@ def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:
 
 
 def _turn(function: Callable[[], object], seconds: float) -> float:
-    """One that was disturbed is taken again, but not for ever."""
-    taken = []
-    for _ in range(_TAKES):
-        wait_for_idle_threads()
-        warm = _median_call(function, 1, seconds / 2)
-        contention, start = Contention(), time.perf_counter()
-        taken.append(_median_call(function, math.ceil(_SAMPLE_SECONDS / max(warm, 1e-8)), seconds))
-        if not contention.spoils(time.perf_counter() - start):
-            break
-    return min(taken)
+    wait_for_idle_threads()
+    calls = math.ceil(_SAMPLE_SECONDS / max(_median_call(function, 1, seconds / 2), 1e-8))
+    takes, _ = NoiseGuard().take(partial(_median_call, function, calls, seconds))
+    return min(takes)
+
+
+def _device_turn(stopwatch: Callable[[int], float]) -> float:
+    calls = math.ceil(_DEVICE_TURN_SECONDS / stopwatch(1))
+    return stopwatch(calls) / calls
 
 
 def _median_call(function: Callable[[], object], calls: int, seconds: float) -> float:

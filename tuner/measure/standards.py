@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from registry.rules import default_schedule
-from registry.store.record import PASSING, Check, Record
+from registry.store.record import TRANSIENT, Check, Record
 from tuner.backends.choice import backend_for
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def is_to_blame(
 ) -> bool:
     """`failure` came of a check with this `tolerance` and these `inputs`."""
     if failure.status != "wrong":
-        return failure.status not in PASSING
+        return failure.status not in TRANSIENT
     own, schedule = record.check, failure.schedule
     if own is not None and not own.user_inputs:
         if own == check_of(tolerance, inputs):

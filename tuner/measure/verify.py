@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from registry.errors import ScheduleError, TunebookError, TuningError
-from registry.store.record import PASSING, Check
+from registry.store.record import TRANSIENT, Check
 from registry.target import Target
 from tuner.backends.choice import backend_for
+from tuner.measure import scores
 from tuner.measure.measurer import Measurement, Measurer, checked_number
 from tuner.measure.standards import is_to_blame
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from registry.schedule import Task
     from registry.store import Record, Registry
     from registry.workload import Workload
+    from tuner.measure.timing import Timing
 
 _DRIFT = 3.0  # A slow minute does not explain a time that is off by more than this factor.
 _LARGEST_RACE = 16
@@ -57,10 +59,12 @@ def verify(
     verdicts = []
     for _, group in itertools.groupby(leaders, lambda record: record.target_name):
         records = list(group)
-        if reason := _obstacle(records[0], asked=target is not None):
+        if reason := _why_unmeasurable(records[0], asked=target is not None):
             found: Iterator[Verdict] = (Verdict(r, "skipped", reason) for r in records)
         else:
-            found = _Audit(db, records[0].target, top, dry_run, timeout, tolerance).all(records)
+            found = _Verifier(db, records[0].target, top, dry_run, timeout, tolerance).verify(
+                records
+            )
         for verdict in found:
             verdicts.append(verdict)
             if progress:
@@ -68,7 +72,7 @@ def verify(
     return verdicts
 
 
-def _obstacle(record: Record, asked: bool) -> str | None:
+def _why_unmeasurable(record: Record, asked: bool) -> str | None:
     try:
         target = record.target
         backend_for(target).require_measurable(target)
@@ -84,8 +88,8 @@ def _obstacle(record: Record, asked: bool) -> str | None:
 
 
 @dataclass
-class _Audit:
-    """The records of one target."""
+class _Verifier:
+    """Verifies the records of one target."""
 
     db: Registry
     target: Target
@@ -94,7 +98,7 @@ class _Audit:
     timeout: float | None
     tolerance: float | None
 
-    def all(self, leaders: list[Record]) -> Iterator[Verdict]:
+    def verify(self, leaders: list[Record]) -> Iterator[Verdict]:
         with Measurer(self.target, timeout=self.timeout) as measurer:
             compiler = backend_for(self.target).compiler
             run = None if self.dry_run else self.db.start_run(self.target, compiler=compiler)
@@ -158,11 +162,11 @@ class _Audit:
             return
         for verdict, at_fault in bad:
             yield self._demote(run, verdict) if at_fault else verdict
-        good = [(r, m) for r, m in results if m.status == "ok"]
-        if any(m.disturbed for _, m in good):
+        good = {r: m.timing for r, m in results if m.timing}
+        if any(timing.disturbed for timing in good.values()):
             why = "it is right, but the machine is too busy to time it"
-            yield from (Verdict(r, "skipped", why) for r, _ in good if r in sound)
-        else:
+            yield from (Verdict(r, "skipped", why) for r in good if r in sound)
+        elif good:
             yield from self._retime(run, good, anchor)
 
     def _tolerance(self, record: Record) -> float | None:
@@ -175,7 +179,7 @@ class _Audit:
         """The verdict on a failure, and whether it is the record's own fault."""
         if is_to_blame(record, result, measurer.race, self._tolerance(record), None):
             return Verdict(record, result.status, result.error), True
-        if result.status in PASSING:
+        if result.status in TRANSIENT:
             return Verdict(record, "skipped", f"{result.error}; try again later"), False
         if record.check and record.check.user_inputs:
             why = "it was checked on its user's inputs, and made-up ones do not suit it"
@@ -196,24 +200,13 @@ class _Audit:
         return replace(verdict, replacement=demoted)
 
     def _retime(
-        self, run: str | None, results: list[tuple[Record, Measurement]], anchor: list[Record]
+        self, run: str | None, raced: dict[Record, Timing], confirmed: list[Record]
     ) -> Iterator[Verdict]:
         # The first record with a credible score keeps it, so that a slow minute cannot sink it
         # below those that sat out.
-        times = [(r.score, m.seconds, m.ratio) for r, m in results if m.seconds and m.ratio]
-        units = (s / ratio for s, now, ratio in times if s and now / _DRIFT < s < now * _DRIFT)
-        unit = next(itertools.chain(units, (now / ratio for _, now, ratio in times)), 0)
-        for record, result in results:
-            if record in anchor:
-                continue
-            assert result.seconds and result.ratio
-            retimed = None
-            if run is not None:
-                retimed = self.db.retime(
-                    record,
-                    seconds=result.seconds,
-                    score=unit * result.ratio,
-                    run=run,
-                    check=record.check or Check(self.tolerance),
-                )
-            yield Verdict(record, "ok", None, result.seconds, retimed)
+        credible = [r for r, t in raced.items() if 1 / _DRIFT < (r.score or 0) / t.seconds < _DRIFT]
+        for record, score in scores.race_scores(raced, credible[:1]).items():
+            if record not in confirmed:
+                timing, check = raced[record], Check(self.tolerance)
+                new = scores.store(self.db, run, record, timing, score, check) if run else None
+                yield Verdict(record, "ok", None, timing.seconds, new)

@@ -16,8 +16,9 @@ from registry.target import Target
 from tuner.measure.fleet.fleet import Fleet
 from tuner.search import budget
 from tuner.search.interrupts import exit_on_sigterm
-from tuner.search.resources import Resources, Settings
+from tuner.search.resources import Resources
 from tuner.search.result import Progress, Stop, TuneResult
+from tuner.search.settings import Settings
 from tuner.search.stored import is_spent, stored_result
 from tuner.search.task_search import DESCENT_FROM, TaskSearch
 from tuner.search.tasks import require_memory

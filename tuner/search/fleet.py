@@ -13,20 +13,18 @@ from registry.target import KINDS, Target
 from tuner.measure.fleet import cluster
 from tuner.measure.fleet.fleet import Fleet
 from tuner.measure.fleet.remote import FleetMeasurer
-from tuner.search.resources import Settings
+from tuner.search.settings import Settings
 
 
 @contextlib.contextmanager
 def on_ray(
-    address: str,
-    tasks: Sequence[Task],
-    target: Target | str,
-    settings: Settings,
-    timeout: float | None,
+    address: str, tasks: Sequence[Task], settings: Settings
 ) -> Iterator[tuple[Sequence[Task], Settings]]:
     """The tasks and settings for the driver, while the cluster's machines are held."""
     cluster.checked_address(address)
-    if target not in KINDS:  # Which machine a bare kind means, only a node can say.
+    if (
+        target := settings.target
+    ) not in KINDS:  # Which machine a bare kind means, only a node can say.
         Target.parse(target)
     wanted = list(dict.fromkeys(_wanted(task, target) for task in tasks))
     kinds = {text.split()[0] for text in wanted}
@@ -36,7 +34,7 @@ def on_ray(
         yield tasks, settings
         return
     with cluster.joined(address, gpus=KINDS[kinds.pop()].limits is not None) as discover:
-        yield spread(Fleet(discover, wanted, timeout), tasks, target, settings)
+        yield spread(Fleet(discover, wanted, settings.timeout), tasks, target, settings)
 
 
 def spread(

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from registry.dispatch.custom import CustomTask
+from registry.dispatch.resolution import CustomTask
 from registry.schedule import Schedule, Task, replay
 from registry.store import Registry
 from registry.store.connection.location import Address
 from tuner.measure.measurer import checked_number
-from tuner.search.tune import checked_trials, tune, writable
+from tuner.search.settings import Settings, checked_trials
+from tuner.search.tune import search, writable
 
 DEFAULT_TRIALS = 32
 
@@ -37,8 +38,9 @@ def tune_on_miss(
                 return task.tune and task.tune(db, trials=trials, seconds=seconds).config
         if task.workload.dims:
             return None
+        settings = Settings(trials=trials, seconds=seconds, seed=None, progress=False)
         with _ONE_AT_A_TIME:
-            (result,) = tune(task, db, trials=trials, seconds=seconds, progress=False)
+            (result,) = search(task, db, settings)
         if result.best is None:
             return None
         return replay(task.workload, task.target, result.best.trace, result.best.decisions)

@@ -5,51 +5,24 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from registry.analysis.roofline import Roofline
-from registry.rules import Rule
 from registry.schedule import Task
 from registry.store import Check, Registry
 from registry.target import Target
 from tuner.backends.choice import backend_for
-from tuner.measure.fleet.fleet import Fleet
-from tuner.measure.fleet.remote import FleetMeasurer
-from tuner.measure.measurer import Measurer
 from tuner.measure.standards import check_of
-from tuner.measure.workers.timing_client import Inputs
 from tuner.search.learning.cost_model import Experience
+from tuner.search.settings import Measuring, Settings
 from tuner.search.space import Space
 
 _TRIALS_FOR_EACH_MACHINE = 4
 _LARGEST_BATCH = 64  # The model learns only between rounds.
 _WATCHED = 12
 
-Measuring = Measurer | FleetMeasurer
-
 
 class BusyWarning(UserWarning):
     """Something else keeps the machine busy while kernels are timed."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The checked arguments of `tune`. At least one of `trials` and `seconds` is set."""
-
-    measurer: Callable[[Target], Measuring]
-    trials: int | None = None
-    seconds: float | None = None
-    seed: int = 0
-    inputs: Inputs | Callable[[Task], Inputs | None] | None = None
-    tolerance: float | None = None
-    rules: Sequence[Rule] | None = None
-    fleet: Fleet | None = None
-    strict: bool = False
-    note: str | None = None
-
-    def inputs_for(self, task: Task) -> Inputs | None:
-        return self.inputs(task) if callable(self.inputs) else self.inputs
 
 
 class Resources:
@@ -97,7 +70,7 @@ class Resources:
             self.roofline = Roofline(max(self.roofline.flops, again.flops), tuple(map(max, pairs)))
 
     def watch(self, disturbed: bool) -> None:
-        """Hear of a measurement, and warn once if many of the latest were disturbed."""
+        """Count a measurement, and warn once if many of the latest were disturbed."""
         self._disturbed.append(disturbed)
         count = sum(self._disturbed)
         if not self._warned and count >= max(len(self._disturbed) / 2, 2):

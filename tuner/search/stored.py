@@ -34,7 +34,12 @@ def needs_race(records: Sequence[Record], trials_left: int) -> bool:
     if trials_left or len(timed) < 2:
         return False
     leader = min(timed, key=lambda record: record.score or 0)
-    return (leader.original is None or bool(leader.error)) and _replays(leader)
+    return is_unconfirmed(leader) and _replays(leader)
+
+
+def is_unconfirmed(record: Record) -> bool:
+    """Whether its time comes from a single trial, or from a busy machine."""
+    return record.original is None or bool(record.error)
 
 
 def _history(task: Task, resources: Resources) -> list[Record]:

@@ -58,7 +58,7 @@ def _as_called(task: Task, block: Context, dims: Dims | None) -> list[Task]:
 
 def sweep(tasks: Sequence[Task], dims: Dims | None) -> list[Task]:
     """Each task at every combination of the sizes given for its dimensions."""
-    sizes = _checked(dims)
+    sizes = checked_dims(dims)
     known = {name for task in tasks for name in task.workload.dims}
     for name in sizes:
         if name not in known:
@@ -112,7 +112,7 @@ def _bound(task: Task, sizes: dict[str, int]) -> Task:
     return Task(workload, task.target, name=name, weight=task.weight, footprint=task.footprint)
 
 
-def _checked(dims: Dims | None) -> dict[str, list[int]]:
+def checked_dims(dims: Dims | None) -> dict[str, list[int]]:
     if dims is not None and not isinstance(dims, Mapping):
         raise ArgumentError(f"dims maps names to sizes, as in {{'n': [1, 13]}}; it is not {dims!r}")
     checked = {}

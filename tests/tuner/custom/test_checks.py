@@ -15,7 +15,7 @@ import tuner
 from registry import Registry
 from registry.errors import TuningError
 from tuner.custom.harness import Harness
-from tuner.measure.workers.timing import Timing
+from tuner.measure.timing import Timing
 
 X = np.arange(8)
 DOUBLED = (2 * X).tolist()
@@ -23,9 +23,19 @@ DOUBLED = (2 * X).tolist()
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
-    """Every challenger is twice as fast as the leader, so only the check can stop it."""
-    monkeypatch.setattr(Harness, "challenge", lambda self, config, rival: Timing(1e-3, 0.5))
-    monkeypatch.setattr(Harness, "race", lambda self, configs: [Timing(1, 1, disturbed=True)])
+    """Every challenger is twice as fast as the one before, so only the check can stop it."""
+    tried = []
+
+    def challenge(self, config, rival):
+        tried.append(config)
+        return Timing(1e-3, 0.5)
+
+    def race(self, configs):
+        ages = [tried[::-1].index(config) for config in configs]
+        return [Timing(1e-3, 2.0 ** (age - ages[0])) for age in ages]
+
+    monkeypatch.setattr(Harness, "challenge", challenge)
+    monkeypatch.setattr(Harness, "race", race)
 
 
 def verdicts(function, *arguments, hows=("right", "wrong", "also right"), **options):

@@ -8,6 +8,7 @@ import pytest
 from registry import Target, Workload
 from registry.rules import default_schedule
 from registry.target import host
+from tests.tuner.search.processes import eventually
 from tuner.build.compilers import Compilers
 from tuner.kernel.code import compiled
 
@@ -31,18 +32,16 @@ def three_cores(monkeypatch, empty_cache):
 
 def test_helpers_build_what_this_process_would_and_then_end():
     with Compilers(SCHEDULES[0].target, len(SCHEDULES)) as compilers:
-        workers = [worker for worker, _, _ in submitted(compilers)._helpers]
-        pids = [worker._process.pid for worker in workers]
-        for _ in workers:  # Leave all the work to them.
-            compilers._waiting.put(None)
-        for _, thread, _ in compilers._helpers:
-            thread.join()
-        assert len(compilers._built) == len(SCHEDULES)
+        pool, _ = submitted(compilers)._helpers
+        assert eventually(
+            lambda: len(compilers._built) == len(SCHEDULES)
+        )  # It is all left to them.
+        pids = [worker._process.pid for worker in pool.workers]
         codes = compilers.results()
     assert codes == [[compiled(schedule, ["x1"], WITHIN)] for schedule in SCHEDULES]
     assert [os.path.exists(f"/proc/{pid}") for pid in pids] == [False, False]
     with Compilers(SCHEDULES[0].target, len(SCHEDULES)) as warm:
-        assert (submitted(warm).results(), warm._helpers) == (codes, [])
+        assert (submitted(warm).results(), warm._helpers) == (codes, None)
 
 
 @pytest.mark.parametrize("program", ["/bin/false", "/no/such/python"])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tuner.measure.workers import contention
-from tuner.measure.workers.timing import Contender, Timer
+from tuner.measure import contention
+from tuner.measure.timing import Contender, Timer
 
 
 class Machine:

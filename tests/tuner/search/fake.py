@@ -8,7 +8,7 @@ from registry.schedule import Task
 from tuner.measure.measurer import Measurement
 from tuner.search.driver import Driver
 from tuner.search.fingerprint import fingerprint
-from tuner.search.resources import Settings
+from tuner.search.settings import Settings
 
 TARGET = "cpu -mcpu=icelake-server -threads=2"
 DENSE = "dense(f32[127,509], const.f32[769,509])"

@@ -99,7 +99,8 @@ def test_noise_is_not_reported_as_a_gain(db, tmp_path, monkeypatch, capsys, is_b
 
     monkeypatch.setattr("tuner.search.tune.Measurer", lambda target, timeout: Machine())
     monkeypatch.setattr(CompiledModel, "profile", noisy)
-    monkeypatch.setattr(in_models.Contention, "spoils", lambda self, seconds: is_busy)
+    monkeypatch.delenv("TUNEBOOK_ASSUME_QUIET")
+    monkeypatch.setattr("tuner.measure.contention._is_spoiled", lambda *_: is_busy)
     tuner.tune(model, db, trials=1, progress=True)
     last = capsys.readouterr().err.splitlines()[-1]
     assert words in last and "×" not in last

@@ -51,6 +51,7 @@ def tune(
     The same command again resumes. The exit status is 1 if any workload failed.
     """
     from tuner.planning.tune import tune_models
+    from tuner.search.settings import Settings
     from tuner.search.tune import TuningWarning
 
     if not sources and not wanted:
@@ -63,23 +64,21 @@ def tune(
     if not (tasks := tasks + (_wanted(db, target, ray is not None) if wanted else [])):
         return output.print_json([]) if json else output.say("Nothing is wanted for this target.")
     warnings.simplefilter("ignore", TuningWarning)  # Each failure is printed below.
+    settings = Settings(
+        trials=trials,
+        seconds=seconds,
+        seed=seed,
+        tolerance=tolerance,
+        timeout=timeout,
+        target=target,
+        ray=ray,
+        strict=strict,
+        note=note,
+        progress=not quiet,
+    )
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
-            results, times = tune_models(
-                tasks,
-                models,
-                db,
-                trials=trials,
-                seconds=seconds,
-                seed=seed,
-                tolerance=tolerance,
-                timeout=timeout,
-                target=target,
-                ray=ray,
-                strict=strict,
-                note=note,
-                progress=not quiet,
-            )
+            results, times = tune_models(tasks, models, db, settings)
     except (KeyboardInterrupt, SystemExit) as stop:
         output.note("Stopped. Every finished trial is stored, and the same command resumes.")
         raise SystemExit(getattr(stop, "code", 130)) from None

@@ -17,9 +17,9 @@ from registry.errors import ArgumentError, TuningError
 from registry.target import Target
 from registry.workload import Workload
 from registry.workload.sampled import definition
+from tuner.measure.timing import Timing
 from tuner.measure.workers.channel import Block, Failure, Message
 from tuner.measure.workers.process import Worker
-from tuner.measure.workers.timing import Timing
 from tuner.reference.samples import Probe
 from tuner.runtime.arguments import as_array, plain
 from tuner.runtime.program import Argument

@@ -18,9 +18,9 @@ from registry.workload.sampled import defined
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from tuner.backends.choice import backend_for
 from tuner.backends.protocol import Stopwatch
+from tuner.measure.timing import Contender, Timer, Timing
 from tuner.measure.workers.channel import Block, Message
 from tuner.measure.workers.problem import Problem
-from tuner.measure.workers.timing import Contender, Timer, Timing
 from tuner.reference.rounding import right_answers
 from tuner.reference.samples import Probe, probe_inputs, sample_inputs
 from tuner.runtime.constants import Constants

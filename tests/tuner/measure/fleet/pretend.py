@@ -11,7 +11,7 @@ from tuner.measure.fleet.machine import Lost
 from tuner.measure.fleet.node import Node
 from tuner.search.driver import Driver
 from tuner.search.fleet import spread
-from tuner.search.resources import Settings
+from tuner.search.settings import Settings
 
 _numbers = itertools.count()
 

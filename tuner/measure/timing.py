@@ -1,16 +1,16 @@
-"""How long to time a kernel, and in what order, on a machine whose speed drifts.
-
-Kernels take turns, and only the times of neighbouring turns are divided by each other.
-"""
+"""How long to time a kernel in a turn, and for how many rounds."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from tuner.measure.workers.contention import Contention, is_watched
+from tuner.measure.contention import NoiseGuard
+from tuner.measure.race import alternate
 
 SAMPLE_SECONDS = 100e-6  # Hides the clock's own cost.
 WARM_SECONDS = 200e-6  # Wakes the pool and the vector units, and refills the caches.
@@ -22,14 +22,13 @@ FRESH_SECONDS = 0.25  # For how long a rival's last time is good enough to dismi
 _HOPELESS_RATIOS = (1.4, 1.15, 1.08)
 # From this length on, a round is costly and one call is a fair sample.
 _SLOW_SECONDS, _HOPELESS_IF_SLOW = 1e-3, (1.04, 1.0)
-# Neither drift nor luck explains so wide a spread of the middle ratios, or such a rival's change.
+# A timing is unsteady if its middle ratios, or its rival's times, differ by more than these.
 _MOST_SPREAD, _MOST_DRIFT = 1.5, 2.0
-_RETAKES = 2
 
 
 @dataclass
 class Contender:
-    run: Callable[[int], float]  # Makes so many calls, and returns the seconds that they took.
+    run: Callable[[int], float]  # From a count of calls to the seconds that they took
     seconds: float  # The latest time of one call; at first, that of the cold, checked call.
     timed_at: float = -math.inf
 
@@ -62,21 +61,12 @@ CAREFUL = Effort(7, 41, 0.06)
 
 class Timer:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._warm: Contender | None = None
-        self._spoiled = 0  # In a row
+        self._clock, self._guard = clock, NoiseGuard(clock)
+        self._warm: Contender | None = None  # Whose data the caches hold
 
     def retake_if_disturbed(self, take: Callable[[], list[Timing]]) -> list[Timing]:
-        """Take a measurement again if it was disturbed, unless the machine just stays busy."""
-        for _ in range(1 + _RETAKES * (self._spoiled < 2)):
-            contention, started = Contention(), self._clock()
-            timings = take()
-            unsteady = is_watched() and any(timing.unsteady for timing in timings)
-            if not unsteady and not contention.spoils(self._clock() - started):
-                self._spoiled = 0
-                return timings
-        self._spoiled += 1
-        return [replace(timing, disturbed=True) for timing in timings]
+        takes, disturbed = self._guard.take(take, lambda timings: any(x.unsteady for x in timings))
+        return [replace(timing, disturbed=disturbed) for timing in takes[-1]]
 
     def challenge(self, candidate: Contender, rival: Contender | None) -> Timing:
         """Time a candidate beside its rival, for as long as it might win."""
@@ -91,36 +81,30 @@ class Timer:
         cold = candidate.seconds
         if cold > 3 * rival.seconds + 1e-3:  # More than a cold start explains.
             return Timing(cold, cold / rival.seconds)
-        started = self._clock()
+        started, first = self._clock(), self._turn(candidate)
+        if min(cold, first) > 1.6 * rival.seconds:
+            return Timing(first, first / rival.seconds)
+        own_turns = itertools.chain([first], map(self._turn, itertools.repeat(candidate)))
         times: list[float] = []
         ratios: list[float] = []
-        while True:
-            # Every other round is reversed: that cancels steady drift and saves a warm-up.
-            if len(times) % 2:
-                self._turn(rival)
-            times.append(self._turn(candidate))
-            if len(times) == 1 and min(cold, times[0]) > 1.6 * rival.seconds:
-                return Timing(times[0], times[0] / rival.seconds)
-            if len(times) % 2:
-                self._turn(rival)
-            ratios.append(times[-1] / rival.seconds)
+        for own, theirs in alternate([own_turns.__next__, partial(self._turn, rival)]):
+            times.append(own)
+            ratios.append(own / theirs)
             # Interference only adds time, so one bad turn must not condemn a candidate.
-            hope = min(*ratios, cold / rival.seconds)
-            hopeless = hope > limits[min(len(ratios), len(limits)) - 1]
+            hopeless = min(*ratios, cold / theirs) > limits[min(len(ratios), len(limits)) - 1]
             if hopeless or QUICK.spent(len(ratios), (self._clock() - started) / 2):
-                ratio, drift = statistics.median(ratios), rival.seconds / (before or rival.seconds)
-                doubt = ratio < 1 and (drift > _MOST_DRIFT or _spread(ratios) > _MOST_SPREAD)
-                return Timing(statistics.median(times), ratio, doubt)
+                break
+        ratio, drift = statistics.median(ratios), rival.seconds / (before or rival.seconds)
+        unsteady = ratio < 1 and (drift > _MOST_DRIFT or _spread(ratios) > _MOST_SPREAD)
+        return Timing(statistics.median(times), ratio, unsteady)
 
     def race(self, contenders: Sequence[Contender], effort: Effort = CAREFUL) -> list[Timing]:
         """Time all of them in each round. Ratios are to the first."""
         self._warm = None
-        started = self._clock()
+        started, race = self._clock(), alternate([partial(self._turn, x) for x in contenders])
         rounds: list[list[float]] = []
         while not effort.spent(len(rounds), (self._clock() - started) / len(contenders)):
-            for contender in reversed(contenders) if len(rounds) % 2 else contenders:
-                self._turn(contender)
-            rounds.append([contender.seconds for contender in contenders])
+            rounds.append(next(race))
         return [
             Timing(
                 statistics.median(times[n] for times in rounds),
@@ -131,7 +115,7 @@ class Timer:
         ]
 
     def _turn(self, contender: Contender) -> float:
-        """The best of a few samples, taken once the last contender's traces are gone."""
+        """The best of a few samples, after a warm-up if another contender ran last."""
         seconds = contender.seconds
         if self._warm is not contender and seconds < LONG_SECONDS:
             seconds = _sample(contender, seconds, WARM_SECONDS)
@@ -142,7 +126,7 @@ class Timer:
 
 
 def _spread(ratios: Sequence[float]) -> float:
-    """Of the middle half."""
+    """The largest over the smallest, of the middle half."""
     ordered, outer = sorted(ratios), (len(ratios) + 1) // 4
     return ordered[-1 - outer] / ordered[outer]
 
