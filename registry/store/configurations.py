@@ -18,12 +18,12 @@ from registry.workload.custom import CustomWorkload, plain
 
 
 class Configurations:
-    """`Registry.configurations`"""
+    """Reads and writes them, as `Registry.configurations`."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def start_run(self, target: str, version: str, seed: int, note: str | None) -> str:
+    def start_run(self, target: str, version: str, seed: object, note: str | None) -> str:
         return commits.start_run(self._database, target, version[:200], seed, note, None, CUSTOM)
 
     def commit(
@@ -38,7 +38,7 @@ class Configurations:
         check: Check | None = None,
         replacing: Sequence[str] = (),
     ) -> Record:
-        """Without an `outcome`, it is manual and pinned."""
+        """Store a trial. Without an `outcome`, the record is manual and pinned."""
         fields = {"workload_hash": workload.hash, "target_name": storable(target), "check": check}
         fields |= {"trace_json": compact_json(plain(config)), **(outcome or commits.UNMEASURED)}
         origin, definitions = "tuned" if outcome else "manual", {workload.hash: workload}

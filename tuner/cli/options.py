@@ -32,6 +32,7 @@ def how_many(help: str, *names: str) -> Any:
 Db = Annotated[str, valued("PATH|URL", "The registry.", "--db", envvar="TUNEBOOK_DB")]
 At = Annotated[str | None, valued("TAG", "The registry as it was at this tag.", "--at")]
 Note = Annotated[str | None, valued("TEXT", "Why, for the log.", "--note")]
+Since = Annotated[str | None, valued("DATE", "From this day or time in UTC, or as 2h or 1d ago.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Forbid rewrites that mix elements, such as Winograd's.")

@@ -35,6 +35,11 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=_json_default))
 
 
+def result(facts: Any, text: str, json: bool) -> None:
+    """A command's result: the facts under `--json`, and else the text."""
+    print_json(facts) if json else say(text)
+
+
 def print_json_list(values: Iterable[Any]) -> None:
     """An array with an item a line, written as the items come."""
     opening = "["

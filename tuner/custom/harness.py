@@ -91,10 +91,8 @@ class Harness:
         self._may_be_written = False
 
     def challenge(self, config: Config, rival: Config | None) -> Timing:
-        own, other = self._contender(config), rival and self._contender(rival)
-        return self._timer.retake_if_disturbed(lambda: [self._timer.challenge(own, other or None)])[
-            0
-        ]
+        pair = self._contender(config), None if rival is None else self._contender(rival)
+        return self._timer.retake_if_disturbed(lambda: [self._timer.challenge(*pair)])[0]
 
     def race(self, configs: Sequence[Config]) -> list[Timing]:
         field = list(map(self._contender, configs))

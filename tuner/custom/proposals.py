@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tuner.custom.space import Point, Space
-from tuner.search.learning.cost_model import Speeds, Trees
+from tuner.search.learning.cost_model import Speeds, Trees, ridge
 from tuner.search.learning.features import Rows
 
 Scores = Mapping[Point, float | None]  # None is a failure.
@@ -20,9 +20,9 @@ _LEAST_TO_LEARN = 10
 _FIRST_RANDOM = 10
 _SAMPLED, _PARENTS = 2000, 4
 _MOST_PAIRED = 8
-_OWN_FROM = 6  # Trials, before trees of its own correct what the others taught
-_PULL = 1.0  # Of the blend, toward what all the others taught together
-# Alone, a search attends to its fastest. Between machines, plain ranks carry over best.
+_OWN_FROM = 6  # From so many trials on, its own trees correct the relatives' predictions.
+_PULL = 1.0  # How strongly the blend prefers the trees that were trained on all relatives
+# Squared ranks stress the fastest trials, but plain ones carry over better from relatives.
 _POWER, _POWER_IF_TAUGHT = 2, 1
 
 
@@ -64,20 +64,18 @@ class Proposer:
         return points[untried[self._rng.choice(best.tolist())]]
 
     def _guesses(self, own: Scores, rows: Rows, priors: Speeds) -> Speeds:
-        """A blend of what the others taught, corrected by trees of its own."""
-        _, known, told = self._described(list(own))
+        """Predicted speeds: a blend of the relatives' models, corrected by this task's trials."""
+        _, known, predicted = self._described(list(own))
         speeds = _speeds(own, _POWER_IF_TAUGHT if self._priors else _POWER)
         weights = 0.2 + speeds
-        toward = np.zeros(told.shape[1])
+        toward = np.zeros(predicted.shape[1])
         toward[1:2] = 1
-        pull = np.diag([1e-3, *[_PULL] * len(self._priors)])
-        gram = np.einsum("ni,n,nj->ij", told, weights, told) + pull
-        blend = np.linalg.solve(gram, told.T @ (weights * speeds) + pull @ toward)
+        blend = ridge(predicted, speeds, weights, toward, _PULL)
         guesses: Speeds = priors @ blend
         if len(own) < (_OWN_FROM if self._priors else 2):
             return guesses
         trees = Trees(
-            known, speeds - told @ blend, weights, count=30, leaves=8, seed=len(own), least=2
+            known, speeds - predicted @ blend, weights, count=30, leaves=8, seed=len(own), least=2
         )
         return guesses + trees(rows)
 
@@ -95,7 +93,7 @@ class _Features:
         for axis, values in enumerate(space.values):
             if len(values) > 2 and all(_is_size(x) for x in values):
                 self._sizes.append(axis)
-                columns = [[math.log2(x), _oddness(x)] for x in values]
+                columns = [[math.log2(x), _log_of_odd_factor(x)] for x in values]
             elif all(isinstance(x, numbers.Real) for x in values) or len(values) > 16:
                 columns = [
                     [float(x) if isinstance(x, numbers.Real) else n] for n, x in enumerate(values)
@@ -115,8 +113,7 @@ def _is_size(value: object) -> bool:
     return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
 
 
-def _oddness(size: float) -> float:
-    """0 for a power of two."""
+def _log_of_odd_factor(size: float) -> float:
     return math.log2(size // (size & -size)) if isinstance(size, int) else 0
 
 

@@ -8,7 +8,6 @@ import functools
 import math
 import random
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +24,9 @@ from tuner.custom.harness import Harness, exit_as_error
 from tuner.custom.proposals import Proposer
 from tuner.custom.space import Point, Space
 from tuner.measure import scores
-from tuner.search.resources import BusyWarning
+from tuner.search.resources import BusyWatch
 from tuner.search.result import Stop
+from tuner.search.settings import Settings
 from tuner.search.stored import is_unconfirmed
 
 _MOST_RELATIVES = 6
@@ -56,15 +56,13 @@ class Search:
         space: Space,
         measure: Callable[[Config], float] | None,
         harness: Callable[[Record | None], Harness],
-        *,
-        seed: int,
-        note: str | None,
-        check: Check,
+        settings: Settings,
         has_reference: bool,
     ) -> None:
         """`harness` is given the default's record."""
         self._db, self._task, self._space, self._measure = db, task, space, measure
-        self._seed, self._note, self._has_reference = seed, note, has_reference
+        self._settings, self._has_reference = settings, has_reference
+        check = Check(settings.tolerance, user_inputs=True)
         self._check, self._make_harness = None if measure else check, harness
         # It is stored as the run's compiler, since times from different judges do not compare.
         self._judge = (
@@ -75,10 +73,10 @@ class Search:
         own = (x for x in self._history if x.check or x.compiler == self._judge)
         fair = (x for x in (*self._crashes(), *own) if (x.check is None) == bool(measure))
         self._records = self._by_point(fair)
-        self._disturbed = 0
+        self._busy = BusyWatch()
 
-    def run(self, trials: int | None, seconds: float | None) -> CustomResult:
-        end = time.monotonic() + (seconds or math.inf)
+    def run(self) -> CustomResult:
+        trials, end = self._settings.trials, time.monotonic() + (self._settings.seconds or math.inf)
         self._recheck_leader()
         before = len(self._records)
         stop: Stop = "trials"
@@ -95,11 +93,6 @@ class Search:
         if ranked and not self._measure and (new or is_unconfirmed(self._records[ranked[0]])):
             default = [x for x in ranked if x == self._space.first]
             self._race([*default, *self._incumbent(), *ranked[: scores.FINALISTS]], final=True)
-        if self._disturbed > max(new / 2, 1):
-            message = (
-                "the machine is busy, so times are disturbed: tune again when nothing else runs"
-            )
-            warnings.warn(message, BusyWarning, stacklevel=3)
         best = next(iter(self._ranked()), None)
         record, default = self._records.get(best or ()), self._records.get(self._space.first)
         speedup = (
@@ -155,7 +148,8 @@ class Search:
             pins = (dataclasses.replace(x, score=1.0) for x in history if x.pinned)
             found = self._by_point(history) or self._by_point(pins)
             others.append({point: record.score for point, record in found.items()})
-        return Proposer(self._space, others, random.Random(f"{self._seed} {len(self._records)}"))
+        rng = random.Random(f"{self._settings.seed} {len(self._records)}")
+        return Proposer(self._space, others, rng)
 
     def _by_point(self, records: Iterable[Record]) -> dict[Point, Record]:
         tried = (x for x in records if (x.score or x.status != "ok") and not x.damage())
@@ -188,7 +182,7 @@ class Search:
         record = self._commit(config, outcome("crash", None, None, _DIED), [])
         try:
             yield record
-        except _SpoiledError as error:
+        except _BrokenProcessError as error:
             raise TuningError(str(error)) from None
         except BaseException:
             self._db.configurations.discard(record)
@@ -215,19 +209,21 @@ class Search:
         except Misbehaved as error:
             return outcome("wrong", None, None, str(error))
         except Exception as error:
-            self._require_sound(rival, config, error)
+            self._require_working_process(rival, config, error)
             return outcome("error", None, None, repr(error))
-        self._disturbed += timing.disturbed
+        self._busy.count(timing.disturbed)
         score = scores.trial_score(timing, None if incumbent is None else self._records[incumbent])
         return outcome("ok", timing.seconds, score, scores.doubt(timing))
 
-    def _require_sound(self, known: Config | None, config: Config, error: Exception) -> None:
+    def _require_working_process(
+        self, known: Config | None, config: Config, error: Exception
+    ) -> None:
         """An illegal address spoils a process's GPU, and every later trial would be blamed."""
         try:
             if known is not None:
                 self._harness.check(known)
         except Exception:
-            raise _SpoiledError(
+            raise _BrokenProcessError(
                 f"after {config} failed with {error!r}, nothing works in this process. That is "
                 "stored: tune again in a new one, and it resumes without this configuration"
             ) from None
@@ -250,16 +246,8 @@ class Search:
         self._records = {point: new for point, x in records.items() if (new := changed.get(x, x))}
 
     def _commit(self, config: Config, result: dict[str, Any], replacing: list[str]) -> Record:
-        task, store = self._task, self._db.configurations
-        return store.commit(
-            task.workload,
-            task.target,
-            config,
-            result,
-            run=self._run,
-            check=self._check,
-            replacing=replacing,
-        )
+        task, commit = (self._task.workload, self._task.target), self._db.configurations.commit
+        return commit(*task, config, result, run=self._run, check=self._check, replacing=replacing)
 
     @functools.cached_property
     def _harness(self) -> Harness:
@@ -268,9 +256,9 @@ class Search:
     @functools.cached_property
     def _run(self) -> str:
         return self._db.configurations.start_run(
-            self._task.target, self._judge, self._seed, self._note
+            self._task.target, self._judge, self._settings.seed, self._settings.note
         )
 
 
-class _SpoiledError(Exception):
+class _BrokenProcessError(Exception):
     """A trial has left the process unable to run any other."""

@@ -16,10 +16,9 @@ from registry.dispatch import context
 from registry.dispatch.custom import Checker, ConfigLookup, target_name
 from registry.dispatch.resolution import Config, CustomResolution, CustomTask
 from registry.errors import ArgumentError, TuningError
-from registry.store import Check, Record, Registry
+from registry.store import Record, Registry
 from registry.store.connection.database import Database
 from registry.store.connection.location import Address
-from registry.store.events import checked_note
 from registry.target import Target
 from registry.workload.custom import CustomWorkload, canonical, whole_numbers
 from tuner.backends.protocol import Misbehaved
@@ -29,7 +28,7 @@ from tuner.custom.harness import Harness, Subject
 from tuner.custom.search import CustomResult, Search
 from tuner.custom.space import Given, Space
 from tuner.measure.measurer import checked_number
-from tuner.search.settings import checked_seed, checked_trials
+from tuner.search.settings import Settings
 from tuner.search.tune import TuningWarning, writable
 
 DEFAULT_TRIALS = 64
@@ -37,7 +36,7 @@ _MOST_WARM = 4096
 
 
 class _Situation(NamedTuple):
-    """A call's task, and what its version was made from."""
+    """A call's task, and the code and values that its version is a digest of."""
 
     task: CustomTask
     code: Dependencies
@@ -161,7 +160,10 @@ class Tunable:
         """
         if measure is not None and not callable(measure):
             raise ArgumentError(f"measure= takes a function of a configuration, not {measure!r}")
-        trials = DEFAULT_TRIALS if trials is None and seconds is None else checked_trials(trials)
+        trials = DEFAULT_TRIALS if trials is None and seconds is None else trials
+        settings = Settings(
+            trials=trials, seconds=seconds, seed=seed, note=note, tolerance=self._tolerance
+        )
         situation, space = self._situation(args, keywords, target), self._space_for(args, keywords)
         task = situation.task
         if measure is None:
@@ -175,22 +177,9 @@ class Tunable:
                 )
             return self._harness(situation, space.default, args, keywords)
 
-        seed = checked_seed(seed)
-        check = Check(self._tolerance, user_inputs=True)
-        note, has_reference = checked_note(note), self._reference is not None
+        has_reference = self._reference is not None
         with writable(db) as registry:
-            search = Search(
-                registry,
-                task,
-                space,
-                measure,
-                harness,
-                seed=seed,
-                note=note,
-                check=check,
-                has_reference=has_reference,
-            )
-            result = search.run(trials, checked_number(seconds, "seconds"))
+            result = Search(registry, task, space, measure, harness, settings, has_reference).run()
         if result.best is None:
             message = f"no configuration of {self._name} works: see `tunebook list --failures`"
             warnings.warn(message, TuningWarning, stacklevel=2)

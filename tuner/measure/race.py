@@ -70,8 +70,16 @@ def _turn(function: Callable[[], object], seconds: float) -> float:
 
 
 def _device_turn(stopwatch: Callable[[int], float]) -> float:
-    calls = math.ceil(_DEVICE_TURN_SECONDS / stopwatch(1))
-    return stopwatch(calls) / calls
+    return mean_call(stopwatch, stopwatch(1), _DEVICE_TURN_SECONDS)
+
+
+def mean_call(stopwatch: Callable[[int], float], guess: float, duration: float) -> float:
+    """The mean time of a call, over enough calls to last about `duration`."""
+    while True:
+        calls = math.ceil(duration / max(guess, 1e-9))
+        guess = (total := stopwatch(calls)) / calls
+        if total >= duration / 2:
+            return guess
 
 
 def _median_call(function: Callable[[], object], calls: int, seconds: float) -> float:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tuner.measure.contention import NoiseGuard
-from tuner.measure.race import alternate
+from tuner.measure.race import alternate, mean_call
 
 SAMPLE_SECONDS = 100e-6  # Hides the clock's own cost.
 WARM_SECONDS = 200e-6  # Wakes the pool and the vector units, and refills the caches.
@@ -118,9 +118,11 @@ class Timer:
         """The best of a few samples, after a warm-up if another contender ran last."""
         seconds = contender.seconds
         if self._warm is not contender and seconds < LONG_SECONDS:
-            seconds = _sample(contender, seconds, WARM_SECONDS)
+            seconds = mean_call(contender.run, seconds, WARM_SECONDS)
         count = max(1, int(TURN_SECONDS / max(seconds, SAMPLE_SECONDS)))
-        contender.seconds = min(_sample(contender, seconds, SAMPLE_SECONDS) for _ in range(count))
+        contender.seconds = min(
+            mean_call(contender.run, seconds, SAMPLE_SECONDS) for _ in range(count)
+        )
         contender.timed_at, self._warm = self._clock(), contender
         return contender.seconds
 
@@ -129,13 +131,3 @@ def _spread(ratios: Sequence[float]) -> float:
     """The largest over the smallest, of the middle half."""
     ordered, outer = sorted(ratios), (len(ratios) + 1) // 4
     return ordered[-1 - outer] / ordered[outer]
-
-
-def _sample(contender: Contender, guess: float, duration: float) -> float:
-    """The mean time of a call, over enough calls to last about `duration`."""
-    while True:
-        calls = math.ceil(duration / max(guess, 1e-9))
-        total = contender.run(calls)
-        guess = total / calls
-        if total >= duration / 2:
-            return guess

@@ -210,18 +210,12 @@ class _ModelRace:
         total = sum(self._total(key, 1) for key in self._seconds)
         for key, (old, new) in self._answers.items():
             winner, run = new.record, runs.get(new.task.workload.hash)
-            if (
-                self.is_disturbed
-                or not run
-                or new.kind != "exact"
-                or not winner
-                or not winner.score
-            ):
+            if self.is_disturbed or new.kind != "exact" or not (run and winner and winner.score):
                 continue
             ratio = float(np.median(self._seconds[key][:, 1] / self._seconds[key][:, 0]))
             then, now = (self._total(key, side) / self._layers[key] for side in (0, 1))
             raced = {winner: Timing(now, ratio)}
-            if ratio > 1 and (former := _stored(db, old, winner)):
+            if ratio > 1 and (former := _former_record(db, old, winner)):
                 raced[former] = Timing(then, 1)
                 total += self._total(key, 0) - self._total(key, 1)
             # As the anchor, the winner stays ahead of the records that were not in the model.
@@ -239,15 +233,15 @@ def _served(model: Model, registry: Registry, settings: Settings) -> CompiledMod
         return compile(model, settings.target)
 
 
-def _stored(db: Registry, answer: Resolution, winner: Record) -> Record | None:
-    """The record of that schedule, unless it is the winner."""
+def _former_record(db: Registry, answer: Resolution, winner: Record) -> Record | None:
+    """The record of the schedule that was served before, unless that is the winner."""
     trace = compact_json(answer.schedule.steps.trace)
     found = (x for x in db.history(answer.task) if x.trace_json == trace and x.score)
     return None if trace == winner.trace_json else next(found, None)
 
 
 def _refreshed(result: TuneResult, db: Registry) -> TuneResult:
-    """With the record that leads now."""
+    """The result with the record that leads after the race inside its model."""
     best = result.best
     if not best or not result.new_trials or not db.record(best.id).retired:
         return result

@@ -129,7 +129,7 @@ class Leaderboard:
             self.unsettled |= record.status == "ok" and len(self.entries) > 1
             doubtful |= record.status == "ok" and result.ratio is None
             made.append(record)
-            self._resources.watch(result.disturbed)
+            self._resources.busy.count(result.disturbed)
         if incumbent is not None:
             self._challenge(incumbent, doubtful, deadline)
         return made
@@ -210,7 +210,7 @@ class Leaderboard:
         if not measurements:
             return
         results = dict(zip(programs, measurements, strict=True))
-        self._resources.watch(any(m.disturbed for m in measurements))
+        self._resources.busy.count(any(m.disturbed for m in measurements))
         raced = {e: timing for e in field if (timing := results[e.fingerprint].timing)}
         # A failure is the program's, whichever record or trace it goes by.
         failures = {key: result for key, result in results.items() if result.status != "ok"}

@@ -25,6 +25,22 @@ class BusyWarning(UserWarning):
     """Something else keeps the machine busy while kernels are timed."""
 
 
+class BusyWatch:
+    def __init__(self) -> None:
+        self._disturbed, self._has_warned = deque[bool](maxlen=_WATCHED), False
+
+    def count(self, disturbed: bool) -> None:
+        """Count a measurement, and warn once if many of the latest were disturbed."""
+        self._disturbed.append(disturbed)
+        if not self._has_warned and sum(self._disturbed) >= max(len(self._disturbed) / 2, 2):
+            self._has_warned = True
+            message = (
+                "the machine is busy, so times are disturbed. None of those ranks ahead of what is "
+                "served: tune again when nothing else runs"
+            )
+            warnings.warn(message, BusyWarning, stacklevel=1)
+
+
 class Resources:
     """Nothing is started or written until a task has something to measure."""
 
@@ -34,8 +50,7 @@ class Resources:
         self.has_studied = False
         self._checks: dict[Task, Check] = {}
         self._measurer: Measuring | None = None
-        self._disturbed = deque[bool](maxlen=_WATCHED)
-        self._warned = False
+        self.busy = BusyWatch()
 
     @property
     def measurer(self) -> Measuring:
@@ -68,19 +83,6 @@ class Resources:
         if self.roofline and (again := self.measurer.roofline()):
             pairs = zip(self.roofline.bandwidths, again.bandwidths, strict=True)
             self.roofline = Roofline(max(self.roofline.flops, again.flops), tuple(map(max, pairs)))
-
-    def watch(self, disturbed: bool) -> None:
-        """Count a measurement, and warn once if many of the latest were disturbed."""
-        self._disturbed.append(disturbed)
-        count = sum(self._disturbed)
-        if not self._warned and count >= max(len(self._disturbed) / 2, 2):
-            self._warned = True
-            warnings.warn(
-                "the machine is busy, so times are disturbed. None of those ranks ahead of what is "
-                "served: tune again when nothing else runs",
-                BusyWarning,
-                stacklevel=1,
-            )
 
     @functools.cached_property
     def run(self) -> str:

@@ -48,6 +48,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.strict, bool):
             raise ArgumentError(f"strict must be True or False, not {self.strict!r}")
+        if not isinstance(self.seed, numbers.Integral | int | None):
+            raise ArgumentError(f"seed must be a whole number, not {self.seed!r}")
         rules = self.rules
         if rules is not None and not (isinstance(rules, Sequence) and all(map(callable, rules))):
             raise ArgumentError(f"rules must be functions, as in (my_rule, *RULES), not {rules!r}")
@@ -57,8 +59,8 @@ class Settings:
         self.trials = checked_trials(self.trials) or (None if self.seconds else DEFAULT_TRIALS)
         self.timeout = checked_number(self.timeout, "timeout")
         self.tolerance = checked_number(self.tolerance, "tolerance", zero=True)
-        self.seed, self.note = checked_seed(self.seed), checked_note(self.note)
-        self.dims = checked_dims(self.dims)
+        self.seed = secrets.randbits(32) if self.seed is None else int(self.seed)
+        self.dims, self.note = checked_dims(self.dims), checked_note(self.note)
 
     def inputs_for(self, task: Task) -> Inputs | None:
         return self.inputs(task) if callable(self.inputs) else self.inputs
@@ -70,10 +72,3 @@ def checked_trials(trials: int | None) -> int | None:
     if isinstance(trials, bool) or not isinstance(trials, numbers.Integral | int) or trials < 1:
         raise ArgumentError(f"trials must be a whole number from 1 up, not {trials!r}")
     return int(trials)
-
-
-def checked_seed(seed: int | None) -> int:
-    """A random one for None."""
-    if not isinstance(seed, numbers.Integral | int | None):
-        raise ArgumentError(f"seed must be a whole number, not {seed!r}")
-    return secrets.randbits(32) if seed is None else int(seed)

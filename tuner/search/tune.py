@@ -97,8 +97,7 @@ def _merged(tasks: Iterable[Task]) -> dict[tuple[Workload, Target], Task]:
         key = task.workload, task.target
         if first := merged.get(key):
             footprint = max(first.footprint, task.footprint)
-            task = dataclasses.replace(
-                first, weight=first.weight + task.weight, footprint=footprint
-            )
+            weight = first.weight + task.weight
+            task = dataclasses.replace(first, weight=weight, footprint=footprint)
         merged[key] = task
     return merged

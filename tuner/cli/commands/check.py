@@ -54,12 +54,8 @@ def check(
         )
     else:
         for answer, fault, _ in faults:
-            record = answer.record
-            origin = (
-                f" (record {record.id[:8]}{f', run {record.run[:8]}' if record.run else ''})"
-                if record
-                else ""
-            )
+            run = f", run {answer.record.run[:8]}" if answer.record and answer.record.run else ""
+            origin = f" (record {answer.record.id[:8]}{run})" if answer.record else ""
             output.say(f"{answer.task.name}{origin}: {fault}")
         output.say(
             f"{len(findings) - len(faults):,} of {output.count(len(findings), 'task')} pass."

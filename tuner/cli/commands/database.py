@@ -37,13 +37,9 @@ def check(db: options.Db = options.DEFAULT_DB, json: options.Json = False) -> No
     """Look for damage, and replay every good record. Changes nothing."""
     with options.reading(db) as registry:
         problems = registry.check()
-    if json:
-        output.print_json({"ok": not problems, "problems": problems})
-    else:
-        for problem in problems:
-            output.say(problem)
-        verdict = output.count(len(problems), "problem") if problems else "no problems"
-        output.say(f"{registry.location}: {verdict}.")
+    verdict = output.count(len(problems), "problem") if problems else "no problems"
+    text = "\n".join([*problems, f"{registry.location}: {verdict}."])
+    output.result({"ok": not problems, "problems": problems}, text, json)
     if problems:
         raise typer.Exit(1)
 
@@ -57,7 +53,4 @@ def backup(
     """Copy the registry to a new SQLite FILE. It may be written meanwhile."""
     with options.reading(db) as registry:
         registry.backup(destination)
-    if json:
-        output.print_json({"path": destination})
-    else:
-        output.say(f"Backed up {registry.location} to {destination}.")
+    output.result({"path": destination}, f"Backed up {registry.location} to {destination}.", json)

@@ -26,9 +26,7 @@ def _argument(metavar: str) -> Any:
 
 def log(
     db: options.Db = options.DEFAULT_DB,
-    since: Annotated[
-        str | None, options.valued("DATE", "From this day or time in UTC, or as 2h or 1d ago.")
-    ] = None,
+    since: options.Since = None,
     limit: Annotated[
         int | None, options.how_many(f"At most so many. Default: {_ROWS} in a table.")
     ] = None,
@@ -61,10 +59,10 @@ def tag(
     with options.changing(db) as registry:
         if delete:
             registry.untag(name, note=note)
-            return _done({"deleted": name}, f"Removed the tag {name}.", json)
+            return output.result({"deleted": name}, f"Removed the tag {name}.", json)
         event = registry.tag(name, note=note)
         text = f"Tagged {name}: --at {name} serves this from now on."
-        _done(_as_json(registry, event), text, json)
+        output.result(_as_json(registry, event), text, json)
 
 
 def diff(
@@ -107,7 +105,7 @@ def revert(
     with options.changing(db) as registry:
         event = registry.revert(run.lower(), undo=undo, note=note)
         text = f"{'Restored' if undo else 'Reverted'} the {event.kind} {event.id[:8]}"
-        _done(_as_json(registry, event), f"{text} ({described(event, registry)}).", json)
+        output.result(_as_json(registry, event), f"{text} ({described(event, registry)}).", json)
 
 
 def rename(
@@ -124,7 +122,9 @@ def rename(
             hashes = ", ".join(each[:12] for each in (digest, *others[:9]))
             raise RegistryError(f"{workload!r} stands for several workloads. Give a hash: {hashes}")
         registry.rename(digest, name, note=note)
-    _done({"workload_hash": digest, "name": name}, f"Renamed {digest[:12]} to {name}.", json)
+    output.result(
+        {"workload_hash": digest, "name": name}, f"Renamed {digest[:12]} to {name}.", json
+    )
 
 
 def delete(
@@ -138,11 +138,7 @@ def delete(
         hashes = options.workload_hashes(registry, workload, None)
         found = [_as_json(registry, registry.delete(str(x), note=note)) for x in hashes]
     lines = (f"Deleted {x['what']}. `tunebook revert {x['id'][:8]}` undoes that." for x in found)
-    _done(found, "\n".join(lines), json)
-
-
-def _done(facts: Any, text: str, json: bool) -> None:
-    output.print_json(facts) if json else output.say(text)
+    output.result(found, "\n".join(lines), json)
 
 
 def _as_json(db: Registry, event: Event) -> dict[str, Any]:

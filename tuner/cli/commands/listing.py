@@ -39,9 +39,7 @@ def list_records(
     dialect: options.AnyDialect = None,
     origin: Annotated[Origin | None, Option(help="By how the record was made.")] = None,
     run: Annotated[str | None, valued("RUN", "By the start of a run's id.")] = None,
-    since: Annotated[
-        str | None, valued("DATE", "From this day or time in UTC, or as 2h or 1d ago.")
-    ] = None,
+    since: options.Since = None,
     until: Annotated[str | None, valued("DATE", "Up to and including this one.")] = None,
     top: Annotated[
         int | None, how_many("The best so many of each workload and target. Default: 1.")

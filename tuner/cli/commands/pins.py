@@ -15,10 +15,8 @@ def pin(
     """Serve a record ahead of any faster one."""
     with options.changing(db) as registry:
         record = registry.pin(options.one_record(registry, reference, target), note=note)
-    if json:
-        output.print_json(output.record_json(record))
-    else:
-        output.say(f"Pinned {record.id[:8]} for {record.workload_name} on {record.target_name}.")
+    text = f"Pinned {record.id[:8]} for {record.workload_name} on {record.target_name}."
+    output.result(output.record_json(record), text, json)
 
 
 def unpin(

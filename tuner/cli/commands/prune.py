@@ -26,9 +26,6 @@ def prune(
             for digest in options.workload_hashes(registry, workload, target)
         ]
     removed, kept = sum(r.removed for r in results), sum(r.kept for r in results)
-    if json:
-        output.print_json({"removed": removed, "kept": kept, "dry_run": dry_run})
-    elif dry_run:
-        output.say(f"Would remove {output.count(removed, 'record')} and keep {kept:,}.")
-    else:
-        output.say(f"Removed {output.count(removed, 'record')} and kept {kept:,}.")
+    form = "Would remove {} and keep {:,}." if dry_run else "Removed {} and kept {:,}."
+    text = form.format(output.count(removed, "record"), kept)
+    output.result({"removed": removed, "kept": kept, "dry_run": dry_run}, text, json)

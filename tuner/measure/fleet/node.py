@@ -131,11 +131,5 @@ def _schedules(request: dict[str, Any]) -> list[Any]:
     return [None if t is None else replay(workload, request["target"], t) for t in traces]
 
 
-def _outcome(measurement: Measurement) -> Outcome:
-    return (
-        measurement.status,
-        measurement.error,
-        measurement.seconds,
-        measurement.ratio,
-        measurement.disturbed,
-    )
+def _outcome(result: Measurement) -> Outcome:
+    return result.status, result.error, result.seconds, result.ratio, result.disturbed

@@ -89,7 +89,7 @@ class Trees:
         seed: int = 0,
         least: int = 3,
     ) -> None:
-        """A leaf has at `least` so many rows."""
+        """`count` trees of so many `leaves`, each with at `least` so many rows."""
         try:
             import lightgbm
         except OSError as error:
@@ -157,7 +157,7 @@ class Predictor:
         self._correction: Trees | None = None
         if len(own) >= _LEAST_OWN_ROWS:
             priors = self._priors(own.rows)
-            self._blend = _ridge(priors, own.speeds, own.weights, toward=self._blend)
+            self._blend = ridge(priors, own.speeds, own.weights, toward=self._blend, pull=0.2)
             rest = own.speeds - (priors * self._blend).sum(axis=1)
             self._correction = Trees(own.rows, rest, own.weights, count=32, leaves=10)
 
@@ -182,9 +182,9 @@ class Predictor:
         return np.column_stack([np.ones(len(rows)), estimated, learned])
 
 
-def _ridge(columns: Speeds, labels: Speeds, weights: Speeds, toward: Speeds) -> Speeds:
-    """Least squares that keep to `toward` until the data say otherwise. The first is an offset."""
-    pull = np.diag([1e-3, 0.2, 0.2])
-    gram = np.einsum("ni,n,nj->ij", columns, weights, columns) + pull
-    moments = np.einsum("ni,n,n->i", columns, weights, labels) + pull.diagonal() * toward
+def ridge(columns: Speeds, labels: Speeds, weights: Speeds, toward: Speeds, pull: float) -> Speeds:
+    """Least squares, with coefficients pulled `toward` these. The first is a nearly free offset."""
+    penalty = np.diag([1e-3, *[pull] * (len(toward) - 1)])
+    gram = np.einsum("ni,n,nj->ij", columns, weights, columns) + penalty
+    moments = np.einsum("ni,n,n->i", columns, weights, labels) + penalty.diagonal() * toward
     return np.asarray(np.linalg.solve(gram, moments), np.float64)
