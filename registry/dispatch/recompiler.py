@@ -18,7 +18,7 @@ _Made = TypeVar("_Made")
 
 
 class _Recorder(Context):
-    """Stands for the blocks that were open, and keeps every answer for those that come later."""
+    """Stands in for the open blocks during a compilation, and keeps its answers for later ones."""
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope.sources, scope.share, scope.on_miss, context.is_strict_here())
@@ -35,8 +35,8 @@ class _Recorder(Context):
 
 
 class Recompiler(Generic[_Made]):
-    """Each time a block is entered, it is made again if that could give other answers. Outside
-    every block, it stays as it was."""
+    """Holds what `make` compiles. It compiles again when a dispatch block is entered whose sources
+    could give other schedules. Outside every block, it keeps what it has."""
 
     def __init__(self, make: Callable[[], _Made]) -> None:
         self._make, self._lock = make, threading.RLock()
@@ -44,10 +44,10 @@ class Recompiler(Generic[_Made]):
         self._recorder: _Recorder | None = None
         self._entries: object = None
         self._stamp: object = None
-        self._told = 0
+        self._logged = 0
 
     def current(self, own: Context | None = None) -> _Made:
-        """`own` is a block to make it in, inside any that are open."""
+        """The up-to-date compilation. `own` is an extra block, entered inside any that are open."""
         entries = [(block, block.entries) for block in context.open_blocks()]
         if self._made and entries in ([], self._entries):
             return self._made[0]
@@ -56,7 +56,7 @@ class Recompiler(Generic[_Made]):
             with own or contextlib.nullcontext():
                 scope, strict = context.open_scope(), context.is_strict_here()
             scope = outer._replace(sources=scope.sources) if outer and scope else scope
-            self._told, stamp = 0, scope and (_stamp(scope), strict)
+            self._logged, stamp = 0, scope and (_stamp(scope), strict)
             try:
                 if not self._made or stamp != self._stamp:
                     self._made, self._stamp = [self._made_under(scope)], stamp
@@ -66,11 +66,11 @@ class Recompiler(Generic[_Made]):
             return self._made[0]
 
     def log_answers(self) -> None:
-        """Give the open blocks the answers that they have not had. A call can add misses."""
+        """Log the new answers in the open blocks. Running dynamic sizes can add misses."""
         events = self._recorder.events if self._recorder else []
-        if len(events) > self._told and (scope := context.open_scope()):
-            told, self._told = self._told, len(events)
-            for tell, block in itertools.product(events[told:], scope.listeners):
+        if len(events) > self._logged and (scope := context.open_scope()):
+            logged, self._logged = self._logged, len(events)
+            for tell, block in itertools.product(events[logged:], scope.listeners):
                 tell(block)
 
     def _made_under(self, scope: Scope | None) -> _Made:

@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 
 OTHER_KIND = 4  # The tier after the last one that can share.
 # A miss with no relatives at all looks through this many workloads for something to name.
-_MOST_STRANGERS = 512
-_STRANGERS_COMPARED = 3
+_MOST_UNRELATED = 512
+_UNRELATED_COMPARED = 3
 _NEAREST = {"family": 3, "anchor": 2}
 _ROWS_A_LOOKUP = 32  # On average: a group of n is read again after n / 32 lookups.
 
 
 class Neighbour(NamedTuple):
-    """`tier` is `Target.tier`'s. `same_stages` is that it has as many extents, as a family does."""
+    """`tier` ranks its target, as `Target.tier`. With `same_stages` it may be of one family."""
 
     tier: int
     distance: float
@@ -43,7 +43,7 @@ class Neighbour(NamedTuple):
 
 
 def neighbours(task: Task, stores: Sequence[StoredSource]) -> list[Neighbour]:
-    """Those with the task's anchor, nearest first."""
+    """The stored tasks with this task's anchor, nearest first."""
     workload, target = task.workload, task.target
     ours, count = _logs(workload.anchor_sizes), len(workload.sizes)
     found = [
@@ -70,7 +70,7 @@ class _Placed(NamedTuple):
 
 
 def _placed(task: Task, relatives: Iterable[Relative]) -> Iterator[_Placed]:
-    """Without damaged rows, whose extents do not line up with the task's."""
+    """Each relative's tier and log sizes. Damaged rows, whose extents do not fit, are left out."""
     ours = task.workload.anchor_sizes
     for relative in relatives:
         if _distance(ours, relative.anchor_sizes) != math.inf:
@@ -81,7 +81,7 @@ def _placed(task: Task, relatives: Iterable[Relative]) -> Iterator[_Placed]:
 
 
 class RelativeCache:
-    """For many tasks in a row. Other processes' tasks may show in it a little late."""
+    """Finds the relatives of many tasks in a row. Other processes' tasks may show up late."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -146,17 +146,17 @@ def nearest_record(task: Task, stores: Sequence[StoredSource]) -> Record | None:
     for near in sorted(related, key=lambda n: (n.distance, not n.same_stages)):
         for record in near.source.ranked(near.relative.workload_hash, near.relative.target):
             return record
-    strangers = [record for source in stores for record in _strangers(task, source)]
-    return min(strangers, key=lambda record: _unlikeness(task, record), default=None)
+    unrelated = [record for source in stores for record in _unrelated_records(task, source)]
+    return min(unrelated, key=lambda record: _unlikeness(task, record), default=None)
 
 
-def _strangers(task: Task, source: StoredSource) -> Iterator[Record]:
+def _unrelated_records(task: Task, source: StoredSource) -> Iterator[Record]:
     """The best records of the few workloads whose extents are most like the task's."""
-    rows = itertools.islice(source.registry.definitions(dialect="tunebook"), _MOST_STRANGERS)
+    rows = itertools.islice(source.registry.definitions(dialect="tunebook"), _MOST_UNRELATED)
     ours = task.workload.anchor_sizes
     queue = [(_distance(ours, _sizes(row.anchor_sizes)), n, row.hash) for n, row in enumerate(rows)]
     heapq.heapify(queue)
-    left = _STRANGERS_COMPARED
+    left = _UNRELATED_COMPARED
     while queue and left:
         leaders = list(source.registry.find(top=1, workload=heapq.heappop(queue)[-1]))
         left -= bool(leaders)

@@ -25,7 +25,7 @@ MARGIN = 1.12
 # The further a schedule is from what was measured, the less the measurement vouches for it.
 _DOUBT_BY_ADAPTATION = {"replayed": 1.0, "anchor": 1.0, "refitted": 1.02, "resized": 1.06}
 _DOUBT_BY_DISTANCE = 0.015  # For each e-fold of size.
-# What a score says about the estimate's error holds only in part at another size.
+# A record's score corrects its estimate, but only to this power, since the size differs.
 _TRUST = 0.5
 # Scores choose among the offers whose estimates are within this factor of the lowest.
 _USUAL_ERROR = 1.25
@@ -101,7 +101,7 @@ class _Contest:
         default = default_schedule(self.task.workload, self.task.target)
         ratio = self._estimate(default) / best.seconds
         if ratio * MARGIN < 1:
-            ratio *= _flattery(best.lender)
+            ratio *= _default_overrating(best.lender)
         wins = ratio * MARGIN < 1
         unit = least * ratio if wins else least
         shared = [
@@ -168,7 +168,7 @@ def _calibration(offers: list[_Offer]) -> dict[Lender, float]:
     return factors
 
 
-def _flattery(lender: Lender) -> float:
+def _default_overrating(lender: Lender) -> float:
     """How much the estimate overrates the default, judging by the record's own size.
 
     A tuned record was measured beside the default there, and is no slower. Any other was only

@@ -17,7 +17,7 @@ from registry.exchange.importing import Importer
 from registry.files import scratch_beside
 from registry.store import DamagedRecordWarning, Registry
 from registry.store.connection.location import Address, is_url, without_password
-from registry.store.destination import appearing_whole, make_way
+from registry.store.destination import require_replaceable, written_atomically
 from registry.store.queries import Filters, check_filters, checked_choice
 from registry.store.record import CUSTOM, NATIVE, Record
 
@@ -75,7 +75,7 @@ def export_records(
     elif format == meta_schedule.DIALECT:
         _write_folder(db, records, file, everything, overwrite)
     else:
-        make_way(file, db.path, _is_export, overwrite)
+        require_replaceable(file, db.path, _is_export, overwrite)
         if format == "sqlite":
             return _write_registry(text, file)
         with _writing(file) as stream:
@@ -112,7 +112,7 @@ def _is_export(path: Path) -> bool:
 
 def _write_registry(text: Iterable[str], path: Path) -> int:
     # Built apart and then copied, which leaves one file with a rollback journal.
-    with appearing_whole(path) as whole, scratch_beside(whole) as draft:
+    with written_atomically(path) as whole, scratch_beside(whole) as draft:
         try:
             with Registry(draft) as copy:
                 importer = Importer(lambda: copy, str(path))
@@ -140,7 +140,7 @@ def _write_configs(
     else:
         texts = {path / place: text for place, text in vllm.write(records).items()}
     for file in texts:
-        make_way(file, db.path, lambda _: False, overwrite)
+        require_replaceable(file, db.path, lambda _: False, overwrite)
     for file, text in texts.items():
         with _writing(file) as stream:
             _write_lines(stream, [text])
@@ -154,7 +154,7 @@ def _write_folder(
         raise RegistryError(f"{folder} is a file, and MetaSchedule's format is a folder")
     paths = folder / meta_schedule.WORKLOAD_FILE, folder / meta_schedule.RECORD_FILE
     for path in paths:
-        make_way(path, db.path, _is_export, overwrite)
+        require_replaceable(path, db.path, _is_export, overwrite)
     numbers: dict[str, int] = {}
     with _writing(paths[1]) as record_file, _writing(paths[0]) as workload_file:
 
@@ -175,7 +175,7 @@ def _write_folder(
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[IO[str]]:
     opener = gzip.open if path.suffix == ".gz" else open
-    with appearing_whole(path) as to, opener(to, "wt", encoding="utf-8", newline="\n") as stream:
+    with written_atomically(path) as to, opener(to, "wt", encoding="utf-8", newline="\n") as stream:
         yield stream
 
 

@@ -42,19 +42,19 @@ def standing(
     hashes: list[str] | None,
     reverted: Mapping[str, Sequence[Event]],
 ) -> Iterator[Event]:
-    """Those of these workloads, or of all, that no change of their own kind has removed since."""
+    """The bare pins of these workloads, or of all, that no later bare unpinning has removed."""
     own = sa.select(FIRST).join(workloads, workloads.c.id == records.c.workload_id)
     among = pin_changes.c.record_id.in_(own.where(workloads.c.hash.in_(hashes or ())))
     found = changes(connection) if hashes is None else changes(connection, among)
     latest = {x.record_id: x for x in found if x.held or not x.pinned}
     yield from (_pinning(x.record_id, x.created) for x in latest.values() if x.pinned)
-    yield from _given_back(connection, reverted)
+    yield from _restored_pins(connection, reverted)
 
 
-def _given_back(
+def _restored_pins(
     connection: sa.Connection, reverted: Mapping[str, Sequence[Event]]
 ) -> Iterator[Event]:
-    """An entry without a turn says which pins it took. They return when it is taken back."""
+    """Old log entries list the pins that they removed. Reverting the entry restores those."""
     taken_back = {id for id, reverts in reverted.items() if reverts[0].turn is not None}
     kinds = table.c.kind.in_(("unpin", "delete", "revert", "restore"))
     found = events.matching(connection, kinds, table.c.turn.is_(None))

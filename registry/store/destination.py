@@ -12,7 +12,7 @@ from registry.files import replacing
 from registry.store.connection import sqlite
 
 
-def make_way(
+def require_replaceable(
     path: Path, source: Path | None, is_earlier: Callable[[Path], bool], overwrite: bool
 ) -> None:
     """Refuse to replace the registry at `source`, or a database in use.
@@ -38,7 +38,7 @@ def make_way(
 
 
 @contextlib.contextmanager
-def appearing_whole(path: Path) -> Iterator[Path]:
+def written_atomically(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if all goes well."""
     with _explained(path), replacing(path) as scratch:
         yield scratch

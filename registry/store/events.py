@@ -23,7 +23,7 @@ from registry.store.record import storable
 from registry.store.tables import events, records, runs
 
 MAX_NOTE = 4000
-LAST_TURN = 2**53  # JSON keeps whole numbers up to here.
+LAST_TURN = 2**53  # JSON readers keep larger whole numbers inexactly.
 INVENTORY = "inventory"
 _LATEST_TURNS = sa.select(
     *(sa.select(sa.func.max(table.c.turn)).scalar_subquery() for table in (runs, records, events))
@@ -89,7 +89,7 @@ def new(
     workload_hash: str | None = None,
     seen: Iterable[str] = (),
 ) -> Event:
-    """It takes its turn when it is stored."""
+    """An event signed by this user. Its `turn` is assigned when it is stored."""
     signed = datetime.now(UTC), *author(), checked_note(note)
     return Event(new_id(), kind, subject, *signed, detail, None, id_list(seen), workload_hash)
 
@@ -101,7 +101,7 @@ def next_turn(connection: sa.Connection, count: int = 1) -> int:
 
 
 def order(event: Event) -> tuple[object, ...]:
-    """Two with the same turn had not seen each other, and any order will do that all agree on."""
+    """The log's sort key. Equal turns come from merges, and must sort alike in every registry."""
     if event.turn is None:
         return -1, event.created, event.id
     return event.turn, event.subject, event.id
@@ -139,7 +139,7 @@ def inventories(connection: sa.Connection, workload_hash: str) -> list[Event]:
 
 
 def reverted(connection: sa.Connection) -> dict[str, list[Event]]:
-    """The reverts that no restoring had seen, by the id of each run or event that has any."""
+    """The reverts that are still in force, by the id of the run or event that they undo."""
     standing: dict[str, list[Event]] = {}
     for event in read(connection, "revert", "restore"):
         earlier = [] if event.turn is None else standing.get(event.subject, [])

@@ -30,7 +30,7 @@ class History:
         return found if limit is None else found[: queries.checked_count(limit, "limit")]
 
     def events(self, *kinds: str) -> list[Event]:
-        """Those that are no runs, oldest first."""
+        """The log's entries other than runs, oldest first."""
         return self._database.read(lambda connection: events.read(connection, *kinds))
 
     def tag(self, name: str, *, note: str | None = None) -> Event:
@@ -75,7 +75,7 @@ class History:
         return event
 
     def _leaders(self, tag: str) -> Iterator[Record]:
-        """The last of a task's is its leader."""
+        """The tag's records, reversed, so that each task's best one comes last."""
         return reversed(tags.records_of(self._database, tags.find(self._database, tag)))
 
     def _stored_hash(self, workload: WorkloadLike) -> str:

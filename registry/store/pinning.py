@@ -20,7 +20,7 @@ from registry.store.tables import events as table, pins, records, workloads
 from registry.store.withdrawals import Version
 
 KINDS = ("pin", "unpin")
-Task = tuple[int, int]  # The rows of a workload and of a target
+Task = tuple[int, int]  # A workload's id and a target's
 
 
 def pin(

@@ -75,7 +75,7 @@ class Registry(History):
             where, readonly=readonly, create=create and not readonly, retry_seconds=retry_seconds
         )
         self.configurations = Configurations(self._database)
-        self.want = wants.Wants(partial(_apart, self._database))
+        self.want = wants.Wants(partial(_second_connection, self._database))
 
     @property
     def location(self) -> str:
@@ -412,7 +412,7 @@ class Registry(History):
         return self._database.read(partial(lookups.pins_for, task=self._task(workload, target)))
 
     def _ranked(self, task: dict[str, Any]) -> Iterator[Record]:
-        """Ever longer runs from the top of the ranking: one record is nearly always enough."""
+        """The ranking, fetched in growing pages, since one record is nearly always enough."""
         for limit in (8**power for power in itertools.count()):
             found = self._fetch(lookups.RANKED, {**task, "limit": limit})
             yield from found
@@ -420,7 +420,7 @@ class Registry(History):
                 return
 
 
-def _apart(database: Database) -> contextlib.AbstractContextManager[Database]:
+def _second_connection(database: Database) -> contextlib.AbstractContextManager[Database]:
     """Another connection, so that a wait for a lock holds up no lookup."""
     database.require_writable()
     if not (where := database.location).path and not where.url:

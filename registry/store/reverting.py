@@ -12,11 +12,11 @@ from registry.store.events import Event
 from registry.store.lookups import FIRST
 from registry.store.tables import records, workloads
 
-_INVENTORY_IDS = 50_000  # They fit one line of an export.
+_INVENTORY_IDS = 50_000  # So many ids fit one line of an export.
 
 
 def revert(connection: sa.Connection, event: Event) -> None:
-    """`event` is a revert, or a restoring, which lifts the reverts that it has seen."""
+    """Log and apply a revert, or a restore, which lifts the reverts now in force."""
     standing = events.reverted(connection).get(event.subject, [])
     if bool(standing) == (event.kind == "restore"):
         seen = events.id_list(x.id for x in standing)

@@ -56,7 +56,7 @@ def make(database: Database, name: str, note: str | None) -> Event:
 
 
 def find(database: Database, name: str) -> Event:
-    """By its name, or else by the start of its id."""
+    """The tag with this name, or else with an id that starts so."""
     tags = database.read(lambda connection: events.standing(connection, "tag"))
     found = [tag for tag in tags if tag.subject == name]
     found = found or [tag for tag in tags if len(str(name)) >= 8 and tag.id.startswith(str(name))]
@@ -72,7 +72,7 @@ def find(database: Database, name: str) -> Event:
 
 
 def records_of(database: Database, tag: Event) -> list[Record]:
-    """As they were then, and in their order."""
+    """The tag's records, live and pinned as they were when it was made."""
     listed, found = events.listed(tag), dict[str, Record]()
     for chunk in writes.chunks(listed):
         query = lookups.RECORDS.where(records.c.id.in_(chunk))
@@ -87,7 +87,7 @@ def records_of(database: Database, tag: Event) -> list[Record]:
 
 
 def changes(before: Iterable[Record], after: Iterable[Record]) -> Iterator[Change]:
-    """Between each task's leaders. A record that was only timed again is no change."""
+    """The tasks whose best records differ. A record that was only timed again is no change."""
     old, new = ({(x.workload_hash, x.target_name): x for x in side} for side in (before, after))
     for key, record in (old | new).items():
         a, b = old.get(key), new.get(key)

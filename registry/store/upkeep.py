@@ -16,7 +16,7 @@ from registry.errors import RegistryError, TunebookError
 from registry.store import events, lookups, queries, reverting, schema, tables, wants, writes
 from registry.store.connection.database import RETRY_SECONDS, Database
 from registry.store.connection.location import Location
-from registry.store.destination import appearing_whole
+from registry.store.destination import written_atomically
 from registry.store.record import NATIVE, OWN, StoredWorkload, parse_target
 from registry.store.tables import pins, records, targets
 from registry.workload import Workload
@@ -112,7 +112,7 @@ def backup(database: Database, destination: Location) -> None:
             f"a copy of {database.location} would lack what a newer tunebook keeps there: "
             "install that one"
         )
-    with appearing_whole(destination.path) as scratch:
+    with written_atomically(destination.path) as scratch:
         if database.location.url:
             database.read(partial(_copy_rows, destination=Location(destination.shown, scratch)))
         else:

@@ -24,7 +24,7 @@ from registry.workload import Workload
 from registry.workload.sampled import SampledWorkload, defined, definition
 
 MOST_PENDING = 10_000  # Further tasks are dropped until these are written.
-PATIENCE_SECONDS = 2.0  # With a registry that is busy or away
+PATIENCE_SECONDS = 2.0  # How long to retry a registry that is busy or unreachable
 _PAUSE_SECONDS = 1.0
 
 _Key = tuple[Task, tuple[str, ...], tuple[tuple[str, int], ...]]
@@ -67,7 +67,7 @@ class Wants:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        """A forked child has neither its parent's thread nor any claim to its counts."""
+        """After a fork: the writing thread is gone, and the counts are the parent's to write."""
         self._process, self._pending = os.getpid(), Counter[_Key]()
         self._counter = events.new_id()
         self._met: set[_Key] = set()

@@ -49,7 +49,7 @@ class Withdrawals:
         return bool(self._reverted or self._deletions)
 
     def takes_version(self, row: Version) -> bool:
-        """A deletion without a turn does not say what it had seen, so there the times must do."""
+        """Whether this version is withdrawn. An old deletion lists no records, and goes by time."""
         deletions = self._deletions.get(row.workload_id, ()) if row.turn is None else ()
         by_time = any(x.turn is None and row.created <= x.created for x in deletions)
         return by_time or row.run_id in self._reverted
@@ -70,7 +70,7 @@ class Withdrawals:
 
     @functools.cached_property
     def _commits_without_turns(self) -> dict[datetime, str]:
-        """Their records do not name them, but have the same time."""
+        """Old commits' ids by their time, which is all that links their records to them."""
         found = events.matching(self._connection, table.c.kind == "commit", table.c.turn.is_(None))
         return {event.created: event.id for event in found}
 

@@ -28,7 +28,7 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 def truth_of(path: str, run: Callable[[Path], Outputs]) -> tuple[Outputs, list[Outputs]]:
-    """The mean, and the runs that it is of. `run` gives an ONNX file's outputs."""
+    """The mean outputs over runs that round differently, and those runs. `run` runs a file."""
     rng, runs = np.random.default_rng(0), []
     for _ in range(_RUNS):
         model = onnx.load(path)

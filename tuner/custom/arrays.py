@@ -48,7 +48,7 @@ def layout(array: Any) -> tuple[int, ...] | None:
 
 
 def copied(array: Any, memory: dict[object, Any]) -> Any:
-    """With the same strides. Copies that are made with one `memory` overlap as their sources do."""
+    """A copy with the same strides. Those made with one `memory` overlap as their sources do."""
     if isinstance(array, np.ndarray):
         return _numpy_copy(array, memory)
     if not _is_torch(array):
@@ -61,7 +61,7 @@ def copied(array: Any, memory: dict[object, Any]) -> Any:
 
 
 def on_host(value: Any) -> Array:
-    """A copy."""
+    """A NumPy copy, from whichever library and device."""
     if _is_torch(value):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":
@@ -74,7 +74,7 @@ def on_host(value: Any) -> Array:
 
 
 def assign(array: Any, content: Array) -> None:
-    """Write over it, wherever it lies."""
+    """Overwrite the array's contents, on the host or a device."""
     if _is_torch(array):
         plain = content.astype("float32" if content.dtype.name == "bfloat16" else content.dtype)
         array.copy_(sys.modules["torch"].from_numpy(plain))

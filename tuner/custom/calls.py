@@ -15,7 +15,7 @@ _SCALARS = frozenset((int, float, bool, str, type(None)))
 
 
 def described(value: Any) -> Any:
-    """An array by its dtype and shape, a scalar by its value, and anything else by its type."""
+    """For a stored key: an array by dtype and shape, a scalar by value, anything else by type."""
     if arrays.is_array(value):
         return [str(value.dtype).removeprefix("torch."), *map(int, value.shape)]
     if isinstance(value, values.BUFFERS):
@@ -41,7 +41,7 @@ def settings(value: Any, assigned: Container[str]) -> dict[str, Any]:
 
 
 def mark(value: Any, assigned: Container[str] = ()) -> object:
-    """As `described`, with strides and `settings`. It is quick, and only for this process."""
+    """A quick key for the cache of answers: as `described`, with strides and `settings`."""
     if (kind := type(value)) in _SCALARS:
         return kind, value
     if kind is np.ndarray:
@@ -79,7 +79,7 @@ def arrays_in(value: Any) -> list[Any]:
     return [part for _, part in values.parts(value) if arrays.is_array(part)]
 
 
-def has_twins(arguments: Iterable[Any]) -> bool:
+def has_aliases(arguments: Iterable[Any]) -> bool:
     """Whether one array is given twice, as when a function is to work in place."""
     given = [id(x) for x in arguments if arrays.is_array(x)]
     return len(set(given)) < len(given)

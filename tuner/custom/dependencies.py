@@ -195,7 +195,7 @@ class _Uses(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _uses(code: types.CodeType) -> _Uses:
-    """Of some code, and of the functions and comprehensions inside it."""
+    """The names that some code reads and writes, its inner functions included."""
     steps = list(dis.get_instructions(code))
     inner = [_uses(x) for x in code.co_consts if isinstance(x, types.CodeType)]
     names = [*code.co_names, *(name for x in inner for name in x.names)]
@@ -231,7 +231,7 @@ def _writes(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, str, object
 
 
 def source_digest(function: Any) -> str:
-    """Of what it says: its decorators, comments and layout do not count."""
+    """A digest of the function's source, without its decorators, comments and layout."""
     function = inspect.unwrap(getattr(function, "py_func", function))
     with contextlib.suppress(OSError, TypeError, SyntaxError):
         tree: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
@@ -239,7 +239,7 @@ def source_digest(function: Any) -> str:
         return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
     if not hasattr(function, "__code__"):
         raise ArgumentError(f"{function!r} has no source to take a digest of: give it a version=")
-    return digest(_compiled(function.__code__))  # It was typed in.
+    return digest(_compiled(function.__code__))  # It has no source file, as at a prompt.
 
 
 def _compiled(code: Any) -> object:

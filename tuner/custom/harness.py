@@ -25,13 +25,13 @@ from tuner.runtime.memory import Array
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
-# Of the largest result. A configuration may change the order of sums, in that type.
+# Relative to the largest result. They allow for sums that are taken in another order.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
 _FREED_BLOCKS = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class UserKernel:
     """`configured` gives the function under a configuration, and `timed` that with any hooks."""
 
     configured: Callable[[Config], Callable[..., Any]]
@@ -51,22 +51,22 @@ class Outcome(NamedTuple):
 
 
 class Harness:
-    """What the function only writes is poisoned first, so that an old answer cannot hide a gap."""
+    """Outputs are filled with wrong values first, so that an unwritten element is noticed."""
 
-    def __init__(self, subject: Subject, call: Call) -> None:
-        self._subject, self._call = subject, call
+    def __init__(self, kernel: UserKernel, call: Call) -> None:
+        self._kernel, self._call = kernel, call
         self._timer = Timer(time.monotonic)
         self._poisons: Contents = {}
         self._returned: list[tuple[Any, Array]] = []
-        self._judge = subject.reference or subject.configured(subject.default)
+        self._judge = kernel.reference or kernel.configured(kernel.default)
         try:
             self._before = _contents(_writable_parts(call))
             answer = self._answer = self._expected = self._outcome(self._judge, {})
         except Exception as error:
-            who = "its reference" if subject.reference else "its default configuration"
+            who = "its reference" if kernel.reference else "its default configuration"
             raise TuningError(f"{who} fails on these arguments: {error!r}") from error
         # Until a configuration has passed, it is not known where this answer belongs.
-        self._may_be_written = bool(subject.reference and answer.results)
+        self._may_be_written = bool(kernel.reference and answer.results)
         self._may_be_written &= not self._changed(answer)
         if not self._may_be_written:
             self._poisons = self._poisons_for(functools.partial(self._outcome, self._judge), answer)
@@ -77,13 +77,17 @@ class Harness:
     def check(self, config: Config, *, may_echo: bool = False) -> None:
         """Raises `Misbehaved`, or whatever the function does. An object may note a parameter's
         value in an attribute, and with `may_echo`, a result may tell it too."""
-        function = self._subject.configured(config)
+        function = self._kernel.configured(config)
         if self._may_be_written:
             self._expect_in_place(function)
         ours = self._outcome(function, self._poisons)
-        if not self._subject.reference:
-            kept = self._echoes(ours.arguments, self._expected.arguments, config)
-            told = self._echoes(ours.results, self._expected.results, config) if may_echo else {}
+        if not self._kernel.reference:
+            kept = self._echoed_parameters(ours.arguments, self._expected.arguments, config)
+            told = (
+                self._echoed_parameters(ours.results, self._expected.results, config)
+                if may_echo
+                else {}
+            )
             kept = {path: x for path, x in kept.items() if _is_attribute(path)}
             ours = Outcome({**ours.results, **told}, {**ours.arguments, **kept})
         if fault := self._difference(ours, self._expected, self._poisons):
@@ -99,7 +103,7 @@ class Harness:
         return self._timer.retake_if_disturbed(lambda: self._timer.race(field))
 
     def _contender(self, config: Config) -> Contender:
-        function = self._subject.timed(config)
+        function = self._kernel.timed(config)
         is_repeatable = set(self._changed(self._expected)) <= self._poisons.keys()
         watch = arrays.stopwatch(list(_writable_parts(self._call).values()))
 
@@ -177,7 +181,7 @@ class Harness:
         given = [x for _, x in values.parts(self._call) if values.is_handle(x) and not callable(x)]
         if returned:
             cause = f"it returns a {returned[0]}, which cannot be compared"
-        elif self._answer.results or not (given or self._subject.has_outer_arrays):
+        elif self._answer.results or not (given or self._kernel.has_outer_arrays):
             return
         elif given:
             cause = f"it returns nothing, and its {type(given[0]).__name__} cannot be looked into"
@@ -188,9 +192,9 @@ class Harness:
             "or write them into an argument. Or tune with measure=, which checks nothing"
         )
 
-    def _echoes(self, ours: Contents, usual: Contents, config: Config) -> Contents:
+    def _echoed_parameters(self, ours: Contents, usual: Contents, config: Config) -> Contents:
         """The default's scalars, wherever each side only has its own value of a parameter."""
-        pairs = [(x, self._subject.default.get(name)) for name, x in config.items()]
+        pairs = [(x, self._kernel.default.get(name)) for name, x in config.items()]
         scalars = (x for x in ours.keys() & usual.keys() if ours[x].ndim == usual[x].ndim == 0)
         return {x: usual[x] for x in scalars if (ours[x].item(), usual[x].item()) in pairs}
 
@@ -225,7 +229,7 @@ class Harness:
             ours, theirs = (np.stack([x.real, x.imag]) for x in (ours, theirs))
         if any(x.dtype.kind in "OSUMm" or x.dtype.names for x in (ours, theirs)):
             return None if np.array_equal(ours, theirs) else "differs"
-        tolerance = self._subject.tolerance
+        tolerance = self._kernel.tolerance
         usual = max(_TOLERANCES.get(x.dtype.name, 0) for x in (ours, theirs))
         fault = mismatch([ours], [theirs], usual if tolerance is None else tolerance)
         return fault and fault.removeprefix("output 0 ")

@@ -20,7 +20,7 @@ _MOST_PROBED = 64  # Past so many parts, those of one argument are tried togethe
 
 
 def poisons(before: Contents, after: Contents, probe: Probe) -> dict[Path, Array]:
-    """For each part that the function writes without reading, a start that it must overwrite."""
+    """Wrong initial contents for each part that the function writes without reading."""
     paths = [x for x in before if x in after and before[x].size]
     paths = [x for x in paths if before[x].shape == after[x].shape]
     found: dict[Path, Array] = {}
@@ -30,7 +30,7 @@ def poisons(before: Contents, after: Contents, probe: Probe) -> dict[Path, Array
 
 
 def unlike(usual: Array) -> Array:
-    """It differs from `usual` in every element. Integers stay close, since they may be indices."""
+    """An array that differs in every element. Integers stay close, since they may be indices."""
     if usual.dtype.kind in "fc" or is_float(usual.dtype.name):
         return np.full_like(usual, np.nan)
     if usual.dtype.kind == "b":
@@ -59,8 +59,8 @@ def _poisons(before: Contents, after: Contents, probe: Probe) -> Contents:
 
 
 def _nudged(before: Array, after: Array) -> Array:
-    """With one of the elements that the function leaves equal moved by 1, so that sorted offsets
-    stay sorted. Where it changes them all, a gap shows anyway."""
+    """A copy with one element moved by 1, so that sorted offsets stay sorted. It is one that the
+    function leaves equal: if it changes them all, an unwritten one shows without any poison."""
     equal = before == after
     places = np.flatnonzero(equal & (before > 0) if (equal & (before > 0)).any() else equal)
     if not places.size:

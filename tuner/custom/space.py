@@ -55,7 +55,7 @@ class Space:
 
     @functools.cached_property
     def points(self) -> list[Point] | None:
-        """None if there are too many to list."""
+        """Every allowed point, or None if there are too many to list."""
         if self._listed is None and math.prod(map(len, self.values)) > MOST_LISTED:
             return None
         return list(filter(self.allows, self._every()))
@@ -65,7 +65,7 @@ class Space:
         return {name: values[n] for name, values, n in pairs if values[n] is not _ABSENT}
 
     def point(self, stored: Mapping[str, Any]) -> Point | None:
-        """Parameters that are no longer in the space do not matter."""
+        """A stored configuration's point. Parameters that have left the space are ignored."""
         point = self._located(stored)
         return point if point is not None and self.allows(point) else None
 

@@ -113,8 +113,8 @@ class TritonKernel(Tunable):
             config = self._space_for(args, keywords).default if self._options.prune else None
             launch = self._default if config is None else self._configured(config)
         elif warmup:
-            situation = self._situation(args, keywords, None)
-            launch = self._configured(self._resolve(situation, args, keywords, False).config)
+            call = self._task_for(args, keywords, None)
+            launch = self._configured(self._resolve(call, args, keywords, False).config)
         else:
             return self(*args, **keywords)
         return launch(*args, warmup=warmup, **keywords)

@@ -24,7 +24,7 @@ from registry.workload.custom import CustomWorkload, canonical, whole_numbers
 from tuner.backends.protocol import Misbehaved
 from tuner.custom import arrays, calls, values
 from tuner.custom.dependencies import Dependencies, digest, source_digest
-from tuner.custom.harness import Harness, Subject
+from tuner.custom.harness import Harness, UserKernel
 from tuner.custom.search import CustomResult, Search
 from tuner.custom.space import Given, Space
 from tuner.measure.measurer import checked_number
@@ -35,7 +35,7 @@ DEFAULT_TRIALS = 64
 _MOST_WARM = 4096
 
 
-class _Situation(NamedTuple):
+class _CallTask(NamedTuple):
     """A call's task, and the code and values that its version is a digest of."""
 
     task: CustomTask
@@ -102,11 +102,11 @@ class Tunable:
         if known is None or known[0] != Database.writes or not known[1]():
             if keywords.keys() >= set(self._space.names):
                 return self._configured({})(*args, **keywords)
-            situation = self._situation(args, keywords, None)
-            config = self._resolve(situation, args, keywords, self._can_run(args, keywords)).config
+            call = self._task_for(args, keywords, None)
+            config = self._resolve(call, args, keywords, self._can_run(args, keywords)).config
             if len(memo) >= _MOST_WARM:
                 memo.clear()
-            known = Database.writes, situation.code.are_unchanged, self._configured(config)
+            known = Database.writes, call.code.are_unchanged, self._configured(config)
             memo[mark] = known
         return known[2](*args, **keywords)
 
@@ -117,9 +117,9 @@ class Tunable:
         self, /, *args: Any, target: Target | str | None = None, **keywords: Any
     ) -> CustomResolution:
         """What a call with these arguments would get here: its `kind`, `config` and `explain()`."""
-        situation = self._situation(args, keywords, target)
+        call = self._task_for(args, keywords, target)
         can_run = target is None and self._can_run(args, keywords)
-        return self._resolve(situation, args, keywords, can_run)
+        return self._resolve(call, args, keywords, can_run)
 
     def commit(
         self,
@@ -136,7 +136,7 @@ class Tunable:
         own = space.find(config) if isinstance(config, Mapping) else None
         if own is None or len(own) != len(config):
             raise ArgumentError(f"{config!r} is not in the space of {self._name}")
-        task = self._situation(args, keywords, target).task
+        task = self._task_for(args, keywords, target).task
         with writable(db) as registry:
             return registry.configurations.commit(task.workload, task.target, own, None, note=note)
 
@@ -164,8 +164,8 @@ class Tunable:
         settings = Settings(
             trials=trials, seconds=seconds, seed=seed, note=note, tolerance=self._tolerance
         )
-        situation, space = self._situation(args, keywords, target), self._space_for(args, keywords)
-        task = situation.task
+        call, space = self._task_for(args, keywords, target), self._space_for(args, keywords)
+        task = call.task
         if measure is None:
             self._require_runnable(task.target, args, keywords)
 
@@ -175,7 +175,7 @@ class Tunable:
                     f"the default configuration of {self._name} failed ({default.error}), and the "
                     "others are checked against it: put another first, or give a reference="
                 )
-            return self._harness(situation, space.default, args, keywords)
+            return self._harness(call, space.default, args, keywords)
 
         has_reference = self._reference is not None
         with writable(db) as registry:
@@ -218,21 +218,19 @@ class Tunable:
         return self, len(set(map(id, given))), *keywords, *marks
 
     def _resolve(
-        self, situation: _Situation, args: Any, keywords: Mapping[str, Any], can_run: bool
+        self, call: _CallTask, args: Any, keywords: Mapping[str, Any], can_run: bool
     ) -> CustomResolution:
         task, space, own = (
-            situation.task,
+            call.task,
             self._space_for(args, keywords),
             self._without_config(keywords),
         )
         given = {name: x for name, x in keywords.items() if name not in own}
-        has_twins = calls.has_twins([*args, *own.values()])
-        harness = functools.cache(
-            lambda: self._harness(situation, space.default | given, args, own)
-        )
+        has_aliases = calls.has_aliases([*args, *own.values()])
+        harness = functools.cache(lambda: self._harness(call, space.default | given, args, own))
 
         def fault(config: Config) -> str | None:
-            key = task.workload.hash, task.target, canonical([config | given, has_twins])
+            key = task.workload.hash, task.target, canonical([config | given, has_aliases])
             if key not in self._faults:
                 if len(self._faults) >= _MOST_WARM:
                     self._faults.clear()
@@ -245,19 +243,19 @@ class Tunable:
             return self._faults.get(key)
 
         tune = functools.partial(self._tune_a_miss, args, own)
-        checker = Checker(fault, self._reference is not None, bool(given) or has_twins)
+        checker = Checker(fault, self._reference is not None, bool(given) or has_aliases)
         tuning = dataclasses.replace(task, tune=tune if can_run else None)
         return context.serve(ConfigLookup(tuning, space, checker if can_run else None))
 
     def _harness(
-        self, situation: _Situation, default: Config, args: Any, keywords: Mapping[str, Any]
+        self, call: _CallTask, default: Config, args: Any, keywords: Mapping[str, Any]
     ) -> Harness:
-        facts = default, self._reference, self._tolerance, situation.code.has_arrays
-        return Harness(Subject(self._configured, self._timed, *facts), (args, keywords))
+        facts = default, self._reference, self._tolerance, call.code.has_arrays
+        return Harness(UserKernel(self._configured, self._timed, *facts), (args, keywords))
 
-    def _situation(
+    def _task_for(
         self, args: Any, keywords: Mapping[str, Any], target: Target | str | None
-    ) -> _Situation:
+    ) -> _CallTask:
         """Its version is `SOURCE+CODE-CHECK`: what else the code depends on, and what judges it."""
         own = self._without_config(keywords)
         versioned, running, reference = self._sources()
@@ -289,7 +287,7 @@ class Tunable:
         workload = CustomWorkload.of(self._name, version, whole_numbers(key) if self._key else key)
         name = target_name(_device(given) if target is None else target)
         unqualified = CustomWorkload.of(self._name, self._version, key)
-        return _Situation(CustomTask(workload, name, unqualified=unqualified), code)
+        return _CallTask(CustomTask(workload, name, unqualified=unqualified), code)
 
     def _key_of(self, args: Any, keywords: Mapping[str, Any]) -> object:
         assert self._key is not None

@@ -27,7 +27,7 @@ Path = tuple[object, ...]  # The keys, positions and attributes that lead to a p
 BUFFERS = (bytearray, memoryview, typed_array, ctypes.Array)
 SCALARS = (numbers.Number, np.generic, str, bytes)
 _NUMBERS = (int, float, complex, np.number, np.bool_)
-_MOST_APART = 16  # Of one container's scalars. More are compared together, by their type.
+_MOST_APART = 16  # A container with more scalars than this has them compared as arrays, by type.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def is_library(module: str) -> bool:
 
 
 def is_record(value: object) -> bool:
-    """Whether it is an object that its attributes make up. One with a `__del__` owns more."""
+    """Whether its attributes are its whole state. With a `__del__` it owns something else too."""
     kind = type(value)
     if isinstance(value, type | enum.Enum | Mapping | list | tuple) or hasattr(kind, "__del__"):
         return False
@@ -72,7 +72,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def copied(value: Any, memory: dict[object, Any] | None = None) -> Any:
-    """All that has `parts` is new, and shares memory where it did. Handles stay as they are."""
+    """A deep copy whose arrays overlap as the originals do. Opaque handles are not copied."""
     memory = {} if memory is None else memory
     if id(value) in memory:
         return memory[id(value)]
@@ -130,7 +130,7 @@ def is_writable(part: Any) -> bool:
 
 
 def is_handle(part: Any) -> bool:
-    """Whether nothing says what it holds, or when it equals another."""
+    """Whether it is opaque: it has neither readable contents nor an `__eq__`."""
     is_known = arrays.is_array(part) or isinstance(part, BUFFERS) or hasattr(part, "__array__")
     has_equality = any("__eq__" in vars(kind) for kind in type(part).__mro__[:-1])
     return not (is_known or has_equality or isinstance(part, enum.Enum))

@@ -270,7 +270,7 @@ class Measurer:
     def _race_distinct(
         self, data: SampleData, candidates: list[Candidate]
     ) -> dict[str, Timing | Failure]:
-        """Each pass ends the race, or finds or suspects one that fails."""
+        """Races again without each one that fails. A crash or an error must happen twice."""
         failures: dict[str, Failure] = {}
         suspects: set[str] = set()
         while field := [candidate for candidate in candidates if candidate.key not in failures]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def is_to_blame(
     record: Record, failure: Measurement, race: Race, tolerance: float | None, inputs: Inputs | None
 ) -> bool:
-    """`failure` came of a check with this `tolerance` and these `inputs`."""
+    """Whether a failure, found with this `tolerance` and these `inputs`, demotes the record."""
     if failure.status != "wrong":
         return failure.status not in TRANSIENT
     own, schedule = record.check, failure.schedule

@@ -44,9 +44,9 @@ from tuner.serving.compiled import CompiledModel
 Tunable: TypeAlias = Workload | Task | str | os.PathLike[str] | Resolution | HasTasks
 Sized = tuple[Model, Mapping[str, int]]
 
-_MOST_SIZES = 4  # Of one model
+_MOST_SIZES = 4  # A dynamic model is raced at up to so many of its sizes.
 _ROUNDS, _ROUND_SECONDS = 7, 0.05
-_MOST_SHARE = 0.25  # Of a time limit
+_MOST_SHARE = 0.25  # Models are not raced if that would take more of the time limit.
 _SECONDS_A_KERNEL = 0.08  # To compile it, on one core of several
 
 

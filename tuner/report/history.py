@@ -15,7 +15,7 @@ from registry.store.record import compact_json
 
 
 class Outcome(NamedTuple):
-    """The latest word on one candidate, however often it was retimed."""
+    """One candidate's latest result, however often it was retimed."""
 
     score: float | None
     failed: bool

@@ -14,7 +14,7 @@ from typing import IO, Any, Unpack
 from registry.errors import ArgumentError
 from registry.store import Registry
 from registry.store.connection.location import Address
-from registry.store.destination import appearing_whole, make_way
+from registry.store.destination import require_replaceable, written_atomically
 from registry.store.queries import Filters
 from tuner.report.survey import survey
 
@@ -38,9 +38,9 @@ def write_report(
             return write_report(opened, destination, overwrite=overwrite, **filters)
     if isinstance(destination, str | os.PathLike):
         path = Path(os.path.expanduser(destination))
-        make_way(path, db.path, _is_report, overwrite)
+        require_replaceable(path, db.path, _is_report, overwrite)
         data = survey(db, filters)
-        with appearing_whole(path) as to:
+        with written_atomically(path) as to:
             to.write_bytes(render(data).encode())
     elif hasattr(destination, "write"):
         data = survey(db, filters)

@@ -38,7 +38,7 @@ def duration(seconds: float | None) -> str:
 
 
 def dialect_label(dialect: str) -> str:
-    """To follow a target's name."""
+    """A suffix for a target's name, which says whose records these are."""
     return {"tunebook": "", "custom": " (custom kernels)"}.get(dialect, f" (TVM {dialect})")
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeAlias
 # After each round of a task: its trials, the seconds spent on it, and its best score.
 Curve: TypeAlias = Sequence[tuple[int, float, float]]
 
-PATIENCE = 192  # Trials.
+PATIENCE = 192  # A task has converged after so many trials without a gain.
 _WORTHWHILE = 0.99
 _RECENT_ROUNDS = 3
-_MOST_FOR_OPENING = 0.4  # Of the time
+_MOST_FOR_OPENING = 0.4  # The largest share of the time for tasks' first rounds
 
 
 class Rounds(NamedTuple):

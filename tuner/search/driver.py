@@ -24,7 +24,7 @@ from tuner.search.task_search import DESCENT_FROM, TaskSearch
 from tuner.search.tasks import require_memory
 
 _WARM_TASKS = 8  # How many keep their pools of candidates while others have their turn.
-_MOST_FOR_FINALS = 0.3  # Of the time.
+_MOST_FOR_FINALS = 0.3  # The largest share of the time that is kept for final races
 _THREADS_FOR_EACH_MACHINE = 2  # It measures for one task while the driver proposes for the other.
 
 
@@ -154,7 +154,7 @@ class Driver:
         self._open.move_to_end(number)
         resting = [search for n, search in self._open.items() if n not in self._held]
         if len(resting) >= _WARM_TASKS:
-            resting[-_WARM_TASKS].shed()
+            resting[-_WARM_TASKS].free_memory()
         return self._open[number]
 
     def _is_late(self, search: TaskSearch, deadline: float | None) -> bool:

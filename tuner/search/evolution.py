@@ -66,7 +66,7 @@ class Evolution:
         self._pool = {c.fingerprint: c for c in _best(self._pool.values(), model)[:_POOL]}
         return batch
 
-    def shed(self) -> None:
+    def free_memory(self) -> None:
         """Let go of what takes memory, while other tasks have their turn."""
         self._pool, self._parents, self._derived = {}, {}, set()
 
@@ -81,7 +81,7 @@ class Evolution:
         return [*self._parents.values(), *(seed.schedule for seed in seeds[:_PARENTS])]
 
     def _parent(self, entry: Entry) -> Schedule:
-        """With the choices that it was made from, if these rules do make it."""
+        """The entry's schedule with its rules' choices, if today's rules still make it."""
         if entry.fingerprint in self._parents:
             return self._parents[entry.fingerprint]
         again = self._space.derive(entry.record.decisions)
@@ -130,7 +130,7 @@ class Evolution:
         return [self._space.derive(new[key]) for key in keys]
 
     def _admit(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
-        """Put in the pool those that are untried, and return them."""
+        """Put the untried candidates in the pool, and return them."""
         untried = (c for c in candidates if c and c.fingerprint not in self._leaderboard.tried)
         return [self._pool.setdefault(candidate.fingerprint, candidate) for candidate in untried]
 

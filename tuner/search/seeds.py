@@ -35,7 +35,7 @@ def _carried(record: Record, space: Space) -> Iterator[Candidate | None]:
 
 
 def _learned(record: Record, decisions: Decisions, same_family: bool) -> Decisions:
-    """Those in which its search overruled the rules. The rest only suited the relative's sizes."""
+    """The decisions in which its search overruled the rules. The rest suit only its sizes."""
     kinds = {name: value for name, value in record.decisions.items() if type(value) is not int}
     usual = derive(record.workload, record.target, kinds).decisions
     alike = {

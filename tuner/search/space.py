@@ -34,8 +34,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Space:
-    """Where the rules refuse a set of decisions, the answer is None. So it is for a schedule of a
-    sample that would not hold at the other sizes."""
+    """A task's candidates. Methods give None for decisions that the rules refuse, and for a
+    schedule of a dynamic workload that would hold at only one size."""
 
     task: Task
     rules: Sequence[Rule] | None = None
@@ -152,7 +152,7 @@ def alternatives(schedule: Schedule) -> Iterator[Decisions]:
 
 
 def _up_to(name: str, decisions: Decisions) -> Decisions:
-    """Without the later decisions, which were made to suit what this one used to be."""
+    """Drops the later decisions, since they were made to suit this one's old value."""
     return dict(list(decisions.items())[: list(decisions).index(name) + 1])
 
 

@@ -27,7 +27,7 @@ DESCENT_FROM = 0.75  # Of the budget.
 _HOPELESS = 16  # So many failures in a row, with nothing that works, end the search.
 _TRIALS_A_SECOND = 12  # Only to guess how much preparation a budget in seconds is worth.
 _MOST_STUDIED = 384
-_LEAP, _LEAST_LEAP_SECONDS = 0.8, 200e-6
+_PROMISING_RATIO, _LEAST_SECONDS_FOR_ALTERNATIVE = 0.8, 200e-6
 _ROUND_SECONDS, _CALLS_A_TRIAL = 2, 12  # Under a time limit, slow kernels get short rounds.
 _LEAST_HEADROOM, _USUAL_HEADROOM, _LEAST_TRIALS = 0.04, 0.5, 8
 
@@ -95,7 +95,7 @@ class TaskSearch:
         self.share()
 
     def share(self) -> None:
-        """Pass on what was learned, before other tasks have their turn."""
+        """Give its trials to the cost model and its relatives, before other tasks have a turn."""
         if self.new_trials > 1:
             self._resources.experience.add(self.task.workload.hash, self._leaderboard.examples())
         if self._leaderboard.ranked():
@@ -104,8 +104,8 @@ class TaskSearch:
         if self._leaderboard.trials >= 2 * self._seeded_at:
             self._seeds = None
 
-    def shed(self) -> None:
-        self._evolution.shed()
+    def free_memory(self) -> None:
+        self._evolution.free_memory()
         self._seeds = None if self._seeds is None else []
 
     def result(self, stop: Stop | None = None, error: str | None = None) -> TuneResult:
@@ -131,9 +131,13 @@ class TaskSearch:
             self._untried_seeds()  # Read the registry while the workers start.
             self._try([self._default], deadline)
             self._open(deadline)
-            if deadline is not None and self._left() and (leap := self._leap()):
-                leaderboard.tried.add(leap.fingerprint)
-                self._try([leap], deadline)
+            if (
+                deadline is not None
+                and self._left()
+                and (promising := self._promising_alternative())
+            ):
+                leaderboard.tried.add(promising.fingerprint)
+                self._try([promising], deadline)
             return None if self._left() else "trials"
         if needs_race([entry.record for entry in leaderboard.entries], self._left()):
             self._open(deadline)
@@ -158,16 +162,16 @@ class TaskSearch:
     def _left(self) -> int:
         return 2**62 if self._limit is None else max(self._limit - self._leaderboard.trials, 0)
 
-    def _leap(self) -> Candidate | None:
+    def _promising_alternative(self) -> Candidate | None:
         """Another kind of schedule, or a relative's, that is estimated far ahead of the default.
 
         Under a time limit the first round may be the only one, and its record ends all sharing.
         """
         ranked = self._leaderboard.ranked()
-        if not ranked or ranked[0].score < _LEAST_LEAP_SECONDS:
+        if not ranked or ranked[0].score < _LEAST_SECONDS_FOR_ALTERNATIVE:
             return None
         kinds = filter(None, map(self._space.derive, alternatives(self._default.schedule)))
-        bar = self._default.features[ESTIMATE] + math.log2(_LEAP)
+        bar = self._default.features[ESTIMATE] + math.log2(_PROMISING_RATIO)
         for offered in (self._untried_seeds(), kinds):
             untried = (x for x in offered if x.fingerprint not in self._leaderboard.tried)
             best = min(untried, key=lambda x: x.features[ESTIMATE], default=None)

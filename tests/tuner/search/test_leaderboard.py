@@ -15,7 +15,7 @@ TASK = Task(DENSE, TARGET)
 DEFAULT = default_schedule(TASK.workload, TARGET)
 
 
-def truly_best(machine):
+def least_cost(machine):
     return min(cost(schedule) for schedule in machine.trials if not machine.fault(schedule))
 
 
@@ -29,7 +29,7 @@ def test_drift_within_a_run_changes_neither_the_proposals_nor_the_winner(db):
         (expected,) = steady.tune([TASK], other, trials=26, seed=0)
     (result,) = drifting.tune([TASK], db, trials=26, seed=0, progress=drift)
     assert drifting.programs == steady.programs
-    assert cost(db.best(TASK).schedule) == truly_best(drifting)
+    assert cost(db.best(TASK).schedule) == least_cost(drifting)
     assert result.speedup == pytest.approx(expected.speedup)
 
 
@@ -40,7 +40,7 @@ def test_a_run_in_a_fast_minute_does_not_hold_first_place(db):
     machine.speed = 1
     machine.tune([TASK], db, trials=26, seed=0)
     best = db.best(TASK)
-    assert cost(best.schedule) == truly_best(machine) < cost(first.best.schedule)
+    assert cost(best.schedule) == least_cost(machine) < cost(first.best.schedule)
     assert best.seconds > first.best.seconds
 
 
@@ -162,7 +162,7 @@ def test_a_default_that_fails_does_not_end_the_search(db):
     machine = Machine(fault=lambda s: "crash" if s.trace == DEFAULT.trace else None)
     (result,) = machine.tune([TASK], db, trials=12, seed=0)
     assert (result.error, result.failures, result.default_seconds) == (None, 1, None)
-    assert cost(result.best.schedule) == truly_best(machine)
+    assert cost(result.best.schedule) == least_cost(machine)
 
 
 @pytest.mark.parametrize(

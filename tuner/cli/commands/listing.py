@@ -86,7 +86,7 @@ def list_records(
             if json:
                 output.print_json_list(
                     output.record_json(x)
-                    | {"beaten_by": (best := _beating(registry, x)) and best.id}
+                    | {"beaten_by": (best := _faster_than_pin(registry, x)) and best.id}
                     for x in itertools.islice(found, limit)
                 )
             else:
@@ -122,7 +122,7 @@ def _print_records(registry: Registry, found: Iterator[Record], limit: int, hist
             output.say()
         output.say(target + dialect_label(dialect))
         rows = [
-            _row(record, labels[record.workload_hash], _beating(registry, record))
+            _row(record, labels[record.workload_hash], _faster_than_pin(registry, record))
             for record in group
         ]
         output.print_table(headers, rows, right=("time", "GFLOP/s"), wrap=("workload", "origin"))
@@ -130,7 +130,7 @@ def _print_records(registry: Registry, found: Iterator[Record], limit: int, hist
         output.note(f"Only the first {limit:,} are shown: narrow the search or raise --limit.")
 
 
-def _beating(registry: Registry, record: Record) -> Record | None:
+def _faster_than_pin(registry: Registry, record: Record) -> Record | None:
     """The record that would be served without this pin, if it is faster."""
     if not record.pinned or not record.score:
         return None

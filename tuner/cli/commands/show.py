@@ -75,7 +75,7 @@ def _render(record: Record, view: View) -> str:
             )
 
 
-def _standard(check: Check) -> str:
+def _check_text(check: Check) -> str:
     bound = "tunebook's own bound" if check.tolerance is None else f"{check.tolerance:g}"
     return f"to {bound}, on {'the given' if check.user_inputs else 'generated'} inputs"
 
@@ -97,7 +97,7 @@ def _print_facts(record: Record) -> None:
         "origin": ", ".join([record.origin, *flags]),
         "created": f"{record.created:%Y-%m-%d %H:%M:%S} UTC",
         "run": record.run and f"{record.run[:8]}, compiler {record.compiler}",
-        "checked": record.check and _standard(record.check),
+        "checked": record.check and _check_text(record.check),
         "revises": record.original,
         "damaged": record.damage(),
     }

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from registry.errors import ArgumentError, TuningError
-from tuner.measure.fleet.machine import Link, Lost
+from tuner.measure.fleet.machine import Link, MachineLost
 from tuner.measure.fleet.node import Node
 
 CONNECT_SECONDS = 5.0
@@ -23,7 +23,7 @@ _MOST_ACTORS = 4  # For one place: an actor that dies on a live node is replaced
 
 
 def checked_address(address: object) -> str:
-    """Given any other, such as "local" or none, `ray.init` would start a cluster of its own."""
+    """HOST:PORT or "auto". Given anything else, `ray.init` would start a cluster of its own."""
     named = "the address of a Ray cluster"
     if address == "auto":
         named, address = "$RAY_ADDRESS", os.environ.get("RAY_ADDRESS") or "auto"
@@ -162,13 +162,13 @@ class _Actor:
                 answer.set_exception(error)
             else:
                 self.lost = True
-                answer.set_exception(Lost(_summary(error)))
+                answer.set_exception(MachineLost(_summary(error)))
 
         getattr(self._handle, method).remote(*arguments).future().add_done_callback(translate)
         return answer
 
     def end(self) -> None:
-        """Its workers follow it."""
+        """Kill the actor. Its worker processes then end by themselves."""
         import ray
 
         ray.kill(self._handle)

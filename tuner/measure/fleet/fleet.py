@@ -18,7 +18,7 @@ from typing import Any
 from registry.errors import TuningError
 from registry.target import Target
 from tuner.measure.fleet.cooperative import CooperativeThreads
-from tuner.measure.fleet.machine import Link, Lost, Machine, admit, introduce
+from tuner.measure.fleet.machine import Link, Machine, MachineLost, admit, introduce
 
 START_SECONDS = 60.0  # How long to wait for a target's first machine.
 PATIENCE_SECONDS = 60.0  # How long to wait for another, once its last is lost.
@@ -44,7 +44,7 @@ class Fleet:
         self._own = threading.local()
         self._looked = -math.inf
         self._last_loss: dict[Target, float] = {}
-        self._gather()
+        self._wait_for_machines()
 
     def targets(self, wanted: str) -> list[Target]:
         """Each kind of machine that fits the text."""
@@ -70,10 +70,10 @@ class Fleet:
             [functools.partial(self._work, n, job) for n, (_, job) in enumerate(jobs)]
         )
 
-    def mine(self, target: Target, deadline: float | None = None) -> list[Machine]:
+    def machines_for_thread(self, target: Target, deadline: float | None = None) -> list[Machine]:
         """The calling thread's machines. There are none only if the deadline has passed."""
         self._threads.check()
-        self._look()
+        self._admit_new()
         while not (machines := self.of_kind(target)):
             if deadline is not None and time.monotonic() >= deadline:
                 return []
@@ -83,7 +83,7 @@ class Fleet:
                     "same command resumes"
                 )
             self._threads.wait(None, 0.1)
-            self._look()
+            self._admit_new()
         thread, fair = self._own.number, self.share(target)
         for spare in [machine for machine in machines if not machine.users]:
             for machine in machines:
@@ -96,12 +96,12 @@ class Fleet:
         return [machine for machine in machines if thread in machine.users]
 
     def answer(self, machine: Machine, future: Future[Any], deadline: float | None) -> Any:
-        """The result, or None if it is too late. Raises `Lost`."""
+        """The result, or None if it is too late. Raises `MachineLost`."""
         late = None if deadline is None else max(deadline + LATE_SECONDS - time.monotonic(), 0)
         self._threads.wait(future, late)
         try:
             return future.result() if future.done() else None
-        except Lost as loss:
+        except MachineLost as loss:
             if machine in self.machines:
                 self.machines.remove(machine)
                 self._last_loss |= dict.fromkeys(machine.targets.values(), time.monotonic())
@@ -115,11 +115,11 @@ class Fleet:
         for machine in self.machines:
             machine.users.discard(thread)
 
-    def _gather(self) -> None:
+    def _wait_for_machines(self) -> None:
         """Wait until there is a machine for each wanted target, and a little for the rest."""
         started, found, seen = time.monotonic(), math.inf, set()
         while True:
-            seen |= {machine.facts["host"] for machine in self._look(strict=True)}
+            seen |= {machine.facts["host"] for machine in self._admit_new(strict=True)}
             missing = [text for text in self._wanted if not self.targets(text)]
             now = time.monotonic()
             found = math.inf if missing else min(found, now)
@@ -138,7 +138,7 @@ class Fleet:
             _warn(f"starting without {waiting}: a machine is used once it is wholly free")
         self._warn_of_shared_cores()
 
-    def _look(self, strict: bool = False) -> list[Machine]:
+    def _admit_new(self, strict: bool = False) -> list[Machine]:
         """Take in machines that have started. Unless `strict`, an unfit one is only left out."""
         if time.monotonic() >= self._looked + _SECONDS_BETWEEN_LOOKS:
             self._looked = time.monotonic()
@@ -147,7 +147,7 @@ class Fleet:
         for link in [link for link, future in self._starting.items() if future.done()]:
             try:
                 found.append(admit(link, self._starting.pop(link)))
-            except Lost as loss:
+            except MachineLost as loss:
                 _warn(f"lost {link.name} as it started: {loss}")
             except TuningError as error:
                 if strict:

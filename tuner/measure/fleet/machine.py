@@ -12,12 +12,12 @@ from registry.target import Target
 from tuner.measure.fleet import node
 
 
-class Lost(Exception):
+class MachineLost(Exception):
     """A machine will never answer."""
 
 
 class Link(Protocol):
-    """The way to one `Node`. A future fails with `Lost`, or with what the method raised."""
+    """The way to one `Node`. A future fails with `MachineLost`, or with what the method raised."""
 
     name: str
     cores: int
@@ -53,12 +53,12 @@ def introduce(link: Link, wanted: list[str]) -> Future[tuple[dict[str, Any], flo
 
 
 def admit(link: Link, introduction: Future[tuple[dict[str, Any], float]]) -> Machine:
-    """Raises `Lost`, or a `TuningError` if it cannot measure the same code as the driver."""
+    """Raises `MachineLost`, or a `TuningError` if it cannot measure the same code as the driver."""
     ours = node.versions()
     advice = f"Install on every node the same tunebook as on the driver, {ours['tunebook']}."
     try:
         facts, arrived = introduction.result()
-    except Lost:
+    except MachineLost:
         raise
     except Exception as error:
         cause = str(error).strip().rpartition("\n")[2] or repr(error)

@@ -11,7 +11,7 @@ from registry.schedule import Schedule
 from registry.target import Target
 from tuner.measure.fleet import node
 from tuner.measure.fleet.fleet import Fleet
-from tuner.measure.fleet.machine import Lost, Machine
+from tuner.measure.fleet.machine import Machine, MachineLost
 from tuner.measure.measurer import Measurement
 
 _MOST_LOSSES = 3  # A trial that takes so many machines with it may be the cause.
@@ -48,7 +48,7 @@ class FleetMeasurer:
         asked: dict[int, tuple[Machine, Future[Any]]] = {}
 
         def deal(numbers: list[int]) -> None:
-            machines = self._fleet.mine(self._target, deadline)[: len(numbers)]
+            machines = self._fleet.machines_for_thread(self._target, deadline)[: len(numbers)]
             for place, machine in enumerate(machines):
                 first, *rest = part = numbers[place :: len(machines)]
                 field = [incumbent, *(batch[n] for n in part)]
@@ -63,7 +63,7 @@ class FleetMeasurer:
                 machine, future = asked.pop(number)
                 try:
                     outcome = self._fleet.answer(machine, future, deadline)
-                except Lost as loss:
+                except MachineLost as loss:
                     losses = _counted(losses, loss)
                     deal([number, *(n for n in sorted(asked) if asked[n][0] is machine)])
             if outcome is None:
@@ -74,12 +74,12 @@ class FleetMeasurer:
         self, schedules: Iterable[Schedule], *, deadline: float | None, **options: Any
     ) -> list[Measurement]:
         field, losses = list(schedules), 0
-        while field and (machines := self._fleet.mine(self._target, deadline)):
+        while field and (machines := self._fleet.machines_for_thread(self._target, deadline)):
             request = self._request(machines[0], field, deadline, options)
             future = machines[0].link.call("race", request)
             try:
                 outcomes = self._fleet.answer(machines[0], future, deadline) or []
-            except Lost as loss:
+            except MachineLost as loss:
                 losses = _counted(losses, loss)
             else:
                 return [Measurement(s, *it) for s, it in zip(field, outcomes, strict=False)]
@@ -96,7 +96,7 @@ class FleetMeasurer:
         return node.request_for(schedules, self._fleet.timeout, deadline=theirs, **options)
 
 
-def _counted(losses: int, loss: Lost) -> int:
+def _counted(losses: int, loss: MachineLost) -> int:
     if losses + 1 >= _MOST_LOSSES:
         raise TuningError(f"{_MOST_LOSSES} machines in turn were lost on one trial: {loss}")
     return losses + 1

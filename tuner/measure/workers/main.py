@@ -39,7 +39,7 @@ def main() -> None:
 
 def _service(role: str, target: Target) -> object:
     """Each role imports only what it needs, to start sooner."""
-    if role != "build":  # That one makes kernels to keep, not candidates.
+    if role != "build":  # Its kernels are cached and served, so they are built as usual.
         backend_for(target).become_worker()
     if role in ("build", "compile"):
         from tuner.measure.workers.compiler import Compiler
@@ -59,7 +59,7 @@ def _reply(service: object, message: Message) -> Message:
         status, text = failure.status, failure.error
     except Misbehaved as error:
         status, text = "wrong", str(error)
-    except (MemoryError, OSError) as error:  # The second is a lack of files, pages or room.
+    except (MemoryError, OSError) as error:  # OSError: out of files, pages or disk
         status, text = "memory", str(error) or "out of memory"
     except TunebookError as error:
         if getattr(error, "sticky", False):  # Only a new process can use the GPU again.

@@ -103,7 +103,7 @@ class TimingClient:
             self.worker.start()
 
     def open(self, data: SampleData) -> None:
-        """Make sure that the worker is running, with this data's data at hand."""
+        """Make sure that the worker is running, with this sample data open."""
         self.start()
         if self._open == data.key:
             return

@@ -176,5 +176,5 @@ def _access(stage: StageSummary, access: Access, caches: Caches) -> list[float]:
 
 
 def _log(value: float) -> float:
-    """Nothing at all lies below every amount that occurs."""
+    """A logarithm that maps zero to a value below that of any real amount."""
     return math.log2(value) if 0 < value < math.inf else -64.0

@@ -7,7 +7,7 @@ from registry.schedule import Task
 from registry.target import Target
 from tests.tuner.search.fake import TARGET, Machine
 from tuner.measure.fleet.fleet import Fleet
-from tuner.measure.fleet.machine import Lost
+from tuner.measure.fleet.machine import MachineLost
 from tuner.measure.fleet.node import Node
 from tuner.search.driver import Driver
 from tuner.search.fleet import spread
@@ -33,7 +33,7 @@ class Pretend(Node):
         def run():
             self.before(self, method)
             if self.dead:
-                raise Lost("its plug was pulled")
+                raise MachineLost("its plug was pulled")
             return getattr(self, method)(*arguments)
 
         return self._thread.submit(run)
