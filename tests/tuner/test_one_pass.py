@@ -227,3 +227,10 @@ def test_attention_in_bfloat16_uses_the_dot_product_where_there_is_one(cpu, pair
     schedule = default_schedule(rounded_attention(64, 64, 32, 32, False), f"cpu -mcpu={cpu}")
     assert "in one pass" in str(schedule)
     assert ("dpbf16ps" in generate(schedule, (), {}).source) == paired
+
+
+@pytest.mark.parametrize("rest", ["", "causal=True", "f32[64,64]", "bool[64,64], causal=True"])
+def test_the_attention_of_specs_is_rewritten(rest):
+    workload = Workload.parse(f"attention(f32[4,64,16], f32[2,64,16], f32[2,64,16], {rest})")
+    trace = default_schedule(workload, "cpu -threads=2").trace
+    assert "one_pass" in [step.get("name") for step in trace]

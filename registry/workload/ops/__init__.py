@@ -6,6 +6,7 @@ Text specs can call all of `__all__`, and what `spec.add_operator` has added.
 from registry.workload.ops.attending import attention
 from registry.workload.ops.joining import concat, pad
 from registry.workload.ops.movement import reshape, take, transpose
+from registry.workload.ops.norms import layer_norm, rms_norm
 from registry.workload.ops.pointwise import (
     cast,
     clip,
@@ -20,17 +21,7 @@ from registry.workload.ops.pointwise import (
     tf32,
 )
 from registry.workload.ops.products import dense, einsum, matmul
-from registry.workload.ops.reductions import (
-    argmax,
-    argmin,
-    layer_norm,
-    max,
-    mean,
-    min,
-    rms_norm,
-    softmax,
-    sum,
-)
+from registry.workload.ops.reductions import argmax, argmin, max, mean, min, softmax, sum
 from registry.workload.ops.windows import (
     avg_pool2d,
     conv1d,

@@ -1,17 +1,20 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, as specs and models both compute it."""
 
 from __future__ import annotations
 
 import math
 import numbers
+import operator
+from collections.abc import Sequence
 
 from registry.errors import WorkloadError
 from registry.workload import te
 from registry.workload.ops.arguments import check_inner, check_tensors, shown
+from registry.workload.ops.builder import TENSORS, Builder, Rows, T
 from registry.workload.ops.pointwise import as_float
-from registry.workload.ops.reductions import masked_softmax, softmax
+from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Operand, Value
-from registry.workload.tensor import Tensor, broadcast_shape, define, stretched
+from registry.workload.tensor import Tensor, broadcast_shape, define
 
 
 def attention(
@@ -42,22 +45,69 @@ def attention(
     def shared(at: tuple[Value, ...]) -> tuple[Operand, ...]:
         return at[:-2] if group == 1 else (*at[:-3], at[-3] // group)
 
-    def score(*at: Value) -> Value:
-        value = as_float(products[at]) * scale
-        if mask is not None:
-            given = mask[stretched(mask.shape, at, shape)]
-            value = te.where(given, value, -math.inf) if mask.dtype == "bool" else value + given
-        return te.where(at[-1] <= at[-2], value, -math.inf) if causal else value
-
     products = define(
         shape, lambda *at: te.sum(q[*at[:-1], d] * k[*shared(at), at[-1], d], d), "products"
     )
-    weights = (softmax if mask is None else masked_softmax)(define(shape, score, "scores"))
+    given = None if mask is None else Rows(mask)
+    scores = scaled(TENSORS, Rows(products), scale)
+    weights = attention_weights(TENSORS, scores, len(shape) - 1, given, causal).tensor
     return define(
         (*q.shape[:-1], v.shape[-1]),
         lambda *at: te.sum(weights[*at[:-1], j] * v[*shared(at), j, at[-1]], j),
         "attention",
     )
+
+
+def scaled(build: Builder[T], products: T, scale: float, cap: float = 0.0) -> T:
+    """The scores, from the products of queries and keys. `cap` bounds them softly."""
+    return build.pointwise(
+        lambda x: te.tanh(x * (scale / cap)) * cap if cap else as_float(x) * scale,
+        products,
+        name="mul",
+    )
+
+
+def attention_weights(
+    build: Builder[T],
+    scores: T,
+    last_axis: int,
+    mask: T | None,
+    causal: bool,
+    past: Extent = 0,
+    window: int = 0,
+) -> T:
+    """If `causal`, the first query follows `past` keys, and each sees at most `window` of them."""
+
+    def masked(score: Value, given: Value) -> Value:
+        return te.where(given, score, -math.inf) if given.dtype == "bool" else score + given
+
+    def if_earlier(score: Value, at: Sequence[Value]) -> Value:
+        seen = at[-1] <= at[-2] + past
+        seen = seen & (at[-1] > at[-2] + past - window) if window else seen
+        return te.where(seen, score, -math.inf)
+
+    if mask is not None:
+        scores = build.pointwise(masked, scores, mask, name="add")
+    if causal:
+        scores = build.by_position(if_earlier, scores, "causal")
+    if mask is None:
+        return build.softmax(scores, last_axis)
+    return masked_softmax(build, scores, last_axis)
+
+
+def masked_softmax(build: Builder[T], x: T, axis: int) -> T:
+    """A row in which everything is minus infinity gives zeros."""
+
+    def shift_of(top: Value) -> Value:
+        return te.cast(te.where(top == -math.inf, 0, top), top.dtype)
+
+    def scale_of(total: Value) -> Value:
+        return te.cast(te.where(total == 0, 0, 1 / total), total.dtype)
+
+    shift = build.pointwise(shift_of, build.largest(x, [axis]), name="shift")
+    powers = build.pointwise(lambda v, by: te.exp(v - by), x, shift, name="exp")
+    scale = build.pointwise(scale_of, build.total(powers, [axis]), name="scale")
+    return build.pointwise(operator.mul, powers, scale, name="softmax")
 
 
 def _heads_per_key(q: Tensor, k: Tensor, v: Tensor) -> int:

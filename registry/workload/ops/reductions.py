@@ -1,14 +1,12 @@
-"""Reductions over axes, and the normalisations that are built on them."""
+"""Reductions over axes, and softmax."""
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Callable, Sequence
 
 from registry.errors import WorkloadError
 from registry.workload import te
-from registry.workload.ops.arguments import axis_positions, check_tensors, shown
+from registry.workload.ops.arguments import axis_positions, check_tensors
 from registry.workload.ops.movement import reshape
 from registry.workload.ops.pointwise import as_float, as_wide_as
 from registry.workload.scalar.dtypes import is_float
@@ -22,17 +20,17 @@ Axes = tuple[Value, ...]
 def sum(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
     """Narrow integers add up in `int32`; other types are kept."""
     over = _over("sum", x, axis, keepdims)
-    return _reduce("sum", x, over, lambda at, ks: te.sum(x[at], ks), keepdims)
+    return reduce_stage("sum", x, over, lambda at, ks: te.sum(x[at], ks), keepdims)
 
 
 def max(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
     over = _over("max", x, axis, keepdims)
-    return _reduce("max", x, over, lambda at, ks: te.max(x[at], ks), keepdims)
+    return reduce_stage("max", x, over, lambda at, ks: te.max(x[at], ks), keepdims)
 
 
 def min(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
     over = _over("min", x, axis, keepdims)
-    return _reduce("min", x, over, lambda at, ks: te.min(x[at], ks), keepdims)
+    return reduce_stage("min", x, over, lambda at, ks: te.min(x[at], ks), keepdims)
 
 
 def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -63,91 +61,28 @@ def _position(
         place = te.cast(place_if_equal(x[at], best[_kept(at, over)], ks[0], size), "int64")
         return te.min(place, ks)
 
-    return _reduce(name, x, over, first, keepdims)
+    return reduce_stage(name, x, over, first, keepdims)
 
 
 def mean(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
     over = _over("mean", x, axis, keepdims)
     dtype = x.dtype if is_float(x.dtype) else "float64"
-    total = _reduce("mean_sum", x, over, lambda at, ks: te.sum(te.cast(x[at], dtype), ks), keepdims)
+    total = reduce_stage(
+        "mean_sum", x, over, lambda at, ks: te.sum(te.cast(x[at], dtype), ks), keepdims
+    )
     count = product(x.shape[position] for position in over)
     return define(total.shape, lambda *at: as_wide_as(x, total[at] / count), "mean")
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     over = _over("softmax", x, axis)
-    peak = _reduce("softmax_max", x, over, lambda at, ks: te.max(as_float(x[at]), ks))
+    peak = reduce_stage("softmax_max", x, over, lambda at, ks: te.max(as_float(x[at]), ks))
     powers = define(x.shape, lambda *at: te.exp(x[at] - peak[_kept(at, over)]), "softmax_exp")
-    total = _reduce("softmax_sum", x, over, lambda at, ks: te.sum(powers[at], ks))
+    total = reduce_stage("softmax_sum", x, over, lambda at, ks: te.sum(powers[at], ks))
     scale = define(total.shape, lambda *at: 1 / total[at], "softmax_scale")
     return define(
         x.shape, lambda *at: as_wide_as(x, powers[at] * scale[_kept(at, over)]), "softmax"
     )
-
-
-def masked_softmax(x: Tensor) -> Tensor:
-    """Along the last axis. A row in which everything is minus infinity gives zeros."""
-    over = [len(x.shape) - 1]
-    peak = _reduce("softmax_max", x, over, lambda at, ks: te.max(x[at], ks))
-    shift = define(peak.shape, lambda *at: te.where(peak[at] == -math.inf, 0, peak[at]), "shift")
-    powers = define(x.shape, lambda *at: te.exp(x[at] - shift[at[:-1]]), "softmax_exp")
-    total = _reduce("softmax_sum", x, over, lambda at, ks: te.sum(powers[at], ks))
-    scale = define(total.shape, lambda *at: te.where(total[at] == 0, 0, 1 / total[at]), "scale")
-    return define(x.shape, lambda *at: powers[at] * scale[at[:-1]], "softmax")
-
-
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
-    """Normalise over as many trailing axes as `weight` has."""
-    check_tensors("layer_norm", x=x, weight=weight, bias=bias)
-    rows = len(x.shape) - len(weight.shape)
-    if not weight.shape or not x.shape[rows:] == weight.shape == bias.shape:
-        raise WorkloadError(
-            f"layer_norm: weight and bias must both have the shape of the last axes of "
-            f"{shown(x)}, but they are {shown(weight)} and {shown(bias)}"
-        )
-    _check_eps("layer_norm", eps)
-    over = list(range(rows, len(x.shape)))
-    count = product(weight.shape)
-    total = _reduce("norm_sum", x, over, lambda at, ks: te.sum(as_float(x[at]), ks))
-    centre = define(total.shape, lambda *at: total[at] / count, "norm_mean")
-
-    def centred(at: Axes) -> Value:
-        return x[at] - centre[at[:rows]]
-
-    squares = _reduce("norm_squares", x, over, lambda at, ks: te.sum(centred(at) ** 2, ks))
-    rstd = define(total.shape, lambda *at: 1 / te.sqrt(squares[at] / count + eps), "norm_rstd")
-    return define(
-        x.shape,
-        lambda *at: as_wide_as(
-            x, centred(at) * rstd[at[:rows]] * weight[at[rows:]] + bias[at[rows:]]
-        ),
-        "layer_norm",
-    )
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
-    """Divide by the root mean square over as many trailing axes as `weight` has."""
-    check_tensors("rms_norm", x=x, weight=weight)
-    rows = len(x.shape) - len(weight.shape)
-    if not weight.shape or x.shape[rows:] != weight.shape:
-        raise WorkloadError(
-            f"rms_norm: weight must have the shape of the last axes of {shown(x)}, "
-            f"but it is {shown(weight)}"
-        )
-    _check_eps("rms_norm", eps)
-    over, count = list(range(rows, len(x.shape))), product(weight.shape)
-    squares = _reduce("norm_squares", x, over, lambda at, ks: te.sum(as_float(x[at]) ** 2, ks))
-    rstd = define(squares.shape, lambda *at: te.rsqrt(squares[at] / count + eps), "norm_rstd")
-    return define(
-        x.shape,
-        lambda *at: as_wide_as(x, x[at] * rstd[at[:rows]] * weight[at[rows:]]),
-        "rms_norm",
-    )
-
-
-def _check_eps(op: str, eps: object) -> None:
-    if not isinstance(eps, numbers.Real) or not float(eps) >= 0:
-        raise WorkloadError(f"{op}: eps must be a number from 0 up, not {eps!r}")
 
 
 def _over(op: str, x: Tensor, axis: object, keepdims: object = False) -> list[int]:
@@ -161,7 +96,7 @@ def _kept(axes: Axes, over: Sequence[int]) -> Axes:
     return tuple(axis for position, axis in enumerate(axes) if position not in over)
 
 
-def _reduce(
+def reduce_stage(
     name: str,
     x: Tensor,
     over: Sequence[int],

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import operator
 
 from registry.workload import te
+from registry.workload.ops.attending import attention_weights, scaled
 from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Value
 from tuner.graph.data import as_view
@@ -46,31 +46,15 @@ def attention(
         k, v = (x.reshape([batch, groups, 1, *x.shape[2:]]) for x in (k, v))
 
     scale = fixed([depth])[0] ** -0.5 if scale is None else scale
-    scores = pointwise(
-        lambda x: te.tanh(x * (scale / cap)) * cap if cap else x * scale,
-        multiplied(q, k.transpose([*range(len(outer)), k.ndim - 1, k.ndim - 2])),
-        name="mul",
-    )
+    products = multiplied(q, k.transpose([*range(len(outer)), k.ndim - 1, k.ndim - 2]))
+    scores = scaled(norms.VIEWS, products, scale, cap)
     if mask is not None:
-        if mask.dtype == "bool":
+        if mask.dtype == "bool":  # Made into numbers by a layer of its own.
             zero = te.cast(0, q.dtype)
             mask = pointwise(lambda on: te.where(on, zero, -math.inf), mask, name="mask")
         mask = mask.expand([batch, heads, *scores.shape[-2:]]).reshape(scores.shape)
-        scores = pointwise(operator.add, scores, mask, name="add")
-    if causal:
-        scores = _causal(scores.simple(), past, window)
-    # A query that may attend to nothing gives zeros.
-    weights = (norms.softmax if mask is None else norms.masked_softmax)(scores, scores.ndim - 1)
+    weights = attention_weights(norms.VIEWS, scores, scores.ndim - 1, mask, causal, past, window)
     return multiplied(weights, v).reshape([batch, heads, length, v.shape[-1]])
-
-
-def _causal(scores: View, past: Extent, window: int) -> View:
-    def element(at: list[Value]) -> Value:
-        seen = at[-1] <= at[-2] + past
-        seen = seen & (at[-1] > at[-2] + past - window) if window else seen
-        return te.where(seen, scores[at], -math.inf)
-
-    return compute(scores.shape, element, "causal", scores.order)
 
 
 def rotary(x: View, cos: View, sin: View, *, rotated: int = 0, interleaved: bool = False) -> View:

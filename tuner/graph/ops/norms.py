@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from registry.workload import ops, te
+from registry.workload.ops import attending
+from registry.workload.ops.builder import Builder
+from registry.workload.ops.norms import affine, standardised
 from registry.workload.scalar.index import Extent
+from registry.workload.scalar.value import Value
 from tuner.graph.data import Data, as_array, as_view, dtype_of, folded
 from tuner.graph.ops import movement, reductions
 from tuner.graph.ops.pointwise import mapped, pointwise
 from tuner.graph.sizes import fixed
 from tuner.graph.tensors import derived
-from tuner.graph.view import View, inverse
+from tuner.graph.view import View, compute, inverse
 from tuner.runtime.memory import Array
 
 
@@ -29,11 +32,15 @@ def softmax(x: View, axis: int) -> View:
 
 def masked_softmax(x: View, axis: int) -> View:
     """A row in which everything is minus infinity gives zeros."""
-    largest = reductions.largest(x, [axis])
-    shift = mapped(lambda top: te.where(top == -math.inf, 0, top), largest, "shift")
-    powers = pointwise(lambda v, by: te.exp(v - by), x, shift, name="exp")
-    scale = mapped(lambda n: te.where(n == 0, 0, 1 / n), reductions.total(powers, [axis]), "scale")
-    return pointwise(operator.mul, powers, scale, name="softmax")
+    return attending.masked_softmax(VIEWS, x, axis)
+
+
+def _by_position(function: Callable[[Value, Sequence[Value]], Value], x: View, name: str) -> View:
+    x = x.simple()
+    return compute(x.shape, lambda at: function(x[at], at), name, x.order)
+
+
+VIEWS = Builder[View](pointwise, _by_position, reductions.total, reductions.largest, softmax)
 
 
 def log_softmax(x: View, axis: int) -> View:
@@ -46,37 +53,22 @@ def normalized(x: View, norm: View) -> View:
     return pointwise(lambda v, size: te.where(size == 0, 0, v / size), x, norm, name="normalize")
 
 
-def _standardised(x: View, axes: Sequence[int], epsilon: float, centre: bool = True) -> list[View]:
-    """`x` with a mean of 0 and a deviation of 1, then its mean and its inverse deviation."""
-    mean = reductions.mean(x, axes)
-    centred = pointwise(operator.sub, x, mean, name="sub") if centre else x
-    variance = reductions.mean(reductions.squares(centred), axes)
-    scale = mapped(lambda v: te.rsqrt(v + epsilon), variance, "rstd")
-    return [pointwise(operator.mul, centred, scale, name="mul"), mean, scale]
-
-
-def _affine(x: View, scale: Data, shift: Data | None, name: str) -> View:
-    if shift is None:
-        return pointwise(operator.mul, x, scale, name=name)
-    return pointwise(lambda v, a, b: v * a + b, x, scale, shift, name=name)
-
-
 def layer_norm(
     x: View, axis: int, scale: Data, shift: Data | None, epsilon: float, centre: bool = True
 ) -> list[View]:
     """From `axis` on, with its mean and inverse deviation. Without `centre` it is RMS norm."""
-    result, *statistics = _standardised(x, range(axis, x.ndim), epsilon, centre)
-    return [_affine(result, scale, shift, "layer_norm"), *statistics]
+    result, *statistics = standardised(VIEWS, x, x.shape, range(axis, x.ndim), epsilon, centre)
+    return [affine(VIEWS, result, scale, shift, name="layer_norm"), *statistics]
 
 
 def group_norm(x: View, groups: Extent, scale: Data, shift: Data, epsilon: float) -> View:
     """`scale` and `shift` have an element for each channel, or for each group."""
     batch, channels, *sizes = x.shape
     grouped = x.reshape([batch, groups, 1 if groups == channels else channels // groups, *sizes])
-    result = _standardised(grouped, range(2, grouped.ndim), epsilon)[0]
+    result = standardised(VIEWS, grouped, grouped.shape, range(2, grouped.ndim), epsilon, True)[0]
     shape = [groups, 1 if scale.shape[0] == groups else grouped.shape[2], *[1] * len(sizes)]
     scale, shift = (movement.reshaped(values, shape) for values in (scale, shift))
-    return _affine(result, scale, shift, "group_norm").reshape(x.shape)
+    return affine(VIEWS, result, scale, shift, name="group_norm").reshape(x.shape)
 
 
 def batch_norm(x: View, statistics: Sequence[Data], epsilon: float) -> View:
@@ -85,7 +77,7 @@ def batch_norm(x: View, statistics: Sequence[Data], epsilon: float) -> View:
     scale = pointwise(lambda g, v: g / te.sqrt(v + epsilon), gamma, variance, name="scale")
     shift = pointwise(lambda b, m, s: b - m * s, beta, mean, scale, name="shift")
     factor, term = (movement.by_channel(folded(each), x.ndim) for each in (scale, shift))
-    return _affine(x, factor, term, "norm")
+    return affine(VIEWS, x, factor, term, name="norm")
 
 
 def fold_batch_norm(w: Data, statistics: Sequence[Data], epsilon: float) -> tuple[View, Array]:
