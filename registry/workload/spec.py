@@ -8,6 +8,7 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from keyword import iskeyword
 from typing import Any
 
@@ -20,7 +21,7 @@ from registry.workload.tensor import Tensor
 MAX_SPEC_LENGTH = 4096
 MAX_SPEC_NESTING = 64
 
-ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -31,6 +32,20 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(ops, name) for name in
 _EXAMPLE = "dense(f32[8,64], const.f32[32,64])"
 # What word processors and web pages put in place of the characters that were typed.
 _PLAIN = str.maketrans("‘’“”−", "''\"\"-", "\ufeff\u200b")
+
+
+@dataclass(frozen=True)
+class Input:
+    position: int
+    constant: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """`name` is an operator's, one of Python's `operator`, or `tuple`. No argument is left out."""
+
+    name: str
+    args: tuple[Any, ...]
 
 
 def add_operator(name: str, function: Callable[..., Any]) -> None:
@@ -52,6 +67,14 @@ def parse_spec(spec: str) -> tuple[list[Tensor], list[Tensor], str]:
     if not outputs or not all(isinstance(output, Tensor) for output in outputs):
         raise reader.error(tree, f"a spec must compute a tensor, as in {_EXAMPLE}")
     return reader.inputs, outputs, _unparse(tree, {})
+
+
+def spec_calls(spec: str) -> Any:
+    """The spec as a tree of `Call`s and `Input`s, so that another library can run it."""
+    text = _one_line(spec)
+    tree = _parse(text)
+    reader = _Reader(text, tree)
+    return reader.as_call(reader.read(tree))
 
 
 def bind_spec(spec: str, sizes: Mapping[str, int]) -> str | None:
@@ -125,6 +148,20 @@ class _Reader:
         names = {n.id for shape in shapes for n in ast.walk(shape) if isinstance(n, ast.Name)}
         self.dims = names.difference(LONG_NAMES, ["const"])
         self.named: dict[str, Tensor] = {}
+        self.calls: dict[object, Call | Input] = {}  # What made each result
+
+    def as_call(self, value: object) -> Any:
+        if isinstance(value, tuple) and value not in self.calls:
+            items = tuple(map(self.as_call, value))
+            return (
+                Call("tuple", items) if any(isinstance(x, Call | Input) for x in items) else value
+            )
+        return self.calls[value] if isinstance(value, Tensor | tuple) else value
+
+    def _made(self, result: Any, name: str, *args: object) -> Any:
+        if isinstance(result, Tensor | tuple):
+            self.calls.setdefault(result, Call(name, tuple(map(self.as_call, args))))
+        return result
 
     def read(self, node: ast.expr) -> Any:
         try:
@@ -156,10 +193,11 @@ class _Reader:
             case ast.Call():
                 return self._call(node)
             case ast.UnaryOp(ast.USub(), operand):
-                return -self._operand(operand)
+                negated = self._operand(operand)
+                return self._made(-negated, "mul", negated, -1)
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self._operand(operand)
-            case ast.BinOp(left, symbol, right) if type(symbol) in ARITHMETIC:
+            case ast.BinOp(left, symbol, right) if type(symbol) in _ARITHMETIC:
                 return self._arithmetic(symbol, self._operand(left), self._operand(right))
             case ast.BinOp(op=ast.MatMult()):
                 raise self.error(node, "write a matrix product as matmul(a, b)")
@@ -207,6 +245,7 @@ class _Reader:
             raise self.error(node.value, f"unknown element type '{name}'{hint} Types: {known}.")
         shape = self.read(node.slice)
         tensor = te.placeholder(shape, LONG_NAMES[name], f"x{len(self.inputs)}", constant=constant)
+        self.calls[tensor] = Input(len(self.inputs), constant)
         self.inputs.append(tensor)
         return tensor
 
@@ -233,10 +272,11 @@ class _Reader:
                 )
             options[option] = self.read(keyword.value)
         try:
-            inspect.signature(function).bind(*args, **options)
+            given = inspect.signature(function).bind(*args, **options)
         except TypeError as error:
             raise self.error(node, f"{name}: {error}. It is {name}({usage}).") from None
-        return function(*args, **options)
+        given.apply_defaults()
+        return self._made(function(*args, **options), name, *given.args, *given.kwargs.values())
 
     def _operand(self, node: ast.expr) -> Tensor | Index | float:
         value = self.read(node)
@@ -246,7 +286,7 @@ class _Reader:
 
     def _arithmetic(self, symbol: ast.operator, left: Any, right: Any) -> Any:
         try:
-            result = ARITHMETIC[type(symbol)](left, right)
+            result = _ARITHMETIC[type(symbol)](left, right)
         except ZeroDivisionError:
             raise WorkloadError("division by zero") from None
         except TypeError:
@@ -255,7 +295,7 @@ class _Reader:
             ) from None
         if isinstance(result, int) and abs(result) >= 2**63:
             raise WorkloadError("this number does not fit in 64 bits")
-        return result
+        return self._made(result, _ARITHMETIC[type(symbol)].__name__, left, right)
 
 
 def _suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -26,9 +26,8 @@ from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.backends.cpu import peaks
 from tuner.cli.commands.bench import ready_to_call
 from tuner.cli.inputs import read_tasks
-from tuner.cli.numpy_peer import numpy_equivalent
+from tuner.cli.numpy_peer import numpy_equivalent, read_calls
 from tuner.cli.output import duration, plain
-from tuner.cli.spec_calls import read_calls
 from tuner.reference.compare import mismatch, tolerance_for
 from tuner.reference.samples import sample_inputs
 

@@ -16,7 +16,7 @@ from registry.target.gpu import local_gpu
 from scripts.benchmarks.peers.fusion import fused
 from tuner.backends.cuda.device import device
 from tuner.backends.cuda.stopwatch import GRAPH_SECONDS, MOST_REPEATS, cold_seconds, copies_for
-from tuner.cli.spec_calls import bind, read_calls
+from tuner.cli.numpy_peer import bind, read_calls
 from tuner.reference.compare import mismatch
 
 _PEER_TOLERANCE = 1e-3  # cuDNN may choose Winograd's algorithm too.

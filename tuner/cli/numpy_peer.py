@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,47 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from registry.workload import Workload
 from registry.workload.scalar.dtypes import is_half
-from tuner.cli.spec_calls import bind, read_calls
+from registry.workload.spec import Call, Input, spec_calls
 from tuner.runtime.memory import Array
 
 
 def numpy_equivalent(workload: Workload, arrays: Sequence[Array]) -> Callable[[], Any] | None:
-    """A function that computes the workload from these inputs, if it came from a spec."""
+    """A function that computes the workload from these inputs, if NumPy can run its spec."""
     tree = read_calls(workload)
-    return None if tree is None else bind(tree, _LIBRARY, arrays)
+    return bind(tree, _LIBRARY, arrays) if tree and _is_in_numpy(tree) else None
+
+
+def read_calls(workload: Workload) -> Any:
+    """None unless the workload came from a spec."""
+    if workload.spec is None or Workload.parse(workload.spec) != workload:
+        return None
+    return spec_calls(workload.spec)
+
+
+def bind(
+    tree: Any, library: Mapping[str, Callable[..., Any]], arrays: Sequence[Any]
+) -> Callable[[], Any]:
+    """A function that runs the tree. What depends only on constants is computed here, once."""
+    if not isinstance(tree, Call):
+        value = arrays[tree.position] if isinstance(tree, Input) else tree
+        return lambda: value
+    function, parts = library[tree.name], [bind(arg, library, arrays) for arg in tree.args]
+    if not any(isinstance(arg, Call) and _varies(arg) for arg in tree.args):
+        direct = functools.partial(function, *(part() for part in parts))
+        return direct if _varies(tree) else bind(direct(), library, arrays)
+    return lambda: function(*[part() for part in parts])
+
+
+def _varies(tree: Any) -> bool:
+    if isinstance(tree, Call):
+        return any(map(_varies, tree.args))
+    return isinstance(tree, Input) and not tree.constant
+
+
+def _is_in_numpy(tree: Any) -> bool:
+    return not isinstance(tree, Call) or (
+        tree.name in _LIBRARY and all(map(_is_in_numpy, tree.args))
+    )
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tuner.cli.spec_calls import Call, Input
+from registry.workload.spec import Call, Input
 
 
 def fused(tree: Any, shapes: Sequence[tuple[int, ...]]) -> Any:

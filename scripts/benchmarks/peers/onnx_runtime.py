@@ -11,9 +11,9 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from registry.workload.spec import Call, Input
 from scripts.benchmarks.peers.fusion import fused
 from tuner.cli.numpy_peer import paddings, per_axis
-from tuner.cli.spec_calls import Call, Input
 
 _SAME = {
     "add": "Add",

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from registry.workload.spec import Call
 from scripts.benchmarks.peers.fusion import fused
-from tuner.cli.numpy_peer import paddings
-from tuner.cli.spec_calls import Call, bind
+from tuner.cli.numpy_peer import bind, paddings
 
 
 def variants(tree: Any, arrays: Sequence[np.ndarray]) -> list[Callable[[], Any]]:
