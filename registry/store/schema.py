@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import shutil
 import sqlite3
 import tempfile
 import threading
+import time
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -19,7 +23,7 @@ from registry.errors import RegistryError
 from registry.files import scratch_beside
 from registry.store import compatibility, tables
 from registry.store.compatibility import VERSION
-from registry.store.connection.database import Database, Work
+from registry.store.connection.database import Database, T, Work
 from registry.store.connection.location import Address, Location
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -30,6 +34,9 @@ if not MIGRATIONS.is_dir():
 
 # Alembic keeps the running migration in module globals.
 _alembic_lock = threading.Lock()
+_BATCH = 2000  # Rows
+# Copying an older registry afresh takes at most this share of the time, after a first allowance.
+_COPYING_SHARE, _COPYING_ALLOWANCE_SECONDS = 0.1, 5.0
 
 
 @dataclass(frozen=True)
@@ -59,16 +66,14 @@ def open_database(
         if found is None:
             if not create or database.backend.readonly:
                 raise RegistryError(f"{location} holds no registry yet: tune or import into it")
-            _migrate(database, _to_head)
-        elif found < head and _only_additions_follow(found):
-            _upgrade_on_writing(database)
+            _migrate(database, _run_revisions)
         elif found < head:
-            if database.backend.readonly and location.path:
-                return _upgraded_copy(database)
-            raise RegistryError(
-                f"the registry {location} is at revision {found}, and this tunebook needs {head}: "
-                f"run `tunebook db upgrade --db {location}`"
-            )
+            if not database.backend.readonly and not _only_additions_follow(found):
+                raise RegistryError(
+                    f"the registry {location} is at revision {found}, and this tunebook needs "
+                    f"{head}: run `tunebook db upgrade --db {location}`"
+                )
+            database = _OlderDatabase(database, readonly=readonly)
         on_failure.pop_all()
     return database
 
@@ -119,9 +124,11 @@ def revision(database: Database) -> str | None:
 
 
 def copy_file(database: Database, path: Path) -> None:
-    """Write a snapshot of a SQLite database to `path` as one self-contained file."""
+    """Write a snapshot of a database to `path`, as one self-contained SQLite file."""
 
     def copy(connection: sa.Connection) -> None:
+        if connection.dialect.name != "sqlite":
+            return _copy_rows(connection, path)
         source = connection.connection.driver_connection
         assert source is not None
         with contextlib.closing(sqlite3.connect(path)) as destination:
@@ -133,6 +140,27 @@ def copy_file(database: Database, path: Path) -> None:
     except BaseException:
         path.unlink(missing_ok=True)
         raise
+
+
+def _copy_rows(source: sa.Connection, path: Path) -> None:
+    """Copy one snapshot of a PostgreSQL database, at the revision that it has."""
+
+    def insert(table: sa.Table, rows: list[dict[str, Any]], connection: sa.Connection) -> None:
+        connection.execute(table.insert(), rows)
+
+    path.unlink(missing_ok=True)  # This may be a retry.
+    source.commit()
+    source.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+    stored = compatibility.stored_columns(source)
+    with contextlib.closing(Database(Location(str(path), path), create=True)) as copy:
+        _migrate(copy, partial(_run_revisions, up_to=source.execute(VERSION.select()).scalar_one()))
+        for table in filter(stored.get, tables.metadata.sorted_tables):
+            query = sa.select(*(column for column in table.c if column.name in stored[table]))
+            with source.execute(query.execution_options(yield_per=_BATCH)) as result:
+                for rows in result.mappings().partitions():
+                    copy.write(partial(insert, table, [dict(row) for row in rows]))
+        source.commit()
+        copy.read(lambda c: c.exec_driver_sql("PRAGMA journal_mode = DELETE").all())
 
 
 def _scripts() -> dict[str, Path]:
@@ -152,7 +180,7 @@ def _create_file(location: Location) -> bool:
     try:
         with scratch_beside(location.path) as scratch:
             with contextlib.closing(Database(Location(location.shown, scratch), create=True)) as db:
-                _migrate(db, _to_head)
+                _migrate(db, _run_revisions)
                 # Closing would do this too, but would not say if it failed.
                 fold = "PRAGMA wal_checkpoint(TRUNCATE)"
                 db.read(lambda c: c.exec_driver_sql(fold).all(), verb="write to")
@@ -165,15 +193,50 @@ def _create_file(location: Location) -> bool:
     return True
 
 
-def _upgrade_on_writing(database: Database) -> None:
-    """Reading changes nothing, so older tunebooks keep the registry until a newer one writes."""
-    withdraw = compatibility.stand_in(database)
+class _OlderDatabase(Database):
+    """A registry at an older revision, which is read through an upgraded copy.
 
-    def before_writing(database: Database) -> None:
-        _upgrade(database)
-        withdraw()
+    Reading changes nothing, so older tunebooks keep the registry until a newer one writes.
+    """
 
-    database.before_writing = before_writing
+    def __init__(self, original: Database, *, readonly: bool) -> None:
+        super().__init__(original.location, readonly=readonly)
+        self.backend, self._original = original.backend, original
+        self._reader = original
+        self._upgraded = False
+        self._copied_version: object = None
+        self._next_copy = -math.inf
+
+    def read(self, work: Work[T], *, verb: str = "read") -> T:
+        return self._current().read(work, verb=verb)
+
+    def write(self, work: Work[T], *, exclusive: bool = False) -> T:
+        self.require_writable()
+        if not self._upgraded:
+            _upgrade(self._original)
+            self._reader, self._upgraded = self._original, True
+        return self._original.write(work, exclusive=exclusive)
+
+    def version(self) -> object:
+        reader = self._current()
+        return reader.version() if reader is self._original else reader.location.path
+
+    def close(self) -> None:
+        self._reader, self._upgraded = self._original, True
+        self._original.close()
+
+    def _current(self) -> Database:
+        """It takes no lock, since `fork` waits for those. At worst two threads each make a copy."""
+        original, start = self._original, time.monotonic()
+        if not self._upgraded and (version := original.version()) != self._copied_version:
+            if (revision(original) or "") >= revisions()[-1]:
+                self._reader, self._upgraded = original, True
+            elif start >= self._next_copy or self._reader is original:
+                self._reader, self._copied_version = _upgraded_copy(original), version
+                earliest = start - _COPYING_ALLOWANCE_SECONDS / _COPYING_SHARE
+                pause = (time.monotonic() - start) / _COPYING_SHARE
+                self._next_copy = max(self._next_copy, earliest) + pause
+        return original if self._upgraded else self._reader
 
 
 def _upgrade(database: Database) -> Upgrade:
@@ -187,7 +250,7 @@ def _upgrade(database: Database) -> Upgrade:
         nonlocal overtaken
         overtaken = found is not None and connection.execute(VERSION.select()).scalar_one() >= head
         if not overtaken:
-            _to_head(connection)
+            _run_revisions(connection)
 
     with contextlib.ExitStack() as unless_upgraded:
         if found and (path := database.location.path):
@@ -233,13 +296,13 @@ def _migrate(database: Database, work: Work[None]) -> None:
     database.migrate(alone)
 
 
-def _to_head(connection: sa.Connection) -> None:
+def _run_revisions(connection: sa.Connection, up_to: str = "head") -> None:
     from alembic import command
     from alembic.config import Config
 
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-    command.upgrade(config, "head")
+    command.upgrade(config, up_to)
 
 
 def _upgraded_copy(original: Database) -> Database:
@@ -248,7 +311,7 @@ def _upgraded_copy(original: Database) -> Database:
     try:
         copy_file(original, folder / "upgraded.db")
         with contextlib.closing(Database(location)) as writable:
-            _migrate(writable, _to_head)
+            _migrate(writable, _run_revisions)
     except BaseException:
         shutil.rmtree(folder)
         raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import warnings
@@ -14,14 +13,12 @@ import sqlalchemy as sa
 
 from registry.errors import RegistryError, TunebookError
 from registry.store import events, lookups, queries, reverting, schema, tables, wants, writes
-from registry.store.connection.database import RETRY_SECONDS, Database
+from registry.store.connection.database import Database
 from registry.store.connection.location import Location
 from registry.store.destination import written_atomically
 from registry.store.record import NATIVE, OWN, StoredWorkload, parse_target
 from registry.store.tables import pins, records, targets
 from registry.workload import Workload
-
-_BATCH = 2000
 
 
 class Pruned(NamedTuple):
@@ -113,33 +110,7 @@ def backup(database: Database, destination: Location) -> None:
             "install that one"
         )
     with written_atomically(destination.path) as scratch:
-        if database.location.url:
-            database.read(partial(_copy_rows, destination=Location(destination.shown, scratch)))
-        else:
-            schema.copy_file(database, scratch)
-
-
-def _copy_rows(source: sa.Connection, destination: Location) -> None:
-    """Copy every table from one snapshot of a PostgreSQL database."""
-    assert destination.path is not None
-    destination.path.unlink(missing_ok=True)  # This may be a retry.
-    copy = schema.open_database(
-        destination, readonly=False, create=True, retry_seconds=RETRY_SECONDS
-    )
-    with contextlib.closing(copy):
-        source.commit()
-        source.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        for table in tables.metadata.sorted_tables:
-            query = table.select().execution_options(yield_per=_BATCH)
-            with source.execute(query) as result:
-                for rows in result.mappings().partitions():
-                    copy.write(partial(_insert, table=table, rows=[dict(row) for row in rows]))
-        source.commit()
-        copy.read(lambda c: c.exec_driver_sql("PRAGMA journal_mode = DELETE").all())
-
-
-def _insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-    connection.execute(table.insert(), rows)
+        schema.copy_file(database, scratch)
 
 
 def check(database: Database) -> Iterator[str]:

@@ -54,7 +54,6 @@ class Database:
             self.backend = Postgres(location.url, readonly=readonly, retry_seconds=retry_seconds)
         else:
             self.backend = Sqlite(location, readonly=readonly, create=create)
-        self.before_writing: Callable[[Database], object] | None = None
         self._why_readonly = "open it without readonly=True" if readonly else None
         self._epoch = 0  # Counts writes and connections, neither of which SQLite's version shows.
         self._retry_seconds = retry_seconds
@@ -80,10 +79,6 @@ class Database:
         Work that changes existing rows is `exclusive`, and never runs beside another write.
         """
         self.require_writable()
-        with self._lock:
-            if self.before_writing:
-                self.before_writing(self)
-                self.before_writing = None
 
         def transaction(connection: sa.Connection) -> T:
             self.backend.begin(connection, exclusive=exclusive)
