@@ -29,9 +29,10 @@ from registry.exchange.configs import Entry, Naming
 from registry.exchange.lines import BadLine, Item
 from registry.exchange.staging import Staging
 from registry.store import Registry
+from registry.store.carrying import FAILED, Change
 from registry.store.connection import sqlite
 from registry.store.connection.location import Address, is_url, without_password
-from registry.store.record import CUSTOM, DIALECTS, OWN, Record, Run, StoredWorkload
+from registry.store.record import CUSTOM, DIALECTS, NATIVE, OWN, Record, Run, StoredWorkload
 from registry.workload import Workload
 from registry.workload.custom import CustomWorkload
 
@@ -183,6 +184,7 @@ class Importer:
         self._characters = 0
         # By the hash that the source uses, which is checked and may differ from ours.
         self._cited: dict[tuple[str, str], StoredWorkload] = {}
+        self._outdated: dict[tuple[str, str], Change] = {}
         self._run_ids: set[str] = set()
         self._numbered: list[StoredWorkload | None] = []
         self._lost_count = False
@@ -347,7 +349,10 @@ class Importer:
         match value.get("type"):
             case "workload":
                 key = native.text(value, "dialect"), native.text(value, "hash", 64)
-                self._cited[key] = self._define(_read_workload(value))
+                workload = _read_workload(value)
+                if workload.dialect == NATIVE and (change := Change.of(workload.definition)):
+                    self._outdated[key], workload = change, StoredWorkload.of(change.new)
+                self._cited[key] = self._define(workload)
             case "run":
                 self._runs.append(native.read_run(value))
                 self._run_ids.add(self._runs[-1].id)
@@ -421,6 +426,8 @@ class Importer:
         workload = self._cited[key]
         if workload.dialect in OWN:
             record = native.read_record(value, workload)
+            if key in self._outdated:
+                record = _carried(record, self._outdated[key])
             self._staged.changes += native.read_pin_changes(value, record.first)
             if record.run is not None and record.run not in self._run_ids:
                 source = record.source or (None if record.original else record.run[:64])
@@ -435,6 +442,12 @@ class Importer:
         self._queue(workload)
         record = dataclasses.replace(record, created=native.created(value))
         self._staged.add(record, value.get("retired"))
+
+
+def _carried(record: Record, change: Change) -> Record:
+    if steps := change.carried(record.target_name, record.trace_json, record.decisions_json):
+        return dataclasses.replace(record, trace_json=steps[0], decisions_json=steps[1])
+    return dataclasses.replace(record, pinned=False, **FAILED)
 
 
 def _read_workload(value: dict[str, Any]) -> StoredWorkload:

@@ -23,7 +23,7 @@ class Canonical:
             _copy(tensor) if tensor.body is None or tensor in outputs[:position] else tensor
             for position, tensor in enumerate(outputs)
         ]
-        reachable = _producers_first(inputs, outputs, lambda stage: stage.producers)
+        reachable = producers_first(inputs, outputs, lambda stage: stage.producers)
         dims = _ordered_dims(inputs, reachable)
         dim_names = {var: f"d{position}" for position, var in enumerate(dims)}
 
@@ -32,7 +32,7 @@ class Canonical:
         for stage in reachable:
             bodies[stage], keys[stage] = sort_stage(stage, keys, dim_names)
         reads = {stage: [node.source for node in loads(body)] for stage, body in bodies.items()}
-        stages = _producers_first(inputs, outputs, reads.__getitem__)
+        stages = producers_first(inputs, outputs, reads.__getitem__)
 
         # Keys describe trees. Positions add which stages are shared, and which are returned.
         tensors = [*inputs, *stages]
@@ -90,7 +90,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return define(tensor.shape, lambda *axes: tensor[axes], "copy")
 
 
-def _producers_first(
+def producers_first(
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
     producers: Callable[[Tensor], Sequence[Tensor]],
