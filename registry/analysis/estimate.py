@@ -32,7 +32,7 @@ _THROUGH_MEMORY = 3  # For each row of an AMX tile, which must be stored before 
 _MOST_SHUFFLED_STRIDE = 4
 # Bytes a cycle that one core draws from L2, L3 and memory.
 _BANDWIDTHS = (40.0, 16.0, 6.0)
-# Computing and fetching add up as a norm of this order: the shorter mostly hides behind the longer.
+# The times to compute and to fetch are joined by a p-norm: the shorter mostly hides in the longer.
 _OVERLAP, _OVERLAP_IF_PREFETCHED = 2.5, 3.5
 
 
@@ -104,7 +104,7 @@ def _steps_in_a_row(stage: StageSummary) -> float:
 
 
 def _load(access: Access, lanes: int) -> float:
-    """In plain loads."""
+    """The cost of a read, counted in plain loads."""
     if lanes == 1 or access.stride == 0:
         return 1
     if access.stride == 1:

@@ -18,10 +18,10 @@ _RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32
 # Bytes a cycle that each multiprocessor can draw.
 _CACHE_BANDWIDTH, _MEMORY_BANDWIDTH = 32, 12
 _WAIT, _BARRIER, _SHUFFLE = 500, 40, 25
-_OVERLAP = 3  # The limits add up as a norm of this order: the longest hides most of the others.
+_OVERLAP = 3  # The resources' cycles are joined by a p-norm: the longest hides most of the others.
 
 
-class Limits(NamedTuple):
+class ResourceCycles(NamedTuple):
     """The cycles that a launch would take if each resource were the only scarce one."""
 
     issue: float
@@ -46,7 +46,7 @@ def resident_blocks(launch: LaunchProfile, device: DeviceLimits) -> int:
     return max(min(_RESIDENT_BLOCKS, _RESIDENT_THREADS // threads, by_registers, by_shared), 1)
 
 
-def limits(launch: LaunchProfile, device: DeviceLimits) -> Limits:
+def limits(launch: LaunchProfile, device: DeviceLimits) -> ResourceCycles:
     blocks = -(-launch.blocks // device.multiprocessors)  # On the busiest multiprocessor.
     warps = blocks * launch.warps
     room = min(THREAD_REGISTERS, device.registers / launch.threads)
@@ -54,7 +54,7 @@ def limits(launch: LaunchProfile, device: DeviceLimits) -> Limits:
     instructions = (launch.arithmetic + launch.accesses + 2 * launch.shuffles) * spilling
     alone = 1.25 * instructions + _WAIT * launch.waits
     alone += _BARRIER * launch.barriers + _SHUFFLE * launch.shuffles
-    return Limits(
+    return ResourceCycles(
         issue=warps * instructions / _SCHEDULERS,
         shared=warps * launch.wavefronts,
         cache=warps * launch.sectors * SECTOR / _CACHE_BANDWIDTH,

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from registry.analysis.operations import iterations
 from registry.schedule import Schedule
-from registry.schedule.flow import Definition, Flow
+from registry.schedule.flow import Definition, Flow, is_regular
 from registry.target import Target
 from registry.target.cpu import VECTOR_PORTS
 from registry.target.instructions import DOTS, TILE_SIDE, tile_product
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Load, Op, walk
-from registry.workload.scalar.index import Index
 
 
 class Roofline(NamedTuple):
@@ -48,7 +47,7 @@ class Roofline(NamedTuple):
             read.source
             for stage in workload.stages
             for read in walk(*filter(None, [stage.body]))
-            if isinstance(read, Load) and not all(isinstance(i, Index) for i in read.indices)
+            if isinstance(read, Load) and not is_regular(read)
         }
         sizes = {
             x: math.prod(n for n in x.shape if isinstance(n, int)) * ITEM_BYTES[x.dtype]

@@ -17,7 +17,7 @@ _MOST_ROWS = 8
 _SOFTMAX = Operations(arithmetic=6, transcendentals=1)  # For each score.
 
 
-def tile_of(sweep: Sweep, target: Target) -> tuple[int, int, int]:
+def register_tile_of(sweep: Sweep, target: Target) -> tuple[int, int, int]:
     """Its register tile: the lanes of a vector, the vectors of queries, and the rows of keys."""
     widest = target.vector_bytes // ITEM_BYTES[sweep.product.dtype]
     lanes = min(widest, 1 << (sweep.queries - 1).bit_length())
@@ -31,7 +31,7 @@ def summarize_sweep(
     """`outer` are the stage's own loops."""
     sweep = stage.sweep
     assert sweep is not None
-    lanes, vectors, rows = tile_of(sweep, target)
+    lanes, vectors, rows = register_tile_of(sweep, target)
     depth, keys = extent(sweep.inner) + extent(sweep.column), extent(sweep.key)
     width = sweep.queries
     if sweep.parts:  # The queries take the place of a tile's rows, and lanes share the depth.

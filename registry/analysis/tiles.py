@@ -43,7 +43,7 @@ class Tile(NamedTuple):
     layers: int
 
 
-class Problem(NamedTuple):
+class TileProblem(NamedTuple):
     """`fixed` loops are unrolled whole, whatever the tile."""
 
     extents: tuple[int, ...]
@@ -72,7 +72,7 @@ class _Window(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def ranked_tiles(problem: Problem) -> list[Tile]:
+def ranked_tiles(problem: TileProblem) -> list[Tile]:
     """The tiles that are worth trying, best first."""
     table = np.array(list(_shapes(problem)), np.int64).reshape(-1, len(Tile._fields))
     table = table[_Tiles(problem, table).fit()]
@@ -93,13 +93,13 @@ def may_unroll(held: int | Array, taps: Iterable[int]) -> bool | Array:
     return (held * math.prod(taps) <= _MOST_STATEMENTS) & (max(taps, default=1) <= _MOST_TAPS)
 
 
-def sliding_tap(problem: Problem, tile: Tile) -> int | None:
+def sliding_tap(problem: TileProblem, tile: Tile) -> int | None:
     """The one reduction loop to unroll, if the tile is to keep a window along it in registers."""
     tiles = _Tiles(problem, np.array([tile]))
     return next((w.tap for w in tiles.windows() if w.kept[0] and not w.whole[0]), None)
 
 
-def _shapes(p: Problem) -> Iterator[tuple[int, ...]]:
+def _shapes(p: TileProblem) -> Iterator[tuple[int, ...]]:
     wide = [n for n, extent in enumerate(p.extents) if extent > 1 and n not in p.fixed]
     for vector in wide:
         others = [] if p.fixed else [n for n in wide if n != vector and not p.reduces[n]][-4:]
@@ -123,7 +123,7 @@ def _shapes(p: Problem) -> Iterator[tuple[int, ...]]:
 
 
 class _Tiles:
-    def __init__(self, problem: Problem, table: Array) -> None:
+    def __init__(self, problem: TileProblem, table: Array) -> None:
         self.p = problem
         self.loops, self.sizes = table.T[0::2], table.T[1::2]
         self.vector = self.loops[0]

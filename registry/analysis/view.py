@@ -82,7 +82,8 @@ def view(stage: Stage, whole: bool = False) -> View:
     # AMX reads whole words, so what is inlined into its operands is only read to pack them.
     opened = AMX not in plan.loops[stage.handle].marks.values()
     accesses = _accesses(plan.flow, stage.handle, nest, first, _boxes(stage), opened)
-    return View(stage.loops[first:], tuple(map(extent, nest.loops.values()))[first:], *accesses)
+    extents = tuple(map(extent, nest.loops.values()))
+    return View(stage.loops[first:], extents[first:], *accesses)
 
 
 @functools.lru_cache(maxsize=128)  # One rule after another looks at the same stages.
@@ -135,7 +136,7 @@ def fixed_depth(stage: Stage) -> int:
     plan = stage.steps.plan
     own = plan.loops[stage.handle]
     fixed = [loop for loop, mark in own.marks.items() if mark == "parallel"]
-    places = (plan.loops[guest].attach for guest in plan.guests.get(stage.handle, ()))
+    places = (plan.loops[guest].attach for guest in plan.placed_in.get(stage.handle, ()))
     fixed += [place[1] for place in places if place]
     return max(map(own.depth, fixed), default=0)
 

@@ -12,11 +12,11 @@ from typing import Any
 from registry.errors import ScheduleError, WorkloadError
 from registry.rules import gpu
 from registry.rules.common.absorb import absorb_constants
-from registry.rules.common.chooser import Chooser, Rule, leaning
+from registry.rules.common.chooser import Chooser, Rule, biased_choice
 from registry.rules.common.dot_products import absorb_blocks
 from registry.rules.common.inline import inline
 from registry.rules.common.memo import apply_once
-from registry.rules.common.stages import left_alone
+from registry.rules.common.stages import is_unscheduled
 from registry.rules.common.stride_phases import stride_phases
 from registry.rules.common.traits import traits
 from registry.rules.common.winograd import winograd
@@ -112,7 +112,7 @@ def mutate(schedule: Schedule, rng: random.Random, rules: Rules = None) -> Sched
         return None
     name = rng.choice(list(parent.choices))
     others = tuple(option for option in parent.choices[name] if option != parent.decisions[name])
-    return derive(workload, target, {**parent.decisions, name: leaning(others, rng)}, rules)
+    return derive(workload, target, {**parent.decisions, name: biased_choice(others, rng)}, rules)
 
 
 def complete(schedule: Schedule) -> Schedule:
@@ -174,7 +174,7 @@ def for_every_size(workload: Workload, made: Schedule) -> Schedule:
 
 
 def _run(schedule: Schedule, chooser: Chooser, rules: Rules) -> Schedule:
-    taken = {stage.handle for stage in schedule.stages if not left_alone(stage)}
+    taken = {stage.handle for stage in schedule.stages if not is_unscheduled(stage)}
     rules = rules_for(schedule.target, rules)
     if not schedule.target.is_gpu and len(taken) == len(schedule.plan.loops):
         return schedule

@@ -15,7 +15,7 @@ _TASKS_A_THREAD = 4
 
 
 def spread(schedule: Schedule) -> Schedule:
-    """The rules run again if they made it. Otherwise its steps stay, and outer loops are shared."""
+    """A schedule from the rules is derived again. Any other gets parallel outer loops."""
     workload, target = schedule.workload, schedule.target
     alone = dataclasses.replace(target, threads=1)
     if derive(workload, alone, schedule.decisions).steps.trace == schedule.steps.trace:

@@ -26,6 +26,11 @@ from registry.workload.scalar.index import Index, Var
 _NONE: frozenset[str] = frozenset()
 
 
+def is_regular(read: Expr) -> bool:
+    """Whether it is a read whose positions do not come from data."""
+    return isinstance(read, Load) and all(isinstance(index, Index) for index in read.indices)
+
+
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """What one iteration of a stage does that computes attention in one pass: for `queries` values
@@ -132,6 +137,13 @@ class Definition:
             return value
         return swapped(substitute(self.epilogue, axes), self.value, value)
 
+    def read_at(self, read: Expr, value: Expr | None = None) -> Expr:
+        """Its body, or else this `value` of its axes, at the positions of a regular read."""
+        assert isinstance(read, Load)
+        places = zip(self.tensor.axes, read.indices, strict=True)
+        at = {axis: index for axis, index in places if isinstance(index, Index)}
+        return substitute(self.body if value is None else value, at)
+
     @cached_property
     def operands(self) -> list[Load]:
         return loads(self.body)
@@ -227,14 +239,11 @@ class Flow:
         stage = self._inlined(node)
         if stage is None:
             return node
-        assert isinstance(node, Load)
-        indices = [index for index in node.indices if isinstance(index, Index)]
-        if len(indices) < len(node.indices):
+        if not is_regular(node):
             raise ScheduleError(
                 f"cannot inline stage {stage.name!r}: it is read at positions that come from data."
             )
-        values = dict(zip(stage.tensor.axes, indices, strict=True))
-        return substitute(self.expand(stage.body), values)
+        return stage.read_at(node, self.expand(stage.body))
 
     def epilogue_reads(self, stage: Definition) -> list[Load]:
         if stage.epilogue is None:

@@ -15,9 +15,9 @@ from registry.schedule.legality import check_placements, refusal
 from registry.schedule.loops import BLOCK_AXES, THREAD_AXES
 from registry.schedule.plan import Plan
 from registry.schedule.sweep_tile import sweep_tile
-from registry.schedule.warp_tile import warp_tile
+from registry.schedule.warp_tile import padded, warp_tile
 from registry.target import Target
-from registry.target.gpu import THREAD_REGISTERS, WARP, DeviceLimits
+from registry.target.gpu import THREAD_REGISTERS, VECTOR_BYTES, WARP, DeviceLimits
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import loads, substitute
 from registry.workload.scalar.index import Extent, Var
@@ -50,7 +50,7 @@ def for_target(plan: Plan, op: str, key: str, target: Target) -> Plan:
             )
         return plan
     if op in _PLACING:
-        for host in filter(plan.guests.get, plan.launch_of(key)):
+        for host in filter(plan.placed_in.get, plan.launch_of(key)):
             plan = _with_threads_inside(plan, plan.flow.stages[host])
         # Inlining changes what other launches pack, and those are the only ones that it can harm.
         keys = [k for k, x in plan.loops.items() if x.packs] if op == "inline" else [key]
@@ -66,11 +66,11 @@ def _with_threads_inside(plan: Plan, host: Definition) -> Plan:
     """
     loops = plan.loops[host.key]
     threads = [x for x in loops.order if loops.marks.get(x) in THREAD_AXES]
-    guests = {s.key: loop for loop in loops.order for s in plan.attached(host.key, loop)}
-    depth = max(map(loops.depth, guests.values()))
+    placed_in = {s.key: loop for loop in loops.order for s in plan.attached(host.key, loop)}
+    depth = max(map(loops.depth, placed_in.values()))
     if not any(loop in threads for loop in loops.order[:depth]):
         return plan
-    for key, at in guests.items():
+    for key, at in placed_in.items():
         around = [x for x in loops.order[: loops.depth(at)] if x not in threads]
         if not around:
             why = (
@@ -137,13 +137,13 @@ def shared_bytes(plan: Plan, launch: Geometry) -> int:
         loops = plan.loops[stage.key]
         if loops.attach:
             elements = math.prod(map(size_of, plan.box(stage.key).shape))
-            total += _aligned(elements * ITEM_BYTES[stage.writes.dtype])
+            total += padded(elements * ITEM_BYTES[stage.writes.dtype], VECTOR_BYTES)
         for slot, at in loops.packs.items():
             elements = math.prod(size_of(v.extent) for v in packed_loops(plan, stage, slot, at))
-            total += _aligned(elements * ITEM_BYTES[stage.operands[slot].dtype])
+            total += padded(elements * ITEM_BYTES[stage.operands[slot].dtype], VECTOR_BYTES)
         across = any(loops.reduces(x) and mark in THREAD_AXES for x, mark in loops.marks.items())
         if across and launch.block[0] > WARP:
-            total += _aligned(tile_bytes(plan, stage) * launch.threads // WARP)
+            total += padded(tile_bytes(plan, stage) * launch.threads // WARP, VECTOR_BYTES)
     return total
 
 
@@ -159,7 +159,7 @@ def tile_bytes(plan: Plan, stage: Definition) -> int:
 
 
 def check_steps(plan: Plan, root: Definition, limits: DeviceLimits) -> Geometry:
-    """What no later step could mend in one launch."""
+    """Refuses a launch for the faults that no later step could mend."""
     for key in plan.launch_of(root.key):
         _check_stage(plan, plan.flow.stages[key])
     launch = geometry(plan, root)
@@ -217,7 +217,7 @@ def _check_stage(plan: Plan, stage: Definition) -> None:
             why = f"a stage computed inside another cannot have {mark}.\nBind it to threads only."
             raise refusal(plan, stage, "bind", loop, why)
     if loops.core and loops.attach:
-        warp_tile(plan, stage)  # It says why not.
+        warp_tile(plan, stage)  # It raises if the loops are not in shape.
     for slot, at in loops.packs.items():
         operand = stage.operands[slot]
         sources = (plan.flow.producers.get(r.source) for r in loads(plan.flow.expand(operand)))
@@ -235,7 +235,3 @@ def _require(stage: Definition, needed: int, most: int, what: str, advice: str) 
         raise ScheduleError(
             f"stage {stage.name!r} needs {needed:,} {what}, and the limit is {most:,}.\n{advice}"
         )
-
-
-def _aligned(size: int) -> int:
-    return -(-max(size, 1) // 16) * 16

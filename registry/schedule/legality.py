@@ -41,7 +41,7 @@ def require_bare(plan: Plan, stage: Definition, verb: str, loop: str) -> None:
 def require_unplaced(plan: Plan, stage: Definition, action: str) -> None:
     """A stage whose loops are about to go must have nothing that hangs on them."""
     loops = plan.loops[stage.key]
-    hosts = plan.guests.get(stage.key)
+    hosts = plan.placed_in.get(stage.key)
     if hosts or loops.marks or loops.attach or loops.tile_at or loops.packs or loops.prefetches:
         raise ScheduleError(
             f"cannot {action} stage {stage.name!r}: its loops are already marked or placed.\n"
@@ -66,7 +66,7 @@ def check_vector_loop(plan: Plan, stage: Definition) -> None:
 
 def check_placements(plan: Plan, keys: Iterable[str] | None = None) -> None:
     """Each of these stages, or of all, is read only inside the loop that it is computed at."""
-    keys = frozenset[str]().union(*plan.guests.values()) if keys is None else keys
+    keys = frozenset[str]().union(*plan.placed_in.values()) if keys is None else keys
     for key in sorted(keys, key=plan.flow.positions.__getitem__):
         loops = plan.loops[key]
         if loops.attach is None:

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from registry.schedule.flow import Definition
 from registry.target.instructions import TensorCore
-from registry.workload.scalar.index import Extent, Kind, as_extent, ceil_div, product
+from registry.workload.scalar.index import (
+    Extent,
+    Index,
+    Kind,
+    as_extent,
+    as_index,
+    ceil_div,
+    product,
+)
+from registry.workload.scalar.ranges import simplify
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -124,3 +133,20 @@ class Loops:
                 left = as_extent(ceil_div(left, factor))
             extents[relation.children[0]] = left
         return extents
+
+
+def ravel(places: Iterable[tuple[Index, Extent]]) -> Index:
+    """The row-major position of these positions, each with its extent."""
+    flat = as_index(0)
+    for position, extent in places:
+        flat = flat * extent + position
+    return flat
+
+
+def unravel(flat: Index, extents: Sequence[Extent]) -> list[Index]:
+    """The inverse of `ravel`. The first position is not wrapped around."""
+    inner = []
+    for extent in extents[:0:-1]:
+        inner.append(simplify(flat % (extent or 1)))
+        flat = simplify(flat // (extent or 1))
+    return [flat, *reversed(inner)][: len(extents)]

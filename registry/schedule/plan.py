@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from registry.schedule.box import Box, corners, cover
 from registry.schedule.flow import Definition, Flow
-from registry.schedule.loops import Fuse, Loops, Split
+from registry.schedule.loops import Fuse, Loops, Split, ravel, unravel
 from registry.workload.scalar.expr import Expr
-from registry.workload.scalar.index import Extent, Index, Kind, Var, as_index, product
+from registry.workload.scalar.index import Extent, Index, Kind, Var, product
 from registry.workload.scalar.ranges import bounds, lowest, simplify
 
 
@@ -32,11 +32,11 @@ class Plan:
     """Immutable: a step makes a new plan, so a refused step changes nothing."""
 
     def __init__(
-        self, flow: Flow, loops: dict[str, Loops], guests: dict[str, frozenset[str]]
+        self, flow: Flow, loops: dict[str, Loops], placed_in: dict[str, frozenset[str]]
     ) -> None:
         self.flow = flow
         self.loops = loops
-        self.guests = guests  # For each stage that has any, those that are computed at its loops.
+        self.placed_in = placed_in  # By a stage's key, the stages that are computed at its loops.
         self._boxes: dict[str, Box] = {}
         self._nests: dict[str, Nest] = {}
         self._extents: dict[str, dict[str, Extent]] = {}
@@ -46,14 +46,14 @@ class Plan:
         return Plan(flow, {key: Loops.of(stage) for key, stage in flow.stages.items()}, {})
 
     def with_loops(self, key: str, loops: Loops) -> Plan:
-        old, guests = self.loops[key], self.guests
+        old, placed_in = self.loops[key], self.placed_in
         if loops.attach != old.attach:
-            guests = guests.copy()
+            placed_in = placed_in.copy()
             if old.attach:
-                guests[old.attach[0]] -= {key}
+                placed_in[old.attach[0]] -= {key}
             if loops.attach:
-                guests[loops.attach[0]] = guests.get(loops.attach[0], frozenset()) | {key}
-        plan = Plan(self.flow, {**self.loops, key: loops}, guests)
+                placed_in[loops.attach[0]] = placed_in.get(loops.attach[0], frozenset()) | {key}
+        plan = Plan(self.flow, {**self.loops, key: loops}, placed_in)
         plan._boxes, plan._nests = self._boxes.copy(), self._nests.copy()
         plan._extents = self._extents.copy()
         if (loops.relations, loops.order, loops.attach) == (old.relations, old.order, old.attach):
@@ -62,7 +62,7 @@ class Plan:
         positions = self.flow.positions
         near = (
             *self.launch_of(key)[1:],
-            *(plan.launch_of(key)[1:] if guests is not self.guests else ()),
+            *(plan.launch_of(key)[1:] if placed_in is not self.placed_in else ()),
         )
         placed = {k for k in near if positions[k] < positions[key]}
         for stale in placed | {key}:
@@ -74,18 +74,18 @@ class Plan:
 
     def with_flow(self, flow: Flow, renewed: Iterable[Definition] = ()) -> Plan:
         """The `renewed` stages are new or have new axes, and start with their plain loops."""
-        return Plan(flow, self.loops | {s.key: Loops.of(s) for s in renewed}, self.guests)
+        return Plan(flow, self.loops | {s.key: Loops.of(s) for s in renewed}, self.placed_in)
 
     def attached(self, key: str, loop: str) -> list[Definition]:
         """The stages computed at this loop, in running order."""
-        here = (k for k in self.guests.get(key, ()) if self.loops[k].attach == (key, loop))
+        here = (k for k in self.placed_in.get(key, ()) if self.loops[k].attach == (key, loop))
         return [self.flow.stages[k] for k in sorted(here, key=self.flow.positions.__getitem__)]
 
     def launch_of(self, key: str) -> list[str]:
         """The outermost stage around this one, then all that are placed in that, at any depth."""
         found = [key, *(host for host, _ in self.hosts(key))][-1:]
         for host in found:
-            found += self.guests.get(host, ())
+            found += self.placed_in.get(host, ())
         found[1:] = sorted(found[1:], key=self.flow.positions.__getitem__)
         return found
 
@@ -206,16 +206,10 @@ def _undo(
     """Add to `values` the loops that these relations, latest first, started from."""
     for relation in relations:
         if isinstance(relation, Fuse):
-            rest = values[relation.child]
-            for parent in relation.parents[:0:-1]:
-                extent = extents[parent] or 1
-                values[parent], rest = simplify(rest % extent), simplify(rest // extent)
-            values[relation.parents[0]] = rest
+            parts = unravel(values[relation.child], [extents[x] for x in relation.parents])
+            values.update(zip(relation.parents, parts, strict=True))
         else:
-            value = as_index(0)
-            for child in relation.children:
-                value = value * extents[child] + values[child]
-            values[relation.parent] = value
+            values[relation.parent] = ravel((values[x], extents[x]) for x in relation.children)
 
 
 def undecided(guards: Iterable[Index]) -> tuple[Index, ...]:

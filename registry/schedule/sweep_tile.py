@@ -37,8 +37,8 @@ class SweepTile(NamedTuple):
     def shared_elements(self) -> int:
         """Of the queries, one block of keys and values, and its weights."""
         queries = self.teams * self.rows
-        weights = queries * spread(self.keys)
-        return (queries + self.keys) * spread(self.inner) + self.keys * self.columns + weights
+        weights = queries * bank_padded(self.keys)
+        return (queries + self.keys) * bank_padded(self.inner) + self.keys * self.columns + weights
 
 
 def sweep_tile(sweep: Sweep) -> SweepTile:
@@ -50,6 +50,6 @@ def sweep_tile(sweep: Sweep) -> SweepTile:
     return SweepTile(teams, width, -(-sweep.queries // teams), *sizes, run)
 
 
-def spread(row: int) -> int:
+def bank_padded(row: int) -> int:
     """A row of an odd number of vectors, so that neighbouring rows start in different banks."""
     return (-(-row // RUN) | 1) * RUN

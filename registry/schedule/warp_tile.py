@@ -6,24 +6,24 @@ import math
 from typing import NamedTuple
 
 from registry.errors import ScheduleError
-from registry.schedule.flow import Definition, Flow
+from registry.schedule.flow import Definition, Flow, is_regular
 from registry.schedule.loops import THREAD_AXES
 from registry.schedule.plan import Plan
 from registry.target.instructions import DEPTH_BYTES, TensorCore
 from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half, limits
 from registry.workload.scalar.expr import Const, Expr, Load, Op, op, walk
 from registry.workload.scalar.extremes import value_range
-from registry.workload.scalar.index import Index, as_index, product
+from registry.workload.scalar.index import as_index, product
 from registry.workload.scalar.ranges import bounds
 
-COLUMNS = 16  # A tile's are padded to a multiple of this.
+COLUMNS = 16  # A tile's columns are padded to a multiple of this.
 MOST_GROUP_COLUMNS = 256
 # Tensor cores round their sums toward zero. Past so many terms, that needs a second tile.
 LONG_SUM = 1 << 14
 _ADVICE = "Order its loops as: blocks, warps, slices of the reduction, depth, rows, columns."
 
 
-class Side(NamedTuple):
+class WarpFactor(NamedTuple):
     """One factor of the product. A block holds `size` of it for each value of the loops `warps`,
     which is the extent of `loop`, padded."""
 
@@ -38,8 +38,8 @@ class WarpTile(NamedTuple):
     """`depth` is the padded extent of `loop`. `outer` are the other loops of the reduction."""
 
     core: TensorCore
-    rows: Side
-    columns: Side
+    rows: WarpFactor
+    columns: WarpFactor
     loop: str
     depth: int
     outer: tuple[str, ...]
@@ -78,7 +78,7 @@ def matrix_factors(flow: Flow, stage: Definition) -> tuple[Expr, Expr] | None:
 
 
 def warp_tile(plan: Plan, stage: Definition) -> WarpTile:
-    """Of a stage that was tensorized. Raises ScheduleError unless its loops are in shape."""
+    """The tile of a tensorized stage. Raises ScheduleError unless its loops are in shape."""
     loops, extents = plan.loops[stage.key], plan.extents(stage.key)
     core, factors = loops.core, matrix_factors(plan.flow, stage)
     assert core is not None
@@ -88,7 +88,7 @@ def warp_tile(plan: Plan, stage: Definition) -> WarpTile:
 
     if factors is None:
         raise refused("it no longer sums products of narrow values.")
-    if loops.attach or loops.packs or plan.guests.get(stage.key):
+    if loops.attach or loops.packs or plan.placed_in.get(stage.key):
         raise refused(
             "it must be a launch of its own, with nothing placed in it.\n"
             "Both factors go through shared memory without cache_read or pack."
@@ -107,11 +107,11 @@ def warp_tile(plan: Plan, stage: Definition) -> WarpTile:
         axes = (stage.axes[n] for n in loops.sources(loop))
         return any(axis in value.vars and axis.extent != 1 for axis in axes)
 
-    def side(value: Expr, loop: str, multiple: int) -> Side:
+    def side(value: Expr, loop: str, multiple: int) -> WarpFactor:
         warps = [x for x in loops.order if loops.marks.get(x) in THREAD_AXES and moves(x, value)]
         size = padded(as_index(extents[loop]).const, multiple)
         count = math.prod(as_index(extents[x]).const for x in warps)
-        return Side(value, loop, size, tuple(warps), size * count)
+        return WarpFactor(value, loop, size, tuple(warps), size * count)
 
     down, across = spatial
     pairs = (factors, factors[::-1])
@@ -152,7 +152,7 @@ def _narrow(flow: Flow, value: Expr) -> Expr | None:
 
 
 def _is_tf32(flow: Flow, value: Expr) -> bool:
-    """Whether the workload has rounded it so. A schedule never does."""
+    """Whether the workload has rounded it to TF32, which a schedule never does."""
     match value:
         case Op("tf32") | Const(0):
             return True
@@ -165,5 +165,4 @@ def _is_tf32(flow: Flow, value: Expr) -> bool:
 
 
 def _reads_indices(term: Expr) -> bool:
-    reads = (node for node in walk(term) if isinstance(node, Load))
-    return any(not isinstance(index, Index) for read in reads for index in read.indices)
+    return any(isinstance(node, Load) and not is_regular(node) for node in walk(term))

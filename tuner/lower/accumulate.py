@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from registry.schedule.rewrites.stages import chained
+from registry.schedule.rewrites.stages import add_in_order
 from registry.target.instructions import DOTS
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import Expr, Op, const, op
@@ -30,7 +30,7 @@ class Loop(Protocol):
     def kind(self) -> LoopKind: ...
 
 
-class Cut(NamedTuple):
+class Runs(NamedTuple):
     """A run is `turns` of the loop at `position`. The sum is long where `needed` holds."""
 
     position: int
@@ -47,7 +47,7 @@ def accumulate(reducer: str, total: Expr, term: Expr) -> Expr:
     same value might be rounded in one use and not in another, and `x - max(x)` would not be 0."""
     if reducer == "sum" and is_float(total.dtype) and isinstance(term, Op) and term.op == "mul":
         return op("fma", *term.args, total)
-    return chained(total, term) if reducer == "sum" else op(REDUCERS[reducer].op, total, term)
+    return add_in_order(total, term) if reducer == "sum" else op(REDUCERS[reducer].op, total, term)
 
 
 def is_product(term: Expr) -> bool:
@@ -63,7 +63,7 @@ def additions(loops: Sequence[Loop]) -> Extent:
     return product(x.var.extent or 0 for x in loops if _adds(x))
 
 
-def find_cut(reducer: str, dtype: str, loops: Sequence[Loop], most: int, run: int) -> Cut | None:
+def find_runs(reducer: str, dtype: str, loops: Sequence[Loop], most: int, run: int) -> Runs | None:
     """Where to end runs of about `run` additions, if the loops may make more than `most`."""
     total = additions(loops)
     if reducer != "sum" or not is_float(dtype) or bounds(total)[1] <= most:
@@ -75,7 +75,7 @@ def find_cut(reducer: str, dtype: str, loops: Sequence[Loop], most: int, run: in
             if cut and inside > run:
                 break
             turns = max(int(run // inside), 1)
-            cut = Cut(position, turns, op("lt", as_index(most), as_index(total)))
+            cut = Runs(position, turns, op("lt", as_index(most), as_index(total)))
     return cut
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from registry.schedule.plan import undecided
@@ -23,23 +25,11 @@ class _Copy:
     value: Expr
     guards: Guards
 
-    def replace(self, old: list[Var], new: list[Var], values: dict[Var, Index]) -> None:
-        at = self.loops.index(old[0])
-        self.loops[at : at + len(old)] = new
+    def replace(self, loops: list[Var], values: dict[Var, Index]) -> None:
+        self.loops = loops
         self.target = substitute(self.target, values)
         self.value = decide(substitute(self.value, values))
         self.guards = undecided(guard.substitute(values) for guard in self.guards)
-
-    def coalesce(self) -> None:
-        """Join neighbouring loops that walk every index as one."""
-        for outer, inner in zip(self.loops, self.loops[1:], strict=False):
-            nodes = walk(self.target, self.value, *self.guards)
-            pairs = [(n.stride(outer), n.stride(inner)) for n in nodes if isinstance(n, Index)]
-            extent = Level(inner).extent
-            if all(b is not None and a == b * extent for a, b in pairs):
-                joined = Var(inner.name, product((Level(outer).extent, extent)))
-                self.replace([outer, inner], [joined], {outer: as_index(0), inner: joined.index})
-                return self.coalesce()
 
     def take_inner(self, var: Var, most: int) -> Var:
         """Split off up to `most` iterations, and take that loop out of the list."""
@@ -48,13 +38,27 @@ class _Copy:
         if bounds(extent)[1] > most or not isinstance(extent, int):
             outer, inner = Var(var.name, ceil_div(extent, most)), Var(var.name, most)
             self.guards += (extent - 1 - var.index,)
-            self.replace([var], [outer, inner], {var: outer.index * most + inner.index})
-        self.loops.remove(inner)
+            loops = [outer if x is var else x for x in self.loops]
+            self.replace(loops, {var: outer.index * most + inner.index})
+        else:
+            self.loops.remove(var)
         return inner
 
     def reads_along(self, var: Var) -> bool:
         offsets = [read.indices[0] for read in loads(self.value) if var in read.vars]
         return all(isinstance(o, Index) and o.stride(var) == 1 for o in offsets)
+
+
+def joinable(loops: Sequence[Var], *exprs: Expr) -> tuple[list[Var], dict[Var, Index]] | None:
+    """If two neighbours walk every index as one loop: the loops with those joined, and the values
+    of the old ones."""
+    indices = [node for node in walk(*exprs) if isinstance(node, Index)]
+    for at, (outer, inner) in enumerate(itertools.pairwise(loops)):
+        steps, extent = ((x.stride(outer), x.stride(inner)) for x in indices), Level(inner).extent
+        if all(step is not None and row == step * extent for row, step in steps):
+            both = Var(inner.name, product((Level(outer).extent, extent)))
+            return [*loops[:at], both, *loops[at + 2 :]], {outer: as_index(0), inner: both.index}
+    return None
 
 
 def copy_nest(
@@ -64,7 +68,8 @@ def copy_nest(
     if target.source.size == 0:
         return ()
     copy = _Copy(list(loops), target, value, guards)
-    copy.coalesce()
+    while found := joinable(copy.loops, copy.target, copy.value, *copy.guards):
+        copy.replace(*found)
     tile: list[Level] = []
     if copy.loops:
         last = copy.loops[-1]

@@ -11,7 +11,7 @@ from tuner.lower.repair import roots_with_repairs
 from tuner.lower.slide import slide
 from tuner.lower.stages import StageLowering, buffer_for, buffer_of
 from tuner.lower.unroll import unroll
-from tuner.lower.words import in_place
+from tuner.lower.words import word_view
 
 
 def lower(
@@ -31,7 +31,7 @@ def lower(
 
     nests: list[Block] = []
     for plan, stage in roots_with_repairs(schedule, buffers):
-        if words := in_place(plan, stage, buffers):
+        if words := word_view(plan, stage, buffers):
             buffers[stage.writes] = words
             continue
         if stage.writes not in buffers:

@@ -45,7 +45,7 @@ def tile_operation(statement: Statement) -> Op | None:
     return value if isinstance(value, Op) and value.op.startswith(_PREFIX) else None
 
 
-def apart_from_configuration(block: Block) -> tuple[Block, Block, Block]:
+def split_configuration(block: Block) -> tuple[Block, Block, Block]:
     """If the whole block runs under one configuration: its start, the rest, and its end."""
     match block[0], block[-1]:
         case Store(ours, Op(first)), Store(same, Op(last)) if same is ours:
@@ -70,7 +70,7 @@ def on_tiles(
     return product.configured(nest(around, guards, product.build, plain.levels))
 
 
-class _Part(NamedTuple):
+class _FactorTile(NamedTuple):
     """One tile of a factor: its register, where it is along its side, and its two loops."""
 
     register: int
@@ -87,8 +87,8 @@ class _TiledProduct(Reduction):
     lanes: int
 
     def configured(self, block: Block) -> Block:
-        """Each thread has its own shapes of tiles. Other code on it may have left some that it
-        still counts on, so they are put back."""
+        """The block with the tiles' shapes set in each thread that uses them. Other code on that
+        thread may count on its own shapes, so those are restored afterwards."""
         shapes = {part.register: (part.down, part.across) for side in self._parts for part in side}
         shapes |= {register: (a.down, b.across) for register, a, b in self._pairs}
         sizes = [as_index(Level(var).extent) for n in sorted(shapes) for var in shapes[n]]
@@ -114,19 +114,19 @@ class _TiledProduct(Reduction):
         return Buffer("tiles", (TILE_REGISTERS,), "int32", "register")
 
     @cached_property
-    def _parts(self) -> tuple[list[_Part], list[_Part]]:
-        """Of the factor that moves with the rows, and of the other."""
+    def _parts(self) -> tuple[list[_FactorTile], list[_FactorTile]]:
+        """The tiles of the factor that moves with the rows, and those of the other."""
         (*tall, row), depth, (*wide, column) = self.tile.rows, self.tile.depth, self.tile.columns
         numbers, width = itertools.count(), Level(column).copies
-        left = [_Part(next(numbers), at, row, depth) for at in _places(tall)]
+        left = [_FactorTile(next(numbers), at, row, depth) for at in _places(tall)]
         right = []
         for at, start in itertools.product(_places(wide), range(0, width, TILE_SIDE)):
             own = Var(column.name, min(width - start, TILE_SIDE))
-            right.append(_Part(next(numbers), at | {column: own.index + start}, depth, own))
+            right.append(_FactorTile(next(numbers), at | {column: own.index + start}, depth, own))
         return left, right
 
     @cached_property
-    def _pairs(self) -> list[tuple[int, _Part, _Part]]:
+    def _pairs(self) -> list[tuple[int, _FactorTile, _FactorTile]]:
         """The register of each tile of sums, and the tiles of the factors that it takes."""
         pairs = enumerate(itertools.product(*self._parts), sum(map(len, self._parts)))
         return [(register, a, b) for register, (a, b) in pairs]
@@ -142,7 +142,7 @@ class _TiledProduct(Reduction):
             start -= 1
         return start
 
-    def _cheap(self, band: Sequence[Level]) -> bool:
+    def _is_short_finish(self, band: Sequence[Level]) -> bool:
         return True  # The write-back is a loop, however long its body.
 
     def _band(
@@ -198,7 +198,7 @@ class _TiledProduct(Reduction):
             block += _if(both, [self._do(self.tile.instruction, register, *factors)])
         return block
 
-    def _load(self, side: int, part: _Part, edges: Guards, terms: Guards) -> Block:
+    def _load(self, side: int, part: _FactorTile, edges: Guards, terms: Guards) -> Block:
         """Straight from its buffer where it lies there whole, and otherwise through a copy.
 
         Rows and columns beyond the `edges` may hold anything, since their sums are dropped. Terms
@@ -259,7 +259,7 @@ def _corner(read: Load, *loops: Var) -> Load:
     return _at(read, dict.fromkeys(loops, as_index(0)))
 
 
-def _holds_in(guards: Guards, part: _Part, end: Callable[..., float]) -> Expr:
+def _holds_in(guards: Guards, part: _FactorTile, end: Callable[..., float]) -> Expr:
     """With `min`, that the guards hold all over a tile; with `max`, that they may somewhere."""
     found = []
     for guard in guards:

@@ -1,7 +1,7 @@
 """Finds a producer that can lie where its consumer's results will, and be overwritten by them.
 
-A softmax then meets its output's cache lines while it is busy with the powers, and not in a last
-pass that has nothing else to do.
+A softmax then fetches its output's cache lines while it computes the exponentials, which hide
+that wait. Its last pass has no arithmetic to hide it.
 """
 
 from __future__ import annotations

@@ -33,7 +33,7 @@ from tuner.lower.accumulate import (
     accumulate,
     added,
     additions,
-    find_cut,
+    find_runs,
     identity,
     is_product,
 )
@@ -66,7 +66,8 @@ class Reduction:
         start = self._band_start()
         outside, band = self.levels[:start], self.levels[start:]
         whole = bool(band) and not any(level.reduces for level in outside)
-        if whole and all(x.extent == 1 and not x.head for x in outside) and self._cheap(band):
+        alone = whole and all(x.extent == 1 and not x.head for x in outside)
+        if alone and self._is_short_finish(band):
             return self._band(band, guards, self.term_guards, self._write)
 
         spatial = [level for level in self.levels if not level.reduces]
@@ -164,7 +165,7 @@ class Reduction:
         """for k: acc += x  ->  wide = 0; for run: (wide += acc; acc = 0; for k: ..); acc += wide"""
         tiled = is_product(self.term) and not any(level.reduces for level in held)
         sizes = (_MOST_PRODUCTS, _PRODUCTS_A_RUN) if tiled else (RUN, RUN)
-        if (cut := find_cut(self.reducer, acc.dtype, band, *sizes)) is None:
+        if (cut := find_runs(self.reducer, acc.dtype, band, *sizes)) is None:
             return (), band, ()
         wide = Buffer("runs", acc.source.shape, WIDE, self._private).at([x.var.index for x in held])
 
@@ -225,7 +226,7 @@ class Reduction:
         assert isinstance(offset, Index)
         return last.kind == "vectorize" and not last.reduces and offset.stride(last.var) != 1
 
-    def _cheap(self, band: Sequence[Level]) -> bool:
+    def _is_short_finish(self, band: Sequence[Level]) -> bool:
         """Whether the write-back may be repeated for every register: a long one would only slow
         the compiler and spill the accumulators."""
         nodes = walk(self.finish(self._identity))

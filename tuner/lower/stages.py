@@ -10,7 +10,7 @@ from registry.schedule.flow import Definition, Sweep
 from registry.schedule.matrix_tile import MatrixTile, matrix_tile
 from registry.schedule.plan import Plan, undecided
 from registry.schedule.primitives.nesting import MAX_UNROLLED
-from registry.target import Target
+from registry.target import CACHE_LINE, Target
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide, decide_node
 from registry.workload.scalar.dtypes import ITEM_BYTES
@@ -39,7 +39,7 @@ from tuner.lower.reduction import Reduction
 from tuner.lower.sweep.narrow import NarrowSweep
 from tuner.lower.sweep.paired import wide_sweep
 from tuner.lower.sweep.softmax import SweepContext
-from tuner.lower.unblock import Layout, unblocked
+from tuner.lower.unblock import PackLayout, unblocked
 
 _MOST_VECTORS = 32
 _MOST_HINTS = 8
@@ -137,7 +137,7 @@ class StageLowering:
             return on_tiles(reduction, tile, self.levels, self.guards, self.target, self.lanes)
         block = nest(self.levels[:depth], self.guards, reduction.build, inside)
         nothing = identity(stage.tensor.reducer, term.dtype)
-        if (switch := _switch(term, nothing)) is None:
+        if (switch := _argument_test(term, nothing)) is None:
             return block
         spatial = [level for level in self.levels if not level.reduces]
         return [If(switch, block, elementwise(spatial, self.guards, (), target, finish(nothing)))]
@@ -178,7 +178,7 @@ class StageLowering:
     def _levels(self) -> list[Level]:
         levels: list[Level] = []
         copies, forked = 1, self.forked or self.target.threads == 1
-        # Loops of one turn need no threads, but do not part the parallel loops around them.
+        # A loop of one turn needs no threads, but must not split the parallel region around it.
         wide = [
             position
             for position, (loop, var) in enumerate(self.vars.items())
@@ -189,7 +189,7 @@ class StageLowering:
         for position, (loop, var) in enumerate(self.vars.items()):
             level, mark = Level(var), self.loops.marks.get(loop)
             hosts = loop in self.loops.packs.values() or self._has_attached(loop)
-            # The accumulator tile parts the loops around it from those inside.
+            # A parallel region cannot go on inside the accumulator tile.
             forked |= position == tile and any(x.kind == "parallel" for x in levels)
             if mark == "vectorize":
                 levels = self._in_strips(levels, var) or levels + self._vector_levels(var)
@@ -265,7 +265,7 @@ class StageLowering:
 
     def _place_buffers(self) -> None:
         """Put at the head of each loop the stages computed there, then the packs."""
-        doomed = overwritten(self.plan, self.stage)
+        in_output = overwritten(self.plan, self.stage)
         for depth, loop in enumerate((None, *self.loops.order)):
             head: list[Statement] = []
             producers = self.plan.attached(self.stage.key, loop) if loop else ()
@@ -274,7 +274,7 @@ class StageLowering:
                     continue
                 self.buffers[producer.writes] = (
                     self.buffers[self.stage.writes]
-                    if producer is doomed
+                    if producer is in_output
                     else buffer_for(self.plan, producer, self._scope(depth))
                 )
                 inner = StageLowering(
@@ -326,9 +326,9 @@ class StageLowering:
             self.target.threads > 1 and not self._is_forked(depth),
         )
 
-    def _layout(self, tensor: Tensor, levels: list[Level], depth: int) -> Layout:
+    def _layout(self, tensor: Tensor, levels: list[Level], depth: int) -> PackLayout:
         if depth or not tensor.constant or not self.plan.flow.workload.dims:
-            return Layout.of(levels)
+            return PackLayout.of(levels)
         return unblocked(levels, self.loops, self.vars, self.plan.extents(self.stage.key))
 
     def _hints(self) -> Block:
@@ -364,7 +364,7 @@ class StageLowering:
                 step, steps = step * inner.extent + inner.index, steps * inner.extent
         first, within = offset.partition(set(order[position + 1 :]))
         panel = int(min(apart, bounds(within)[1] + 1))
-        share, line = -(-panel // max(steps, 1)), 64 // ITEM_BYTES[packed.dtype]
+        share, line = -(-panel // max(steps, 1)), CACHE_LINE // ITEM_BYTES[packed.dtype]
         start = first + apart * distance + step * share
         lines = range(0, min(share, _MOST_HINTS * line), line)
         return [Hint(load(packed.source, (start + at,)), near=False) for at in lines]
@@ -403,8 +403,8 @@ def _flattened(
     return transform(substitute(expr, dict(axes)), visit)
 
 
-def _switch(term: Expr, nothing: Expr) -> Expr | None:
-    """The condition without which every term is `nothing`, if the arguments alone decide it."""
+def _argument_test(term: Expr, nothing: Expr) -> Expr | None:
+    """A condition on the arguments alone, without which every term is `nothing`."""
     match term:
         case Op("where", (condition, _, otherwise)) if otherwise is nothing and not condition.vars:
             sources = {read.source.scope for read in loads(condition)}

@@ -1,4 +1,4 @@
-"""Spares the copy into words of an argument whose elements already lie that way."""
+"""Reads a narrow argument as 32-bit words where it lies, if packing would only copy it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from registry.workload.scalar.index import Extent, Index
 from tuner.lower.ir import Buffer
 
 
-def in_place(plan: Plan, stage: Definition, buffers: Mapping[Tensor, Buffer]) -> Buffer | None:
+def word_view(plan: Plan, stage: Definition, buffers: Mapping[Tensor, Buffer]) -> Buffer | None:
     """The buffer that already holds what `stage` would write, if there is one."""
     if not (isinstance(stage.body, Op) and stage.body.op == "word") or stage.epilogue is not None:
         return None
@@ -25,7 +25,7 @@ def in_place(plan: Plan, stage: Definition, buffers: Mapping[Tensor, Buffer]) ->
     source = buffers.get(fields[0].source) if len(fields) == terms else None
     if source is None or source.scope != "argument" or fields[0].source.constant:
         return None
-    if ITEM_BYTES[source.dtype] * terms != 4 or plan.guests.get(stage.key):
+    if ITEM_BYTES[source.dtype] * terms != 4 or plan.placed_in.get(stage.key):
         return None
     words = _as_words(source, stage.writes.shape)
     start = words.offset(stage.store)

@@ -26,10 +26,10 @@ class Chooser:
         self.decisions: dict[str, Any] = {}
         self.choices: dict[str, tuple[Any, ...]] = {}
         self.asked: list[Question] = []
-        # Starts the name of each decision. Where it is None, the preferred option is the only one.
+        # The prefix of each decision's name. While it is None, the preferred option is taken.
         self.scope: str | None = None
-        # Some samples stay near the preferred choices, and others roam.
-        self._boldness = rng.uniform(0.15, 0.8) if rng else 0
+        # The chance of a random answer. It varies, so that some samples stay near the default.
+        self._randomness = rng.uniform(0.15, 0.8) if rng else 0
 
     def one_of(self, name: str, options: Iterable[Option]) -> Option:
         """One of the options, which are listed from the most promising to the least."""
@@ -39,8 +39,8 @@ class Chooser:
         key = f"{self.scope}.{name}"
         if key in self.given:
             chosen = _closest(offered, self.given[key])
-        elif self.rng and self.rng.random() < self._boldness:
-            chosen = leaning(offered, self.rng)
+        elif self.rng and self.rng.random() < self._randomness:
+            chosen = biased_choice(offered, self.rng)
         else:
             chosen = offered[0]
         self.note(Question(key, offered, chosen))
@@ -51,7 +51,7 @@ class Chooser:
         self.decisions[question.key], self.choices[question.key] = question.answer, question.offered
 
     def would_choose(self, question: Question) -> bool:
-        """Whether it is sure to give the same answer, which it is not where chance has a say."""
+        """Whether it is sure to give the same answer. A random answer is never sure."""
         key, offered, option = question
         if key in self.given:
             return _closest(offered, self.given[key]) is option
@@ -68,7 +68,7 @@ class Chooser:
 Rule: TypeAlias = Callable[[Stage, Chooser], None]
 
 
-def leaning(options: tuple[Option, ...], rng: random.Random) -> Option:
+def biased_choice(options: tuple[Option, ...], rng: random.Random) -> Option:
     """A random option, the earlier ones more often."""
     return rng.choices(options, [1 / (rank + 2) for rank in range(len(options))])[0]
 

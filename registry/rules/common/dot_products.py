@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from registry.analysis.footprint import extent
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import left_alone
+from registry.rules.common.stages import is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.schedule import Loop, Stage
 from registry.schedule.primitives.factors import can_group, factors_of
@@ -13,13 +13,13 @@ from registry.schedule.rewrites import narrow
 from registry.target.instructions import DOTS
 from registry.workload.scalar.expr import Expr, Op, walk
 
-_MOST_DOTS = 128  # Each lies inside the next, and lowering recurses through them.
+_MOST_DOTS = 128  # They nest in one expression, through which lowering recurses.
 
 
 def dot_product(stage: Stage) -> tuple[Loop, str] | None:
-    """The longest loop that one can run along, and its name."""
+    """The longest loop that a dot-product instruction can sum, and that instruction's name."""
     definition = stage.definition
-    factors = factors_of(definition) if left_alone(stage) else None
+    factors = factors_of(definition) if is_unscheduled(stage) else None
     if factors is None or (use := best_use(factors, stage.target)) is None:
         return None
     loops = [
@@ -34,8 +34,8 @@ def dot_product(stage: Stage) -> tuple[Loop, str] | None:
 
 @Traits()
 def absorb_blocks(stage: Stage, choose: Chooser) -> None:
-    """There is nothing to choose: the blocks' sums would outweigh both operands."""
-    made = left_alone(stage) and narrow.absorb_blocks(stage.steps.plan.flow, stage.definition)
+    """It is no decision: stored, the blocks' sums would take more memory than both operands."""
+    made = is_unscheduled(stage) and narrow.absorb_blocks(stage.steps.plan.flow, stage.definition)
     if made and _dots(made.last.body) <= _MOST_DOTS:
         stage.rewrite("absorb_blocks")
 

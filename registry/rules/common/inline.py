@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from registry.analysis.operations import iterations, operations, operations_in
 from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import feeds_tensor_cores, is_placed, left_alone
+from registry.rules.common.stages import feeds_tensor_cores, is_placed, is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
 from registry.schedule.primitives.placement import can_merge
@@ -19,14 +19,14 @@ _MOST_REPEATS = 1.6
 _MOST_INDEX_TERMS = 200
 
 
-# A chain of elementwise stages joins a write-back link by link, from its head.
+# Producers go first, so that a chain of elementwise stages joins a write-back one by one.
 @Traits(producers_first=True, essential=True)
 def inline(stage: Stage, choose: Chooser) -> None:
     """A stage is inlined where that repeats little or no work."""
     definition, flow = stage.definition, stage.steps.plan.flow
     if definition.tensor.reducer or not definition.stores_in_place:
         return
-    if not left_alone(stage) or is_placed(stage) or feeds_tensor_cores(stage):
+    if not is_unscheduled(stage) or is_placed(stage) or feeds_tensor_cores(stage):
         return
     value, consumers = body(stage), flow.consumers(definition)
     readers = [(c, r) for c in consumers for r in flow.reads(c) if r.source is definition.writes]
@@ -51,7 +51,7 @@ def inline(stage: Stage, choose: Chooser) -> None:
 
     if not movable or _size(value) > _MOST_NODES:
         return
-    # A sweep takes its keys and values one scalar at a time, and must find them ready.
+    # Attention in one pass reads keys and values as scalars, so computing them there is slow.
     wide = [(c.sweep, read) for c, read in readers if c.sweep and not c.sweep.parts]
     if any(sweep.row not in read.vars and sweep.key in read.vars for sweep, read in wide):
         if not loads(value):

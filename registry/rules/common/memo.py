@@ -1,4 +1,4 @@
-"""Remembers what rules did to plans: a mutation repeats all before the changed decision."""
+"""Caches what rules did to plans, since a mutation repeats every step before its change."""
 
 from __future__ import annotations
 

@@ -10,11 +10,11 @@ from registry.schedule.flow import Definition, Flow
 
 # Below this many vector operations, waking another thread costs more than it saves.
 PARALLEL_FROM = 4000
-# Stages that a rule moves into one other. A longer chain is computed in several such groups.
-MOST_GUESTS = 24
+# The most stages that a rule places in one host. A longer chain is cut into several groups.
+MOST_PLACED = 24
 
 
-def left_alone(stage: Stage) -> bool:
+def is_unscheduled(stage: Stage) -> bool:
     """Whether the stage has its plain loops, with nothing marked or placed in them."""
     loops = stage.steps.plan.loops[stage.handle]
     plain = loops.order == loops.axes and not (loops.marks or loops.packs or loops.prefetches)

@@ -13,7 +13,7 @@ from registry.rules.common.traits import Traits
 from registry.rules.cpu.threads import may_fork, wants_threads
 from registry.schedule import Loop, Stage
 
-_LEAST_DEPTH = 256  # Steps, beside which adding the registers to a tile in memory costs little.
+_LEAST_DEPTH = 256  # Steps in a block of the sum: enough to outweigh storing the registers.
 
 
 @Traits(kind="cpu")
@@ -85,7 +85,7 @@ def _block_product(
     by_rows = store.strides[-1] == 1 and written > caches.l2 and panel * columns <= caches.l2 / 4
     by_rows = by_rows and panel <= caches.l1 / 8
     row_block, row_tile = _cut(stage, row, "row_block", 1 if by_rows else fitting, choose)
-    # Without a slab, a block of rows stays in the cache from one column to the next.
+    # Unless the sum is cut into slabs, a block of rows stays in the cache between columns.
     side = 1.0
     if slab and strip * rows > caches.l2:
         held = math.prod(seen.extents[n] for n in inside if seen.loops[n].kind != "reduce")

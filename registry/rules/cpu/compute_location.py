@@ -11,10 +11,10 @@ from registry.analysis.operations import iterations, operations, results, scalar
 from registry.analysis.view import lanes
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import (
-    MOST_GUESTS,
+    MOST_PLACED,
     block_sizes,
     is_placed,
-    left_alone,
+    is_unscheduled,
     private_producers,
 )
 from registry.rules.common.traits import Traits
@@ -35,7 +35,7 @@ _SAVED, _TOLERATED = 8, 0.1
 Carried = dict[Var, frozenset[int]]
 
 
-class Member(NamedTuple):
+class PlacedProducer(NamedTuple):
     """`axes` are the consumer's axes that cut this producer and every one before it."""
 
     stage: Definition
@@ -49,7 +49,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     Only axes that index every producer are cut, so nothing but a window's halo is computed twice.
     Halos grow along a chain, which ends where they cost more than the cache saves.
     """
-    if is_placed(stage) or not left_alone(stage):
+    if is_placed(stage) or not is_unscheduled(stage):
         return
     flow, definition = stage.steps.plan.flow, stage.definition
     group = _group(stage)
@@ -99,7 +99,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         before = stage.steps.mark()
 
 
-def _slides(flow: Flow, host: Definition, group: list[Member]) -> bool:
+def _slides(flow: Flow, host: Definition, group: list[PlacedProducer]) -> bool:
     """Whether the host reduces over a window of some producer."""
     made = {member.stage.writes for member in group}
     indices = (i for read in flow.reads(host) if read.source in made for i in read.indices)
@@ -131,17 +131,17 @@ def _cut(
     return outer, before[axis] * total / size
 
 
-def _group(stage: Stage) -> list[Member]:
+def _group(stage: Stage) -> list[PlacedProducer]:
     """The producers that can move in, nearest first."""
     flow, host = stage.steps.plan.flow, stage.definition
     axes = {n for n, axis in enumerate(host.tensor.axes) if extent(axis) > 1}
     carried: dict[str, Carried] = {host.key: {host.tensor.axes[n]: frozenset((n,)) for n in axes}}
-    group: list[Member] = []
+    group: list[PlacedProducer] = []
     for producer in private_producers(flow, host, carried):
-        if len(group) == MOST_GUESTS:
+        if len(group) == MOST_PLACED:
             break
         consumers, handle = flow.consumers(producer), Stage(stage.steps, producer.key)
-        if not left_alone(handle) or is_placed(handle) or flow.is_output(producer):
+        if not is_unscheduled(handle) or is_placed(handle) or flow.is_output(producer):
             continue
         if producer.writes.constant or not producer.stores_in_place or producer.term_guards:
             continue
@@ -162,7 +162,7 @@ def _group(stage: Stage) -> list[Member]:
         common = axes & frozenset().union(*own.values())
         if common:
             axes, carried[producer.key] = common, own
-            group.append(Member(producer, tuple(sorted(common))))
+            group.append(PlacedProducer(producer, tuple(sorted(common))))
     return group
 
 
@@ -190,7 +190,7 @@ def _is_product(flow: Flow, stage: Definition) -> bool:
     return long and all(wide - read.vars for read in stage.operands)
 
 
-def _undivided_bytes(flow: Flow, host: Definition, group: list[Member]) -> int:
+def _undivided_bytes(flow: Flow, host: Definition, group: list[PlacedProducer]) -> int:
     """The size of the operands that every block reads whole, such as weights."""
     cut = {host.tensor.axes[n] for n in group[-1].axes}
     whole = [read for read in flow.reads(host) if cut.isdisjoint(read.vars)]

@@ -23,7 +23,7 @@ _LEAST_ROWS = 8  # With fewer, vectors keep up with the loading of the weights.
 _LEAST_COLUMNS = 8
 _LEAST_STEP = 6  # An instruction takes as long as 2 words do on vectors, however short it is.
 _LEAST_DEPTH = 16  # Storing the tiles and reading them back costs about as much as 8 words.
-_LEAST_WORK = 1 << 16  # Beside this, configuring the tiles costs little.
+_LEAST_WORK = 1 << 16  # Enough to outweigh the cost of configuring the tiles.
 _SHORT_ROW = 12  # Rows of an image that are shorter than this are joined to fill the tiles.
 _AMPLE_REUSE = 256  # Packing a factor takes about as long as multiplying it by 32 columns.
 
@@ -166,6 +166,6 @@ def _pack(stage: Stage, seen: View, read: AccessPattern, in_rows: bool, choose: 
     if in_rows and not read.constant and not choose.whether(f"pack_tiles{read.slot}", pays):
         return
     if once and not read.constant:
-        with contextlib.suppress(ScheduleError):  # It may hold other stages by now.
+        with contextlib.suppress(ScheduleError):  # Other stages may be placed in it.
             Stage(stage.steps, words).inline()
     stage.pack(operand, next((loop for loop in stage.loops if loop.handle == at), None))

@@ -13,7 +13,7 @@ from registry.rules.cpu.threads import wants_threads
 from registry.schedule import Stage
 from registry.schedule.rewrites import one_pass as rewrite
 
-_SUM_ACROSS = 8  # Operations
+_SUM_ACROSS = 8  # The operations that a sum across a vector's lanes takes.
 
 
 @Traits(kind="cpu", visits_sweeps=True)

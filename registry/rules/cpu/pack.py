@@ -15,7 +15,7 @@ _LEAST_REUSE, _AMPLE_REUSE = 8, 256
 
 @Traits(kind="cpu")
 def pack(stage: Stage, choose: Chooser) -> None:
-    """A constant is packed once, for nothing. Any other operand is packed where it is then read
+    """A constant is packed ahead of all calls. Any other operand is packed where it is then read
     often enough to pay for the copy."""
     if stage.definition.tensor.reducer is None:
         return

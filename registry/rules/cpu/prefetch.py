@@ -34,7 +34,7 @@ def prefetch(stage: Stage, choose: Chooser) -> None:
         panel = _panel_loop(seen, read, room) if whole or in_place else None
         if in_place and panel is not None and not _is_contiguous(seen, read, panel):
             panel = None
-        # Trials find the weights in the cache, where a model does not. So they get no say in this.
+        # For weights it is no decision: a trial finds them in the cache, but a model does not.
         if panel is not None and (read.constant or choose.whether(f"next_panel{slot}", True)):
             stage.prefetch(stage.operands[slot], seen.loops[panel], 1)
         if read.strides[-1] == 0:

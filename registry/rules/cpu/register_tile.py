@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from registry.analysis.footprint import extent
 from registry.analysis.operations import operations, operations_in
-from registry.analysis.tiles import Problem, Tile, may_unroll, ranked_tiles, sliding_tap
+from registry.analysis.tiles import Tile, TileProblem, may_unroll, ranked_tiles, sliding_tap
 from registry.analysis.view import View, body, lanes, view
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
@@ -26,7 +26,7 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
         return
     fixed = _selectors(stage, seen)
     value = body(stage)
-    problem = Problem(
+    problem = TileProblem(
         seen.extents,
         tuple(
             loop.kind == "reduce" and size > 1
@@ -83,7 +83,7 @@ def _selectors(stage: Stage, seen: View) -> tuple[int, ...]:
     return tuple(found[:2])
 
 
-def _choose_tile(problem: Problem, choose: Chooser) -> Tile | None:
+def _choose_tile(problem: TileProblem, choose: Chooser) -> Tile | None:
     """One field at a time, each ordered by the best tile that it still allows."""
     tiles = ranked_tiles(problem)
     if not tiles:

@@ -6,7 +6,7 @@ from registry.analysis.footprint import extent
 from registry.analysis.operations import results, terms, work
 from registry.analysis.view import lanes
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import PARALLEL_FROM, left_alone
+from registry.rules.common.stages import PARALLEL_FROM, is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
 
@@ -16,7 +16,7 @@ def rfactor(stage: Stage, choose: Chooser) -> None:
     """for k: S += x  ->  for part, k: P[part] += x; for part: S += P[part]"""
     tensor, threads, width = stage.definition.tensor, stage.target.threads, lanes(stage)
     count, length = results(stage.definition), terms(stage.definition)
-    if threads == 1 or count >= length or count > 4 * width * threads or not left_alone(stage):
+    if threads == 1 or count >= length or count > 4 * width * threads or not is_unscheduled(stage):
         return
     if work(stage.steps.plan.flow, [stage.definition], width) < 2 * PARALLEL_FROM:
         return

@@ -6,20 +6,20 @@ import math
 
 from registry.analysis.footprint import extent
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import left_alone
+from registry.rules.common.stages import is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
 from registry.schedule.rewrites import REWRITES
 from registry.workload.scalar.index import Index, Var
 
-_LEAST_DEPTH = 16  # Terms for each tap, beside which its test costs little.
+_LEAST_DEPTH = 16  # Terms for each tap: enough to outweigh the test that skips it.
 _OFFERED, _PREFERRED = 0.08, 0.2  # Shares of the products
 
 
 @Traits(kind="cpu", layout_decisions=("skip_padding",))
 def skip_padding(stage: Stage, choose: Chooser) -> None:
     """It is the default for a widely dilated window, whose outer taps mostly miss the image."""
-    made = left_alone(stage) and REWRITES["skip_padding"].build(
+    made = is_unscheduled(stage) and REWRITES["skip_padding"].build(
         stage.steps.plan.flow, stage.definition
     )
     if not made:
@@ -38,7 +38,7 @@ def _taps(edge: Index) -> list[Var]:
 
 
 def _share_beyond(edge: Index) -> float:
-    """Of the pairs of a position and a tap, those for which it is negative."""
+    """The share of the pairs of a position and a tap for which the index is negative."""
     terms = [(var, step) for var, step in edge.terms.items() if isinstance(var, Var)]
     if len(terms) != 2 or len(edge.terms) != 2:
         return 0

@@ -7,7 +7,7 @@ import math
 from registry.analysis.operations import iterations
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.dot_products import dot_product
-from registry.rules.common.stages import left_alone
+from registry.rules.common.stages import is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
 from registry.schedule.rewrites import narrow
@@ -29,7 +29,7 @@ def widen(stage: Stage, choose: Chooser) -> None:
     definition = stage.definition
     if not definition.tensor.reducer or not any(is_half(x.dtype) for x in definition.operands):
         return
-    possible = left_alone(stage) and narrow.widen(stage.steps.plan.flow, definition)
+    possible = is_unscheduled(stage) and narrow.widen(stage.steps.plan.flow, definition)
     if possible and choose.whether("widen", _is_reused(stage)):
         stage.rewrite("widen")
 

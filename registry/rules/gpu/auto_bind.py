@@ -9,7 +9,7 @@ from registry.analysis.footprint import extent
 from registry.analysis.operations import operations_in
 from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import is_placed, left_alone
+from registry.rules.common.stages import is_placed, is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.rules.gpu.shape import fused, if_it_fits, is_bound
 from registry.schedule import Loop, Stage
@@ -32,7 +32,7 @@ def auto_bind(stage: Stage, choose: Chooser) -> None:
     """
     if is_placed(stage) or is_bound(stage):
         return
-    if not left_alone(stage):
+    if not is_unscheduled(stage):
         _bind_around_steps(stage, choose)
         return
     _unroll_short_loops(stage)

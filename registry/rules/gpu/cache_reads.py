@@ -10,8 +10,8 @@ from registry.rules.common.stages import is_placed
 from registry.rules.common.traits import Traits
 from registry.rules.gpu.shape import has_reuse, if_it_fits, is_bound, of_kind
 from registry.schedule import Loop, Stage
+from registry.schedule.flow import is_regular
 from registry.schedule.launch import geometry, packed_loops, shared_bytes, size_of
-from registry.workload.scalar.index import Index
 
 _MOST_UNREAD = 4  # A box with more elements than this for each that is read is packed instead.
 
@@ -29,9 +29,8 @@ def cache_reads(stage: Stage, choose: Chooser) -> None:
         return
     at, copied = reduced[0], []
     for slot, read in enumerate(definition.operands):
-        regular = all(isinstance(index, Index) for index in read.indices)
         moves = not read.vars.isdisjoint(definition.tensor.reduce_axes)
-        if regular and moves and _copy(stage, slot, at):
+        if is_regular(read) and moves and _copy(stage, slot, at):
             copied.append(slot)
     if copied and extent(at) > 1 and choose.whether("double_buffer", True):
         launch = geometry(stage.steps.plan, stage.definition)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from registry.analysis.footprint import extent
 from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import is_placed, left_alone
+from registry.rules.common.stages import is_placed, is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.rules.gpu import shape
 from registry.schedule import Stage
@@ -23,7 +23,7 @@ def cross_thread(stage: Stage, choose: Chooser) -> None:
     A stage with reuse is better tiled, unless all of its results would fit in one block.
     """
     definition, device = stage.definition, stage.target.limits
-    if definition.tensor.reducer is None or not left_alone(stage):
+    if definition.tensor.reducer is None or not is_unscheduled(stage):
         return
     count, length = results(definition), terms(definition)
     reuse = shape.has_reuse(definition)

@@ -15,7 +15,7 @@ _LONGEST_BLOCK = 256
 
 @Traits(kind="cuda")
 def dot_products(stage: Stage, choose: Chooser) -> None:
-    """So are the short sums of blocks, which then go to their scales in registers."""
+    """It also takes the short sums of quantised blocks, which then stay in registers."""
     definition, plan = stage.definition, stage.steps.plan
     if plan.loops[stage.handle].core or not (found := dot_product(stage)):
         return

@@ -12,8 +12,8 @@ from registry.schedule import Stage
 
 _QUERIES = (1, 2, 4, 8, 16, 32, 64)
 _KEYS = (16, 32, 64, 128)
-_SHORT = 512  # Keys that a few blocks get through sooner than three launches would.
-_RESULTS = 4096  # Of a block, which its threads hold in registers.
+_SHORT = 512  # Up to so many keys, one launch of a few blocks still beats three launches.
+_RESULTS = 4096  # The most results of a block, whose threads hold them in registers.
 
 
 @Traits(kind="cuda", visits_sweeps=True, essential=True)

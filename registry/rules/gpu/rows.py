@@ -8,7 +8,7 @@ import math
 from registry.analysis.footprint import extent
 from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import MOST_GUESTS, private_producers
+from registry.rules.common.stages import MOST_PLACED, private_producers
 from registry.rules.common.traits import Traits
 from registry.rules.gpu import shape
 from registry.schedule import Stage
@@ -59,7 +59,7 @@ def _private_producers(stage: Stage) -> list[Definition]:
     """The untiled stages that only this one needs, nearest first."""
     flow = stage.steps.plan.flow
     found: dict[str, Definition] = {}
-    for producer in itertools.islice(private_producers(flow, stage.definition, found), MOST_GUESTS):
+    for producer in itertools.islice(private_producers(flow, stage.definition, found), MOST_PLACED):
         fixed = flow.is_output(producer) or producer.writes.constant or not producer.stores_in_place
         sized = all(producer.tensor.extents)
         free = shape.is_unclaimed(Stage(stage.steps, producer.key))

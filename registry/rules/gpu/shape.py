@@ -12,14 +12,15 @@ from registry.analysis.footprint import extent
 from registry.analysis.operations import terms
 from registry.analysis.view import view
 from registry.errors import ScheduleError
-from registry.rules.common.stages import is_placed, left_alone
+from registry.rules.common.stages import is_placed, is_unscheduled
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches
+from registry.schedule.loops import ravel
 from registry.target.gpu import VECTOR_BYTES, WARP
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, Load, loads
-from registry.workload.scalar.index import Index, Var, as_index
+from registry.workload.scalar.index import Index, Var
 from registry.workload.scalar.ranges import simplify
 
 _MOST_ROUNDS_UNROLLED = 8
@@ -36,7 +37,7 @@ def has_reuse(stage: Definition) -> bool:
     return any(wide - read.vars and reduced & read.vars for read in stage.operands)
 
 
-class Sides(NamedTuple):
+class ProductAxes(NamedTuple):
     """A product's spatial axes, by position: those that move both factors or none, and then those
     that move one. `across` has the innermost."""
 
@@ -45,27 +46,26 @@ class Sides(NamedTuple):
     across: list[int]
 
 
-def sides_of(stage: Definition, first: Expr, second: Expr) -> Sides:
+def sides_of(stage: Definition, first: Expr, second: Expr) -> ProductAxes:
     groups: dict[tuple[bool, bool], list[int]] = {}
     for n, axis in enumerate(stage.tensor.axes):
         moved = (axis in first.vars, axis in second.vars)
         groups.setdefault(moved if extent(axis) > 1 and any(moved) else (True, True), []).append(n)
     one, other = groups.get((True, False), []), groups.get((False, True), [])
-    return Sides(groups.get((True, True), []), *sorted((one, other), key=lambda side: side[-1:]))
+    down, across = sorted((one, other), key=lambda side: side[-1:])
+    return ProductAxes(groups.get((True, True), []), down, across)
 
 
 def flat_offset(read: Load) -> Index | None:
-    """In elements, unless it comes from data."""
-    offset = as_index(0)
-    for index, size in zip(read.indices, read.source.shape, strict=True):
-        if not isinstance(index, Index):
-            return None
-        offset = offset * size + index
-    return simplify(offset)
+    """The read's offset in elements, or None if it comes from data."""
+    indices = [index for index in read.indices if isinstance(index, Index)]
+    if len(indices) < len(read.indices):
+        return None
+    return simplify(ravel(zip(indices, read.source.shape, strict=True)))
 
 
 def matrix_read(stage: Stage) -> Load:
-    """The read, in its terms, of the largest tensor."""
+    """The read of the largest tensor in the stage's terms."""
     reads = loads(stage.steps.plan.flow.expand(stage.definition.body))
     return max(reads, key=lambda x: math.prod(x.source.shape) * ITEM_BYTES[x.dtype])
 
@@ -124,7 +124,7 @@ def if_it_fits(stage: Stage) -> Iterator[Callable[[], None]]:
 
 def is_unclaimed(stage: Stage) -> bool:
     """Whether it is a launch of its own that no rule has scheduled yet."""
-    return left_alone(stage) and not is_placed(stage)
+    return is_unscheduled(stage) and not is_placed(stage)
 
 
 def widest_step(stage: Stage, loop: Loop) -> float:

@@ -17,7 +17,7 @@ from registry.schedule import Stage
 
 _LEAST_TERMS = 1024
 _LEAST_SHARE = 64
-_LEAST_WORK = 1 << 20  # Less takes no longer than the second launch would.
+_LEAST_WORK = 1 << 20  # With less, the second launch costs more than the split saves.
 
 
 @Traits(kind="cuda", needs_fixed_sizes=True)

@@ -32,7 +32,7 @@ _SHAPES = (
 )
 
 
-class Cut(NamedTuple):
+class AxisTiling(NamedTuple):
     """How one block covers one axis."""
 
     strides: int
@@ -44,7 +44,7 @@ class Cut(NamedTuple):
         return self.strides * self.run
 
 
-def spatial_cuts(stage: Stage, choose: Chooser) -> list[Cut]:
+def spatial_cuts(stage: Stage, choose: Chooser) -> list[AxisTiling]:
     """Every combination on offer fits a block's threads and registers."""
     definition, device = stage.definition, stage.target.limits
     axes, words = definition.tensor.axes, -(-ITEM_BYTES[definition.body.dtype] // 4)
@@ -62,11 +62,11 @@ def spatial_cuts(stage: Stage, choose: Chooser) -> list[Cut]:
         runs = [run for run in (4, 2, 1, each) if each % run == 0]
         # A window's reads are not aligned, so there long runs would only share banks.
         run = choose.size(f"run{n}", runs, 4 if axis in plain or axis is not axes[-1] else 1)
-        cuts.append(Cut(each // run, team, run))
+        cuts.append(AxisTiling(each // run, team, run))
     return cuts[::-1]
 
 
-def depths(stage: Stage, cuts: Sequence[Cut], choose: Chooser) -> list[int]:
+def depths(stage: Stage, cuts: Sequence[AxisTiling], choose: Chooser) -> list[int]:
     """How much of each reduction axis is in shared memory at a time."""
     definition = stage.definition
     spans = {a: math.prod(cut) for a, cut in zip(definition.tensor.axes, cuts, strict=True)}

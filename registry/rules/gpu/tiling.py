@@ -7,7 +7,7 @@ import math
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
 from registry.rules.gpu.shape import fused, has_reuse, is_unclaimed, of_kind
-from registry.rules.gpu.tile_sizes import Cut, depths, spatial_cuts
+from registry.rules.gpu.tile_sizes import AxisTiling, depths, spatial_cuts
 from registry.schedule import Stage
 
 _MOST_COPIES = 512  # Of the innermost statement.
@@ -53,7 +53,7 @@ def multi_level_tiling(stage: Stage, choose: Chooser) -> None:
     stage.cache_write(block)
 
 
-def _pairable(cuts: list[Cut]) -> int | None:
+def _pairable(cuts: list[AxisTiling]) -> int | None:
     """The axis along which neighbouring threads could alternate, rather than all share one row.
 
     Shared memory serves a warp's vector loads in half the passes when threads want the same vector

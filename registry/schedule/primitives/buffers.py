@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from registry.errors import ScheduleError
-from registry.schedule.flow import Definition
+from registry.schedule.flow import Definition, is_regular
 from registry.schedule.legality import check_placements, check_vector_loop, require_count
 from registry.schedule.loops import Prefetch
 from registry.schedule.plan import Plan
 from registry.schedule.primitives.step import Outcome, Step
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, Load, load, transform
-from registry.workload.scalar.index import Index, Var
+from registry.workload.scalar.index import Var
 from registry.workload.tensor import make_stage
 
 
@@ -75,7 +75,7 @@ def cache_read(step: Step, operand: int, at: str | None) -> Outcome:
 
 def _require_regular(step: Step, verb: str, operand: int) -> str:
     read = step.stage.operands[operand]
-    if not all(isinstance(index, Index) for index in read.indices):
+    if not is_regular(read):
         raise ScheduleError(
             f"cannot {verb} {read.source.name!r} in stage {step.stage.name!r}: it is read at "
             "positions that come from data."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from registry.schedule.flow import Definition
+from registry.schedule.flow import Definition, is_regular
 from registry.workload.scalar.dtypes import limits
 from registry.workload.scalar.expr import Expr, Load, Op, loads
 from registry.workload.scalar.extremes import value_range
@@ -53,14 +53,9 @@ def can_group(factor: Factor, axis: Var, terms: int) -> bool:
 
 def _factor(value: Expr) -> Factor | None:
     match value:
-        case Op("cast", (Load(_, indices, dtype) as read,)) if all(
-            isinstance(i, Index) for i in indices
-        ):
-            return (
-                Factor(value, dtype, read)
-                if dtype in _READ_AS_THEY_ARE.get(value.dtype, ())
-                else None
-            )
+        case Op("cast", (Load(dtype=dtype) as read,)) if is_regular(read):
+            is_narrow = dtype in _READ_AS_THEY_ARE.get(value.dtype, ())
+            return Factor(value, dtype, read) if is_narrow else None
     fixed = all(isinstance(var.extent, int) for var in value.vars)
     if value.dtype != "int32" or not fixed or not loads(value) or not Factor(value, "").constant:
         return None

@@ -79,7 +79,7 @@ def reorder(step: Step, loops: list[str]) -> Outcome:
     named = iter(loops)
     plan = step.with_loops(order=tuple(next(named) if x in loops else x for x in step.loops.order))
     check_vector_loop(plan, step.stage)
-    if plan.guests.get(step.stage.key):
+    if plan.placed_in.get(step.stage.key):
         check_placements(plan, plan.launch_of(step.stage.key))
     return Outcome(plan)
 

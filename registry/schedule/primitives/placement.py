@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from registry.errors import ScheduleError
-from registry.schedule.flow import Definition, Flow
+from registry.schedule.flow import Definition, Flow, is_regular
 from registry.schedule.legality import check_placements, check_vector_loop, require_unplaced
 from registry.schedule.plan import undecided
 from registry.schedule.primitives.step import Outcome, Step
@@ -103,7 +103,7 @@ def _placing(flow: Flow, stage: Definition, producer: Definition) -> dict[Var, I
     if flow.consumers(producer) != [stage]:
         return "it is not the only reader of that stage"
     reads = [read for read in loads(flow.expand(stage.body)) if read.source is producer.writes]
-    if len(reads) != 1 or not all(isinstance(index, Index) for index in reads[0].indices):
+    if len(reads) != 1 or not is_regular(reads[0]):
         return "it reads that stage in several places, or at positions that come from data"
 
     axes = {axis: as_index(0) for axis in stage.tensor.axes if axis.extent == 1}

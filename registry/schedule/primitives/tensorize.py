@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from registry.schedule.matrix_tile import matrix_tile
 from registry.schedule.primitives.factors import Factor, can_group, factors_of
 from registry.schedule.primitives.step import Outcome, Step
 from registry.schedule.primitives.tensor_cores import on_tensor_cores
-from registry.schedule.rewrites.stages import new_stage, read, zero_outside
+from registry.schedule.rewrites.stages import fold, new_stage, read, zero_outside
 from registry.target import Target
 from registry.target.instructions import AMX, SWAPPED, Instruction, available, tensor_cores
 from registry.workload import Tensor
@@ -25,7 +24,7 @@ from registry.workload.scalar.index import Index, Var, as_extent, as_index, ceil
 _BYTES = ("uint8", "int8")
 
 
-class Use(NamedTuple):
+class DotUse(NamedTuple):
     """`fields` are the instruction's, in the order of the stage's factors, each of which is
     lowered by its shift to fit. One step of the loop takes `words` of them."""
 
@@ -37,7 +36,7 @@ class Use(NamedTuple):
 
     @property
     def step(self) -> int:
-        """In terms."""
+        """The terms that one step of the loop sums."""
         return self.instruction.terms * self.words
 
 
@@ -95,7 +94,7 @@ def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
     old = stage.tensor
     reduced = [steps if each is axis else each for each in old.reduce_axes]
     dots = (op(use.operation, *pair, dtype=old.dtype) for pair in zip(*words, strict=True))
-    body = functools.reduce(functools.partial(op, "add"), dots)
+    body = fold("add", dots)
     final = replace(stage, tensor=new_stage(old.name, old.axes, body, reduced, "sum"), body=body)
     if corrections or stage.epilogue is not None:
         value = op("add", final.value, *corrections) if corrections else final.value
@@ -116,17 +115,17 @@ def _on_matrix_tiles(step: Step, loop: str) -> Outcome:
     return Outcome(plan)
 
 
-def best_use(factors: Sequence[Factor], target: Target, name: object = None) -> Use | None:
-    """The most products a lane; then factors as they are; then a correction of constants."""
+def best_use(factors: Sequence[Factor], target: Target, name: object = None) -> DotUse | None:
+    """Prefers the most products a lane, then unshifted factors, then a constant correction."""
 
-    def use(each: Instruction, order: int) -> Use:
+    def use(each: Instruction, order: int) -> DotUse:
         fields = each.fields[::order]
         bits = min(factor.bits for factor in factors)
         words = 32 // each.terms // bits if bits < 8 else 1
         shifts = tuple(map(_shift, factors, fields))
-        return Use(each, fields, each.name + SWAPPED * (order < 0), shifts, words)
+        return DotUse(each, fields, each.name + SWAPPED * (order < 0), shifts, words)
 
-    def rank(use: Use) -> tuple[int, int, bool]:
+    def rank(use: DotUse) -> tuple[int, int, bool]:
         varying = any(shift and not factors[1 - n].constant for n, shift in enumerate(use.shifts))
         return -use.instruction.terms, sum(map(bool, use.shifts)), varying
 
@@ -148,7 +147,7 @@ def _shift(factor: Factor, field: str) -> int:
 
 
 def _read_words(
-    name: str, stage: Definition, factor: Factor, use: Use, n: int, axis: Var, steps: Var
+    name: str, stage: Definition, factor: Factor, use: DotUse, n: int, axis: Var, steps: Var
 ) -> tuple[Tensor, list[Expr]]:
     """A stage like the one that is read, with words along the axis, and a step's reads of it."""
     assert factor.read is not None
@@ -176,7 +175,7 @@ def _read_words(
 
 
 def _constant_words(
-    name: str, stage: Definition, factor: Factor, use: Use, n: int, axis: Var, steps: Var
+    name: str, stage: Definition, factor: Factor, use: DotUse, n: int, axis: Var, steps: Var
 ) -> tuple[Tensor, list[Expr]]:
     """The same for a factor that is worked out from constants, with one element for each step."""
     used = [var for var in stage.axes if var in factor.value.vars]
@@ -197,9 +196,7 @@ def _constant_words(
     groups = (range(word * terms, (word + 1) * terms) for word in range(use.words))
     words = (op("word", *map(element, group), dtype="int32") for group in groups)
     placed = (moved("shl", value, word) for word, value in enumerate(words))
-    tensor = new_stage(
-        name, list(own.values()), functools.reduce(functools.partial(op, "bitor"), placed)
-    )
+    tensor = new_stage(name, list(own.values()), fold("bitor", placed))
     held = read(tensor, *(steps if var is axis else var for var in used))
     if use.words == 1:
         return tensor, [held]

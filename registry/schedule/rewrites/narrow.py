@@ -5,8 +5,15 @@ from __future__ import annotations
 import functools
 import math
 
-from registry.schedule.flow import Definition, Flow
-from registry.schedule.rewrites.stages import Replacement, chained, new_stage, read, size, unread
+from registry.schedule.flow import Definition, Flow, is_regular
+from registry.schedule.rewrites.stages import (
+    Replacement,
+    add_in_order,
+    new_stage,
+    read,
+    size,
+    unread_stages,
+)
 from registry.target.instructions import DOTS
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
@@ -24,9 +31,9 @@ from registry.workload.scalar.expr import (
     transform,
     walk,
 )
-from registry.workload.scalar.index import Index, Var
+from registry.workload.scalar.index import Var
 
-_MOST_STEPS = 64  # Of a block's sum, which is written out.
+_MOST_STEPS = 64  # The most terms in a block's sum, which is unrolled.
 _LEAST_SAVING = 0.2
 
 
@@ -46,12 +53,12 @@ def absorb_constants(flow: Flow, stage: Definition) -> Replacement | None:
         return min(_bytes(tensor), sum(map(least_bytes, {x.source for x in source.operands})))
 
     def opened(node: Expr) -> Expr:
-        if not (isinstance(node, Load) and node.source.constant and _is_regular(node)):
+        if not (isinstance(node, Load) and node.source.constant and is_regular(node)):
             return node
         if least_bytes(node.source) >= (1 - _LEAST_SAVING) * _bytes(node.source):
             return node
         source = flow.producers[node.source]
-        return transform(_at(source, source.epilogue_for(source.body, {}), node), opened)
+        return transform(source.read_at(node, source.epilogue_for(source.body, {})), opened)
 
     return None if stage.writes.constant else _with_body(flow, stage, transform(stage.body, opened))
 
@@ -64,7 +71,7 @@ def absorb_blocks(flow: Flow, stage: Definition) -> Replacement | None:
 
     def opened(node: Expr) -> Expr:
         source = flow.producers.get(node.source) if isinstance(node, Load) else None
-        if source is None or not _is_plain(source) or not _is_regular(node):
+        if source is None or not _is_plain(source) or not is_regular(node):
             return node
         if not any(isinstance(x, Op) and x.op in DOTS for x in walk(source.body)):
             return node
@@ -78,8 +85,8 @@ def absorb_blocks(flow: Flow, stage: Definition) -> Replacement | None:
         if isinstance(finish, Op) and finish.op == "add" and finish.args[0] is source.value:
             finish, start = finish.args  # A correction costs nothing as the first term.
         for step in range(size(axis)):
-            start = chained(start, substitute(source.body, {axis: step}))
-        return _at(source, swapped(finish, source.value, start), node)
+            start = add_in_order(start, substitute(source.body, {axis: step}))
+        return source.read_at(node, swapped(finish, source.value, start))
 
     return _with_body(flow, stage, transform(stage.body, opened))
 
@@ -112,7 +119,7 @@ def _with_body(flow: Flow, stage: Definition, body: Expr) -> Replacement | None:
     if body is stage.body or stage.term_guards:
         return None
     body = decide(body)
-    gone = unread(flow, stage, body)
+    gone = unread_stages(flow, stage, body)
     return Replacement([], _like(stage, body), {}, (), stage.zero_guards, absorbed=gone)
 
 
@@ -125,16 +132,6 @@ def _is_plain(stage: Definition | None) -> bool:
     if stage is None or not stage.live or not stage.stores_in_place:
         return False
     return not (stage.guards or stage.term_guards or stage.zero_guards)
-
-
-def _is_regular(node: Expr) -> bool:
-    return isinstance(node, Load) and all(isinstance(index, Index) for index in node.indices)
-
-
-def _at(stage: Definition, value: Expr, node: Expr) -> Expr:
-    assert isinstance(node, Load)
-    places = zip(stage.tensor.axes, node.indices, strict=True)
-    return substitute(value, {axis: i for axis, i in places if isinstance(i, Index)})
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -14,8 +14,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from registry.schedule.flow import Definition, Flow, Sweep
-from registry.schedule.rewrites.stages import Replacement, unread
+from registry.schedule.flow import Definition, Flow, Sweep, is_regular
+from registry.schedule.rewrites.stages import Replacement, unread_stages
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import is_float, is_half
@@ -100,7 +100,9 @@ def build(
             body = op("mul", swapped(score, product, op("mul", query, keyed)), read)
             shape = tuple(axis.extent or 0 for axis in outer)
             last = Tensor(stage.name, shape, value.dtype, axes=outer, body=body)
-            return Replacement([], last, values, sweep=sweep, absorbed=unread(flow, stage, body))
+            return Replacement(
+                [], last, values, sweep=sweep, absorbed=unread_stages(flow, stage, body)
+            )
     return None
 
 
@@ -110,18 +112,18 @@ class _Matcher:
         self._opens: dict[Tensor, bool] = {}
 
     def opened(self, expr: Expr) -> Expr:
-        """In terms of reductions, and of tensors that no reduction feeds."""
+        """With stages inlined until it reads only reductions, and tensors that none feeds."""
 
         def visit(node: Expr) -> Expr:
             stage = _plain(self.flow, node)
             if stage and not stage.tensor.reducer and self._is_opened(stage):
-                return self.opened(_at(stage, node))
+                return self.opened(stage.read_at(node))
             return node
 
         return decide(transform(expr, visit))
 
     def _is_opened(self, stage: Definition) -> bool:
-        """So is what reads nothing, since that is how a causal mask is made."""
+        """Whether a reduction feeds it, or it reads nothing, as a causal mask does."""
         if stage.writes not in self._opens:
             sources = [self.flow.producers.get(read.source) for read in stage.operands]
             self._opens[stage.writes] = not sources or any(
@@ -150,7 +152,7 @@ class _Matcher:
 
     def factors(self, product: Load) -> tuple[Var, tuple[Expr, ...]]:
         stage = self.flow.producers[product.source]
-        term = _at(stage, product)
+        term = stage.read_at(product)
         assert isinstance(term, Op)
         return stage.tensor.reduce_axes[0], term.args
 
@@ -166,22 +168,16 @@ class _Matcher:
         axis, *others = stage.tensor.reduce_axes
         if others or axis.extent != self.key.extent:
             return False
-        return self.opened(substitute(_at(stage, read), {axis: self.key.index})) == term
+        return self.opened(substitute(stage.read_at(read), {axis: self.key.index})) == term
 
 
 def _plain(flow: Flow, read: Expr) -> Definition | None:
     """The stage behind a read at regular positions, if it still is as the workload defines it."""
-    if not isinstance(read, Load) or not all(isinstance(i, Index) for i in read.indices):
+    if not isinstance(read, Load) or not is_regular(read):
         return None
     stage = flow.producers.get(read.source)
     whole = stage and stage.tensor is stage.writes and not (stage.term_guards or stage.zero_guards)
     return stage if whole else None
-
-
-def _at(stage: Definition, read: Expr) -> Expr:
-    assert isinstance(read, Load)
-    places = zip(stage.tensor.axes, read.indices, strict=True)
-    return substitute(stage.body, {axis: i for axis, i in places if isinstance(i, Index)})
 
 
 def _is_sum_of_products(stage: Definition) -> bool:
@@ -238,7 +234,7 @@ def _largest(shift: Expr) -> tuple[Expr, float]:
 def _with_scale_moved(flow: Flow, keyed: Expr, query: Expr) -> tuple[Expr, Expr]:
     """(k c) q  ->  k (q c), which spares a scaled copy of all the keys."""
     stage = _plain(flow, keyed)
-    match _at(stage, keyed) if stage and not stage.tensor.reducer else keyed:
+    match stage.read_at(keyed) if stage and not stage.tensor.reducer else keyed:
         case Op("mul", (Const() as factor, rest) | (rest, Const() as factor)):
             if 2**-10 < abs(factor.value) < 2**10:
                 return rest, op("mul", query, factor)

@@ -116,7 +116,7 @@ def _is_sized(axis: Var, dynamic: bool) -> bool:
     return axis.extent > 0 if isinstance(axis.extent, int) else dynamic and axis.kind == "spatial"
 
 
-def unread(flow: Flow, stage: Definition, body: Expr) -> list[Definition]:
+def unread_stages(flow: Flow, stage: Definition, body: Expr) -> list[Definition]:
     """The stages that nothing reads once `stage` computes `body`."""
     needed = {read.source for read in (*loads(flow.expand(body)), *flow.epilogue_reads(stage))}
     gone = [stage]
@@ -127,9 +127,9 @@ def unread(flow: Flow, stage: Definition, body: Expr) -> list[Definition]:
     return gone[1:]
 
 
-def chained(total: Expr, term: Expr) -> Expr:
+def add_in_order(total: Expr, term: Expr) -> Expr:
     """`total + term`. Dot products are added one after another, as their instructions do it."""
     match term:
         case Op("add", (first, Op(name) as last)) if name in DOTS:
-            return op("add", chained(total, first), last)
+            return op("add", add_in_order(total, first), last)
     return op("add", total, term)

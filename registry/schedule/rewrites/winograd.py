@@ -137,7 +137,7 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
     image = new_stage(f"{name}_image", (n, *along, k), pixel)
 
     p, *sides, k = axes = tile_axes(needed, m + 2, conv.channel)
-    body = _sandwich(_INPUT[m], sides, lambda at: read(image, *places(p, at), k))
+    body = _transformed_tile(_INPUT[m], sides, lambda at: read(image, *places(p, at), k))
     tiles = new_stage(f"{name}_tiles", axes, body)
 
     weights = _transformed_weights(conv, name, m)
@@ -152,7 +152,7 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
     products = new_stage(f"{name}_products", axes, body, summed, "sum")
 
     p, *sides, f = axes = tile_axes(written, m, conv.filter)
-    body = _sandwich(_OUTPUT[m], sides, lambda at: read(products, p, *at, f))
+    body = _transformed_tile(_OUTPUT[m], sides, lambda at: read(products, p, *at, f))
     plane, *positions = places(p, [side.index for side in sides])
     old = dict(zip(conv.images, _digits(plane, written), strict=False)) | {conv.filter: f.index}
     old |= {w.position: at for w, at in zip(slides, positions, strict=True)}
@@ -188,7 +188,7 @@ def _sides(conv: Convolution, side: int) -> list[Var]:
     return [Var(name, side) for name in "ab"[: len(conv.transformed)]]
 
 
-def _sandwich(
+def _transformed_tile(
     matrix: Matrix, sides: Sequence[Var], element: Callable[[tuple[int, ...]], Expr]
 ) -> Expr:
     """(M d Mᵀ)[a, b], or (M d)[a]. Once the sides are unrolled the selections fold, and rows are
@@ -196,7 +196,7 @@ def _sandwich(
     if not sides:
         return element(())
     rows = [
-        _sandwich(matrix, sides[:-1], lambda at, j=j: element((*at, j)))  # type: ignore[misc]
+        _transformed_tile(matrix, sides[:-1], lambda at, j=j: element((*at, j)))  # type: ignore[misc]
         for j in range(len(matrix[0]))
     ]
     return _select(sides[-1], [_combine(line, rows) for line in matrix])

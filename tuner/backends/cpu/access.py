@@ -9,12 +9,12 @@ from tuner.backends.cpu.text import FunctionText, suffix_of, type_of, vector_lit
 from tuner.lower.ir import Buffer
 
 
-def leading(count: int, width: int) -> str:
+def leading_mask(count: int, width: int) -> str:
     """The mask of the first `count` lanes."""
     return vector_literal("i1", (int(lane < count) for lane in range(width)))
 
 
-class Memory:
+class BufferAccess:
     """Accesses to one buffer, `width` elements at a time. A mask is an LLVM value, or None."""
 
     def __init__(self, addressing: Addressing, buffer: Buffer, width: int) -> None:
@@ -51,7 +51,7 @@ class Memory:
             whole = span - first >= width or self.addressing.may_read(
                 self.buffer, start + first, width
             )
-            mask = None if whole else leading(span - first, width)
+            mask = None if whole else leading_mask(span - first, width)
             part = self.load(self.pointer(start + first), mask)
             places = [lane * stride - first for lane in range(width)]
             picks = [width + at if 0 <= at < width else lane for lane, at in enumerate(places)]
@@ -83,7 +83,7 @@ class Memory:
         if count == self.width:
             self.store(self.pointer(start), value)
         elif self.text.target.isa == "avx512" and count.bit_count() > 1:
-            self.store(self.pointer(start), value, leading(count, self.width))
+            self.store(self.pointer(start), value, leading_mask(count, self.width))
         else:
             self.store_part(start, value, "poison", list(range(count)))
 
@@ -104,7 +104,7 @@ class Memory:
             self.store_part(start, left, right, picks[: whole // 2])
             self.store_part(start + whole // 2, left, right, picks[whole // 2 :])
             return
-        part = Memory(self.addressing, self.buffer, whole)
+        part = BufferAccess(self.addressing, self.buffer, whole)
         if count == 1:
             source, at = divmod(picks[0], self.width)
             value = self.text.value(f"extractelement {self.type} {(left, right)[source]}, i32 {at}")
@@ -112,4 +112,4 @@ class Memory:
             following = range(picks[-1] + 1, picks[-1] + 1 + part.width - count)
             spare = [min(pick, 2 * self.width - 1) for pick in following]
             value = self.text.shuffle(self.type, left, right, [*picks, *spare])
-        part.store(self.pointer(start), value, leading(count, whole) if masked else None)
+        part.store(self.pointer(start), value, leading_mask(count, whole) if masked else None)

@@ -40,7 +40,7 @@ class Addressing:
         )
 
     def vector(self, index: Index, lanes: Lanes, dtype: str = "int64") -> str:
-        """Narrower than 64 bits only for an index that `fits`."""
+        """Narrower than 64 bits only for an index that `fits_int32`."""
         width = lanes.width
         math = Arithmetic(self.text, dtype, width)
         fixed, moving = index.partition({lanes.var})
@@ -89,12 +89,12 @@ class Addressing:
         )
 
 
-def fits(index: Index) -> bool:
+def fits_int32(index: Index) -> bool:
     """Whether the index and all its parts stay far inside 32 bits."""
     parts = [Index({term: c}) for term, c in index.terms.items()]
     atoms = [term for term in index.terms if isinstance(term, Atom)]
     reach = abs(index.const) + sum(max(map(abs, bounds(part))) for part in parts)
-    return reach < 1 << 30 and all(fits(arg) for atom in atoms for arg in atom.args)
+    return reach < 1 << 30 and all(fits_int32(arg) for atom in atoms for arg in atom.args)
 
 
 def _apply(atom: Atom, args: list[str], math: Arithmetic) -> str:

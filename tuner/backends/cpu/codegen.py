@@ -11,12 +11,13 @@ from collections.abc import Iterable
 
 from registry.schedule import Schedule
 from registry.workload.scalar.index import Var, as_index, product
-from tuner.backends.cpu.control import ModuleText, Writer
+from tuner.backends.arguments import ArgumentNames
+from tuner.backends.cpu.control import FunctionWriter, ModuleText
 from tuner.backends.cpu.workspace import Workspace
 from tuner.lower import ir, lower
 from tuner.lower.layouts import layouts
 from tuner.lower.levels import Level
-from tuner.runtime.program import Argument, Function, Program
+from tuner.runtime.program import Function, Program
 
 
 def generate(
@@ -25,7 +26,7 @@ def generate(
     """The program for a schedule, given the names of the inputs that are bound ahead of time."""
     lowered = lower(schedule, constants, within)
     module = ModuleText(schedule.target)
-    names = _Names(lowered.run.inputs + (lowered.prepare.inputs if lowered.prepare else ()))
+    names = ArgumentNames(schedule.workload)
     run = _define(module, "run", lowered.run, names)
     prepare = _define(module, "prepare", lowered.prepare, names) if lowered.prepare else None
     source = "\n".join([*module.definitions, *module.declarations, ""])
@@ -33,27 +34,9 @@ def generate(
     return Program(source, run, prepare, {names.of(b): layout for b, layout in packed.items()})
 
 
-class _Names:
-    """Callers find arguments by name, so a buffer of ours must not take an input's."""
-
-    def __init__(self, inputs: Iterable[ir.Buffer]) -> None:
-        self.names = {buffer: buffer.name for buffer in inputs}
-
-    def describe(self, buffers: Iterable[ir.Buffer]) -> tuple[Argument, ...]:
-        return tuple(
-            Argument(self.of(b), (b.size,) if b.skewed else b.shape, b.dtype) for b in buffers
-        )
-
-    def of(self, buffer: ir.Buffer) -> str:
-        if buffer not in self.names:
-            name = buffer.name
-            while buffer.scope != "argument" and name in self.names.values():
-                name += "'"
-            self.names[buffer] = name
-        return self.names[buffer]
-
-
-def _define(module: ModuleText, symbol: str, function: ir.Function, names: _Names) -> Function:
+def _define(
+    module: ModuleText, symbol: str, function: ir.Function, names: ArgumentNames
+) -> Function:
     workspace = Workspace(function, module.target.threads)
     writer = _KernelWriter(module, workspace, worker="0")
     writer.text.scope.vars = workspace.sizes(writer.text)
@@ -68,7 +51,7 @@ def _define(module: ModuleText, symbol: str, function: ir.Function, names: _Name
     return Function(symbol, inputs, outputs, bound, workspace.bytes, dims)
 
 
-class _KernelWriter(Writer):
+class _KernelWriter(FunctionWriter):
     """A function that finds its buffers in the arguments and the workspace: a kernel, or a task."""
 
     def __init__(self, module: ModuleText, workspace: Workspace, worker: str) -> None:
@@ -102,5 +85,5 @@ class _KernelWriter(Writer):
         text.line(f"%workspace = load ptr, ptr {next(places)}")
         text.scope.vars = self.workspace.sizes(text)
         text.scope.vars |= {var: text.value(f"load i64, ptr {next(places)}") for var in captured}
-        task.call_apart(region)
+        task.call_outlined(region)
         return task.finish_internal(["ptr %closure", "i64 %begin", "i64 %end", "i64 %worker"])

@@ -15,13 +15,13 @@ from registry.target import Target
 from registry.workload.scalar.index import Var, as_index
 from registry.workload.scalar.ranges import bounds
 from tuner.backends.cpu.addressing import Addressing
-from tuner.backends.cpu.pressure import Run, pieces, separate
-from tuner.backends.cpu.straight import Registers, Straight, register_of
+from tuner.backends.cpu.basic_block import BasicBlock, Registers, register_of
+from tuner.backends.cpu.pressure import Run, emit_fence, split_for_registers
 from tuner.backends.cpu.text import FunctionText, Scope
 from tuner.lower import ir
 from tuner.lower.constants import touched
 from tuner.lower.levels import Level
-from tuner.lower.matrix_tiles import apart_from_configuration
+from tuner.lower.matrix_tiles import split_configuration
 
 _LONG = 256  # Statements run.
 
@@ -37,7 +37,7 @@ class ModuleText:
     declarations: dict[str, None] = field(default_factory=dict)
 
 
-class Writer:
+class FunctionWriter:
     """One LLVM function. `base` gives a buffer's address; those in `slack` may be read past."""
 
     def __init__(
@@ -71,11 +71,11 @@ class Writer:
                 run.append(statement)
                 continue
             if run:
-                self._straight(run)
+                self._basic_block(run)
                 run = []
             match statement:
-                case ir.For() if several and not self.registers and _stands_alone(statement):
-                    self.call_apart(statement)
+                case ir.For() if several and not self.registers and _is_worth_outlining(statement):
+                    self.call_outlined(statement)
                 case ir.For():
                     self._for(statement)
                 case ir.If():
@@ -83,30 +83,31 @@ class Writer:
                 case ir.Parallel():
                     self.parallel(statement)
 
-    def _straight(self, run: Run) -> None:
-        for position, piece in enumerate(pieces(run, self.module.target.registers)):
+    def _basic_block(self, run: Run) -> None:
+        for position, piece in enumerate(split_for_registers(run, self.module.target.registers)):
             if position:
-                separate(self.text, self.registers.values())
-            Straight(self.addressing, self.registers).emit(piece)
+                emit_fence(self.text, self.registers.values())
+            BasicBlock(self.addressing, self.registers).emit(piece)
 
     def parallel(self, region: ir.Parallel) -> None:
         raise AssertionError("only a kernel's own function opens parallel regions")
 
-    def call_apart(self, nest: ir.For | ir.Parallel) -> None:
-        """Of a region, it runs the iterations from this function's `%begin` to its `%end`."""
+    def call_outlined(self, nest: ir.For | ir.Parallel) -> None:
+        """Calls the nest as a function of its own. A region runs from `%begin` to `%end`."""
         given = {var: value for scope in self.text.scopes for var, value in scope.vars.items()}
         slack = self.addressing.slack.intersection(touched([[nest]]))
         symbol, buffers, own = _function(nest, tuple(given), slack, self.module.target)
         self.module.definitions |= own.definitions
         self.module.declarations |= own.declarations
         pointers = [self.addressing.pointer(buffer, as_index(0)) for buffer in buffers]
-        self.text.line(f"call void @{symbol}({', '.join(_listed(nest, given.values(), pointers))})")
+        arguments = ", ".join(_parameters(nest, given.values(), pointers))
+        self.text.line(f"call void @{symbol}({arguments})")
 
     def nest(self, nest: ir.For | ir.Parallel) -> None:
         if isinstance(nest, ir.For):
             return self._for(nest)
         # Configuring AMX takes hundreds of cycles, so it is done once for all these iterations.
-        before, inside, after = apart_from_configuration(nest.body)
+        before, inside, after = split_configuration(nest.body)
 
         def body(flat: str) -> None:
             for var in nest.vars[:0:-1]:
@@ -173,7 +174,7 @@ class Writer:
     def _if(self, branch: ir.If) -> None:
         text, before = self.text, self.registers
         carried = self._assigned((*branch.then, *branch.otherwise))
-        condition = Straight(self.addressing, before).value(branch.condition)
+        condition = BasicBlock(self.addressing, before).value(branch.condition)
         labels, join = (text.name("then"), text.name("else")), text.name("join")
         sides: list[tuple[Scope, Registers]] = []
         for label, block in zip(labels, (branch.then, branch.otherwise), strict=True):
@@ -209,20 +210,21 @@ def _function(
 ) -> tuple[str, Sequence[ir.Buffer], ModuleText]:
     """Its symbol, the buffers that it takes, and its text."""
     buffers: dict[ir.Buffer, str] = {}
-    writer = Writer(ModuleText(target), lambda b: buffers.setdefault(b, f"%b{len(buffers)}"), slack)
+    module = ModuleText(target)
+    writer = FunctionWriter(module, lambda b: buffers.setdefault(b, f"%b{len(buffers)}"), slack)
     numbers = writer.text.scope.vars = {var: f"%i{n}" for n, var in enumerate(given)}
     writer.nest(nest)
-    symbol = writer.finish_internal(_listed(nest, numbers.values(), buffers.values()))
-    return symbol, list(buffers), writer.module
+    symbol = writer.finish_internal(_parameters(nest, numbers.values(), buffers.values()))
+    return symbol, list(buffers), module
 
 
-def _listed(nest: object, numbers: Iterable[str], pointers: Iterable[str]) -> list[str]:
+def _parameters(nest: object, numbers: Iterable[str], pointers: Iterable[str]) -> list[str]:
     numbers = (*numbers, "%begin", "%end") if isinstance(nest, ir.Parallel) else numbers
     return [*(f"i64 {n}" for n in numbers), *(f"ptr {p}" for p in (*pointers, "%workspace"))]
 
 
-def _stands_alone(loop: ir.For) -> bool:
-    """Whether a call would cost nothing beside it, and it needs nothing of the kernel's own."""
+def _is_worth_outlining(loop: ir.For) -> bool:
+    """Whether it is long enough to outweigh a call, and opens no parallel region."""
     return _steps([loop]) >= _LONG and not ir.forks(loop)
 
 

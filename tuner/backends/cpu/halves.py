@@ -67,7 +67,7 @@ def narrowed(text: FunctionText, value: str, dtype: str, lanes: int) -> str:
     if dtype == "bfloat16":
         return do.to("trunc", do.where(is_nan, 0x7FC0, do.rounded(bits, 16)), do.word, do.short)
     size = do("and", bits, _SIZE)
-    # Beside a half, the last place of a float32 is that of the denormals.
+    # Adding 0.5 rounds it to a multiple of 2⁻²⁴, which is the step of float16's denormals.
     tiny = do("sub", do.as_float("fadd", size, 0.5), 0x3F000000)
     result = do.where(
         do("icmp ult", size, 113 << 23), tiny, do.rounded(do("sub", size, _REBIAS), 13)

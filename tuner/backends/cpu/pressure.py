@@ -18,7 +18,7 @@ from tuner.lower.ir import Fold, Hint, Store
 Run: TypeAlias = Sequence[Store | Fold | Hint]
 
 
-def pieces(run: Run, registers: int) -> list[Run]:
+def split_for_registers(run: Run, registers: int) -> list[Run]:
     """The run whole, or a piece for each pass over the accumulators. No hint is repeated."""
     firsts = {s: n for n, s in reversed(list(enumerate(run))) if isinstance(s, Hint)}
     run = [s for n, s in enumerate(run) if not isinstance(s, Hint) or firsts[s] == n]
@@ -34,7 +34,7 @@ def pieces(run: Run, registers: int) -> list[Run]:
     return [run[start:end] for start, end in itertools.pairwise(starts)]
 
 
-def separate(text: FunctionText, accumulators: Iterable[tuple[str, str]]) -> None:
+def emit_fence(text: FunctionText, accumulators: Iterable[tuple[str, str]]) -> None:
     """This makes no instruction, but no sum is put off past it, and no load is kept across it."""
     text.declare("declare void @llvm.fake.use(...)")
     for kind, value in accumulators:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from registry.workload.scalar.index import Index
-from tuner.backends.cpu.access import Memory
+from tuner.backends.cpu.access import BufferAccess
 
 PIECE_BYTES = 16  # AVX2 shuffles cheaply only within each piece of this size.
 
@@ -19,7 +19,7 @@ class _Vector(NamedTuple):
 
 
 def store_transposed(
-    memory: Memory, start: Index, stride: int, rows: Sequence[str], count: int
+    memory: BufferAccess, start: Index, stride: int, rows: Sequence[str], count: int
 ) -> None:
     """Lane n of `rows[r]` goes to `start + n × stride + r`, for the first `count` lanes."""
     width = memory.width
@@ -42,16 +42,16 @@ def store_transposed(
         memory.store_part(start + lane * stride, left, right, picks)
 
 
-def load_transposed(memory: Memory, start: Index, stride: int, count: int) -> list[str]:
+def load_transposed(memory: BufferAccess, start: Index, stride: int, count: int) -> list[str]:
     """As many rows as a piece has elements: lane n of row r is from `start + n × stride + r`."""
     width, piece = memory.width, PIECE_BYTES // memory.align
-    narrow = Memory(memory.addressing, memory.buffer, piece)
+    narrow = BufferAccess(memory.addressing, memory.buffer, piece)
 
     def joined(lanes: range) -> str:
         if len(lanes) == 1:
             return narrow.load(narrow.pointer(start + min(lanes[0], count - 1) * stride), None)
         half = len(lanes) // 2
-        kind = Memory(memory.addressing, memory.buffer, half * piece).type
+        kind = BufferAccess(memory.addressing, memory.buffer, half * piece).type
         halves = joined(lanes[:half]), joined(lanes[half:])
         return memory.text.shuffle(kind, *halves, list(range(len(lanes) * piece)))
 
@@ -60,7 +60,7 @@ def load_transposed(memory: Memory, start: Index, stride: int, count: int) -> li
     return [vector.value for vector in _zipped(memory, squares, piece)]
 
 
-def _zipped(memory: Memory, vectors: list[_Vector], piece: int) -> list[_Vector]:
+def _zipped(memory: BufferAccess, vectors: list[_Vector], piece: int) -> list[_Vector]:
     """Each round zips the first half of the vectors with the second, within each piece. In the end
     the elements that came from one lane are neighbours."""
     width, group = memory.width, 1 << (len(vectors) - 1).bit_length()

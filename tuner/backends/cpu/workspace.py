@@ -6,6 +6,7 @@ at last a spare cache line.
 
 from __future__ import annotations
 
+from registry.target import CACHE_LINE
 from registry.workload.scalar.index import (
     Extent,
     Index,
@@ -21,7 +22,6 @@ from tuner.backends.cpu.text import FunctionText
 from tuner.lower.constants import touched
 from tuner.lower.ir import Buffer, Function
 
-_LINE = 64
 _PAGE = 4096
 
 
@@ -31,7 +31,7 @@ class Workspace:
         self.dims = function.dims
         self.slots = {buffer: slot for slot, buffer in enumerate(arguments)}
         self.offsets: dict[Buffer, Index] = {}
-        shared, private = as_index(_LINE), as_index(0)
+        shared, private = as_index(CACHE_LINE), as_index(0)
         for nest in function.nests:
             own = as_index(0)  # A thread's buffers end with their nest.
             for buffer in touched([nest]):
@@ -42,14 +42,14 @@ class Workspace:
                 ):
                     continue
                 if buffer.scope == "shared":
-                    self.offsets[buffer], shared = shared, shared + _rounded(buffer.bytes, _LINE)
+                    self.offsets[buffer], shared = shared, shared + _in_lines(buffer.bytes)
                 else:
-                    self.offsets[buffer], own = own, own + _rounded(buffer.bytes, _LINE)
+                    self.offsets[buffer], own = own, own + _in_lines(buffer.bytes)
             private = simplify(maximum(private, own))
         # A page apart, or the hardware's prefetcher steals lines from the next thread's block.
         self.shared_bytes = shared
         self.thread_bytes = private if private == as_index(0) else private + _PAGE
-        self.bytes = as_extent(shared + threads * self.thread_bytes + _LINE)
+        self.bytes = as_extent(shared + threads * self.thread_bytes + CACHE_LINE)
         self.slack = frozenset(self.offsets)  # A vector may be read past the end of these.
 
     def sizes(self, text: FunctionText) -> dict[Var, str]:
@@ -76,5 +76,5 @@ class Workspace:
         return text.value(f"getelementptr i8, ptr %workspace, i64 {offset}")
 
 
-def _rounded(size: Extent, unit: int) -> Extent:
-    return ceil_div(size, unit) * unit
+def _in_lines(size: Extent) -> Extent:
+    return ceil_div(size, CACHE_LINE) * CACHE_LINE

@@ -39,7 +39,7 @@ def device_array(value: Any, label: str) -> DeviceArray | None:
             if shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) * item:
                 raise _scattered(label)
         device().require_own(int(pointer), label)
-    stream = interface.get("stream") or LEGACY_STREAM  # pycuda's names none, yet works on that.
+    stream = interface.get("stream") or LEGACY_STREAM  # pycuda names none, but uses this one.
     if hasattr(value, "block_until_ready"):  # JAX keeps its streams to itself.
         value.block_until_ready()
         stream = None

@@ -9,6 +9,7 @@ from registry.schedule import Schedule
 from registry.schedule.launch import size_of
 from registry.workload.scalar.expr import Op, loads, walk
 from registry.workload.scalar.index import Var, as_index
+from tuner.backends.arguments import ArgumentNames
 from tuner.backends.cuda import instructions
 from tuner.backends.cuda.arithmetic import HELPERS, TYPES
 from tuner.backends.cuda.statements import Statements, indented
@@ -17,9 +18,9 @@ from tuner.lower.gpu import driver
 from tuner.lower.gpu.fetch import PREFETCHED
 from tuner.lower.gpu.places import alignment_of
 from tuner.lower.ir import Buffer, Within, expressions, leaves
-from tuner.runtime.program import Argument, Function, Launch, Program
+from tuner.runtime.program import Function, Launch, Program
 
-STATIC_SHARED_BYTES = 48 << 10  # More must be dynamic, and asked for at the launch.
+STATIC_SHARED_BYTES = 48 << 10  # A kernel that needs more asks for it at its launch.
 
 
 def generate(
@@ -27,7 +28,7 @@ def generate(
 ) -> Program:
     """The program for a schedule, given the names of the inputs that are bound ahead of time."""
     run, prepare = driver.lower_for_gpu(schedule, constants, within)
-    module = _Module([tensor.name for tensor in schedule.workload.inputs])
+    module = _Module(ArgumentNames(schedule.workload))
     routines = module.define("run", run), prepare and module.define("prepare", prepare)
     kernels = "\n\n".join(module.kernels)
     named = dict.fromkeys(re.findall(r"\btb_(\w+)[<(]", kernels))
@@ -37,10 +38,9 @@ def generate(
 
 
 class _Module:
-    def __init__(self, inputs: list[str]) -> None:
+    def __init__(self, arguments: ArgumentNames) -> None:
         self.kernels: list[str] = []
-        self._taken = set(inputs)
-        self._arguments: dict[Buffer, Argument] = {}
+        self._arguments = arguments
         self._symbols = Names()
 
     def define(self, role: str, routine: driver.Routine) -> Function:
@@ -60,25 +60,15 @@ class _Module:
             launches.append(Launch(symbol, launch.grid, launch.threads.block, asked, tuple(own)))
         checks = any(map(_checks_indices, routine.launches))
         sides = (function.inputs, function.outputs, function.bound, scratch)
-        inputs, outputs, bound, own_arrays = (tuple(map(self._argument, side)) for side in sides)
+        inputs, outputs, bound, own_arrays = map(self._arguments.describe, sides)
         dims = tuple(var.name for var in function.dims)
         return Function(role, inputs, outputs, bound, 0, dims, own_arrays, tuple(launches), checks)
-
-    def _argument(self, buffer: Buffer) -> Argument:
-        """Callers find arguments by name, so a buffer of ours must not take an input's."""
-        if buffer not in self._arguments:
-            name = buffer.name
-            while buffer.scope != "argument" and name in self._taken:
-                name += "'"
-            self._taken.add(name)
-            self._arguments[buffer] = Argument(name, buffer.shape, buffer.dtype)
-        return self._arguments[buffer]
 
 
 def _kernel(symbol: str, launch: driver.Launch, dims: Sequence[Var]) -> Iterator[str]:
     names = Names()
     written = {leaf.target.source for leaf in leaves(launch.body)}
-    # Told that nothing else writes there, the compiler would put off a load until it is stored.
+    # What is prefetched gets no `__restrict__`: with it, NVRTC would delay the load to its use.
     early = (leaf for leaf in leaves(launch.body) if leaf.target.source.name == PREFETCHED)
     prefetched = {read.source for leaf in early for read in loads(*expressions(leaf))}
     parameters = [

@@ -88,7 +88,7 @@ class Handle(c_void_p):
 
 
 class _Thread(threading.local):
-    stream: c_void_p | None = None  # That of the call that this thread is making.
+    stream: c_void_p | None = None  # The stream of this thread's call.
     capturing = False
 
 
@@ -207,7 +207,7 @@ class Device:
             if describe(byref(ordinal), _POINTER_DEVICE, address):
                 raise ArgumentError(f"{label} does not point to GPU memory: was it freed?")
             require_first(ordinal.value, label)
-            describe(byref(context), _POINTER_CONTEXT, address)  # Pooled memory has none.
+            describe(byref(context), _POINTER_CONTEXT, address)  # Null for pooled memory.
         if context.value not in (None, self._handle):
             raise ArgumentError(
                 f"{label} is not in the GPU's primary context: with pycuda, import "

@@ -58,7 +58,7 @@ def definition(name: str) -> str | None:
             return _function(name, parameters, text, _each(constraint, "d", 4), inputs, False)
         case ["wgmma", a, b, columns, *transposed]:
             (kind, total, constraint), count = _sum_of(a), int(columns) // 2
-            # It adds to the sum, and negates neither factor.
+            # The leading flags say: add to the sum, and negate neither factor.
             flags = {8: "1, 1, 1", 16: ", ".join(["1, 1, 1", *transposed]), 32: "1"}[_DEPTHS[a]]
             text = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTHS[a]}.{total}.{a}.{b} "
             text += f"{_listed(0, count)}, %{count}, %{count + 1}, {flags}"

@@ -24,17 +24,17 @@ from tuner.runtime.program import Sizes
 
 GRAPH_SECONDS = 400e-6
 MOST_REPEATS = 128
-_CACHES_FLUSHED = 4  # That also keeps the GPU busy while the host enqueues what is timed.
+_CACHES_FLUSHED = 4  # Flushing also keeps the GPU busy while the host enqueues the work.
 _CACHES_COPIED = 2
 
 
 def copies_for(gpu: Device, size: int, repeats: int) -> int:
-    """Of data of this size: enough that each has left the cache before its next turn."""
+    """How many copies of data of this size it takes for each to leave the cache between uses."""
     return min(repeats, math.ceil(_CACHES_COPIED * gpu.cache_bytes / max(size, 1)))
 
 
 def cold_seconds(gpu: Device, work: Callable[[], object]) -> float:
-    """Of what `work` puts on the device's stream."""
+    """The time of what `work` puts on the device's stream, after the cache is flushed."""
     memory, start, stop = _equipment(gpu)
     gpu.fill(int(memory), 0, _CACHES_FLUSHED * gpu.cache_bytes)
     gpu.call("cuEventRecord", start, gpu.stream)
@@ -49,7 +49,7 @@ def cold_seconds(gpu: Device, work: Callable[[], object]) -> float:
 def _equipment(gpu: Device) -> tuple[Any, ...]:
     events = (gpu.make("cuEventCreate", None, 0) for _ in range(2))
     made = gpu.allocate(_CACHES_FLUSHED * gpu.cache_bytes), *events
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))  # As the device, it is never torn down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))  # Never freed, like the device.
     return made
 
 

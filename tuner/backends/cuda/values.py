@@ -13,8 +13,8 @@ from registry.workload.scalar.expr import COMPARISONS, Const, Expr, Load, Op, ch
 from registry.workload.scalar.index import Atom, Index, Term, Var, as_index
 from registry.workload.scalar.ranges import bounds, simplify
 from tuner.backends.cuda.arithmetic import TYPES, conversion, dot, literal, operation
-from tuner.lower.choices import shared_choices
-from tuner.lower.gpu.places import Ring
+from tuner.lower.gpu.places import RingBuffer
+from tuner.lower.shared_wheres import shared_wheres
 
 INT_MAX = 2**31 - 1
 
@@ -92,13 +92,13 @@ class Values:
         (offset,) = access.indices
         if not isinstance(offset, Index):
             at = self.text(offset)
-        elif isinstance(access.source, Ring) and access.source.swizzled:
+        elif isinstance(access.source, RingBuffer) and access.source.swizzled:
             at = self._swizzled(access.source, simplify(offset))
         else:
             at = self.names.index(offset)
         return f"{self.names.of(access.source, access.source.name)}[{at}]"
 
-    def _swizzled(self, ring: Ring, offset: Index) -> str:
+    def _swizzled(self, ring: RingBuffer, offset: Index) -> str:
         """Whole groups of eight rows stay outside the swizzle, where they fold into constants."""
         row = as_index(ring.shape[-1]).const
         groups = Index({term: n for term, n in offset.terms.items() if n % (8 * row) == 0})
@@ -122,7 +122,7 @@ class Values:
 
     def _where(self, node: Op) -> str:
         """Only the branch that is taken may read memory, so each keeps its lines to itself."""
-        for shared in shared_choices(node):
+        for shared in shared_wheres(node):
             self._uses[shared] += 1  # So that it gets a name.
             self.text(shared)
         condition = self.text(node.args[0])

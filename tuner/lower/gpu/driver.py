@@ -11,17 +11,19 @@ from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches, geometry, size_of
 from registry.schedule.loops import BLOCK_AXES
 from registry.schedule.plan import Plan
+from registry.schedule.warp_tile import padded
 from registry.target import Target
+from registry.target.gpu import VECTOR_BYTES
 from registry.workload import Tensor
 from registry.workload.scalar.index import Extent, Var
 from tuner.lower.constants import separate_constants, touched
 from tuner.lower.gpu.barriers import with_barriers
 from tuner.lower.gpu.places import IN_BLOCK, Place, alignment_of
-from tuner.lower.gpu.stages import Context, ThreadProgram
+from tuner.lower.gpu.stages import LaunchContext, ThreadProgram
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Function, Scope, Within, dims_of
 from tuner.lower.repair import roots_with_repairs
-from tuner.lower.words import in_place
+from tuner.lower.words import word_view
 
 _MOST_AHEAD = 7
 
@@ -43,7 +45,7 @@ class Launch(NamedTuple):
         for buffer in sorted(self.buffers, key=alignment_of, reverse=True):
             if buffer.scope == IN_BLOCK:
                 offsets[buffer] = end = end + -end % alignment_of(buffer)
-                end += -(-max(size_of(buffer.bytes), 1) // 16) * 16
+                end += padded(size_of(buffer.bytes), VECTOR_BYTES)
         return offsets, end
 
 
@@ -61,7 +63,7 @@ def lower_for_gpu(
     places = {t: _whole(t, "argument", within) for t in (*workload.inputs, *workload.outputs)}
     launches = []
     for plan, root in roots_with_repairs(schedule, places):
-        if words := in_place(plan, root, {t: place.buffer for t, place in places.items()}):
+        if words := word_view(plan, root, {t: place.buffer for t, place in places.items()}):
             places[root.writes] = Place(words, tuple(range(len(words.shape))))
             continue
         places.setdefault(root.writes, _whole(root.writes, "shared", {}))
@@ -87,14 +89,14 @@ def _fitted(plan: Plan, target: Target, root: Definition, places: dict[Tensor, P
     threads = Threads.of(geometry(plan, root).block)
     asked = (p.distance for key in plan.launch_of(root.key) for p in plan.loops[key].prefetches)
     most = min(max(asked, default=1), _MOST_AHEAD)
-    for roomy, ahead in (*((True, n) for n in range(most, 0, -1)), (False, 0)):
-        launch = _launch(Context(plan, threads, places, target, roomy, ahead), root)
+    for may_pad, ahead in (*((True, n) for n in range(most, 0, -1)), (False, 0)):
+        launch = _launch(LaunchContext(plan, threads, places, target, may_pad, ahead), root)
         if launch.shared_offsets[1] <= target.limits.shared_bytes:
             break
     return launch
 
 
-def _launch(context: Context, root: Definition) -> Launch:
+def _launch(context: LaunchContext, root: Definition) -> Launch:
     plan, threads = context.plan, context.threads
     shape, body = geometry(plan, root), ThreadProgram(context, root).build()
     variables, marks = plan.nest(root.key).loops, plan.loops[root.key].marks

@@ -3,7 +3,6 @@ are aligned, and if asked, some iterations ahead of its use."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,9 +21,9 @@ from registry.workload.scalar.expr import (
     loads,
     op,
     substitute,
-    walk,
 )
 from registry.workload.scalar.index import Index, Var, as_index, maximum, minimum
+from tuner.lower.copies import joinable
 from tuner.lower.gpu.instructions import BARRIER, call, sync
 from tuner.lower.gpu.nests import Loop, for_all_lanes, guarded, is_vector, uniform, vectors_in, when
 from tuner.lower.gpu.threads import Threads
@@ -54,15 +53,15 @@ class Fetch(NamedTuple):
         return self._replace(target=target, value=value, guards=guards)
 
 
-class Ahead(NamedTuple):
-    """Copies run `distance` of the `turns` of the loop `turn` ahead."""
+class Lookahead(NamedTuple):
+    """Copies run `distance` iterations ahead of the loop `turn`, which has `turns` of them."""
 
     turn: Var
     turns: Index
     distance: int
 
 
-class Steps(NamedTuple):
+class Phases(NamedTuple):
     """What runs before a loop, at its head, and once everything at its head has run.
 
     `start` gives the copies for an iteration, which go on in the background.
@@ -74,16 +73,18 @@ class Steps(NamedTuple):
     start: Callable[[Mapping[Var, Index]], Block] | None = None
 
 
-def fetch(whole: Fetch, threads: Threads, ahead: Ahead | None, background: bool = False) -> Steps:
+def fetch(
+    whole: Fetch, threads: Threads, ahead: Lookahead | None, background: bool = False
+) -> Phases:
     """Copies go straight to shared memory in the `background` if they can. Otherwise each
     iteration stores what the last one loaded into registers. Either way, with `ahead` the wait for
     global memory overlaps the arithmetic."""
     whole = _coalesced(whole)
     if background and (start := _in_background(whole, threads)):
-        return Steps(start=start)
-    loops, own, in_range = _dealt(whole, threads)
+        return Phases(start=start)
+    loops, own, in_range = _dealt_in_vectors(whole, threads)
     if ahead is None and not (whole.zeros and undecided(own.guards)):
-        return Steps(head=guarded(loops, (in_range, *own.guards), own.target, own.value))
+        return Phases(head=guarded(loops, (in_range, *own.guards), own.target, own.value))
     shape = tuple(loop.extent for loop in loops)
     held = Buffer(PREFETCHED, shape, own.target.dtype, "register").at([x.var.index for x in loops])
     cleared = guarded(loops, (), held, const(0, held.dtype)) if whole.zeros else ()
@@ -93,14 +94,14 @@ def fetch(whole: Fetch, threads: Threads, ahead: Ahead | None, background: bool 
         return [*cleared, *guarded(loops, (*guards, in_range, *moved.guards), held, moved.value)]
 
     if ahead is None:
-        return Steps(head=[*load(own), *stored])
+        return Phases(head=[*load(own), *stored])
     turn, count, _ = ahead
     following = load(own.moved({turn: turn.index + 1}), count - 2 - turn.index)
-    return Steps(load(own.moved({turn: 0}), count - 1), stored, following)
+    return Phases(load(own.moved({turn: 0}), count - 1), stored, following)
 
 
-def staged(steps: Sequence[Steps], ahead: Ahead | None, publish: Block = ()) -> Steps:
-    """All that is placed at one loop, as one. `publish` runs before its barrier."""
+def merge_phases(steps: Sequence[Phases], ahead: Lookahead | None, publish: Block = ()) -> Phases:
+    """The phases of all the copies at one loop, merged. `publish` runs before their barrier."""
     before = [statement for step in steps for statement in step.before]
     head = [statement for step in steps for statement in step.head]
     after = [statement for step in steps for statement in step.after]
@@ -118,7 +119,7 @@ def staged(steps: Sequence[Steps], ahead: Ahead | None, publish: Block = ()) -> 
         after[:0] = started({turn: later}, count - 1 - later)
     elif starts:
         head = [*started({}), *head, sync("wait_0")]
-    return Steps(before, [*head, *publish, BARRIER] if starts or publish else head, after)
+    return Phases(before, [*head, *publish, BARRIER] if starts or publish else head, after)
 
 
 def plain_read(value: Expr) -> tuple[Load, list[Expr]] | None:
@@ -148,23 +149,13 @@ def memory_order(loops: Sequence[Var], value: Expr) -> list[Var]:
     return sorted((var for var in loops if var.extent != 1), key=step, reverse=True)
 
 
-def _joined(whole: Fetch) -> Fetch:
-    """Neighbouring loops that walk every index as one become one: short rows, such as a filter's,
-    then fill vectors, and no thread divides to find its place in them."""
-    indices = [n for n in walk(whole.target, whole.value, *whole.guards) if isinstance(n, Index)]
-    for at, (outer, inner) in enumerate(itertools.pairwise(whole.loops)):
-        steps = [(index.stride(outer), index.stride(inner)) for index in indices]
-        if all(step is not None and row == step * size_of(inner.extent) for row, step in steps):
-            both = Var(inner.name, size_of(outer.extent) * size_of(inner.extent))
-            moved = whole.moved({outer: 0, inner: both.index})
-            return _joined(moved._replace(loops=[*whole.loops[:at], both, *whole.loops[at + 2 :]]))
-    return whole
-
-
 def _coalesced(whole: Fetch) -> Fetch:
     """The loops in the order of global memory. A copy that transposes takes a sector of each row at
     a time: further along the row, its threads would write to the same banks again."""
-    whole = _joined(whole._replace(loops=memory_order(whole.loops, whole.value)))
+    whole = whole._replace(loops=memory_order(whole.loops, whole.value))
+    # Joined, short rows such as a filter's fill vectors, and no thread divides to find its place.
+    while found := joinable(whole.loops, whole.target, whole.value, *whole.guards):
+        whole = whole.moved(found[1])._replace(loops=found[0])
     (offset,), run = whole.target.indices, _SECTOR // ITEM_BYTES[whole.target.dtype]
     if len(whole.loops) < 2 or not isinstance(offset, Index):
         return whole
@@ -197,7 +188,7 @@ def _shared_out(whole: Fetch, threads: Threads) -> tuple[Loop, Fetch, Index]:
     return dealt, whole.moved(values), in_range
 
 
-def _dealt(whole: Fetch, threads: Threads) -> tuple[list[Loop], Fetch, Index]:
+def _dealt_in_vectors(whole: Fetch, threads: Threads) -> tuple[list[Loop], Fetch, Index]:
     most = VECTOR_BYTES // ITEM_BYTES[whole.target.dtype]
     for found in (_in_lanes(whole, width) for width in (16, 8, 4, 2) if width <= most):
         if found:
@@ -215,10 +206,10 @@ def _in_background(whole: Fetch, threads: Threads) -> Callable[[Mapping[Var, Ind
     item = ITEM_BYTES[whole.target.dtype]
     for size in (VECTOR_BYTES, 8, LEAST_COPY_BYTES):
         found = _in_lanes(whole, size // item) if size >= item else None
-        if found and _copied(*found):
+        if found and _as_one_copy(*found):
             split, lanes = found
             dealt, own, in_range = _shared_out(split, threads)
-            if copy := _copied(own, lanes):
+            if copy := _as_one_copy(own, lanes):
                 break
     else:
         return None
@@ -231,7 +222,7 @@ def _in_background(whole: Fetch, threads: Threads) -> Callable[[Mapping[Var, Ind
     return start
 
 
-def _copied(whole: Fetch, lanes: Lanes) -> tuple[Expr, Expr, Expr] | None:
+def _as_one_copy(whole: Fetch, lanes: Lanes) -> tuple[Expr, Expr, Expr] | None:
     """The target, the source and the valid bytes, if the lanes are one copy."""
     if (plain := plain_read(whole.value)) is None:
         return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from registry.schedule.box import Box
 from registry.schedule.launch import size_of
-from registry.schedule.sweep_tile import spread
+from registry.schedule.sweep_tile import bank_padded
 from registry.workload.scalar.expr import Expr, Load
 from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import bounds, simplify
@@ -19,7 +19,7 @@ IN_BLOCK: Scope = "thread"
 
 
 @dataclass(frozen=True, eq=False)
-class Ring(Buffer):
+class RingBuffer(Buffer):
     """Its first dimension has slots, which the iterations of loop `turn` use in rotation.
 
     With `swizzled`, its last dimension is a row of 32, 64 or 128 bytes whose vectors trade places
@@ -36,7 +36,7 @@ class Ring(Buffer):
 
 def alignment_of(buffer: Buffer) -> int:
     """A swizzle goes by the bits of the address, and repeats after eight of the longest rows."""
-    return 1024 if isinstance(buffer, Ring) and buffer.swizzled else 16
+    return 1024 if isinstance(buffer, RingBuffer) and buffer.swizzled else 16
 
 
 class Place(NamedTuple):
@@ -49,7 +49,7 @@ class Place(NamedTuple):
         ordered = [indices[side] for side in self.order]
         return (
             self.buffer.in_slot(ordered)
-            if isinstance(self.buffer, Ring)
+            if isinstance(self.buffer, RingBuffer)
             else self.buffer.at(ordered)
         )
 
@@ -72,10 +72,10 @@ def shared_place(
     shape = [size_of(box.shape[side]) for side in order]
     origin = [box.origin[side] for side in order]
     if pad and shape[-1] >= 8:
-        shape[-1] = spread(shape[-1])
+        shape[-1] = bank_padded(shape[-1])
     if turn is None:
         return Place(Buffer(name, tuple(shape), dtype, IN_BLOCK, tuple(origin)), tuple(order))
-    ring = Ring(name, (slots, *shape), dtype, IN_BLOCK, (as_index(0), *origin), turn=turn)
+    ring = RingBuffer(name, (slots, *shape), dtype, IN_BLOCK, (as_index(0), *origin), turn=turn)
     return Place(ring, tuple(order))
 
 

@@ -14,7 +14,7 @@ from registry.workload.scalar.expr import FALSE, Expr, Load, Op, const, load, op
 from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.reducers import REDUCERS
-from tuner.lower.accumulate import RUN, WIDE, Cut, accumulate, added, find_cut, identity
+from tuner.lower.accumulate import RUN, WIDE, Runs, accumulate, added, find_runs, identity
 from tuner.lower.gpu.nests import Loop, guarded, uniform, when
 from tuner.lower.gpu.places import IN_BLOCK
 from tuner.lower.gpu.threads import Threads
@@ -45,7 +45,7 @@ class Reduction:
         acc = registers.at([x.var.index for x in tile])
         small = size_of(registers.size) <= _SMALL_TILE
         most = RUN if small else _MOST_IN_A_LARGE_TILE
-        cut = find_cut(self.reducer, acc.dtype, self.loops, most, RUN)
+        cut = find_runs(self.reducer, acc.dtype, self.loops, most, RUN)
         before, loops, after = in_runs(self.loops, cut, tile, acc, WIDE if small else acc.dtype)
         common = max((n + 1 for n, x in enumerate(loops) if x.head), default=0)
         across: Block = ()
@@ -102,7 +102,7 @@ class Reduction:
 
 
 def in_runs(
-    loops: Sequence[Loop], cut: Cut | None, tile: Sequence[Loop], acc: Load, dtype: str
+    loops: Sequence[Loop], cut: Runs | None, tile: Sequence[Loop], acc: Load, dtype: str
 ) -> tuple[Block, Sequence[Loop], Block]:
     """for k: acc += x  ->  for k: (as a run starts: wide += acc, acc = 0; ..); acc += wide"""
     if cut is None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from registry.schedule.box import Box
 from registry.schedule.flow import Definition, Sweep
 from registry.schedule.launch import packed_loops, size_of
-from registry.schedule.loops import THREAD_AXES
+from registry.schedule.loops import THREAD_AXES, ravel
 from registry.schedule.plan import Plan
 from registry.schedule.primitives.nesting import MAX_UNROLLED
 from registry.schedule.warp_tile import warp_tile
@@ -24,13 +24,13 @@ from registry.workload.scalar.ranges import bounds
 from tuner.lower.gpu.fetch import (
     LEAST_COPY_BYTES,
     MOST_ROUNDS_UNROLLED,
-    Ahead,
     Fetch,
-    Steps,
+    Lookahead,
+    Phases,
     fetch,
     memory_order,
+    merge_phases,
     plain_read,
-    staged,
 )
 from tuner.lower.gpu.nests import MOST_LANES, Loop, guarded, uniform
 from tuner.lower.gpu.places import IN_BLOCK, Place, contiguous_side, shared_place, with_overshoot
@@ -43,15 +43,15 @@ from tuner.lower.levels import only_if
 from tuner.lower.sweep.softmax import SweepContext
 
 
-class Context(NamedTuple):
-    """What the stages of a launch share. Unless `roomy`, no shared memory is spent on speed,
+class LaunchContext(NamedTuple):
+    """What the stages of a launch share. Buffers in shared memory are padded only if `may_pad`,
     and no copy runs further ahead than `most_ahead`."""
 
     plan: Plan
     threads: Threads
     places: dict[Tensor, Place]
     target: Target
-    roomy: bool
+    may_pad: bool
     most_ahead: int
 
     @property
@@ -60,7 +60,7 @@ class Context(NamedTuple):
 
 
 class ThreadProgram:
-    def __init__(self, context: Context, stage: Definition) -> None:
+    def __init__(self, context: LaunchContext, stage: Definition) -> None:
         self.context, self.stage = context, stage
         self.plan, self.threads = context.plan, context.threads
         self.state, self.nest = self.plan.loops[stage.key], self.plan.nest(stage.key)
@@ -145,7 +145,7 @@ class ThreadProgram:
                 loop, copies = Loop(var, "unroll"), copies * loop.extent
             steps = [self._produce(p, handle) for p in self.plan.attached(self.stage.key, handle)]
             steps += [self._pack(n, handle) for n, at in self.state.packs.items() if at == handle]
-            before, head, after, _ = staged(steps, self._ahead(handle))
+            before, head, after, _ = merge_phases(steps, self._ahead(handle))
             loops.append(loop._replace(before=before, head=[*head, *after]))
         return loops
 
@@ -175,7 +175,7 @@ class ThreadProgram:
         vectors = Loop(outer, "unroll" if extent <= MOST_ROUNDS_UNROLLED else "serial")
         return [vectors, Loop(lane, "vectorize" if width > 1 else "unroll")]
 
-    def _produce(self, producer: Definition, handle: str) -> Steps:
+    def _produce(self, producer: Definition, handle: str) -> Phases:
         inner, box = ThreadProgram(self.context, producer), self.plan.box(producer.key)
         reads = [
             [decide(substitute(index, self.nest.axes)) for index in read.indices]
@@ -190,17 +190,17 @@ class ThreadProgram:
             alone = len(self.plan.flow.consumers(producer)) == 1
             ahead, background = self._copying(slots, handle, box, inner.fetched(), alone)
 
-        last, roomy = contiguous_side(reads, self._neighbours()), self.context.roomy
+        last, may_pad = contiguous_side(reads, self._neighbours()), self.context.may_pad
         transposed = last is not None and any(size != 1 for size in box.shape[last + 1 :])
-        box = with_overshoot(box, reads) if roomy else box
+        box = with_overshoot(box, reads) if may_pad else box
         self.context.places[producer.writes] = shared_place(
-            producer.name, producer.writes.dtype, box, last, roomy and transposed, *_ring(ahead)
+            producer.name, producer.writes.dtype, box, last, may_pad and transposed, *_ring(ahead)
         )
         if inner.is_fetch:
             return fetch(inner.as_fetch(), self.threads, ahead, background)
-        return Steps(head=inner.build())
+        return Phases(head=inner.build())
 
-    def _pack(self, slot: int, handle: str) -> Steps:
+    def _pack(self, slot: int, handle: str) -> Phases:
         """A row for each step of the reduction. The copy is guarded by the operand's own edges."""
         operand = self.stage.operands[slot]
         tensor: Tensor = operand.source
@@ -216,23 +216,24 @@ class ThreadProgram:
         box = Box.whole(tuple(math.prod(size_of(v.extent) for v in group) for group in groups))
         transposed = any(var.kind == "reduce" for var in memory_order(loops, value)[-1:])
         ahead, background = self._copying([slot], handle, box, value)
-        pad = self.context.roomy and transposed
+        pad = self.context.may_pad and transposed
         place = shared_place(f"{tensor.name}_packed", tensor.dtype, box, None, pad, *_ring(ahead))
-        self.packed[operand] = target = place.at([_ravelled(group) for group in groups])
+        at = [ravel((var.index, size_of(var.extent)) for var in group) for group in groups]
+        self.packed[operand] = target = place.at(at)
         return fetch(Fetch(loops, target, value, edges), self.threads, ahead, background)
 
-    def _ahead(self, handle: str) -> Ahead | None:
+    def _ahead(self, handle: str) -> Lookahead | None:
         """The furthest that a prefetch asks for at this loop, and that there is room for."""
         var = self.nest.loops[handle]
         asked = max((p.distance for p in self.state.prefetches if p.loop == handle), default=0)
         count = as_index(var.extent or 0)
         distance = int(min(asked, self.context.most_ahead, bounds(count)[1]))
         runs = var.extent != 1 and not self.state.is_bound(handle)
-        return Ahead(var, count, distance) if distance and runs else None
+        return Lookahead(var, count, distance) if distance and runs else None
 
     def _copying(
         self, slots: Sequence[int], handle: str, box: Box, value: Expr, alone: bool = True
-    ) -> tuple[Ahead | None, bool]:
+    ) -> tuple[Lookahead | None, bool]:
         """How far ahead a copy is made, and whether in the background rather than in registers."""
         asked = any(p.slot in slots and p.loop == handle for p in self.state.prefetches)
         elements, ahead = math.prod(map(size_of, box.shape)), self._ahead(handle)
@@ -281,17 +282,10 @@ class ThreadProgram:
         return transform(expr, visit)
 
 
-def _ring(ahead: Ahead | None) -> tuple[Var | None, int]:
+def _ring(ahead: Lookahead | None) -> tuple[Var | None, int]:
     return (ahead.turn, ahead.distance + 1) if ahead else (None, 1)
 
 
 def _common_depth(loops: Sequence[Loop]) -> int:
     """How many of the loops hold work that the block does together."""
     return max((depth + 1 for depth, loop in enumerate(loops) if loop.head), default=0)
-
-
-def _ravelled(loops: Sequence[Var]) -> Index:
-    flat = as_index(0)
-    for var in loops:
-        flat = flat * size_of(var.extent) + var.index
-    return flat

@@ -8,12 +8,12 @@ is the same in all of its team, and its sum is put together at the end.
 from __future__ import annotations
 
 from registry.schedule.launch import size_of
-from registry.schedule.sweep_tile import RUN, spread, sweep_tile
+from registry.schedule.sweep_tile import RUN, bank_padded, sweep_tile
 from registry.workload.scalar.expr import Expr, Load, op, swapped
 from registry.workload.scalar.index import Index, Var, as_index, ceil_div
-from tuner.lower.gpu.fetch import Ahead, Fetch, Steps, fetch, staged
+from tuner.lower.gpu.fetch import Fetch, Lookahead, Phases, fetch, merge_phases
 from tuner.lower.gpu.nests import Loop, guarded, uniform, unrolled
-from tuner.lower.gpu.places import IN_BLOCK, Ring
+from tuner.lower.gpu.places import IN_BLOCK, RingBuffer
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Fold, Lanes, Store
 from tuner.lower.levels import Guards, holds
@@ -43,18 +43,20 @@ class GpuSweep(OnlineSoftmax):
         self.largest, self.total, self.shift, self.decay, self.top = (
             self._register(name, self.row) for name in ("largest", "total", "shift", "decay", "top")
         )
-        queries, inner = tile.teams * tile.rows, (tile.inner, spread(tile.inner))
-        self.weights = Buffer("weights", (queries, spread(tile.keys)), self.dtype, IN_BLOCK)
+        queries, inner = tile.teams * tile.rows, (tile.inner, bank_padded(tile.inner))
+        self.weights = Buffer("weights", (queries, bank_padded(tile.keys)), self.dtype, IN_BLOCK)
         blocks = as_index(ceil_div(self.length, self.keys))
-        early = Ahead(self.block, blocks, 1) if ahead and self.block.extent != 1 else None
+        early = Lookahead(self.block, blocks, 1) if ahead and self.block.extent != 1 else None
         of_keys = self.start, self.keys, early
 
-        def shared(x: Expr, down: Var, across: Var, width: int, pitch: int) -> tuple[Ring, Steps]:
+        def shared(
+            x: Expr, down: Var, across: Var, width: int, pitch: int
+        ) -> tuple[RingBuffer, Phases]:
             """A copy of the block's rows of `x`, which lie `pitch` apart, and what fills it."""
             first, rows, own = of_keys if down is sweep.key else (sweep.first, queries, None)
             row, column = Var("row", rows), Var("column", width)
             slots = (2 if own else 1, rows, pitch)
-            ring = Ring("rows", slots, self.dtype, IN_BLOCK, turn=own and own.turn)
+            ring = RingBuffer("rows", slots, self.dtype, IN_BLOCK, turn=own and own.turn)
             at = {down: first + row.index, across: column.index}
             target, edges = ring.in_slot([row.index, column.index]), self._inside(at, self.outer)
             whole = Fetch([row, column], target, self.flatten(x, at), edges, zeros=True)
@@ -63,7 +65,7 @@ class GpuSweep(OnlineSoftmax):
         self.shared_q, self.copy_queries = shared(self.q, sweep.row, sweep.inner, *inner)
         self.shared_k, keys = shared(self.k, sweep.key, sweep.inner, *inner)
         self.shared_v, values = shared(self.v, sweep.key, sweep.column, tile.columns, tile.columns)
-        self.copies = staged([keys, values], early)
+        self.copies = merge_phases([keys, values], early)
 
     def build(self) -> Block:
         scale = Store(self.decay, self._scale(self.largest, self.total))
@@ -82,7 +84,7 @@ class GpuSweep(OnlineSoftmax):
 
     def _start(self) -> Block:
         cleared = unrolled([self.row, self.runs, self.run], [Store(self.result, self.zero)])
-        return [*self.copies.before, *staged([self.copy_queries], None).head, *cleared]
+        return [*self.copies.before, *merge_phases([self.copy_queries], None).head, *cleared]
 
     def _scores(self) -> Block:
         step, lane, inner = _in_runs(self.tile.inner)

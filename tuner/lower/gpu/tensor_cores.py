@@ -13,18 +13,18 @@ from dataclasses import dataclass
 
 from registry.schedule.launch import size_of
 from registry.schedule.plan import Nest
-from registry.schedule.warp_tile import COLUMNS, LONG_SUM, Side, WarpTile
+from registry.schedule.warp_tile import COLUMNS, LONG_SUM, WarpFactor, WarpTile
 from registry.target.gpu import WARP
 from registry.target.instructions import DEPTH_BYTES
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import SHORT_NAMES, is_half
 from registry.workload.scalar.expr import Expr, Load, const, load, substitute
 from registry.workload.scalar.index import Index, Var, as_index
-from tuner.lower.accumulate import find_cut
-from tuner.lower.gpu.fetch import Ahead, Fetch, Steps, fetch, memory_order, staged
+from tuner.lower.accumulate import find_runs
+from tuner.lower.gpu.fetch import Fetch, Lookahead, Phases, fetch, memory_order, merge_phases
 from tuner.lower.gpu.instructions import call, sync
 from tuner.lower.gpu.nests import Loop, guarded, uniform, unrolled
-from tuner.lower.gpu.places import IN_BLOCK, Ring
+from tuner.lower.gpu.places import IN_BLOCK, RingBuffer
 from tuner.lower.gpu.reduction import in_runs
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Statement
@@ -37,10 +37,10 @@ _RUN = 2048  # Terms of a long sum.
 class _Panel:
     """One factor's slice in shared memory. Its rows lie along the depth, unless `transposed`."""
 
-    ring: Ring
+    ring: RingBuffer
     transposed: bool
     first: Index  # This warp's row or column.
-    steps: Steps
+    steps: Phases
 
     def at(self, side: Index, depth: Index) -> Load:
         return _element(self.ring, self.transposed, self.first + side, depth)
@@ -54,7 +54,7 @@ class TensorProduct:
     tile: WarpTile
     nest: Nest
     outer: Sequence[Loop]
-    ahead: Ahead | None
+    ahead: Lookahead | None
     threads: Threads
     warps: Mapping[Var, Index]
     flat: Callable[[Expr], Expr]
@@ -70,10 +70,11 @@ class TensorProduct:
         each = Var("e", math.prod(shape))
         every, acc = [Loop(each, "unroll")], load(registers, (each.index,))
 
-        steps = staged([a.steps, b.steps], self.ahead, [sync("publish")] if background else ())
+        publish = [sync("publish")] if background else ()
+        steps = merge_phases([a.steps, b.steps], self.ahead, publish)
         multiply = self._from_shared if background else self._from_registers
         body = [*steps.head, *multiply(a, b, registers, steps.after)]
-        cut = find_cut("sum", dtype, self.outer, LONG_SUM // tile.depth, _RUN // tile.depth)
+        cut = find_runs("sum", dtype, self.outer, LONG_SUM // tile.depth, _RUN // tile.depth)
         before, loops, after = in_runs(self.outer, cut if tile.is_long else None, every, acc, dtype)
         sliced = [*steps.before, *uniform(loops[-1:], body)]
         if background:
@@ -86,7 +87,7 @@ class TensorProduct:
             *self._written(registers),
         ]
 
-    def _panel(self, side: Side, other: Side) -> _Panel:
+    def _panel(self, side: WarpFactor, other: WarpFactor) -> _Panel:
         tile, loops = self.tile, self.nest.loops
         across, deep = Var("side", side.held), Var("depth", tile.depth)
         values = {loops[side.loop]: across.index % side.size, loops[tile.loop]: deep.index}
@@ -103,14 +104,13 @@ class TensorProduct:
         # Only 16-bit values can be transposed on their way out of shared memory.
         transposed = is_half(value.dtype) and memory_order([across, deep], value)[-1] is across
         rows, length = (tile.depth, side.held) if transposed else (side.held, tile.depth)
-        whole = (
-            side.size if transposed and tile.core.reads_shared else length
-        )  # It starts at a row.
+        # Where tensor cores read shared memory, each warp's share must start a swizzled row.
+        whole = side.size if transposed and tile.core.reads_shared else length
         width = math.gcd(whole, _LONGEST_ROW // tile.item_bytes)
-        # A product in the background still reads the slot before the one that it was given.
+        # The previous slice's product may still be reading its slot, so that needs one more.
         slots = self.ahead.distance + 1 + tile.core.reads_shared if self.ahead else 1
         shape, turn = (slots, length // width, rows, width), self.ahead and self.ahead.turn
-        ring = Ring("slice", shape, value.dtype, IN_BLOCK, turn=turn, swizzled=True)
+        ring = RingBuffer("slice", shape, value.dtype, IN_BLOCK, turn=turn, swizzled=True)
         target = _element(ring, transposed, across.index, deep.index)
         inside = (*(guard.substitute(values) for guard in guards), *edges)
         copy = Fetch([across, deep], target, value, inside, zeros=True)
@@ -187,7 +187,7 @@ class TensorProduct:
         return "_".join({"f32": "tf32", "i8": "s8"}.get(name, name) for name in names)
 
 
-def _element(ring: Ring, transposed: bool, side: Index, depth: Index) -> Load:
+def _element(ring: RingBuffer, transposed: bool, side: Index, depth: Index) -> Load:
     row, column = (depth, side) if transposed else (side, depth)
     width = size_of(ring.shape[-1])
     return ring.in_slot([column // width, row, column % width])

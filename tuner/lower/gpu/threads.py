@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from registry.schedule.launch import size_of
-from registry.schedule.loops import THREAD_AXES
+from registry.schedule.loops import THREAD_AXES, unravel
 from registry.workload.scalar.index import Index, Var
 from registry.workload.scalar.ranges import simplify
 
@@ -35,11 +35,7 @@ class Threads(NamedTuple):
     def share(self, loops: Sequence[Var]) -> tuple[Var, dict[Var, Index], Index]:
         """The rounds, the iteration that a thread takes in each, and the guard that must be at
         least 0 for it. Neighbouring threads take neighbouring iterations of the last loop."""
-        total = math.prod(size_of(var.extent) for var in loops)
+        total = math.prod(extents := [size_of(var.extent) for var in loops])
         rounds = Var("round", -(-total // self.size))
-        flat = rest = simplify(rounds.index * self.size + self.rank.index)
-        values = {}
-        for var in loops[:0:-1]:
-            extent = size_of(var.extent) or 1
-            values[var], rest = simplify(rest % extent), simplify(rest // extent)
-        return rounds, values | dict.fromkeys(loops[:1], rest), total - 1 - flat
+        flat = simplify(rounds.index * self.size + self.rank.index)
+        return rounds, dict(zip(loops, unravel(flat, extents), strict=True)), total - 1 - flat

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from registry.analysis.sweep import tile_of
+from registry.analysis.sweep import register_tile_of
 from registry.schedule.rewrites.stages import fold
 from registry.schedule.warp_tile import padded
 from registry.target import CACHE_LINE
@@ -30,7 +30,7 @@ class WideSweep(CpuSweep):
     queries_last = True
 
     def __init__(self, context: SweepContext) -> None:
-        lanes, vectors, self.rows = tile_of(context.sweep, context.target)
+        lanes, vectors, self.rows = register_tile_of(context.sweep, context.target)
         keys = padded(context.sweep.keys, math.lcm(self.rows, self.terms))
         super().__init__(context, lanes * vectors, keys)
         self.vector = vector_level(self.query, self.lanes)

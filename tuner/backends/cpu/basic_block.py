@@ -28,15 +28,15 @@ from registry.workload.scalar.expr import (
 from registry.workload.scalar.index import Index
 from registry.workload.scalar.ranges import bounds
 from tuner.backends.cpu import amx
-from tuner.backends.cpu.access import Memory, leading
-from tuner.backends.cpu.addressing import Addressing, fits
+from tuner.backends.cpu.access import BufferAccess, leading_mask
+from tuner.backends.cpu.addressing import Addressing, fits_int32
 from tuner.backends.cpu.arithmetic import Arithmetic
 from tuner.backends.cpu.dot import as_one_run, dot, word, words_of
 from tuner.backends.cpu.text import literal, type_of, vector_literal
 from tuner.backends.cpu.transpose import PIECE_BYTES, load_transposed, store_transposed
-from tuner.lower.choices import is_choice, shared_choices
 from tuner.lower.ir import Buffer, Fold, Hint, Lanes, Store
 from tuner.lower.matrix_tiles import tile_operation
+from tuner.lower.shared_wheres import is_where, shared_wheres
 from tuner.runtime.program import BAD_INDEX
 
 # The type and present value of each register, by its buffer and offset.
@@ -59,10 +59,10 @@ def _implied(mask: Expr) -> Iterator[Expr]:
     yield from (mask, TRUE)
 
 
-class Straight:
+class BasicBlock:
     """A value is a vector if it depends on the statement's lane, and a scalar otherwise.
 
-    `mask` is everywhere the condition under which a value is needed, beyond the lane count.
+    In every method, `mask` is the condition under which the active lanes need the value.
     """
 
     def __init__(self, addressing: Addressing, registers: Registers) -> None:
@@ -72,8 +72,8 @@ class Straight:
         self.reread: set[Buffer] = set()
         self._stores: list[Store] = []
         self._certain: dict[Lanes, set[Expr]] = {}
-        self._lasting: dict[object, str] = {}
-        self._passing: dict[object, str] = {}
+        self._block_values: dict[object, str] = {}
+        self._statement_values: dict[object, str] = {}
         self._changes: dict[Expr, bool] = {}
         self._strided: dict[tuple[Buffer, Index, Lanes], dict[int, str]] = {}
 
@@ -82,7 +82,7 @@ class Straight:
         self._stores = [s for s in statements if isinstance(s, Store)]
         self.reread = {read.source for read in loads(*(s.value for s in self._stores))}
         for statement in statements:
-            self._passing = {}
+            self._statement_values = {}
             self.lanes = None if isinstance(statement, Hint) else statement.lanes
             if operation := tile_operation(statement):
                 amx.emit(self.addressing, statement.target, operation)
@@ -100,7 +100,7 @@ class Straight:
         if isinstance(expr, Const):
             return literal(expr.value, expr.dtype, width)
         lanes = self.lanes if width > 1 else None
-        if is_choice(expr):
+        if is_where(expr):
             made = (m for m in _implied(mask) if (expr, m, width, lanes) in self._known(expr, m))
             mask = next(made, mask)
         key, known = (expr, mask, width, lanes), self._known(expr, mask)
@@ -118,7 +118,7 @@ class Straight:
     def _known(self, expr: Expr, mask: Expr) -> dict[object, str]:
         """A value lasts beyond its statement unless it, or its mask, reads what the run writes."""
         changes = self._is_changing(expr) or self._is_changing(mask)
-        return self._passing if changes else self._lasting
+        return self._statement_values if changes else self._block_values
 
     def _width(self, expr: Expr) -> int:
         return self.lanes.width if self.lanes and self.lanes.var in expr.vars else 1
@@ -137,7 +137,7 @@ class Straight:
     def _operation(self, node: Op, mask: Expr, width: int) -> str:
         first = node.args[0]
         if node.op == "where":
-            for shared in shared_choices(node):
+            for shared in shared_wheres(node):
                 self.value(shared, mask)
             then = self.value(node.args[1], op("and", mask, first), width)
             if node.args[2] is const(0, node.dtype) and self._is_vector_load(node.args[1]):
@@ -158,7 +158,7 @@ class Straight:
             factors = last.args[::-1] if last.op.endswith(SWAPPED) else last.args
             start, a, b = (self.value(arg, mask, width) for arg in (total, *factors))
             return dot(self.text, instruction, start, a, b, width)
-        indices = [arg for arg in node.args if isinstance(arg, Index) and fits(arg)]
+        indices = [arg for arg in node.args if isinstance(arg, Index) and fits_int32(arg)]
         if width > 1 and node.op in COMPARISONS and len(indices) == 2:
             args = [self._index(index, "int32", width) for index in indices]
             return Arithmetic(self.text, "int32", width).compare(node.op, *args)
@@ -198,7 +198,7 @@ class Straight:
                     found.append(index)
                 case _:
                     return None
-        return found if condition.dtype == "bool" and all(map(fits, found)) else None
+        return found if condition.dtype == "bool" and all(map(fits_int32, found)) else None
 
     def _all_nonnegative(self, indices: list[Index], width: int, count: int | None = None) -> str:
         """One test of all their signs. Without mask registers, joining tests is far slower.
@@ -221,7 +221,7 @@ class Straight:
             return None if mask is TRUE else self._condition(mask, 1)
         assert self.lanes is not None
         count, full = self.lanes.active, self.lanes.width
-        prefix = leading(count, full) if count < full else None
+        prefix = leading_mask(count, full) if count < full else None
         if mask is TRUE:
             return prefix
         logic = Arithmetic(self.text, "bool", full)
@@ -244,7 +244,7 @@ class Straight:
         if isinstance(buffer.size, Index) and not isinstance(offset, Index):
             # A bad index is replaced by 0, which an empty buffer does not have either.
             mask = op("and", mask, op("lt", Index({}), buffer.size))
-        memory = Memory(self.addressing, buffer, width)
+        memory = BufferAccess(self.addressing, buffer, width)
         start, stride = self._along_lanes(offset)
         if width == 1 and start is not None:
             inside = min(bounds(start)[0], bounds(buffer.size - 1 - start)[0]) >= 0
@@ -277,13 +277,13 @@ class Straight:
                     return op("add", row, first)
         return None
 
-    def _from_block(self, node: Load, memory: Memory) -> str | None:
+    def _from_block(self, node: Load, memory: BufferAccess) -> str | None:
         """A strided vector, if its neighbours are read too: they are then loaded together."""
         lanes, (offset,), size = self.lanes, node.indices, PIECE_BYTES // memory.align
         if lanes is None or node.source in self.written or memory.width < size:
             return None
         assert isinstance(offset, Index)
-        if (node, lanes) not in self._lasting:
+        if (node, lanes) not in self._block_values:
             certain = self._certain_reads(lanes)
             blocks = (
                 [load(node.source, (offset + n,)) for n in range(-back, size - back)]
@@ -295,10 +295,10 @@ class Straight:
             start, stride = self._along_lanes(block[0].indices[0])
             assert start is not None
             rows = load_transposed(memory, start, stride, lanes.active)
-            self._lasting.update(
+            self._block_values.update(
                 ((read, lanes), row) for read, row in zip(block, rows, strict=True)
             )
-        return self._lasting[node, lanes]
+        return self._block_values[node, lanes]
 
     def _certain_reads(self, lanes: Lanes) -> set[Expr]:
         """What the statements with these lanes evaluate under no condition."""
@@ -320,7 +320,7 @@ class Straight:
         (offset,), width = node.indices, self._width(node)
         if isinstance(offset, Index) and self.lanes:
             start, moving = offset.partition({self.lanes.var})
-            dtype = "int32" if fits(moving) else "int64"
+            dtype = "int32" if fits_int32(moving) else "int64"
             steps = self._index(moving, dtype, width)
             steps = Arithmetic(self.text, dtype, width).cast(steps, "int64")
         else:
@@ -355,7 +355,7 @@ class Straight:
                 value = math.select(mask, value, self.registers[key][1])
             self.registers[key] = math.type, value
             return
-        memory = Memory(self.addressing, buffer, width)
+        memory = BufferAccess(self.addressing, buffer, width)
         value = math.cast(value, memory.dtype)
         start, stride = self._along_lanes(store.target.indices[0])
         if start is None or (store.mask is not TRUE and stride != 1):
@@ -374,7 +374,7 @@ class Straight:
     def _flush_strided(self) -> None:
         """Strided vectors at neighbouring offsets are stored together, as a transposed block."""
         for (buffer, offset, lanes), values in self._strided.items():
-            memory = Memory(self.addressing, buffer, lanes.width)
+            memory = BufferAccess(self.addressing, buffer, lanes.width)
             start, stride = offset.partition({lanes.var})[0], offset.terms[lanes.var]
             for _, pairs in itertools.groupby(enumerate(sorted(values)), lambda p: p[1] - p[0]):
                 run = [at for _, at in pairs]
@@ -402,9 +402,9 @@ class Straight:
         assert isinstance(offset, Index)
         line = offset.const * ITEM_BYTES[target.dtype] // CACHE_LINE
         key = (target.source, Index(offset.terms), line)
-        if key not in self._lasting:
+        if key not in self._block_values:
             pointer = self.addressing.pointer(target.source, offset)
             into_l1_or_l2 = ("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1")
-            self._lasting[key] = self.text.call(
+            self._block_values[key] = self.text.call(
                 "void", "llvm.prefetch.p0", ("ptr", pointer), *into_l1_or_l2
             )

@@ -11,11 +11,11 @@ import functools
 from registry.workload.scalar.expr import Expr, Op, children, walk
 
 
-def is_choice(expr: Expr) -> bool:
+def is_where(expr: Expr) -> bool:
     return isinstance(expr, Op) and expr.op == "where"
 
 
-def shared_choices(choice: Op) -> list[Expr]:
+def shared_wheres(choice: Op) -> list[Expr]:
     """The `where`s in its branches that it needs whichever is taken, inner ones first."""
     needed = _needed(choice)
     return [node for node in walk(*choice.args[1:]) if node in needed][::-1]
@@ -24,6 +24,6 @@ def shared_choices(choice: Op) -> list[Expr]:
 @functools.lru_cache(maxsize=4096)
 def _needed(expr: Expr) -> frozenset[Expr]:
     parts = list(map(_needed, children(expr)))
-    if is_choice(expr):
+    if is_where(expr):
         return parts[0] | (parts[1] & parts[2]) | {expr}
     return frozenset().union(*parts)
