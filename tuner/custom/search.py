@@ -91,8 +91,8 @@ class Search:
         new, ranked = len(self._records) - before, self._ranked()
         # An earlier run may have ended before its final race.
         if ranked and not self._measure and (new or is_unconfirmed(self._records[ranked[0]])):
-            default = [x for x in ranked if x == self._space.first]
-            self._race([*default, *self._incumbent(), *ranked[: scores.FINALISTS]], final=True)
+            defaults = [x for x in ranked if x == self._space.first]
+            self._race([*defaults, *self._incumbent(), *ranked[: scores.FINALISTS]], final=True)
         best = next(iter(self._ranked()), None)
         record, default = self._records.get(best or ()), self._records.get(self._space.first)
         speedup = (

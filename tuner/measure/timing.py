@@ -87,7 +87,7 @@ class Timer:
         own_turns = itertools.chain([first], map(self._turn, itertools.repeat(candidate)))
         times: list[float] = []
         ratios: list[float] = []
-        for own, theirs in alternate([own_turns.__next__, partial(self._turn, rival)]):
+        for own, theirs in alternate([partial(next, own_turns), partial(self._turn, rival)]):
             times.append(own)
             ratios.append(own / theirs)
             # Interference only adds time, so one bad turn must not condemn a candidate.
