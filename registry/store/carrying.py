@@ -35,7 +35,7 @@ class Change(NamedTuple):
         with contextlib.suppress(TunebookError):
             if any(mark in definition for mark in MARKS):
                 old = Workload.from_json(definition)
-                return (new := updated(old)) and Change(old, new)
+                return Change(old, new) if (new := updated(old)) else None
         return None
 
     def carried(self, target: str, trace: str, decisions: str) -> tuple[str, str] | None:

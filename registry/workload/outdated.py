@@ -28,7 +28,8 @@ def updated(old: Workload) -> Workload | None:
     new = {x: x for x in old.inputs}
     for stage in old.stages:
         new[stage] = last = _renamed(stage, stage.name, new)
-        with contextlib.suppress(ValueError, WorkloadError):  # It is no operator's last stage.
+        # These are raised for every stage but the last of such an operator.
+        with contextlib.suppress(ValueError, IndexError, WorkloadError):
             today, operands = _norm(last) if _name(last).endswith("_norm") else _weights(last, old)
             new[stage] = _with_old_names(today, last, operands)
     workload = Workload(old.inputs, [new[x] for x in old.outputs], old.name, spec=old.spec)
