@@ -13,6 +13,14 @@ class SpecError(WorkloadError):
     """A text spec or a workload file cannot be read."""
 
 
+class ModelError(TunebookError, ValueError):
+    """A model cannot be read, or holds something that is not supported."""
+
+
+class FallbackWarning(UserWarning):
+    """Another runtime takes a whole model, and none of our kernels run."""
+
+
 class TargetError(TunebookError, ValueError):
     """A target is unknown, or its kernels cannot run on this machine."""
 

@@ -23,8 +23,8 @@ from registry.workload.scalar.index import as_index
 from tuner.backends.choice import backend_for
 from tuner.build.arena import arguments_of
 from tuner.build.build import build
-from tuner.graph.errors import ModelError
-from tuner.graph.external import FallbackWarning
+from registry.errors import ModelError
+from registry.errors import FallbackWarning
 from tuner.graph.model import LayerKey, Model
 from tuner.graph.sizes import bound
 from tuner.graph.split import SIZE_OF, SplitModel, Steps

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from registry.files import replacing
 from tuner.build.origin import Origin, described, weight_keys
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.runtime.encoding import encoded
 from tuner.runtime.memory import Array
 from tuner.serving import archive, image

@@ -16,7 +16,7 @@ from registry.errors import ArgumentError, RegistryError, WorkloadError
 from registry.workload.scalar.index import as_index
 from tuner.build.arena import arguments_of, planner_for
 from tuner.build.origin import require_layers_defined
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.graph.model import Model
 from tuner.graph.sizes import Sizes, bound
 from tuner.serving.inputs import Shapes, read_sizes

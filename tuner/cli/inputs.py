@@ -15,7 +15,7 @@ import typer
 
 from registry.errors import ArgumentError, SpecError, WorkloadError
 from tuner.build import made_up
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 
 if TYPE_CHECKING:
     from registry.schedule import Task

@@ -1,52 +1,67 @@
-"""From a graph to a model: settle its sizes, fuse its stages into layers, and bind dimensions."""
+"""From a graph to a model: run the passes, cut the stages into layers, and bind dimensions."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from registry.errors import ArgumentError, WorkloadError
+from registry.errors import ArgumentError, ModelError, WorkloadError
 from registry.workload import Tensor, Workload
 from registry.workload.scalar import index
-from registry.workload.scalar.index import Extent, as_extent, as_index
-from tuner.graph.errors import ModelError
-from tuner.graph.fusion import partition
-from tuner.graph.graph import Graph
-from tuner.graph.model import Layer, Model, Source, Wiring
-from tuner.graph.sizes import SameSize, Sizes, bound
+from registry.workload.scalar.index import as_index
+from registry.workload.tensor import define as define_stage
+from tuner.graph.data import as_view
+from tuner.graph.define import Definition, Step, as_declared, define, new_stages
+from tuner.graph.external import ExternalStep
+from tuner.graph.graph import External, Graph
+from tuner.graph.model import Layer, LayerKey, Model, Wiring
+from tuner.graph.passes.order import run_passes
+from tuner.graph.passes.partition import partition
+from tuner.graph.passes.sizes import unify_sizes
+from tuner.graph.quantized import elements
+from tuner.graph.sizes import Sizes, bound
 from tuner.graph.split import split
-from tuner.graph.tensors import Weight, byte_size, extract, require_proportion
+from tuner.graph.tensors import Alias, Weight, alias, byte_size, extract, require_proportion, storage
+from tuner.graph.view import View
+from tuner.serving.blueprint import CHECK
+
+_NAMED_NODES = 3
 
 
-def build_model(
-    name: str, inputs: Mapping[str, Tensor], fill: Callable[[Graph], None], sizes: Sizes
-) -> Model:
-    """The model that `fill` adds to a graph of these inputs, with `sizes` for some dimensions.
+class UnsupportedError(ModelError):
+    """`problems` has everything in a graph that cannot be defined, each with its nodes."""
 
-    `fill` is called again whenever two sizes turn out to be one, and for a call at unusual sizes.
-    """
-    # Binding last gives the very workloads that the dynamic model has at these sizes, so records
-    # serve both. Only what cannot be followed symbolically is bound from the start.
-    source = Source(inputs, sizes, functools.partial(build_model, name, inputs, fill))
-    try:
-        graph, same = _filled(inputs, fill, {})
-        merged = dict(sizes)
-        for dropped, kept in same.items():
-            if (size := merged.pop(dropped.name, None)) is not None and (var := as_index(kept).var):
-                merged.setdefault(var.name, size)
-        agreed = all(
-            bound(kept, merged) == sizes[dropped.name]
-            for dropped, kept in same.items()
-            if dropped.name in sizes
-        )
-        if agreed and all(need.holds(merged) for need in graph.requirements):
-            return _assembled(name, graph, merged, source)
-    except (ModelError, WorkloadError):
-        if not sizes:
-            raise
-    return _assembled(name, _filled(inputs, fill, sizes)[0], {}, source)
+    def __init__(self, problems: Mapping[str, Sequence[str]]) -> None:
+        lines = ["it has parts that are not supported:"]
+        for problem, given in problems.items():
+            names = list(dict.fromkeys(given))
+            more = f" and {len(names) - _NAMED_NODES} more" if names[_NAMED_NODES:] else ""
+            lines.append(f"  {problem} (at {', '.join(map(repr, names[:_NAMED_NODES]))}{more})")
+        super().__init__("\n".join(lines))
+        self.problems = problems
+
+
+def model_of(graph: Graph) -> Model:
+    """Binding the fixed dimensions last gives the very workloads that the dynamic model has at
+    these sizes, so records serve both. They are bound first only where that does not work."""
+    general = run_passes(graph)
+    if not graph.fixed:
+        return _assembled(general)
+    return _bound_last(general) or _assembled(run_passes(with_sizes(graph)))
+
+
+def specialised(graph: Graph, sizes: Sizes) -> Model:
+    """The model of a graph that has been through the passes, for sizes that they took to be
+    impossible."""
+    return _assembled(unify_sizes(with_sizes(replace(graph, fixed=sizes))))
+
+
+def with_sizes(graph: Graph) -> Graph:
+    """Its fixed dimensions are numbers from the start."""
+    settled = {index.dim(name): size for name, size in graph.fixed.items()}
+    return replace(graph, settled=settled, memo={})
 
 
 def checked_sizes(dims: Mapping[str, int], spellings: Mapping[str, str]) -> dict[str, int]:
@@ -68,54 +83,93 @@ def checked_sizes(dims: Mapping[str, int], spellings: Mapping[str, str]) -> dict
     return {names[name]: int(size) for name, size in dims.items()}
 
 
-def _filled(
-    inputs: Mapping[str, Tensor], fill: Callable[[Graph], None], sizes: Sizes
-) -> tuple[Graph, dict[index.Var, Extent]]:
-    """The graph, and each dimension that turned out to equal another size, with that size."""
-    same: dict[index.Var, Extent] = {}
-
-    def replaced(size: Extent, values: Mapping[index.Var, Extent]) -> Extent:
-        return as_extent(as_index(size).substitute(values))
-
-    while True:
-        given = same | {index.dim(name): size for name, size in sizes.items()}
-        shapes = {name: tuple(replaced(n, given) for n in x.shape) for name, x in inputs.items()}
-        graph = Graph(
-            {name: replace(x, shape=shapes[name]) for name, x in inputs.items()}, settled=given
-        )
-        try:
-            fill(graph)
-            return graph, same
-        except SameSize as found:
-            new = {found.dropped: found.kept}
-            same = {dropped: replaced(kept, new) for dropped, kept in same.items()} | new
+def _bound_last(graph: Graph) -> Model | None:
+    """None if the fixed sizes are not what the dynamic model takes for granted."""
+    sizes, defined = dict(graph.fixed), define(graph)
+    for dropped, kept in graph.settled.items():
+        if (size := sizes.pop(dropped.name, None)) is not None and (var := as_index(kept).var):
+            sizes.setdefault(var.name, size)
+    tied = ((graph.fixed.get(var.name), kept) for var, kept in graph.settled.items())
+    agree = all(size is None or bound(kept, sizes) == size for size, kept in tied)
+    hold = all(need.holds(sizes) for x in defined.steps for need in x.assumed.requirements)
+    if agree and hold and not defined.problems and not defined.fault:
+        with contextlib.suppress(WorkloadError):  # Such as the largest of no elements
+            return _assembled(graph, sizes)
+    return None
 
 
-def _assembled(name: str, graph: Graph, sizes: Sizes, source: Source) -> Model:
+def _assembled(graph: Graph, sizes: Sizes | None = None) -> Model:
+    """`sizes` are bound in its layers."""
+    defined, sizes = define(graph), sizes or {}
+    if defined.fault or defined.problems:
+        raise defined.fault or UnsupportedError(defined.problems)
+    labels = {stage: step.node.name for step in defined.steps for stage in step.stages}
+    steps = [_external(x, op) for x in defined.steps if isinstance(op := x.node.operator, External)]
+    checks = {stage: text for x in defined.steps for stage, text in x.assumed.checks.items()}
+    for stage, message in checks.items():
+        new_stages(View.of(stage), labels, CHECK + message)
+    outputs, passed = _outputs(graph, defined, steps, labels)
+    read = (x for step in steps for x in step.reads.values() if isinstance(x, Tensor))
+    roots = [*checks, *(x for x in read if not x.constant), *outputs.values()]
+    layers = _layers(_printable(graph.name), roots, labels, sizes)
+    needs = dict.fromkeys(need for x in defined.steps for need in x.assumed.requirements)
+    wiring = Wiring(defined.inputs, outputs, sizes, tuple(needs))
+    model = Model(graph.name, layers, wiring, graph)
+    return split(model, steps, passed) if steps else model
+
+
+def _external(step: Step, operator: External) -> ExternalStep:
+    reads = {
+        name: alias(x.stored(), x.shape) if isinstance(x, View) else x
+        for name, x in step.reads.items()
+    }
+    writes = {name: elements(x.held).base if x else None for name, x in step.results.items()}
+    original = step.node.sources[0].original
+    return ExternalStep(step.node.name, operator.label, operator.reason, reads, writes, original)
+
+
+def _outputs(
+    graph: Graph, defined: Definition, steps: Sequence[ExternalStep], labels: dict[Tensor, str]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Each in memory of its own, and apart from those, the ones that no tensor can describe."""
+    outputs: dict[str, Tensor] = {}
+    passed: dict[str, str] = {}
+    written = {x for step in steps for x in step.writes.values()}
+    for name, source in graph.outputs.items():
+        if source not in defined.values:
+            raise ModelError(f"no node computes its output {name!r}")
+        if (value := defined.values[source]) is None:
+            passed[name] = source
+            continue
+        view = as_view(as_declared(name, value))
+        new_stages(view, labels, name)
+        stage = storage(view.stored())
+        if (stage.body is None and stage not in written) or stage in map(storage, outputs.values()):
+            stage = _copy(stage)
+        outputs[name] = Alias("", view.shape, view.dtype, of=stage)
+    return outputs, passed
+
+
+def _copy(x: Tensor) -> Tensor:
+    return define_stage(x.shape, lambda *at: x[at], "copy")
+
+
+def _layers(
+    name: str, roots: Sequence[Tensor], labels: Mapping[Tensor, str], sizes: Sizes
+) -> tuple[Layer, ...]:
     layers = []
-    distinct: dict[tuple[Workload, tuple[str, ...]], Workload] = {}
-    read = (x for step in graph.steps for x in step.reads.values() if isinstance(x, Tensor))
-    roots = [*graph.checks, *(x for x in read if not x.constant), *graph.outputs.values()]
+    distinct: dict[LayerKey, Workload] = {}
     for stages in partition(roots):
         workload, sources = extract(stages)
-        key = (workload, workload.dims)
-        main = stages[-1] if not workload.anchor.reducer else _heaviest(stages)
-        label = graph.nodes.get(main, main.name)
-        if key not in distinct:
+        reductions = (stage for stage in stages if stage.reducer and workload.anchor.reducer)
+        main = max(reductions, key=lambda stage: len(stage.extents), default=stages[-1])
+        label = labels.get(main, main.name)
+        if (key := (workload, workload.dims)) not in distinct:
             own = workload.bind(**{dim: sizes[dim] for dim in workload.dims if dim in sizes})
-            distinct[key] = Workload(own.inputs, own.outputs, f"{_printable(name)}:{label}")
+            distinct[key] = Workload(own.inputs, own.outputs, f"{name}:{label}")
         layers.append(Layer(label, distinct[key], tuple(sources), stages[-1]))
-    inputs, outputs = (
-        {
-            label: Tensor("", tuple(bound(size, sizes) for size in x.shape), x.dtype)
-            for label, x in group.items()
-        }
-        for group in (graph.inputs, graph.outputs)
-    )
-    wiring = Wiring(graph.inputs, graph.outputs, sizes, tuple(dict.fromkeys(graph.requirements)))
     _require_room(layers)
-    model = Model(name, inputs, outputs, tuple(layers), wiring, source)
-    return split(model, graph) if graph.steps else model
+    return tuple(layers)
 
 
 def _require_room(layers: Sequence[Layer]) -> None:
@@ -125,10 +179,6 @@ def _require_room(layers: Sequence[Layer]) -> None:
     sizes = [byte_size(x) for x in (*weights, *made) if not x.dims]
     require_proportion(max(sizes, default=0), weights)
     require_proportion(sum(sizes), weights, times=4)
-
-
-def _heaviest(stages: Sequence[Tensor]) -> Tensor:
-    return max((stage for stage in stages if stage.reducer), key=lambda stage: len(stage.extents))
 
 
 def _printable(name: str) -> str:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+from tuner.graph import assume
+from registry.workload.scalar.index import as_index
+
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -84,3 +88,55 @@ def as_view(data: Data) -> View:
         return value
 
     return compute([math.prod(data.shape)], element, "sizes").reshape(data.shape)
+
+
+def reshaped(x: Data, shape: Sequence[Any]) -> Data:
+    if isinstance(x, View) or not all(isinstance(size, int) for size in shape):
+        return as_view(x).reshape(shape)
+    return x.reshape(shape)
+
+
+def sliced(x: Data, axis: int, start: Extent, count: Extent, step: int = 1) -> Data:
+    if isinstance(x, View) or not (isinstance(start, int) and isinstance(count, int)):
+        return as_view(x).slice(axis, start, count, step)
+    return x.take(start + step * np.arange(count), axis)
+
+
+def expanded(x: Data, shape: Sequence[Extent]) -> Data:
+    is_fixed = all(isinstance(size, int) for size in shape)
+    if isinstance(x, View) or not is_fixed or math.prod(fixed(shape)) > SMALL:
+        return as_view(x).expand(shape)
+    return np.broadcast_to(x, fixed(shape))
+
+
+def by_channel(values: Data, rank: int) -> Data:
+    return reshaped(values, [product(values.shape), *[1] * (rank - 2)])
+
+
+def sized(x: View, axis: int, size: Extent) -> View:
+    """`x` with the fixed size that a weight has, on an axis that the model leaves dynamic."""
+    if isinstance(x.shape[axis], int) or not isinstance(size, int):
+        return x
+    if as_index(x.shape[axis]).var:
+        assume.same(size, x.shape[axis], "the sizes of an axis")
+    assume.equal(size, x.shape[axis])
+    return x.slice(axis, 0, size)
+
+
+def matched(operands: Sequence[Data], but: int | None = None) -> list[Data]:
+    """The operands with one expression for each dynamic axis, counted from the last.
+
+    A skip connection joins `h` and `h // 2 * 2`, which are equal only at some sizes.
+    """
+    sizes = [(a - x.ndim, n) for x in operands for a, n in enumerate(x.shape)]
+    found, wanted = [], {axis: as_index(n) for axis, n in sizes if type(n) is int and n != 1}
+    for x in operands:
+        for axis, size in enumerate(x.shape):
+            if isinstance(size, int) or axis == but:
+                continue
+            first = wanted.setdefault(axis - x.ndim, size)
+            if not (first - size).is_const and not (first.var and size.var):
+                assume.equal(first, size)
+                x = as_view(x).slice(axis, 0, as_extent(first))
+        found.append(x)
+    return found

@@ -1,19 +1,13 @@
-"""The steps of a model that another runtime takes, because no kernel can be made of them."""
+"""A step of a model that another runtime takes, because no kernel can be made of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 from registry.workload import Tensor
 from tuner.runtime.memory import Array
-
-Runner: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-
-
-class FallbackWarning(UserWarning):
-    """Another runtime takes a whole model, and none of our kernels run."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +20,4 @@ class ExternalStep:
     reason: str
     reads: Mapping[str, Tensor | Array | None]
     writes: Mapping[str, Tensor | None]
-    node: Any  # The front end's own
-
-
-class Runtime(Protocol):
-    name: str
-    may_take_all: bool  # Where that is faster than taking turns with our kernels.
-    enforces_dims: bool  # Whether inputs that name the same dimension must agree on its size.
-
-    def runner(
-        self, steps: Sequence[ExternalStep], constants: Mapping[str, Array], results: Sequence[str]
-    ) -> Runner:
-        """A function from what the steps read, other than `constants`, to the named results."""
-
-    def whole(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The model's outputs, without any kernel of ours."""
+    original: Any  # The front end's own node

@@ -12,8 +12,11 @@ from registry.schedule import Task
 from registry.workload import Tensor, Workload
 from registry.workload.scalar.expr import loads
 from registry.workload.scalar.index import Index
-from tuner.graph.errors import ModelError
-from tuner.graph.sizes import Requirement
+from registry.errors import ModelError
+from tuner.graph.sizes import bound
+from tuner.serving.blueprint import Requirement
+from tuner.graph.graph import Graph
+from tuner.graph.printing import printed
 from tuner.graph.tensors import Weight, byte_size
 
 LayerKey = tuple[Workload, tuple[str, ...]]
@@ -50,38 +53,33 @@ class Wiring:
     sizes: Mapping[str, int]
     requirements: tuple[Requirement, ...]
 
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Source:
-    """The inputs as they were declared, the `sizes` that are fixed, and the model at others."""
-
-    inputs: Mapping[str, Tensor]
-    sizes: Mapping[str, int]
-    model_at: Callable[[Mapping[str, int]], Model]
-
-    @staticmethod
-    def final(inputs: Mapping[str, Tensor]) -> Source:
-        """That of a model which no front end stands behind."""
-
-        def refuse(sizes: Mapping[str, int]) -> NoReturn:
-            raise ModelError("this model cannot be imported again at other sizes")
-
-        return Source(inputs, {}, refuse)
+    def bound(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: Tensor("", tuple(bound(size, self.sizes) for size in x.shape), x.dtype)
+            for name, x in tensors.items()
+        }
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
     """What a front end returns. It stands for its tasks wherever several are accepted.
 
-    `inputs` and `outputs` map names to tensors with a `shape` and a `dtype`.
+    `inputs` and `outputs` map names to tensors with a `shape` and a `dtype`. `graph` is what the
+    layers were cut from, which a file of the first format has not kept.
     """
 
     name: str
-    inputs: Mapping[str, Tensor]
-    outputs: Mapping[str, Tensor]
     layers: tuple[Layer, ...]
     wiring: Wiring
-    source: Source
+    graph: Graph | None
+
+    @cached_property
+    def inputs(self) -> Mapping[str, Tensor]:
+        return self.wiring.bound(self.wiring.inputs)
+
+    @cached_property
+    def outputs(self) -> Mapping[str, Tensor]:
+        return self.wiring.bound(self.wiring.outputs)
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -110,6 +108,9 @@ class Model:
 
     def __iter__(self) -> Iterator[Task]:
         return iter(self.tasks)
+
+    def __str__(self) -> str:
+        return repr(self) if self.graph is None else printed(self.graph)
 
     def __repr__(self) -> str:
         inputs, outputs = (

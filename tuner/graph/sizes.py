@@ -1,15 +1,15 @@
-"""Arithmetic on sizes that may hold dimensions, and what a model requires of those."""
+"""Arithmetic on sizes that may hold dimensions."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from registry.workload.scalar import index
 from registry.workload.scalar.index import Atom, Extent, Index, as_extent, as_index, product
 from registry.workload.scalar.ranges import bounds
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 
 Shape = tuple[Extent, ...]
 Sizes = Mapping[str, int]
@@ -18,32 +18,14 @@ Sizes = Mapping[str, int]
 _PROBES = (512 * 3 * 5 * 7, 512 * 9 * 5 * 7)
 
 
-@dataclass(frozen=True)
-class Requirement:
-    """`small <= large`, which `node` took for granted."""
-
-    small: Extent
-    large: Extent
-    node: str
-
-    def holds(self, sizes: Sizes) -> bool:
-        """True unless these sizes refute it."""
-        slack = bound(self.large - self.small, sizes)
-        return not isinstance(slack, int) or slack >= 0
-
-
-class SameSize(ModelError):
-    """A dimension meets a size that it must equal, so the graph is built again with that size."""
-
-    def __init__(self, kept: Extent, dropped: index.Var) -> None:
-        super().__init__(f"the sizes {kept} and {dropped} must be equal")
-        self.kept, self.dropped = kept, dropped
-
-
 def bound(size: Extent, sizes: Sizes) -> Extent:
     if isinstance(size, int):
         return size
     return as_extent(size.substitute({index.dim(name): n for name, n in sizes.items()}))
+
+
+def dims_in(sizes: Iterable[Extent]) -> set[str]:
+    return {var.name for size in sizes for var in as_index(size).vars}
 
 
 def fixed(shape: Sequence[Extent], sizes: Sizes | None = None) -> tuple[int, ...]:
@@ -74,25 +56,6 @@ def alike(a: Extent, b: Extent) -> bool:
 
 def is_sum(size: Extent) -> bool:
     return isinstance(size, Index) and len(size.terms) + bool(size.const) > 1
-
-
-def agree(a: Extent, b: Extent, what: str) -> None:
-    if a == b:
-        return
-    for kept, other in ((a, b), (b, a)):
-        if (dropped := as_index(other).var) and dropped not in as_index(kept).vars:
-            raise SameSize(kept, dropped)
-    raise ModelError(f"{what} differ: {a} and {b}")
-
-
-def broadcast(*shapes: Sequence[Extent]) -> Shape:
-    result: list[Extent] = []
-    for position in range(-max(map(len, shapes)), 0):
-        wide = [s[position] for s in shapes if len(s) >= -position and s[position] != 1]
-        for size in wide[1:]:
-            agree(wide[0], size, f"the sizes of axis {position} of its operands")
-        result.append(wide[0] if wide else 1)
-    return tuple(result)
 
 
 def least(a: Extent, b: Extent) -> Extent:

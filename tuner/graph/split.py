@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from registry.workload import Tensor
 from registry.workload.scalar.index import Extent, Index, as_index, dim
-from tuner.graph.external import ExternalStep, Runtime
-from tuner.graph.graph import Graph
-from tuner.graph.model import Layer, Model, Source, Wiring
-from tuner.graph.sizes import Requirement, bound
+from tuner.graph.external import ExternalStep
+from tuner.graph.graph import Fallback
+from tuner.graph.model import Layer, Model, Wiring
+from tuner.graph.sizes import dims_in
+from tuner.serving.blueprint import Requirement
+from tuner.serving.external import SIZE_OF
 from tuner.graph.tensors import storage
 
-SIZE_OF = "size of "  # Starts the name of an empty input, whose last axis tells a dimension.
 
 
 class Steps(NamedTuple):
@@ -33,7 +34,7 @@ class SplitModel(Model):
 
     parts: tuple[Model | Steps, ...]
     names: Mapping[Tensor, str]
-    runtime: Runtime
+    runtime: Fallback
     passed: Mapping[str, str]
 
     @property
@@ -50,22 +51,19 @@ def size_input(name: str) -> tuple[str, Tensor]:
     return SIZE_OF + name, Tensor("", (0, dim(name).index), "bool")
 
 
-def dims_in(sizes: Iterable[Extent]) -> set[str]:
-    return {var.name for size in sizes for var in as_index(size).vars}
-
-
-def split(model: Model, graph: Graph) -> SplitModel:
+def split(model: Model, external: Sequence[ExternalStep], passed: Mapping[str, str]) -> SplitModel:
     """Layers run as early as they can. Steps keep their order, as random numbers need."""
-    assert graph.runtime is not None
-    names = {x: name for name, x in graph.inputs.items()}
-    names |= {x: name for step in graph.steps for name, x in step.writes.items() if x is not None}
+    assert model.graph is not None and model.graph.fallback is not None
+    ends = model.wiring
+    names = {x: name for name, x in ends.inputs.items()}
+    names |= {x: name for step in external for name, x in step.writes.items() if x is not None}
     names |= {layer.result: f"\0{n}" for n, layer in enumerate(model.layers)}
-    turns = _Turns(model, graph, names)
+    turns = _Turns(model, external, names)
     last_reads: dict[str, int] = {}
     for item, turn in turns.of.items():
         for name in _read_by(item, names):
             last_reads[name] = max(turn, last_reads.get(name, 0))
-    outputs = (*(names[storage(x)] for x in graph.outputs.values()), *graph.passed.values())
+    outputs = (*(names[storage(x)] for x in ends.outputs.values()), *passed.values())
     last_reads |= dict.fromkeys(outputs, 1 + max(turns.of.values()))
 
     parts: list[Model | Steps] = []
@@ -86,9 +84,8 @@ def split(model: Model, graph: Graph) -> SplitModel:
         needs = [x for x in unchecked if turns.of_sizes((x.small, x.large)) <= turn]
         unchecked = [x for x in unchecked if x not in needs]
         parts.append(_part(model, layers, kept, needs, names))
-    wiring = Wiring(graph.inputs, graph.outputs, model.wiring.sizes, tuple(unchecked))
-    whole = model.name, model.inputs, model.outputs, model.layers, wiring, model.source
-    return SplitModel(*whole, tuple(parts), names, graph.runtime, graph.passed)
+    whole = model.name, model.layers, replace(ends, requirements=tuple(unchecked)), model.graph
+    return SplitModel(*whole, tuple(parts), names, model.graph.fallback, passed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +97,11 @@ class _Turns:
     """When each layer and step runs: ours take the even turns. `telling` has the results of steps
     from which a dimension is read."""
 
-    def __init__(self, model: Model, graph: Graph, names: Mapping[Tensor, str]) -> None:
+    def __init__(self, model: Model, steps: Sequence[ExternalStep], names: Mapping[Tensor, str]) -> None:
         self.of: dict[_Own | ExternalStep, int] = {}
         self.telling: set[str] = set()
-        self._dims = dict.fromkeys(dims_in(n for x in graph.inputs.values() for n in x.shape), 0)
-        ready = dict.fromkeys(graph.inputs, 0)  # The first of our turns that can read a value
+        self._dims = dict.fromkeys(dims_in(n for x in model.wiring.inputs.values() for n in x.shape), 0)
+        ready = dict.fromkeys(model.inputs, 0)  # The first of our turns that can read a value
         waiting = list(model.layers)
 
         def run_layers() -> None:
@@ -119,7 +116,7 @@ class _Turns:
             waiting[:] = blocked
 
         turn, own = 1, set[str]()
-        for step in graph.steps:
+        for step in steps:
             run_layers()
             # A result of this very turn can be read only under its own name, and as it is.
             others = {name: x for name, x in step.reads.items() if name not in own}
@@ -179,12 +176,4 @@ def _part(
     used = dims_in(n for x in needs for n in (x.small, x.large)).union(*map(_dims_of, layers))
     told = {var.name for x in inputs.values() for n in x.shape if (var := as_index(n).var)}
     inputs |= dict(map(size_input, sorted(used - told - sizes.keys())))
-    sized = [
-        {
-            name: Tensor("", tuple(bound(n, sizes) for n in x.shape), x.dtype)
-            for name, x in side.items()
-        }
-        for side in (inputs, outputs)
-    ]
-    wiring = Wiring(inputs, outputs, sizes, tuple(needs))
-    return Model(model.name, sized[0], sized[1], tuple(layers), wiring, Source.final(sized[0]))
+    return Model(model.name, tuple(layers), Wiring(inputs, outputs, sizes, tuple(needs)), None)

@@ -14,7 +14,7 @@ from registry.workload.canonical import rebuilt
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.index import Extent
 from registry.workload.validate import valid_dtype, valid_shape
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.graph.sizes import fixed
 from tuner.runtime.memory import Array
 

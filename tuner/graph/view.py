@@ -7,6 +7,8 @@ write in the order of what they read. That is all the layout planning there is.
 
 from __future__ import annotations
 
+from tuner.graph import assume
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +18,8 @@ from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent, as_extent, product
 from registry.workload.scalar.value import Operand, Value, as_value
 from registry.workload.tensor import define
-from tuner.graph.errors import ModelError
-from tuner.graph.sizes import Shape, agree, is_sum, quotient, typical
+from registry.errors import ModelError
+from tuner.graph.sizes import Shape, Shape, is_sum, quotient, typical
 from tuner.graph.tensors import alias
 
 
@@ -80,7 +82,7 @@ class View:
             ((),) * missing + self.axes, (1,) * missing + self.shape, shape, strict=True
         ):
             if own != 1:
-                agree(size, own, "the sizes of an axis")
+                assume.same(size, own, "the sizes of an axis")
             axes.append(digits if own == size else (Digit(size, None),))
         return replace(self, axes=tuple(axes))
 

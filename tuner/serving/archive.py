@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from registry.errors import ArgumentError
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.runtime.memory import ALIGNMENT, Array, aligned_empty
 
 FORMAT = 1

@@ -19,7 +19,7 @@ from io import FileIO
 import numpy as np
 
 from registry.target import host
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.runtime import cache
 from tuner.runtime.memory import Array
 from tuner.serving.archive import Archive

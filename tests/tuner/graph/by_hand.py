@@ -10,8 +10,8 @@ import tuner
 from registry.workload import te
 from tuner.graph.assemble import build_model
 from tuner.graph.data import as_view
-from tuner.graph.ops import indexing, movement, norms, products, windows
-from tuner.graph.ops.pointwise import pointwise
+from tuner.graph.operators import indexing, movement, norms, products, windows
+from tuner.graph.pointwise import pointwise
 
 RANDOM = np.random.default_rng(0)
 FILTERS = RANDOM.standard_normal((4, 3, 1, 1), "float32")

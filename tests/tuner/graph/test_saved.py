@@ -19,7 +19,7 @@ from tests.tuner.graph.decoders import by_hand, decoder, parsed, tokens
 from tests.tuner.graph.test_sessions import assert_follows
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.build.loading import RebuildWarning
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.runtime import jit
 from tuner.serving import archive, image
 

@@ -22,13 +22,15 @@ from registry.workload import Tensor, te
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.file import Network
-from tuner.frontends.onnx.node import NIBBLES, Node, dtype_named
+from tuner.frontends.onnx.node import NIBBLES, OnnxNode, dtype_named
 from tuner.frontends.onnx.weights import Span, WeightFile
 from tuner.graph.data import Data, dtype_of
-from tuner.graph.errors import ModelError
-from tuner.graph.external import ExternalStep, Runner
+from registry.errors import ModelError
+from tuner.graph.external import ExternalStep
+from tuner.serving.external import Runner
+from tuner.graph.graph import External, Node, Source
 from tuner.graph.sizes import fixed
-from tuner.graph.split import dims_in
+from tuner.graph.sizes import dims_in
 from tuner.runtime import pool
 from tuner.runtime.memory import Array
 
@@ -53,10 +55,14 @@ class OnnxRuntime:
         self._dims: dict[tuple[str, int], Extent] = {}
         self._whole: Runner | None = None
 
-    def results(
-        self, node: Node, operands: Mapping[str, Data | None], reason: str
-    ) -> dict[str, Tensor | None]:
+    def nodes_for(self, source: Source, reason: str) -> list[Node]:
+        node, step = source.original, External(source.label, reason)
+        return [Node(step, source.inputs, node.outputs, node.name, (source,))]
+
+    def results(self, source: Source, given: Mapping[str, Data | None]) -> dict[str, Tensor | None]:
         """ONNX infers them from our shapes. Each size that it cannot tell is a new dimension."""
+        node = source.original
+        operands = {name: given.get(name) for name in node.inputs if name}
         sizes: dict[str, Extent] = {}
         inputs, constants = [], {}
         for name, x in operands.items():
@@ -65,9 +71,9 @@ class OnnxRuntime:
             elif x is not None:
                 shape = [n if isinstance(n, int) else f"{_OURS}{n}" for n in x.shape]
                 sizes |= {a: n for a, n in zip(shape, x.shape, strict=True) if isinstance(a, str)}
-                inputs.append(helper.make_tensor_value_info(_name(name), _code(dtype_of(x)), shape))
+                inputs.append(helper.make_tensor_value_info(name, _code(dtype_of(x)), shape))
             elif name not in self._network.unread:
-                inputs.append(helper.make_value_info(_name(name), self._type(name)))
+                inputs.append(helper.make_value_info(name, self._type(name)))
         names = [name for name in node.outputs if name]
         model = self._model([node], inputs, constants, names)
         with contextlib.suppress(shape_inference.InferenceError, onnx.checker.ValidationError):
@@ -75,7 +81,7 @@ class OnnxRuntime:
         found = {x.name: x.type for x in (*model.graph.output, *model.graph.value_info)}
         found |= _carried(model.graph.node[0], operands, found)
         for name in names:
-            inferred = found[_name(name)]
+            inferred = found[name]
             if inferred.tensor_type.HasField("shape") or name not in self._types:
                 self._types[name] = inferred
         if not all(self._types[name].tensor_type.HasField("shape") for name in names):
@@ -94,7 +100,7 @@ class OnnxRuntime:
             return
         run, taken = _session(model.SerializeToString(), names), {x.name for x in model.graph.input}
         first, second = (
-            run({name: _made_up(x, size) for name, x in given.items() if _name(name) in taken})
+            run({name: _made_up(x, size) for name, x in given.items() if name in taken})
             for size in _PROBES
         )
         for name in names:
@@ -106,7 +112,7 @@ class OnnxRuntime:
     def runner(
         self, steps: Sequence[ExternalStep], constants: Mapping[str, Array], results: Sequence[str]
     ) -> Runner:
-        nodes = [step.node for step in steps]
+        nodes = [step.original for step in steps]
         written = {name for node in nodes for name in node.outputs}
         reads = {name: x for step in steps for name, x in step.reads.items()}
         fed = {
@@ -162,15 +168,15 @@ class OnnxRuntime:
 
     def _declared(self, name: str, x: Tensor | Array | None, value: Any) -> onnx.ValueInfoProto:
         if x is None and not isinstance(value, np.ndarray):
-            return helper.make_value_info(_name(name), self._type(name))
+            return helper.make_value_info(name, self._type(name))
         if x is None:
-            return helper.make_tensor_value_info(_name(name), _code(value.dtype), None)
+            return helper.make_tensor_value_info(name, _code(value.dtype), None)
         shape = [n if isinstance(n, int) else None for n in x.shape]
         return helper.make_tensor_value_info(
-            _name(name), _code("int64" if x.dtype == object else x.dtype), shape
+            name, _code("int64" if x.dtype == object else x.dtype), shape
         )
 
-    def _tensor(self, node: Node, name: str, sizes: Mapping[str, Extent]) -> Tensor | None:
+    def _tensor(self, node: OnnxNode, name: str, sizes: Mapping[str, Extent]) -> Tensor | None:
         kind = self._types[name].tensor_type
         if not kind.HasField("shape"):
             return None
@@ -185,7 +191,7 @@ class OnnxRuntime:
         except ModelError:
             return None
 
-    def _dim(self, node: Node, name: str, axis: int) -> Extent:
+    def _dim(self, node: OnnxNode, name: str, axis: int) -> Extent:
         """It is named after the operator, and is the same each time that the graph is built."""
         if (name, axis) not in self._dims:
             stem = "".join(filter(str.isalnum, node.op.encode("ascii", "ignore").decode().lower()))
@@ -196,18 +202,18 @@ class OnnxRuntime:
 
     def _model(
         self,
-        nodes: Sequence[Node],
+        nodes: Sequence[OnnxNode],
         inputs: Sequence[onnx.ValueInfoProto],
         constants: Mapping[str, Array],
         results: Sequence[str],
     ) -> onnx.ModelProto:
         header, unread = self._network.header, self._network.unread
-        weights = [numpy_helper.from_array(np.asarray(x), _name(n)) for n, x in constants.items()]
+        weights = [numpy_helper.from_array(np.asarray(x), n) for n, x in constants.items()]
         for name in dict.fromkeys(name for node in nodes for name in node.inputs if name in unread):
             weights.append(unread[name]())
-            weights[-1].name = _name(name)
-        outputs = [onnx.ValueInfoProto(name=_name(name)) for name in results]
-        graph = helper.make_graph(list(map(_message, nodes)), "steps", inputs, outputs, weights)
+            weights[-1].name = name
+        outputs = [onnx.ValueInfoProto(name=name) for name in results]
+        graph = helper.make_graph([node.message for node in nodes], "steps", inputs, outputs, weights)
         self._fill([*graph.initializer, *(x for node in graph.node for x in _tensors_in(node))])
         version = max(header.ir_version, 4)  # Before that, every weight had to be an input too.
         return helper.make_model(graph, opset_imports=header.opset_import, ir_version=version)
@@ -226,7 +232,7 @@ def _session(
     """If it is the `whole` model, that has the bytes of each of its external files."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It reads this as it is imported.
     runtime = importlib.import_module("onnxruntime")
-    settings, names = runtime.SessionOptions(), list(map(_name, results))
+    settings, names = runtime.SessionOptions(), list(results)
     settings.intra_op_num_threads, settings.log_severity_level = host.threads(), 4
     # Left to spin, its threads would keep the cores from the kernels that come next.
     settings.add_session_config_entry("session.force_spinning_stop", str(int(whole is None)))
@@ -241,7 +247,7 @@ def _session(
     def run(values: Mapping[str, Any]) -> dict[str, Any]:
         pool.rest()
         try:
-            found = session.run(names, {_name(name): x for name, x in values.items()})
+            found = session.run(names, dict(values))
         except Exception as error:
             raise ArgumentError(f"ONNX Runtime refuses these inputs: {error}") from None
         return dict(zip(results, found, strict=True))
@@ -256,7 +262,7 @@ def _carried(
     the sizes that the body gives it too."""
     if node.op_type != "Loop":
         return {}
-    given, types = {_name(name): x for name, x in operands.items()}, {}
+    given, types = operands, {}
     for first, last, each in zip(
         node.input[2:], node.output, node.attribute[0].g.output[1:], strict=False
     ):
@@ -278,25 +284,6 @@ def _made_up(x: Data, size: int) -> Array:
         return np.array(at_size(x.flat), np.int64).reshape(x.shape)
     values = np.random.default_rng(size).random(at_size(x.shape))
     return np.array(values if is_float(x.dtype) else np.ones_like(values), x.dtype)
-
-
-def _message(node: Node) -> onnx.NodeProto:
-    """A pattern may have given a node other inputs, or have made it."""
-    inputs, outputs = (list(map(_name, side)) for side in (node.inputs, node.outputs))
-    origin = node.origin
-    if origin is None or not node.op.endswith(origin.op_type):
-        return helper.make_node(
-            node.op, inputs, outputs, **(node.attributes if origin is None else {})
-        )
-    has_graphs = any(attribute.type == attribute.GRAPH for attribute in origin.attribute)
-    own = inputs[: len(origin.input)] if has_graphs else inputs
-    message = helper.make_node(origin.op_type, own, outputs, domain=origin.domain)
-    message.attribute.extend(origin.attribute)
-    return message
-
-
-def _name(name: str) -> str:
-    return name.replace("\0", "\1")
 
 
 def _code(dtype: Any) -> int:

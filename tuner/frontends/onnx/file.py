@@ -16,11 +16,11 @@ import numpy as np
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.messages import attribute_value, elements, misfit, parsed
-from tuner.frontends.onnx.node import NIBBLES, Branch, Node, dtype_named
+from tuner.frontends.onnx.node import NIBBLES, Branch, OnnxNode, dtype_named
 from tuner.frontends.onnx.weights import Span, WeightFile, without_weights
 from tuner.graph.data import SMALL, Data, as_view, folded
-from tuner.graph.errors import ModelError
-from tuner.graph.ops.blocked import unpacked
+from registry.errors import ModelError
+from tuner.graph.operators.narrow.blocked import unpacked
 from tuner.graph.tensors import derived, weight
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
@@ -42,21 +42,19 @@ class Network:
     `dims` has an identifier for each dimension, by its name in the file. `unread` gives the message
     of each constant whose type we lack, and `header` is the model's own without its large weights.
     `dtypes` has the source's types for some values, which we may hold in wider ones.
-    `leaving` names values that external steps are known to read. `beside` finds the bytes of a
-    tensor that has external data.
+    `beside` finds the bytes of a tensor that has external data.
     """
 
     opset: int
     inputs: dict[str, Tensor]
     outputs: list[str]
     constants: dict[str, Data]
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     refused: dict[str, str]
     dims: dict[str, str] = field(default_factory=dict)
     unread: dict[str, Callable[[], Any]] = field(default_factory=dict)
     header: Any = None
     dtypes: dict[str, str] = field(default_factory=dict)
-    leaving: frozenset[str] = frozenset()
     beside: Any = None
 
 
@@ -143,7 +141,7 @@ def _input(value: onnx.ValueInfoProto, dims: dict[str, str]) -> Tensor:
 
 def _contents(
     graph: onnx.GraphProto, reader: _Reader
-) -> tuple[dict[str, onnx.TensorProto], list[Node]]:
+) -> tuple[dict[str, onnx.TensorProto], list[OnnxNode]]:
     """Its constants, whether initializers or nodes, and its other nodes."""
     tensors, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
     for node in graph.node:
@@ -171,7 +169,7 @@ def _captured(graph: onnx.GraphProto) -> list[str]:
     return [name for name in dict.fromkeys(read) if name not in own]
 
 
-def _node(node: onnx.NodeProto, reader: _Reader) -> Node:
+def _node(node: onnx.NodeProto, reader: _Reader) -> OnnxNode:
     attributes: dict[str, Any] = {}
     inputs = list(node.input)
     for attribute in node.attribute:
@@ -187,7 +185,7 @@ def _node(node: onnx.NodeProto, reader: _Reader) -> Node:
         attributes[attribute.name] = value
     op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
     name = node.name or next(iter(node.output), op)
-    return Node(_label(op), _label(name), tuple(inputs), tuple(node.output), attributes, node)
+    return OnnxNode(_label(op), _label(name), tuple(inputs), tuple(node.output), attributes, node)
 
 
 def _label(text: object) -> str:

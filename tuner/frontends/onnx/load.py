@@ -15,20 +15,24 @@ from registry.errors import ArgumentError, WorkloadError
 from registry.target import host
 from registry.workload.scalar.dtypes import is_half
 from tuner.frontends.onnx.file import Network, read_network
-from tuner.frontends.onnx.importer import Fallback, convert
+from tuner.frontends.onnx.importer import graph_of
 from tuner.frontends.onnx.node import type_name
-from tuner.frontends.onnx.patterns import simplified
+from tuner.graph.graph import Fallback, Graph
+from tuner.graph.define import define
+from tuner.graph.passes.order import run_passes
 from tuner.frontends.onnx.weights import WeightFile
-from tuner.graph.assemble import build_model, checked_sizes
-from tuner.graph.errors import ModelError
-from tuner.graph.external import FallbackWarning
+from tuner.graph.assemble import UnsupportedError, checked_sizes, model_of, with_sizes
+from registry.errors import ModelError
+from registry.errors import FallbackWarning
 from tuner.graph.model import Layer, Model
-from tuner.graph.ops.precision import checked_precision
+from tuner.graph.passes.precision import checked_precision
 from tuner.graph.patterns import Pattern, pattern_of
 from tuner.graph.split import SplitModel
 
 if TYPE_CHECKING:
     import onnx
+
+_TRIAL_SIZES = (64, 1)  # At 1, everything broadcasts.
 
 OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -55,7 +59,7 @@ class OnnxFile:
     def __init__(
         self, source: object, precision: str | None = None, fallback: bool = False
     ) -> None:
-        self._precision = checked_precision(precision)
+        precision = checked_precision(precision)
         if not isinstance(fallback, bool):
             raise ArgumentError(f"fallback must be True or False, not {fallback!r}")
         host.require_linux()
@@ -72,22 +76,24 @@ class OnnxFile:
                 f"load_onnx takes a path, bytes or a ModelProto, not a {type(source).__name__}"
             )
         with self._naming_the_file():
-            self._network = simplified(read_network(opened := file()))
-            self._fallback = (
-                _onnx_runtime(self._network, opened, bool(precision)) if fallback else None
-            )
-        self.dims = sorted({var.name for x in self._network.inputs.values() for var in x.dims})
+            self._network = network = read_network(opened := file())
+            runtime = _onnx_runtime(network, opened, bool(precision)) if fallback else None
+            self._graph = replace(graph_of(self._name, network, runtime), precision=precision)
+        self.dims = sorted({var.name for x in network.inputs.values() for var in x.dims})
+
+    def graph(self, dims: Mapping[str, int]) -> Graph:
+        """As it was read, before any pass."""
+        return replace(self._graph, fixed=checked_sizes(dims, self._network.dims), memo={})
 
     def model(self, dims: Mapping[str, int]) -> Model:
-        sizes = checked_sizes(dims, self._network.dims)
+        graph = self.graph(dims)
         with self._naming_the_file():
-            model = self._built(self._network, sizes)
-            steps = model.external_steps if isinstance(model, SplitModel) else []
-            reads = [(name, x) for step in steps for name, x in step.reads.items() if x is not None]
-            # Which nodes are external shows only now, and it decides what must be rounded.
-            if leaving := frozenset(name for name, x in reads if is_half(str(x.dtype))):
-                model = self._built(replace(self._network, leaving=leaving), sizes)
+            try:
+                model = model_of(graph)
+            except UnsupportedError as error:
+                raise ModelError("\n".join([str(error), *self._advice(graph, error)])) from None
             self._require_declared_types(model)
+        steps = model.external_steps if isinstance(model, SplitModel) else []
         if steps and all(map(_only_copies, model.layers)):
             reasons = "; ".join(dict.fromkeys(f"{x.operator}: {x.reason}" for x in steps))
             message = (
@@ -96,10 +102,19 @@ class OnnxFile:
             warnings.warn(message, FallbackWarning, stacklevel=3)
         return model
 
-    def _built(self, network: Network, sizes: Mapping[str, int]) -> Model:
-        free = [name for name in self.dims if name not in sizes]
-        fill = functools.partial(convert, network, self._precision, free, self._fallback)
-        return build_model(self._name, network.inputs, fill, sizes)
+    def _advice(self, graph: Graph, error: UnsupportedError) -> Iterator[str]:
+        free = [name for name in self.dims if name not in graph.fixed]
+
+        def helps(size: int) -> bool:
+            trial = with_sizes(replace(graph, fixed=dict.fromkeys(free, size) | dict(graph.fixed)))
+            return error.problems.keys().isdisjoint(define(run_passes(trial)).problems)
+
+        if graph.fallback is None:
+            may_help = free and not any(x.endswith("not supported") for x in error.problems)
+            if may_help and any(map(helps, _TRIAL_SIZES)):
+                example = ", ".join(f"{name!r}: 1" for name in free)
+                yield f"Fixing its dimensions may help: load_onnx(path, dims={{{example}}})."
+            yield "With fallback=True, or --fallback, ONNX Runtime runs such parts."
 
     def _require_declared_types(self, model: Model) -> None:
         for output in self._network.header.graph.output:

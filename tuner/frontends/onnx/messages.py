@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from registry.workload.scalar.dtypes import is_half
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.runtime.memory import Array
 
 if TYPE_CHECKING:

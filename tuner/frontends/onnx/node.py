@@ -6,21 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from registry.workload.scalar.index import Index, as_extent, product
-from registry.workload.scalar.ranges import bounds
-from tuner.graph.data import Data, as_view
-from tuner.graph.errors import ModelError
-from tuner.graph.graph import Assumptions
-from tuner.graph.ops.exact import known_values
-from tuner.graph.ops.precision import Tensor, real
-from tuner.graph.ops.quantized import Quantized
-from tuner.graph.sizes import Shape
-from tuner.graph.view import View
-from tuner.runtime.memory import Array
+import numpy as np
 
-_MOST_SIZES = 1 << 16
+from registry.errors import ModelError
+from tuner.graph.builder import Builder
+from tuner.graph.data import Data
+from tuner.graph.operators.base import Operator
 
-Converter: TypeAlias = "Callable[[Call], Tensor | list[Tensor] | list[Data] | list[View]]"
+# It gives the names of the node's results.
+Converter: TypeAlias = "Callable[[Call], str | Sequence[str]]"
 
 _DTYPES = {
     1: "float32",
@@ -47,21 +41,15 @@ NIBBLES = {21: "uint4", 22: "int4"}
 
 
 @dataclass(frozen=True)
-class Node:
-    """An optional input or output that is left out has an empty name.
-
-    `origin` is what its front end read. With a `converter`, it is no operator of ONNX's.
-    """
+class OnnxNode:
+    """An optional input or output that is left out has an empty name."""
 
     op: str
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    origin: Any = None
-    converter: Converter | None = None
-    precision: str | None = None  # That of its products, if the model asks for none.
-    inexact: bool = False  # Whether it is a division that may become a multiplication.
+    message: Any = None
 
 
 @dataclass(frozen=True)
@@ -69,30 +57,20 @@ class Branch:
     """A graph in a node's attribute. That node's inputs include what it reads from outside."""
 
     constants: Mapping[str, Data]
-    nodes: Sequence[Node]
+    nodes: Sequence[OnnxNode]
     outputs: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Call:
-    """A node with its operands. Unless they are asked for as `given`, those that are quantised or
-    have 16 bits are float32.
-
-    `dtypes` are theirs in the file. If `rounded`, they come from something quantised.
+class Call(Builder):
+    """A node as its converter sees it.
 
     `read` collects the inputs and attributes that the converter has asked for. Whatever else the
-    node has might change its meaning, so the importer refuses it.
+    node has might change its meaning, so it is refused.
     """
 
-    node: Node
-    opset: int
-    operands: Sequence[Tensor | None]
-    assume: Assumptions
-    dtypes: Sequence[str | None] = ()
-    rounded: bool = False
-    precision: str | None = None
-    as_given: bool = False  # All of them, since the operator only moves elements.
-    read: set[int | str] = field(default_factory=set)
+    def __init__(self, node: OnnxNode, opset: int) -> None:
+        super().__init__(node.name, next(filter(None, node.outputs), ""))
+        self.node, self.opset, self.read = node, opset, set[int | str]()
 
     def ignore(self, *parts: int | str) -> None:
         """Accept inputs and attributes that cannot change the result."""
@@ -111,7 +89,7 @@ class Call:
         value = self.node.attributes.get(name, default)
         if isinstance(value, ModelError):
             raise value
-        return value
+        return tuple(value) if isinstance(value, list) else value
 
     def only(self, name: str, *supported: object) -> Any:
         """An attribute that must have one of these values. The first is its default."""
@@ -120,52 +98,30 @@ class Call:
             raise ModelError(f"{name}={value!r} is not supported")
         return value
 
-    def given(self, position: int) -> Tensor:
-        self.read.add(position)
-        if position >= len(self.operands) or (operand := self.operands[position]) is None:
-            raise ModelError(f"it lacks input {position}")
-        return operand
-
-    def optional(self, position: int) -> Data | None:
-        return self.data(position) if self.has(position) else None
-
     def has(self, position: int) -> bool:
-        return position < len(self.operands) and self.operands[position] is not None
+        return any(self.node.inputs[position : position + 1])
 
-    def data(self, position: int) -> Data:
-        x = self.given(position)
-        return x if self.as_given and not isinstance(x, Quantized) else real(x)
+    def optional(self, position: int) -> str:
+        self.read.add(position)
+        return self.node.inputs[position] if self.has(position) else ""
 
-    def shape(self, position: int) -> Shape:
-        x = self.given(position)
-        return (x.values if isinstance(x, Quantized) else x).shape
-
-    @property
-    def all(self) -> list[Data]:
-        return [self.data(position) for position in range(len(self.operands))]
-
-    def view(self, position: int) -> View:
-        return as_view(self.data(position))
-
-    def known(self, position: int) -> Array:
-        if (values := known_values(self.assume, self.data(position))) is None:
-            raise ModelError(f"input {position} must be a constant or follow from shapes")
-        return values
-
-    def sizes(self, position: int, attribute: str = "") -> list[Any] | None:
-        """The numbers in an optional input, which older opsets give as an attribute."""
-        if self.has(position):
-            if bounds(product(self.data(position).shape))[0] > _MOST_SIZES:
-                raise ModelError(f"input {position} has over {_MOST_SIZES:,} numbers")
-            return [_plain(item) for item in self.known(position).ravel().tolist()]
-        given = self.attribute(attribute, None) if attribute else None
-        return None if given is None else list(given)
-
-    def needed(self, position: int, attribute: str = "") -> list[Any]:
-        found = self.sizes(position, attribute)
-        if found is None:
+    def input(self, position: int) -> str:
+        if not self.has(position):
             raise ModelError(f"it lacks input {position}")
-        return found
+        return self.optional(position)
+
+    def numbers(self, position: int, attribute: str) -> str:
+        """An optional input, which older opsets give as an attribute."""
+        if self.has(position) or (given := self.attribute(attribute, None)) is None:
+            return self.optional(position)
+        return self.constant(np.array(given, np.int64))
+
+    def operands(self, operator: Operator) -> list[str]:
+        """As many of its inputs as the operator takes."""
+        return [*map(self.optional, range(operator.most_operands() or len(self.node.inputs)))]
+
+    def apply(self, operator: Operator) -> str:
+        return self.emit(operator, *self.operands(operator))
 
 
 def type_name(code: int) -> str:
@@ -181,7 +137,3 @@ def dtype_named(code: int) -> str:
 
 def dtype_code(name: str) -> int:
     return next(code for code, own in _DTYPES.items() if own == name)
-
-
-def _plain(item: Any) -> Any:
-    return as_extent(item) if isinstance(item, Index) else item

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.runtime.memory import Array
 
 # Field numbers in onnx.proto, from the model down to the bytes of an initializer.

@@ -24,8 +24,8 @@ from tuner.frontends.torch.threads import share_threads
 from tuner.frontends.torch.translate import Crossing, Signature, has_effects
 from tuner.frontends.torch.values import Order, new_array, to_array
 from tuner.frontends.torch.views import computed_results, reads_storage, views_behind
-from tuner.graph.errors import ModelError
-from tuner.graph.external import FallbackWarning
+from registry.errors import ModelError
+from registry.errors import FallbackWarning
 from tuner.graph.split import SIZE_OF
 from tuner.runtime.outputs import allocator
 

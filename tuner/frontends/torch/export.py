@@ -20,9 +20,9 @@ from tuner.frontends.torch.site import like
 from tuner.frontends.torch.threads import share_threads
 from tuner.frontends.torch.translate import Signature
 from tuner.frontends.torch.values import expression, is_plain
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.graph.model import Model
-from tuner.graph.ops.precision import checked_precision
+from tuner.graph.operators.weighted import checked_precision
 from tuner.graph.split import SplitModel
 
 

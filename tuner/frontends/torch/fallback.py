@@ -16,7 +16,7 @@ from tuner.frontends.torch.translate import Crossing, Step, Translation, has_par
 from tuner.frontends.torch.values import to_array, to_tensor
 from tuner.frontends.torch.views import shares_memory
 from tuner.graph.data import Data
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.graph.external import ExternalStep, Runner
 from tuner.runtime.memory import Array
 

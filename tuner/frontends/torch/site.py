@@ -17,8 +17,8 @@ from tuner.frontends.onnx.node import Call, Converter, Node, dtype_code
 from tuner.frontends.torch.values import dtype_name
 from tuner.graph.data import Data, size_array
 from tuner.graph.errors import CHECK, ModelError
-from tuner.graph.ops import checks
-from tuner.graph.ops.pointwise import pointwise
+from tuner.graph.operators import checks
+from tuner.graph.pointwise import pointwise
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
 

@@ -34,7 +34,7 @@ from tuner.frontends.torch.values import (
 )
 from tuner.frontends.torch.views import fills_storage, reads_storage, views_behind
 from tuner.graph.data import size_array
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.graph.split import size_input
 
 _OPSET = 21

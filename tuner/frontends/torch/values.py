@@ -16,7 +16,7 @@ from registry.workload.scalar import index
 from registry.workload.scalar.dtypes import DTYPES
 from registry.workload.scalar.index import Extent, as_extent, ceil_div, product
 from registry.workload.scalar.ranges import bounds
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 from tuner.graph.sizes import greatest, least
 from tuner.runtime.memory import Array
 

@@ -10,7 +10,7 @@ import pytest
 import tuner
 from registry import TunebookError
 from tests.tuner.frontends.onnx.networks import encoder, floats, residual, save, sentence
-from tuner.graph.external import FallbackWarning
+from registry.errors import FallbackWarning
 
 
 @pytest.fixture(scope="module")

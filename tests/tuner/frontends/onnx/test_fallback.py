@@ -11,9 +11,9 @@ from registry import Registry, TunebookError, dispatch
 from tests.tuner.frontends.onnx.networks import floats, save
 from tuner.cli import main
 from tuner.cli.commands.bench_model import onnx_runtime
-from tuner.graph.external import FallbackWarning
+from registry.errors import FallbackWarning
 
-pytestmark = pytest.mark.filterwarnings("error::tuner.graph.external.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::registry.errors.FallbackWarning")
 
 WEIGHTS = {"u": (8, 8), "v": (8, 8), "one": np.array([1]), "zero": np.float32(0)}
 ROUTED = """gate = ReduceMax <keepdims = 0> (x, one)

@@ -15,8 +15,8 @@ from registry import TunebookError
 from tests.tuner.frontends.onnx.networks import floats, save
 from tests.tuner.frontends.onnx.test_contrib import HEADS, TURNS, f, grouped, one_node, q, x
 from tuner.frontends.onnx.operators import OPERATORS
-from tuner.graph.errors import ModelError
-from tuner.graph.external import FallbackWarning
+from registry.errors import ModelError
+from registry.errors import FallbackWarning
 
 NIBBLES = np.array([[1, -8, 7, 0]], ml_dtypes.int4)
 

@@ -17,7 +17,7 @@ import tuner
 from registry.workload.scalar.dtypes import DTYPES, is_half
 from tuner.frontends.onnx.file import OLDEST_OPSET
 from tuner.frontends.onnx.operators import OPERATORS
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 
 # The forms that docs/models.md lists as refused. Any other refusal fails.
 _ANYWHERE = "the element type .* is not supported|an input must be a tensor"

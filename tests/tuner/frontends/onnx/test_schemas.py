@@ -20,7 +20,7 @@ from tuner.frontends.onnx.file import NEWEST_OPSETS, OLDEST_OPSET
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.onnx.operators import OPERATORS
 from tuner.frontends.onnx.result_types import typing_input
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 
 # What no converter reads, so that a node which has it is refused.
 REFUSED = {

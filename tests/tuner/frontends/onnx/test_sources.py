@@ -6,7 +6,7 @@ import pytest
 import tuner
 from registry.errors import ArgumentError
 from tests.tuner.frontends.onnx.networks import assert_right, floats, save
-from tuner.graph.errors import ModelError
+from registry.errors import ModelError
 
 TEXT, WEIGHTS = "net (float[n, 96] x) => (y) { y = MatMul (x, w) }", {"w": (96, 96)}
 

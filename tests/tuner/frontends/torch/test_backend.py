@@ -11,7 +11,7 @@ from registry import Registry, TunebookError, dispatch
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
 nn = torch.nn
-pytestmark = pytest.mark.filterwarnings("error::tuner.graph.external.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::registry.errors.FallbackWarning")
 
 
 def mlp():

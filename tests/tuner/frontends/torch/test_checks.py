@@ -11,7 +11,7 @@ from tuner.reference.samples import sample_inputs
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
 F, Dim = torch.nn.functional, torch.export.Dim
-pytestmark = pytest.mark.filterwarnings("error::tuner.graph.external.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::registry.errors.FallbackWarning")
 
 
 class Calls(torch.nn.Module):

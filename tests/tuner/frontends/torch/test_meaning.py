@@ -10,14 +10,14 @@ import tuner
 from registry import Target, dispatch
 from registry.errors import ArgumentError
 from tuner.backends import trust
-from tuner.graph.external import FallbackWarning
+from registry.errors import FallbackWarning
 from tuner.serving.plan import Planner
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
 from tuner.frontends.torch import bound, operators  # noqa: E402
 
 F = torch.nn.functional
-pytestmark = pytest.mark.filterwarnings("error::tuner.graph.external.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::registry.errors.FallbackWarning")
 
 
 def compiled(function, **keywords):

@@ -12,7 +12,7 @@ from registry import dispatch
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
 nn = torch.nn
-pytestmark = pytest.mark.filterwarnings("error::tuner.graph.external.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::registry.errors.FallbackWarning")
 
 
 def compiled(module, **options):

@@ -1,30 +1,26 @@
-"""ONNX's operators, each as a function from a call to its results."""
+"""ONNX's operators, each as a function that adds the graph's nodes which stand for it.
 
-from tuner.frontends.onnx.node import Converter
-from tuner.frontends.onnx.operators import (
-    attention,
-    fused,
-    grouped_attention,
-    indexing,
-    movement,
-    pointwise,
-    products,
-    quantized,
-    reductions,
-    windows,
-)
+Those that a graph operator has as they are need none: its class names them.
+"""
 
-OPERATORS: dict[str, Converter] = {
-    **attention.OPERATORS,
-    **fused.OPERATORS,
-    **grouped_attention.OPERATORS,
-    **indexing.OPERATORS,
-    **movement.OPERATORS,
-    **pointwise.OPERATORS,
-    **products.OPERATORS,
-    **quantized.OPERATORS,
-    **reductions.OPERATORS,
-    **windows.OPERATORS,
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from registry.errors import ModelError
+from registry.workload.scalar.dtypes import held
+from tuner.frontends.onnx.node import Call, Converter
+from tuner.frontends.onnx.operators import attention, fused, quantized, reductions, standard, windows
+from tuner.graph.operators.base import IN_ONNX, Operator
+
+CONVERTERS: dict[str, Converter] = {
+    **attention.CONVERTERS,
+    **fused.CONVERTERS,
+    **quantized.CONVERTERS,
+    **reductions.CONVERTERS,
+    **standard.CONVERTERS,
+    **windows.CONVERTERS,
 }
 
 _REFUSED = {
@@ -34,7 +30,24 @@ _REFUSED = {
 }
 
 
-def refusal(op: str) -> str:
-    """Why an operator is not in `OPERATORS`."""
+def supported() -> list[str]:
+    return sorted({*CONVERTERS, *IN_ONNX})
+
+
+def converter_for(op: str) -> Converter:
+    if op in CONVERTERS or op in IN_ONNX:
+        return CONVERTERS.get(op) or functools.partial(_as_it_is, IN_ONNX[op])
     found = (cause for cause, names in _REFUSED.items() if op in names.split())
-    return f"{next(found, 'this operator is')} not supported"
+    raise ModelError(f"{next(found, 'this operator is')} not supported")
+
+
+def _as_it_is(kind: type[Operator], call: Call) -> str:
+    """Its attributes are the settings. A float among them has 32 bits, and so has its default."""
+    settings = {}
+    for each in kind.settings():
+        default = ... if each.default is dataclasses.MISSING else each.default
+        value = call.attribute(each.name, default)
+        if isinstance(default, bool | float):
+            value = bool(value) if isinstance(default, bool) else held(value, "float32")
+        settings[each.name] = value
+    return call.apply(kind(**settings))

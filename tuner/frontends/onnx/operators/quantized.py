@@ -1,230 +1,138 @@
-"""Quantised operators. `DequantizeLinear` only notes a scale, so its readers may use integers."""
+"""Quantised operators. Most are a float operator between `Dequantize` and `Quantize`."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from registry.workload.scalar.dtypes import is_half
-from registry.workload.scalar.index import product
-from tuner.frontends.onnx.node import NIBBLES, Call, Converter, dtype_code, dtype_named
-from tuner.frontends.onnx.operators import indexing, pointwise, products, reductions, windows
-from tuner.graph.data import Data, as_array, as_view, dtype_of
-from tuner.graph.errors import ModelError
-from tuner.graph.ops import blocked, movement
-from tuner.graph.ops.pointwise import cast, pointwise as mapped
-from tuner.graph.ops.precision import Tensor
-from tuner.graph.ops.quantized import (
-    Quantized,
-    computed,
-    dequantize,
-    quantize,
-    quantize_dynamically,
-)
-from tuner.graph.sizes import axis_in
-from tuner.graph.view import View
-
-_ONE = np.ones((), np.int32)  # A whole scale marks arithmetic in integers, whose sums wrap.
+from registry.errors import ModelError
+from tuner.frontends.onnx.node import Call, Converter, dtype_code, dtype_named
+from tuner.graph.operators import elementwise, heads, indexing, movement, norms, products, reductions, sampling, weighted, windows
+from tuner.graph.operators.base import Operator
+from tuner.frontends.onnx.operators.reductions import softmax
+from tuner.frontends.onnx.operators.standard import gemm
+from tuner.frontends.onnx.operators.windows import conv, pool, sliding
+from tuner.graph.operators.narrow import blocked, scaling
 
 
-def _with(values: View, scale: Data, zero: Data | None, axis: int, block: int = 0) -> Quantized:
-    """A scale or a zero that is a vector lies along `axis`."""
-
-    def placed(x: Data) -> Data:
-        if block:
-            return x
-        if product(x.shape) == 1:
-            return movement.reshaped(x, [])
-        if x.ndim > 1:
-            return movement.reshaped(x, [*[1] * (values.ndim - x.ndim), *x.shape])
-        return movement.reshaped(
-            x, [x.shape[0] if a == axis_in(axis, values.ndim) else 1 for a in range(values.ndim)]
-        )
-
-    along = axis_in(axis, values.ndim) if block else 0
-    return Quantized(
-        values, placed(scale), None if zero is None else placed(zero), along, block or 1
-    )
-
-
-def _triple(call: Call, first: int, axis: int = 1) -> Quantized:
-    """From the inputs for values, a scale and a zero."""
-    return _with(call.view(first), call.data(first + 1), call.optional(first + 2), axis)
-
-
-def _dequantize(call: Call) -> Tensor:
-    narrow = replace(call, as_given=True)
-    axis, block = call.attribute("axis", 1), call.attribute("block_size", 0)
-    x = _with(call.view(0), narrow.data(1), call.optional(2), axis, block)
-    x = x._replace(bits=4 if call.dtypes[0] in NIBBLES.values() else 8)
+def _form(call: Call) -> tuple[int, int, str | None]:
     code = call.attribute("output_dtype", 0)
-    return cast(dequantize(x), dtype_named(code)) if code and is_half(dtype_named(code)) else x
+    axis, block = call.attribute("axis", 1), call.attribute("block_size", 0)
+    return axis, block, dtype_named(code) if code else None
 
 
-def _quantize(call: Call) -> View:
-    if call.has(2) and call.dtypes[2] in NIBBLES.values():
-        raise ModelError("quantising to four bits is not supported")
+def _quantize(call: Call) -> str:
     call.only("precision", 0, dtype_code("float32"))
     call.ignore("saturate")  # It is for floats of eight bits.
-    code, x = call.attribute("output_dtype", 0), call.given(0)
-    dtype = dtype_named(code) if code else dtype_of(call.data(2)) if call.has(2) else "uint8"
-    values = x.values if isinstance(x, Quantized) else call.view(0)
-    axis, block = call.attribute("axis", 1), call.attribute("block_size", 0)
-    like = _with(values, call.data(1), call.optional(2), axis, block)
-    return quantize(x if isinstance(x, Quantized) else values, like, dtype, inexact=call.rounded)
+    return call.emit(scaling.Quantize(*_form(call)), *map(call.optional, range(3)))
 
 
-def _requantized(call: Call, x: Tensor, first: int, dtype: str) -> View:
+def _triple(call: Call, first: int, axis: int = 1) -> str:
+    """From the inputs for values, a scale and a zero."""
+    return call.emit(scaling.Dequantize(axis), *map(call.optional, range(first, first + 3)))
+
+
+def _requantized(call: Call, x: str, first: int, like: str = "") -> str:
     """With the scale and the zero from input `first` on."""
-    values = x.values if isinstance(x, Quantized) else as_view(x)
-    like = _with(values, call.data(first), call.optional(first + 1), 1)
-    dtype = dtype_of(call.data(first + 1)) if call.has(first + 1) else dtype
-    return quantize(x, like, dtype, inexact=True)
+    return call.emit(scaling.Quantize(), x, call.input(first), call.optional(first + 1), like)
 
 
-def _dynamic_quantize(call: Call) -> list[Data]:
-    x = quantize_dynamically(call.view(0), call.rounded)
-    assert x.zero is not None
-    return [x.values, x.scale, cast(x.zero, "uint8")]
+def _bias(call: Call, position: int, x: str, w: str) -> str:
+    return call.optional(position) and call.emit(scaling.BiasOfSums(), call.input(position), x, w)
 
 
-def _sums(x: Tensor) -> View:
-    if not isinstance(x, Quantized):
-        raise ModelError("these types, or zero points of this shape, are not supported")
-    return x.values
-
-
-def _matmul_integer(call: Call) -> View:
-    a, b = call.view(0), call.view(1)
-    left = a.reshape([1, *a.shape]) if a.ndim == 1 else a
-    right = b.reshape([*b.shape, 1]) if b.ndim == 1 else b
-    pair = _with(left, _ONE, call.optional(2), -2), _with(right, _ONE, call.optional(3), -1)
-    total = _sums(products.multiplied(call, *pair))
-    return total.reshape([*total.shape[:-2], *a.shape[-2:-1], *b.shape[1:][-1:]])
-
-
-def _conv_integer(call: Call) -> View:
-    x, w = (
-        _with(call.view(0), _ONE, call.optional(2), 1),
-        _with(call.view(1), _ONE, call.optional(3), 0),
-    )
-    return _sums(windows.convolved(call, x, w, None))
-
-
-def _bias(call: Call, position: int, x: Quantized, w: Quantized) -> Quantized | None:
-    """One in `int32`, whose scale is that of the sums."""
-    if not call.has(position):
-        return None
-    scale = computed(operator.mul, x.scale, w.scale)
-    return Quantized(call.view(position), movement.reshaped(scale, [product(scale.shape)]))
-
-
-def _qlinear_conv(call: Call) -> View:
+def _qlinear_conv(call: Call) -> str:
     x, w = _triple(call, 0), _triple(call, 3, 0)
-    return _requantized(call, windows.convolved(call, x, w, _bias(call, 8, x, w)), 6, "uint8")
+    return _requantized(call, call.emit(conv(call), x, w, _bias(call, 8, x, w)), 6)
 
 
-def _qlinear_matmul(call: Call) -> View:
-    result = products.multiplied(call, _triple(call, 0, -2), _triple(call, 3, -1))
-    return _requantized(call, result, 6, "uint8")
+def _qlinear_matmul(call: Call) -> str:
+    result = call.emit(weighted.MatMul(), _triple(call, 0, -2), _triple(call, 3, -1))
+    return _requantized(call, result, 6)
 
 
-def _qgemm(call: Call) -> Tensor:
+def _qgemm(call: Call) -> str:
     a, b = _triple(call, 0), _triple(call, 3, 0 if call.attribute("transB", 0) else 1)
-    result = products.gemm(call, a, b, _bias(call, 6, a, b), call.attribute("alpha", 1.0))
-    return _requantized(call, result, 7, "uint8") if call.has(7) else result
+    result = gemm(call, a, b, _bias(call, 6, a, b), call.attribute("alpha", 1.0))
+    return _requantized(call, result, 7) if call.has(7) else result
 
 
-def _twin(op: str, table: Mapping[str, Converter], operands: int) -> Converter:
-    """A float operator on so many triples, with the scale and the zero of its result after them."""
+def _in_floats(operator: Callable[[Call], Operator], operands: int) -> Converter:
+    """So many triples, and then the scale and the zero of the result. Without a number, those two
+    come first."""
 
-    def convert(call: Call) -> View:
+    def convert(call: Call) -> str:
         call.only("channels_last", 0)
-        first, last = (2, 0) if op == "Concat" else (0, 3 * operands)
-        given = [_triple(call, n) for n in range(first, last or len(call.operands), 3)]
-        node, opset = replace(call.node, op=op), call.attribute("opset", call.opset)
-        result = table[op](replace(call, node=node, opset=opset, operands=given))
-        assert not isinstance(result, list)
-        return _requantized(call, result, last, given[0].values.dtype)
+        first, last = (0, 3 * operands) if operands else (2, 0)
+        given = [_triple(call, n) for n in range(first, last or len(call.node.inputs), 3)]
+        return _requantized(call, call.emit(operator(call), *given), last, call.input(first))
 
     return convert
 
 
-def _matmul_n_bits(call: Call) -> View:
+def _matmul_n_bits(call: Call) -> str:
     if call.has(4):
         raise ModelError("an order of groups (g_idx) is not supported")
     call.only("weight_prepacked", 0)
-    bits, size = call.only("bits", 4, 2, 8), call.attribute("block_size")
-    columns, depth = call.attribute("N"), call.attribute("K")
-    count, narrow = -(-depth // size), replace(call, as_given=True)
-    codes = call.view(1).reshape([columns, count, size * bits // 8])
-    zeros = narrow.optional(3)
-    if zeros is not None and dtype_of(zeros) == "uint8":
-        packed = as_array(zeros).reshape(columns, -1)
-        zeros = np.ascontiguousarray(blocked.unpacked(packed, bits)[:, :count])
-    scales = narrow.view(2).reshape([columns, count])
-    w = blocked.Blocks(
-        codes, scales, None if zeros is None else as_view(zeros).reshape(scales.shape), bits
+    product = blocked.BlockMatMul(
+        call.attribute("K"),
+        call.attribute("N"),
+        call.only("bits", 4, 2, 8),
+        call.attribute("block_size"),
+        in_integers=call.attribute("accuracy_level", 0) == 4,
     )
-    x = call.view(0)
-    if (x := call.assume.sized(x, x.ndim - 1, depth)).shape[-1] != depth:
-        raise ModelError(f"the inner sizes differ: {x.shape[-1]} and {depth}")
-    allowed = call.attribute("accuracy_level", 0) == 4 or call.precision in ("int8", "int4")
-    result = blocked.matmul(x, w, in_integers=allowed)
-    return mapped(operator.add, result, call.data(5), name="add") if call.has(5) else result
+    return call.emit(product, *map(call.optional, (0, 1, 2, 3, 5)))
 
 
-def _gather_blocks(call: Call) -> View:
-    """Bytes hold several codes along the last axis. Types of four bits come with one in each."""
-    narrow, codes = replace(call, as_given=True), call.view(0)
-    bits, is_packed = call.only("bits", 4, 2, 8), call.dtypes[0] == "uint8"
-    if not is_packed and call.dtypes[0] not in NIBBLES.values():
-        raise ModelError(f"a table of {call.dtypes[0]} is not supported")
-    table = blocked.Table(
-        codes,
-        narrow.view(2),
-        call.view(3) if call.has(3) else 1 << bits - 1 if is_packed else 0,
-        bits if is_packed else 8,
-        axis_in(call.attribute("quantize_axis", 1), codes.ndim),
-        call.attribute("block_size", 128),
+def _gather_blocks(call: Call) -> str:
+    axes = call.attribute("gather_axis", 0), call.attribute("quantize_axis", 1)
+    block, bits = call.attribute("block_size", 128), call.only("bits", 4, 2, 8)
+    return call.apply(blocked.TakeFromBlocks(*axes, block, bits))
+
+
+def _dynamic_quantize_matmul(call: Call) -> str:
+    x = call.emit(scaling.RoundDynamically(), call.input(0))
+    return call.emit(weighted.MatMul(), x, _triple(call, 1, -1), call.optional(4))
+
+
+def _matmul_integer_to_float(call: Call) -> str:
+    a, b = (
+        call.emit(scaling.Dequantize(n - 2), *map(call.optional, (n, 2 + n, 4 + n))) for n in (0, 1)
     )
-    return blocked.take(table, call.view(1), axis_in(call.attribute("gather_axis", 0), codes.ndim))
+    return call.emit(weighted.MatMul(), a, b, call.optional(6))
 
 
-def _dynamic_quantize_matmul(call: Call) -> Tensor:
-    w = _with(call.view(1), call.data(2), call.optional(3), -1)
-    return products.multiplied(call, quantize_dynamically(call.view(0), True), w, call.optional(4))
-
-
-def _matmul_integer_to_float(call: Call) -> Tensor:
-    a, b = (_with(call.view(n), call.data(2 + n), call.optional(4 + n), n - 2) for n in (0, 1))
-    return products.multiplied(call, a, b, call.optional(6))
-
-
-OPERATORS: dict[str, Converter] = {
-    "ConvInteger": _conv_integer,
-    "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": _dynamic_quantize,
-    "MatMulInteger": _matmul_integer,
+CONVERTERS: dict[str, Converter] = {
+    "ConvInteger": lambda call: call.apply(
+        weighted.IntegerConv(sliding(call), call.attribute("group", 1))
+    ),
+    "DynamicQuantizeLinear": lambda call: call.emit_several(
+        3, scaling.QuantizeDynamically(), call.input(0)
+    ),
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,
-    "QuantizeLinear": _quantize,
-    "com.microsoft.DequantizeLinear": _dequantize,
+    **dict.fromkeys(("QuantizeLinear", "com.microsoft.QuantizeLinear"), _quantize),
+    **dict.fromkeys(
+        ("DequantizeLinear", "com.microsoft.DequantizeLinear"),
+        lambda call: call.apply(scaling.Dequantize(*_form(call))),
+    ),
     "com.microsoft.DynamicQuantizeMatMul": _dynamic_quantize_matmul,
     "com.microsoft.GatherBlockQuantized": _gather_blocks,
     "com.microsoft.MatMulIntegerToFloat": _matmul_integer_to_float,
     "com.microsoft.MatMulNBits": _matmul_n_bits,
     "com.microsoft.QGemm": _qgemm,
-    "com.microsoft.QLinearAdd": _twin("Add", pointwise.OPERATORS, 2),
-    "com.microsoft.QLinearAveragePool": _twin("AveragePool", windows.OPERATORS, 1),
-    "com.microsoft.QLinearConcat": _twin("Concat", indexing.OPERATORS, 0),
-    "com.microsoft.QLinearGlobalAveragePool": _twin("GlobalAveragePool", reductions.OPERATORS, 1),
-    "com.microsoft.QLinearLeakyRelu": _twin("LeakyRelu", pointwise.OPERATORS, 1),
-    "com.microsoft.QLinearMul": _twin("Mul", pointwise.OPERATORS, 2),
-    "com.microsoft.QLinearSigmoid": _twin("Sigmoid", pointwise.OPERATORS, 1),
-    "com.microsoft.QLinearSoftmax": _twin("Softmax", reductions.OPERATORS, 1),
-    "com.microsoft.QuantizeLinear": _quantize,
+    "com.microsoft.QLinearAdd": _in_floats(lambda _: elementwise.Add(), 2),
+    "com.microsoft.QLinearAveragePool": _in_floats(pool, 1),
+    "com.microsoft.QLinearConcat": _in_floats(lambda x: indexing.Concat(x.attribute("axis")), 0),
+    "com.microsoft.QLinearGlobalAveragePool": _in_floats(lambda _: reductions.GlobalMean(), 1),
+    "com.microsoft.QLinearLeakyRelu": _in_floats(
+        lambda call: elementwise.LeakyRelu(call.attribute("alpha", 0.01)), 1
+    ),
+    "com.microsoft.QLinearMul": _in_floats(lambda _: elementwise.Mul(), 2),
+    "com.microsoft.QLinearSigmoid": _in_floats(lambda _: elementwise.Sigmoid(), 1),
+    "com.microsoft.QLinearSoftmax": _in_floats(
+        lambda call: softmax(call, call.attribute("opset", call.opset)), 1
+    ),
 }

@@ -11,7 +11,7 @@ from torch import fx
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, operator_name, require
 from tuner.frontends.torch.values import dtype_name, expression
-from tuner.graph.ops import indexing
+from tuner.graph.operators import indexing
 from tuner.graph.view import View
 
 _END = sys.maxsize

@@ -14,7 +14,7 @@ from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.value import Operand
 from tuner.frontends.torch.site import Site, Translator, like, require
 from tuner.frontends.torch.values import dtype_name
-from tuner.graph.ops import formulas
+from tuner.graph.operators import formulas
 
 _UNARY = {
     name.lower(): name

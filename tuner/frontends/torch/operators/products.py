@@ -13,7 +13,7 @@ from torch import fx
 
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
-from tuner.graph.ops import attention
+from tuner.graph.operators import attention
 from tuner.graph.view import View
 
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)

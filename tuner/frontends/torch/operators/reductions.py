@@ -9,7 +9,7 @@ import numpy as np
 from registry.workload.scalar.index import product
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
-from tuner.graph.ops import norms
+from tuner.graph.operators import norms
 from tuner.graph.sizes import fixed, greatest
 from tuner.graph.view import View
 

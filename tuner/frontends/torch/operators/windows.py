@@ -10,7 +10,7 @@ import numpy as np
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
-from tuner.graph.ops import sampling
+from tuner.graph.operators import sampling
 from tuner.graph.sizes import fixed, quotient
 from tuner.graph.view import View
 

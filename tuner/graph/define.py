@@ -1,0 +1,268 @@
+"""Applies each operator's definition in turn. That gives every value its type, layout and stages."""
+
+from __future__ import annotations
+
+from operator import is_
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
+
+from registry.errors import ModelError, WorkloadError
+from registry.workload import Tensor
+from registry.workload.scalar.dtypes import is_half
+from registry.workload.scalar.index import Extent, Var
+from tuner.graph import assume
+from tuner.graph.assume import Assumptions
+from tuner.graph.data import Data, as_view, dtype_of, folded, size_array
+from tuner.graph.graph import External, Graph, If, Node, Refused, Source
+from tuner.graph.operators.base import Typed, numbers
+from tuner.graph.operators.indexing import Concat
+from tuner.graph.operators.narrow.scaling import NIBBLES
+from tuner.graph.pointwise import cast
+from tuner.graph.quantized import Held, Quantized, real, shape_of
+from tuner.graph.rounding import rounding_of
+from tuner.graph.sizes import dims_in
+from tuner.graph.tensors import storage
+from tuner.graph.view import View
+
+# None is a value that only another runtime understands.
+Values: TypeAlias = MutableMapping[str, Typed | None]
+
+MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError, AttributeError, AssertionError)
+
+
+class Step(NamedTuple):
+    """What came of one node, from these `operands`. `stages` are those that it added.
+
+    If it is external, `reads` has its operands in the types that the other runtime expects.
+    """
+
+    node: Node
+    operands: Sequence[object]
+    results: Values
+    assumed: Assumptions
+    stages: Sequence[Tensor]
+    reads: Mapping[str, Data | None]
+    problem: str | None
+
+
+@dataclass
+class Definition:
+    """It is whole unless it has `problems`, or the work stopped at a `tie` or a `fault`.
+
+    `problems` has the names of the nodes that have each. A `fault` is a malformed node, or a bug.
+    """
+
+    inputs: dict[str, Tensor]
+    values: Values
+    steps: list[Step] = field(default_factory=list)
+    problems: dict[str, list[str]] = field(default_factory=dict)
+    tie: tuple[Var, Extent] | None = None
+    fault: ModelError | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.tie is not None or self.fault is not None
+
+
+def define(graph: Graph) -> Definition:
+    """The steps that an earlier version of the graph starts with are not taken again."""
+    walk = _Walk(graph)
+    for node in graph.nodes:
+        if walk.is_ours(node):
+            walk.take(node)
+    graph.memo["steps"] = walk.taken
+    return walk.done
+
+
+def as_declared(name: str, value: Typed) -> Data:
+    """In the model's own type, as it leaves our kernels."""
+    if value.dtype in NIBBLES:
+        raise ModelError(f"giving out {name!r}, which has four bits, is not supported")
+    x = real(value.held) if isinstance(value.held, Quantized) else value.held
+    return x if dtype_of(x) == value.dtype else folded(cast(x, value.dtype))
+
+
+def new_stages(x: Data, known: MutableMapping[Tensor, str], name: str) -> list[Tensor]:
+    """The stages behind `x` that are not yet `known`, where they then have this name."""
+    stack, found = [storage(x.base)] if isinstance(x, View) else [], []
+    while stack:
+        if (stage := stack.pop()).body is not None and stage not in known:
+            known[stage] = name
+            found.append(stage)
+            stack += map(storage, stage.producers)
+    return found
+
+
+class _Walk:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.rounding = graph, rounding_of(graph)
+        self.handed_over: set[Source] = set()
+        self.taken: dict[Node, Step] = {}
+        self._earlier: Mapping[Node, Step] = graph.memo.get("steps", {})
+        self._stages: dict[Tensor, str] = {}
+        views = {name: self._input(name, x) for name, x in graph.inputs.items()}
+        given = {name: self._constant(name, x) for name, x in graph.constants.items()} | views
+        values = {name: Typed(x, graph.dtypes.get(name, dtype_of(x))) for name, x in given.items()}
+        self.done = Definition({name: x.base for name, x in views.items()}, dict(values))
+
+    def take(self, node: Node) -> None:
+        done, fallback = self.done, self.graph.fallback
+        if done.has_stopped:
+            return
+        missing = any(name and name not in done.values for name in node.inputs)
+        if missing and done.problems and not isinstance(node.operator, Refused):
+            return  # What it reads could not be defined, and that is reported already.
+        step = self._reused(node) or self._step(node)
+        if done.fault:
+            return
+        self.taken[node] = step
+        if step.assumed.tie:
+            done.tie = step.assumed.tie
+        elif step.problem is None:
+            done.steps.append(step)
+            done.values.update(step.results)
+        elif fallback and node.sources and not missing and not isinstance(node.operator, External):
+            self._hand_over(node.sources, step.problem)
+        else:
+            label = f"{node.sources[0].label}: " if node.sources else ""
+            done.problems.setdefault(label + step.problem, []).append(node.name)
+
+    def _hand_over(self, sources: Sequence[Source], reason: str) -> None:
+        """The other runtime takes each of these whole, in place of all that we made of it."""
+        fallback, memo = self.graph.fallback, self.graph.memo
+        assert fallback is not None
+        new = [source for source in sources if source not in self.handed_over]
+        self.handed_over.update(new)
+        self.done.steps = [
+            x for x in self.done.steps if {*new}.isdisjoint(x.node.sources) or self.is_ours(x.node)
+        ]
+        for source in new:
+            if (source, reason) not in memo:
+                memo[source, reason] = fallback.nodes_for(source, reason)
+            for node in memo[source, reason]:
+                self.take(node)
+
+    def is_ours(self, node: Node) -> bool:
+        return not node.sources or not self.handed_over.issuperset(node.sources)
+
+    def _reused(self, node: Node) -> Step | None:
+        """Only up to the first change, since a layout follows the newest of the operands."""
+        step, operands = self._earlier.get(node), self._operands(node)
+        if step and not step.assumed.tie and all(map(is_, step.operands, operands)):
+            sizes = (n for x in step.results.values() if x for n in shape_of(x.held))
+            if not self.graph.settled or dims_in(sizes).isdisjoint(map(str, self.graph.settled)):
+                self._stages.update(dict.fromkeys(step.stages, node.name))
+                return step
+        self._earlier = {}
+        return None
+
+    def _operands(self, node: Node) -> list[object]:
+        """All that its step depends on."""
+        given = map(self.done.values.get, node.inputs)
+        flags = (name in names for name in node.outputs for names in self.rounding)
+        return [*(x and x.held for x in given), *flags]
+
+    def _step(self, node: Node) -> Step:
+        results: Values = {}
+        reads: dict[str, Data | None] = {}
+        problem = None
+        with assume.recording(node.name) as assumed:
+            try:
+                if isinstance(node.operator, External):
+                    reads, results = self._external(node)
+                else:
+                    results = self._results(node, self.done.values)
+            except (ModelError, WorkloadError) as error:
+                problem = str(error)
+            except MALFORMED as error:
+                if not assumed.tie:  # With one, the operator went on with sizes that differ.
+                    label = node.sources[0].label if node.sources else node.operator
+                    self.done.fault = malformed(node.name, label, error)
+        made = [*(x.held for x in results.values() if x), *reads.values()]
+        parts = (x.values if isinstance(x, Quantized) else x for x in made if x is not None)
+        stages = [stage for x in parts for stage in new_stages(x, self._stages, node.name)]
+        return Step(node, self._operands(node), results, assumed, stages, reads, problem)
+
+    def _results(self, node: Node, values: Values) -> Values:
+        operator = node.operator
+        if isinstance(operator, Refused):
+            raise ModelError(operator.reason)
+        for name in filter(None, node.inputs):
+            if name not in values:
+                raise ModelError(f"no earlier node computes its input {name!r}")
+            if values[name] is None:
+                raise ModelError("it reads a value whose type is unknown or not supported")
+        operands = [values[name] if name else None for name in node.inputs]
+        if isinstance(operator, If):
+            return self._branch_taken(node, operator, values)
+        if isinstance(operator, Concat) and node.outputs[0] in self.rounding.exposed:
+            operator = replace(operator, stays_narrow=True)
+        is_rounded = operator.quantises or any(x and x.is_rounded for x in operands)
+        named = enumerate(zip(node.outputs, operator.apply(operands), strict=False))
+        return {
+            name: self._typed(name, x, operator.result_type(n, operands), is_rounded)
+            for n, (name, x) in named
+            if name
+        }
+
+    def _typed(self, name: str, x: Held, dtype: str | None, is_rounded: bool) -> Typed:
+        held = "float32" if isinstance(x, Quantized) else dtype_of(x)
+        dtype, is_rounded = dtype or held, is_rounded or isinstance(x, Quantized)
+        stays_wide = held == "float32" and is_half(dtype) and name not in self.rounding.shared
+        if held != dtype and not stays_wide and dtype not in NIBBLES:
+            x = cast(real(x), dtype)
+        if isinstance(x, Quantized):
+            return Typed(x._replace(values=as_view(folded(x.values))), dtype, is_rounded)
+        return Typed(folded(x), dtype, is_rounded)
+
+    def _branch_taken(self, node: Node, operator: If, outside: Values) -> Values:
+        condition = outside[node.inputs[0]]
+        assert condition is not None
+        branch = operator.then if numbers(real(condition.held), 0)[0] else operator.otherwise
+        own: Values = {name: Typed(x, dtype_of(x)) for name, x in branch.constants.items()}
+        values = ChainMap(own, outside)
+        for inner in branch.nodes:
+            try:
+                values.update(self._results(inner, values))
+            except ModelError as error:
+                label = inner.sources[0].label if inner.sources else inner.operator
+                raise ModelError(f"in its branch, {label}: {error}") from None
+        return {a: values[b] for a, b in zip(node.outputs, branch.outputs, strict=False) if a}
+
+    def _external(self, node: Node) -> tuple[dict[str, Data | None], Values]:
+        assert self.graph.fallback is not None
+        given = ((name, self.done.values[name]) for name in node.inputs if name)
+        reads = {name: x and as_declared(name, x) for name, x in given}
+        results: Values = {}
+        for name, x in self.graph.fallback.results(node.sources[0], reads).items():
+            results[name] = None if x is None else Typed(View.of(self._sized(x)), x.dtype)
+        return reads, results
+
+    def _sized(self, x: Tensor) -> Tensor:
+        return replace(x, shape=tuple(map(self.graph.size, x.shape)))
+
+    def _input(self, name: str, declared: Tensor) -> View:
+        x = self._sized(declared)
+        view: View = self.graph.memo.setdefault(("input", name, x.shape), View.of(x))
+        return view
+
+    def _constant(self, name: str, x: Data) -> Data:
+        if isinstance(x, View) or x.dtype != object or not self.graph.settled:
+            return x
+        sizes = tuple(map(self.graph.size, x.flat))
+        found: Data = self.graph.memo.setdefault(("sizes", name, sizes), size_array(sizes, x.shape))
+        return x if sizes == tuple(x.flat) else found
+
+
+def malformed(name: str, label: object, error: Exception) -> ModelError:
+    """A malformed node fails in the arithmetic on its settings and shapes, and so does a bug.
+    Neither is a reason to hand it to another runtime."""
+    fault = ModelError(
+        f"converting its node {name!r} ({label}) raised {error!r}. Unless that node is malformed, "
+        "this is a bug in tunebook: please report it"
+    )
+    fault.__cause__ = error
+    return fault

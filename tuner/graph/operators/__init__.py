@@ -1,0 +1,1 @@
+"""The graph's operators: a class for each, with its definition in `te`."""

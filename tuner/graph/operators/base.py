@@ -1,0 +1,157 @@
+"""What every operator is: a frozen class with its settings, its traits and its definition."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from registry.errors import ModelError, WorkloadError
+from registry.workload import Tensor, spec
+from registry.workload.scalar.index import Index, as_extent, product
+from registry.workload.scalar.ranges import bounds
+from tuner.graph import assume
+from tuner.graph.data import Data, as_view
+from tuner.graph.exact import known_values
+from tuner.graph.quantized import Held, Quantized, real
+from tuner.graph.view import View
+from tuner.runtime.memory import Array
+
+_MOST_NUMBERS = 1 << 16
+
+Numbers: TypeAlias = list[Any]  # A short list that is known while defining: numbers and sizes
+
+# Every operator by its own name, and those that ONNX or ATen has under another.
+OPERATORS: dict[str, type[Operator]] = {}
+IN_ONNX: dict[str, type[Operator]] = {}
+IN_ATEN: dict[str, type[Operator]] = {}
+
+
+class Typed(NamedTuple):
+    """A value with the type that the model gives it. What has 16 bits there may be held in
+    float32, and what has four is held in bytes."""
+
+    held: Held
+    dtype: str
+    is_rounded: bool = False  # Whether it comes from something quantised
+
+
+@typing.dataclass_transform(frozen_default=True)
+class Operator:
+    """A subclass has its settings as fields, and a method `define` from operands to results.
+
+    The annotation of each operand says in which form it comes:
+
+        View, Data       in float32, if it is quantised or has 16 bits
+        Held, Typed      as it lies
+        Numbers, Array   its elements, which must follow from constants and sizes
+
+    `spec`, `onnx` and `aten` name it in the front ends, which pass settings by their names.
+    """
+
+    define: ClassVar[Callable[..., Held | Sequence[Held]]]
+    # For each result, the operand whose type it has. None leaves it as `define` made it.
+    typed_by: ClassVar[tuple[int | None, ...]] = (0,)
+    # It only rearranges its first operand, which therefore stays as narrow as it is.
+    moves: ClassVar[bool] = False
+    # Some of its results are elements of its operands, up to the sign.
+    picks: ClassVar[bool] = False
+    # Its results are rounded as quantised values are.
+    quantises: ClassVar[bool] = False
+    # It runs even if nothing reads its results.
+    has_effects: ClassVar[bool] = False
+
+    def __init_subclass__(cls, spec: str = "", onnx: str = "", aten: str = "") -> None:
+        dataclasses.dataclass(frozen=True, repr=False)(cls)
+        OPERATORS[cls.__name__] = cls
+        IN_ONNX.update(dict.fromkeys(onnx.split(), cls))
+        IN_ATEN.update(dict.fromkeys(aten.split(), cls))
+        if spec:
+            _add_to_specs(spec, cls)
+
+    def __repr__(self) -> str:
+        """With the settings that are not at their defaults."""
+        given = ((x.name, getattr(self, x.name), x.default) for x in self.settings())
+        shown = ", ".join(f"{name}={x!r}" for name, x, default in given if x != default)
+        return type(self).__name__ + (shown and f"[{shown}]")
+
+    @classmethod
+    def settings(cls) -> tuple[dataclasses.Field[Any], ...]:
+        return dataclasses.fields(cls)  # type: ignore[arg-type]
+
+    @classmethod
+    def most_operands(cls) -> int | None:
+        parameters = _parameters(cls)
+        return None if parameters[-1].kind is parameters[-1].VAR_POSITIONAL else len(parameters)
+
+    def result_type(self, result: int, operands: Sequence[Typed | None]) -> str | None:
+        position = self.typed_by[min(result, len(self.typed_by) - 1)]
+        given = None if position is None else operands[position]
+        return given and given.dtype
+
+    def commutes_with_scaling(self, x: Quantized) -> bool:
+        """Whether it may be applied to the integers of a tensor that has one scale."""
+        return self.moves
+
+    def apply(self, operands: Sequence[Typed | None]) -> list[Held]:
+        """Its results. An operand that is left out is None."""
+        first = operands[0] if operands else None
+        if first and isinstance(x := first.held, Quantized) and x.has_one_scale:  # noqa: SIM102
+            if self.commutes_with_scaling(x):
+                moved = self.apply([first._replace(held=x.values), *operands[1:]])
+                return [x._replace(values=as_view(real(each)), axis=0) for each in moved]
+        parameters = _parameters(type(self))
+        last = len(parameters) - 1
+        given = [*operands, *[None] * (last + 1 - len(operands))]
+        results = self.define(
+            *(self._operand(x, n, parameters[min(n, last)]) for n, x in enumerate(given))
+        )
+        return results if isinstance(results, list) else [typing.cast("Held", results)]
+
+    def _operand(self, x: Typed | None, position: int, parameter: inspect.Parameter) -> Any:
+        if x is None and parameter.default is not None:
+            raise ModelError(f"it lacks input {position}")
+
+        def is_a(kind: Any) -> bool:
+            return parameter.annotation in (kind, kind | None)
+
+        if x is None or is_a(Typed):
+            return x
+        if is_a(Held):
+            return x.held
+        data = x.held if self.moves and not isinstance(x.held, Quantized) else real(x.held)
+        if is_a(Numbers) or is_a(Array):
+            return (numbers if is_a(Numbers) else known)(data, position)
+        return data if is_a(Data) else as_view(data)
+
+
+def known(x: Data, position: int) -> Array:
+    if (values := known_values(x)) is None:
+        raise ModelError(f"input {position} must be a constant or follow from shapes")
+    return values
+
+
+def numbers(x: Data, position: int) -> Numbers:
+    if bounds(product(x.shape))[0] > _MOST_NUMBERS:
+        raise ModelError(f"input {position} has over {_MOST_NUMBERS:,} numbers")
+    items = known(x, position).ravel().tolist()
+    return [as_extent(item) if isinstance(item, Index) else item for item in items]
+
+
+@functools.cache
+def _parameters(kind: type[Operator]) -> list[inspect.Parameter]:
+    return list(inspect.signature(kind.define, eval_str=True).parameters.values())[1:]
+
+
+def _add_to_specs(name: str, kind: type[Operator]) -> None:
+    def function(*tensors: Tensor, **settings: Any) -> Tensor:
+        with assume.recording(name) as assumed:
+            results = kind(**settings).apply([Typed(View.of(x), x.dtype) for x in tensors])
+        if assumed != assume.Assumptions(name):
+            raise WorkloadError(f"{name}: the sizes of its operands do not fit for certain")
+        return as_view(real(results[0])).tensor()
+
+    spec.add_operator(name, function)

@@ -1,0 +1,84 @@
+"""Checks on a model's data, which end a call where the source would have raised."""
+
+from __future__ import annotations
+
+from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
+from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
+from tuner.graph.sizes import axis_in, fixed, Shape
+from registry.errors import ModelError
+from typing import ClassVar, Literal, Any
+from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
+from tuner.graph import assume
+from tuner.graph.pointwise import cast, pointwise
+from tuner.runtime.memory import Array
+from registry.workload.scalar.index import product
+from registry.workload.scalar.index import Index, as_extent, as_index
+
+from tuner.graph import assume
+from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from registry.workload import te
+from registry.workload.scalar.value import Operand, Value
+from registry.workload.tensor import define
+from tuner.graph.data import Data, as_array, as_view
+from registry.errors import ModelError
+from tuner.graph.operators import reductions
+from tuner.graph.sizes import least
+from tuner.graph.tensors import alias
+from tuner.graph.view import View, compute
+
+
+class Check(Operator):
+    """A call fails with the `message` if any element is 0."""
+
+    message: str
+    has_effects = True
+
+    def define(self, x: Data) -> list[Data]:
+        require_all(self.message, lambda v: v if v.dtype == "bool" else v != 0, x)
+        return []
+
+
+class CheckSize(Operator):
+    """A call fails if this size is negative."""
+
+    has_effects = True
+
+    def define(self, slack: Numbers) -> list[Data]:
+        (size,) = map(as_index, slack)
+        gains = Index({term: n for term, n in size.terms.items() if n > 0}, max(size.const, 0))
+        assume.at_most(as_extent(gains - size), as_extent(gains))
+        return []
+
+
+def require_all(message: str, holds: Callable[[Value], Operand], x: Data) -> None:
+    """Each call checks that every element of `x` `holds`.
+
+    A kernel can fail in one way, by an index that is out of range. So one layer counts the elements
+    that do not hold, and another takes that count as an index into a single element. They stay
+    apart because made-up data, on which layers are tuned, would fail the two together.
+    """
+    x = _without_repeats(as_view(x))
+    if 0 in x.shape:
+        return
+    broken = compute(x.shape, lambda at: te.where(holds(x[at]), 0, te.cast(1, "int32")), "fails")
+    count = reductions.total(broken, range(x.ndim))
+    if count.base.constant:
+        if as_array(count).any():
+            raise ModelError("a constant fails one of its checks")
+        return
+    place = alias(count.stored(), [1])
+    assume.current().checks[define([1], lambda at: place[place[at]], "check")] = message
+
+
+def _without_repeats(x: View) -> View:
+    """Its elements as they lie, and each only once however it is broadcast."""
+    x = x.split_digits()
+    axes = tuple(
+        (digit._replace(extent=least(digit.extent, 1)) if digit.axis is None else digit,)
+        for (digit,) in x.axes
+    )
+    return replace(x, axes=axes).transpose(x.order)

@@ -1,0 +1,232 @@
+"""Reductions along axes. In the functions, the reduced axes stay, with one element each."""
+
+from __future__ import annotations
+
+from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
+from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
+from tuner.graph.sizes import axis_in, fixed, Shape
+from registry.errors import ModelError
+from typing import ClassVar, Literal, Any
+from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
+from tuner.graph import assume
+from tuner.graph.pointwise import cast, pointwise
+from tuner.runtime.memory import Array
+from registry.workload.scalar.index import product
+from tuner.graph import size_arithmetic
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from registry.workload import te
+from registry.workload.ops.reductions import place_if_equal
+from registry.workload.scalar.dtypes import is_float, limits
+from registry.workload.scalar.index import ceil_div, product
+from registry.workload.scalar.value import Operand, Value
+from tuner.graph.pointwise import cast, mapped, pointwise
+from tuner.graph.view import View, compute
+
+Reducer = Callable[[Value, Sequence[Value]], Value]
+Reduction = Callable[[View, Sequence[int]], View]
+
+_SCAN_BLOCK = 32
+
+
+def _reduced(x: View, axes: Iterable[int], reducer: Reducer, name: str) -> View:
+    over = set(axes)
+    shape = [1 if axis in over else size for axis, size in enumerate(x.shape)]
+    if any(len(digits) > 1 for digits in x.axes):
+        # Axes that a reshape merged are taken one by one, as they lie, rather than copied.
+        owners = [axis for axis, digits in enumerate(x.axes) for _ in digits]
+        x, over = x.split_digits(), {n for n, axis in enumerate(owners) if axis in over}
+    ks = {axis: te.reduce_axis(x.shape[axis]) for axis in x.order if axis in over}
+    kept = [axis for axis in range(x.ndim) if axis not in over]
+
+    def element(at: list[Value]) -> Value:
+        if reducer is not te.sum and any(x.shape[axis] == 0 for axis in over):
+            return te.cast(limits(x.dtype)[reducer is te.min], x.dtype)
+        places = ks | dict(zip(kept, at, strict=True))
+        return te.cast(reducer(x[[places[a] for a in range(x.ndim)]], list(ks.values())), x.dtype)
+
+    order = [kept.index(axis) for axis in x.order if axis not in over]
+    return compute([x.shape[axis] for axis in kept], element, name, order).reshape(shape)
+
+
+total: Reduction = partial(_reduced, reducer=te.sum, name="sum")
+largest: Reduction = partial(_reduced, reducer=te.max, name="max")
+smallest: Reduction = partial(_reduced, reducer=te.min, name="min")
+
+
+def mean(x: View, axes: Sequence[int]) -> View:
+    count = product(x.shape[axis] for axis in axes)
+    if is_float(x.dtype):
+        return mapped(lambda summed: summed / count, total(x, axes), "mean")
+    # The sum of the elements may overflow, but those of their quotients and remainders cannot.
+    n, wide = te.maximum(count, 1), cast(x, "int64")
+    parts = (
+        total(mapped(part, wide, "part"), axes) for part in (lambda v: v // n, lambda v: v % n)
+    )
+
+    def truncated(whole: Value, rest: Value) -> Value:
+        floor = whole + rest // n
+        return te.cast(floor + te.cast((floor < 0) & (rest % n != 0), "int64"), x.dtype)
+
+    return pointwise(truncated, *parts, name="mean")
+
+
+def in_floats(reduce: Reduction) -> Reduction:
+    """For a reduction whose steps leave the integers, or their range, though its result may not."""
+    return lambda x, axes: cast(
+        reduce(x if is_float(x.dtype) else cast(x, "float64"), axes), x.dtype
+    )
+
+
+def squares(x: View) -> View:
+    return mapped(lambda value: value * value, x, "square")
+
+
+def l1_norm(x: View, axes: Sequence[int]) -> View:
+    return total(mapped(te.abs, x, "abs"), axes)
+
+
+def l2_norm(x: View, axes: Sequence[int]) -> View:
+    return mapped(te.sqrt, total(squares(x), axes), "sqrt")
+
+
+def log_sum_exp(x: View, axes: Sequence[int]) -> View:
+    # An infinite largest element is left out of the shift, where it would make a NaN.
+    shift = mapped(lambda top: te.where(top - top == 0, top, 0), largest(x, axes), "shift")
+    summed = total(pointwise(lambda v, by: te.exp(v - by), x, shift, name="exp"), axes)
+    return pointwise(lambda v, by: te.log(v) + by, summed, shift, name="log")
+
+
+class Reduce(Operator):
+    """Over `axes`. If there are none, that is over all of them, or with `none_is_nothing` none."""
+
+    keeps_axes: bool = True
+    none_is_nothing: bool = False
+    reduce: ClassVar[Reduction]
+
+    def define(self, x: View, given: Numbers | None = None) -> Data:
+        everything = [] if self.none_is_nothing else range(x.ndim)
+        axes = sorted({axis_in(axis, x.ndim) for axis in given or everything})
+        return _without(type(self).reduce(x, axes), () if self.keeps_axes else axes)
+
+
+def _without(x: View, axes: Sequence[int]) -> View:
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+class Sum(Reduce):
+    reduce = total
+
+
+class Mean(Reduce):
+    reduce = mean
+
+
+class Largest(Reduce):
+    reduce, picks = largest, True
+
+
+class Smallest(Reduce):
+    reduce, picks = smallest, True
+
+
+class L1Norm(Reduce):
+    reduce = l1_norm
+
+
+class L2Norm(Reduce):
+    reduce = in_floats(l2_norm)
+
+
+class LogSumExp(Reduce):
+    reduce = in_floats(log_sum_exp)
+
+
+class SumOfSquares(Reduce):
+    reduce = staticmethod(lambda x, axes: total(squares(x), axes))
+
+
+class ProductOfSizes(Reduce):
+    def define(self, x: Data, given: Numbers | None = None) -> Data:
+        dtype = dtype_of(x)
+        sizes = size_arithmetic.known(x) if dtype in ("int32", "int64") else None
+        if sizes is None or sizes.ndim != 1 or (self.none_is_nothing and not given):
+            raise ModelError("this operator is not supported")
+        return size_arithmetic.typed([product(sizes.tolist())], [1] * self.keeps_axes, dtype)
+
+
+class GlobalMean(Operator, onnx="GlobalAveragePool"):
+    def define(self, x: View) -> View:
+        return mean(x, range(2, x.ndim))
+
+
+class GlobalLargest(Operator, onnx="GlobalMaxPool"):
+    picks = True
+
+    def define(self, x: View) -> View:
+        return largest(x, range(2, x.ndim))
+
+
+class Position(Operator):
+    """Where the first or `last` of the largest elements lies, or of the smallest; or a NaN."""
+
+    of_largest: bool
+    axis: int
+    keeps_axis: bool = True
+    last: bool = False
+    typed_by = (None,)
+
+    def define(self, x: View) -> View:
+        size = x.shape[axis := axis_in(self.axis, x.ndim)]
+        places = compute([size], lambda at: at[0], "range")
+        hits = pointwise(
+            lambda v, best, i: place_if_equal(v, best, i, -1 if self.last else size),
+            x,
+            (largest if self.of_largest else smallest)(x, [axis]),
+            places.reshape([size, *[1] * (x.ndim - 1 - axis)]),
+            name="hits",
+        )
+        found = (largest if self.last else smallest)(hits, [axis])
+        return _without(found, () if self.keeps_axis else [axis])
+
+
+class CumulativeSum(Operator, onnx="CumSum"):
+    reverse: bool = False
+    exclusive: bool = False
+
+    def define(self, x: View, axis: Numbers) -> View:
+        return _cumulative_sum(x, axis_in(axis[0], x.ndim), self.reverse, int(self.exclusive))
+
+
+def _cumulative_sum(x: View, axis: int, reverse: int, exclusive: int, levels: int = 2) -> View:
+    """Each element sums those before it in its block, and adds the total of the earlier blocks.
+
+    That takes time in proportion to the length, where summing all before it takes its square.
+    """
+    x, size = x.simple(), x.shape[axis]
+    is_short = size <= _SCAN_BLOCK**2 // 4 if isinstance(size, int) else not levels
+    k = te.reduce_axis(size if is_short else _SCAN_BLOCK)
+
+    def term(at: list[Value], place: Value, counted: Operand = True) -> Value:
+        value = x[[*at[:axis], place, *at[axis + 1 :]]]
+        inside = counted if is_short else (place < size) & counted
+        return te.cast(te.sum(te.where(inside, value, te.cast(0, x.dtype)), k), x.dtype)
+
+    def within(at: list[Value]) -> Value:
+        place = k if is_short else at[axis] // _SCAN_BLOCK * _SCAN_BLOCK + k
+        return term(at, place, (place - at[axis] if reverse else at[axis] - place) >= exclusive)
+
+    if is_short:
+        return compute(x.shape, within, "cumsum", x.order)
+    shape = [*x.shape[:axis], ceil_div(size, _SCAN_BLOCK), *x.shape[axis + 1 :]]
+    totals = compute(shape, lambda at: term(at, at[axis] * _SCAN_BLOCK + k), "sum", x.order)
+    earlier = _cumulative_sum(totals, axis, reverse, 1, levels - 1)
+    earlier = replace(earlier, assumed=frozenset(range(x.ndim)))
+
+    def element(at: list[Value]) -> Value:
+        return within(at) + earlier[[*at[:axis], at[axis] // _SCAN_BLOCK, *at[axis + 1 :]]]
+
+    return compute(x.shape, element, "cumsum", x.order)

@@ -1,1 +1,0 @@
-"""Operators as stages of a graph. Front ends share them, so equal layers get equal hashes."""
