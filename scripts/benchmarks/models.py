@@ -27,10 +27,10 @@ from registry import Registry, Target, TunebookError, dispatch
 from scripts.benchmarks import models_networks as networks
 from scripts.benchmarks.options import add_model_options
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
+from tuner.build.compiled import CompiledModel
 from tuner.cli.commands.bench_model import layer_rows, onnx_runtime, print_layers
 from tuner.cli.output import duration
 from tuner.graph.model import Model
-from tuner.serving.compiled import CompiledModel
 
 Feeds = dict[str, np.ndarray]
 

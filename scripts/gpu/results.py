@@ -17,10 +17,10 @@ import numpy as np
 
 import tuner
 from registry import ScheduleError, Target, TunebookError, Workload
+from registry.errors import FallbackWarning
 from registry.rules.space import default_schedule, derive, sample
 from scripts.gpu import peers
 from tests.tuner.backends.cuda.standin import faulty_worker
-from registry.errors import FallbackWarning
 from tuner.measure.measurer import Measurer
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate

@@ -16,25 +16,24 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from registry.errors import ArgumentError
+from registry.errors import ArgumentError, FallbackWarning, ModelError
 from registry.target import Target
 from registry.workload import Tensor
 from registry.workload.scalar.index import as_index
 from tuner.backends.choice import backend_for
 from tuner.build.arena import arguments_of
 from tuner.build.build import build
-from registry.errors import ModelError
-from registry.errors import FallbackWarning
+from tuner.build.compiled import CompiledModel, ExternalResolution, LayerTime, require_runs
 from tuner.graph.model import LayerKey, Model
-from tuner.graph.sizes import bound
-from tuner.graph.split import SIZE_OF, SplitModel, Steps
+from tuner.graph.split import SplitModel, Steps
 from tuner.graph.tensors import as_weight, storage
 from tuner.kernel.selection import Selection
 from tuner.runtime.program import Argument, sized_shape
-from tuner.serving.compiled import CompiledModel, Elsewhere, LayerTime, require_runs
-from tuner.serving.executor import for_user
+from tuner.serving.blueprint import bound
+from tuner.serving.entry import for_user
+from tuner.serving.external import SIZE_OF
 from tuner.serving.inputs import checked_inputs, checked_outputs, named_sizes, read_sizes
-from tuner.serving.session import LoopingSession
+from tuner.serving.session import Session
 
 _Values = dict[str, Any]
 _Sizes = dict[str, int]
@@ -52,7 +51,7 @@ class AlternatingModel:
 
     def __init__(self, model: SplitModel, target: Target) -> None:
         self.model, self._backend = model, backend_for(target)
-        self._inputs = {x.name: x for x in arguments_of(model.source.inputs)}
+        self._inputs = {x.name: x for x in arguments_of(model.graph.inputs)}
         self._sized = arguments_of(model.inputs)
         self._failures, self._skips, self._warned = 0, 0, False
         self._calls, self._light = itertools.count(), -1
@@ -90,10 +89,10 @@ class AlternatingModel:
         self._observed(inputs, lambda part, *state: rows.extend(part.profile(*state, runs)))
         return rows
 
-    def session(self, state: Mapping[str, str] | None = None) -> LoopingSession:
+    def session(self, state: Mapping[str, str] | None = None) -> Session:
         outputs: dict[str, Argument | None] = dict.fromkeys(self.model.passed)
         outputs |= {x.name: x for x in arguments_of(self.model.outputs)}
-        return LoopingSession(self, self._sized, outputs, state, self._backend)
+        return Session(lambda x, out: self(x, out=out), self._sized, outputs, state, self._backend)
 
     def save(self, path: str | os.PathLike[str]) -> NoReturn:
         steps = ", ".join(dict.fromkeys(step.operator for step in self.model.external_steps))
@@ -172,7 +171,7 @@ class AlternatingModel:
         declared, runtime = list(self._inputs.values()), self.model.runtime
         # A decoder's first step gets an empty cache, under the name of the encoder's length.
         sizes = (read_sizes if runtime.enforces_dims else named_sizes)(declared, shapes)
-        if any(sizes.get(name) != size for name, size in self.model.source.sizes.items()):
+        if any(sizes.get(name) != size for name, size in self.model.graph.fixed.items()):
             read_sizes(self._sized, shapes)  # It finds the words for what is wrong.
         try:
             return dict(runtime.whole(given))
@@ -263,7 +262,7 @@ class _Theirs:
             samples.append(time.perf_counter() - start)
         reasons = dict.fromkeys(f"{step.operator}: {step.reason}" for step in self._steps)
         more = f" and {len(self._steps) - 1} more" * (len(self._steps) > 1)
-        resolution = Elsewhere(self._runtime, tuple(reasons))
+        resolution = ExternalResolution(self._runtime, tuple(reasons))
         return [LayerTime(self._steps[0].name + more, statistics.median(samples), resolution)]
 
 

@@ -1,4 +1,4 @@
-"""Works out a model's planner: its buffers, how long each lives, and where it may lie."""
+"""Works out a model's buffers: how long each lives, and where it may lie."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from registry.workload.scalar.index import Extent, product
 from registry.workload.scalar.ranges import bounds
 from tuner.build.buffers import Buffer, place, share
 from tuner.graph.model import Model
-from tuner.graph.sizes import Requirement, bound, typical
+from tuner.graph.sizes import typical
 from tuner.graph.tensors import storage
-from tuner.runtime.program import Argument
-from tuner.serving.plan import ALIGNMENT, Planner
+from tuner.runtime.program import DEVICE_ALIGNMENT, Argument
+from tuner.serving.blueprint import Buffers, Requirement, bound
 
 
 def arguments_of(tensors: Mapping[str, Tensor]) -> tuple[Argument, ...]:
@@ -42,11 +42,8 @@ def numbered(model: Model) -> dict[Tensor, int]:
     return {x: n for n, x in enumerate(buffers)}
 
 
-def planner_for(model: Model, spare: int = 0) -> Planner:
-    """Buffers of fixed sizes are packed into the first slot, and the others take turns in more.
-
-    After the buffers come `spare` places that have no memory.
-    """
+def buffers_of(model: Model) -> Buffers:
+    """Those of fixed sizes are packed into the first slot, and the others take turns in more."""
     outer, places = len(model.inputs) + len(model.outputs), numbered(model)
     sizes: dict[int, Extent] = {}
     lives: dict[int, Buffer] = {}
@@ -57,7 +54,7 @@ def planner_for(model: Model, spare: int = 0) -> Planner:
             (result,) = layer.workload.outputs
             sizes[written] = product([*result.shape, ITEM_BYTES[result.dtype]])
             size = typical(sizes[written])
-            lives[written] = Buffer(size + -size % ALIGNMENT, position, position)
+            lives[written] = Buffer(size + -size % DEVICE_ALIGNMENT, position, position)
 
     fixed = [n for n, size in sizes.items() if isinstance(size, int)]
     dynamic = [n for n, size in sizes.items() if not isinstance(size, int)]
@@ -68,10 +65,9 @@ def planner_for(model: Model, spare: int = 0) -> Planner:
         homes[n] = (1 + slot, 0)
         slots.setdefault(1 + slot, {})[sizes[n]] = None
 
-    return Planner(
+    return Buffers(
         arguments_of(model.inputs),
         arguments_of(model.outputs),
-        requirements_of(model),
         tuple(undominated(slots[slot]) for slot in sorted(slots)),
-        tuple(homes.get(n, (0, 0)) for n in range(len(places) + spare)),
+        tuple(homes.get(n, (0, 0)) for n in range(len(places))),
     )

@@ -11,9 +11,11 @@ from registry.rules import default_schedule
 from registry.schedule import Task
 from registry.target import Target
 from registry.workload.scalar.index import Extent, product
-from tuner.build.arena import numbered, planner_for, undominated
+from tuner.backends.choice import backend_for
+from tuner.build.arena import buffers_of, numbered, requirements_of, undominated
+from tuner.build.compiled import CompiledModel
 from tuner.build.compilers import Compilers
-from tuner.build.growth import Rooms
+from tuner.build.growth import GrowingArrays
 from tuner.build.origin import Origin, require_layers_defined, weight_keys
 from tuner.build.packings import open_packings
 from tuner.build.special import SpecialCases
@@ -21,15 +23,14 @@ from tuner.graph.model import Layer, LayerKey, Model
 from tuner.graph.tensors import Weight, storage
 from tuner.kernel.selection import Selection, select
 from tuner.serving.blueprint import Blueprint, Call, Growth
-from tuner.serving.compiled import CompiledModel
-from tuner.serving.executor import Executor
+from tuner.serving.executor import Executor, Weights
 
 
 def build(
     model: Model, target: Target, known: Mapping[LayerKey, Selection] | None = None
 ) -> CompiledModel:
     """The open dispatch blocks are asked about each task whose selection is not `known`."""
-    rooms, places, keys = Rooms(model), numbered(model), weight_keys(model)
+    growing, places, keys = GrowingArrays(model), numbered(model), weight_keys(model)
     selections, kernels = dict(known or {}), dict[object, tuple[int, Selection]]()
     counts = Counter(layer.key for layer in model.layers)
     packings = open_packings.get()
@@ -38,7 +39,7 @@ def build(
     def call(layer: Layer, result: int, *, appends: bool = False) -> Call:
         pairs = zip(layer.workload.inputs, layer.sources, strict=True)
         constants = {x.name: keys[source] for x, source in pairs if isinstance(source, Weight)}
-        within = rooms.within(layer)
+        within = growing.within(layer)
         task = Task(
             layer.workload, target, weight=counts[layer.key] or 1, footprint=model.footprint
         )
@@ -58,21 +59,23 @@ def build(
         calls = tuple(call(layer, places[layer.result]) for layer in model.layers)
         growths = tuple(
             Growth(x.past, x.present, x.axis, x.position, call(x.append, n, appends=True))
-            for n, x in enumerate(rooms.joinings, len(places))
+            for n, x in enumerate(growing.joinings, len(places))
         )
-        planner = planner_for(model, len(growths))
+        buffers = buffers_of(model)
         codes = compilers.results()
 
     chosen = [selection for _, selection in kernels.values()]
     selectors = tuple(selection.selector for selection in chosen)
-    blueprint = Blueprint(
-        repr(model)[1:-1], planner, selectors, calls, growths, rooms.extents, *_guards(model)
-    )
-    weights, choosers = {key: x for x, key in keys.items()}, [each.choose for each in chosen]
-    defined = functools.partial(require_layers_defined, model)
-    shared = packings.arrays if packings else None
+    head = repr(model)[1:-1], buffers, requirements_of(model), selectors, calls, growths
+    blueprint = Blueprint(*head, growing.extents, *_guards(model))
+    by_key, watched = {key: x for x, key in keys.items()}, [x for x in chosen if x.misses]
+    counted = any(x.misses and x.misses.counters for x in watched)
     executor = Executor(
-        blueprint, target, codes, choosers, lambda key: weights[key].read(), {}, defined, shared
+        *(blueprint, target, backend_for(target), codes),
+        Weights(lambda key: by_key[key].read(), {}, packings.arrays if packings else None),
+        functools.partial(require_layers_defined, model),
+        lambda sizes: [selection.choose(sizes) for selection in watched],
+        "all" if counted else "doublings" if watched else "none",
     )
     special = SpecialCases(model, functools.partial(build, target=target))
     origin = Origin(model, selections)

@@ -11,11 +11,11 @@ from registry.target import Target
 from registry.workload import Workload
 from tuner.build.alternating import AlternatingModel
 from tuner.build.build import build
+from tuner.build.compiled import CompiledModel
 from tuner.build.mistakes import refuse_unloaded
 from tuner.graph.model import Model
 from tuner.graph.split import SplitModel
 from tuner.kernel.compile import compile as compile_workload
-from tuner.serving.compiled import CompiledModel
 
 
 @overload

@@ -31,7 +31,7 @@ class Joining(NamedTuple):
     append: Layer
 
 
-class Rooms:
+class GrowingArrays:
     """Lets the layers read and write what grows at the start of a longer array."""
 
     def __init__(self, model: Model) -> None:

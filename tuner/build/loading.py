@@ -14,17 +14,18 @@ from typing import TYPE_CHECKING
 
 from registry.target import Target, host
 from tuner.backends.choice import backend_for
+from tuner.build.compiled import CompiledModel
 from tuner.runtime.encoding import decoded
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Code, Sizes
 from tuner.serving import image
 from tuner.serving.archive import Archive, path_of
-from tuner.serving.compiled import CompiledModel
-from tuner.serving.executor import Executor
+from tuner.serving.executor import Executor, Weights
 from tuner.serving.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from tuner.build.origin import Origin
+    from tuner.build.special import SpecialCases
     from tuner.graph.tensors import Weight
 
 
@@ -40,7 +41,7 @@ def load(path: str | os.PathLike[str]) -> CompiledModel:
     host.require_linux()
     archive = Archive(path_of(path))
     made_for = archive.json("made for")
-    # After the graph come only weights that no kernel reads as they are.
+    # After the model come only weights that no kernel reads as they are.
     snapshot = Snapshot(archive, archive.names[: archive.names.index("model") + 1])
     target = Target.parse(made_for["target"])
     backend = backend_for(target)
@@ -92,10 +93,18 @@ def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> Co
 
         require_layers_defined(origin().model, sizes)
 
-    variants = [[codes[n] for n in each] for each in whole.variants]
-    choosers = [selector.nearest for selector in whole.blueprint.selectors]
-    executor = Executor(whole.blueprint, target, variants, choosers, read, held, require_defined)
-    return CompiledModel(executor, origin, lambda _: None)
+    @functools.cache
+    def special_cases() -> SpecialCases[CompiledModel]:
+        from tuner.build.build import build
+        from tuner.build.special import SpecialCases
+
+        return SpecialCases(origin().model, functools.partial(build, target=target))
+
+    variants, device = [[codes[n] for n in each] for each in whole.variants], backend_for(target)
+    executor = Executor(
+        whole.blueprint, target, device, variants, Weights(read, held), require_defined
+    )
+    return CompiledModel(executor, origin, lambda shapes: special_cases().find(shapes))
 
 
 def _rebuilt(archive: Archive, saved: Target, target: Target) -> CompiledModel:

@@ -9,9 +9,9 @@ from registry.errors import ArgumentError
 
 if TYPE_CHECKING:
     from registry.target import Target
+    from tuner.build.compiled import CompiledModel
     from tuner.graph.model import Model
     from tuner.runtime.memory import Array
-    from tuner.serving.compiled import CompiledModel
 
 
 def inputs(run: CompiledModel, sizes: Mapping[str, int]) -> dict[str, Array]:

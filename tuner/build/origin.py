@@ -9,14 +9,17 @@ from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
 from tuner.build.arena import arguments_of, numbered, requirements_of
-from tuner.graph.model import Layer, LayerKey, Model, Source, Wiring
-from tuner.graph.sizes import Requirement, fixed
-from tuner.graph.tensors import Weight, storage, weight
+from tuner.graph.encoding import graph_from_data, graph_to_data
+from tuner.graph.model import Layer, LayerKey, Model, Wiring
+from tuner.graph.sizes import fixed
+from tuner.graph.tensors import Weight, byte_size, storage, weight
 from tuner.kernel.selection import Selection, restored
 from tuner.kernel.sizes import require_defined
 from tuner.runtime.encoding import decoded, encoded
 from tuner.runtime.memory import Array
-from tuner.runtime.program import Sizes
+from tuner.runtime.program import Argument, Sizes
+from tuner.serving import image
+from tuner.serving.blueprint import Requirement
 
 
 class Origin(NamedTuple):
@@ -35,17 +38,27 @@ def require_layers_defined(model: Model, sizes: Sizes) -> None:
             require_defined(workload, {name: sizes[name] for name in dims})
 
 
-def described(origin: Origin) -> dict[str, Any]:
-    """As JSON data. A layer's source is a weight's key, or the place of a buffer."""
+def described(origin: Origin, keys: dict[Weight, str]) -> dict[str, Any]:
+    """As JSON data. A layer's source is a weight's key, or the place of a buffer. `keys` gains the
+    weights that only the graph has."""
     model, tasks = origin.model, {key: n for n, key in enumerate(origin.selections)}
-    places, keys = numbered(model), weight_keys(model)
+    places = numbered(model)
+    readers = {x.needs[0]: x for x in keys if len(x.needs) == 1}
+
+    def key_of(x: Weight) -> str:
+        """A layer that reads the same bytes in another shape lends its own."""
+        other = readers.get(x, x)
+        alike = other is not x and (byte_size(x), x.dtype) == (byte_size(other), other.dtype)
+        if x not in keys and alike and x.read().tobytes() == other.read().tobytes():
+            return keys[other]
+        return keys.setdefault(x, f"w{len(keys)}")
+
     return {
         "name": model.name,
-        "inputs": [[x.name, encoded(x.shape), x.dtype] for x in arguments_of(model.inputs)],
-        "outputs": [[x.name, encoded(x.shape), x.dtype] for x in arguments_of(model.outputs)],
-        "requirements": [
-            [encoded(x.small), encoded(x.large), x.node] for x in requirements_of(model)
-        ],
+        "inputs": encoded(arguments_of(model.inputs)),
+        "outputs": encoded(arguments_of(model.outputs)),
+        "requirements": encoded(requirements_of(model)),
+        "graph": model.graph and graph_to_data(model.graph, key_of),
         "tasks": [
             {"workload": each.task.workload.to_json(), "variants": each.description()}
             for each in origin.selections.values()
@@ -69,8 +82,9 @@ def origin_from(
 ) -> Origin:
     """What was `described`. `read` gives a weight's bytes. Tasks lack a selection if their steps do
     not hold on this target, or without `traces`."""
+    data = data if "graph" in data else _from_format_1(data)
     inputs, outputs = (
-        {name: Tensor("", decoded(shape), dtype) for name, shape, dtype in data[side]}
+        {x.name: Tensor("", x.shape, x.dtype) for x in decoded(data[side])}
         for side in ("inputs", "outputs")
     )
     workloads = [Workload.from_json(task["workload"]) for task in data["tasks"]]
@@ -91,11 +105,18 @@ def origin_from(
         layers.append(
             Layer(layer["name"], workload, sources, tensor(layer["result"], workload.outputs[0]))
         )
-    needs = tuple(Requirement(decoded(a), decoded(b), node) for a, b, node in data["requirements"])
-    wiring, source = Wiring(inputs, outputs, {}, needs), Source.final(inputs)
+    wiring = Wiring(inputs, outputs, {}, decoded(data["requirements"], image.CLASSES))
+    graph = data["graph"] and graph_from_data(data["graph"], read)
     selections = {
         (workload, workload.dims): found
         for workload, task in zip(workloads, data["tasks"], strict=True)
         if traces and (found := restored(Task(workload, target), task["variants"]))
     }
-    return Origin(Model(data["name"], inputs, outputs, tuple(layers), wiring, source), selections)
+    return Origin(Model(data["name"], tuple(layers), wiring, graph), selections)
+
+
+def _from_format_1(data: Mapping[str, Any]) -> dict[str, Any]:
+    """That has no graph, and lists some fields without their names."""
+    kinds = {"inputs": Argument, "outputs": Argument, "requirements": Requirement}
+    named = {key: [kind(*map(decoded, x)) for x in data[key]] for key, kind in kinds.items()}
+    return {**data, **{key: encoded(x) for key, x in named.items()}, "graph": None}

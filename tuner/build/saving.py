@@ -6,9 +6,10 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from registry.files import replacing
-from tuner.build.origin import Origin, described, weight_keys
 from registry.errors import ModelError
+from registry.files import replacing
+from tuner.backends.choice import backend_for
+from tuner.build.origin import Origin, described, weight_keys
 from tuner.runtime.encoding import encoded
 from tuner.runtime.memory import Array
 from tuner.serving import archive, image
@@ -27,7 +28,7 @@ def save(path: object, executor: Executor, origin: Origin) -> None:
 
 def _blocks(executor: Executor, origin: Origin) -> Iterator[tuple[str, bytes | Array]]:
     """What a load touches comes first, and in the order in which a call reads it."""
-    target, backend = executor.target, executor.backend
+    target, backend = executor.target, backend_for(executor.target)
     made_for = {
         "target": str(target),
         "image": image.VERSION,
@@ -36,7 +37,8 @@ def _blocks(executor: Executor, origin: Origin) -> Iterator[tuple[str, bytes | A
     }
     yield "made for", json.dumps(made_for).encode()
 
-    weights = {key: x for x, key in weight_keys(origin.model).items()}
+    keys = weight_keys(origin.model)
+    description, weights = described(origin, keys), {key: x for x, key in keys.items()}
     # A weight that kernels read as it is stands once, for both parts.
     held = {key: key if key in weights else f"packed {n}" for n, key in enumerate(executor.held)}
     codes = list({id(code): code for variants in executor.codes for code in variants}.values())
@@ -50,5 +52,5 @@ def _blocks(executor: Executor, origin: Origin) -> Iterator[tuple[str, bytes | A
     yield "image", json.dumps(encoded(whole), separators=(",", ":")).encode()
     yield from ((name, executor.held[key]) for key, name in held.items())
 
-    yield "model", json.dumps(described(origin)).encode()
+    yield "model", json.dumps(description).encode()
     yield from ((key, x.read()) for key, x in weights.items() if key not in held)

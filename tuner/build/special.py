@@ -1,8 +1,8 @@
 """Runs a model at valid sizes that its dynamic form took to be impossible.
 
-Importing keeps sizes simple by assuming the usual: that `x[:8]` has eight elements, or that two
-sizes which meet are equal rather than broadcast. Where a call shows otherwise, the model is
-imported again with the dimensions in question fixed.
+Operators keep sizes simple by assuming the usual: that `x[:8]` has eight elements, or that two
+sizes which meet are equal rather than broadcast. Where a call shows otherwise, the graph is
+defined again with the dimensions in question fixed.
 """
 
 from __future__ import annotations
@@ -10,16 +10,19 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Generic, TypeVar
 
-from registry.errors import ArgumentError, RegistryError, WorkloadError
+from registry.errors import ArgumentError, ModelError, RegistryError, WorkloadError
 from registry.workload.scalar.index import as_index
-from tuner.build.arena import arguments_of, planner_for
+from tuner.build.arena import arguments_of, requirements_of
 from tuner.build.origin import require_layers_defined
-from registry.errors import ModelError
+from tuner.graph.assemble import specialised
+from tuner.graph.graph import Graph
 from tuner.graph.model import Model
-from tuner.graph.sizes import Sizes, bound
-from tuner.serving.inputs import Shapes, read_sizes
+from tuner.graph.sizes import Sizes
+from tuner.serving.blueprint import bound
+from tuner.serving.inputs import Shapes, read_sizes, require_met
 
 _Compiled = TypeVar("_Compiled")
 
@@ -40,39 +43,44 @@ class SpecialCases(Generic[_Compiled]):
         """The model that takes these shapes, or None if the file allows none."""
         if (known := self._by_shapes.get(shapes, ...)) is not ...:
             return known
-        found = next(filter(None, (self._at(fix, shapes) for fix in self._fixes(shapes))), None)
+        if (graph := self._model.graph) is None:
+            return None
+        found = next(
+            filter(None, (self._at(graph, x, shapes) for x in self._fixes(graph, shapes))), None
+        )
         if len(self._by_shapes) >= _MOST_SHAPES:
             self._by_shapes.clear()
         self._by_shapes[shapes] = found
         return found
 
-    def _fixes(self, shapes: Shapes) -> Iterator[Sizes]:
+    def _fixes(self, graph: Graph, shapes: Shapes) -> Iterator[Sizes]:
         """Ever more dimensions with their sizes, since the fewer are fixed, the more calls fit."""
-        source = self._model.source
         try:
-            sizes = read_sizes(arguments_of(source.inputs), shapes)
+            sizes = read_sizes(arguments_of(graph.inputs), shapes)
         except ArgumentError:
             return
-        if any(sizes[name] != size for name, size in source.sizes.items()):
+        if any(sizes[name] != size for name, size in graph.fixed.items()):
             return
         wiring, involved = self._model.wiring, set[str]()
         for need in (need for need in wiring.requirements if not need.holds(sizes)):
             involved |= {var.name for var in as_index(need.large - need.small).vars}
-        for declared, taken in zip(source.inputs.values(), wiring.inputs.values(), strict=True):
+        for declared, taken in zip(graph.inputs.values(), wiring.inputs.values(), strict=True):
             for a, b in zip(declared.shape, taken.shape, strict=True):
                 if bound(a, sizes) != bound(b, sizes):
                     involved |= {var.name for var in as_index(a - b).vars}
         tiny = {name for name in involved or sizes if sizes[name] <= 1}
         for names in dict.fromkeys(map(frozenset, (tiny, involved, sizes))):
-            if not names <= source.sizes.keys():
-                yield {**source.sizes, **{name: sizes[name] for name in names}}
+            if not names <= graph.fixed.keys():
+                yield {**graph.fixed, **{name: sizes[name] for name in names}}
 
-    def _at(self, sizes: Sizes, shapes: Shapes) -> _Compiled | None:
+    def _at(self, graph: Graph, sizes: Sizes, shapes: Shapes) -> _Compiled | None:
         key = frozenset(sizes.items())
         model, compiled = self._by_sizes.get(key, (None, None))
         try:
-            model = model or self._model.source.model_at(sizes)
-            require_layers_defined(model, planner_for(model).plan(shapes).sizes)
+            model = model or specialised(replace(graph, fallback=None), sizes)
+            own = read_sizes(arguments_of(model.inputs), shapes)
+            require_met(requirements_of(model), own)
+            require_layers_defined(model, own)
         except (ArgumentError, ModelError, WorkloadError):
             return None
         if compiled is None:

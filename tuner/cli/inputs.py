@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from registry.errors import ArgumentError, SpecError, WorkloadError
+from registry.errors import ArgumentError, ModelError, SpecError, WorkloadError
 from tuner.build import made_up
-from registry.errors import ModelError
 
 if TYPE_CHECKING:
     from registry.schedule import Task

@@ -21,11 +21,19 @@ from tuner.graph.passes.order import run_passes
 from tuner.graph.passes.partition import partition
 from tuner.graph.passes.sizes import unify_sizes
 from tuner.graph.quantized import elements
-from tuner.graph.sizes import Sizes, bound
+from tuner.graph.sizes import Sizes
 from tuner.graph.split import split
-from tuner.graph.tensors import Alias, Weight, alias, byte_size, extract, require_proportion, storage
+from tuner.graph.tensors import (
+    Alias,
+    Weight,
+    alias,
+    byte_size,
+    extract,
+    require_proportion,
+    storage,
+)
 from tuner.graph.view import View
-from tuner.serving.blueprint import CHECK
+from tuner.serving.blueprint import CHECK, bound
 
 _NAMED_NODES = 3
 

@@ -28,6 +28,9 @@ class Builder:
         self._nodes.append(Node(operator, tuple(given), tuple(outputs), self.name))
         return outputs
 
+    def emit_as(self, result: str, operator: Operator, *inputs: str) -> None:
+        self._nodes.append(Node(operator, inputs, (result,), self.name))
+
     def constant(self, data: Data) -> str:
         self.constants[name := f"{self.prefix}\0#{len(self.constants)}"] = data
         return name

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-from tuner.graph import assume
-from registry.workload.scalar.index import as_index
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from registry.workload import Tensor, te
-from registry.workload.scalar.index import Extent, Index, as_extent, product
+from registry.workload.scalar.index import Extent, Index, as_extent, as_index, product
 from registry.workload.scalar.value import Value, as_value
+from tuner.graph import assume
 from tuner.graph.sizes import fixed
 from tuner.graph.tensors import Weight, as_weight, byte_size, producers_first, weight_of
 from tuner.graph.view import View, compute

@@ -1,12 +1,11 @@
-"""Applies each operator's definition in turn. That gives every value its type, layout and stages."""
+"""Applies each operator's definition, which gives every value its type, layout and stages."""
 
 from __future__ import annotations
-
-from operator import is_
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import is_
 from typing import NamedTuple, TypeAlias
 
 from registry.errors import ModelError, WorkloadError
@@ -58,6 +57,7 @@ class Definition:
     inputs: dict[str, Tensor]
     values: Values
     steps: list[Step] = field(default_factory=list)
+    constants: dict[str, Data] = field(default_factory=dict)  # Those that external nodes added
     problems: dict[str, list[str]] = field(default_factory=dict)
     tie: tuple[Var, Extent] | None = None
     fault: ModelError | None = None
@@ -141,8 +141,12 @@ class _Walk:
         ]
         for source in new:
             if (source, reason) not in memo:
-                memo[source, reason] = fallback.nodes_for(source, reason)
-            for node in memo[source, reason]:
+                memo[source, reason] = fallback.in_place_of(source, reason)
+            for name, x in memo[source, reason].constants.items():
+                if name not in self.done.values:
+                    self.done.constants[name] = x
+                    self.done.values[name] = Typed(self._constant(name, x), dtype_of(x))
+            for node in memo[source, reason].nodes:
                 self.take(node)
 
     def is_ours(self, node: Node) -> bool:

@@ -37,11 +37,11 @@ def graph_to_data(graph: Graph, key_of: Callable[[Weight], str]) -> Any:
 
     read = {*graph.outputs.values(), *(name for node in graph.nodes for name in node.inputs)}
     constants = {name: x for name, x in graph.constants.items() if name in read}
-    return encoded(replace(graph, constants=constants, settled={}, memo={}), leaf)
+    return encoded(replace(graph, constants=constants, fallback=None, memo={}), leaf)
 
 
 def graph_from_data(data: Any, read: Callable[[str], Array]) -> Graph | None:
-    """`read` gives a weight's bytes. None if it has operators or settings that this release lacks."""
+    """`read` gives a weight's bytes. None if this process lacks one of its operators."""
 
     def array(shape: tuple[int, ...], dtype: str, data: str) -> Array:
         return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)

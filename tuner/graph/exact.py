@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +13,12 @@ from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import COMPARISONS, Const, Expr, Load, Op, substitute
 from registry.workload.scalar.index import Extent, Index, as_extent, as_index
 from registry.workload.scalar.ranges import bounds
-from tuner.graph.data import Data, as_array, size_array
+from tuner.graph import assume
+from tuner.graph.data import (
+    Data,
+    as_array,
+    size_array,
+)
 from tuner.graph.sizes import fixed, greatest, least, truncated, typical
 from tuner.graph.tensors import Alias, Weight, producers_first
 from tuner.graph.view import View
@@ -105,9 +107,7 @@ def _number(value: float) -> _Ratio:
     return _Ratio(*value.as_integer_ratio())
 
 
-def compared(
-    test: Callable[..., bool], a: Extent, b: Extent, guesses: bool = False
-) -> bool:
+def compared(test: Callable[..., bool], a: Extent, b: Extent, guesses: bool = False) -> bool:
     low, high = bounds(a - b)
     if len(answers := {test(n, 0) for n in (low, high, min(max(low, 0), high))}) == 1:
         return bool(answers.pop())

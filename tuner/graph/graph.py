@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from registry.workload import Tensor
 from registry.workload.scalar.index import Extent, Var, as_extent, as_index
 from tuner.graph.data import Data
-from tuner.graph.operators.base import Operator
-from tuner.serving.external import OtherRuntime, Runner
 from tuner.graph.external import ExternalStep
+from tuner.graph.operators.base import Operator
 from tuner.runtime.memory import Array
+from tuner.serving.external import OtherRuntime, Runner
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ class External(Operator):
 
 
 class Fallback(OtherRuntime, Protocol):
-    def nodes_for(self, source: Source, reason: str) -> Sequence[Node]:
+    def in_place_of(self, source: Source, reason: str) -> Region:
         """What stands for a source that cannot be compiled: an `External` node, at least."""
 
     def results(

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NoReturn
 
 from registry.schedule import Task
 from registry.workload import Tensor, Workload
 from registry.workload.scalar.expr import loads
 from registry.workload.scalar.index import Index
-from registry.errors import ModelError
-from tuner.graph.sizes import bound
-from tuner.serving.blueprint import Requirement
 from tuner.graph.graph import Graph
 from tuner.graph.printing import printed
 from tuner.graph.tensors import Weight, byte_size
+from tuner.serving.blueprint import Requirement, bound
 
 LayerKey = tuple[Workload, tuple[str, ...]]
 

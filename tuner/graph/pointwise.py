@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
-import functools
-import math
-import operator
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Callable
 
 from registry.workload import te
-from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.expr import Op, const
-from registry.workload.scalar.index import Index, product
+from registry.workload.scalar.expr import const
+from registry.workload.scalar.index import Index
 from registry.workload.scalar.value import Operand, Value
-from tuner.graph.data import Data, as_view, dtype_of, folded
-from tuner.graph.sizes import Shape
+from tuner.graph import assume
+from tuner.graph.data import (
+    Data,
+    as_view,
+    dtype_of,
+)
 from tuner.graph.view import View, compute
 
 Function = Callable[..., Operand]
@@ -76,5 +71,3 @@ def cast(x: Data, dtype: str) -> View:
     if dtype_of(x) == dtype:
         return as_view(x)
     return pointwise(lambda value: te.cast(value, dtype), x, name="cast")
-
-

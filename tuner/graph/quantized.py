@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
-from tuner.graph.sizes import Shape, axis_in
-from registry.workload.scalar.index import product
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from registry.workload import te
 from registry.workload.scalar.dtypes import ITEM_BYTES, is_half
+from registry.workload.scalar.index import product
 from registry.workload.scalar.value import Operand, Value
-from tuner.graph.data import SMALL, Data, as_view, dtype_of, folded
+from tuner.graph.data import (
+    SMALL,
+    Data,
+    as_view,
+    dtype_of,
+    folded,
+    reshaped,
+    sliced,
+)
 from tuner.graph.pointwise import cast, pointwise
+from tuner.graph.sizes import Shape, axis_in
 from tuner.graph.view import View, compute
 
 
@@ -224,7 +227,5 @@ def _spread(each: Data, x: Quantized) -> View:
     before, blocks, after = view.shape[:axis], view.shape[axis], view.shape[axis + 1 :]
     view = view.reshape([*before, blocks, 1, *after]).expand([*before, blocks, x.block, *after])
     return as_view(
-        sliced(
-            view.reshape([*before, blocks * x.block, *after]), axis, 0, x.values.shape[axis]
-        )
+        sliced(view.reshape([*before, blocks * x.block, *after]), axis, 0, x.values.shape[axis])
     )

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
+from registry.errors import ModelError
 from registry.workload.scalar import index
 from registry.workload.scalar.index import Atom, Extent, Index, as_extent, as_index, product
 from registry.workload.scalar.ranges import bounds
-from registry.errors import ModelError
+from tuner.serving.blueprint import bound
 
 Shape = tuple[Extent, ...]
 Sizes = Mapping[str, int]
 
 # Sizes that the usual strides and windows divide.
 _PROBES = (512 * 3 * 5 * 7, 512 * 9 * 5 * 7)
-
-
-def bound(size: Extent, sizes: Sizes) -> Extent:
-    if isinstance(size, int):
-        return size
-    return as_extent(size.substitute({index.dim(name): n for name, n in sizes.items()}))
 
 
 def dims_in(sizes: Iterable[Extent]) -> set[str]:

@@ -11,13 +11,12 @@ import numpy as np
 from registry.workload import Tensor
 from registry.workload.scalar.index import Extent, Index, as_index, dim
 from tuner.graph.external import ExternalStep
-from tuner.graph.graph import Fallback
+from tuner.graph.graph import Fallback, Graph
 from tuner.graph.model import Layer, Model, Wiring
 from tuner.graph.sizes import dims_in
+from tuner.graph.tensors import storage
 from tuner.serving.blueprint import Requirement
 from tuner.serving.external import SIZE_OF
-from tuner.graph.tensors import storage
-
 
 
 class Steps(NamedTuple):
@@ -32,6 +31,7 @@ class SplitModel(Model):
     """`names` says what the parts call each tensor that passes between them. `passed` has the
     outputs that only the runtime understands."""
 
+    graph: Graph
     parts: tuple[Model | Steps, ...]
     names: Mapping[Tensor, str]
     runtime: Fallback
@@ -97,10 +97,14 @@ class _Turns:
     """When each layer and step runs: ours take the even turns. `telling` has the results of steps
     from which a dimension is read."""
 
-    def __init__(self, model: Model, steps: Sequence[ExternalStep], names: Mapping[Tensor, str]) -> None:
+    def __init__(
+        self, model: Model, steps: Sequence[ExternalStep], names: Mapping[Tensor, str]
+    ) -> None:
         self.of: dict[_Own | ExternalStep, int] = {}
         self.telling: set[str] = set()
-        self._dims = dict.fromkeys(dims_in(n for x in model.wiring.inputs.values() for n in x.shape), 0)
+        self._dims = dict.fromkeys(
+            dims_in(n for x in model.wiring.inputs.values() for n in x.shape), 0
+        )
         ready = dict.fromkeys(model.inputs, 0)  # The first of our turns that can read a value
         waiting = list(model.layers)
 

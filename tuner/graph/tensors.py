@@ -9,12 +9,12 @@ from typing import cast
 
 import numpy as np
 
+from registry.errors import ModelError
 from registry.workload import Tensor, Workload
 from registry.workload.canonical import rebuilt
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.index import Extent
 from registry.workload.validate import valid_dtype, valid_shape
-from registry.errors import ModelError
 from tuner.graph.sizes import fixed
 from tuner.runtime.memory import Array
 

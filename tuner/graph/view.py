@@ -7,19 +7,18 @@ write in the order of what they read. That is all the layout planning there is.
 
 from __future__ import annotations
 
-from tuner.graph import assume
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from registry.errors import ModelError
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent, as_extent, product
 from registry.workload.scalar.value import Operand, Value, as_value
 from registry.workload.tensor import define
-from registry.errors import ModelError
-from tuner.graph.sizes import Shape, Shape, is_sum, quotient, typical
+from tuner.graph import assume
+from tuner.graph.sizes import Shape, is_sum, quotient, typical
 from tuner.graph.tensors import alias
 
 

@@ -8,7 +8,6 @@ from typing import Any, NoReturn, TypeVar
 from registry.dispatch import Resolution
 from registry.workload import Workload
 from tuner.backends.choice import backend_for
-from tuner.backends.protocol import Module
 from tuner.kernel import sizes as sizing
 from tuner.kernel.constants import checked_constants
 from tuner.kernel.kernel import Kernel
@@ -16,6 +15,7 @@ from tuner.kernel.selection import Selection
 from tuner.kernel.sizes import label
 from tuner.runtime.arguments import ordered_inputs, signature
 from tuner.runtime.constants import Constants
+from tuner.runtime.device import Module
 from tuner.runtime.program import Code, Sizes
 
 _T = TypeVar("_T")

@@ -10,11 +10,11 @@ import numpy as np
 
 from registry.errors import ArgumentError
 from tuner.backends.choice import backend_for
-from tuner.backends.protocol import Module, Stopwatch
-from tuner.backends.staging import Staging
 from tuner.kernel.constants import checked_constants
 from tuner.runtime.arguments import as_array, ordered_inputs, plain, signature
+from tuner.runtime.device import Module, Stopwatch
 from tuner.runtime.program import Sizes
+from tuner.runtime.staging import Staging
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution

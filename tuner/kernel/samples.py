@@ -50,13 +50,13 @@ class LateMisses:
     def __init__(self, scope: context.Scope, whole: bool) -> None:
         self._policy = "default" if callable(scope.on_miss) else scope.on_miss
         self._blocks, self.whole = weakref.WeakSet(scope.listeners), whole
-        self._counters = scope.counters
+        self.counters = scope.counters
 
     def note_call(self, task: Task, sizes: Sizes) -> None:
         own = {name: sizes[name] for name in task.workload.dims}
         for block in self._blocks:
             block.note_call(task, own)
-        for counter in self._counters:
+        for counter in self.counters:
             counter.tally(task, own)
 
     def report(self, miss: Callable[[], Resolution]) -> None:

@@ -39,7 +39,7 @@ class Selection:
     """A workload of fixed sizes has one variant."""
 
     def __init__(self, task: Task, variants: Sequence[Variant], misses: LateMisses | None) -> None:
-        self.task, self.variants, self._misses = task, variants, misses
+        self.task, self.variants, self.misses = task, variants, misses
         self.dims = task.workload.dims
         samples = [variant.sample.sizes for variant in variants]
         self.selector = selector_for(task.workload, samples) if self.dims else Selector()
@@ -54,17 +54,17 @@ class Selection:
     def choose(self, sizes: Sizes, *, every_miss: bool = False) -> int:
         """The variant for these valid sizes. If it is a miss, that is reported: unless
         `every_miss`, once for each doubling of a size, since a report takes milliseconds."""
-        position = self.selector.nearest(sizes)
+        position: int = self.selector.nearest(sizes)
         variant = self.variants[position]
-        if not self._misses or variant.kind not in ("shared", "default"):
+        if not self.misses or variant.kind not in ("shared", "default"):
             return position
         is_own = variant.origin.resolution.kind in ("exact", "manual")
         if not (is_own and sizes.items() >= variant.origin.sizes.items()):
-            self._misses.note_call(self.task, sizes)
-        if variant.kind == "default" and not self._misses.whole:
+            self.misses.note_call(self.task, sizes)
+        if variant.kind == "default" and not self.misses.whole:
             scale = (position, *(sizes[name].bit_length() for name in self.dims))
             if every_miss or scale not in self._reported:
-                self._misses.report(lambda: self.resolution_for(sizes))
+                self.misses.report(lambda: self.resolution_for(sizes))
                 self._reported.add(scale)
         return position
 

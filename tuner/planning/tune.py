@@ -26,6 +26,7 @@ from registry.target import Target
 from registry.workload import Workload
 from tuner.build import made_up
 from tuner.build.compile import compile
+from tuner.build.compiled import CompiledModel
 from tuner.build.mistakes import refuse_unloaded
 from tuner.graph.model import Model
 from tuner.measure import scores
@@ -39,7 +40,6 @@ from tuner.search.result import Progress, TuneResult
 from tuner.search.settings import Settings
 from tuner.search.tasks import Dims, HasTasks, checked_dims
 from tuner.search.tune import search, writable
-from tuner.serving.compiled import CompiledModel
 
 Tunable: TypeAlias = Workload | Task | str | os.PathLike[str] | Resolution | HasTasks
 Sized = tuple[Model, Mapping[str, int]]

@@ -28,7 +28,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from registry.errors import ArgumentError, TargetError
-from tuner.runtime import jit, outputs, pool
+from tuner.runtime import jit, outputs, pool, tape
 from tuner.runtime.arguments import convert_and_call
 from tuner.runtime.memory import HUGE_PAGE, Array
 from tuner.runtime.program import BAD_INDEX, BAD_INDEX_ADVICE, Function
@@ -99,15 +99,22 @@ def _bind(
         plan += [id(dtype), len(shape), size, shape.ctypes.data]
     for array in bound:
         plan += [0, 0, 0, array.ctypes.data]
-    referred_to = (library, dtypes, shapes, tuple(bound))
-    state = (np.array(plan, np.uint64).tobytes(), fallback, _failed, referred_to)
-    builtin: Callable[..., Any] = _new_builtin(_method(), state, None)
-    return builtin
+    return builtin("call", plan, fallback, _failed, (library, dtypes, shapes, tuple(bound)))
+
+
+def builtin(symbol: str, words: Sequence[int], *objects: object) -> Callable[..., Any]:
+    """A native function whose `self` is a tuple of the words, as bytes, and the objects."""
+    state = np.array(words, np.uint64).tobytes(), *objects
+    function: Callable[..., Any] = _new_builtin(_method(symbol), state, None)
+    return function
 
 
 def source() -> str:
     """The entry's IR, which is the same in every process."""
-    return Template(Path(__file__).with_suffix(".ll").read_text()).substitute(
+    parts = (
+        Path(__file__).with_name(f"{name}.ll").read_text() for name in ("entry", "model_entry")
+    )
+    return Template("".join(parts)).substitute(
         type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
         readable=_CONTIGUOUS | _ALIGNED,
         writable=_CONTIGUOUS | _ALIGNED | _WRITEABLE,
@@ -126,11 +133,14 @@ def _addresses() -> dict[str, int]:
         "python.tuple": id(tuple),
         "python.memory_error": id(MemoryError),
         "python.lend": id(outputs.lend),
+        "python.reallocate": id(outputs.reallocate),
+        "python.none": id(None),
         "python.out": id(_OUT),
         "python.uint8": id(np.dtype("uint8")),
         "numpy.new_from_descr": api[_NEW_FROM_DESCR],
         "numpy.set_base_object": api[_SET_BASE_OBJECT],
         "pool.parallel_for": pool.parallel_for(),
+        "tape.run": tape.address(),
     }
 
 
@@ -143,10 +153,17 @@ def _numpy_api() -> Any:
 
 
 @functools.cache
-def _method() -> _MethodDef:
+def _library() -> jit.Library:
     library = jit.load_forever(source(), _addresses())
     if ctypes.CFUNCTYPE(ctypes.c_int)(library.address("start"))():
         raise MemoryError("this process has no thread-local key left for kernels' workspaces")
-    method = _MethodDef(b"kernel", library.address("call"), _METH_FASTCALL | _METH_KEYWORDS, None)
+    return library
+
+
+@functools.cache
+def _method(symbol: str) -> _MethodDef:
+    method = _MethodDef(
+        b"kernel", _library().address(symbol), _METH_FASTCALL | _METH_KEYWORDS, None
+    )
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # Builtins point at it until exit.
     return method

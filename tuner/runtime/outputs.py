@@ -21,9 +21,7 @@ RECYCLED_FROM_BYTES = 16 << 20
 MOST_IDLE_BYTES = 256 << 20
 
 # Makes the smaller results. A caller from another library has them in that library's memory.
-allocator: ContextVar[Callable[[tuple[int, ...], str], Array]] = ContextVar(
-    "allocator", default=np.empty
-)
+allocator = ContextVar[Callable[[tuple[int, ...], str], Array] | None]("allocator", default=None)
 
 # Oldest first. Finalisers run at any moment, so each change is one atomic step, under no lock.
 _idle: list[mmap.mmap] = []
@@ -33,8 +31,13 @@ def new_output(shape: tuple[int, ...], dtype: str) -> Array:
     """Like `numpy.empty`."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < RECYCLED_FROM_BYTES:
-        return allocator.get()(shape, dtype)
+        return (allocator.get() or np.empty)(shape, dtype)
     return lend(size).view(dtype).reshape(shape)
+
+
+def reallocate(x: Array) -> Array:
+    """An array from the `allocator`, in the place of one that has not been filled."""
+    return x if x.nbytes >= RECYCLED_FROM_BYTES else new_output(x.shape, x.dtype.name)
 
 
 def lend(size: int) -> Array:

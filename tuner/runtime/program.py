@@ -7,23 +7,19 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from registry.errors import WorkloadError
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.index import Extent, Term, Var, as_index
+from tuner.runtime import tape
+
+_N = TypeVar("_N")
 
 Sizes: TypeAlias = Mapping[str, int]
-Formula: TypeAlias = Callable[[Sizes], int]
+Formula: TypeAlias = Callable[[Mapping[str, Any]], Any]
 
-_OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "mul": operator.mul,
-    "div": operator.floordiv,
-    "mod": operator.mod,
-    "min": min,
-    "max": max,
-}
-
+DEVICE_ALIGNMENT = 256  # What CUDA's allocator gives, and a whole number of any CPU's cache lines.
 BAD_INDEX = 1  # A function's status when an index that was read from data is out of range.
 BAD_INDEX_ADVICE = (
     "an index in the kernel's data is out of range for the axis that it selects from: "
@@ -31,19 +27,20 @@ BAD_INDEX_ADVICE = (
 )
 
 
-def sized_shape(shape: tuple[Extent, ...], sizes: Sizes) -> tuple[int, ...]:
+def sized_shape(shape: tuple[Extent, ...], sizes: Mapping[str, _N]) -> tuple[int | _N, ...]:
     return tuple([n if isinstance(n, int) else formula(n)(sizes) for n in shape])
 
 
 @functools.lru_cache(maxsize=4096)
 def formula(extent: Extent) -> Formula:
-    """An extent as a function of its dimensions' sizes, which takes microseconds."""
+    """An extent as a function of its dimensions' sizes, which takes microseconds. They may be
+    the registers of a tape."""
     index = as_index(extent)
     terms = [(_term(term), scale) for term, scale in index.terms.items()]
     if index.term is not None:
         return terms[0][0]
 
-    def total(sizes: Sizes) -> int:
+    def total(sizes: Sizes) -> Any:
         value = index.const
         for term, scale in terms:
             value += term(sizes) * scale
@@ -56,13 +53,12 @@ def _term(term: Term) -> Formula:
     if isinstance(term, Var):
         return operator.itemgetter(term.name)
     first, *rest = map(formula, term.args)
-    combine = _OPERATIONS[term.op]
 
-    def value(sizes: Sizes) -> int:
+    def value(sizes: Sizes) -> Any:
         result = first(sizes)
         try:
             for other in rest:
-                result = combine(result, other(sizes))
+                result = tape.apply(term.op, result, other(sizes))
         except ZeroDivisionError:
             raise WorkloadError(f"the size {term} is divided by zero") from None
         return result

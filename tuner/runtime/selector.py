@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from registry.workload.scalar.index import Extent
-from tuner.runtime.program import Formula, Sizes, formula
+from tuner.runtime.program import Sizes, sized_shape
+from tuner.runtime.tape import Number, less, log, maximum, minimum
 
+_STEPS = 1 << 18  # Logarithms are whole numbers of these, so that a tape can work them out.
 # A schedule loses more above the size that it was made for than below, where tiles are masked.
-_UPHILL = 1.5
-_UNTILED = 100.0  # Further than any two sizes can be.
+_UPHILL, _DOWNHILL = 3, 2
+_UNTILED = (200 * _STEPS) ** 2  # Further than any two sizes can be.
+
+_Point = tuple[list[Number], list[Number]]
 
 
 @dataclass(frozen=True)
@@ -26,31 +31,32 @@ class Selector:
     tiled: tuple[Extent, ...] = ()
     samples: tuple[Sizes, ...] = ()
 
-    def nearest(self, sizes: Sizes) -> int:
+    def nearest(self, sizes: Mapping[str, Number]) -> Any:
+        """The variant's position. From registers, that is a register."""
         if len(self.samples) < 2:
             return 0
         asked = self._point(sizes)
-        gaps = [_gap(point, asked) for point in self._points]
-        return gaps.index(min(gaps))
+        position, (least, *others) = 0, (_squared_gap(point, asked) for point in self._points)
+        for n, gap in enumerate(others, 1):
+            position, least = maximum(position, less(gap, least) * n), minimum(gap, least)
+        return position
 
-    def distance(self, made_for: Sizes, asked: Sizes) -> float:
-        return _gap(self._point(made_for), self._point(asked))
-
-    def _point(self, sizes: Sizes) -> tuple[list[float], set[int]]:
-        measures, tiled = self._formulas
-        place = [weight * math.log(max(value(sizes), 0.5)) for value, weight in measures]
-        return place, {n for n, value in enumerate(tiled) if value(sizes) > 1}
-
-    @cached_property
-    def _formulas(self) -> tuple[list[tuple[Formula, float]], list[Formula]]:
-        return [(formula(x), weight) for x, weight in self.measures], [*map(formula, self.tiled)]
+    def _point(self, sizes: Mapping[str, Number]) -> _Point:
+        values = sized_shape(tuple(x for x, _ in self.measures), sizes)
+        pairs = zip(values, self.measures, strict=True)
+        place = [log(maximum(n * 2, 1), round(weight * _STEPS)) for n, (_, weight) in pairs]
+        return place, [less(1, n) for n in sized_shape(self.tiled, sizes)]
 
     @cached_property
-    def _points(self) -> list[tuple[list[float], set[int]]]:
+    def _points(self) -> list[_Point]:
         return list(map(self._point, self.samples))
 
 
-def _gap(made_for: tuple[list[float], set[int]], asked: tuple[list[float], set[int]]) -> float:
-    pairs = zip(made_for[0], asked[0], strict=True)
-    steps = [(b - a) * _UPHILL if b > a else a - b for a, b in pairs]
-    return math.hypot(*steps) + _UNTILED * (not asked[1] <= made_for[1])
+def _squared_gap(made_for: _Point, asked: _Point) -> Number:
+    total, lacks_tile = 0, 0
+    for a, b in zip(made_for[0], asked[0], strict=True):
+        step = maximum((b - a) * _UPHILL, (b - a) * -_DOWNHILL)
+        total += step * step
+    for has_tile, needs_tile in zip(made_for[1], asked[1], strict=True):
+        lacks_tile = lacks_tile if has_tile else maximum(lacks_tile, needs_tile)
+    return total + lacks_tile * _UNTILED

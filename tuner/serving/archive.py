@@ -17,11 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.errors import ArgumentError
-from registry.errors import ModelError
+from registry.errors import ArgumentError, ModelError
 from tuner.runtime.memory import ALIGNMENT, Array, aligned_empty
 
-FORMAT = 1
+FORMAT = 2
 
 _MARK = b"\x89tunebook\r\n\x1a\n\0\0\0"  # A transfer as text alters it.
 _HEADER = struct.Struct("<16sIQQI")
@@ -145,8 +144,8 @@ class Archive:
         _, version, start, length, checksum = _HEADER.unpack_from(data)
         if version > FORMAT:
             raise ModelError(
-                f"{self._refusal}: it has format {version}, and this release reads up to {FORMAT}. "
-                "Upgrade tunebook."
+                f"{self._refusal}: it has format {version}, and this release reads up to "
+                f"{FORMAT}. Upgrade tunebook."
             )
         return start, length, checksum
 

@@ -5,9 +5,46 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from registry.workload.scalar.index import Extent
+from registry.workload.scalar.index import Extent, as_extent, dim
+from tuner.runtime.program import Argument, Sizes
 from tuner.runtime.selector import Selector
-from tuner.serving.plan import Planner
+
+CHECK = "check: "  # Starts the name of a layer that is there to fail. Its message follows.
+
+
+def bound(size: Extent, sizes: Sizes) -> Extent:
+    """With these of its dimensions replaced by numbers."""
+    if isinstance(size, int):
+        return size
+    return as_extent(size.substitute({dim(name): n for name, n in sizes.items()}))
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A node took it for granted that `small` is at most `large`."""
+
+    small: Extent
+    large: Extent
+    node: str
+
+    def holds(self, sizes: Sizes) -> bool:
+        """Unless these sizes rule it out."""
+        slack = bound(self.large - self.small, sizes)
+        return not isinstance(slack, int) or slack >= 0
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """They are numbered from the inputs, through the outputs, to the other layers' results.
+
+    The arena is a row of `slots`, each as large as the largest of its sizes in bytes. `homes` has
+    each buffer's slot, and its offset in that.
+    """
+
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    slots: tuple[tuple[Extent, ...], ...]
+    homes: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -46,7 +83,8 @@ class Blueprint:
     """
 
     title: str
-    planner: Planner
+    buffers: Buffers
+    requirements: tuple[Requirement, ...]
     selectors: tuple[Selector, ...]
     calls: tuple[Call, ...]
     growths: tuple[Growth, ...]

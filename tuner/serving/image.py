@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tuner.graph.sizes import Requirement
 from tuner.runtime import encoding
 from tuner.runtime.program import Program
 from tuner.runtime.selector import Selector
-from tuner.serving.blueprint import Blueprint, Call, Growth
-from tuner.serving.plan import Planner
+from tuner.serving.blueprint import Blueprint, Buffers, Call, Growth, Requirement
 
 # Raise it when these classes change, or what machine code expects of its caller and of the pool,
 # or when older code gives results that are now wrong.
 # Files with another number are rebuilt from their first part.
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -29,5 +27,5 @@ class Image:
     held: Mapping[str, str]
 
 
-_OWN = (Image, Blueprint, Call, Growth, Planner, Requirement, Selector)
+_OWN = (Image, Blueprint, Buffers, Call, Growth, Requirement, Selector)
 CLASSES = encoding.CLASSES | {each.__name__: each for each in _OWN}

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from registry.errors import ArgumentError
 from registry.workload.scalar.index import as_index
 from registry.workload.scalar.printing import format_type
-from tuner.backends.protocol import Backend
-from tuner.graph.sizes import bound
 from tuner.runtime.arguments import as_output, plain, typed_array
+from tuner.runtime.device import Device
 from tuner.runtime.memory import Operand
-from tuner.runtime.program import Argument
+from tuner.runtime.program import Argument, Sizes
+from tuner.serving.blueprint import Requirement, bound
+
+_N = TypeVar("_N")
 
 Shapes = tuple[tuple[int, ...], ...]  # Of a call's inputs.
 
 
 def checked_inputs(
-    inputs: Mapping[str, Argument], given: object, backend: Backend, taker: str = "model"
+    inputs: Mapping[str, Argument], given: object, backend: Device, taker: str = "model"
 ) -> dict[str, Operand]:
     """The arrays, in the order of `inputs`, each of the right dtype and in plain layout."""
     if not isinstance(given, Mapping):
@@ -48,24 +51,29 @@ def checked_inputs(
 
 
 def checked_outputs(
-    outputs: Sequence[Argument], out: object, inputs: Mapping[str, Operand], backend: Backend
+    outputs: Sequence[Argument], out: object, inputs: Mapping[str, Operand], backend: Device
 ) -> dict[str, Operand]:
     """Views of the arrays in `out`, which has some of `outputs` by name."""
-    if not isinstance(out, Mapping):
-        raise ArgumentError(f"out= takes a dict of named outputs, not a {type(out).__name__}")
     by_name, views = {argument.name: argument for argument in outputs}, {}
     seen = {f"input {name!r}": array for name, array in inputs.items()}
-    for name, value in out.items():
-        if name not in by_name:
-            raise ArgumentError(f"there is no output {name!r}: there are {', '.join(by_name)}")
+    for name, value in among(by_name, out).items():
         given = backend.device_array(value, label := f"output {name!r}") or value
         views[name] = seen[label] = as_output(given, by_name[name], seen)
     return views
 
 
-def named_sizes(inputs: Sequence[Argument], shapes: Shapes) -> dict[str, int]:
+def among(names: Collection[str], out: object) -> Mapping[str, object]:
+    """What a user passed as `out`, which may have only these names."""
+    if not isinstance(out, Mapping):
+        raise ArgumentError(f"out= takes a dict of named outputs, not a {type(out).__name__}")
+    for name in (name for name in out if name not in names):
+        raise ArgumentError(f"there is no output {name!r}: there are {', '.join(names)}")
+    return out
+
+
+def named_sizes(inputs: Sequence[Argument], shapes: Sequence[Sequence[_N]]) -> dict[str, _N]:
     """The size of each dimension that is a whole axis of an input, where it first is."""
-    sizes: dict[str, int] = {}
+    sizes: dict[str, _N] = {}
     for argument, shape in zip(inputs, shapes, strict=True):
         for size, given in zip(argument.shape, shape, strict=False):
             if var := as_index(size).var:
@@ -85,6 +93,15 @@ def read_sizes(inputs: Sequence[Argument], shapes: Shapes) -> dict[str, int]:
                 f"input {x.name!r} must have shape {list(x.shape)}{where}, not {list(shape)}"
             )
     return sizes
+
+
+def require_met(requirements: Sequence[Requirement], sizes: Sizes) -> None:
+    for need in (need for need in requirements if not need.holds(sizes)):
+        values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+        raise ArgumentError(
+            f"the model cannot run with {values}: "
+            f"its node {need.node!r} needs {need.small} <= {need.large}"
+        )
 
 
 def _dims(argument: Argument) -> set[str]:

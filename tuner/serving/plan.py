@@ -1,115 +1,152 @@
-"""What one call of a model does at given sizes, on any device: which kernel touches which bytes.
-
-It follows from formulas in the dimensions, so that a plan takes microseconds.
-"""
+"""A blueprint as tapes, which work out all that depends on a call's shapes, for any device."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from registry.errors import ArgumentError
-from registry.workload.scalar.index import Extent, as_index
-from tuner.graph.sizes import Requirement
-from tuner.runtime.memory import Array
-from tuner.runtime.program import Argument, Formula, Sizes, formula, sized_shape
-from tuner.serving.inputs import Shapes, read_sizes
+from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.index import Extent, product
+from registry.workload.validate import MAX_ELEMENTS
+from tuner.runtime.program import DEVICE_ALIGNMENT, Argument, Function, sized_shape
+from tuner.runtime.tape import Number, Tape, apply, less, maximum, minimum, pick
+from tuner.serving.blueprint import Blueprint
+from tuner.serving.inputs import named_sizes
 
-ALIGNMENT = 256  # What CUDA's allocator gives, and a whole number of any CPU's cache lines.
+ARENA, ARENA_BYTES, KEY = range(3)  # Registers that model_entry.ll knows too
+_PRIME, _MIX = 2**40 - 87, 1_000_003
 
-
-class Plan(NamedTuple):
-    """`offsets` has each buffer's place in the arena, and 0 for the inputs and outputs."""
-
-    sizes: Sizes
-    offsets: Array
-    arena_bytes: int
-    outputs: Shapes
+# Which sizes Python must be shown, for the sake of dispatch: none, one of each doubling, or all.
+Shown: TypeAlias = Literal["none", "doublings", "all"]
 
 
-@dataclass(frozen=True)
-class Planner:
-    """Buffers are numbered from the inputs, through the outputs, to the other layers' results.
+class Port(NamedTuple):
+    """An input or an output, with the registers of its shape, its bytes and its address."""
 
-    The arena is a row of `slots`, each as large as the largest of its sizes in bytes. `homes` has
-    each buffer's slot, and its offset in that.
+    argument: Argument
+    shape: slice
+    bytes: int
+    address: int
+
+
+class Plan:
+    """`functions` has the variants of each kernel. `frame` has what the registers start with.
+
+    From the inputs' shapes, the tape `sizing` checks the sizes, and gives the `dims`, the outputs'
+    shapes, the `choices` of variants, the arena's size and a key. Calls with one key are alike in
+    all that Python looks at. From the arena's address, `placing` gives each buffer's, in `places`.
+
+    If the register `room` is not 0, what grows does so in place, in arrays of that length.
+    `advancing` then makes the shapes of those inputs what the outputs' have come to be.
     """
 
-    inputs: tuple[Argument, ...]
-    outputs: tuple[Argument, ...]
-    requirements: tuple[Requirement, ...]
-    slots: tuple[tuple[Extent, ...], ...]
-    homes: tuple[tuple[int, int], ...]
+    def __init__(
+        self, blueprint: Blueprint, functions: Sequence[Sequence[Function]], shown: Shown
+    ) -> None:
+        self._blueprint, self._tape = blueprint, Tape()
+        buffers, tape = blueprint.buffers, self._tape
+        arena, _, _, room = (tape.register() for _ in range(4))
+        shapes = [[tape.register() for _ in x.shape] for x in buffers.inputs]
+        self._dims = dims = defaultdict[str, Number](int, named_sizes(buffers.inputs, shapes))
+        for x, shape in zip(buffers.inputs, shapes, strict=True):
+            for expected, given in zip(self._sized(*x.shape), shape, strict=True):
+                tape.require(expected, given)
+                tape.require(given, expected)
+        for need in blueprint.requirements:
+            tape.require(0, *self._sized(need.large - need.small))
+        in_place = minimum(room, 1)
+        for name, extent in blueprint.rooms.items():
+            (length,) = self._sized(extent)
+            tape.require(length * in_place, room)
+            dims[name] = maximum(length, room)
 
-    def plan(self, shapes: Shapes) -> Plan:
-        """The plan for inputs of these shapes, or an error that says why they do not fit."""
-        sizes = self._sizes(shapes)
-        for slack, need in self._slacks.items():
-            if slack(sizes) < 0:
-                values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-                raise ArgumentError(
-                    f"the model cannot run with {values}: "
-                    f"its node {need.node!r} needs {need.small} <= {need.large}"
-                )
-        lengths = (max(0, *sized_shape(slot, sizes)) for slot in self.slots)
-        starts = [0, *itertools.accumulate(n + -n % ALIGNMENT for n in lengths)]
-        if starts[-1] >> 62:
-            raise ArgumentError(f"at these sizes the model needs {starts[-1]:,} bytes")
-        slot_of, offsets = self._homes
-        outputs = self._output_shapes.at(sizes)
-        return Plan(sizes, np.array(starts, np.int64)[slot_of] + offsets, starts[-1], outputs)
+        chosen = [selector.nearest(dims) for selector in blueprint.selectors]
+        choices = [chosen[call.kernel] for call in blueprint.calls]
+        for x in blueprint.growths:  # The variants that append follow those that join.
+            first = len(functions[blueprint.calls[x.position].kernel])
+            choices[x.position] = pick(
+                in_place, [choices[x.position], first + chosen[x.append.kernel]]
+            )
+        starts: list[Number] = [0]
+        for slot in buffers.slots:
+            starts.append(starts[-1] + _aligned(functools.reduce(maximum, self._sized(*slot), 0)))
+        needs = (
+            pick(n, [*map(self._workspace, x)]) for n, x in zip(chosen, functions, strict=True)
+        )
+        tape.copy(starts[-1] + functools.reduce(maximum, needs, 0), ARENA_BYTES)
+        parts = self._telling(shown, chosen)
+        tape.copy(functools.reduce(lambda a, b: apply("mod", a * _MIX + b, _PRIME), parts, 0), KEY)
 
-    def _sizes(self, shapes: Shapes) -> Sizes:
-        try:
-            sizes = {name: shapes[n][axis] for name, (n, axis) in self._axes.items()}
-            if self._input_shapes.at(sizes) == shapes:
-                return sizes
-        except LookupError:
-            pass
-        return read_sizes(self.inputs, shapes)  # It finds the words for what is wrong.
+        shapes += [[tape.register() for _ in x.shape] for x in buffers.outputs]
+        ports = list(map(self._port, (*buffers.inputs, *buffers.outputs), shapes))
+        self.inputs = {x.argument.name: x for x in ports[: len(buffers.inputs)]}
+        self.outputs = {x.argument.name: x for x in ports[len(buffers.inputs) :]}
+        for x in self.outputs.values():
+            for register, size in enumerate(self._sized(*x.argument.shape), x.shape.start):
+                tape.copy(size, register)
+        self.sizing = tape.cut()
 
-    @cached_property
-    def _axes(self) -> Mapping[str, tuple[int, int]]:
-        """The input and the axis at which each dimension is read."""
-        found: dict[str, tuple[int, int]] = {}
-        for n, argument in enumerate(self.inputs):
-            for axis, size in enumerate(argument.shape):
-                if var := as_index(size).var:
-                    found.setdefault(var.name, (n, axis))
-        return found
+        inner = (arena + starts[slot] + offset for slot, offset in buffers.homes[len(ports) :])
+        self.places = [*(x.address for x in ports), *map(tape.number, inner)]
+        for x in blueprint.growths:
+            past = self.inputs[x.past]
+            (filled,) = self._sized(_bytes(past.argument.shape[x.axis :], past.argument.dtype))
+            self.places.append(tape.number(tape.at(past.address) + filled))
+        self.workspace = tape.number(arena + starts[-1])
+        self.placing = tape.cut()
 
-    @cached_property
-    def _slacks(self) -> Mapping[Formula, Requirement]:
-        first: dict[Extent, Requirement] = {}
-        for need in self.requirements:
-            first.setdefault(need.large - need.small, need)
-        return {formula(slack): need for slack, need in first.items()}
+        for x in blueprint.growths:
+            length = tape.at(self.outputs[x.present].shape.start + x.axis)
+            tape.copy(length, self.inputs[x.past].shape.start + x.axis)
+        self.advancing, self.room = tape.cut(), room.number
+        self.choices = list(map(tape.number, choices))
+        used = (name for variants in functions for x in variants for name in x.dims)
+        self.dims = {name: tape.number(dims[name]) for name in dict.fromkeys((*dims, *used))}
+        self.frame = np.array(tape.frame, np.int64)
 
-    @cached_property
-    def _homes(self) -> Array:
-        return np.array(self.homes, np.int64).reshape(-1, 2).T.copy()
+    def _sized(self, *extents: Extent) -> tuple[Number, ...]:
+        return sized_shape(extents, self._dims)
 
-    @cached_property
-    def _input_shapes(self) -> _Shapes:
-        return _Shapes(self.inputs)
+    def _port(self, x: Argument, shape: Sequence[Number]) -> Port:
+        first = self._tape.number(shape[0]) if shape else 0
+        size = self._tape.number(*self._sized(_bytes(x.shape, x.dtype)))
+        return Port(x, slice(first, first + len(shape)), size, self._tape.register().number)
 
-    @cached_property
-    def _output_shapes(self) -> _Shapes:
-        return _Shapes(self.outputs)
+    def _workspace(self, function: Function) -> Number:
+        (own,) = self._sized(function.workspace_bytes)
+        scratch = self._sized(*(_bytes(x.shape, x.dtype) for x in function.scratch))
+        return sum((_aligned(maximum(size, 1)) for size in scratch), own)
+
+    def _telling(self, shown: Shown, chosen: Sequence[Number]) -> Iterator[Number]:
+        """What the key is made of."""
+        blueprint = self._blueprint
+        yield from (minimum(maximum(n, -1), 1) for n in self._sized(*blueprint.extents))
+        yield from (maximum(n - MAX_ELEMENTS, 0) for n in self._sized(*blueprint.counts))
+        if shown == "none":
+            return
+        yield from chosen
+        samples = [x for selector in blueprint.selectors for x in selector.samples]
+        for name, size in self._dims.items():
+            if name not in blueprint.rooms:
+                yield size if shown == "all" else _doublings(size)
+                own = {
+                    x[name] for x in samples if name in x
+                }  # Dispatch may have answers for these.
+                yield sum(less(n, size) + less(size, n) for n in own)
 
 
-class _Shapes:
-    """A decoder has dozens of arguments of one shape, which is worked out once."""
+def _doublings(size: Number) -> Number:
+    """As `int.bit_length`."""
+    return sum(less(2**n - 1, size) for n in range(32))
 
-    def __init__(self, arguments: tuple[Argument, ...]) -> None:
-        self._distinct = list(dict.fromkeys(x.shape for x in arguments))
-        self._which = [self._distinct.index(x.shape) for x in arguments]
 
-    def at(self, sizes: Sizes) -> Shapes:
-        sized = [sized_shape(shape, sizes) for shape in self._distinct]
-        return tuple([sized[n] for n in self._which])
+def _bytes(shape: Sequence[Extent], dtype: str) -> Extent:
+    return product([*shape, ITEM_BYTES[dtype]])
+
+
+def _aligned(size: Number) -> Number:
+    return size + apply("mod", size * -1, DEVICE_ALIGNMENT)  # type: ignore[no-any-return]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -13,17 +13,18 @@ import numpy as np
 from registry.errors import ArgumentError
 from registry.workload.scalar.index import Extent, as_index
 from registry.workload.scalar.printing import format_type
-from tuner.backends.protocol import Backend
-from tuner.runtime.arguments import plain
-from tuner.runtime.memory import Array, DeviceArray, Operand
-from tuner.runtime.program import Argument, sized_shape
+from tuner.runtime.device import Device
+from tuner.runtime.memory import Array, Operand
+from tuner.runtime.program import DEVICE_ALIGNMENT, Argument, sized_shape
 from tuner.serving.blueprint import Growth
-from tuner.serving.executor import Executor, Ready, Resident, for_user
-from tuner.serving.inputs import Shapes, checked_inputs, named_sizes
-from tuner.serving.plan import ALIGNMENT
+from tuner.serving.entry import Entry, for_user
+from tuner.serving.executor import Executor, SizeError
+from tuner.serving.inputs import among, checked_inputs, named_sizes
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _LEAST_ROOM = 128
+
+_Values = dict[str, Any]
 
 
 class Session:
@@ -34,18 +35,23 @@ class Session:
 
     def __init__(
         self,
-        executor: Executor,
+        run: Callable[[_Values, Any], _Values],
+        inputs: Sequence[Argument],
+        outputs: Mapping[str, Argument | None],
         state: Mapping[str, str] | None,
-        other: Callable[[Shapes], Executor | None],
+        device: Device,
+        executor: Executor | None = None,
     ) -> None:
-        """`other` finds an executor for valid shapes that this one does not take."""
-        self._executor, self._other = executor, other
-        self._outputs = {x.name: x for x in executor.blueprint.planner.outputs}
-        self._pairs = pairs = _pairs(executor.inputs, self._outputs, state)
-        self._taken = {name: x for name, x in executor.inputs.items() if name not in pairs}
-        self._returned = [name for name in self._outputs if name not in pairs.values()]
+        """`run` takes all inputs and `out`, and waits for the device, since the next call may come
+        on another stream. An output that is None has no known type. With an `executor`, state that
+        grows does so in place; all other state is copied."""
+        self._run, self._device, self._executor = run, device, executor
+        self._inputs, self._outputs = {x.name: x for x in inputs}, outputs
+        self._pairs = pairs = _pairs(self._inputs, outputs, state)
+        self._taken = {x.name: x for x in inputs if x.name not in pairs}
+        self._returned = [name for name in outputs if name not in pairs.values()]
         # All that grows is compiled with the same room, so either all or none of it stays in place.
-        growths, fed = executor.blueprint.growths, list(pairs.values())
+        growths, fed = executor.blueprint.growths if executor else (), list(pairs.values())
         stays = all(pairs.get(x.past) == x.present and fed.count(x.present) == 1 for x in growths)
         self._growths = growths if stays else ()
         self._lock = threading.Lock()
@@ -54,125 +60,62 @@ class Session:
     def reset(self) -> None:
         """Start again: the state is empty, or zeros where its size is fixed."""
         with self._lock:
-            self._arrays: dict[str, Operand] = {}
+            self._arrays: _Values = {}
             self._cache: _Cache | None = None
 
     def __call__(
         self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        executor = self._executor
-        given = checked_inputs(self._taken, inputs, executor.backend, "session")
         with self._lock:
-            cache = self._cache
-            fresh = not (self._arrays or cache)
-            given |= (
-                _initial(executor.inputs, self._outputs, self._pairs, given)
-                if fresh
-                else self._arrays
-            )
-            known = {name: x.shape for name, x in given.items()} | (cache.shapes if cache else {})
-            shapes = tuple([known[name] for name in executor.inputs])
-            try:
-                ready = executor.ready(
-                    shapes, (cache.room if cache else 0) if self._growths else None
-                )
-            except ArgumentError as error:
-                if (other := self._other(shapes)) is None:
-                    advice = "the session holds state of other sizes: reset() starts afresh"
-                    raise (
-                        ArgumentError(f"{error}. If {advice}") if cache or self._arrays else error
-                    ) from None
-                given |= {name: plain(x) for name, x in cache.arrays().items()} if cache else {}
-                return self._step(other, other.ready(shapes), given, out, None)
-            if self._growths:
-                sizes = zip(self._outputs, ready.plan.outputs, strict=True)
-                cache = self._with_room(given, dict(sizes))
-                ready = executor.ready(shapes, cache.room)
-            return self._step(executor, ready, given, out, cache)
+            cache, state = self._cache, self._arrays
+            if cache and not state and (results := cache.entry.quickly(inputs, out)) is not None:
+                return results
+            given = checked_inputs(self._taken, inputs, self._device, "session")
+            among(self._returned, {} if out is None else out)
+            if not (state or cache):
+                state = dict(_initial(self._inputs, self._outputs, self._pairs, given))
+            results, self._cache = self._step(for_user(given) | state, out)
+            self._arrays = {a: results[b] for a, b in self._pairs.items() if b in results}
+            return {name: results[name] for name in self._returned}
 
     def __repr__(self) -> str:
-        return f"<Session of {len(self._pairs)} states, for {self._executor.blueprint.title}>"
+        return f"<Session of {len(self._pairs)} states, which takes {', '.join(self._taken)}>"
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("a session belongs to its process and cannot be pickled or copied")
 
-    def _step(
-        self,
-        executor: Executor,
-        ready: Ready,
-        given: Mapping[str, Operand],
-        out: Mapping[str, Any] | None,
-        cache: _Cache | None,
-    ) -> dict[str, Any]:
-        """It waits for the device, since the next call may come on another stream."""
-        places = executor.output_places
-        returned = {name: places[name] for name in self._returned}
-        views = {} if out is None else executor.checked_out(ready, given, returned, out)
-        pairs = {a: b for a, b in self._pairs.items() if not cache or a not in cache.shapes}
-        wanted = returned | {name: places[name] for name in pairs.values()}
-        results = executor.run(
-            ready, given, wanted, views, cache.resident() if cache else None, waits=True
-        )
-        self._arrays = {past: results[present] for past, present in pairs.items()}
-        if cache:
-            shapes = dict(zip(self._outputs, ready.plan.outputs, strict=True))
-            cache.shapes = {x.past: shapes[x.present] for x in self._growths}
-        self._cache = cache
-        return for_user({name: results[name] for name in returned}) | dict(out or {})
+    def _step(self, given: _Values, out: object) -> tuple[_Values, _Cache | None]:
+        """The outputs, but for those that are then in the cache."""
+        cache = self._cache
+        if self._executor and self._growths:
+            with contextlib.suppress(SizeError):  # The model may have another program for them.
+                return self._in_place(self._executor, given, out)
+        try:
+            return self._run(given | (cache.arrays() if cache else {}), out), None
+        except SizeError as error:
+            advice = ". If the session holds state of other sizes: reset() starts afresh"
+            raise ArgumentError(f"{error}{advice if cache or self._arrays else ''}") from None
 
-    def _with_room(
-        self, given: dict[str, Operand], shapes: Mapping[str, tuple[int, ...]]
-    ) -> _Cache:
-        """A cache that can hold outputs of these shapes. It takes over what grows in `given`."""
-        needed = max(shapes[x.present][x.axis] for x in self._growths)
-        if self._cache and needed <= self._cache.room:
-            return self._cache
-        held = (
-            self._cache.arrays()
-            if self._cache
-            else {x.past: self._on_host(x.past, given.pop(x.past)) for x in self._growths}
-        )
-        return _Cache(self._executor, self._growths, held, max(needed * 3 // 2, _LEAST_ROOM))
-
-    def _on_host(self, name: str, array: Operand) -> Array:
-        if not isinstance(array, DeviceArray):
-            return array
-        argument = Argument(name, array.shape, array.dtype)
-        return np.asarray(self._executor.backend.on_host(array.owner, argument))
-
-
-class LoopingSession:
-    """A session over any function of named arrays. Its state is copied rather than grown.
-
-    An output that is None has no known type.
-    """
-
-    def __init__(
-        self,
-        run: Callable[..., dict[str, Any]],
-        inputs: Sequence[Argument],
-        outputs: Mapping[str, Argument | None],
-        state: Mapping[str, str] | None,
-        backend: Backend,
-    ) -> None:
-        self._run, self._backend, self._lock = run, backend, threading.Lock()
-        self._inputs, self._outputs = {x.name: x for x in inputs}, outputs
-        self._pairs = _pairs(self._inputs, self._outputs, state)
-        self._taken = {x.name: x for x in inputs if x.name not in self._pairs}
-        self.reset()
-
-    def reset(self) -> None:
-        self._arrays: Mapping[str, Any] = {}
-
-    def __call__(
-        self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
-        given = checked_inputs(self._taken, inputs, self._backend, "session")
-        with self._lock:
-            state = self._arrays or _initial(self._inputs, self._outputs, self._pairs, given)
-            results = self._run({**inputs, **state}, out=out)
-            self._arrays = {past: results[present] for past, present in self._pairs.items()}
-        return {name: x for name, x in results.items() if name not in self._pairs.values()}
+    def _in_place(self, executor: Executor, given: _Values, out: object) -> tuple[_Values, _Cache]:
+        cache, plan = self._cache, executor.plan
+        if cache and (results := cache.entry.quickly(given, out)) is not None:
+            return results, cache
+        arrays = checked_inputs({name: self._inputs[name] for name in given}, given, self._device)
+        shapes = {name: x.shape for name, x in arrays.items()} | (cache.shapes if cache else {})
+        frame = executor.sized(plan.frame, shapes)
+        needed = max(int(frame[plan.outputs[x.present].shape][x.axis]) for x in self._growths)
+        if not cache or needed > cache.room:
+            pasts = (
+                Argument(x.past, shapes[x.past], self._inputs[x.past].dtype) for x in self._growths
+            )
+            held = (
+                cache.arrays()
+                if cache
+                else {x.name: np.asarray(self._device.on_host(given[x.name], x)) for x in pasts}
+            )
+            cache = _Cache(executor, self._growths, held, max(needed * 3 // 2, _LEAST_ROOM))
+        entry, taken = cache.entry, {name: arrays[name] for name in cache.entry.inputs}
+        return entry.run(executor.sized(entry.frame, shapes), taken, out, waits=True), cache
 
 
 def _initial(
@@ -206,49 +149,38 @@ class _Cache:
     def __init__(
         self, executor: Executor, growths: Sequence[Growth], arrays: Mapping[str, Array], room: int
     ) -> None:
-        self.room, self._growths = room, growths
-        self.shapes = {name: array.shape for name, array in arrays.items()}
+        self.room, self.entry, plan = room, Entry(executor, growths), executor.plan
+        self._pasts, frame = {x.past: plan.inputs[x.past] for x in growths}, self.entry.frame
         self._wholes = [
             Argument(x.past, (*a.shape[: x.axis], room, *a.shape[x.axis + 1 :]), a.dtype.name)
             for x in growths
             for a in [arrays[x.past]]
         ]
-        sizes = (x.nbytes + -x.nbytes % ALIGNMENT for x in self._wholes)
+        sizes = (x.nbytes + -x.nbytes % DEVICE_ALIGNMENT for x in self._wholes)
         *self._starts, self._size = itertools.accumulate(sizes, initial=0)
-        self._buffer = executor.backend.allocate(self._size)
+        self._buffer, frame[plan.room] = executor.device.allocate(self._size), room
+        for x, start in zip(growths, self._starts, strict=True):
+            past, present = self._pasts[x.past], plan.outputs[x.present]
+            frame[past.shape] = arrays[x.past].shape
+            frame[[past.address, present.address]] = self._buffer.address + start
         if any(array.size for array in arrays.values()):
             block = np.zeros(self._size, np.uint8)
             for name, view in self._views(block).items():
                 view[...] = arrays[name]
             self._buffer.write(block)
-        self._places = np.array(
-            [executor.input_places[x.past] for x in growths]
-            + [executor.output_places[x.present] for x in growths]
-            + [x.append.places[-1] for x in growths]
-        )
-        self._addresses = np.array(self._starts, np.int64) + self._buffer.address
-        self._strides = np.array(
-            [
-                math.prod(w.shape[x.axis + 1 :]) * arrays[x.past].itemsize
-                for x, w in zip(growths, self._wholes, strict=True)
-            ]
-        )
 
-    def resident(self) -> Resident:
-        ends = self._addresses + self._strides * [
-            self.shapes[x.past][x.axis] for x in self._growths
-        ]
-        return Resident(self._places, np.concatenate([self._addresses, self._addresses, ends]))
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(self.entry.frame[x.shape].tolist()) for name, x in self._pasts.items()}
 
     def arrays(self) -> dict[str, Array]:
         self._buffer.read(block := np.empty(self._size, np.uint8))
         return self._views(block)
 
     def _views(self, block: Array) -> dict[str, Array]:
+        shapes = self.shapes
         return {
-            x.name: np.ndarray(x.shape, x.dtype, block.data, start)[
-                *map(slice, self.shapes[x.name])
-            ]
+            x.name: np.ndarray(x.shape, x.dtype, block.data, start)[*map(slice, shapes[x.name])]
             for x, start in zip(self._wholes, self._starts, strict=True)
         }
 

@@ -18,8 +18,8 @@ from io import FileIO
 
 import numpy as np
 
-from registry.target import host
 from registry.errors import ModelError
+from registry.target import host
 from tuner.runtime import cache
 from tuner.runtime.memory import Array
 from tuner.serving.archive import Archive

@@ -7,8 +7,8 @@ import pytest
 
 from registry import Registry
 from tests.tuner.frontends.onnx.networks import save
+from tuner.build.compiled import CompiledModel
 from tuner.cli import main
-from tuner.serving.compiled import CompiledModel
 
 
 @pytest.fixture

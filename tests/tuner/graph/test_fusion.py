@@ -8,9 +8,9 @@ import tuner
 from registry.workload import te
 from registry.workload.canonical import rebuilt
 from tuner.graph.data import as_view
-from tuner.graph.passes.partition import partition
 from tuner.graph.graph import Assumptions
 from tuner.graph.operators import indexing, products, reductions, sampling, windows
+from tuner.graph.passes.partition import partition
 from tuner.graph.patterns import Pattern, pattern_of
 from tuner.graph.tensors import Alias, producers_first
 from tuner.graph.view import View

@@ -13,13 +13,12 @@ import pytest
 
 import tuner
 from registry import Registry, Target, dispatch
-from registry.errors import ArgumentError
+from registry.errors import ArgumentError, ModelError
 from registry.target import host
 from tests.tuner.graph.decoders import by_hand, decoder, parsed, tokens
 from tests.tuner.graph.test_sessions import assert_follows
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.build.loading import RebuildWarning
-from registry.errors import ModelError
 from tuner.runtime import jit
 from tuner.serving import archive, image
 

@@ -13,9 +13,9 @@ from registry.rules import default_schedule
 from registry.target import host
 from tests.tuner.frontends.onnx.networks import save
 from tests.tuner.search.fake import DENSE, TARGET, Machine, cost
+from tuner.build.compiled import CompiledModel
 from tuner.planning import tune as in_models
 from tuner.search.resources import BusyWarning
-from tuner.serving.compiled import CompiledModel
 
 
 def test_a_busy_machine_changes_nothing_that_is_served_and_a_quiet_one_goes_on(db):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -13,9 +13,10 @@ import numpy as np
 from registry.target import Target, host
 from tuner.backends.cpu.module import CpuModule, CpuStopwatch, poisoned
 from tuner.backends.cpu.pipeline import CpuPipeline
-from tuner.backends.protocol import Backend, Step, Stopwatch
+from tuner.backends.protocol import Backend
 from tuner.runtime import jit
 from tuner.runtime.constants import Constants
+from tuner.runtime.device import Step, Stopwatch
 from tuner.runtime.memory import Array, Operand, aligned_empty
 from tuner.runtime.program import Code, Program
 
@@ -73,8 +74,10 @@ class CpuBackend(Backend):
     def allocate(self, size: int) -> HostBuffer:
         return HostBuffer(size)
 
-    def pipeline(self, steps: Sequence[Step]) -> CpuPipeline:
-        return CpuPipeline(steps)
+    def pipeline(
+        self, steps: Sequence[Step], dims: Mapping[str, int], workspace: int
+    ) -> CpuPipeline:
+        return CpuPipeline(steps, dims, workspace)
 
     def needs(self, target: Target) -> list[str]:
         return jit.features_used(target)

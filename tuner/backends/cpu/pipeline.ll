@@ -1,31 +1,46 @@
 ; Loops that call kernels with no Python between them.
 ;
-; A record is words: a kernel's function; how many buffers, constants and dimensions it has; each
-; buffer's place among the addresses; each constant's address; each dimension's place among the sizes.
+; A record is words: a kernel's function; how many buffers, constants and dimensions it has; the
+; register of each buffer's address; each constant's address; the register of each dimension.
+
+; How many steps, the pool's function and the workspace's register. Then for each step: the register
+; of its variant, and where the addresses of its variants' records are.
+%Table = type { i64, ptr, i64, [0 x { i64, ptr }] }
 
 declare i32 @clock_gettime(i32, ptr)
 
-; Runs the records in order, and returns how many succeeded. %times may be null.
-define i64 @steps(ptr %records, i64 %count, ptr %sizes, ptr %parallel_for, ptr %addresses,
-                  ptr %workspace, ptr %times) nounwind {
+; Runs the steps in order. Returns the position of the first that fails, or -1. %times may be null.
+define i64 @steps(ptr %table, ptr %frame, ptr %times) nounwind {
 entry:
+  %head = load %Table, ptr %table
+  %count = extractvalue %Table %head, 0
+  %parallel_for = extractvalue %Table %head, 1
+  %workspace.register = extractvalue %Table %head, 2
+  %workspace.at = getelementptr ptr, ptr %frame, i64 %workspace.register
+  %workspace = load ptr, ptr %workspace.at
   %untimed = icmp eq ptr %times, null
   br label %next
 next:
   %i = phi i64 [0, %entry], [%i.next, %run], [%i.next, %stop]
   %more = icmp ult i64 %i, %count
-  br i1 %more, label %fetch, label %done
+  br i1 %more, label %fetch, label %finished
 fetch:
-  %record.at = getelementptr ptr, ptr %records, i64 %i
+  %step.at = getelementptr %Table, ptr %table, i64 0, i32 3, i64 %i
+  %step = load { i64, ptr }, ptr %step.at
+  %register = extractvalue { i64, ptr } %step, 0
+  %records = extractvalue { i64, ptr } %step, 1
+  %choice.at = getelementptr i64, ptr %frame, i64 %register
+  %choice = load i64, ptr %choice.at
+  %record.at = getelementptr ptr, ptr %records, i64 %choice
   %record = load ptr, ptr %record.at
   %i.next = add i64 %i, 1
   br i1 %untimed, label %run, label %start
 run:
-  %fine = call i1 @step(ptr %record, ptr %addresses, ptr %sizes, ptr %workspace, ptr %parallel_for)
+  %fine = call i1 @step(ptr %record, ptr %frame, ptr %workspace, ptr %parallel_for)
   br i1 %fine, label %next, label %done
 start:
   %before = call i64 @now()
-  %well = call i1 @step(ptr %record, ptr %addresses, ptr %sizes, ptr %workspace, ptr %parallel_for)
+  %well = call i1 @step(ptr %record, ptr %frame, ptr %workspace, ptr %parallel_for)
   br i1 %well, label %stop, label %done
 stop:
   %after = call i64 @now()
@@ -35,10 +50,11 @@ stop:
   br label %next
 done:
   ret i64 %i
+finished:
+  ret i64 -1
 }
 
-define internal i1 @step(ptr %record, ptr %addresses, ptr %sizes, ptr %workspace,
-                         ptr %parallel_for) nounwind {
+define internal i1 @step(ptr %record, ptr %frame, ptr %workspace, ptr %parallel_for) nounwind {
   %head = load { ptr, i64, i64, i64 }, ptr %record
   %function = extractvalue { ptr, i64, i64, i64 } %head, 0
   %buffers = extractvalue { ptr, i64, i64, i64 } %head, 1
@@ -51,11 +67,11 @@ define internal i1 @step(ptr %record, ptr %addresses, ptr %sizes, ptr %workspace
   %with.vector = add i64 %pointers, 1
   %args = alloca i64, i64 %with.vector
   %vector = alloca i64, i64 %dims
-  call void @gather(ptr %args, ptr %addresses, ptr %places, i64 %buffers)
+  call void @gather(ptr %args, ptr %frame, ptr %places, i64 %buffers)
   %bound.args = getelementptr i64, ptr %args, i64 %buffers
   %bound.bytes = mul i64 %constants, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %bound.args, ptr %bound, i64 %bound.bytes, i1 false)
-  call void @gather(ptr %vector, ptr %sizes, ptr %dim.places, i64 %dims)
+  call void @gather(ptr %vector, ptr %frame, ptr %dim.places, i64 %dims)
   %vector.arg = getelementptr i64, ptr %args, i64 %pointers
   store ptr %vector, ptr %vector.arg
   %status = call i32 %function(ptr %args, ptr %workspace, ptr %parallel_for)

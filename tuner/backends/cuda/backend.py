@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -25,13 +25,14 @@ from tuner.backends.cuda.device import (
 from tuner.backends.cuda.module import DeviceCode
 from tuner.backends.cuda.route import Launcher, Leg, Route
 from tuner.backends.cuda.stopwatch import CudaStopwatch
-from tuner.backends.protocol import Backend, Step
-from tuner.backends.staging import Stagings
+from tuner.backends.protocol import Backend
 from tuner.lower.ir import Within
 from tuner.runtime.arguments import fitting, plain
 from tuner.runtime.constants import Constants
+from tuner.runtime.device import Step
 from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.program import Argument, Code, Program, Sizes
+from tuner.runtime.staging import Stagings
 
 _MOST_PLAIN_LAUNCHES = 1  # A kernel with more is launched as a graph.
 _MOST_ROUTES = 16
@@ -108,34 +109,44 @@ class CudaModule:
 class CudaPipeline:
     """A graph for each choice of variants, which serves all the sizes that make that choice."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = steps
-        self._routes: dict[bytes, Route] = {}
+    native: tuple[int, int] | None = None
 
-    def at(self, sizes: Sizes, choices: Array) -> CudaLauncher:
+    def __init__(self, steps: Sequence[Step], dims: Mapping[str, int], workspace: int) -> None:
+        self._steps, self._dims, self._workspace = steps, dims, workspace
+        self._deciding = [*(step.choice for step in steps), *dims.values()]
+        self._routes: dict[bytes, Route] = {}
+        self._launchers: dict[bytes, Launcher] = {}
+
+    def run(self, frame: Array) -> int | None:
+        return self._launcher(frame).run(frame, int(frame[self._workspace]))
+
+    def times(self, frame: Array) -> list[float]:
+        """Each repeated alone."""
+        (gpu := device()).wait()
+        legs, sizes = self._launcher(frame).route.legs, self._sizes(frame)
+        return [CudaStopwatch(gpu, leg, sizes, frame.tolist()).run(1) for leg in legs]
+
+    def _sizes(self, frame: Array) -> Sizes:
+        return {name: int(frame[register]) for name, register in self._dims.items()}
+
+    def _launcher(self, frame: Array) -> Launcher:
+        values = frame[self._deciding]
+        if (launcher := self._launchers.get(key := values.tobytes())) is None:
+            if len(self._launchers) >= _MOST_ROUTES:
+                self._launchers.clear()
+            route = self._route(values[: len(self._steps)])
+            launcher = self._launchers[key] = route.at(self._sizes(frame))
+        return launcher
+
+    def _route(self, choices: Array) -> Route:
         if (route := self._routes.get(key := choices.tobytes())) is None:
-            pairs = zip(self._steps, choices, strict=True)
-            legs = [cast("CudaModule", step.variants[n]).leg(step.places) for step, n in pairs]
+            chosen = (step.variants[n] for step, n in zip(self._steps, choices, strict=True))
+            legs = [cast("CudaModule", module).leg(places) for module, places in chosen]
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
             with device().active():
                 route = self._routes[key] = Route(device(), legs, as_graph=True)
-        return CudaLauncher(route.at(sizes), sizes)
-
-
-class CudaLauncher:
-    def __init__(self, launcher: Launcher, sizes: Sizes) -> None:
-        self._launcher, self._sizes = launcher, sizes
-        self.workspace_bytes = launcher.workspace_bytes
-
-    def run(self, addresses: Array, workspace: int) -> int | None:
-        return self._launcher.run(addresses, workspace)
-
-    def times(self, addresses: Array, workspace: int) -> list[float]:
-        """Each repeated alone."""
-        (gpu := device()).wait()
-        places, legs = addresses.tolist(), self._launcher.route.legs
-        return [CudaStopwatch(gpu, leg, self._sizes, places).run(1) for leg in legs]
+        return route
 
 
 class CudaBackend(Backend):
@@ -161,8 +172,10 @@ class CudaBackend(Backend):
     def allocate(self, size: int) -> DeviceBuffer:
         return DeviceBuffer(size)
 
-    def pipeline(self, steps: Sequence[Step]) -> CudaPipeline:
-        return CudaPipeline(steps)
+    def pipeline(
+        self, steps: Sequence[Step], dims: Mapping[str, int], workspace: int
+    ) -> CudaPipeline:
+        return CudaPipeline(steps, dims, workspace)
 
     def require_measurable(self, target: Target) -> None:
         require_measurable(target)

@@ -10,10 +10,10 @@ import numpy as np
 from registry.errors import ArgumentError
 from tuner.backends.cuda import arrays
 from tuner.backends.cuda.route import Launcher
-from tuner.backends.staging import Stagings
 from tuner.runtime.arguments import as_input, as_output, given_outputs, ordered_inputs, plain
 from tuner.runtime.memory import DeviceArray, Operand
 from tuner.runtime.program import BAD_INDEX_ADVICE, Function
+from tuner.runtime.staging import Stagings
 
 
 class Caller:

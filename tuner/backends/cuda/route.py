@@ -18,9 +18,8 @@ from registry.errors import ArgumentError
 from registry.target.gpu import DeviceLimits
 from tuner.backends.cuda.device import Device
 from tuner.runtime.memory import Array
-from tuner.runtime.program import Function, Sizes, sized_shape
+from tuner.runtime.program import DEVICE_ALIGNMENT, Function, Sizes, sized_shape
 
-SCRATCH_ALIGNMENT = 256
 # CUDA_KERNEL_NODE_PARAMS
 _NODE = np.dtype(
     [
@@ -99,7 +98,7 @@ class Route:
         for function in self._functions:
             lengths = (max(argument.at(sizes).nbytes, 1) for argument in function.scratch)
             *starts, end = itertools.accumulate(
-                (n + -n % SCRATCH_ALIGNMENT for n in lengths), initial=0
+                (n + -n % DEVICE_ALIGNMENT for n in lengths), initial=0
             )
             offsets, most = offsets + starts, max(most, end)
         table = self._sources.copy()

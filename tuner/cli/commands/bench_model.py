@@ -20,9 +20,9 @@ from tuner.cli import inputs, options, output
 
 if TYPE_CHECKING:
     from registry.store import Registry
+    from tuner.build.compiled import CompiledModel
     from tuner.graph.model import Model
     from tuner.runtime.memory import Array
-    from tuner.serving.compiled import CompiledModel
 
 TOLERANCE = 1e-3  # Of an output's largest value. Errors add up over the layers.
 _PEERS = {

@@ -16,7 +16,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from registry.errors import ArgumentError
+from registry.errors import ArgumentError, ModelError
 from registry.target import host
 from registry.workload import Tensor, te
 from registry.workload.scalar.dtypes import is_float
@@ -25,14 +25,12 @@ from tuner.frontends.onnx.file import Network
 from tuner.frontends.onnx.node import NIBBLES, OnnxNode, dtype_named
 from tuner.frontends.onnx.weights import Span, WeightFile
 from tuner.graph.data import Data, dtype_of
-from registry.errors import ModelError
 from tuner.graph.external import ExternalStep
-from tuner.serving.external import Runner
-from tuner.graph.graph import External, Node, Source
-from tuner.graph.sizes import fixed
-from tuner.graph.sizes import dims_in
+from tuner.graph.graph import External, Node, Region, Source
+from tuner.graph.sizes import dims_in, fixed
 from tuner.runtime import pool
 from tuner.runtime.memory import Array
+from tuner.serving.external import Runner
 
 _OURS = "size "  # Starts the names that our sizes have during inference.
 _PROBES = (32, 48)
@@ -55,9 +53,9 @@ class OnnxRuntime:
         self._dims: dict[tuple[str, int], Extent] = {}
         self._whole: Runner | None = None
 
-    def nodes_for(self, source: Source, reason: str) -> list[Node]:
+    def in_place_of(self, source: Source, reason: str) -> Region:
         node, step = source.original, External(source.label, reason)
-        return [Node(step, source.inputs, node.outputs, node.name, (source,))]
+        return Region({}, (Node(step, source.inputs, node.outputs, node.name, (source,)),), ())
 
     def results(self, source: Source, given: Mapping[str, Data | None]) -> dict[str, Tensor | None]:
         """ONNX infers them from our shapes. Each size that it cannot tell is a new dimension."""
@@ -213,7 +211,9 @@ class OnnxRuntime:
             weights.append(unread[name]())
             weights[-1].name = name
         outputs = [onnx.ValueInfoProto(name=name) for name in results]
-        graph = helper.make_graph([node.message for node in nodes], "steps", inputs, outputs, weights)
+        graph = helper.make_graph(
+            [node.message for node in nodes], "steps", inputs, outputs, weights
+        )
         self._fill([*graph.initializer, *(x for node in graph.node for x in _tensors_in(node))])
         version = max(header.ir_version, 4)  # Before that, every weight had to be an input too.
         return helper.make_model(graph, opset_imports=header.opset_import, ir_version=version)

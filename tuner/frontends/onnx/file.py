@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from registry.errors import ModelError
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.messages import attribute_value, elements, misfit, parsed
 from tuner.frontends.onnx.node import NIBBLES, Branch, OnnxNode, dtype_named
 from tuner.frontends.onnx.weights import Span, WeightFile, without_weights
 from tuner.graph.data import SMALL, Data, as_view, folded
-from registry.errors import ModelError
 from tuner.graph.operators.narrow.blocked import unpacked
 from tuner.graph.tensors import derived, weight
 from tuner.graph.view import View

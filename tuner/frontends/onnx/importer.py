@@ -54,7 +54,9 @@ class _Importer:
             raise ModelError(self._network.refused[name])
         made = self._if(call) if node.op == "If" else converter_for(node.op)(call)
         results = [made] if isinstance(made, str) else made
-        extra = [(n, x) for n, x in enumerate(node.outputs) if n >= len(results) and x in self._used]
+        extra = [
+            (n, x) for n, x in enumerate(node.outputs) if n >= len(results) and x in self._used
+        ]
         if parts := [*call.unread, *(f"its output {n} ({x!r})" for n, x in extra if x)]:
             raise ModelError(f"{' and '.join(parts)} {'are' if parts[1:] else 'is'} not supported")
         nodes, names = call.nodes(source), dict[str, str]()

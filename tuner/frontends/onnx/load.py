@@ -11,20 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from registry.errors import ArgumentError, WorkloadError
+from registry.errors import ArgumentError, FallbackWarning, ModelError, WorkloadError
 from registry.target import host
-from registry.workload.scalar.dtypes import is_half
 from tuner.frontends.onnx.file import Network, read_network
 from tuner.frontends.onnx.importer import graph_of
 from tuner.frontends.onnx.node import type_name
-from tuner.graph.graph import Fallback, Graph
-from tuner.graph.define import define
-from tuner.graph.passes.order import run_passes
 from tuner.frontends.onnx.weights import WeightFile
 from tuner.graph.assemble import UnsupportedError, checked_sizes, model_of, with_sizes
-from registry.errors import ModelError
-from registry.errors import FallbackWarning
+from tuner.graph.define import define
+from tuner.graph.graph import Fallback, Graph
 from tuner.graph.model import Layer, Model
+from tuner.graph.passes.order import run_passes
 from tuner.graph.passes.precision import checked_precision
 from tuner.graph.patterns import Pattern, pattern_of
 from tuner.graph.split import SplitModel

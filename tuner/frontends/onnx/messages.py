@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.workload.scalar.dtypes import is_half
 from registry.errors import ModelError
+from registry.workload.scalar.dtypes import is_half
 from tuner.runtime.memory import Array
 
 if TYPE_CHECKING:

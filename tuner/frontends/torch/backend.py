@@ -20,13 +20,12 @@ from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
 
 from registry.dispatch import Context, dispatch
-from registry.errors import ArgumentError
+from registry.errors import ArgumentError, FallbackWarning
 from tuner.frontends.torch.bound import BoundGraph, with_own_errors
 from tuner.frontends.torch.importer import without_ours
 from tuner.frontends.torch.threads import follow_thread_count
 from tuner.frontends.torch.weights import Held, worth_holding
-from registry.errors import FallbackWarning
-from tuner.graph.operators.weighted import checked_precision
+from tuner.graph.passes.precision import checked_precision
 
 _OPTIONS = ("db", "freeze", "precision")
 _MOST_CHANGES = 3  # A constant that changes more often is taken as an input from then on.

@@ -13,7 +13,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from registry.dispatch import Context
 from registry.dispatch.recompiler import Recompiler
-from registry.errors import ArgumentError, WorkloadError
+from registry.errors import ArgumentError, FallbackWarning, ModelError, WorkloadError
 from tuner.backends.trust import is_trusted
 from tuner.build.compile import compile
 from tuner.frontends.torch import trial
@@ -21,13 +21,11 @@ from tuner.frontends.torch.fallback import for_pytorch
 from tuner.frontends.torch.importer import imported
 from tuner.frontends.torch.site import like
 from tuner.frontends.torch.threads import share_threads
-from tuner.frontends.torch.translate import Crossing, Signature, has_effects
+from tuner.frontends.torch.translate import Boundary, Signature, has_effects
 from tuner.frontends.torch.values import Order, new_array, to_array
 from tuner.frontends.torch.views import computed_results, reads_storage, views_behind
-from registry.errors import ModelError
-from registry.errors import FallbackWarning
-from tuner.graph.split import SIZE_OF
 from tuner.runtime.outputs import allocator
+from tuner.serving.external import SIZE_OF
 
 
 def with_own_errors(compiled: Callable[..., Any], source: fx.GraphModule) -> Callable[..., Any]:
@@ -99,7 +97,7 @@ class _Model:
         self._recompiler: Recompiler[Any] | None = None
         self._has_warned = False
         try:
-            model, crossings, self._outputs, target = imported(
+            model, boundaries, self._outputs, target = imported(
                 "graph", module, signature, precision
             )
         except (ModelError, WorkloadError) as error:
@@ -110,12 +108,12 @@ class _Model:
         share_threads()
         self._recompiler = Recompiler(lambda: compile(model, target))
         self._is_trusted, self._compared = is_trusted(target), None
-        fixed = {n: x for n, x in crossings.items() if inputs[n].op == "placeholder" and _stays(x)}
+        fixed = {n: x for n, x in boundaries.items() if inputs[n].op == "placeholder" and _stays(x)}
         self._fixed = _FixedInputs(
             [(name, self._positions[inputs[name]], x.order or ()) for name, x in fixed.items()]
         )
         self._varying = [
-            (n, inputs[n], x.order or ()) for n, x in crossings.items() if n not in fixed
+            (n, inputs[n], x.order or ()) for n, x in boundaries.items() if n not in fixed
         ]
         told = (name for name in model.inputs if name.startswith(SIZE_OF))
         self._sizes = [(name, self._positions[inputs[name.removeprefix(SIZE_OF)]]) for name in told]
@@ -150,8 +148,8 @@ class _Model:
             results = run(feeds)
         finally:
             allocator.reset(token)
-        for name, crossing in self._outputs.items():
-            known[self._computed[name]] = for_pytorch(results[name], crossing)
+        for name, boundary in self._outputs.items():
+            known[self._computed[name]] = for_pytorch(results[name], boundary)
         return fx.map_arg(self._results, lambda node: self._value(node, args, known))
 
     def _value(self, node: fx.Node, args: list[Any], known: dict[fx.Node, Any]) -> Any:
@@ -214,9 +212,9 @@ def _is_token(node: fx.Node) -> bool:
     return any(has_effects(user) and user.args[0] is node for user in node.users)
 
 
-def _stays(crossing: Crossing) -> bool:
+def _stays(boundary: Boundary) -> bool:
     """Whether one array stands for every tensor that a call can have at some address."""
-    x = crossing.like
+    x = boundary.like
     return x.is_cpu and not x.is_neg() and all(type(n) is int for n in (*x.shape, *x.stride()))
 
 

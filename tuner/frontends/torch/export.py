@@ -12,7 +12,7 @@ from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from registry.errors import ArgumentError, WorkloadError
+from registry.errors import ArgumentError, ModelError, WorkloadError
 from registry.target import host
 from tuner.frontends.torch.guards import add_guards, traced
 from tuner.frontends.torch.importer import imported, without_ours
@@ -20,9 +20,8 @@ from tuner.frontends.torch.site import like
 from tuner.frontends.torch.threads import share_threads
 from tuner.frontends.torch.translate import Signature
 from tuner.frontends.torch.values import expression, is_plain
-from registry.errors import ModelError
 from tuner.graph.model import Model
-from tuner.graph.operators.weighted import checked_precision
+from tuner.graph.passes.precision import checked_precision
 from tuner.graph.split import SplitModel
 
 

@@ -11,46 +11,38 @@ import torch
 from torch import fx
 
 from registry.workload import Tensor
-from tuner.frontends.onnx.node import Node
-from tuner.frontends.torch.translate import Crossing, Step, Translation, has_parts
+from tuner.frontends.torch.translate import Boundary, Step, Translation, has_parts
 from tuner.frontends.torch.values import to_array, to_tensor
 from tuner.frontends.torch.views import shares_memory
 from tuner.graph.data import Data
-from registry.errors import ModelError
-from tuner.graph.external import ExternalStep, Runner
+from tuner.graph.external import ExternalStep
+from tuner.graph.graph import Region, Source
 from tuner.runtime.memory import Array
-
-
-class NotConvertedError(ModelError):
-    """A node was translated, but no stage can be made of that. PyTorch has to take all of it."""
-
-    def __init__(self, origin: object, reason: str) -> None:
-        super().__init__(reason)
-        self.origin = origin
+from tuner.serving.external import Runner
 
 
 class PyTorch:
     name, may_take_all, enforces_dims = "PyTorch", False, True
 
     def __init__(self, translation: Translation, whole: Callable[[Mapping[str, Any]], Any]) -> None:
-        self._constants, self._whole = translation.constants, whole
+        self._translation, self._whole = translation, whole
 
-    def results(
-        self, node: Node, operands: Mapping[str, Data | None], reason: str
-    ) -> Mapping[str, Tensor | None]:
-        if not isinstance(node.origin, Step):
-            raise NotConvertedError(node.origin, reason)
-        return node.origin.types
+    def in_place_of(self, source: Source, reason: str) -> Region:
+        return self._translation.in_pytorch(source.original, reason)
+
+    def results(self, source: Source, _: Mapping[str, Data | None]) -> Mapping[str, Tensor | None]:
+        step: Step = source.original
+        return step.types
 
     def runner(
         self, steps: Sequence[ExternalStep], constants: Mapping[str, Array], results: Sequence[str]
     ) -> Runner:
         """The steps are one graph of their own, which runs as Python that PyTorch has written."""
-        own: list[Step] = [step.node.origin for step in steps]
+        own: list[Step] = [step.original for step in steps]
         writes = {x.name: x for step in own for x in step.writes}
         reads = {x.name: x for step in own for x in step.reads.values() if x.name not in writes}
         held = {
-            x: self._constants.value(x)
+            x: self._translation.constants.value(x)
             for step in own
             for node in (*step.views, step.node)
             for x in node.all_input_nodes
@@ -92,19 +84,19 @@ class PyTorch:
 _ANY_LAYOUT: dict[Any, Any] = {torch.ops.aten.view.default: torch.ops.aten.reshape.default}
 
 
-def for_pytorch(value: Any, crossing: Crossing) -> Any:
-    if crossing.order is None:
+def for_pytorch(value: Any, boundary: Boundary) -> Any:
+    if boundary.order is None:
         return value
-    if not isinstance(crossing.like, torch.Tensor):
+    if not isinstance(boundary.like, torch.Tensor):
         return value.item()
     return to_tensor(
         np.asarray(value) if isinstance(value, np.generic) else value,
-        crossing.order,
-        crossing.like.device,
+        boundary.order,
+        boundary.like.device,
     )
 
 
-def for_kernels(value: Any, crossing: Crossing) -> Any:
-    if crossing.order is None:
+def for_kernels(value: Any, boundary: Boundary) -> Any:
+    if boundary.order is None:
         return value
-    return to_array(value, crossing.order) if isinstance(value, torch.Tensor) else np.array(value)
+    return to_array(value, boundary.order) if isinstance(value, torch.Tensor) else np.array(value)

@@ -22,10 +22,9 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
 from torch.utils._sympy.functions import FloorDiv, PythonMod
 
-from registry.errors import ArgumentError
+from registry.errors import ArgumentError, ModelError
 from tuner.frontends.torch.site import arguments, like, operator_name
 from tuner.frontends.torch.values import expression
-from registry.errors import ModelError
 
 _ANY = 2  # The least that PyTorch takes a dynamic size to be.
 _MOST_IDLE = 3  # Showing that n questions change nothing takes 2 ** n - 1 traces.

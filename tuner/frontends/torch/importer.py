@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +12,10 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from registry.errors import ArgumentError
-from tuner.frontends.onnx.importer import convert
-from tuner.frontends.onnx.patterns import simplified
-from tuner.frontends.torch.fallback import NotConvertedError, PyTorch, for_kernels, for_pytorch
+from tuner.frontends.torch.fallback import PyTorch, for_kernels, for_pytorch
 from tuner.frontends.torch.site import like
-from tuner.frontends.torch.translate import Crossing, Signature, Translation, kind_of
-from tuner.graph.assemble import build_model
+from tuner.frontends.torch.translate import Boundary, Signature, Translation
+from tuner.graph.assemble import model_of
 from tuner.graph.graph import Graph
 from tuner.graph.model import Model
 
@@ -35,8 +33,8 @@ class Imported(NamedTuple):
     """`inputs` and `outputs` say how the model's arrays stand for PyTorch's values."""
 
     model: Model
-    inputs: Mapping[str, Crossing]
-    outputs: Mapping[str, Crossing]
+    inputs: Mapping[str, Boundary]
+    outputs: Mapping[str, Boundary]
     target: str
 
 
@@ -57,31 +55,17 @@ def imported(
 ) -> Imported:
     values = (like(node) for node in (*signature.inputs.values(), *signature.weights))
     on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
-    refused: dict[str, str] = {}
-    while True:
-        translation = Translation(module, signature, "cuda" if on_gpu else "cpu", refused)
-        network = simplified(translation.network)
-        runtime = PyTorch(translation, functools.partial(_whole, module, translation))
-        fill = functools.partial(
-            _filled, functools.partial(convert, network, precision, (), runtime), translation.unread
-        )
-        try:
-            model = build_model(name, network.inputs, fill, {})
-        except NotConvertedError as error:
-            if not isinstance(error.origin, fx.Node) or kind_of(error.origin) in refused:
-                raise
-            refused[kind_of(error.origin)] = str(error)
-        else:
-            return Imported(
-                model, translation.inputs, translation.outputs, "cuda" if on_gpu else "cpu"
-            )
-
-
-def _filled(convert: Any, unread: Sequence[str], graph: Graph) -> None:
-    convert(graph)
-    for name in unread:
-        graph.outputs.pop(name, None)
-        graph.passed.pop(name, None)
+    translation = Translation(module, signature, target := "cuda" if on_gpu else "cpu")
+    graph = Graph(
+        name,
+        translation.types,
+        dict(translation.data),
+        tuple(translation.nodes),
+        {name: x.name for name, x in translation.outputs.items()},
+        precision=precision,
+        fallback=PyTorch(translation, functools.partial(_whole, module, translation)),
+    )
+    return Imported(model_of(graph), translation.inputs, translation.outputs, target)
 
 
 def _whole(module: fx.GraphModule, translation: Translation, inputs: Mapping[str, Any]) -> Any:

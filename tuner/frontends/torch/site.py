@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import fx
 
+from registry.errors import ModelError
 from registry.workload.scalar.dtypes import is_half, is_integer, limits
-from registry.workload.scalar.index import Extent, Index, as_extent, as_index
-from registry.workload.scalar.value import Operand
-from tuner.frontends.onnx.node import Call, Converter, Node, dtype_code
+from registry.workload.scalar.index import Extent
 from tuner.frontends.torch.values import dtype_name
-from tuner.graph.data import Data, size_array
-from tuner.graph.errors import CHECK, ModelError
-from tuner.graph.operators import checks
-from tuner.graph.pointwise import pointwise
-from tuner.graph.view import View
+from tuner.graph.builder import Builder
+from tuner.graph.data import size_array
+from tuner.graph.operators.checks import CheckSize
+from tuner.graph.operators.elementwise import Cast
+from tuner.graph.operators.movement import Reshape
 from tuner.runtime.memory import Array
 
 # It takes a site and the operator's arguments by name, and gives the names of its results.
@@ -37,17 +35,19 @@ class Values(Protocol):
     def extent(self, size: Any) -> Extent: ...
 
 
-class Site:
-    """Between operators, values of 16 bits are held in float32, as they are for ONNX files."""
+class Site(Builder):
+    """Between operators, values of 16 bits are held in float32."""
 
-    def __init__(self, node: fx.Node, values: Values) -> None:
+    def __init__(self, node: fx.Node, values: Values, prefix: str = "") -> None:
+        super().__init__(node.name, prefix or f"%{node.name}")
         self.node, self.values = node, values
-        self.label = f"%{node.name}"  # Starts the names of its values.
-        self.nodes: list[Node] = []
-        self.constants: dict[str, Data] = {}
-        self.checks: list[str] = []  # Results that nothing reads, of nodes that must run
         result: Any = node.meta.get("val")
         self.result = result[0] if isinstance(result, tuple | list) else result
+
+    @property
+    def precision(self) -> str | None:
+        """That of a product whose operands are rounded as its result is."""
+        return name if is_half(name := dtype_name(self.result.dtype)) else None
 
     @property
     def dtype(self) -> str:
@@ -61,70 +61,11 @@ class Site:
     def shape_of(self, x: fx.Node) -> list[Extent]:
         return list(map(self.values.extent, like(x).shape))
 
-    def emit(self, op: str, *inputs: str, **attributes: Any) -> str:
-        return self.emit_several(1, op, *inputs, **attributes)[0]
-
-    def emit_several(
-        self,
-        count: int,
-        op: str,
-        *inputs: str,
-        converter: Converter | None = None,
-        narrow: bool = False,
-        **attributes: Any,
-    ) -> tuple[str, ...]:
-        """With `narrow`, it is a product whose operands are rounded as its result is."""
-        name, own = self.node.name, dtype_name(self.result.dtype) if narrow else ""
-        outputs = tuple(f"{self.label}:{len(self.nodes)}.{n}" for n in range(count))
-        precision = own if is_half(own) else None
-        self.nodes.append(
-            Node(op, name, inputs, outputs, attributes, self.node, converter, precision)
-        )
-        return outputs
-
-    def map(self, function: Callable[..., Operand], *inputs: str) -> str:
-        """A function of elements, for which ONNX has no operator."""
-        label = self.node.name.rstrip("_0123456789").lstrip("_") or "map"
-
-        def convert(call: Call) -> View:
-            return pointwise(function, *call.assume.matched(call.all), name=label)
-
-        return self.emit("Map", *inputs, converter=convert)
-
-    def check(self, message: str, holds: Callable[..., Operand], name: str, *sizes: Any) -> None:
-        """A call fails unless `holds(element, *sizes)` for each element of the value."""
-
-        def convert(call: Call) -> Data:
-            given = call.needed(1)
-            stage = checks.require_all(call.assume, lambda x: holds(x, *given), call.data(0))
-            return np.array(True) if stage is None else stage
-
-        self._unread(CHECK + message, convert, name, self.sizes(sizes))
-
-    def check_size(self, name: str, slack: Extent) -> None:
-        """A call fails if this size is negative."""
-
-        def convert(call: Call) -> Data:
-            (size,) = map(as_index, call.needed(0))
-            gains = Index({term: n for term, n in size.terms.items() if n > 0}, max(size.const, 0))
-            call.assume.at_most(as_extent(gains - size), as_extent(gains))
-            return np.array(True)
-
-        self._unread(name, convert, self.sizes([slack]))
-
     def require_elements(self, sizes: Sequence[Extent]) -> None:
         """PyTorch refuses the operator if one of these is 0."""
         require(0 not in sizes, "an axis without elements")
         for size in dict.fromkeys(n for n in sizes if not isinstance(n, int)):
-            self.check_size(self.node.name, size - 1)
-
-    def _unread(self, name: str, converter: Converter, *inputs: str) -> None:
-        self.checks += self.emit_several(1, "Check", *inputs, converter=converter)
-        self.nodes[-1] = replace(self.nodes[-1], name=name)
-
-    def constant(self, data: Data) -> str:
-        self.constants[name := f"{self.label}#{len(self.constants)}"] = data
-        return name
+            self.emit(CheckSize(), self.sizes([size - 1]))
 
     def sizes(self, sizes: Sequence[Any]) -> str:
         return self.constant(size_array(list(map(self.values.extent, sizes))))
@@ -153,10 +94,10 @@ class Site:
         return self.cast(self.tensor(x, None if isinstance(x, fx.Node) else "float32"), name)
 
     def cast(self, name: str, dtype: str) -> str:
-        return self.emit("Cast", name, to=dtype_code(dtype))
+        return self.emit(Cast(dtype), name)
 
     def reshaped(self, name: str, shape: Sequence[Any]) -> str:
-        return self.emit("Reshape", name, self.sizes(shape), allowzero=1)
+        return self.emit(Reshape(), name, self.sizes(shape))
 
     def number(self, x: Any) -> Any:
         if isinstance(x, fx.Node):

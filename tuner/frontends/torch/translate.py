@@ -1,23 +1,23 @@
-"""Turns a functional ATen graph into a network. What it cannot express stays with PyTorch.
+"""Turns a functional ATen graph into ours. What it cannot express stays with PyTorch.
 
 Where a tensor passes between PyTorch and our kernels, its axes are in the order of its memory.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from sympy import sympify
 from torch import fx
 from torch.fx.node import _get_qualified_name as qualified_name
 
+from registry.errors import ModelError
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent, Index
-from tuner.frontends.onnx.file import Network
-from tuner.frontends.onnx.node import Call, Node
 from tuner.frontends.torch.constants import Constants
 from tuner.frontends.torch.operators import translator_for
 from tuner.frontends.torch.site import Site, like, operator_name, require
@@ -33,11 +33,12 @@ from tuner.frontends.torch.values import (
     slack_of,
 )
 from tuner.frontends.torch.views import fills_storage, reads_storage, views_behind
-from tuner.graph.data import size_array
-from registry.errors import ModelError
+from tuner.graph.data import Data, size_array
+from tuner.graph.graph import External, Node, Region, Source
+from tuner.graph.operators.checks import CheckSize
+from tuner.graph.operators.movement import Identity, Transpose
 from tuner.graph.split import size_input
 
-_OPSET = 21
 _MEASURES = ("sym_numel", "sym_size", "sym_storage_offset", "sym_stride")
 
 
@@ -54,7 +55,7 @@ class Signature(NamedTuple):
     negative: frozenset[fx.Node] = frozenset()
 
 
-class Crossing(NamedTuple):
+class Boundary(NamedTuple):
     """A value as it passes to or from PyTorch. Without an `order`, it is no array."""
 
     name: str
@@ -68,48 +69,52 @@ class Step(NamedTuple):
 
     node: fx.Node
     views: Sequence[fx.Node]
-    reads: Mapping[fx.Node, Crossing]
-    writes: Sequence[Crossing]
+    reads: Mapping[fx.Node, Boundary]
+    writes: Sequence[Boundary]
     types: Mapping[str, Tensor | None]
 
 
-def kind_of(node: fx.Node) -> str:
-    """Equal for nodes that differ only in which tensors they read."""
-    return repr((node.target, fx.map_arg((node.args, node.kwargs), like)))
-
-
 class Translation:
-    """`refused` gives, for some kinds of node, why they could not be converted.
+    """`types`, `data` and `nodes` are the graph's inputs, constants and nodes."""
 
-    The network's last outputs are `unread`: they only keep the nodes that must run in any case.
-    """
-
-    def __init__(
-        self, module: fx.GraphModule, signature: Signature, device: str, refused: Mapping[str, str]
-    ) -> None:
-        self.signature, self._device, self._refused = signature, device, refused
+    def __init__(self, module: fx.GraphModule, signature: Signature, device: str) -> None:
+        self.signature, self._device = signature, device
         attributes = module.graph.find_nodes(op="get_attr")
         held = {node: operator.attrgetter(str(node.target))(module) for node in attributes}
         self.constants = Constants({**signature.weights, **held})
-        self.network = Network(_OPSET, {}, list(signature.outputs), {}, [], {})
+        self.types: dict[str, Tensor] = {}
+        self.data: dict[str, Data] = {}
+        self.nodes: list[Node] = []
         self.unflattened: dict[fx.Node, tuple[str, list[Extent]]] = {}
         self.dims: dict[Any, Extent] = {}
-        self.inputs: dict[str, Crossing] = {}
-        self.outputs: dict[str, Crossing] = {}
+        self.inputs: dict[str, Boundary] = {}
         self._names: dict[fx.Node, str] = {}
-        self._parts: dict[fx.Node, Sequence[str | Crossing]] = {}  # Of those with several results
-        self._outside: dict[fx.Node, Crossing] = {}
+        self._parts: dict[fx.Node, Sequence[str | Boundary]] = {}  # Of those with several results
+        self._arrived: dict[fx.Node, Boundary] = {}
+        self._left: dict[fx.Node, Boundary] = {}
         self._theirs: set[fx.Node] = set()  # Results of steps, but for those that sizes tell
-        self.unread: list[str] = []
+        self._serial = itertools.count()
 
         self._take_inputs()
         for node in module.graph.nodes:
-            is_work = node.op == "call_function" and node not in self._outside
+            is_work = node.op == "call_function" and node not in self._arrived
             if is_work and not self.constants.admit(node):
                 self._translate(node)
-        for name, node in signature.outputs.items():
-            self._give(name, node)
-        self.network.outputs.extend(self.unread)
+        self.outputs = {name: self._given_out(node) for name, node in signature.outputs.items()}
+
+    def in_pytorch(self, node: fx.Node, reason: str) -> Region:
+        """What stands for a node that has been translated, if that turns out not to compile."""
+        self.nodes, self._left = [], {}
+        ours = [self._names[node]] if node in self._names else self._parts.get(node, [])
+        site = self._site(node)
+        for name, part in zip(ours, self._external(node, reason).writes, strict=False):
+            if isinstance(name, str) and name.startswith(f"%{node.name}\0"):
+                site.emit_as(name, Identity(), _as_usual(site, part))
+        if node in self.unflattened:
+            name, shape = self.unflattened[node]
+            site.emit_as(name, Identity(), site.reshaped(self._names[node], shape))
+        self._keep(site)
+        return Region(self.data, tuple(self.nodes), ())
 
     def extent(self, size: Any) -> Extent:
         size = like(size)
@@ -123,7 +128,7 @@ class Translation:
             require(is_plain(like(node)), "a value of this type")
             require(node in self.constants, "a value on another device")
             self._names[node] = f"%{node.name}"
-            self.network.constants[self._names[node]] = self.constants.data(node)
+            self.data[self._names[node]] = self.constants.data(node)
         return self._names[node]
 
     def _take_inputs(self) -> None:
@@ -137,7 +142,7 @@ class Translation:
                 self._name_dim(size, f"{name}_{axis}")
         for name, node in inputs.items():
             if name not in tensors and self._name_dim(like(node), name):
-                self.network.inputs.update([size_input(name)])
+                self.types.update([size_input(name)])
                 if node in self.signature.negative:
                     self.dims[expression(like(node))] = -1 - te.dim(name)
         for name, node in tensors.items():
@@ -147,8 +152,8 @@ class Translation:
                 if self.signature.in_memory_order
                 else tuple(range(like(node).ndim))
             )
-            self.network.inputs[name] = self._type(like(node), order, name)
-            self.inputs[name] = Crossing(name, order, like(node))
+            self.types[name] = self._type(like(node), order, name)
+            self.inputs[name] = Boundary(name, order, like(node))
             self._arrives(node, self.inputs[name])
 
     def _name_dim(self, size: Any, otherwise: str) -> str | None:
@@ -174,42 +179,40 @@ class Translation:
                 shape.append(self.extent(size))
         return te.placeholder(shape, dtype_name(value.dtype))
 
-    def _arrives(self, node: fx.Node, crossing: Crossing) -> None:
-        self._outside[node] = crossing
-        if crossing.order is None or crossing.like.device.type != self._device:
-            return
-        site = Site(node, self)
-        name, order = crossing.name, crossing.order
-        self._names[node] = (
-            name if is_usual(order) else site.emit("Transpose", name, perm=inverse_of(order))
-        )
-        self._keep(site)
+    def _site(self, node: fx.Node) -> Site:
+        """One for passing the node's value to or from PyTorch."""
+        return Site(node, self, f"%{node.name} {next(self._serial)}")
 
-    def _leaves(self, node: fx.Node, in_memory_order: bool = True) -> Crossing:
+    def _arrives(self, node: fx.Node, boundary: Boundary) -> None:
+        self._arrived[node] = boundary
+        if boundary.order is not None and boundary.like.device.type == self._device:
+            self._names[node] = _as_usual(site := self._site(node), boundary)
+            self._keep(site)
+
+    def _leaves(self, node: fx.Node, in_memory_order: bool = True) -> Boundary:
         """A value of ours, in PyTorch's own type and layout."""
-        value, site = like(node), Site(node, self)
-        site.label = f"{node.name}>{len(self.network.nodes)}"
+        value, site = like(node), self._site(node)
         if not isinstance(value, torch.Tensor):
-            crossing = Crossing(site.constant(size_array([self.extent(node)], ())), (), value)
+            boundary = Boundary(site.constant(size_array([self.extent(node)], ())), (), value)
         else:
             order = order_of(value) if in_memory_order else tuple(range(value.ndim))
             name = self.name_of(node)
-            name = name if is_usual(order) else site.emit("Transpose", name, perm=order)
-            crossing = Crossing(site.cast(name, dtype_name(value.dtype)), order, value)
+            name = name if is_usual(order) else site.emit(Transpose(order), name)
+            boundary = Boundary(site.cast(name, dtype_name(value.dtype)), order, value)
         self._keep(site)
-        return crossing
+        return boundary
 
-    def _give(self, name: str, node: fx.Node) -> None:
-        as_it_lies, crossing = self.signature.in_memory_order, self._outside.get(node)
-        if crossing is None or not (as_it_lies or is_usual(crossing.order or ())):
-            crossing = self._leaves(node, as_it_lies)
-        self.outputs[name] = crossing
-        self.network.nodes.append(Node("Identity", node.name, (crossing.name,), (name,)))
+    def _given_out(self, node: fx.Node) -> Boundary:
+        as_it_lies = self.signature.in_memory_order
+        boundary = self._arrived.get(node) or self._left.get(node)
+        if boundary is None or not (as_it_lies or is_usual(boundary.order or ())):
+            return self._leaves(node, as_it_lies)
+        return boundary
 
     def _translate(self, node: fx.Node) -> None:
         if node.target is operator.getitem and node.args[0] in self._parts:
             part = self._parts[node.args[0]][node.args[1]]  # type: ignore[index]
-            if isinstance(part, Crossing):
+            if isinstance(part, Boundary):
                 self._theirs.add(node)
                 self._arrives(node, part)
             else:
@@ -235,7 +238,6 @@ class Translation:
         )
 
     def _check_sizes(self, node: fx.Node) -> None:
-        self._require_not_refused(node)
         if "guard" in node.meta:
             condition, symbols = node.meta["guard"]
             dims = dict(zip(symbols, map(self.extent, node.args), strict=True))
@@ -246,16 +248,12 @@ class Translation:
             condition = holds.node.expr if isinstance(holds, torch.SymBool) else sympify(holds)
             dims, name = self.dims, str(node.args[1])
         site = Site(node, self)
-        site.check_size(name, slack_of(condition, dims))
-        self._keep(site)
-
-    def _require_not_refused(self, node: fx.Node) -> None:
-        if self._refused and (reason := self._refused.get(kind_of(node))):
-            raise ModelError(reason)
+        site.name = name
+        site.emit(CheckSize(), site.sizes([slack_of(condition, dims)]))
+        self._keep(site, self._source(node))
 
     def _compile(self, node: fx.Node) -> None:
         translate, given = translator_for(node)
-        self._require_not_refused(node)
         site = Site(node, self)
         if site.result is not None:
             require(is_plain(site.result), "a result of this type")
@@ -269,7 +267,16 @@ class Translation:
             wanted = (user.args[1] for user in node.users if user.users)
             require(all(type(n) is int and n < len(results) for n in wanted), "its further results")
             self._parts[node] = [*results, *[""] * len(like(node))]
-        self._keep(site)
+        self._keep(site, self._source(node))
+
+    def _source(self, node: fx.Node) -> Source:
+        """With the names under which PyTorch would find the node's operands."""
+        names = (
+            self._arrived[x].name if x in self._arrived else self._names.get(x, "")
+            for x in node.all_input_nodes
+            if x not in self.constants
+        )
+        return Source(_label(node), tuple(names), node)
 
     def _views_for(self, node: fx.Node) -> list[fx.Node]:
         """A view of ours passes to PyTorch as a copy of its elements. So for an operator that reads
@@ -288,12 +295,19 @@ class Translation:
         self.unflattened.pop(node, None)
         if not self._follows_from_sizes(node):
             self._theirs.add(node)
+        writes = self._external(node, reason).writes
+        if has_parts(node):
+            self._parts[node] = writes
+        else:
+            self._arrives(node, writes[0])
+
+    def _external(self, node: fx.Node, reason: str) -> Step:
         views, dims = self._views_for(node), len(self.dims)
         operands = (x for each in (*views, node) for x in each.all_input_nodes if x not in views)
         sources = [source for source in operands if source not in self.constants]
         for source in sources:
-            if source not in self._outside:
-                self._outside[source] = self._leaves(source)
+            if source not in self._arrived and source not in self._left:
+                self._left[source] = self._leaves(source)
         value, types, writes = like(node), dict[str, Tensor | None](), []
         several = has_parts(node)
         for n, part in enumerate(value if several else [value]):
@@ -306,28 +320,32 @@ class Translation:
                 if order is None
                 else self._type(part, order, f"{node.name}_{n}" if n else node.name)
             )
-            writes.append(Crossing(name, order, part))
-        reads = {source: self._outside[source] for source in sources}
+            writes.append(Boundary(name, order, part))
+        reads = {source: self._arrived.get(source) or self._left[source] for source in sources}
         step = Step(node, views, reads, writes, types)
         # It runs even if nothing reads it: for its effects, or to tell the sizes that it finds.
-        if value is None or node.is_impure() or len(self.dims) > dims or has_effects(node):
-            self.unread.append(writes[0].name)
+        is_needed = value is None or node.is_impure() or len(self.dims) > dims or has_effects(node)
+        external, inputs = (
+            External(_label(node), reason, is_needed),
+            [x.name for x in reads.values()],
+        )
+        source = Source(external.label, original=step)
+        self.nodes.append(Node(external, tuple(inputs), tuple(types), node.name, (source,)))
+        return step
 
-        def refuse(call: Call) -> NoReturn:
-            raise ModelError(reason)
+    def _keep(self, site: Site, source: Source | None = None) -> None:
+        self.nodes += site.nodes(source)
+        self.data |= site.constants
 
-        inputs = tuple(crossing.name for crossing in step.reads.values())
-        label = qualified_name(node.target).removeprefix("torch.ops.")  # type: ignore[arg-type]
-        self.network.nodes.append(Node(label, node.name, inputs, tuple(types), {}, step, refuse))
-        if several:
-            self._parts[node] = writes
-        else:
-            self._arrives(node, writes[0])
 
-    def _keep(self, site: Site) -> None:
-        self.network.nodes.extend(site.nodes)
-        self.network.constants.update(site.constants)
-        self.unread += site.checks
+def _as_usual(site: Site, boundary: Boundary) -> str:
+    """A value that has come from PyTorch, with its axes in the usual order."""
+    name, order = boundary.name, boundary.order or ()
+    return name if is_usual(order) else site.emit(Transpose(inverse_of(order)), name)
+
+
+def _label(node: fx.Node) -> str:
+    return str(qualified_name(node.target)).removeprefix("torch.ops.")  # type: ignore[arg-type]
 
 
 def has_parts(node: fx.Node) -> bool:

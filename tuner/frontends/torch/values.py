@@ -12,11 +12,11 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from registry.errors import ModelError
 from registry.workload.scalar import index
 from registry.workload.scalar.dtypes import DTYPES
 from registry.workload.scalar.index import Extent, as_extent, ceil_div, product
 from registry.workload.scalar.ranges import bounds
-from registry.errors import ModelError
 from tuner.graph.sizes import greatest, least
 from tuner.runtime.memory import Array
 

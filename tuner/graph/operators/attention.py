@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-from tuner.graph.operators.base import Numbers, Operator, Typed
-from tuner.graph.sizes import axis_in
-from registry.workload.scalar.index import product
-from tuner.graph.pointwise import cast
-
 import math
 import operator
 
@@ -16,8 +11,9 @@ from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Value
 from tuner.graph.data import as_view
 from tuner.graph.operators import norms
-from tuner.graph.pointwise import pointwise
+from tuner.graph.operators.base import Numbers, Operator
 from tuner.graph.operators.weighted import MatMul
+from tuner.graph.pointwise import pointwise
 from tuner.graph.quantized import real
 from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute

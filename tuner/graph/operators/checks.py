@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
-from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
-from tuner.graph.sizes import axis_in, fixed, Shape
-from registry.errors import ModelError
-from typing import ClassVar, Literal, Any
-from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
-from tuner.graph import assume
-from tuner.graph.pointwise import cast, pointwise
-from tuner.runtime.memory import Array
-from registry.workload.scalar.index import product
-from registry.workload.scalar.index import Index, as_extent, as_index
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 from collections.abc import Callable
 from dataclasses import replace
 
+from registry.errors import ModelError
 from registry.workload import te
+from registry.workload.scalar.index import Index, as_extent, as_index
 from registry.workload.scalar.value import Operand, Value
 from registry.workload.tensor import define
-from tuner.graph.data import Data, as_array, as_view
-from registry.errors import ModelError
+from tuner.graph import assume
+from tuner.graph.data import (
+    Data,
+    as_array,
+    as_view,
+)
 from tuner.graph.operators import reductions
+from tuner.graph.operators.base import Numbers, Operator
 from tuner.graph.sizes import least
 from tuner.graph.tensors import alias
 from tuner.graph.view import View, compute

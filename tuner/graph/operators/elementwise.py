@@ -185,7 +185,9 @@ class Softplus(Elementwise, aten="softplus"):
     def element(self, x: Value) -> Value:
         if self.threshold is None:
             return formulas.softplus(x)
-        return te.where(x * self.beta > self.threshold, x, formulas.softplus(x * self.beta) / self.beta)
+        return te.where(
+            x * self.beta > self.threshold, x, formulas.softplus(x * self.beta) / self.beta
+        )
 
 
 class Swish(Elementwise, onnx="Swish", aten="silu"):

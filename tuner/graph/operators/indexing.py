@@ -2,39 +2,36 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
-
-from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
-from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
-from tuner.graph.sizes import axis_in, fixed, Shape
-from registry.errors import ModelError
-from typing import ClassVar, Literal, Any
-from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
-from tuner.graph import assume
-from tuner.graph.pointwise import cast, pointwise
-from tuner.runtime.memory import Array
-from registry.workload.scalar.index import product
-from tuner.graph.operators import checks
-from registry.workload.scalar.dtypes import is_half
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 import math
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
 
+from registry.errors import ModelError
 from registry.workload import ops, te
 from registry.workload.ops import joining
+from registry.workload.scalar.dtypes import is_half
 from registry.workload.scalar.index import Extent, as_extent
 from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.value import Operand, Value
-from tuner.graph.data import SMALL, Data, as_array, as_view, size_array
-from registry.errors import ModelError
-from tuner.graph.pointwise import MOST_OPERANDS
-from tuner.graph.sizes import Shape, Shape, fixed
+from tuner.graph import assume
+from tuner.graph.data import (
+    SMALL,
+    Data,
+    as_array,
+    as_view,
+    folded,
+    matched,
+    reshaped,
+    size_array,
+    sliced,
+)
+from tuner.graph.operators import checks
+from tuner.graph.operators.base import Numbers, Operator, Typed
+from tuner.graph.pointwise import MOST_OPERANDS, cast
+from tuner.graph.quantized import Quantized, real
+from tuner.graph.sizes import axis_in, fixed
 from tuner.graph.tensors import derived, require_proportion
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
@@ -196,7 +193,11 @@ class OneHot(Operator, onnx="OneHot"):
 
     def define(self, indices: View, depths: Numbers, values: View) -> View:
         (depth,) = (int(n) if type(n) is float else n for n in depths)
-        indices, values, axis = indices.simple(), values.simple(), axis_in(self.axis, indices.ndim + 1)
+        indices, values, axis = (
+            indices.simple(),
+            values.simple(),
+            axis_in(self.axis, indices.ndim + 1),
+        )
 
         def element(at: list[Value]) -> Value:
             hot = te.cast(indices[[*at[:axis], *at[axis + 1 :]]], "int64")

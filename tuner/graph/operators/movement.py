@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
-from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
-from tuner.graph.sizes import axis_in, fixed, Shape
-from registry.errors import ModelError
-from typing import ClassVar, Literal, Any
-from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
-from tuner.graph import assume
-from tuner.graph.pointwise import cast, pointwise
-from tuner.runtime.memory import Array
-from registry.workload.scalar.index import product
-from tuner.graph.operators.base import Typed
-
-from tuner.graph import assume
-from tuner.graph.data import expanded, reshaped, sized, sliced
-
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.scalar import index
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.index import Extent, as_extent, as_index, ceil_div, product
 from registry.workload.scalar.ranges import bounds
-from tuner.graph.data import SMALL, Data, as_view
-from registry.errors import ModelError
-from tuner.graph.sizes import Shape, alike, axis_in, bound, fixed, quotient
+from tuner.graph import assume
+from tuner.graph.data import (
+    Data,
+    as_view,
+    dtype_of,
+    expanded,
+    reshaped,
+    size_array,
+    sized,
+    sliced,
+)
+from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
+from tuner.graph.quantized import Held, Quantized, shape_of
+from tuner.graph.sizes import alike, axis_in, fixed, quotient
 from tuner.graph.tensors import alias, derived
 from tuner.graph.view import View, compute
+from tuner.runtime.memory import Array
+from tuner.serving.blueprint import bound
 
 _FAR = 2**31 - 1  # Exporters write a slice's open end as this or more.
 _FEW = 16  # A dynamic axis is taken to reach an end this close to its start.
@@ -329,7 +327,9 @@ class Range(Operator):
             span = limit - start
             count = max(math.ceil(span / step) if is_float(dtype) else -(-span // step), 0)
             return View.of(
-                derived([count], dtype, [], lambda: np.asarray(start + step * np.arange(count), dtype))
+                derived(
+                    [count], dtype, [], lambda: np.asarray(start + step * np.arange(count), dtype)
+                )
             )
         if any(isinstance(n, float) and not n.is_integer() for n in (start, limit, step)):
             raise ModelError("a range of fractions needs fixed ends")

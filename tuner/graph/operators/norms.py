@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
+
+from registry.workload import ops, te
 from registry.workload.ops import attending
 from registry.workload.ops.builder import Builder
 from registry.workload.ops.norms import affine, standardised
+from registry.workload.scalar.index import Extent, product
 from registry.workload.scalar.value import Value
-from tuner.graph.view import compute
-
-from tuner.graph.operators.base import Numbers, Operator, Typed
-from tuner.graph.sizes import axis_in
-from registry.workload.scalar.index import product
-from tuner.graph.pointwise import cast
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
-import math
-import operator
-from collections.abc import Sequence
-
-import numpy as np
-
-from registry.workload import ops, te
-from registry.workload.scalar.index import Extent
-from tuner.graph.data import Data, as_array, as_view, dtype_of, folded
+from tuner.graph.data import (
+    Data,
+    by_channel,
+    folded,
+    reshaped,
+    sized,
+)
 from tuner.graph.operators import reductions
-from tuner.graph.pointwise import mapped, pointwise
-from tuner.graph.sizes import fixed
-from tuner.graph.tensors import derived
-from tuner.graph.view import View, inverse
-from tuner.runtime.memory import Array
+from tuner.graph.operators.base import Operator, Typed
+from tuner.graph.pointwise import cast, mapped, pointwise
+from tuner.graph.sizes import axis_in
+from tuner.graph.view import View, compute, inverse
 
 
 def softmax(x: View, axis: int) -> View:

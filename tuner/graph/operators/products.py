@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
-from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
-from tuner.graph.sizes import axis_in, fixed, Shape
-from registry.errors import ModelError
-from typing import ClassVar, Literal, Any
-from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
-from tuner.graph import assume
-from tuner.graph.pointwise import cast, pointwise
-from tuner.runtime.memory import Array
-from registry.workload.scalar.index import product
-from registry.workload import ops
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 import operator
 
-from registry.workload import te
+from registry.errors import ModelError
+from registry.workload import ops, te
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.value import Value
-from tuner.graph.data import Data
-from registry.errors import ModelError
+from tuner.graph import assume
+from tuner.graph.data import (
+    Data,
+)
+from tuner.graph.operators.base import Operator
 from tuner.graph.pointwise import mapped, pointwise
-from tuner.graph.sizes import Shape, Shape
 from tuner.graph.view import View, compute
 
 

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
-from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
-from tuner.graph.sizes import axis_in, fixed, Shape
-from registry.errors import ModelError
-from typing import ClassVar, Literal, Any
-from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
-from tuner.graph import assume
-from tuner.graph.pointwise import cast, pointwise
-from tuner.runtime.memory import Array
-from registry.workload.scalar.index import product
-from tuner.graph import size_arithmetic
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
+from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.ops.reductions import place_if_equal
 from registry.workload.scalar.dtypes import is_float, limits
 from registry.workload.scalar.index import ceil_div, product
 from registry.workload.scalar.value import Operand, Value
+from tuner.graph import size_arithmetic
+from tuner.graph.data import (
+    Data,
+    dtype_of,
+)
+from tuner.graph.operators.base import Numbers, Operator
 from tuner.graph.pointwise import cast, mapped, pointwise
+from tuner.graph.sizes import axis_in
 from tuner.graph.view import View, compute
 
 Reducer = Callable[[Value, Sequence[Value]], Value]

@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
-from tuner.graph.sizes import axis_in, fixed, Shape
-from registry.errors import ModelError
-from typing import ClassVar, Literal, Any
-from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
-from tuner.graph import assume
-from tuner.graph.pointwise import cast, pointwise
-from tuner.runtime.memory import Array
-from registry.workload.scalar.index import product
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 
+from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.index import Extent, as_extent
 from registry.workload.scalar.value import Operand, Value, as_value
-from tuner.graph.sizes import Shape, fixed, greatest, quotient
+from tuner.graph import assume
+from tuner.graph.operators.base import Numbers, Operator
+from tuner.graph.sizes import axis_in, fixed, greatest, quotient
 from tuner.graph.view import View, compute, inverse
 
 ALIGNMENTS = (
@@ -206,7 +196,11 @@ class GridSample(Operator):
                 clamped = te.minimum(te.maximum(te.cast(whole, "int64"), 0), sizes[axis] - 1)
                 value = sample(at, [*places, clamped])
                 inside = (whole >= 0) & (whole < size)
-                return te.where(inside, value, 0) if self.zeros or (self.once and not self.nearest) else value
+                return (
+                    te.where(inside, value, 0)
+                    if self.zeros or (self.once and not self.nearest)
+                    else value
+                )
 
             if self.nearest:
                 return near(te.round(place))
@@ -239,7 +233,9 @@ class RoiAlign(Operator):
         def taps(at: list[Value], axis: int) -> Iterator[tuple[Value, Value]]:
             """Two elements for each sample along the axis, with their weights."""
             size = x.shape[2 + axis]
-            start, end = (boxes[[at[0], n - axis]] * self.scale - 0.5 * self.aligned for n in (1, 3))
+            start, end = (
+                boxes[[at[0], n - axis]] * self.scale - 0.5 * self.aligned for n in (1, 3)
+            )
             step = (end - start if self.aligned else te.maximum(end - start, 1)) / real(bins[axis])
             for n in range(self.samples):
                 place = start + real(at[2 + axis]) * step + step * ((n + 0.5) / self.samples)
@@ -247,7 +243,10 @@ class RoiAlign(Operator):
                 place = te.minimum(te.maximum(place, 0), real(size) - 1)
                 below = te.floor(place)
                 for whole, weight in ((below, below + 1 - place), (below + 1, place - below)):
-                    yield te.minimum(te.maximum(te.cast(whole, "int64"), 0), size - 1), weight * share
+                    yield (
+                        te.minimum(te.maximum(te.cast(whole, "int64"), 0), size - 1),
+                        weight * share,
+                    )
 
         def element(at: list[Value]) -> Value:
             image, across = te.cast(images[at[:1]], "int64"), list(taps(at, 1))

@@ -134,7 +134,9 @@ class ConvTranspose(Weighted):
     def define(self, x: Held, w: Held, bias: Held | None = None, scale: Data | None = None) -> Held:
         moves = self.window.as_given(shape := shape_of(x), fixed(shape_of(w)[2:]))
         extras, automatic = list(self.extras or [0] * len(moves)), self.window.automatic
-        for axis, move in enumerate(moves if self.sizes or automatic in ("after", "before") else ()):
+        for axis, move in enumerate(
+            moves if self.sizes or automatic in ("after", "before") else ()
+        ):
             total = extras[axis] + move.span - move.stride
             if self.sizes:
                 total += fixed(shape[2:])[axis] * move.stride - self.sizes[axis - len(moves)]
@@ -158,7 +160,9 @@ class IntegerMatMul(Operator, onnx="MatMulInteger"):
 
     typed_by, quantises = (None,), True
 
-    def define(self, a: View, b: View, a_zero: Data | None = None, b_zero: Data | None = None) -> View:
+    def define(
+        self, a: View, b: View, a_zero: Data | None = None, b_zero: Data | None = None
+    ) -> View:
         left = a.reshape([1, *a.shape]) if a.ndim == 1 else a
         right = b.reshape([*b.shape, 1]) if b.ndim == 1 else b
         pair = integer_products.whole(left, a_zero, -2), integer_products.whole(right, b_zero, -1)
@@ -173,7 +177,9 @@ class IntegerConv(Operator):
     groups: int
     typed_by, quantises = (None,), True
 
-    def define(self, x: View, w: View, x_zero: Data | None = None, w_zero: Data | None = None) -> View:
+    def define(
+        self, x: View, w: View, x_zero: Data | None = None, w_zero: Data | None = None
+    ) -> View:
         pair = integer_products.whole(x, x_zero, 1), integer_products.whole(w, w_zero, 0)
         return _sums(Conv(window=self.window, groups=self.groups).define(*pair))
 

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
-from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
-from tuner.graph.sizes import axis_in, fixed, Shape
-from registry.errors import ModelError
-from typing import ClassVar, Literal, Any
-from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
-from tuner.graph import assume
-from tuner.graph.pointwise import cast, pointwise
-from tuner.runtime.memory import Array
-from registry.workload.scalar.index import product
-from dataclasses import dataclass
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from registry.errors import ModelError
 from registry.workload import Tensor, ops, te
 from registry.workload.scalar.dtypes import limits
 from registry.workload.scalar.index import Extent, as_extent, ceil_div
 from registry.workload.scalar.value import Operand, Value, as_value
-from tuner.graph.data import Data
+from tuner.graph import assume
+from tuner.graph.data import (
+    Data,
+    by_channel,
+    sized,
+)
 from tuner.graph.operators import indexing
+from tuner.graph.operators.base import Operator
 from tuner.graph.pointwise import pointwise
-from tuner.graph.sizes import fixed
+from tuner.graph.quantized import Quantized
+from tuner.graph.sizes import Shape, fixed
 from tuner.graph.view import View, compute, inverse
 
 _CONVOLUTIONS = (ops.conv1d, ops.conv2d, ops.conv3d)
@@ -221,7 +215,9 @@ class Pool(Operator):
         return _pool(x, windows, self.kind == "max", ceil, self.counts_padding)
 
 
-def _pool(x: View, windows: Sequence[Window], is_max: bool, ceil: bool, count_padding: bool) -> View:
+def _pool(
+    x: View, windows: Sequence[Window], is_max: bool, ceil: bool, count_padding: bool
+) -> View:
     order = _channels_last(x)
     x = x.transpose(order).simple().transpose(inverse(order))
     windows = [fitted(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True)]
@@ -269,8 +265,6 @@ def _positions(window: Window, size: Extent, ceil: bool) -> tuple[Extent, int]:
     count = as_extent(ceil_div(room + reach + 1, window.stride))
     overhang = (count - 1) * window.stride - room
     return count, max(overhang if isinstance(overhang, int) else reach, 0)
-
-
 
 
 class LocalResponseNorm(Operator, onnx="LRN"):

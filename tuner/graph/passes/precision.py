@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from tuner.graph.sizes import fixed
-
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +15,7 @@ from tuner.graph.operators.narrow import blocked, by_rows
 from tuner.graph.operators.narrow.blocked import BlockMatMul
 from tuner.graph.operators.weighted import MatMul, Weighted, in_half
 from tuner.graph.quantized import Quantized
+from tuner.graph.sizes import fixed
 
 PRECISIONS = ("bfloat16", "int8", "int4")
 BLOCK = 32

@@ -12,13 +12,14 @@ from tuner.graph.graph import External, Graph, Node
 from tuner.graph.operators.movement import Identity
 
 
-def drop_unread(graph: Graph) -> Graph:
-    """Nodes that only give a constant another name go too."""
+def drop_unread(graph: Graph, by_sources: bool = True) -> Graph:
+    """Nodes that only give a constant another name go too. With `by_sources`, whatever another
+    runtime would read in a node's place is kept."""
     wanted, kept = set(graph.outputs.values()), []
     for node in reversed(_in_order(graph.nodes)):
         is_needed = isinstance(node.operator, External) and node.operator.is_needed
         if is_needed or node.operator.has_effects or not wanted.isdisjoint(node.outputs):
-            wanted.update(node.needs)
+            wanted.update(node.needs if by_sources else node.inputs)
             kept.append(node)
     nodes, constants = [], dict(graph.constants)
     for node in reversed(kept):

@@ -24,7 +24,7 @@ class Uses:
         return readers[0] if alone and isinstance(readers[0].operator, kind) else None
 
     def comes_from(self, name: str, kind: type[Operator], *before: type[Operator]) -> bool:
-        """Whether an operator of this kind makes it, from the result of the next kind, and so on."""
+        """Whether an operator of this kind makes it from a result of the next kind, and so on."""
         node = self.makers.get(name)
         if node is None or not isinstance(node.operator, kind):
             return False

@@ -11,11 +11,12 @@ import numpy as np
 
 from registry.workload import Workload
 from registry.workload.scalar.dtypes import is_float
-from tuner.backends.protocol import Backend, Misbehaved, Stopwatch
-from tuner.backends.staging import Staging
+from tuner.backends.protocol import Backend, Misbehaved
 from tuner.reference.compare import Expected, mismatch
+from tuner.runtime.device import Stopwatch
 from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty
 from tuner.runtime.program import Function, Sizes
+from tuner.runtime.staging import Staging
 
 _MARGIN = 4 * ALIGNMENT
 # Where NumPy puts large arrays. A schedule that is fast only on aligned input should not win.

@@ -17,13 +17,13 @@ from registry.workload import Tensor, Workload
 from registry.workload.sampled import defined
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from tuner.backends.choice import backend_for
-from tuner.backends.protocol import Stopwatch
 from tuner.measure.timing import Contender, Timer, Timing
 from tuner.measure.workers.channel import Block, Message
 from tuner.measure.workers.problem import Problem
 from tuner.reference.rounding import right_answers
 from tuner.reference.samples import Probe, probe_inputs, sample_inputs
 from tuner.runtime.constants import Constants
+from tuner.runtime.device import Stopwatch
 from tuner.runtime.encoding import code_from_bytes
 from tuner.runtime.memory import Array, require_free
 

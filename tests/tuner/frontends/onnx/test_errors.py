@@ -9,8 +9,8 @@ import pytest
 
 import tuner
 from registry import TunebookError
-from tests.tuner.frontends.onnx.networks import encoder, floats, residual, save, sentence
 from registry.errors import FallbackWarning
+from tests.tuner.frontends.onnx.networks import encoder, floats, residual, save, sentence
 
 
 @pytest.fixture(scope="module")

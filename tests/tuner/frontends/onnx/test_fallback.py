@@ -8,10 +8,10 @@ import pytest
 
 import tuner
 from registry import Registry, TunebookError, dispatch
+from registry.errors import FallbackWarning
 from tests.tuner.frontends.onnx.networks import floats, save
 from tuner.cli import main
 from tuner.cli.commands.bench_model import onnx_runtime
-from registry.errors import FallbackWarning
 
 pytestmark = pytest.mark.filterwarnings("error::registry.errors.FallbackWarning")
 

@@ -12,11 +12,10 @@ from onnx.reference import ReferenceEvaluator
 
 import tuner
 from registry import TunebookError
+from registry.errors import FallbackWarning, ModelError
 from tests.tuner.frontends.onnx.networks import floats, save
 from tests.tuner.frontends.onnx.test_contrib import HEADS, TURNS, f, grouped, one_node, q, x
 from tuner.frontends.onnx.operators import OPERATORS
-from registry.errors import ModelError
-from registry.errors import FallbackWarning
 
 NIBBLES = np.array([[1, -8, 7, 0]], ml_dtypes.int4)
 

@@ -14,10 +14,10 @@ from onnx import numpy_helper
 from onnx.backend.test.case import node as node_cases
 
 import tuner
+from registry.errors import ModelError
 from registry.workload.scalar.dtypes import DTYPES, is_half
 from tuner.frontends.onnx.file import OLDEST_OPSET
 from tuner.frontends.onnx.operators import OPERATORS
-from registry.errors import ModelError
 
 # The forms that docs/models.md lists as refused. Any other refusal fails.
 _ANYWHERE = "the element type .* is not supported|an input must be a tensor"

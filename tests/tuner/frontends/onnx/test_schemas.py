@@ -13,14 +13,14 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+from tuner.frontends.onnx.result_types import typing_input
 
 import tuner
+from registry.errors import ModelError
 from tests.tuner.frontends.onnx import test_contrib, test_node_cases
 from tuner.frontends.onnx.file import NEWEST_OPSETS, OLDEST_OPSET
 from tuner.frontends.onnx.node import Call
 from tuner.frontends.onnx.operators import OPERATORS
-from tuner.frontends.onnx.result_types import typing_input
-from registry.errors import ModelError
 
 # What no converter reads, so that a node which has it is refused.
 REFUSED = {

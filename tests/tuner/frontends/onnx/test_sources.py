@@ -4,9 +4,8 @@ import onnx
 import pytest
 
 import tuner
-from registry.errors import ArgumentError
+from registry.errors import ArgumentError, ModelError
 from tests.tuner.frontends.onnx.networks import assert_right, floats, save
-from registry.errors import ModelError
 
 TEXT, WEIGHTS = "net (float[n, 96] x) => (y) { y = MatMul (x, w) }", {"w": (96, 96)}
 

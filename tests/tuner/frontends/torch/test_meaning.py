@@ -8,9 +8,8 @@ import pytest
 
 import tuner
 from registry import Target, dispatch
-from registry.errors import ArgumentError
+from registry.errors import ArgumentError, FallbackWarning
 from tuner.backends import trust
-from registry.errors import FallbackWarning
 from tuner.serving.plan import Planner
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")

@@ -11,7 +11,14 @@ import functools
 from registry.errors import ModelError
 from registry.workload.scalar.dtypes import held
 from tuner.frontends.onnx.node import Call, Converter
-from tuner.frontends.onnx.operators import attention, fused, quantized, reductions, standard, windows
+from tuner.frontends.onnx.operators import (
+    attention,
+    fused,
+    quantized,
+    reductions,
+    standard,
+    windows,
+)
 from tuner.graph.operators.base import IN_ONNX, Operator
 
 CONVERTERS: dict[str, Converter] = {

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
 
 import numpy as np
 
 from registry.errors import ModelError
-from tuner.frontends.onnx.node import Call, Converter, dtype_code, dtype_named
-from tuner.graph.operators import elementwise, heads, indexing, movement, norms, products, reductions, sampling, weighted, windows
-from tuner.graph.operators.base import Operator
+from tuner.frontends.onnx.node import Call, Converter, dtype_code
 from tuner.frontends.onnx.operators.fused import total
+from tuner.graph.operators import (
+    heads,
+    movement,
+    norms,
+    weighted,
+)
 from tuner.graph.operators.attention import Attention
 
 # The places of GroupQueryAttention's inputs. That for values, or for keys, follows that for keys,
@@ -94,7 +97,9 @@ def _projected_attention(call: Call) -> str:
     call.ignore("rotary_embedding_dim")
     x = call.emit(weighted.MatMul(), *map(call.optional, range(3)))
     sizes = call.attribute("qkv_hidden_sizes", None)
-    parts = call.emit_several(3, movement.Split(-1, 3), x, call.constant(np.array(sizes)) if sizes else "")
+    parts = call.emit_several(
+        3, movement.Split(-1, 3), x, call.constant(np.array(sizes)) if sizes else ""
+    )
     q, k, v = _in_heads(call, parts, [call.attribute("num_heads")] * 3)
     return _masked(call, q, k, v, 3)
 
@@ -117,9 +122,13 @@ def _group_query_attention(call: Call) -> list[str]:
     past = call.emit(heads.KeysBefore(), q, k, call.optional(_PAST))
     q, k = (_turned(call, _normalised(call, x, n), past) for n, x in enumerate((q, k)))
     (present_k, k), (present_v, v) = _stored(call, k, 0), _stored(call, v, 1)
-    mask = total(call, call.emit(heads.LengthMask(), call.input(_LASTS), k, past), call.optional(_BIAS))
+    mask = total(
+        call, call.emit(heads.LengthMask(), call.input(_LASTS), k, past), call.optional(_BIAS)
+    )
     scale = call.attribute("scale", 0.0) or None
-    result = call.emit(Attention(bool(causal), scale, _cap(call), max(window, 0)), q, k, v, mask, past)
+    result = call.emit(
+        Attention(bool(causal), scale, _cap(call), max(window, 0)), q, k, v, mask, past
+    )
     return [call.emit(heads.MergeHeads(), result), present_k, present_v]
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
-
-import numpy as np
+from collections.abc import Callable
 
 from registry.errors import ModelError
 from tuner.frontends.onnx.node import Call, Converter, dtype_code, dtype_named
-from tuner.graph.operators import elementwise, heads, indexing, movement, norms, products, reductions, sampling, weighted, windows
-from tuner.graph.operators.base import Operator
 from tuner.frontends.onnx.operators.reductions import softmax
 from tuner.frontends.onnx.operators.standard import gemm
 from tuner.frontends.onnx.operators.windows import conv, pool, sliding
+from tuner.graph.operators import (
+    elementwise,
+    indexing,
+    reductions,
+    weighted,
+)
+from tuner.graph.operators.base import Operator
 from tuner.graph.operators.narrow import blocked, scaling
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
-
 import numpy as np
 
 from registry.errors import ModelError
-from tuner.frontends.onnx.node import Call, Converter, dtype_code, dtype_named
-from tuner.graph.operators import elementwise, heads, indexing, movement, norms, products, reductions, sampling, weighted, windows
+from tuner.frontends.onnx.node import Call, Converter, dtype_named
+from tuner.graph.operators import (
+    elementwise,
+    indexing,
+    movement,
+    products,
+    sampling,
+    weighted,
+)
 from tuner.graph.operators.base import Operator
 
 

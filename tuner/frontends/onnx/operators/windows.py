@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from registry.errors import ModelError
-from tuner.frontends.onnx.node import Call, Converter, dtype_code, dtype_named
-from tuner.graph.operators import elementwise, heads, indexing, movement, norms, products, reductions, sampling, weighted, windows
+from tuner.frontends.onnx.node import Call, Converter
+from tuner.graph.operators import (
+    weighted,
+    windows,
+)
 from tuner.graph.operators.base import Operator
 
 _AUTOMATIC: dict[str, Any] = {
@@ -22,7 +22,10 @@ _AUTOMATIC: dict[str, Any] = {
 
 def sliding(call: Call) -> windows.Sliding:
     names, automatic = ("kernel_shape", "strides", "dilations"), call.only("auto_pad", *_AUTOMATIC)
-    (kernel, strides, gaps), pads = (call.attribute(x, None) for x in names), call.attribute("pads", None)
+    (kernel, strides, gaps), pads = (
+        (call.attribute(x, None) for x in names),
+        call.attribute("pads", None),
+    )
     if automatic == "VALID" and any(pads or ()):
         raise ModelError("it has pads, though its auto_pad is VALID")
     return windows.Sliding(kernel, strides, gaps, pads, _AUTOMATIC[automatic])

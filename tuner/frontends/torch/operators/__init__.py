@@ -1,11 +1,13 @@
 """ATen's operators by name, each as a function that adds the nodes which stand for it.
 
 A translator takes every argument of its operator, but for those listed here as saying nothing new.
-A form of the operator with any other argument stays with PyTorch.
+A form of the operator with any other argument stays with PyTorch. Those that a graph operator has
+as they are need no translator: its class names them.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +15,8 @@ from typing import Any
 from torch import fx
 
 from tuner.frontends.torch.operators import movement, pointwise, products, reductions, windows
-from tuner.frontends.torch.site import Translator, arguments, operator_name, require
+from tuner.frontends.torch.site import Site, Translator, arguments, operator_name, require
+from tuner.graph.operators.base import IN_ATEN, Operator
 
 OPERATORS: dict[str, Translator] = {
     **movement.OPERATORS,
@@ -59,18 +62,28 @@ _UNREAD = {
 
 def translator_for(node: fx.Node) -> tuple[Translator, dict[str, Any]]:
     """With the arguments that it takes after the site."""
-    require((name := operator_name(node)) in OPERATORS, "this operator")
+    require((name := operator_name(node)) in OPERATORS or name in IN_ATEN, "this operator")
     given = arguments(node)
     taken = taken_by(name, given)
     require(taken is not None, "this form of the operator")
-    return OPERATORS[name], {argument: given[argument] for argument in taken or ()}
+    translator = OPERATORS.get(name) or functools.partial(_as_it_is, IN_ATEN[name])
+    return translator, {argument: given[argument] for argument in taken or ()}
 
 
 def taken_by(name: str, names: Iterable[str]) -> list[str] | None:
     """Those of these arguments that the operator's translator reads, or None if it cannot."""
     taken = [argument for argument in names if name not in _UNREAD.get(argument, ())]
+    if name not in OPERATORS:
+        operands = set(taken) - {each.name for each in IN_ATEN[name].settings()}
+        return taken if len(operands) <= (IN_ATEN[name].most_operands() or 2) else None
     try:
         inspect.signature(OPERATORS[name]).bind(None, **dict.fromkeys(taken))
     except TypeError:
         return None
     return taken
+
+
+def _as_it_is(kind: type[Operator], site: Site, /, **given: Any) -> str:
+    """An argument is the setting of its name, or else the next operand."""
+    settings = {x.name: site.number(given.pop(x.name)) for x in kind.settings() if x.name in given}
+    return site.emit(kind(**settings), *map(site.typed, given.values()))

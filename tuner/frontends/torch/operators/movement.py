@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, operator_name, require
 from tuner.frontends.torch.values import dtype_name, expression
-from tuner.graph.operators import indexing
-from tuner.graph.view import View
+from tuner.graph.operators.indexing import Concat, IndexCheck, Pad, Pick, Take, TakeAlongAxis
+from tuner.graph.operators.movement import Expand, Range, Slice, Split, Tile, Transpose
 
 _END = sys.maxsize
 _MOST_STEPS = 16
@@ -44,11 +43,11 @@ def _view(site: Site, x: Any) -> str:
 
 
 def _permute(site: Site, x: Any, dims: list[int]) -> str:
-    return site.emit("Transpose", site.tensor(x), perm=[axis % len(dims) for axis in dims])
+    return site.emit(Transpose(tuple(axis % len(dims) for axis in dims)), site.tensor(x))
 
 
 def _expanded(site: Site, name: str) -> str:
-    return site.emit("Expand", name, site.sizes(site.shape))
+    return site.emit(Expand(), name, site.sizes(site.shape))
 
 
 def _expand(site: Site, x: Any) -> str:
@@ -62,7 +61,7 @@ def _filled(site: Site, value: Any) -> str:
 
 def _sliced(site: Site, name: str, dim: int, start: Any, end: Any, step: Any = 1) -> str:
     ends = (0 if start is None else start), (_END if end is None else end)
-    return site.emit("Slice", name, *(site.sizes([n]) for n in (*ends, dim, step)))
+    return site.emit(Slice(), name, *(site.sizes([n]) for n in (*ends, dim, step)))
 
 
 def _slice(site: Site, x: Any, dim: int, start: Any, end: Any, step: Any) -> str:
@@ -78,7 +77,7 @@ def _slice_scatter(site: Site, x: Any, src: Any, dim: int, start: Any, end: Any,
     whole, at_end = site.tensor(x), end is None or (type(end) is int and end >= _END)
     parts = [_sliced(site, whole, dim, 0, start)] if start else []
     parts += [site.typed(src), *([] if at_end else [_sliced(site, whole, dim, end, None)])]
-    return site.emit("Concat", *parts, axis=dim)
+    return site.emit(Concat(dim), *parts)
 
 
 def _flip(site: Site, x: Any, dims: list[int]) -> str:
@@ -88,9 +87,9 @@ def _flip(site: Site, x: Any, dims: list[int]) -> str:
     return name
 
 
-def _split(site: Site, x: Any, split_sizes: list[Any], dim: int) -> tuple[str, ...]:
+def _split(site: Site, x: Any, split_sizes: list[Any], dim: int) -> list[str]:
     sizes = site.sizes(split_sizes)
-    return site.emit_several(len(split_sizes), "Split", site.tensor(x), sizes, axis=dim)
+    return site.emit_several(len(split_sizes), Split(dim), site.tensor(x), sizes)
 
 
 def _cat(site: Site, tensors: list[Any], dim: int) -> str:
@@ -98,45 +97,35 @@ def _cat(site: Site, tensors: list[Any], dim: int) -> str:
     parts = [x for x in tensors if like(x).ndim == site.result.ndim]
     alike = all(like(x).dtype == site.result.dtype for x in parts)
     names = (site.tensor(x) if alike else site.cast(site.tensor(x), site.dtype) for x in parts)
-    return site.emit("Concat", *names, axis=dim)
+    return site.emit(Concat(dim), *names)
 
 
 def _repeat(site: Site, x: Any, repeats: list[Any]) -> str:
     shape = [1] * (len(repeats) - like(x).ndim) + site.shape_of(x)
-    return site.emit("Tile", site.reshaped(site.tensor(x), shape), site.sizes(repeats))
+    return site.emit(Tile(), site.reshaped(site.tensor(x), shape), site.sizes(repeats))
 
 
 def _pad(site: Site, x: Any, pad: list[Any], value: Any) -> str:
     """PyTorch's pairs start at the last axis."""
     axes = [-1 - n for n in range(len(pad) // 2)]
     amounts = site.sizes([*pad[::2], *pad[1::2]])
-    return site.emit("Pad", site.tensor(x), amounts, site.typed(value), site.sizes(axes))
+    return site.emit(Pad(), site.tensor(x), amounts, site.typed(value), site.sizes(axes))
 
 
 def _arange(site: Site, end: Any, start: Any = 0, step: Any = 1) -> str:
     whole = not any(isinstance(n, float) for n in (start, end, step))
     ends = (site.tensor(n, "int64" if whole else "float64") for n in (start, end, step))
-    return site.cast(site.emit("Range", *ends), site.dtype)
+    return site.cast(site.emit(Range(), *ends), site.dtype)
 
 
 def _select(site: Site, x: Any, dim: int, index: Any) -> str:
-    return site.emit("Gather", site.tensor(x), site.tensor(index, "int64"), axis=dim)
+    return site.emit(Take(dim), site.tensor(x), site.tensor(index, "int64"))
 
 
-def _places(site: Site, x: Any, dim: int, index: Any, wraps: bool = False) -> str:
-    """Indices into an axis. Our kernels count a negative one from the end, as PyTorch does only if
-    it `wraps`, and they check only those whose elements they come to need."""
+def _places(site: Site, x: Any, index: Any) -> str:
     require(like(x).ndim, "indexing a tensor without axes")
     require(dtype_name(like(index).dtype) in ("int32", "int64"), "a mask")
-    name = site.tensor(index)
-    if not wraps or not _follows_from_sizes(index):  # Masks are full of ranges, which are safe.
-        site.check(
-            f"an index of {site.node.name!r} is out of range" + " or negative" * (not wraps),
-            lambda i, size: (i >= (-size if wraps else 0)) & (i < size),
-            name,
-            site.shape_of(x)[dim],
-        )
-    return name
+    return site.tensor(index)
 
 
 def _follows_from_sizes(x: fx.Node) -> bool:
@@ -151,35 +140,31 @@ def _follows_from_sizes(x: fx.Node) -> bool:
 
 
 def _index_select(site: Site, x: Any, dim: int, index: Any) -> str:
-    places = _places(site, x, dim, index)
+    places = _places(site, x, index)
     places = places if like(index).ndim else site.reshaped(places, [1])
-    return site.emit("Gather", site.tensor(x), places, axis=dim)
+    return site.emit(Take(dim, "not negative"), site.tensor(x), places)
+
+
+def _embedding(site: Site, weight: Any, indices: Any) -> str:
+    return site.emit(Take(0, "not negative"), site.tensor(weight), _places(site, weight, indices))
 
 
 def _gather(site: Site, x: Any, dim: int, index: Any) -> str:
     require(like(x).ndim == like(index).ndim, "indices of another rank")
-    return site.emit("GatherElements", site.tensor(x), _places(site, x, dim, index), axis=dim)
+    return site.emit(TakeAlongAxis(dim, "not negative"), site.tensor(x), _places(site, x, index))
 
 
 def _index(site: Site, x: Any, indices: list[Any]) -> str:
-    for axis, index in enumerate(indices):
-        if index is not None:
-            _places(site, x, axis, index, wraps=True)
-    return _unsafe_index(site, x, indices)
-
-
-def _unsafe_index(site: Site, x: Any, indices: list[Any]) -> str:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    require(all(dtype_name(like(i).dtype) in ("int32", "int64") for i in given.values()), "a mask")
-    if len(given) == 1:
-        ((axis, index),) = given.items()
-        return site.emit("Gather", site.tensor(x), site.tensor(index), axis=axis)
+    is_checked = operator_name(site.node) == "index"
 
-    def convert(call: Call) -> View:
-        views = {axis: call.view(n) for n, axis in enumerate(given, 1)}
-        return indexing.pick(call.view(0), views)
+    def check(index: fx.Node) -> IndexCheck:
+        """Masks are full of ranges, which are safe."""
+        return "in range" if is_checked and not _follows_from_sizes(index) else "none"
 
-    return site.emit("Index", site.tensor(x), *map(site.tensor, given.values()), converter=convert)
+    axes, checks = tuple(given), tuple(map(check, given.values()))
+    operator = Pick(axes, checks) if len(axes) > 1 else Take(axes[0], checks[0])
+    return site.emit(operator, site.tensor(x), *(_places(site, x, i) for i in given.values()))
 
 
 OPERATORS: dict[str, Translator] = {
@@ -187,15 +172,13 @@ OPERATORS: dict[str, Translator] = {
     **dict.fromkeys(("_unsafe_view", "squeeze", "unsqueeze", "view"), _view),
     **dict.fromkeys(("full", "full_like"), lambda site, fill_value: _filled(site, fill_value)),
     **dict.fromkeys(("empty", "empty_strided", "empty_permuted"), lambda site: _filled(site, 0)),
-    "_unsafe_index": _unsafe_index,
+    "_unsafe_index": _index,
     "arange": _arange,
     "as_strided": _as_strided,
     "cat": _cat,
     "constant_pad_nd": _pad,
     "copy": lambda site, src: _filled(site, src),
-    "embedding": lambda site, weight, indices: site.emit(
-        "Gather", site.tensor(weight), _places(site, weight, 0, indices)
-    ),
+    "embedding": _embedding,
     "expand": _expand,
     "flip": _flip,
     "gather": _gather,

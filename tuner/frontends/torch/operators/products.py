@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
-from tuner.graph.operators import attention
-from tuner.graph.view import View
+from tuner.graph.operators.attention import Attention
+from tuner.graph.operators.elementwise import Add
+from tuner.graph.operators.movement import SwapLastAxes
+from tuner.graph.operators.products import ScaledSum
+from tuner.graph.operators.weighted import MatMul
 
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
@@ -35,15 +37,19 @@ def _flattened(site: Site, name: str, leading: list[Any]) -> str:
 
 
 def _mm(site: Site, x: Any, mat2: Any, bias: Any = None, alpha: Any = 1, beta: Any = 1) -> str:
-    plain = alpha == beta == 1 and (bias is None or like(bias).ndim <= 1)
+    product, factors = MatMul(site.precision), (site.number(alpha), site.number(beta))
+    plain = factors == (1, 1) and (bias is None or like(bias).ndim <= 1)
     if plain and (source := _before_flattening(site, x, 1)) is not x:
-        name = site.emit("MatMul", site.typed(source), site.typed(mat2), narrow=True)
-        name = name if bias is None else site.emit("Add", name, site.typed(bias))
+        name = site.emit(product, site.typed(source), site.typed(mat2))
+        name = name if bias is None else site.emit(Add(), name, site.typed(bias))
         return _flattened(site, name, site.shape_of(source)[:-1])
-    transposed = mat2.target is torch.ops.aten.permute.default and list(mat2.args[1]) == [1, 0]
-    operands = map(site.typed, (x, mat2.args[0] if transposed else mat2, bias))
-    factors = {"alpha": site.number(alpha), "beta": site.number(beta)}
-    return site.emit("Gemm", *operands, narrow=True, transB=int(transposed), **factors)
+    if mat2.target is torch.ops.aten.permute.default and list(mat2.args[1]) == [1, 0]:
+        operands = site.typed(x), site.emit(SwapLastAxes(), site.typed(mat2.args[0]))
+    else:
+        operands = site.typed(x), site.typed(mat2)
+    if factors == (1, 1):
+        return site.emit(product, *operands, site.typed(bias))
+    return site.emit(ScaledSum(*factors), site.emit(product, *operands), site.typed(bias))
 
 
 def _addmm(site: Site, x: Any, mat1: Any, mat2: Any, beta: Any, alpha: Any) -> str:
@@ -54,7 +60,7 @@ def _bmm(site: Site, x: Any, mat2: Any) -> str:
     a, b = (_before_flattening(site, each, 2) for each in (x, mat2))
     if site.shape_of(a)[:-2] != site.shape_of(b)[:-2]:
         a, b = x, mat2
-    name = site.emit("MatMul", site.typed(a), site.typed(b), narrow=True)
+    name = site.emit(MatMul(site.precision), site.typed(a), site.typed(b))
     return _flattened(site, name, site.shape_of(a)[:-2])
 
 
@@ -74,17 +80,8 @@ def _attention(
     # Libraries differ on where the diagonal of an oblong starts, but not PyTorch's own for CPUs.
     square = site.shape_of(query)[2] == site.shape_of(key)[2]
     require(not is_causal or square or not like(query).is_cuda, "causal attention to more keys")
-
-    def convert(call: Call) -> View:
-        q, k, v = map(call.view, range(3))
-        given = call.view(3) if call.has(3) else None
-        return attention.attention(
-            q, k, v, given, causal=is_causal, scale=factor, precision=call.precision
-        )
-
-    return site.emit(
-        "Attend", *map(site.tensor, (query, key, value, mask)), converter=convert, narrow=True
-    )
+    attention = Attention(causal=is_causal, scale=factor, precision=site.precision)
+    return site.emit(attention, *map(site.tensor, (query, key, value, mask)))
 
 
 _ATTENTION = (

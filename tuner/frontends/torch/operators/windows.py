@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from registry.workload.scalar.index import Extent
-from tuner.frontends.onnx.node import Call
 from tuner.frontends.torch.site import Site, Translator, like, require
-from tuner.graph.operators import sampling
+from tuner.graph.operators.movement import Slice
+from tuner.graph.operators.sampling import GridSample, Resize, RoiAlign
+from tuner.graph.operators.weighted import Conv, ConvTranspose
+from tuner.graph.operators.windows import Pool, Sliding
 from tuner.graph.sizes import fixed, quotient
-from tuner.graph.view import View
 
 
-def _each(site: Site, values: Sequence[Any], rank: int) -> list[int]:
+def _each(site: Site, values: Sequence[Any], rank: int) -> tuple[int, ...]:
     """One number stands for every axis."""
-    return [site.number(n) for n in values] * (rank if len(values) == 1 else 1)
+    return tuple(map(site.number, values)) * (rank if len(values) == 1 else 1)
 
 
 def _convolution(
@@ -33,20 +34,14 @@ def _convolution(
     groups: int,
 ) -> str:
     rank = like(weight).ndim - 2
-    own = {"output_padding": _each(site, output_padding, rank)} if transposed else {}
-    return site.emit(
-        "ConvTranspose" if transposed else "Conv",
-        *map(site.typed, (x, weight, bias)),
-        narrow=True,
-        strides=_each(site, stride, rank),
-        pads=_each(site, padding, rank) * 2,
-        dilations=_each(site, dilation, rank),
-        group=site.number(groups),
-        **own,
-    )
+    strides, gaps, pads = (_each(site, each, rank) for each in (stride, dilation, padding))
+    settings = site.precision, Sliding(None, strides, gaps, pads * 2), site.number(groups)
+    extras = _each(site, output_padding, rank)
+    operator = ConvTranspose(*settings, extras) if transposed else Conv(*settings)
+    return site.emit(operator, *map(site.typed, (x, weight, bias)))
 
 
-def _pool(op: str, rank: int) -> Translator:
+def _pool(kind: Literal["max", "average"], rank: int) -> Translator:
     def translate(
         site: Site,
         x: Any,
@@ -60,16 +55,11 @@ def _pool(op: str, rank: int) -> Translator:
     ) -> str:
         require(divisor_override is None, "a divisor of one's own")
         shape, batched = site.shape_of(x), like(x).ndim == rank + 2
-        own = {"count_include_pad": int(count_include_pad)} if op == "AveragePool" else {}
+        given = kernel_size, stride or kernel_size, dilation, padding
+        kernel, strides, gaps, pads = (_each(site, each, rank) for each in given)
         name = site.emit(
-            op,
+            Pool(kind, Sliding(kernel, strides, gaps, pads * 2), ceil_mode, count_include_pad),
             site.tensor(x) if batched else site.reshaped(site.tensor(x), [1, *shape]),
-            kernel_shape=_each(site, kernel_size, rank),
-            strides=_each(site, stride or kernel_size, rank),
-            pads=_each(site, padding, rank) * 2,
-            dilations=_each(site, dilation, rank),
-            ceil_mode=int(ceil_mode),
-            **own,
         )
         return name if batched else site.reshaped(name, site.shape)
 
@@ -80,7 +70,7 @@ def _adaptive_average(site: Site, x: Any) -> str:
     pairs = zip(fixed(site.shape_of(x)[-2:]), fixed(site.shape[-2:]), strict=True)
     window = [quotient(size, count) for size, count in pairs]
     require(all(window), "windows of uneven sizes")
-    return str(_pool("AveragePool", 2)(site, x, window, window, [0], False))
+    return str(_pool("average", 2)(site, x, window, window, [0], False))
 
 
 def _linear(
@@ -98,12 +88,12 @@ def _linear(
     given = scale_factors or ([scales] if rank == 1 else [scales_d, scales_h, scales_w][-rank:])
     times = _times(site, x)
     factors = [1 if n == 1 else site.number(a) for a, n in zip(given, times, strict=True)]
-    settings = {"mode": "linear", "coordinate_transformation_mode": mode}
+    resize = Resize("linear", mode)
     if align_corners or all(a in (None, n) for a, n in zip(factors, times, strict=True)):
-        return site.emit("Resize", site.typed(x), "", "", site.sizes(site.shape), **settings)
+        return site.emit(resize, site.typed(x), "", site.sizes(site.shape))
     require(None not in factors, "a scale for only some axes")
     name = site.constant(np.array([1, 1, *factors], "float32"))
-    return site.reshaped(site.emit("Resize", site.typed(x), "", name, **settings), site.shape)
+    return site.reshaped(site.emit(resize, site.typed(x), name), site.shape)
 
 
 def _nearest(
@@ -115,13 +105,8 @@ def _nearest(
 ) -> str:
     pairs = zip(scale_factors or [scales_h, scales_w], _times(site, x), strict=True)
     require(all(isinstance(n, int) and a in (None, n) for a, n in pairs), "a fractional scale")
-    return site.emit(
-        "Resize",
-        *(site.typed(x), "", "", site.sizes(site.shape)),
-        mode="nearest",
-        nearest_mode="floor",
-        coordinate_transformation_mode="asymmetric",
-    )
+    resize = Resize("nearest", "asymmetric", "floor")
+    return site.emit(resize, site.typed(x), "", site.sizes(site.shape))
 
 
 def _times(site: Site, x: Any) -> list[Extent | None]:
@@ -135,18 +120,8 @@ def _grid_sample(
     site: Site, x: Any, grid: Any, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> str:
     require(interpolation_mode < 2 and padding_mode < 2, "bicubic sampling or reflection")
-
-    def convert(call: Call) -> View:
-        return sampling.grid_sample(
-            call.view(0),
-            call.view(1),
-            nearest=interpolation_mode == 1,
-            zeros=padding_mode == 0,
-            align_corners=align_corners,
-            once=True,
-        )
-
-    return site.emit("GridSample", site.typed(x), site.typed(grid), converter=convert)
+    sample = GridSample(interpolation_mode == 1, padding_mode == 0, align_corners, once=True)
+    return site.emit(sample, site.typed(x), site.typed(grid))
 
 
 def _roi_align(
@@ -160,21 +135,18 @@ def _roi_align(
     """A row of `rois` has the image's number, and then the box."""
 
     def columns(start: int, end: int) -> str:
-        return site.emit("Slice", site.typed(rois), *(site.sizes([n]) for n in (start, end, 1)))
+        return site.emit(Slice(), site.typed(rois), *(site.sizes([n]) for n in (start, end, 1)))
 
     return site.emit(
-        "RoiAlign",
+        RoiAlign(site.number(spatial_scale), site.number(sampling_ratio), aligned),
         *(site.typed(x), columns(1, 5), site.reshaped(columns(0, 1), site.shape[:1])),
         site.sizes(site.shape[2:]),
-        spatial_scale=site.number(spatial_scale),
-        sampling_ratio=site.number(sampling_ratio),
-        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
     )
 
 
 OPERATORS: dict[str, Translator] = {
-    **{f"avg_pool{rank}d": _pool("AveragePool", rank) for rank in (2, 3)},
-    **{f"max_pool{rank}d_with_indices": _pool("MaxPool", rank) for rank in (2, 3)},
+    **{f"avg_pool{rank}d": _pool("average", rank) for rank in (2, 3)},
+    **{f"max_pool{rank}d_with_indices": _pool("max", rank) for rank in (2, 3)},
     "_adaptive_avg_pool2d": _adaptive_average,
     "convolution": _convolution,
     "grid_sampler_2d": _grid_sample,

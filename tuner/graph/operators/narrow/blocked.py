@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-from tuner.graph.operators.base import Numbers, Operator, Typed, numbers
-from tuner.graph.quantized import Held, Quantized, elements, real, shape_of
-from tuner.graph.sizes import axis_in, fixed, Shape
-from registry.errors import ModelError
-from typing import ClassVar, Literal, Any
-from tuner.graph.data import Data, as_view, dtype_of, size_array, folded, by_channel, matched, reshaped, sized, sliced
-from tuner.graph import assume
-from tuner.graph.pointwise import cast, pointwise
-from tuner.runtime.memory import Array
-from registry.workload.scalar.index import product
-import operator
-from tuner.graph.operators.narrow.scaling import NIBBLES, as_stored
-from tuner.graph.data import as_array
-
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.scalar.value import Operand, Value
-from tuner.graph.data import as_array, as_view
-from registry.errors import ModelError
+from tuner.graph.data import (
+    Data,
+    as_array,
+    as_view,
+    dtype_of,
+    sized,
+)
 from tuner.graph.operators import indexing
-from tuner.graph.quantized import Quantized
-from tuner.graph.sizes import fixed
+from tuner.graph.operators.base import Operator, Typed
+from tuner.graph.operators.narrow.scaling import NIBBLES, as_stored
+from tuner.graph.pointwise import pointwise
+from tuner.graph.quantized import Held, Quantized, elements
+from tuner.graph.sizes import axis_in, fixed
 from tuner.graph.tensors import derived
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
@@ -62,7 +58,12 @@ class BlockMatMul(Operator):
     in_integers: bool
 
     def define(
-        self, x: View, codes: View, scales: Held, zeros: Held | None = None, bias: Data | None = None
+        self,
+        x: View,
+        codes: View,
+        scales: Held,
+        zeros: Held | None = None,
+        bias: Data | None = None,
     ) -> View:
         shape = [self.columns, -(-self.depth // self.block)]
         own = None if zeros is None else as_stored(zeros)

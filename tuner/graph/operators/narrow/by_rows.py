@@ -5,29 +5,30 @@ No row of a batch affects another, and what is not finite reaches only the resul
 
 from __future__ import annotations
 
-import numpy as np
-from tuner.graph.sizes import fixed
-from tuner.graph.tensors import derived
-from tuner.graph.data import folded
-from tuner.runtime.memory import Array
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from registry.workload import te
 from registry.workload.scalar.value import Value, as_value
-from tuner.graph.data import Data, as_view
+from tuner.graph.data import (
+    Data,
+    as_view,
+    by_channel,
+    folded,
+    sized,
+)
 from tuner.graph.operators import products, windows
 from tuner.graph.operators.narrow import integer_products
+from tuner.graph.operators.windows import Window
 from tuner.graph.pointwise import pointwise
 from tuner.graph.quantized import Quantized, computed, extremes, operand
-from tuner.graph.operators.windows import Window
-from tuner.graph.sizes import Shape
+from tuner.graph.sizes import Shape, fixed
+from tuner.graph.tensors import derived
 from tuner.graph.view import View, compute
+from tuner.runtime.memory import Array
 
 _LEAST_SCALE = 2.0**-126  # A smaller one has no reciprocal.
 
@@ -74,9 +75,7 @@ def conv(x: View, w: Quantized, moves: Sequence[Window], groups: int) -> View:
     return pointwise(_scaled, total, *factors, name="dequantize")
 
 
-def conv_transpose(
-    x: View, w: Quantized, moves: Sequence[Window], extras: Sequence[int]
-) -> View:
+def conv_transpose(x: View, w: Quantized, moves: Sequence[Window], extras: Sequence[int]) -> View:
     """With one group."""
     x = sized(x, 1, w.values.shape[0])
     images, alarm = _images(x)

@@ -8,11 +8,6 @@ the third is mostly absent.
 
 from __future__ import annotations
 
-from tuner.graph.quantized import with_scales
-
-from tuner.graph import assume
-from tuner.graph.data import by_channel, expanded, matched, reshaped, sized, sliced
-
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
@@ -23,10 +18,19 @@ from registry.workload.ops import joining
 from registry.workload.scalar.index import Extent, product
 from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.value import Operand, Value
-from tuner.graph.data import Data, as_array, as_view, folded
+from tuner.graph import assume
+from tuner.graph.data import (
+    Data,
+    as_array,
+    as_view,
+    by_channel,
+    folded,
+    reshaped,
+    sized,
+)
 from tuner.graph.operators import products, reductions, windows
 from tuner.graph.pointwise import Function, cast, pointwise
-from tuner.graph.quantized import Quantized, computed, dequantize, operand, unless_zero
+from tuner.graph.quantized import Quantized, computed, dequantize, operand, unless_zero, with_scales
 from tuner.graph.sizes import fixed
 from tuner.graph.tensors import Weight, derived
 from tuner.graph.view import View, compute

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 import numpy as np
 
 from registry.errors import ArgumentError
-from tuner.runtime.memory import Operand
-from tuner.serving.executor import Executor, Ready, for_user
+from tuner.runtime.memory import Array, Operand
+from tuner.serving.entry import Entry
+from tuner.serving.executor import Executor, SizeError
 from tuner.serving.inputs import Shapes, checked_inputs
 from tuner.serving.session import Session
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from tuner.kernel.selection import Selection
 
 
-class Elsewhere(NamedTuple):
+class ExternalResolution(NamedTuple):
     """Stands for the resolution of external steps."""
 
     runtime: str
@@ -38,7 +39,7 @@ class LayerTime(NamedTuple):
 
     name: str
     seconds: float
-    resolution: Resolution | Elsewhere
+    resolution: Resolution | ExternalResolution
 
 
 def require_runs(runs: object) -> None:
@@ -57,18 +58,14 @@ class CompiledModel:
     ) -> None:
         """`special` finds another model for valid shapes that this one does not take."""
         self._executor, self._origin, self._special = executor, origin, special
+        self._entry = Entry(executor)
 
     def __call__(
         self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """Outputs that `out` does not have by name are new arrays, on the GPU if an input is."""
-        given = checked_inputs(self._executor.inputs, inputs, self._executor.backend)
-        model, ready = self._ready(given)
-        executor, places = model._executor, model._executor.output_places
-        if out is None:
-            return for_user(executor.run(ready, given, places, {}))
-        views = executor.checked_out(ready, given, places, out)
-        return for_user(executor.run(ready, given, places, views)) | dict(out)
+        results = self._entry.quickly(inputs, out)
+        return self._run(inputs, out, waits=False) if results is None else results
 
     @property
     def model(self) -> Model:
@@ -81,7 +78,13 @@ class CompiledModel:
     def session(self, state: Mapping[str, str] | None = None) -> Session:
         """A function that feeds outputs back as inputs. `state` has the output for each such input;
         by default, that is `present.X` for `past_key_values.X`."""
-        return Session(self._executor, state, self._other_executor)
+        executor, buffers = self._executor, self._executor.blueprint.buffers
+        outputs = {x.name: x for x in buffers.outputs}
+
+        def run(inputs: Mapping[str, object], out: object) -> dict[str, Any]:
+            return self._entry.quickly(inputs, out) or self._run(inputs, out, waits=True)
+
+        return Session(run, buffers.inputs, outputs, state, executor.device, executor)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, from which `tuner.load` makes this function again."""
@@ -92,13 +95,11 @@ class CompiledModel:
     def profile(self, inputs: Mapping[str, object], /, *, runs: int = 10) -> list[LayerTime]:
         """Each layer's median time: on a CPU within whole runs, on a GPU repeated alone."""
         require_runs(runs)
-        given = checked_inputs(self._executor.inputs, inputs, self._executor.backend)
-        model, ready = self._ready(given)
-        times = np.median(model._executor.times(ready, given, runs), axis=0).tolist()
-        origin = model._origin()
-        answers = {
-            key: each.resolution_for(ready.plan.sizes) for key, each in origin.selections.items()
-        }
+        model, frame, given = self._sized(inputs)
+        times = np.median(model._entry.times(frame, given, runs), axis=0).tolist()
+        origin, dims = model._origin(), model._executor.plan.dims
+        sizes = {name: int(frame[register]) for name, register in dims.items()}
+        answers = {key: each.resolution_for(sizes) for key, each in origin.selections.items()}
         return [
             LayerTime(layer.name, seconds, answers[layer.key])
             for layer, seconds in zip(origin.model.layers, times, strict=True)
@@ -113,15 +114,17 @@ class CompiledModel:
             "save it, and load it where it is needed"
         )
 
-    def _ready(self, given: Mapping[str, Operand]) -> tuple[CompiledModel, Ready]:
-        """What runs these inputs: this model, or else another in its place."""
-        shapes = tuple([array.shape for array in given.values()])
-        try:
-            return self, self._executor.ready(shapes)
-        except ArgumentError:
-            if other := self._special(shapes):
-                return other, other._executor.ready(shapes)
-            raise
+    def _run(self, inputs: object, out: object, waits: bool) -> dict[str, Any]:
+        model, frame, given = self._sized(inputs)
+        return model._entry.run(frame, given, out, waits)
 
-    def _other_executor(self, shapes: Shapes) -> Executor | None:
-        return other._executor if (other := self._special(shapes)) else None
+    def _sized(self, inputs: object) -> tuple[CompiledModel, Array, dict[str, Operand]]:
+        """What runs these inputs, which may be another model in this one's place, and its frame."""
+        given = checked_inputs(self._entry.inputs, inputs, self._executor.device)
+        shapes = {name: array.shape for name, array in given.items()}
+        try:
+            return self, self._executor.sized(self._entry.frame, shapes), given
+        except SizeError:
+            if other := self._special(tuple(shapes.values())):
+                return other, other._executor.sized(other._entry.frame, shapes), given
+            raise

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from tuner.backends.protocol import Backend, Buffer
+from tuner.runtime.device import Buffer, Device
 from tuner.runtime.memory import Operand
 
 
 class Staging:
     """Each `slot` keeps its memory from one array to the next."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Device) -> None:
         self._backend = backend
         self._buffers: dict[object, tuple[Buffer, int]] = {}
 
@@ -40,7 +40,7 @@ class Stagings:
     """What each call under way has to itself. Only a call with the same key, from the back end's
     `queue`, may have it next: another might start before the device has finished."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Device) -> None:
         self._backend = backend
         self._idle: dict[object, list[Staging]] = {}
 
@@ -52,3 +52,8 @@ class Stagings:
 
     def give_back(self, key: object, staging: Staging) -> None:
         self._idle.setdefault(key, []).append(staging)
+
+    def lease(self, size: int) -> tuple[int, Staging]:
+        """For a native call: the address of an arena, and what it then gives back."""
+        staging = self.take(None)
+        return staging.reserve("arena", size), staging

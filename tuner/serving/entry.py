@@ -1,0 +1,137 @@
+"""Calls a model's program on users' arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from registry.errors import ArgumentError
+from tuner.runtime import tape
+from tuner.runtime.arguments import plain
+from tuner.runtime.entry import builtin
+from tuner.runtime.memory import Array, DeviceArray, Operand
+from tuner.runtime.outputs import allocator, new_output
+from tuner.runtime.program import BAD_INDEX_ADVICE, Argument
+from tuner.runtime.staging import Staging
+from tuner.serving.blueprint import CHECK, Growth
+from tuner.serving.executor import Executor
+from tuner.serving.inputs import checked_outputs
+from tuner.serving.plan import ARENA, ARENA_BYTES
+
+
+class Entry:
+    """It takes and gives all but what is `resident`. The shapes and addresses of that are in its
+    `frame`, which then follows each call that succeeds."""
+
+    def __init__(self, executor: Executor, resident: Collection[Growth] = ()) -> None:
+        self.executor, plan = executor, executor.plan
+        self.frame, self._has_state = plan.frame.copy(), bool(resident)
+        pasts, presents = {x.past for x in resident}, {x.present for x in resident}
+        self._inputs = {name: x for name, x in plan.inputs.items() if name not in pasts}
+        self._outputs = {name: x for name, x in plan.outputs.items() if name not in presents}
+        self.inputs = {name: x.argument for name, x in self._inputs.items()}
+        self._native = self._bound(*native) if (native := executor.pipeline.native) else None
+
+    def quickly(self, inputs: object, out: object) -> dict[str, Any] | None:
+        """A whole call in native code. None unless it is plainly right, and of a known kind."""
+        if self._native is None or not isinstance(inputs, (dict, Mapping)):
+            return None
+        if out is None:  # The copies keep the arrays alive, whatever another thread does.
+            return self._native({**inputs}, {}, allocator.get())
+        is_known = isinstance(out, dict) and out.keys() <= self._outputs.keys()
+        return self._native({**inputs}, {**out}, allocator.get()) if is_known else None  # type: ignore[dict-item]
+
+    def run(
+        self, frame: Array, inputs: Mapping[str, Operand], out: object = None, waits: bool = False
+    ) -> dict[str, Any]:
+        """`frame` is sized for these inputs. If one is on a device, new outputs are too, and unless
+        it `waits` the call may not have ended there."""
+        executor = self.executor
+        shapes = [
+            Argument(name, tuple(frame[x.shape].tolist()), x.argument.dtype)
+            for name, x in self._outputs.items()
+        ]
+        views = {} if out is None else checked_outputs(shapes, out, inputs, executor.device)
+        outputs = self._arrays(shapes, inputs, views)
+        with self._placed(frame, inputs, outputs, waits) as staging:
+            failed = executor.pipeline.run(frame)
+            for name, array in outputs.items():
+                staging.fetch(self._outputs[name].address, array)
+        if failed is not None:
+            name = executor.blueprint.calls[failed].name
+            if name.startswith(CHECK):
+                raise ArgumentError(name.removeprefix(CHECK))
+            raise ArgumentError(f"in layer {name!r}, {BAD_INDEX_ADVICE}")
+        for name, array in views.items():
+            if not isinstance(array, DeviceArray) and not np.may_share_memory(array, outputs[name]):
+                array[...] = outputs[name]
+        if self._has_state:
+            tape.run(executor.plan.advancing, frame)
+            self.frame[:] = frame
+        return for_user(outputs) | {name: out[name] for name in views}  # type: ignore[index]
+
+    def times(
+        self, frame: Array, inputs: Mapping[str, Operand], runs: int
+    ) -> list[Sequence[float]]:
+        """The seconds of each layer, in each run."""
+        device, results = self.executor.device, self.run(frame, inputs)
+        outputs = {name: device.device_array(x, name) or x for name, x in results.items()}
+        with self._placed(frame, inputs, outputs, waits=True):
+            return [self.executor.pipeline.times(frame) for _ in range(runs)]
+
+    def _arrays(
+        self,
+        shapes: Sequence[Argument],
+        inputs: Mapping[str, Operand],
+        views: Mapping[str, Operand],
+    ) -> dict[str, Operand]:
+        """For the kernels to write the outputs into."""
+        model = next((x for x in inputs.values() if isinstance(x, DeviceArray)), None)
+        new = functools.partial(self.executor.device.empty_like, model) if model else new_output
+        given = {name: x if isinstance(x, DeviceArray) else plain(x) for name, x in views.items()}
+        return {x.name: given[x.name] if x.name in given else new(x.shape, x.dtype) for x in shapes}
+
+    @contextlib.contextmanager
+    def _placed(
+        self,
+        frame: Array,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[str, Operand],
+        waits: bool,
+    ) -> Iterator[Staging]:
+        """Memory that one call has to itself. The frame gains all addresses."""
+        executor = self.executor
+        with executor.device.queue((*inputs.values(), *outputs.values()), waits) as key:
+            staging = executor.stagings.take(key)
+            try:
+                frame[ARENA] = staging.reserve("arena", int(frame[ARENA_BYTES]))
+                for ports, arrays in ((self._inputs, inputs), (self._outputs, outputs)):
+                    for name, array in arrays.items():
+                        at = ports[name].address
+                        frame[at] = staging.place(at, array, copy=arrays is inputs)
+                tape.run(executor.plan.placing, frame)
+                yield staging
+            finally:
+                executor.stagings.give_back(key, staging)
+
+    def _bound(self, steps: int, table: int) -> Callable[..., dict[str, Any] | None]:
+        """With the words that are a `%Model` to model_entry.ll."""
+        executor, plan = self.executor, self.executor.plan
+        ports = [*self._inputs.values(), *self._outputs.values()]
+        dtypes = [np.dtype(x.argument.dtype) for x in ports]
+        objects = executor.known, executor.stagings.lease, executor.stagings.give_back
+        words = [self.frame.ctypes.data, self.frame.nbytes]
+        words += [plan.sizing.ctypes.data, plan.placing.ctypes.data]
+        words += [plan.advancing.ctypes.data * self._has_state, steps, table]
+        words += [*map(id, objects), len(self._inputs), len(ports)]
+        for (x, shape, size, address), dtype in zip(ports, dtypes, strict=True):
+            words += [id(x.name), id(dtype), len(x.shape), shape.start, size, address]
+        return builtin("call_model", words, executor, self.frame, objects, dtypes)
+
+
+def for_user(results: Mapping[str, Operand]) -> dict[str, Any]:
+    return {name: x.owner if isinstance(x, DeviceArray) else x for name, x in results.items()}
