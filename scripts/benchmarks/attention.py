@@ -13,6 +13,7 @@ import tuner
 from registry import Registry, Target, dispatch
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.cli.output import duration
+from tuner.serving.plan import ARENA_BYTES
 
 
 def main() -> None:
@@ -51,8 +52,8 @@ def _race(shape: list[int], causal: bool, args: argparse.Namespace) -> None:
     require_same({name: [call()] for name, call in calls.items()}, "PyTorch")
     times = race(calls, rounds=args.rounds, turn=0.3)
     ours, theirs = (duration(statistics.median(each)) for each in times.values())
-    plan, launcher = run._executor.ready((tuple(shape),) * 3)
-    scratch = (plan.arena_bytes + launcher.workspace_bytes) / 1e6
+    frame = run._executor.sized(run._entry.frame, dict.fromkeys(feeds, tuple(shape)))
+    scratch = frame[ARENA_BYTES] / 1e6
     print(
         f"{'causal' if causal else 'full'} {shape}: {speedup(*times.values()):.2f}× PyTorch "
         f"({ours} against {theirs}), in {scratch:.1f} MB of scratch"

@@ -35,5 +35,5 @@ class Builder:
         self.constants[name := f"{self.prefix}\0#{len(self.constants)}"] = data
         return name
 
-    def nodes(self, source: Source | None) -> list[Node]:
+    def nodes(self, source: Source | None = None) -> list[Node]:
         return [replace(x, sources=(source,) if source else ()) for x in self._nodes]

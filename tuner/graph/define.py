@@ -207,12 +207,14 @@ class _Walk:
         is_rounded = operator.quantises or any(x and x.is_rounded for x in operands)
         named = enumerate(zip(node.outputs, operator.apply(operands), strict=False))
         return {
-            name: self._typed(name, x, operator.result_type(n, operands), is_rounded)
+            name: self._typed(
+                name, x, operator.result_type(n, operands), is_rounded, operator.folds
+            )
             for n, (name, x) in named
             if name
         }
 
-    def _typed(self, name: str, x: Held, dtype: str | None, is_rounded: bool) -> Typed:
+    def _typed(self, name: str, x: Held, dtype: str | None, is_rounded: bool, folds: bool) -> Typed:
         held = "float32" if isinstance(x, Quantized) else dtype_of(x)
         dtype, is_rounded = dtype or held, is_rounded or isinstance(x, Quantized)
         stays_wide = held == "float32" and is_half(dtype) and name not in self.rounding.shared
@@ -220,7 +222,7 @@ class _Walk:
             x = cast(real(x), dtype)
         if isinstance(x, Quantized):
             return Typed(x._replace(values=as_view(folded(x.values))), dtype, is_rounded)
-        return Typed(folded(x), dtype, is_rounded)
+        return Typed(folded(x) if folds else x, dtype, is_rounded)
 
     def _branch_taken(self, node: Node, operator: If, outside: Values) -> Values:
         condition = outside[node.inputs[0]]

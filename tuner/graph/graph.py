@@ -40,7 +40,7 @@ class Node:
     @property
     def needs(self) -> list[str]:
         """Its inputs, and what another runtime would read in its place."""
-        return [x for each in (self, *self.sources) for x in each.inputs if x]
+        return [x for x in (*self.inputs, *(x for each in self.sources for x in each.inputs)) if x]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -71,10 +71,8 @@ class Selection:
     def resolution_for(self, given: Sizes) -> Resolution:
         """The schedule that runs at these sizes, and where it came from."""
         sizes = {name: given[name] for name in self.dims}
-        workload, variant = (
-            bind(self.task.workload, sizes),
-            self.variants[self.selector.nearest(sizes)],
-        )
+        workload = bind(self.task.workload, sizes)
+        variant = self.variants[int(self.selector.nearest(sizes))]
         answer = variant.origin.resolution
         if variant.choice.how == "kept" and answer.task.workload == workload:
             return answer

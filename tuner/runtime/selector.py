@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from registry.workload.scalar.index import Extent
 from tuner.runtime.program import Sizes, sized_shape
@@ -40,6 +41,10 @@ class Selector:
         for n, gap in enumerate(others, 1):
             position, least = maximum(position, less(gap, least) * n), minimum(gap, least)
         return position
+
+    def distance(self, made_for: Sizes, asked: Sizes) -> float:
+        gap = _squared_gap(self._point(made_for), self._point(asked))
+        return math.sqrt(cast("int", gap)) / (_STEPS * _DOWNHILL)
 
     def _point(self, sizes: Mapping[str, Number]) -> _Point:
         values = sized_shape(tuple(x for x, _ in self.measures), sizes)

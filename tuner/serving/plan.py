@@ -22,6 +22,7 @@ _PRIME, _MIX = 2**40 - 87, 1_000_003
 
 # Which sizes Python must be shown, for the sake of dispatch: none, one of each doubling, or all.
 Shown: TypeAlias = Literal["none", "doublings", "all"]
+_Functions: TypeAlias = Sequence[Sequence[Function]]
 
 
 class Port(NamedTuple):
@@ -44,77 +45,94 @@ class Plan:
     `advancing` then makes the shapes of those inputs what the outputs' have come to be.
     """
 
-    def __init__(
-        self, blueprint: Blueprint, functions: Sequence[Sequence[Function]], shown: Shown
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, functions: _Functions, shown: Shown) -> None:
         self._blueprint, self._tape = blueprint, Tape()
         buffers, tape = blueprint.buffers, self._tape
-        arena, _, _, room = (tape.register() for _ in range(4))
-        shapes = [[tape.register() for _ in x.shape] for x in buffers.inputs]
-        self._dims = dims = defaultdict[str, Number](int, named_sizes(buffers.inputs, shapes))
-        for x, shape in zip(buffers.inputs, shapes, strict=True):
-            for expected, given in zip(self._sized(*x.shape), shape, strict=True):
-                tape.require(expected, given)
-                tape.require(given, expected)
-        for need in blueprint.requirements:
-            tape.require(0, *self._sized(need.large - need.small))
-        in_place = minimum(room, 1)
-        for name, extent in blueprint.rooms.items():
-            (length,) = self._sized(extent)
-            tape.require(length * in_place, room)
-            dims[name] = maximum(length, room)
-
+        *_, self.room = (tape.register().number for _ in range(4))
+        shapes = [[tape.register() for _ in x.shape] for x in (*buffers.inputs, *buffers.outputs)]
+        given = named_sizes(buffers.inputs, shapes[: len(buffers.inputs)])
+        self._dims = dims = defaultdict[str, Number](int, given)
+        self._check_sizes(shapes)
+        self.inputs = self._ports(buffers.inputs, shapes)
+        self.outputs = self._ports(buffers.outputs, shapes[len(buffers.inputs) :])
+        for port in self.outputs.values():
+            for register, size in enumerate(self._sized(*port.argument.shape), port.shape.start):
+                tape.copy(size, register)
         chosen = [selector.nearest(dims) for selector in blueprint.selectors]
-        choices = [chosen[call.kernel] for call in blueprint.calls]
-        for x in blueprint.growths:  # The variants that append follow those that join.
-            first = len(functions[blueprint.calls[x.position].kernel])
-            choices[x.position] = pick(
-                in_place, [choices[x.position], first + chosen[x.append.kernel]]
-            )
-        starts: list[Number] = [0]
-        for slot in buffers.slots:
-            starts.append(starts[-1] + _aligned(functools.reduce(maximum, self._sized(*slot), 0)))
-        needs = (
-            pick(n, [*map(self._workspace, x)]) for n, x in zip(chosen, functions, strict=True)
-        )
-        tape.copy(starts[-1] + functools.reduce(maximum, needs, 0), ARENA_BYTES)
+        self.choices = self._choices(chosen, functions)
+        starts = self._arena(chosen, functions)
         parts = self._telling(shown, chosen)
         tape.copy(functools.reduce(lambda a, b: apply("mod", a * _MIX + b, _PRIME), parts, 0), KEY)
-
-        shapes += [[tape.register() for _ in x.shape] for x in buffers.outputs]
-        ports = list(map(self._port, (*buffers.inputs, *buffers.outputs), shapes))
-        self.inputs = {x.argument.name: x for x in ports[: len(buffers.inputs)]}
-        self.outputs = {x.argument.name: x for x in ports[len(buffers.inputs) :]}
-        for x in self.outputs.values():
-            for register, size in enumerate(self._sized(*x.argument.shape), x.shape.start):
-                tape.copy(size, register)
         self.sizing = tape.cut()
 
-        inner = (arena + starts[slot] + offset for slot, offset in buffers.homes[len(ports) :])
-        self.places = [*(x.address for x in ports), *map(tape.number, inner)]
-        for x in blueprint.growths:
-            past = self.inputs[x.past]
-            (filled,) = self._sized(_bytes(past.argument.shape[x.axis :], past.argument.dtype))
-            self.places.append(tape.number(tape.at(past.address) + filled))
-        self.workspace = tape.number(arena + starts[-1])
+        self.places, self.workspace = self._places(starts), tape.number(tape.at(ARENA) + starts[-1])
         self.placing = tape.cut()
 
         for x in blueprint.growths:
             length = tape.at(self.outputs[x.present].shape.start + x.axis)
             tape.copy(length, self.inputs[x.past].shape.start + x.axis)
-        self.advancing, self.room = tape.cut(), room.number
-        self.choices = list(map(tape.number, choices))
+        self.advancing = tape.cut()
         used = (name for variants in functions for x in variants for name in x.dims)
         self.dims = {name: tape.number(dims[name]) for name in dict.fromkeys((*dims, *used))}
         self.frame = np.array(tape.frame, np.int64)
 
+    def _check_sizes(self, shapes: Sequence[Sequence[Number]]) -> None:
+        """It adds the rooms to the dimensions."""
+        blueprint, tape, room = self._blueprint, self._tape, self._tape.at(self.room)
+        for x, shape in zip(blueprint.buffers.inputs, shapes, strict=False):
+            for expected, given in zip(self._sized(*x.shape), shape, strict=True):
+                tape.require(expected, given)
+                tape.require(given, expected)
+        for need in blueprint.requirements:
+            tape.require(0, *self._sized(need.large - need.small))
+        for name, extent in blueprint.rooms.items():
+            (length,) = self._sized(extent)
+            tape.require(length * minimum(room, 1), room)
+            self._dims[name] = maximum(length, room)
+
+    def _choices(self, chosen: Sequence[Number], functions: _Functions) -> list[int]:
+        """A layer's variants that append follow those that join."""
+        calls, in_place = self._blueprint.calls, minimum(self._tape.at(self.room), 1)
+        choices = [chosen[call.kernel] for call in calls]
+        for x in self._blueprint.growths:
+            appending = len(functions[calls[x.position].kernel]) + chosen[x.append.kernel]
+            choices[x.position] = pick(in_place, [choices[x.position], appending])
+        return list(map(self._tape.number, choices))
+
+    def _arena(self, chosen: Sequence[Number], functions: _Functions) -> list[Number]:
+        """Where each slot starts, and then the workspace."""
+        starts: list[Number] = [0]
+        for slot in self._blueprint.buffers.slots:
+            starts.append(starts[-1] + _aligned(functools.reduce(maximum, self._sized(*slot), 0)))
+        needs = map(pick, chosen, ([*map(self._workspace, each)] for each in functions))
+        self._tape.copy(starts[-1] + functools.reduce(maximum, needs, 0), ARENA_BYTES)
+        return starts
+
+    def _places(self, starts: Sequence[Number]) -> list[int]:
+        """After the buffers comes, for each input that grows, the place where it ends."""
+        tape, ports = self._tape, (*self.inputs.values(), *self.outputs.values())
+        homes = self._blueprint.buffers.homes[len(ports) :]
+        places = [tape.at(x.address) for x in ports]
+        places += [tape.at(ARENA) + starts[slot] + offset for slot, offset in homes]
+        for growth in self._blueprint.growths:
+            x, _, _, address = self.inputs[growth.past]
+            places.append(
+                tape.at(address) + self._sized(_bytes(x.shape[growth.axis :], x.dtype))[0]
+            )
+        return list(map(tape.number, places))
+
     def _sized(self, *extents: Extent) -> tuple[Number, ...]:
         return sized_shape(extents, self._dims)
 
-    def _port(self, x: Argument, shape: Sequence[Number]) -> Port:
-        first = self._tape.number(shape[0]) if shape else 0
-        size = self._tape.number(*self._sized(_bytes(x.shape, x.dtype)))
-        return Port(x, slice(first, first + len(shape)), size, self._tape.register().number)
+    def _ports(
+        self, arguments: Sequence[Argument], shapes: Sequence[Sequence[Number]]
+    ) -> dict[str, Port]:
+        ports, tape = {}, self._tape
+        for x, shape in zip(arguments, shapes, strict=False):
+            first = tape.number(shape[0]) if shape else 0
+            size = tape.number(*self._sized(_bytes(x.shape, x.dtype)))
+            ports[x.name] = Port(x, slice(first, first + len(shape)), size, tape.register().number)
+        return ports
 
     def _workspace(self, function: Function) -> Number:
         (own,) = self._sized(function.workspace_bytes)

@@ -78,22 +78,18 @@ class ToyStopwatch:
 
 
 class ToyPipeline:
-    workspace_bytes = 0
+    native = None
 
-    def __init__(self, steps, sizes=None, choices=None):
-        self.steps, self.sizes, self.choices = steps, sizes, choices
+    def __init__(self, steps, dims, workspace):
+        self.steps, self.dims = steps, dims
 
-    def at(self, sizes, choices):
-        return ToyPipeline(self.steps, sizes, choices)
+    def times(self, frame):
+        sizes = {name: int(frame[register]) for name, register in self.dims.items()}
+        chosen = (step.variants[frame[step.choice]] for step in self.steps)
+        return [module.stopwatch(sizes, frame[places]).run(1) for module, places in chosen]
 
-    def times(self, addresses, workspace):
-        return [
-            step.variants[n].stopwatch(self.sizes, addresses[list(step.places)]).run(1)
-            for step, n in zip(self.steps, self.choices, strict=True)
-        ]
-
-    def run(self, addresses, workspace):
-        self.times(addresses, workspace)
+    def run(self, frame):
+        self.times(frame)
 
 
 class ToyBackend(Backend):

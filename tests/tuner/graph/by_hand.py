@@ -1,17 +1,16 @@
 """A small classifier built without a front end. As a program, it runs and prints what it saw."""
 
 import json
-import operator
 import sys
 
 import numpy as np
 
 import tuner
 from registry.workload import te
-from tuner.graph.assemble import build_model
-from tuner.graph.data import as_view
-from tuner.graph.operators import indexing, movement, norms, products, windows
-from tuner.graph.pointwise import pointwise
+from tuner.graph.assemble import model_of
+from tuner.graph.builder import Builder
+from tuner.graph.graph import Graph
+from tuner.graph.operators import elementwise, indexing, movement, norms, weighted, windows
 
 RANDOM = np.random.default_rng(0)
 FILTERS = RANDOM.standard_normal((4, 3, 1, 1), "float32")
@@ -23,16 +22,19 @@ INPUTS = {
 }
 
 
-def fill(graph):
-    assume, moves = graph.assumptions("features"), [windows.Window(1)] * 2
-    x = windows.conv(assume, graph.input("image"), as_view(FILTERS), None, moves)
-    x = graph.add("conv", pointwise(lambda v: te.maximum(v, 0), x, name="relu"))
-    x = graph.add("pool", windows.pool(assume, x, [windows.Window(2, stride=2)] * 2, "max"))
-    x = graph.add("flatten", movement.reshape(assume, x, [-1, 16]))
-    x = graph.add("join", indexing.concat(assume, [x, graph.input("extra")], 1))
-    x = products.matmul(x, as_view(MATRIX))
-    x = graph.add("dense", pointwise(operator.add, x, BIAS, name="add"))
-    graph.output("scores", graph.add("softmax", norms.softmax(x, 1)))
+def graph():
+    builder, x = Builder("", "value"), "image"
+    for builder.name, operator, *others in [  # noqa: B020
+        ("conv", weighted.Conv(), builder.constant(FILTERS)),
+        ("relu", elementwise.Relu()),
+        ("pool", windows.Pool("max", windows.Sliding((2, 2), (2, 2)))),
+        ("flatten", movement.Reshape(), builder.constant(np.array([-1, 16]))),
+        ("join", indexing.Concat(1), "extra"),
+        ("dense", weighted.MatMul(), builder.constant(MATRIX), builder.constant(BIAS)),
+        ("softmax", norms.Softmax()),
+    ]:
+        x = builder.emit(operator, x, *others)
+    return Graph("by hand", INPUTS, builder.constants, tuple(builder.nodes()), {"scores": x})
 
 
 def expected(image, extra):
@@ -43,7 +45,7 @@ def expected(image, extra):
 
 
 if __name__ == "__main__":
-    model = build_model("by hand", INPUTS, fill, {})
+    model = model_of(graph())
     given = {"image": RANDOM.random((3, 3, 4, 4), "f"), "extra": RANDOM.random((3, 2), "f")}
     error = abs(tuner.compile(model)(given)["scores"] - expected(**given)).max()
     seen = {"layers": [layer.name for layer in model.layers], "dims": model.dims}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.tuner.frontends.onnx.networks import residual
 from tests.tuner.graph.decoders import decoder
-from tuner.frontends.onnx.operators import OPERATORS
+from tuner.frontends.onnx.operators import supported
 
 MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
 
@@ -31,7 +31,7 @@ def test_every_operator_is_listed():
     standard, _, own = table.partition("| In `com.microsoft` |")
     listed = re.findall(r"`(\w+)`", standard)
     listed += [f"com.microsoft.{name}" for name in re.findall(r"`(\w+)`", own)]
-    assert sorted(listed) == sorted(OPERATORS)
+    assert sorted(listed) == supported()
 
 
 def test_the_page_on_serving_runs(tmp_path, monkeypatch):

@@ -7,37 +7,37 @@ import pytest
 import tuner
 from registry.workload import te
 from registry.workload.canonical import rebuilt
+from tuner.graph import assume
 from tuner.graph.data import as_view
-from tuner.graph.graph import Assumptions
 from tuner.graph.operators import indexing, products, reductions, sampling, windows
+from tuner.graph.operators.weighted import Conv
 from tuner.graph.passes.partition import partition
 from tuner.graph.patterns import Pattern, pattern_of
 from tuner.graph.tensors import Alias, producers_first
 from tuner.graph.view import View
 
 X = View.of(te.placeholder((2, 4, 6, 6)))
-ASSUME = Assumptions("node", [])
-AROUND = [(0, 0), (0, 0), (1, 2), (2, 1)]
-HALVES = [windows.Window(2, stride=2)] * 2
+AROUND = [0, 0, 1, 2, 0, 0, 2, 1]
+HALVES = windows.Sliding((2, 2), (2, 2))
 CASES = {
     Pattern.COPY: [
         lambda: View.of(X.transpose([0, 2, 3, 1]).tensor()),
-        lambda: indexing.pad(ASSUME, X, AROUND),
-        lambda: indexing.pad(ASSUME, X, AROUND, "reflect"),
+        lambda: indexing.Pad().define(X, AROUND),
+        lambda: indexing.Pad("reflect").define(X, AROUND),
     ],
     Pattern.ELEMENTWISE: [
-        lambda: indexing.triangle(X, 0, upper=True),
-        lambda: indexing.take(ASSUME, X, View.of(te.placeholder((3,), "int64")), 1),
+        lambda: indexing.Triangle().define(X),
+        lambda: indexing.Take(1).define(X, View.of(te.placeholder((3,), "int64"))),
     ],
-    Pattern.JOIN: [lambda: indexing.concat(ASSUME, [X, X], 1)],
+    Pattern.JOIN: [lambda: indexing.concat([X, X], 1)],
     Pattern.RESAMPLE: [
-        lambda: sampling.resize(X, {2: 12}, sampling.Interpolation("nearest"), factors=False),
-        lambda: sampling.resize(X, {2: 9}, sampling.Interpolation("linear"), factors=False),
+        lambda: sampling.Resize("nearest", axes=(2,)).define(X, sizes=[12]),
+        lambda: sampling.Resize("linear", axes=(2,)).define(X, sizes=[9]),
     ],
     Pattern.REDUCTION: [lambda: reductions.total(X.reshape([2, 4, 6, 3, 2]), [4])],
     Pattern.WINDOW: [
-        lambda: windows.pool(ASSUME, X, HALVES, "max"),
-        lambda: windows.conv(ASSUME, X, View.of(te.placeholder((4, 1, 2, 2))), None, HALVES, 4),
+        lambda: windows.Pool("max", HALVES).define(X),
+        lambda: Conv(window=HALVES, groups=4).define(X, View.of(te.placeholder((4, 1, 2, 2)))),
     ],
     Pattern.MATRIX_PRODUCT: [lambda: products.matmul(X, View.of(te.placeholder((6, 3))))],
     Pattern.BATCHED_PRODUCT: [lambda: products.matmul(X, X)],
@@ -46,7 +46,8 @@ CASES = {
 
 @pytest.mark.parametrize("pattern", Pattern)
 def test_operators_show_their_patterns(pattern):
-    assert {pattern_of(as_view(build()).base) for build in CASES[pattern]} == {pattern}
+    with assume.recording("node"):
+        assert {pattern_of(as_view(build()).base) for build in CASES[pattern]} == {pattern}
 
 
 def renamed(outputs, name):

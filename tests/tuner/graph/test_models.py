@@ -19,8 +19,9 @@ from tests.tuner.frontends.onnx.networks import (
     save,
     sentence,
 )
-from tuner.build.arena import planner_for
+from tuner.build.arena import buffers_of
 from tuner.runtime import jit
+from tuner.runtime.program import sized_shape
 
 
 @pytest.fixture(scope="module")
@@ -111,9 +112,10 @@ def test_inputs_may_be_strided_or_byte_swapped(bert):
 
 
 def test_buffers_are_reused(cnn):
-    plan = planner_for(tuner.load_onnx(cnn)).plan(((4, 3, 8, 8),))
+    model = tuner.load_onnx(cnn)
+    slots = (sized_shape(x, dict.fromkeys(model.dims, 4)) for x in buffers_of(model).slots)
     stem, pooled = 4 * 8 * 8 * 24 * 4, 4 * 4 * 4 * 24 * 4
-    assert plan.arena_bytes == stem + pooled
+    assert sum(map(max, slots)) == stem + pooled
 
 
 def test_outputs_that_are_inputs_constants_repeats_or_read_again(tmp_path):

@@ -29,11 +29,22 @@ def explain(
     share: Annotated[bool, typer.Option(help="Borrow from related workloads.")] = True,
     strict: Strict = False,
     loops: Annotated[bool, typer.Option("--loops", help="Print the loop nest too.")] = False,
+    graph: Annotated[bool, typer.Option("--graph", help="Print a model's graph instead.")] = False,
+    after: Annotated[
+        str | None,
+        typer.Option(metavar="PASS", help="The graph after this pass, 'reading' or 'partition'."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Say which schedule a workload gets, and why."""
     from registry.dispatch import dispatch, resolve
 
+    if graph or after:
+        texts = {
+            x: _graph(x, inputs.one_size_each(dims), precision, fallback, after) for x in sources
+        }
+        output.print_json(texts) if as_json else output.say("\n\n".join(texts.values()))
+        return
     tasks, models = read_sources(sources, dims, target, precision, fallback)
     with reading(db, at) as registry, dispatch(registry, share=share, strict=strict):
         steps = [x for each in models if fallback for x in _external_steps(*each, target)]
@@ -48,6 +59,25 @@ def explain(
         for step in steps:
             share_of_time = f"{step['share']:.1%} of the time"
             output.say(f"\n{step['workload']}: external, {share_of_time}\n  {step['explanation']}")
+
+
+def _graph(
+    path: str, sizes: Mapping[str, int], precision: str | None, fallback: bool, after: str | None
+) -> str:
+    from tuner.frontends.onnx.load import OnnxFile
+    from tuner.graph.assemble import with_sizes
+    from tuner.graph.passes.order import PASSES, run_passes
+    from tuner.graph.printing import printed
+
+    names = ["reading", *(each.__name__ for each in PASSES), "partition"]
+    if (after := after or names[-2]) not in names:
+        raise typer.BadParameter(f"it is one of {', '.join(names)}", param_hint="--after")
+    if not inputs.is_model(path):
+        raise typer.BadParameter(f"it applies to models, and {path} is none", param_hint="--graph")
+    file = OnnxFile(path, precision, fallback)
+    if after == "partition":
+        return "\n\n".join(f"# {x.name}\n{x.workload}" for x in file.model(sizes).layers)
+    return printed(run_passes(with_sizes(file.graph(sizes)), PASSES[: names.index(after)]))
 
 
 def _external_steps(model: Model, sizes: Mapping[str, int], target: str) -> list[dict[str, Any]]:

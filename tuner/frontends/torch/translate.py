@@ -329,8 +329,8 @@ class Translation:
             External(_label(node), reason, is_needed),
             [x.name for x in reads.values()],
         )
-        source = Source(external.label, original=step)
-        self.nodes.append(Node(external, tuple(inputs), tuple(types), node.name, (source,)))
+        origin = (Source(external.label, original=step),)
+        self.nodes.append(Node(external, tuple(inputs), tuple(types), node.name, origin))
         return step
 
     def _keep(self, site: Site, source: Source | None = None) -> None:

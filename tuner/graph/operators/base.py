@@ -61,6 +61,8 @@ class Operator:
     picks: ClassVar[bool] = False
     # Its results are rounded as quantised values are.
     quantises: ClassVar[bool] = False
+    # A small constant that it gives is worked out at once, and stored in the order of its axes.
+    folds: ClassVar[bool] = True
     # It runs even if nothing reads its results.
     has_effects: ClassVar[bool] = False
 
@@ -84,7 +86,7 @@ class Operator:
 
     @classmethod
     def most_operands(cls) -> int | None:
-        parameters = _parameters(cls)
+        parameters = _parameters(cls.define)
         return None if parameters[-1].kind is parameters[-1].VAR_POSITIONAL else len(parameters)
 
     def result_type(self, result: int, operands: Sequence[Typed | None]) -> str | None:
@@ -103,7 +105,7 @@ class Operator:
             if self.commutes_with_scaling(x):
                 moved = self.apply([first._replace(held=x.values), *operands[1:]])
                 return [x._replace(values=as_view(real(each)), axis=0) for each in moved]
-        parameters = _parameters(type(self))
+        parameters = _parameters(type(self).define)
         last = len(parameters) - 1
         given = [*operands, *[None] * (last + 1 - len(operands))]
         results = self.define(
@@ -142,8 +144,8 @@ def numbers(x: Data, position: int) -> Numbers:
 
 
 @functools.cache
-def _parameters(kind: type[Operator]) -> list[inspect.Parameter]:
-    return list(inspect.signature(kind.define, eval_str=True).parameters.values())[1:]
+def _parameters(define: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(define, eval_str=True).parameters.values())[1:]
 
 
 def _add_to_specs(name: str, kind: type[Operator]) -> None:

@@ -86,7 +86,7 @@ class Append(Operator):
 
 
 class KeysBefore(Operator):
-    """How many keys come before the first query. A layer that shares another's cache brings none."""
+    """How many keys come before the first query. A layer on another's cache brings none."""
 
     typed_by = (None,)
 
@@ -165,7 +165,7 @@ class PadMask(Operator):
     broadcasts: bool
 
     def define(self, mask: View, k: Held) -> View:
-        # A dynamic length is taken to be that of the keys, and a call that shows otherwise fixes it.
+        # A dynamic length is taken to be that of the keys, until a call shows otherwise.
         keys = shape_of(k)[2]
         width = mask.shape[-1] if mask.ndim else keys
         if not isinstance(width, int) or width == keys or (width == 1 and self.broadcasts):

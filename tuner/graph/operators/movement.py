@@ -159,6 +159,10 @@ class Transpose(Operator):
 
 
 class SwapLastAxes(Transpose):
+    """For a product, which reads a weight as it lies."""
+
+    folds = False
+
     def axes(self, rank: int) -> Sequence[int]:
         return [*range(rank - 2), rank - 1, rank - 2] if rank > 1 else range(rank)
 

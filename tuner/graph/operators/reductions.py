@@ -86,8 +86,12 @@ def l1_norm(x: View, axes: Sequence[int]) -> View:
     return total(mapped(te.abs, x, "abs"), axes)
 
 
+def _sum_of_squares(x: View, axes: Sequence[int]) -> View:
+    return total(squares(x), axes)
+
+
 def l2_norm(x: View, axes: Sequence[int]) -> View:
-    return mapped(te.sqrt, total(squares(x), axes), "sqrt")
+    return mapped(te.sqrt, _sum_of_squares(x, axes), "sqrt")
 
 
 def log_sum_exp(x: View, axes: Sequence[int]) -> View:
@@ -143,7 +147,7 @@ class LogSumExp(Reduce):
 
 
 class SumOfSquares(Reduce):
-    reduce = staticmethod(lambda x, axes: total(squares(x), axes))
+    reduce = _sum_of_squares
 
 
 class ProductOfSizes(Reduce):

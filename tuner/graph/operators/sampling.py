@@ -213,8 +213,8 @@ class GridSample(Operator):
 
 
 class RoiAlign(Operator):
-    """The mean of a grid of `samples` in each bin of each box. A box is left, top, right and bottom,
-    and `images` says which of the batch it lies in.
+    """The mean of a grid of `samples` in each bin of each box. A box is left, top, right and
+    bottom, and `images` says which of the batch it lies in.
 
     `scale` takes a box to the map's units. If `aligned`, an element lies at its centre.
     """

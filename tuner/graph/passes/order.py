@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tuner.graph.graph import Graph
@@ -31,7 +31,7 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def run_passes(graph: Graph, last: Pass = PASSES[-1]) -> Graph:
-    for each in PASSES[: PASSES.index(last) + 1]:
+def run_passes(graph: Graph, passes: Sequence[Pass] = PASSES) -> Graph:
+    for each in passes:
         graph = each(graph)
     return graph

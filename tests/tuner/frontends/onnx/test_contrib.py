@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import tuner
-from tuner.frontends.onnx.operators import OPERATORS
+from tuner.frontends.onnx.operators import supported
 
 RNG = np.random.default_rng(0)
 
@@ -224,4 +224,4 @@ def test_against_onnx_runtime(case):
 
 def test_each_has_a_case():
     covered = {f"com.microsoft.{case[0]}" for case in CASES}
-    assert {op for op in OPERATORS if "." in op} <= covered
+    assert {op for op in supported() if "." in op} <= covered

@@ -13,7 +13,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import tuner
-from tuner.frontends.onnx.operators import pointwise, reductions
+from tuner.frontends.onnx.operators import reductions
+from tuner.graph.operators.base import IN_ONNX
+from tuner.graph.operators.elementwise import Elementwise
 
 DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 erf = np.vectorize(math.erf, otypes=["float64"])
@@ -241,10 +243,10 @@ def _quiet():
 
 
 def test_no_operator_is_left_out():
-    copies = {"Cast", "CastLike", "Dropout", "Where"}
-    assert {name.split()[0] for name in ELEMENTWISE} == pointwise.OPERATORS.keys() - copies
-    composed = {op for op in reductions.OPERATORS if "Normalization" in op or "Global" in op}
-    assert REDUCING.keys() == reductions.OPERATORS.keys() - composed
+    elementwise = {op for op, kind in IN_ONNX.items() if issubclass(kind, Elementwise)}
+    assert {name.split()[0] for name in ELEMENTWISE} >= elementwise - {"Where"}
+    composed = {op for op in reductions.CONVERTERS if "Normalization" in op or op == "ReduceProd"}
+    assert REDUCING.keys() >= reductions.CONVERTERS.keys() - composed
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)

@@ -15,7 +15,7 @@ from registry import TunebookError
 from registry.errors import FallbackWarning, ModelError
 from tests.tuner.frontends.onnx.networks import floats, save
 from tests.tuner.frontends.onnx.test_contrib import HEADS, TURNS, f, grouped, one_node, q, x
-from tuner.frontends.onnx.operators import OPERATORS
+from tuner.frontends.onnx.operators import CONVERTERS
 
 NIBBLES = np.array([[1, -8, 7, 0]], ml_dtypes.int4)
 
@@ -173,7 +173,7 @@ def test_16_bit_values_that_nobody_sees_are_not_rounded(file):
 
 @pytest.mark.parametrize("fallback", [False, True])
 def test_a_bug_in_a_converter_is_not_taken_for_a_refusal(fallback, file, monkeypatch):
-    monkeypatch.setitem(OPERATORS, "Relu", lambda call: {}["mistake"])
+    monkeypatch.setitem(CONVERTERS, "Relu", lambda call: {}["mistake"])
     with pytest.raises(ModelError, match=r"\(Relu\) raised KeyError.*bug") as caught:
         tuner.load_onnx(file("(float[4] x) => (y) { y = Relu (x) }"), fallback=fallback)
     assert isinstance(caught.value.__cause__, KeyError)

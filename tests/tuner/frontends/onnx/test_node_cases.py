@@ -17,7 +17,7 @@ import tuner
 from registry.errors import ModelError
 from registry.workload.scalar.dtypes import DTYPES, is_half
 from tuner.frontends.onnx.file import OLDEST_OPSET
-from tuner.frontends.onnx.operators import OPERATORS
+from tuner.frontends.onnx.operators import supported
 
 # The forms that docs/models.md lists as refused. Any other refusal fails.
 _ANYWHERE = "the element type .* is not supported|an input must be a tensor"
@@ -35,7 +35,7 @@ _LIMITS = {
 # It counts as padding the cells that ceil_mode adds. ONNX Runtime and PyTorch do not, nor do we.
 _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # ONNX has no cases for ONNX Runtime's own operators: `test_contrib.py` compares those with it.
-STANDARD = [op for op in OPERATORS if "." not in op and op != "SimplifiedLayerNormalization"]
+STANDARD = [op for op in supported() if "." not in op and op != "SimplifiedLayerNormalization"]
 
 
 @functools.cache

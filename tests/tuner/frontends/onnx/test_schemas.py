@@ -13,14 +13,14 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
-from tuner.frontends.onnx.result_types import typing_input
 
 import tuner
 from registry.errors import ModelError
 from tests.tuner.frontends.onnx import test_contrib, test_node_cases
 from tuner.frontends.onnx.file import NEWEST_OPSETS, OLDEST_OPSET
 from tuner.frontends.onnx.node import Call
-from tuner.frontends.onnx.operators import OPERATORS
+from tuner.frontends.onnx.operators import supported
+from tuner.graph.operators.base import IN_ONNX
 
 # What no converter reads, so that a node which has it is refused.
 REFUSED = {
@@ -40,14 +40,12 @@ ELSEWHERE = {
     "QLinearConv": "B",
     "com.microsoft.GroupQueryAttention": "q_norm_weight k_norm_weight",
 }
-# RoiAlign takes a fourth from the PyTorch front end.
 ANY_INPUTS = (
     "Concat",
     "Einsum",
     "Max",
     "Mean",
     "Min",
-    "RoiAlign",
     "Sum",
     "com.microsoft.QLinearConcat",
 )
@@ -65,7 +63,7 @@ class Schema(NamedTuple):
 @functools.cache
 def schemas():
     """Those of each operator that hold in some opset that we read."""
-    found = {op: [] for op in OPERATORS}
+    found = {op: [] for op in supported()}
 
     def add(schema, letter, default):
         op = f"{schema.domain}.{schema.name}".lstrip(".")
@@ -111,7 +109,7 @@ def test_the_newest_opsets_are_those_that_are_out():
     assert NEWEST_OPSETS["com.microsoft"] == max(theirs)
 
 
-@pytest.mark.parametrize("op", sorted(OPERATORS))
+@pytest.mark.parametrize("op", supported())
 def test_each_input_and_attribute_is_read_or_refused_on_purpose(op, monkeypatch):
     read, unread = set(), Call.unread.fget
     monkeypatch.setattr(Call, "unread", property(lambda x: read.update(x.read) or unread(x)))
@@ -127,7 +125,7 @@ def test_each_input_and_attribute_is_read_or_refused_on_purpose(op, monkeypatch)
     assert left == refused
 
 
-@pytest.mark.parametrize("op", sorted(OPERATORS))
+@pytest.mark.parametrize("op", supported())
 def test_writing_out_the_defaults_changes_nothing(op):
     file = next(samples(op))
     for schema in {repr(x.defaults): x for x in schemas()[op]}.values():
@@ -141,7 +139,7 @@ def test_writing_out_the_defaults_changes_nothing(op):
         assert workloads(spelt) == workloads(file), schema.version
 
 
-@pytest.mark.parametrize("op", sorted(OPERATORS))
+@pytest.mark.parametrize("op", supported())
 def test_what_no_schema_has_is_refused_by_name(op):
     file = next(x for x in samples(op) if op != "Constant" or "floats" in str(x.graph.node))
     node, count = file.graph.node[0], max(len(schema.inputs) for schema in schemas()[op])
@@ -157,11 +155,7 @@ def test_what_no_schema_has_is_refused_by_name(op):
 
 
 def test_each_result_takes_its_type_from_where_the_schema_says():
-    apart = set()
-    for op, versions in schemas().items():
-        letters = [letter for _, letter in versions[-1].inputs]
-        for n, (name, letter) in enumerate(versions[-1].outputs):
-            position = typing_input(op, n)
-            if position is not None and letters[position] != letter:
-                apart.add(f"{op}.{name}")
-    assert apart == {"DequantizeLinear.y"}  # That has its scale's type unless it names another.
+    for op, kind in IN_ONNX.items():
+        schema = schemas()[op][-1]
+        if (position := kind.typed_by[0]) is not None:
+            assert schema.inputs[position][1] == schema.outputs[0][1], op

@@ -10,7 +10,7 @@ import tuner
 from registry import Target, dispatch
 from registry.errors import ArgumentError, FallbackWarning
 from tuner.backends import trust
-from tuner.serving.plan import Planner
+from tuner.serving.executor import Executor
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
 from tuner.frontends.torch import bound, operators  # noqa: E402
@@ -171,7 +171,7 @@ def test_a_call_that_pytorch_takes_over_says_why_once(monkeypatch):
     def refuse(*_):
         raise ArgumentError("these sizes are unusual")
 
-    monkeypatch.setattr(Planner, "plan", refuse)
+    monkeypatch.setattr(Executor, "sized", refuse)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for function in (torch.sin, lambda x: x.sort().values.sin()):
             fast = compiled(function)
