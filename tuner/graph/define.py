@@ -206,13 +206,8 @@ class _Walk:
             operator = replace(operator, stays_narrow=True)
         is_rounded = operator.quantises or any(x and x.is_rounded for x in operands)
         named = enumerate(zip(node.outputs, operator.apply(operands), strict=False))
-        return {
-            name: self._typed(
-                name, x, operator.result_type(n, operands), is_rounded, operator.folds
-            )
-            for n, (name, x) in named
-            if name
-        }
+        typed = ((name, x, operator.result_type(n, operands)) for n, (name, x) in named if name)
+        return {each[0]: self._typed(*each, is_rounded, operator.folds) for each in typed}
 
     def _typed(self, name: str, x: Held, dtype: str | None, is_rounded: bool, folds: bool) -> Typed:
         held = "float32" if isinstance(x, Quantized) else dtype_of(x)

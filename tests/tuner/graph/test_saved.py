@@ -222,7 +222,7 @@ def test_every_altered_byte_is_noticed(saved, tmp_path, long):
 
 def test_files_that_are_no_whole_saved_model_are_refused(saved, tmp_path, monkeypatch):
     data = saved[0].read_bytes()
-    monkeypatch.setattr(archive, "FORMAT", 2)
+    monkeypatch.setattr(archive, "FORMAT", 99)
     saved[1].save(tmp_path / "newer")
     monkeypatch.undo()
     for n, (content, words) in enumerate(
@@ -233,7 +233,7 @@ def test_files_that_are_no_whole_saved_model_are_refused(saved, tmp_path, monkey
             (decoder().SerializeToString(), "`load_onnx` reads ONNX files"),
             (data.replace(b"\r\n", b"\n"), "not a saved model"),
             (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-            ((tmp_path / "newer").read_bytes(), "has format 2.*Upgrade"),
+            ((tmp_path / "newer").read_bytes(), "has format 99.*Upgrade"),
         ]
     ):
         (path := tmp_path / str(n)).write_bytes(content)

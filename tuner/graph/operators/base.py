@@ -156,4 +156,7 @@ def _add_to_specs(name: str, kind: type[Operator]) -> None:
             raise WorkloadError(f"{name}: the sizes of its operands do not fit for certain")
         return as_view(real(results[0])).tensor()
 
+    operands = inspect.Parameter("tensors", inspect.Parameter.VAR_POSITIONAL)
+    named = (x.replace(kind=x.KEYWORD_ONLY) for x in inspect.signature(kind).parameters.values())
+    function.__signature__ = inspect.Signature([operands, *named])  # type: ignore[attr-defined]
     spec.add_operator(name, function)

@@ -10,6 +10,8 @@ import tuner
 from registry import Target, dispatch
 from registry.errors import ArgumentError, FallbackWarning
 from tuner.backends import trust
+from tuner.graph.operators.base import IN_ATEN
+from tuner.graph.operators.elementwise import Cos
 from tuner.serving.executor import Executor
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
@@ -46,7 +48,7 @@ def forms_of(name):
 def test_a_translator_takes_every_argument_of_its_operator():
     refused = {
         form
-        for name in operators.OPERATORS
+        for name in (*operators.OPERATORS, *IN_ATEN)
         for form, names in forms_of(name)
         if operators.taken_by(name, names) is None
     }
@@ -189,7 +191,9 @@ def test_an_unchecked_gpus_first_result_is_compared_with_pytorchs(is_wrong, monk
 
     monkeypatch.setattr(bound, "is_trusted", lambda target: False)
     if is_wrong:
-        monkeypatch.setitem(operators.OPERATORS, "sin", operators.OPERATORS["cos"])
+        monkeypatch.setitem(
+            operators.OPERATORS, "sin", lambda site, x: site.emit(Cos(), site.typed(x))
+        )
     results, x = [], torch.randn(4)
     with warnings.catch_warnings(record=True, action="always", category=FallbackWarning) as caught:
         for each in (function, fast := compiled(function)):
