@@ -16,7 +16,7 @@ from tuner.graph import assume
 from tuner.graph.assume import Assumptions
 from tuner.graph.data import Data, as_view, dtype_of, folded, size_array
 from tuner.graph.graph import External, Graph, If, Node, Refused, Source
-from tuner.graph.operators.base import Typed, numbers
+from tuner.graph.operators.base import OperandError, Typed, numbers
 from tuner.graph.operators.indexing import Concat
 from tuner.graph.operators.narrow.scaling import NIBBLES
 from tuner.graph.pointwise import cast
@@ -180,7 +180,7 @@ class _Walk:
                 else:
                     results = self._results(node, self.done.values)
             except (ModelError, WorkloadError) as error:
-                problem = str(error)
+                problem = _in_sources_terms(node, error)
             except MALFORMED as error:
                 if not assumed.tie:  # With one, the operator went on with sizes that differ.
                     label = node.sources[0].label if node.sources else node.operator
@@ -256,6 +256,13 @@ class _Walk:
         sizes = tuple(map(self.graph.size, x.flat))
         found: Data = self.graph.memo.setdefault(("sizes", name, sizes), size_array(sizes, x.shape))
         return x if sizes == tuple(x.flat) else found
+
+
+def _in_sources_terms(node: Node, error: Exception) -> str:
+    if isinstance(error, OperandError) and node.sources:
+        name, given = node.inputs[error.position], node.sources[0].inputs
+        return f"input {given.index(name) if name in given else error.position} {error.complaint}"
+    return str(error)
 
 
 def malformed(name: str, label: object, error: Exception) -> ModelError:

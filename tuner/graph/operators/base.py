@@ -30,6 +30,12 @@ IN_ONNX: dict[str, type[Operator]] = {}
 IN_ATEN: dict[str, type[Operator]] = {}
 
 
+class OperandError(ModelError):
+    def __init__(self, position: int, complaint: str) -> None:
+        super().__init__(f"input {position} {complaint}")
+        self.position, self.complaint = position, complaint
+
+
 class Typed(NamedTuple):
     """A value with the type that the model gives it. What has 16 bits there may be held in
     float32, and what has four is held in bytes."""
@@ -132,13 +138,13 @@ class Operator:
 
 def known(x: Data, position: int) -> Array:
     if (values := known_values(x)) is None:
-        raise ModelError(f"input {position} must be a constant or follow from shapes")
+        raise OperandError(position, "must be a constant or follow from shapes")
     return values
 
 
 def numbers(x: Data, position: int) -> Numbers:
     if bounds(product(x.shape))[0] > _MOST_NUMBERS:
-        raise ModelError(f"input {position} has over {_MOST_NUMBERS:,} numbers")
+        raise OperandError(position, f"has over {_MOST_NUMBERS:,} numbers")
     items = known(x, position).ravel().tolist()
     return [as_extent(item) if isinstance(item, Index) else item for item in items]
 

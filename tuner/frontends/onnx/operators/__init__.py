@@ -38,7 +38,8 @@ _REFUSED = {
 
 
 def supported() -> list[str]:
-    return sorted({*CONVERTERS, *IN_ONNX})
+    """For tensors. Shapes may also be multiplied out."""
+    return sorted({*CONVERTERS, *IN_ONNX} - {"ReduceProd"})
 
 
 def converter_for(op: str) -> Converter:
