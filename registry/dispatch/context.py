@@ -151,11 +151,8 @@ class Context:
 
     def write_untuned(self, path: str | os.PathLike[str]) -> None:
         """Write the workloads of `untuned` as a file that `tunebook tune` reads."""
-        named = {
-            task.workload: _under_its_name(task)
-            for task in reversed(self.untuned)
-            if isinstance(task, Task)
-        }
+        tasks = (task for task in reversed(self.untuned) if isinstance(task, Task))
+        named = {task.workload: _under_its_name(task) for task in tasks}
         write_workloads(path, reversed(named.values()))
 
     def __repr__(self) -> str:
@@ -194,16 +191,6 @@ def only(block: Context) -> Iterator[None]:
         yield
     finally:
         _open.reset(outer)
-
-
-@contextlib.contextmanager
-def _handling_a_miss() -> Iterator[None]:
-    handling, outer = _handling_miss.set(True), memo.set({})
-    try:
-        yield
-    finally:
-        _handling_miss.reset(handling)
-        memo.reset(outer)
 
 
 def is_strict_here() -> bool:
@@ -299,8 +286,12 @@ def _after_miss(
         warnings.warn(message, MissWarning, stacklevel=lookup.stacklevel)
     if not callable(on_miss):
         return miss
-    with _handling_a_miss():
+    handling, outer = _handling_miss.set(True), memo.set({})
+    try:
         given = on_miss(lookup.task)
+    finally:
+        _handling_miss.reset(handling)
+        memo.reset(outer)
     if given is None:
         return dataclasses.replace(miss, notes=(*miss.notes, "on_miss returned no schedule."))
     notes = (*miss.notes, "That was a miss, so on_miss was called.")

@@ -47,9 +47,8 @@ class Relative(NamedTuple):
 
 def target_name(target: Target | str) -> str:
     """Text that starts as our targets do must be one. Any other names some machine."""
-    if isinstance(target, Target) or (
-        isinstance(target, str) and target.partition(" ")[0] in KINDS
-    ):
+    is_ours = isinstance(target, str) and target.partition(" ")[0] in KINDS
+    if is_ours or isinstance(target, Target):
         return str(Target.parse(target))
     if not isinstance(target, str) or not 0 < len(name := " ".join(target.split())) <= 200:
         raise ArgumentError(
@@ -67,15 +66,8 @@ def relatives(db: Registry, task: CustomTask) -> list[Relative]:
         if (workload, target) != (own, task.target)
         and (tier := _tier(task.target, target)) is not None
     ]
-    return sorted(
-        found,
-        key=lambda x: (
-            x.distance == math.inf,
-            x.tier,
-            x.distance,
-            x.workload.version != own.version,
-        ),
-    )
+    found.sort(key=lambda x: (x.tier, x.distance, x.workload.version != own.version))
+    return sorted(found, key=lambda x: x.distance == math.inf)
 
 
 class ConfigLookup:
@@ -93,7 +85,8 @@ class ConfigLookup:
     def own(self, source: Source, notes: list[str]) -> CustomResolution | None:
         if not isinstance(source, StoredSource):
             return None
-        for name in _serving(self._task.target):
+        target = _ours(self._task.target)
+        for name in map(str, target.serving) if target else [self._task.target]:
             for record, is_trusted in self._records(source.registry, name):
                 if config := self._admitted(record, is_trusted, notes):
                     kind: Kind = "manual" if record.pinned else "exact"
@@ -132,9 +125,8 @@ class ConfigLookup:
         """The records of this key, best first, and whether each needs no check."""
         task, checker, store = self._task, self._checker, db.configurations
         older = store.ranked(task.unqualified, target, _MOST_RANKED) if task.unqualified else []
-        yield from (
-            (x, True) for x in (*store.ranked(task.workload, target, 0), *older) if x.pinned
-        )
+        leaders = (*store.ranked(task.workload, target, 0), *older)
+        yield from ((x, True) for x in leaders if x.pinned)
         tried = [x for x in store.history(task.workload, target) if x.score or x.status != "ok"]
         failures = (x for x in {x.trace_json: x for x in tried}.values() if x.status != "ok")
         self._failed |= {canonical(x.config) for x in failures if not x.damage()}
@@ -180,10 +172,6 @@ def _ours(name: str) -> Target | None:
         return Target.parse(name) if " -" in name else None
     except TargetError:
         return None
-
-
-def _serving(name: str) -> list[str]:
-    return [str(each) for each in target.serving] if (target := _ours(name)) else [name]
 
 
 def _tier(ours: str, theirs: str) -> int | None:

@@ -11,7 +11,6 @@ from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
 from registry.workload.scalar.expr import Op, walk
-from registry.workload.scalar.printing import format_type
 
 if TYPE_CHECKING:
     from registry.store import Record
@@ -29,7 +28,8 @@ def differences(task: Task, record: Record) -> list[str]:
 
 
 def signature(workload: Workload) -> str:
-    inputs, outputs = (", ".join(map(_type, side)) for side in (workload.inputs, workload.outputs))
+    sides = workload.inputs, workload.outputs
+    inputs, outputs = (", ".join(tensor.type_text for tensor in side) for side in sides)
     return f"({inputs}) -> {outputs}"
 
 
@@ -65,9 +65,9 @@ def _of_workloads(asked: Workload, stored: Workload) -> list[str]:
 
 def _of_tensors(what: str, asked: tuple[Tensor, ...], stored: tuple[Tensor, ...]) -> list[str]:
     return [
-        f"its {what} {ours.name} is {_type(theirs)}, not {_type(ours)}"
+        f"its {what} {ours.name} is {theirs.type_text}, not {ours.type_text}"
         for ours, theirs in zip(asked, stored, strict=False)
-        if _type(ours) != _type(theirs)
+        if ours.type_text != theirs.type_text
     ]
 
 
@@ -81,8 +81,3 @@ def _operations(workload: Workload) -> Counter[str]:
         if stage.reducer:
             found[f"a {stage.reducer} reduction"] += 1
     return found
-
-
-def _type(tensor: Tensor) -> str:
-    prefix = "const." if tensor.constant and tensor.body is None else ""
-    return prefix + format_type(tensor.dtype, tensor.shape)

@@ -74,10 +74,8 @@ def _placed(task: Task, relatives: Iterable[Relative]) -> Iterator[_Placed]:
     ours = task.workload.anchor_sizes
     for relative in relatives:
         if _distance(ours, relative.anchor_sizes) != math.inf:
-            tier = task.target.tier(relative.target)
-            yield _Placed(
-                OTHER_KIND if tier is None else tier, _logs(relative.anchor_sizes), relative
-            )
+            tier, logs = task.target.tier(relative.target), _logs(relative.anchor_sizes)
+            yield _Placed(OTHER_KIND if tier is None else tier, logs, relative)
 
 
 class RelativeCache:

@@ -110,11 +110,9 @@ class Resolution:
             yield "considered, with estimated time against the winner's:"
         for each in self.candidates:
             what = "the default schedule"
-            if each.record is not None:
-                what = (
-                    f"record {each.record.id[:8]} of {each.record.workload_name}, "
-                    f"{_ADAPTATIONS[each.adaptation]}"
-                )
+            if record := each.record:
+                how = _ADAPTATIONS[each.adaptation]
+                what = f"record {record.id[:8]} of {record.workload_name}, {how}"
             yield f"  {each.cost:6.2f}×  {what}"
         if any(each.cost < 1 for each in self.candidates):
             yield "The default's estimate is lower, but not by enough to beat a stored schedule."
@@ -138,6 +136,10 @@ class CustomTask:
     def name(self) -> str:
         return self.workload.name
 
+    @property
+    def title(self) -> str:
+        return f"{self.name}{self.workload.key} on {self.target}"
+
 
 @dataclass(frozen=True)
 class CustomResolution:
@@ -154,14 +156,10 @@ class CustomResolution:
     def explain(self) -> str:
         origin = f"{label(self.record)} from {self.source}" if self.record else self.source
         verdict = f"{self.kind}: {origin or 'a miss, so the first configuration is used'}"
-        head = f"{self.task.name}{self.task.workload.key} on {self.task.target}"
-        return "\n  ".join((head, verdict, canonical(self.config), *self.notes))
+        return "\n  ".join((self.task.title, verdict, canonical(self.config), *self.notes))
 
     def explain_miss(self) -> str:
-        head = (
-            f"no configuration for {self.task.name}{self.task.workload.key} on {self.task.target}."
-        )
-        return "\n  ".join((head, *self.notes))
+        return "\n  ".join((f"no configuration for {self.task.title}.", *self.notes))
 
 
 def label(record: Record) -> str:

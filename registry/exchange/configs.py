@@ -7,7 +7,6 @@ import json
 import re
 import zlib
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from registry.errors import RegistryError
 from registry.exchange import foreign, lines
 from registry.exchange.lines import BadLine
 from registry.store.record import CUSTOM, Record, StoredWorkload, compact_json, is_time, storable
-from registry.workload.custom import CustomWorkload, plain, whole_numbers
+from registry.workload.custom import CustomWorkload, map_scalars, plain, whole_numbers
 
 MOST_CHARACTERS = 500_000_000
 _NUMBER = re.compile(r"[+-]?(\d{1,15}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
@@ -58,30 +57,22 @@ def record(
     workload: CustomWorkload,
     target: str,
     config: Any,
-    result: float | tuple[str, str] | None,
+    result: foreign.Result,
     created: Any = None,
     extra: Any = None,
 ) -> tuple[StoredWorkload, Record]:
-    """`result` is the seconds, a failure's status and cause, or None for a pin without a time."""
+    """Without a `result`, it is a pin that has no time."""
     if not isinstance(config, dict) or not config:
         raise BadLine("its configuration is not an object")
     config = whole_numbers(config)
     if not isinstance(result, tuple | None) and not is_time(result):
-        result = "error", "its time is not a measurement"
-    status, error = result if isinstance(result, tuple) else ("ok", None)
-    seconds = None if isinstance(result, tuple) else result
-    return StoredWorkload.of(workload), Record(
-        id=foreign.digest(CUSTOM, workload.hash, target, config, result, extra),
-        dialect=CUSTOM,
-        workload_hash=workload.hash,
-        workload_name=workload.name,
-        target_name=storable(target),
-        origin="imported",
-        status=status,
-        error=error and storable(error)[:200],
-        seconds=seconds,
-        score=seconds,
-        created=_moment(created),
+        result = foreign.NOT_A_TIME
+    return (stored := StoredWorkload.of(workload)), foreign.imported(
+        stored,
+        foreign.digest(CUSTOM, workload.hash, target, config, result, extra),
+        storable(target),
+        result,
+        lines.moment(created),
         trace_json=compact_json(plain(config)),
         decisions_json=compact_json(extra or {}),
         pinned=result is None,
@@ -94,12 +85,11 @@ def workload(name: object, version: str, sizes: Any) -> CustomWorkload:
 
 def numbers_in(value: Any) -> Any:
     """JSON data with 1024 for "1024" and for 1024.0, as other programs and people write it."""
-    if isinstance(value, dict):
-        return {name: numbers_in(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(numbers_in, value))
-    is_number = isinstance(value, str) and _NUMBER.fullmatch(value.strip())
-    return whole_numbers(float(value) if is_number else value)
+
+    def number(x: Any) -> Any:
+        return float(x) if isinstance(x, str) and _NUMBER.fullmatch(x.strip()) else x
+
+    return whole_numbers(map_scalars(number, value))
 
 
 def seconds_of(value: Any, unit: float) -> float | tuple[str, str]:
@@ -110,12 +100,3 @@ def seconds_of(value: Any, unit: float) -> float | tuple[str, str]:
         return "error", value
     is_number = type(value) in (int, float) and abs(value) < 1e19
     return value * unit if is_number else float("nan")
-
-
-def _moment(text: Any) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text)
-    except (TypeError, ValueError):
-        return datetime.now(UTC)
-    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return moment if 1900 < moment.year < 3000 else datetime.now(UTC)

@@ -1,8 +1,7 @@
-"""What TVM's two formats share: ids made from content, and which times to believe."""
+"""What other tuners' records share: ids made from content, and which times to believe."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import statistics
 from datetime import UTC, datetime
@@ -10,16 +9,19 @@ from typing import Any
 
 from registry.exchange.lines import BadLine
 from registry.store.record import Record, StoredWorkload, is_time, storable
+from registry.workload import keys
 
 # A target's name is indexed, and PostgreSQL bounds an index entry.
 _MAX_TARGET_BYTES = 2000
 MAX_NAME = 200
+NOT_A_TIME = "error", "its time is not a measurement"
+
+Result = float | tuple[str, str] | None  # The seconds, or a failure's status and cause
 
 
 def digest(*content: Any) -> str:
     """The same for equal JSON values, however they were spaced or their keys ordered."""
-    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return keys.digest(json.dumps(content, sort_keys=True, separators=(",", ":")))
 
 
 def record(
@@ -34,23 +36,22 @@ def record(
     """A record that keeps `text` as it is. It is ranked by its mean time, if all are true times."""
     if times is not None and not isinstance(times, list):
         raise BadLine("its times are not a list")
-    if failure is None and times and not all(map(is_time, times)):
-        failure = "error", "its time is not a measurement"
-    seconds = statistics.fmean(times) if times and failure is None else None
-    return Record(
-        id=digest(workload.dialect, workload.hash, value),
-        dialect=workload.dialect,
-        workload_hash=workload.hash,
-        workload_name=workload.name,
-        target_name=target_name(target),
-        origin="imported",
-        status=failure[0] if failure else "ok",
-        error=failure[1] if failure else None,
-        seconds=seconds,
-        score=seconds,
-        created=created or datetime.now(UTC),
-        trace_json=text,
-    )
+    result: Result = failure
+    if failure is None and times:
+        result = statistics.fmean(times) if all(map(is_time, times)) else NOT_A_TIME
+    record_id = digest(workload.dialect, workload.hash, value)
+    return imported(workload, record_id, target_name(target), result, created, trace_json=text)
+
+
+def imported(
+    of: StoredWorkload, id: str, target: str, result: Result, created: datetime | None, **rest: Any
+) -> Record:
+    """`rest` are further fields of the record."""
+    status, error = result if isinstance(result, tuple) else ("ok", None)
+    seconds = None if isinstance(result, tuple) else result
+    task = of.dialect, of.hash, of.name, target
+    created, error = created or datetime.now(UTC), error and storable(error)[:200]
+    return Record(id, *task, "imported", status, seconds, seconds, created, error=error, **rest)
 
 
 def target_name(target: str) -> str:

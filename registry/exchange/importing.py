@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,11 +112,9 @@ def _import(
     if found := vllm.files(path):
         root = path if os.path.isdir(path) else path.parent
         for file in found:
-            importer.read_entries(
-                file, functools.partial(vllm.read, file, root, naming), len(found) > 1
-            )
+            importer.read_entries(file, vllm.read(file, root, naming), len(found) > 1)
     elif read := _document_reader(path):
-        importer.read_entries(path, functools.partial(read, path, naming), False)
+        importer.read_entries(path, read(path, naming), False)
     elif any(naming):
         raise ArgumentError(
             f"--name and --target are for a Kernel Tuner cache, a T4 file or vLLM's folder, and "
@@ -131,7 +129,7 @@ def _import(
     return importer.report
 
 
-def _document_reader(path: Path) -> Callable[[Path, Naming], Iterable[Entry]] | None:
+def _document_reader(path: Path) -> Callable[[Path, Naming], Iterator[Entry]] | None:
     """A pipe cannot be looked into and then read again."""
     start = configs.document(path, 1 << 16).lstrip() if os.path.isfile(path) else ""
     if not start.startswith("{") or re.match(r'\{\s*"(i|type|format)"\s*:', start):
@@ -160,10 +158,9 @@ def _meta_schedule_pair(path: Path) -> tuple[Path, Path] | None:
 def _from_registry(db: Callable[[], Registry], source: Registry) -> ImportReport:
     # Through the export's text, so that a database gets the same checks and limits as a file.
     importer = Importer(db, source.location)
+    text = native.write(source, source.find(retired=True), everything=True, unfiltered=True)
     try:
-        importer.read_lines(
-            native.write(source, source.find(retired=True), everything=True, unfiltered=True)
-        )
+        importer.read_lines(text)
     except (ValueError, TypeError) as error:
         raise RegistryError(f"{source.location} holds a value of the wrong type: {error}") from None
     return importer.report
@@ -208,13 +205,11 @@ class Importer:
         finally:
             self._staged.close()
 
-    def read_entries(
-        self, path: Path, read: Callable[[], Iterable[Entry]], one_of_many: bool
-    ) -> None:
+    def read_entries(self, path: Path, read: Iterator[Entry], one_of_many: bool) -> None:
         """Another tuner's configurations. A bad file among many costs only itself."""
         self._source, self._understood = str(path), True
         try:
-            entries = list(read())
+            entries = list(read)
         except (RegistryError, WorkloadError) as error:
             if not one_of_many:
                 raise RegistryError(str(error)) from None
@@ -269,9 +264,11 @@ class Importer:
         workloads, runs, records = list(self._workloads.values()), self._runs, self._records
         self._workloads, self._runs, self._records, self._characters = {}, [], [], 0
         if workloads or runs or records:
-            merged = self._db().merge(workloads, runs, records)
-            self.report.added += merged.added
-            self.report.present += len(records) - merged.added
+            self._count(self._db().merge(workloads, runs, records).added, len(records))
+
+    def _count(self, added: int, offered: int) -> None:
+        self.report.added += added
+        self.report.present += offered - added
 
     def _problem(self, line: int, message: str, skipped: bool = True) -> None:
         self.report.skipped += skipped
@@ -411,9 +408,7 @@ class Importer:
         hashes = {cited: workload.hash for (_, cited), workload in self._cited.items()}
         with contextlib.closing(staged):
             for step in staged.steps(BATCH_ROWS, BATCH_CHARACTERS, hashes, complete):
-                merged = self._db().merge((), (), *step)
-                self.report.added += merged.added
-                self.report.present += len(step.records) - merged.added
+                self._count(self._db().merge((), (), *step).added, len(step.records))
                 stored += len(step.records)
             if last := staged.pins():
                 self.report.pins_declined += self._db().merge((), (), *last).pins_declined
@@ -461,9 +456,8 @@ def _read_workload(value: dict[str, Any]) -> StoredWorkload:
     if dialect == meta_schedule.DIALECT:
         workload = meta_schedule.read_workload(inner.value, inner.text)
         return dataclasses.replace(workload, name=native.text(value, "name", foreign.MAX_NAME))
+    kind = CustomWorkload if dialect == CUSTOM else Workload
     try:
-        return StoredWorkload.of(
-            (CustomWorkload if dialect == CUSTOM else Workload).from_json(inner.text)
-        )
+        return StoredWorkload.of(kind.from_json(inner.text))
     except WorkloadError as error:
         raise BadLine(str(error)) from None

@@ -30,11 +30,8 @@ def read(path: Path, naming: configs.Naming) -> Iterator[Entry]:
     text = configs.document(path)
     if (opening := _CACHE.search(text)) is None:
         raise RegistryError(f"{path} ends before its cache begins")
-    entries, position, line = (
-        list[tuple[int, Any]](),
-        opening.end(),
-        1 + text.count("\n", 0, opening.end()),
-    )
+    entries: list[tuple[int, Any]] = []
+    position, line = opening.end(), 1 + text.count("\n", 0, opening.end())
     while not (end := _END.match(text, position)):
         key = _KEY.match(text, position)
         try:
@@ -46,13 +43,10 @@ def read(path: Path, naming: configs.Naming) -> Iterator[Entry]:
         entries.append((line, value if key else None))
         line, position = line + text.count("\n", start, after), max(after, start + 1)
     rest = text[end.end() :].strip()
-    header = configs.parsed(
-        text[: opening.end()] + "}" + (rest if rest.endswith("}") else "}"), path
-    )
-    name, target = (
-        naming.name or header.get("kernel_name"),
-        naming.target or header.get("device_name"),
-    )
+    without_cache = text[: opening.end()] + "}" + (rest if rest.endswith("}") else "}")
+    header = configs.parsed(without_cache, path)
+    name = naming.name or header.get("kernel_name")
+    target = naming.target or header.get("device_name")
     if not name:
         raise RegistryError(f"{path} names no kernel: give --name")
     if not isinstance(target, str) or not target.strip():
@@ -61,13 +55,8 @@ def read(path: Path, naming: configs.Naming) -> Iterator[Entry]:
     names = header.get("tune_params_keys") or header.get("tune_params")
     if not isinstance(names, list | dict):
         raise RegistryError(f"{path} does not list its tune_params")
-    for line, value in entries:
-        yield (
-            line,
-            partial(
-                _record, workload, " ".join(target.split())[:200], list(map(str, names)), value
-            ),
-        )
+    record = partial(_record, workload, " ".join(target.split())[:200], list(map(str, names)))
+    yield from ((line, partial(record, value)) for line, value in entries)
 
 
 def _line_end(text: str, start: int) -> int:

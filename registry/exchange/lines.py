@@ -10,6 +10,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -94,6 +95,14 @@ def only_value(text: str) -> Item:
     if len(items) != 1 or items[0].fault or "\n" in text or "\r" in text:
         raise BadLine("the text that it carries is not one line of JSON")
     return items[0]
+
+
+def moment(text: Any) -> datetime | None:
+    """A plausible time in ISO 8601, or None. Without a zone it is UTC."""
+    with contextlib.suppress(TypeError, ValueError):
+        if 1900 < (found := datetime.fromisoformat(text)).year < 3000:
+            return found if found.tzinfo else found.replace(tzinfo=UTC)
+    return None
 
 
 def _value_at(line: str, position: int) -> tuple[Any, int]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from registry.errors import RegistryError, TunebookError
-from registry.exchange.lines import BadLine
+from registry.exchange.foreign import NOT_A_TIME
+from registry.exchange.lines import BadLine, moment
 from registry.store import Registry
 from registry.store.commits import MAX_ERROR_LENGTH
 from registry.store.events import INVENTORY, LAST_TURN, MAX_NOTE, Event, ids
@@ -87,10 +88,8 @@ def write(
     listed = [("pin_changes", {"record": x.record_id, **_change(x)}) for x in absent]
     # Read last, so that it explains whatever was withdrawn while the records were written.
     happened = db.events()
-    listed += [
-        ("events", _fields(x))
-        for x in (happened if everything else _concerning(happened, cited, unfiltered))
-    ]
+    happened = happened if everything else _concerning(happened, cited, unfiltered)
+    listed += [("events", _fields(event)) for event in happened]
     if everything:
         wants, counts = db.want_counts()
         listed += [("wants", row._asdict()) for row in wants]
@@ -131,11 +130,8 @@ def _concerning(events: list[Event], cited: set[object], all_pins: bool) -> list
 def _fields(entry: Run | Event) -> dict[str, Any]:
     """Without the optional ones that say nothing."""
     fields = {**vars(entry), "created": entry.created.isoformat()}
-    return {
-        k: v
-        for k, v in fields.items()
-        if k == "seed" or (v is not None and (k, v) != ("dialect", NATIVE))
-    }
+    left_out = [k for k, v in fields.items() if v is None or (k, v) == ("dialect", NATIVE)]
+    return {k: v for k, v in fields.items() if k == "seed" or k not in left_out}
 
 
 def _change(change: PinChange) -> dict[str, Any]:
@@ -281,7 +277,7 @@ def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:
     seconds, score = value.get("seconds"), value.get("score")
     score = seconds if score is None else score
     if status == "ok" and seconds is not None and not (is_time(seconds) and is_time(score)):
-        status, error = "error", "its time is not a measurement"
+        status, error = NOT_A_TIME
     measured = status == "ok" and seconds is not None
     return Record(
         id=_id(value, "id"),
@@ -336,13 +332,9 @@ def text(value: dict[str, Any], name: str, longest: int | None = None) -> str:
 
 
 def created(value: dict[str, Any]) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text(value, "created"))
-    except ValueError:
-        moment = None
-    if moment is None or not 1900 < moment.year < 3000:
+    if (found := moment(text(value, "created"))) is None:
         raise BadLine("its 'created' is not a time such as 2030-01-31T12:00:00+00:00")
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return found
 
 
 def _optional(value: dict[str, Any], name: str, longest: int | None) -> str | None:

@@ -18,11 +18,8 @@ from registry.workload.custom import CustomWorkload
 
 FORMAT = "t4"
 _UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "seconds": 1.0, "microseconds": 1e-6}
-_UNITS |= {
-    "milliseconds": 1e-3,
-    "miliseconds": 1e-3,
-    "nanoseconds": 1e-9,
-}  # Kernel Tuner drops an l.
+_UNITS |= {"milliseconds": 1e-3, "nanoseconds": 1e-9}
+_UNITS["miliseconds"] = 1e-3  # As Kernel Tuner spells it
 _STATUSES = {"correctness": "wrong", "timeout": "timeout"}
 
 
@@ -41,11 +38,8 @@ def read(path: Path, naming: configs.Naming) -> Iterator[Entry]:
         raise RegistryError(f"{path} has no list of results")
     about = metadata if isinstance(metadata := whole.get("metadata"), dict) else {}
     workload = configs.workload(naming.name, "", about.get("problem_size"))
-    for number, result in enumerate(results, 1):
-        yield (
-            number,
-            partial(_record, workload, naming.target, about.get("timeunit") or "ms", result),
-        )
+    record = partial(_record, workload, naming.target, about.get("timeunit") or "ms")
+    yield from ((number, partial(record, result)) for number, result in enumerate(results, 1))
 
 
 def write(records: Iterable[Record]) -> str:
@@ -78,9 +72,8 @@ def _record(
         raise BadLine(f"its unit {own[:40]!r} is not one of time")
     else:
         result = configs.seconds_of(time.get("value"), _UNITS[own])
-    return configs.record(
-        workload, target, entry.get("configuration"), result, entry.get("timestamp")
-    )
+    config, created = entry.get("configuration"), entry.get("timestamp")
+    return configs.record(workload, target, config, result, created)
 
 
 def _result(record: Record) -> dict[str, Any]:

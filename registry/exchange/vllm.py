@@ -42,10 +42,8 @@ def read(path: Path, root: Path, naming: configs.Naming) -> Iterator[Entry]:
     if not isinstance(whole, dict):
         raise RegistryError(f"{path} does not map batch sizes to configurations")
     place = path.relative_to(root)
-    extra = {
-        "file": place.as_posix(),
-        "others": {k: v for k, v in whole.items() if not _is_batch(k)},
-    }
+    others = {key: value for key, value in whole.items() if not _is_batch(key)}
+    extra = {"file": place.as_posix(), "others": others}
 
     def record(batch: str) -> tuple[StoredWorkload, Record]:
         key, version = {**fields, BATCH: batch}, "/".join(place.parent.parts)
@@ -55,9 +53,8 @@ def read(path: Path, root: Path, naming: configs.Naming) -> Iterator[Entry]:
     def nothing() -> tuple[StoredWorkload, Record]:
         raise BadLine("it has no batch size")
 
-    batches = list(filter(_is_batch, whole))
-    entries: list[Entry] = [(1, partial(record, batch)) for batch in batches]
-    return iter(entries or [(1, nothing)])
+    entries: list[Entry] = [(1, partial(record, batch)) for batch in filter(_is_batch, whole)]
+    yield from entries or [(1, nothing)]
 
 
 def write(leaders: Iterable[Record]) -> dict[Path, str]:
@@ -72,22 +69,16 @@ def write(leaders: Iterable[Record]) -> dict[Path, str]:
             )
         batch, extra = key.pop(BATCH), json.loads(record.decisions_json)
         place = Path(str(extra.get("file") or _file_name(key, record.target_name)))
-        if (
-            place.is_absolute()
-            or ".." in place.parts
-            or "\0" in str(place)
-            or place.suffix != ".json"
-        ):
+        escapes = place.is_absolute() or ".." in place.parts or "\0" in str(place)
+        if escapes or place.suffix != ".json":
             raise RegistryError(f"record {record.id} names a file outside the folder: {place}")
         others = extra["others"] if isinstance(extra.get("others"), dict) else {}
         contents.setdefault(place, {}).update(others, **{str(batch): record.config})
-    return {
-        place: json.dumps(
-            dict(sorted(own.items(), key=lambda x: float(x[0]) if _is_batch(x[0]) else -1)),
-            indent=4,
-        )
-        for place, own in contents.items()
-    }
+    return {place: json.dumps(_by_batch(own), indent=4) for place, own in contents.items()}
+
+
+def _by_batch(content: dict[str, Any]) -> dict[str, Any]:
+    return dict(sorted(content.items(), key=lambda x: float(x[0]) if _is_batch(x[0]) else -1))
 
 
 def _file_name(key: dict[str, Any], target: str) -> str:
@@ -98,9 +89,8 @@ def _file_name(key: dict[str, Any], target: str) -> str:
     device = "NVIDIA_H200" if "H200" in device.split("_") else device  # One file serves them all.
     rest = dict(sorted(key.items(), key=lambda item: item[0] != "dtype"))
     fields = {**sizes, _DEVICE: device, **rest}
-    return (
-        ",".join(f"{k}={v}".replace(" ", "").replace("/", "_") for k, v in fields.items()) + ".json"
-    )
+    name = ",".join(f"{field}={value}" for field, value in fields.items())
+    return name.replace(" ", "").replace("/", "_") + ".json"
 
 
 def _driver_name(model: str) -> str:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from registry.errors import WorkloadError
+from registry.workload.keys import digest
 from registry.workload.validate import valid_name
 
 MOST_KEY_CHARACTERS = 10_000
@@ -52,7 +52,8 @@ class CustomWorkload:
 
     @cached_property
     def family_hash(self) -> str:
-        return _digest("family", self.name, _without_sizes(json.loads(self.key), []))
+        blanked = map_scalars(lambda x: 0 if type(x) in (int, float) else x, json.loads(self.key))
+        return _digest("family", self.name, blanked)
 
     @cached_property
     def anchor_hash(self) -> str:
@@ -60,8 +61,8 @@ class CustomWorkload:
 
     @cached_property
     def sizes(self) -> tuple[float, ...]:
-        _without_sizes(json.loads(self.key), found := list[float]())
-        return tuple(found)
+        map_scalars((scalars := list[Any]()).append, json.loads(self.key))
+        return tuple(x for x in scalars if type(x) in (int, float))
 
     def distance(self, other: CustomWorkload) -> float:
         """Between the logarithms of their sizes. It is infinite for another family."""
@@ -93,23 +94,15 @@ def plain(value: Any) -> Any:
 
 def whole_numbers(value: Any) -> Any:
     """JSON data with 1024 for 1024.0, since other programs do not tell the two apart."""
-    if isinstance(value, dict):
-        return {name: whole_numbers(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(whole_numbers, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return map_scalars(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x, value)
 
 
-def _without_sizes(value: Any, sizes: list[float]) -> Any:
+def map_scalars(change: Callable[[Any], Any], value: Any) -> Any:
+    """JSON data with `change` applied to all that is neither an object nor a list."""
     if isinstance(value, dict):
-        return {name: _without_sizes(item, sizes) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_sizes(item, sizes) for item in value]
-    if type(value) in (int, float):
-        sizes.append(value)
-        return 0
-    return value
+        return {name: map_scalars(change, item) for name, item in value.items()}
+    return [map_scalars(change, x) for x in value] if isinstance(value, list) else change(value)
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(canonical(["custom", *parts]).encode()).hexdigest()[:32]
+    return digest(canonical(["custom", *parts]))

@@ -6,7 +6,7 @@ Every text here ends up in a stored hash: changing one needs a new `CANONICAL_VE
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from registry.workload.scalar.expr import COMMUTATIVE, COMPARISONS, Const, Expr, Load, Op, load, op
@@ -52,13 +52,9 @@ def sort_stage(
     assert stage.body is not None
     body, key = _Sorter(stage, producers, dims).visit(stage.body)
     head = f"{len(stage.axes)} {len(stage.reduce_axes)} {stage.dtype} {stage.reducer}"
-    return body, Key(
-        (),
-        f"{head} {key.opaque}",
-        digest(f"{head} {key.family}"),
-        key.inputs,
-        digest(f"{head} {_extents_text(stage.extents, dims)} {key.exact}"),
-    )
+    family = digest(f"{head} {key.family}")
+    exact = digest(f"{head} {_extents_text(stage.extents, dims)} {key.exact}")
+    return body, Key((), f"{head} {key.opaque}", family, key.inputs, exact)
 
 
 class _Sorter:
@@ -93,12 +89,8 @@ class _Sorter:
         source = self.producers[node.source]
         visited = [self.visit(index) for index in node.indices]
         pattern = (*((*self._axes(index), _END) for index in reversed(node.indices)), (_END,))
-        key = _joined(
-            pattern,
-            (f"load {node.dtype}", f"load {source.family}", f"load {source.exact}"),
-            [key for _, key in visited],
-            source.inputs,
-        )
+        heads = f"load {node.dtype}", f"load {source.family}", f"load {source.exact}"
+        key = _joined(pattern, heads, [key for _, key in visited], source.inputs)
         return load(node.source, tuple(index for index, _ in visited)), key
 
     def _op(self, node: Op) -> tuple[Expr, Key]:
@@ -139,9 +131,8 @@ def _moving(index: Index) -> set[Var]:
 
 
 def _joined(
-    pattern: Pattern, heads: tuple[str, str, str], parts: Iterable[Key], inputs: Iterable[int] = ()
+    pattern: Pattern, heads: tuple[str, str, str], parts: Sequence[Key], inputs: Iterable[int] = ()
 ) -> Key:
-    parts = list(parts)
     return Key(
         pattern,
         _call(heads[0], [part.opaque for part in parts]),

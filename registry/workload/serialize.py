@@ -51,10 +51,9 @@ _T = TypeVar("_T")
 
 _FLOAT_ONLY = TRANSCENDENTAL | {"div", "sqrt", "floor", "round", "tf32"}
 _LOGIC = {"and", "or", "not"}
+_UNARY = (*TRANSCENDENTAL, "sqrt", "floor", "round", "tf32", "neg", "abs", "not", "cast")
 _ARITY = {
-    **dict.fromkeys(
-        (*TRANSCENDENTAL, "sqrt", "floor", "round", "tf32", "neg", "abs", "not", "cast"), 1
-    ),
+    **dict.fromkeys(_UNARY, 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "floordiv", "mod", "max", "min", *BITWISE), 2),
     **dict.fromkeys((*COMPARISONS, "and", "or", "checked"), 2),
     "where": 3,

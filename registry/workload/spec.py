@@ -59,10 +59,8 @@ def add_operator(name: str, function: Callable[..., Any]) -> None:
 
 def parse_spec(spec: str) -> tuple[list[Tensor], list[Tensor], str]:
     """The inputs, the outputs, and the spec in its standard spelling."""
-    text = _one_line(spec)
-    tree = _parse(text)
-    reader = _Reader(text, tree)
-    result = reader.read(tree)
+    reader = _Reader(spec)
+    result = reader.read(tree := reader.tree)
     outputs = list(result) if isinstance(result, tuple) else [result]
     if not outputs or not all(isinstance(output, Tensor) for output in outputs):
         raise reader.error(tree, f"a spec must compute a tensor, as in {_EXAMPLE}")
@@ -71,10 +69,8 @@ def parse_spec(spec: str) -> tuple[list[Tensor], list[Tensor], str]:
 
 def spec_calls(spec: str) -> Any:
     """The spec as a tree of `Call`s and `Input`s, so that another library can run it."""
-    text = _one_line(spec)
-    tree = _parse(text)
-    reader = _Reader(text, tree)
-    return reader.as_call(reader.read(tree))
+    reader = _Reader(spec)
+    return reader.as_call(reader.read(reader.tree))
 
 
 def bind_spec(spec: str, sizes: Mapping[str, int]) -> str | None:
@@ -140,8 +136,9 @@ def _unparse(tree: ast.expr, sizes: Mapping[str, int]) -> str:
 
 
 class _Reader:
-    def __init__(self, text: str, tree: ast.expr) -> None:
-        self.text = text
+    def __init__(self, spec: str) -> None:
+        self.text = _one_line(spec)
+        self.tree = tree = _parse(self.text)
         self.inputs: list[Tensor] = []
         # Any name in an input's shape is a dimension, and may then be used in arguments too.
         shapes = [node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)]
@@ -153,9 +150,8 @@ class _Reader:
     def as_call(self, value: object) -> Any:
         if isinstance(value, tuple) and value not in self.calls:
             items = tuple(map(self.as_call, value))
-            return (
-                Call("tuple", items) if any(isinstance(x, Call | Input) for x in items) else value
-            )
+            is_computed = any(isinstance(x, Call | Input) for x in items)
+            return Call("tuple", items) if is_computed else value
         return self.calls[value] if isinstance(value, Tensor | tuple) else value
 
     def _made(self, result: Any, name: str, *args: object) -> Any:

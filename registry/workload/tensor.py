@@ -272,9 +272,8 @@ def _in_float32(node: Expr) -> Expr:
             narrow = [x.args[0] for x in factors if isinstance(x, Op) and x.op == "cast"]
             literals = sum(isinstance(x, Const) for x in factors)
             if narrow and sum(x.dtype == node.dtype for x in narrow) + literals == 2:
-                return op(
-                    "mul", *(_in_float32(x.args[0]) if isinstance(x, Op) else x for x in factors)
-                )
+                wide = (_in_float32(x.args[0]) if isinstance(x, Op) else x for x in factors)
+                return op("mul", *wide)
         case Op("where", (condition, a, b)):
             return op("where", condition, _in_float32(a), _in_float32(b))
     return cast(node, "float32")

@@ -45,10 +45,14 @@ class TensorBase:
         parts = [e for e in (*self.extents, self.body) if e is not None and not isinstance(e, int)]
         return frozenset(var for part in parts for var in part.vars if var.kind == "dim")
 
+    @property
+    def type_text(self) -> str:
+        """As in a spec: `const.f32[2,3]`."""
+        is_constant_input = self.constant and self.body is None
+        return "const." * is_constant_input + format_type(self.dtype, self.shape)
+
     def __repr__(self) -> str:
-        kind = format_type(self.dtype, self.shape)
-        kind = f"const.{kind}" if self.constant and self.body is None else kind
-        return f"{self.name}: {kind}" if self.name else kind
+        return f"{self.name}: {self.type_text}" if self.name else self.type_text
 
     def __str__(self) -> str:
         if self.body is None:

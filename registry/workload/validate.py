@@ -146,10 +146,8 @@ def atoms(index: Index) -> Iterator[Atom]:
 def _check_magnitude(index: Index, what: str) -> None:
     # Proofs about indices use exact integers, so they hold only where nothing wraps.
     for part in reversed((index, *(arg for atom in atoms(index) for arg in atom.args))):
-        literals = (part.const, *part.terms.values())
-        if any(not -(2**63) <= n < 2**63 for n in literals) or any(
-            not -(2**63) <= n < 2**63 and abs(n) != math.inf for n in bounds(part)
-        ):
+        finite = (n for n in bounds(part) if abs(n) != math.inf)
+        if any(not -(2**63) <= n < 2**63 for n in (part.const, *part.terms.values(), *finite)):
             raise WorkloadError(f"{what} overflows 64 bits")
 
 
