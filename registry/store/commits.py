@@ -35,6 +35,7 @@ from registry.workload import Workload
 from registry.workload.custom import CustomWorkload
 
 MAX_ERROR_LENGTH = 4000
+UNMEASURED = {"status": "ok", "seconds": None, "score": None}
 
 
 class Merged(NamedTuple):
@@ -81,16 +82,15 @@ def commit(
             raise ArgumentError(f"expected a Schedule to commit, not a {type(schedule).__name__}")
         digest, facts = schedule.workload.hash, (trial.seconds, trial.score, trial.error)
         definitions.setdefault(digest, schedule.workload)
-        fields.append(
-            {
-                "workload_hash": digest,
-                "target_name": str(schedule.target),
-                "trace_json": compact_json(schedule.steps.trace),  # Skips the defensive copy.
-                "decisions_json": compact_json(schedule.decisions),
-                "check": trial.check,
-                **(UNMEASURED if origin == "manual" else outcome(trial.status, *facts)),
-            }
-        )
+        own = {
+            "workload_hash": digest,
+            "target_name": str(schedule.target),
+            "trace_json": compact_json(schedule.steps.trace),  # Skips the defensive copy.
+            "decisions_json": compact_json(schedule.decisions),
+            "check": trial.check,
+        }
+        result = UNMEASURED if origin == "manual" else outcome(trial.status, *facts)
+        fields.append({**own, **result})
     return store(database, definitions, fields, origin, run, note)
 
 
@@ -132,9 +132,6 @@ def store(
         return rows
 
     return database.write(work, exclusive=manual)
-
-
-UNMEASURED = {"status": "ok", "seconds": None, "score": None}
 
 
 def _pinned_once(connection: sa.Connection, new: Record, event: Event) -> Record:

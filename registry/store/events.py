@@ -115,10 +115,6 @@ def ids(text: str | None) -> set[str]:
     return set((text or "").split())
 
 
-def rows_of(given: Iterable[Event]) -> list[dict[str, object]]:
-    return [dict(zip(events.c.keys(), vars(event).values(), strict=True)) for event in given]
-
-
 def read(connection: sa.Connection, *kinds: str) -> list[Event]:
     """Oldest first. Without `kinds`, all."""
     return matching(connection, *([events.c.kind.in_(kinds)] if kinds else []))
@@ -128,10 +124,6 @@ def matching(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> 
     """Oldest first."""
     rows = typed_rows(connection, events.select().where(*conditions))
     return sorted((Event(*row) for row in rows), key=order)
-
-
-def shown(connection: sa.Connection) -> list[Event]:
-    return matching(connection, events.c.kind != INVENTORY)
 
 
 def inventories(connection: sa.Connection, workload_hash: str) -> list[Event]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from registry.errors import ArgumentError, RegistryError
-from registry.store import events, queries, reverting, tags
+from registry.store import events, queries, reverting, tables, tags
 from registry.store.connection.database import Database
 from registry.store.events import Event
 from registry.store.queries import WorkloadLike
@@ -25,7 +25,8 @@ class History:
             Event(x.id, "run", x.target, x.created, x.user, x.host, x.note, turn=x.turn)
             for x in queries.stored_runs(self._database)
         )
-        others = self._database.read(events.shown)
+        is_shown = tables.events.c.kind != events.INVENTORY
+        others = self._database.read(lambda connection: events.matching(connection, is_shown))
         found = sorted([*runs, *others], key=events.order, reverse=True)
         return found if limit is None else found[: queries.checked_count(limit, "limit")]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import sys
@@ -12,7 +13,15 @@ from typing import Any
 import sqlalchemy as sa
 
 from registry.errors import TargetError
-from registry.store.record import NATIVE, TRANSIENT, Check, Record, Relative, parse_target
+from registry.store.record import (
+    NATIVE,
+    TRANSIENT,
+    Check,
+    Record,
+    Relative,
+    machine_of,
+    parse_target,
+)
 from registry.store.tables import events, pins, records, targets, tasks, workloads
 from registry.target import Target
 
@@ -185,14 +194,9 @@ def best_first(
 def pins_for(connection: sa.Connection, task: Mapping[str, Any]) -> list[Record]:
     """The pins on the task's machine at any thread count, the nearest count first. A GPU's own
     come before those of its bare architecture."""
-    machine = task["target"].partition(" -threads=")[0]
-    found = fetch(connection, _PINS, task)
-    usable = [
-        record
-        for name in dict.fromkeys((machine, machine.partition(" -model=")[0]))
-        for record in found
-        if record.target_name.partition(" -threads=")[0] == name
-    ]
+    machine, found = machine_of(task["target"]), fetch(connection, _PINS, task)
+    names = dict.fromkeys((machine, machine.partition(" -model=")[0]))
+    usable = [x for name in names for x in found if machine_of(x.target_name) == name]
     if len(usable) < 2:
         return usable
     threads = parse_target(task["target"]).threads
@@ -211,12 +215,10 @@ def relatives(connection: sa.Connection, by: str, key: str) -> list[Relative]:
     found = []
     rows: Iterable[Any] = connection.execute(_RELATIVES[by], {"key": key}).all()
     for digest, name, sizes, anchor, target in rows:
-        try:
-            found.append(
-                Relative(digest, name, parse_target(target), _sizes(sizes), _sizes(anchor))
-            )
-        except (TargetError, ValueError, TypeError):
-            continue  # A damaged row must not end sharing for its family; `check` reports it.
+        # A damaged row must not end sharing for its family; `check` reports it.
+        with contextlib.suppress(TargetError, ValueError, TypeError):
+            extents = _sizes(sizes), _sizes(anchor)
+            found.append(Relative(digest, name, parse_target(target), *extents))
     return found
 
 

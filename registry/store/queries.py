@@ -113,9 +113,8 @@ def top(database: Database, limit: int | None, filters: Filters) -> Iterator[Rec
     _, on_record = _where(filters)
     queries = lookups.PIN_OF_TASK.where(*on_record), lookups.RANKED.where(*on_record)
     for task in matching_tasks(database, filters):
-        yield from database.read(
-            partial(lookups.best_first, task=task, limit=limit, queries=queries)
-        )
+        read = partial(lookups.best_first, task=task, limit=limit, queries=queries)
+        yield from database.read(read)
 
 
 def served(database: Database, limit: int, filters: Filters) -> Iterator[Record]:
@@ -204,13 +203,8 @@ def stored_workloads(
 
 
 def stored_runs(database: Database, run_id: str | None = None) -> list[Run]:
-    query = sa.select(
-        runs.c.id,
-        targets.c.name,
-        *runs.c["compiler", "seed", "created", "user_name", "host", "note", "roofline"],
-        targets.c.dialect,
-        runs.c.turn,
-    )
+    facts = runs.c["compiler", "seed", "created", "user_name", "host", "note", "roofline"]
+    query = sa.select(runs.c.id, targets.c.name, *facts, targets.c.dialect, runs.c.turn)
     order = sa.func.coalesce(runs.c.turn, 0), runs.c.created, runs.c.id
     query = query.join_from(runs, targets).order_by(*order)
     if run_id is not None:
@@ -280,9 +274,7 @@ def _on_target(target: Target | str) -> Condition:
     if isinstance(target, Target):
         return sa.and_(targets.c.dialect.in_(OWN), targets.c.name == str(target))
     text = storable(" ".join(str(target).split()))
-    by_words = sa.or_(
-        targets.c.name == text, targets.c.name.startswith(f"{text} ", autoescape=True)
-    )
+    by_words = (targets.c.name == text) | targets.c.name.startswith(f"{text} ", autoescape=True)
     foreign = sa.and_(targets.c.dialect != NATIVE, by_words)
     try:
         parsed = Target.parse(text)

@@ -129,24 +129,15 @@ class StoredWorkload:
 
     @staticmethod
     def of(workload: Workload | CustomWorkload) -> StoredWorkload:
+        identity = workload.hash, storable(workload.name), workload.to_json()
+        hashes = workload.family_hash, workload.anchor_hash
         if isinstance(workload, CustomWorkload):
-            hashes = workload.family_hash, workload.anchor_hash
-            return StoredWorkload(
-                CUSTOM, workload.hash, storable(workload.name), workload.to_json(), *hashes
-            )
-        static = not workload.dims
-        return StoredWorkload(
-            NATIVE,
-            workload.hash,
-            storable(workload.name),
-            workload.to_json(),
-            workload.family_hash,
-            workload.anchor_hash,
-            compact_json(workload.sizes) if static else None,
-            compact_json(workload.anchor_sizes) if static else None,
-            float(workload.flops) if static else None,
-            workload.spec and storable(workload.spec),
-        )
+            return StoredWorkload(CUSTOM, *identity, *hashes)
+        spec = workload.spec and storable(workload.spec)
+        if workload.dims:
+            return StoredWorkload(NATIVE, *identity, *hashes, spec=spec)
+        sizes = compact_json(workload.sizes), compact_json(workload.anchor_sizes)
+        return StoredWorkload(NATIVE, *identity, *hashes, *sizes, float(workload.flops), spec)
 
 
 @dataclass(frozen=True)

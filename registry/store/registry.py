@@ -70,7 +70,6 @@ class Registry(History):
         retry_seconds: float = RETRY_SECONDS,
     ) -> None:
         where = Location.parse(location)
-        self._path = where.path
         self._database = schema.open_database(
             where, readonly=readonly, create=create and not readonly, retry_seconds=retry_seconds
         )
@@ -85,7 +84,7 @@ class Registry(History):
     @property
     def path(self) -> Path | None:
         """The SQLite file, if there is one."""
-        return self._path
+        return self._database.location.path
 
     @property
     def readonly(self) -> bool:
@@ -140,10 +139,8 @@ class Registry(History):
             raise ArgumentError(f"pin takes a Record or its id, not a {type(record).__name__}")
         # A damaged or foreign record is refused here, not at dispatch.
         _ = chosen.config if chosen.dialect == CUSTOM else chosen.schedule
-        pinned = self._database.write(
-            partial(pinning.pin, record=chosen, note=note), exclusive=True
-        )
-        return self.record(str(pinned))
+        work = partial(pinning.pin, record=chosen, note=note)
+        return self.record(self._database.write(work, exclusive=True))
 
     def unpin(
         self,

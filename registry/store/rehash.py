@@ -116,8 +116,6 @@ def _fold(connection: sa.Connection, number: int, into: int) -> None:
     beaten = _pins.c.workload_id == number, _pins.c.target_id.in_(targets_of(_pins, into))
     connection.execute(_pins.delete().where(*beaten))
     for table in (_records, _pins):
-        connection.execute(
-            table.update().where(table.c.workload_id == number).values(workload_id=into)
-        )
+        connection.execute(table.update().filter_by(workload_id=number).values(workload_id=into))
     connection.execute(_tasks.delete().where(_tasks.c.workload_id == number))
     connection.execute(_workloads.delete().where(_workloads.c.id == number))

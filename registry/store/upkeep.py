@@ -63,10 +63,8 @@ def _prune_task(
     ranked_or_pinned = bool(staying)
     # Every demotion stays, or an undo or an old export could bring the bad record back.
     staying |= {r.id for r in rows if r.original_id and r.status != "ok"}
-    served = tagged.ids(connection)
-    leaving = {
-        x.id: x.original_id or x.id for x in rows if x.id not in staying and x.id not in served
-    }
+    staying |= tagged.ids(connection)
+    leaving = {x.id: x.original_id or x.id for x in rows if x.id not in staying}
     if ranked_or_pinned and not dry_run:
         wants.forget(connection, task["workload"], task["target"])
     if leaving and not dry_run:

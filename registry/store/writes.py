@@ -25,9 +25,8 @@ T = TypeVar("T")
 Key = tuple[str, str]
 # Under every database's limit on the parameters of one statement.
 CHUNK = 500
-_NAMED_ALIKE = (
-    *("id", "compiler", "origin", "status", "seconds", "score", "created", "error", "turn", "seen"),
-)
+# Columns of `records` that have the names of `Record`'s fields
+_NAMED_ALIKE = ("id", "compiler", "origin", "status", "seconds", "score", "created", "error")
 _VERSIONS = sa.select(*records.c[Version._fields])
 
 _WORKLOADS = sa.select(workloads.c.dialect, workloads.c.hash, workloads.c.id).where(
@@ -51,9 +50,7 @@ def add_workloads(connection: sa.Connection, rows: Iterable[StoredWorkload]) -> 
     insert(connection, workloads, [vars(row) for key, row in by_key.items() if key not in known])
     for key, row in by_key.items():
         if row.dialect != NATIVE and row.name and key in known:
-            nameless = workloads.update().where(
-                workloads.c.id == known[key], workloads.c.name == ""
-            )
+            nameless = workloads.update().filter_by(id=known[key], name="")
             connection.execute(nameless.values(name=row.name))
 
 
@@ -67,7 +64,9 @@ def add_runs(connection: sa.Connection, rows: Sequence[Run]) -> None:
 
 
 def add_events(connection: sa.Connection, rows: Sequence[events.Event]) -> None:
-    insert(connection, tables.events, events.rows_of(rows))
+    names = tables.events.c.keys()
+    values = [dict(zip(names, vars(row).values(), strict=True)) for row in rows]
+    insert(connection, tables.events, values)
 
 
 def log(connection: sa.Connection, event: events.Event) -> events.Event:
@@ -90,7 +89,7 @@ def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
     target_ids = _add_targets(connection, {(r.dialect, r.target_name) for r in rows})
     values: list[dict[str, Any]] = [
         {
-            **{name: getattr(row, name) for name in _NAMED_ALIKE},
+            **{name: getattr(row, name) for name in (*_NAMED_ALIKE, "turn", "seen")},
             "original_id": row.original,
             "workload_id": workload_ids[row.dialect, row.workload_hash],
             "target_id": target_ids[row.dialect, row.target_name],
@@ -177,20 +176,13 @@ def _live(rows: Sequence[Version]) -> Version:
 
 def _add_targets(connection: sa.Connection, keys: set[Key]) -> dict[Key, int]:
     ids = _ids(connection, _TARGETS, keys)
-    missing = [
-        {
-            "dialect": dialect,
-            "name": name,
-            "machine": machine_of(parse_target(name) if dialect == NATIVE else name)
-            if dialect in OWN
-            else name,
-        }
-        for dialect, name in sorted(keys - ids.keys())
-    ]
-    if not missing:
-        return ids
+    missing = []
+    for dialect, name in sorted(keys - ids.keys()):
+        target = parse_target(name) if dialect == NATIVE else name
+        machine = machine_of(target) if dialect in OWN else name
+        missing.append({"dialect": dialect, "name": name, "machine": machine})
     insert(connection, targets, missing)
-    return _ids(connection, _TARGETS, keys)
+    return _ids(connection, _TARGETS, keys) if missing else ids
 
 
 def _ids(connection: sa.Connection, query: sa.Executable, keys: Iterable[Key]) -> dict[Key, int]:

@@ -28,6 +28,7 @@ RETRY_SECONDS = 60.0
 # A server that has never answered is more likely a wrong address than a restart.
 FIRST_CONTACT_SECONDS = 3.0
 _LONGEST_PAUSE = 0.5
+_NO_PERMISSION = "writing needs permission for both the file and its folder"
 _jitter = random.SystemRandom()
 
 
@@ -54,7 +55,7 @@ class Database:
             self.backend = Postgres(location.url, readonly=readonly, retry_seconds=retry_seconds)
         else:
             self.backend = Sqlite(location, readonly=readonly, create=create)
-        self._why_readonly = "open it without readonly=True" if readonly else None
+        self._why_readonly = "open it without readonly=True" if readonly else _NO_PERMISSION
         self._epoch = 0  # Counts writes and connections, neither of which SQLite's version shows.
         self._retry_seconds = retry_seconds
         self._reached = location.url is None
@@ -115,10 +116,7 @@ class Database:
 
     def require_writable(self) -> None:
         if self.backend.readonly:
-            cause = (
-                self._why_readonly or "writing needs permission for both the file and its folder"
-            )
-            raise RegistryError(f"the registry {self.location} is read-only: {cause}")
+            raise RegistryError(f"the registry {self.location} is read-only: {self._why_readonly}")
 
     def close(self) -> None:
         with self._lock:

@@ -167,11 +167,9 @@ class Sqlite:
 
     def quick_version(self) -> object:
         """`version` on the open connection, without SQLAlchemy. None if that cannot tell it."""
-        try:
+        with contextlib.suppress(sqlite3.Error):
             if self._latest is not None and not self.moved():
                 return self._latest.execute("PRAGMA data_version").fetchone()[0]
-        except sqlite3.Error:
-            pass
         return None
 
     def reusable(self) -> bool:
