@@ -76,8 +76,8 @@ class CudaModule:
         self._route: Route | None = None
         self._stagings = Stagings(CudaBackend())
         if (key := tuple(constants.keys_by_name.items())) not in held:
-            held[key] = {"host": {n: plain(x).copy() for n, x in constants.items()}, "gpu": {}}
-        self._held = held[key]
+            held[key] = {n: plain(x).copy() for n, x in constants.items()}, {}
+        self._held = held[key]  # The constants on the host, and those of them that are uploaded
 
     def entry(self, sizes: Sizes) -> Caller:
         launcher = functools.partial(self._launcher, sizes)
@@ -92,9 +92,7 @@ class CudaModule:
             require_runnable(self._target)
         with device().active():
             if self._loaded is None:  # Another thread may have come first.
-                held = self._held
-                self._loaded = DeviceCode(device(), self.code, held["host"], held["gpu"])
-                self._held = {}
+                self._loaded, self._held = DeviceCode(device(), self.code, *self._held), ()
         return self._loaded.leg(list(places))
 
     def _launcher(self, sizes: Sizes) -> Launcher:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from registry.errors import ScheduleError, TargetError
@@ -16,27 +15,21 @@ from tuner.runtime.program import Program
 INSTALL = "pip install 'tunebook[cuda]'"
 
 
-class Usage(NamedTuple):
-    """What ptxas reports of one kernel. `local_bytes` holds spills and arrays, for each thread."""
-
-    registers: int
-    shared_bytes: int
-    local_bytes: int
-
-
 class Binary(NamedTuple):
     cubin: bytes
     ptx: str
-    usage: dict[str, Usage]
+    log: str  # With what ptxas reports of each kernel
 
 
 def compile_program(program: Program, target: Target) -> Binary:
     """Raises ScheduleError if a launch would need more registers than a block can have."""
     binary = compile_source(program.source, target.arch)
+    found = re.findall(r"entry function '(\w+)'.*?Used (\d+) registers", binary.log, re.DOTALL)
+    registers = {symbol: int(count) for symbol, count in found}
     for routine in filter(None, (program.run, program.prepare)):
         for launch in routine.launches:
             threads = -(-math.prod(launch.block) // WARP) * WARP
-            needed = binary.usage[launch.symbol].registers * threads
+            needed = registers[launch.symbol] * threads
             if needed > target.limits.registers:
                 raise ScheduleError(
                     f"kernel {launch.symbol} needs {needed:,} registers a block, and the limit is "
@@ -66,7 +59,7 @@ def compile_source(source: str, arch: str) -> Binary:
         log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
         if status:
             raise RuntimeError(f"NVRTC refused a generated kernel ({status.name}):\n{log}")
-        return Binary(fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), dict(_usage(log)))
+        return Binary(fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -85,13 +78,6 @@ def library(arch: str) -> Any:
         known = ", ".join(f"sm_{number}" for number in supported)
         raise TargetError(f"this NVRTC cannot compile for {arch}: use one of {known}")
     return nvrtc
-
-
-def _usage(log: str) -> Iterable[tuple[str, Usage]]:
-    for entry in log.split("Compiling entry function '")[1:]:
-        patterns = (r"Used (\d+) registers", r"(\d+) bytes smem", r"(\d+) bytes stack frame")
-        found = (re.search(pattern, entry) for pattern in patterns)
-        yield entry.partition("'")[0], Usage(*(int(match[1]) if match else 0 for match in found))
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -33,6 +33,11 @@ _NODE = np.dtype(
     align=True,
 )
 _ADDRESS, _FIXED, _SCRATCH, _SIZE, _STATUS = range(5)  # Where a parameter comes from.
+
+
+def aligned_offsets(sizes: Iterable[int]) -> list[int]:
+    """Where arrays of so many bytes start when laid one after another, and where the last ends."""
+    return list(itertools.accumulate((n + -n % DEVICE_ALIGNMENT for n in sizes), initial=0))
 
 
 class Leg(NamedTuple):
@@ -78,9 +83,8 @@ class Route:
 
         self._lock, self._graphs = threading.Lock(), dict[bytes, _Graph]()
         self._filled: tuple[object, ...] = ()
-        self._status = np.zeros(
-            len(legs) * any(f.checks_indices for f in self._functions), np.int32
-        )
+        may_fault = any(function.checks_indices for function in self._functions)
+        self._status = np.zeros(len(legs) * may_fault, np.int32)
         memory = gpu.allocate(self._status.nbytes) if self._status.size else 0
         gpu.keep(self, (memory, self._graphs))
         if address := int(memory):
@@ -97,9 +101,7 @@ class Route:
         offsets, most = list[int](), 0
         for function in self._functions:
             lengths = (max(argument.at(sizes).nbytes, 1) for argument in function.scratch)
-            *starts, end = itertools.accumulate(
-                (n + -n % DEVICE_ALIGNMENT for n in lengths), initial=0
-            )
+            *starts, end = aligned_offsets(lengths)
             offsets, most = offsets + starts, max(most, end)
         table = self._sources.copy()
         for kind, values in ((_SCRATCH, offsets), (_SIZE, [sizes[name] for name in self._dims])):
@@ -118,9 +120,8 @@ class Route:
                 stream = gpu.stream
                 for head, parameters in launcher.calls or self._calls_of(launcher):
                     gpu.call("cuLaunchKernel", *head, stream, parameters, None)
-            return (
-                self._first_fault() if self._status_at and self._checked and not captured else None
-            )
+            looks = self._status_at and self._checked and not captured
+            return self._first_fault() if looks else None
 
     def _rows(self) -> tuple[list[list[tuple[int, int]]], list[int]]:
         """For each launch: where its parameters come from, and which distinct launch it is."""

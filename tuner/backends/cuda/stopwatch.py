@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.cuda.device import Device
-from tuner.backends.cuda.route import Leg, Route
+from tuner.backends.cuda.route import Leg, Route, aligned_offsets
 from tuner.backends.protocol import Misbehaved
 from tuner.runtime.memory import POISON
-from tuner.runtime.program import DEVICE_ALIGNMENT, Sizes
+from tuner.runtime.program import Sizes
 
 GRAPH_SECONDS = 400e-6
 MOST_REPEATS = 128
@@ -103,7 +102,7 @@ class CudaStopwatch:
         gpu, leg, function = self._gpu, self._leg, self._leg.function.at(self._sizes)
         inputs = len(function.inputs)
         sizes = [argument.nbytes for argument in (*function.inputs, *function.bound)]
-        *starts, size = itertools.accumulate((n + -n % DEVICE_ALIGNMENT for n in sizes), initial=0)
+        *starts, size = aligned_offsets(sizes)
         copies = copies_for(gpu, size, repeats)
         sources, step = [*self._addresses[:inputs], *leg.bound], 0
         if copies > 1:

@@ -103,9 +103,8 @@ class Values:
         row = as_index(ring.shape[-1]).const
         groups = Index({term: n for term, n in offset.terms.items() if n % (8 * row) == 0})
         mask = row - VECTOR_BYTES // ITEM_BYTES[ring.dtype]
-        return (
-            f"{self.names.index(groups)} + tb_swizzle({self.names.index(offset - groups)}, {mask})"
-        )
+        outside, inside = self.names.index(groups), self.names.index(offset - groups)
+        return f"{outside} + tb_swizzle({inside}, {mask})"
 
     def _operation(self, node: Op) -> str:
         first, last = node.args[0], node.args[-1]

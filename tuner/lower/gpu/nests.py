@@ -87,11 +87,7 @@ def vectors_in(accesses: Iterable[Load]) -> list[list[Load]]:
     rows: dict[tuple[object, Index], dict[int, Load]] = {}
     for access in accesses:
         (offset,) = access.indices
-        if (
-            access.source.scope != "register"
-            and access.dtype != "bool"
-            and isinstance(offset, Index)
-        ):
+        if _allows_vectors(access) and isinstance(offset, Index):
             rows.setdefault((access.source, offset - offset.const), {})[offset.const] = access
     found = []
     for (_, start), row in rows.items():
@@ -107,11 +103,9 @@ def vectors_in(accesses: Iterable[Load]) -> list[list[Load]]:
 def is_vector(access: Load, lanes: Lanes) -> bool:
     """Whether the lanes touch one aligned vector in memory. Buffers are aligned to 16 bytes."""
     (offset,) = access.indices
-    if access.source.scope == "register" or access.dtype == "bool":
-        return False
     if not isinstance(offset, Index) or offset.stride(lanes.var) != 1:
         return False
-    fits = lanes.width * ITEM_BYTES[access.dtype] <= VECTOR_BYTES
+    fits = _allows_vectors(access) and lanes.width * ITEM_BYTES[access.dtype] <= VECTOR_BYTES
     return fits and _is_multiple(offset - lanes.var.index, lanes.width)
 
 
@@ -122,6 +116,15 @@ def for_all_lanes(guard: Index, lanes: Lanes) -> Index:
         return guard
     least = guard.substitute({lanes.var: 0 if step == 1 else lanes.width - 1})
     return least if _is_multiple(least, lanes.width) else guard
+
+
+def common_depth(loops: Sequence[Loop]) -> int:
+    """How many of the loops hold work that the block does together."""
+    return max((depth + 1 for depth, loop in enumerate(loops) if loop.head), default=0)
+
+
+def _allows_vectors(access: Load) -> bool:
+    return access.source.scope != "register" and access.dtype != "bool"
 
 
 def _is_multiple(index: Index, factor: int) -> bool:

@@ -47,11 +47,8 @@ class Place(NamedTuple):
 
     def at(self, indices: Sequence[Expr]) -> Load:
         ordered = [indices[side] for side in self.order]
-        return (
-            self.buffer.in_slot(ordered)
-            if isinstance(self.buffer, RingBuffer)
-            else self.buffer.at(ordered)
-        )
+        buffer = self.buffer
+        return buffer.in_slot(ordered) if isinstance(buffer, RingBuffer) else buffer.at(ordered)
 
 
 def shared_place(

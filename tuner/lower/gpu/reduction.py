@@ -15,7 +15,7 @@ from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.reducers import REDUCERS
 from tuner.lower.accumulate import RUN, WIDE, Runs, accumulate, added, find_runs, identity
-from tuner.lower.gpu.nests import Loop, guarded, uniform, when
+from tuner.lower.gpu.nests import Loop, common_depth, guarded, uniform, when
 from tuner.lower.gpu.places import IN_BLOCK
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Fold, If, Lanes
@@ -47,7 +47,7 @@ class Reduction:
         most = RUN if small else _MOST_IN_A_LARGE_TILE
         cut = find_runs(self.reducer, acc.dtype, self.loops, most, RUN)
         before, loops, after = in_runs(self.loops, cut, tile, acc, WIDE if small else acc.dtype)
-        common = max((n + 1 for n, x in enumerate(loops) if x.head), default=0)
+        common = common_depth(loops)
         across: Block = ()
         writers = self.guards
         if any(x.reduces and x.kind == "parallel" for x in self.loops):

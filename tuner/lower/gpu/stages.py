@@ -32,7 +32,7 @@ from tuner.lower.gpu.fetch import (
     merge_phases,
     plain_read,
 )
-from tuner.lower.gpu.nests import MOST_LANES, Loop, guarded, uniform
+from tuner.lower.gpu.nests import MOST_LANES, Loop, common_depth, guarded, uniform
 from tuner.lower.gpu.places import IN_BLOCK, Place, contiguous_side, shared_place, with_overshoot
 from tuner.lower.gpu.reduction import Reduction
 from tuner.lower.gpu.sweep import GpuSweep
@@ -91,7 +91,7 @@ class ThreadProgram:
             for group in (self.guards, self.term_guards)
         )
         if stage.tensor.reducer is None:
-            common = _common_depth(outside)
+            common = common_depth(outside)
             own = guarded(outside[common:], guards, target, self._finish(term))
             return uniform(outside[:common], own)
         reducer = stage.tensor.reducer
@@ -160,7 +160,7 @@ class ThreadProgram:
 
     def _share(self, outside: list[Loop], inside: list[Loop]) -> list[Loop]:
         """Deal out the plain spatial loops of a placed stage that binds none itself."""
-        common = len(outside) if _common_depth(inside) else _common_depth(outside)
+        common = len(outside) if common_depth(inside) else common_depth(outside)
         dealt = [loop for loop in outside[common:] if loop.kind == "serial"]
         rounds, values, in_range = self.threads.share([loop.var for loop in dealt])
         self.values |= values
@@ -284,8 +284,3 @@ class ThreadProgram:
 
 def _ring(ahead: Lookahead | None) -> tuple[Var | None, int]:
     return (ahead.turn, ahead.distance + 1) if ahead else (None, 1)
-
-
-def _common_depth(loops: Sequence[Loop]) -> int:
-    """How many of the loops hold work that the block does together."""
-    return max((depth + 1 for depth, loop in enumerate(loops) if loop.head), default=0)

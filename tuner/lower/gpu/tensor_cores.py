@@ -152,10 +152,8 @@ class TensorProduct:
         operands: list[Expr] = []
         for panel, side in ((a, high.index * tile.core.rows), (b, zero)):
             row_bytes, panel_bytes = (panel.ring.strides[n] * tile.item_bytes for n in (3, 2))
-            operands += [
-                panel.at(side, deep.index * step),
-                *map(as_index, (row_bytes, panel_bytes)),
-            ]
+            start = panel.at(side, deep.index * step)
+            operands += [start, as_index(row_bytes), as_index(panel_bytes)]
         product = call(name, acc.at([high.index, zero, zero, zero]), *operands)
         issued = [sync("wgmma_fence"), *unrolled([deep, high], [product]), sync("wgmma_commit")]
         return [*issued, *refill, sync(f"wgmma_wait_{bool(self.ahead):d}")]

@@ -93,7 +93,7 @@ def test_winograd_matches_the_reference(tile, weights):
     spec = f"relu(conv2d(f32[2,8,9,11], {weights}[12,8,3,3], padding=1) + const.f32[12,1,1])"
     program, binary = prove(decided(spec, winograd=tile))
     assert len(program.run.launches) >= 3
-    assert not any(usage.local_bytes for usage in binary.usage.values())
+    assert set(re.findall(r"(\d+) bytes stack frame", binary.log)) == {"0"}
 
 
 SQUARE = {"results0": 8, "results1": 8, "threads0": 16, "threads1": 16}
@@ -132,13 +132,13 @@ LARGE = "matmul(f32[4096,4096], f32[4096,4096])"
 def test_a_large_matmul_moves_only_vectors_and_stays_in_registers():
     program = generate(decided(LARGE, ahead=1))
     binary = nvrtc.compile_program(program, TARGET)
-    (usage,) = binary.usage.values()
+    (stack,) = re.findall(r"(\d+) bytes stack frame", binary.log)
     moves = set(re.findall(r"\b(?:ld\.shared|ld\.global|st\.global)\S*", binary.ptx))
     # From the same source, NVRTC now and then adds a load of half a vector.
     assert binary.ptx.count("ld.shared.v2.f32") <= 2
     moves.discard("ld.shared.v2.f32")
     assert moves == {"ld.shared.v4.f32", "ld.global.v4.f32", "st.global.v4.f32"}
-    assert (usage.local_bytes, program.source.count(BARRIER)) == (0, 1)
+    assert (int(stack), program.source.count(BARRIER)) == (0, 1)
 
 
 def test_the_next_slice_is_loaded_before_this_one_s_arithmetic():

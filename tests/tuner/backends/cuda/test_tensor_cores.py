@@ -133,7 +133,7 @@ def test_the_suite_s_defaults_stream_through_the_tensor_cores_and_do_not_spill(n
     constants = [tensor.name for tensor in workload.inputs if tensor.constant]
     binary = nvrtc.compile_program(generate(default_schedule(workload, target), constants), target)
     assert all(word in binary.ptx for word in ("mma.sync", "ldmatrix", "cp.async.cg"))
-    assert not any(usage.local_bytes for usage in binary.usage.values())
+    assert set(re.findall(r"(\d+) bytes stack frame", binary.log)) == {"0"}
 
 
 def conflicts_of(schedule):
