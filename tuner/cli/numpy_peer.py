@@ -163,9 +163,8 @@ def _attention(q: Array, k: Array, v: Array, mask: Any, causal: bool, scale: Any
 
 
 def _pad(x: Array, widths: Any, mode: Any, value: float) -> Array:
-    padded: Array = (
-        np.pad(x, widths, constant_values=value) if mode == "constant" else np.pad(x, widths, mode)
-    )
+    settings: dict[str, Any] = {"constant_values": value} if mode == "constant" else {}
+    padded: Array = np.pad(x, widths, mode, **settings)
     return padded
 
 

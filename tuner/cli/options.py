@@ -25,6 +25,10 @@ def valued(metavar: str, help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, **settings)
 
 
+def argument(metavar: str) -> Any:
+    return typer.Argument(metavar=metavar, hidden=True)
+
+
 def how_many(help: str, *names: str) -> Any:
     return valued("N", help, *names, min=1)
 
@@ -46,13 +50,13 @@ Timeout = Annotated[
 Output = Annotated[str, valued("FILE", "Where to write; - is standard output.", "--output", "-o")]
 Force = Annotated[bool, typer.Option("--force", help="Replace whatever is at FILE.")]
 AnyName = Annotated[str | None, valued("NAME", "By name; * and ? are wildcards.")]
-AnyWorkload = Annotated[str | None, typer.Argument(metavar="WORKLOAD", hidden=True)]
+AnyWorkload = Annotated[str | None, argument("WORKLOAD")]
 AnyTarget = Annotated[
     str | None,
     valued("TARGET", "Only this target: 'cpu' is this machine. Default: every one.", "--target"),
 ]
 AnyDialect = Annotated[Dialect | None, typer.Option("--dialect", help="Only this compiler's.")]
-Reference = Annotated[str, typer.Argument(metavar="RECORD", hidden=True)]
+Reference = Annotated[str, argument("RECORD")]
 
 
 def reading(location: str, at: str | None = None) -> Registry:
@@ -157,8 +161,6 @@ def one_record(db: Registry, text: str, target: str | None) -> Record:
             return record
     if len(leaders) == 1:
         return leaders[0]
-    label = output.labels(leaders[:10])
-    choices = [
-        f"\n  {r.id[:8]}  {label[r.workload_hash]}  on {r.target_name}" for r in leaders[:10]
-    ]
+    label = output.labels(shown := leaders[:10])
+    choices = (f"\n  {r.id[:8]}  {label[r.workload_hash]}  on {r.target_name}" for r in shown)
     raise RegistryError(f"{text!r} has {len(leaders)} best records; give an id:{''.join(choices)}")

@@ -140,24 +140,15 @@ def count(number: int, noun: str) -> str:
 
 
 def record_json(record: Record) -> dict[str, Any]:
-    names = (
-        "origin",
-        "status",
-        "error",
-        "seconds",
-        "score",
-        "pinned",
-        "retired",
-        "withdrawn",
-        "original",
-    )
+    outcome = "origin", "status", "error", "seconds", "score"
+    history = "pinned", "retired", "withdrawn", "original", "run", "compiler", "created"
     return {
         "id": record.id,
         "dialect": record.dialect,
         "workload": record.workload_name,
         "workload_hash": record.workload_hash,
         "target": record.target_name,
-        **{name: getattr(record, name) for name in (*names, "run", "compiler", "created")},
+        **{name: getattr(record, name) for name in (*outcome, *history)},
         "check": record.check and vars(record.check),
         "gflops": gflops(record),
         **({"config": record.config} if record.dialect == "custom" and not record.damage() else {}),

@@ -25,9 +25,8 @@ def described(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(described, value))
     # The text of an object that holds arrays would have their contents.
-    return (
-        type(value).__qualname__ if values.is_record(value) and arrays_in(value) else plain(value)
-    )
+    holds_arrays = values.is_record(value) and arrays_in(value)
+    return type(value).__qualname__ if holds_arrays else plain(value)
 
 
 def settings(value: Any, assigned: Container[str]) -> dict[str, Any]:

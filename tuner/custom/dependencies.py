@@ -87,9 +87,8 @@ class Dependencies:
         return self._opened(value, depth + 1)
 
     def _opened(self, value: Any, depth: int) -> object:
-        if isinstance(value, types.FunctionType) and self._is_own(
-            value.__globals__.get("__name__")
-        ):
+        is_function = isinstance(value, types.FunctionType)
+        if is_function and self._is_own(value.__globals__.get("__name__")):
             return self._function(value, depth)
         if isinstance(value, dict):
             return self._entries(value, list(itertools.islice(value, _MOST_VALUES)), depth)

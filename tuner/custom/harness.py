@@ -82,13 +82,10 @@ class Harness:
             self._expect_in_place(function)
         ours = self._outcome(function, self._poisons)
         if not self._kernel.reference:
-            kept = self._echoed_parameters(ours.arguments, self._expected.arguments, config)
-            told = (
-                self._echoed_parameters(ours.results, self._expected.results, config)
-                if may_echo
-                else {}
-            )
-            kept = {path: x for path, x in kept.items() if _is_attribute(path)}
+            echoed, usual = self._echoed_parameters, self._expected
+            noted = echoed(ours.arguments, usual.arguments, config)
+            kept = {path: x for path, x in noted.items() if _is_attribute(path)}
+            told = echoed(ours.results, usual.results, config) if may_echo else {}
             ours = Outcome({**ours.results, **told}, {**ours.arguments, **kept})
         if fault := self._difference(ours, self._expected, self._poisons):
             raise Misbehaved(fault)

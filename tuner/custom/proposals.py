@@ -33,9 +33,7 @@ class Proposer:
         self._space, self._rng, self._features = space, rng, _Features(space)
         self._seeds = [best for scores in others for best in _leaders(scores, 1)]
         taught = [scores for scores in others if len(scores) >= _LEAST_TO_LEARN]
-        examples = [
-            (self._features(list(scores)), _speeds(scores, _POWER_IF_TAUGHT)) for scores in taught
-        ]
+        examples = [(self._features(list(x)), _speeds(x, _POWER_IF_TAUGHT)) for x in taught]
         if len(examples) > 1:
             rows, speeds = (np.concatenate(each) for each in zip(*examples, strict=True))
             examples = [(rows, speeds), *examples]
@@ -74,9 +72,8 @@ class Proposer:
         guesses: Speeds = priors @ blend
         if len(own) < (_OWN_FROM if self._priors else 2):
             return guesses
-        trees = Trees(
-            known, speeds - predicted @ blend, weights, count=30, leaves=8, seed=len(own), least=2
-        )
+        residuals = speeds - predicted @ blend
+        trees = Trees(known, residuals, weights, count=30, leaves=8, seed=len(own), least=2)
         return guesses + trees(rows)
 
     def _described(self, points: list[Point]) -> tuple[list[Point], Rows, Speeds]:

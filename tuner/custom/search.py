@@ -65,9 +65,8 @@ class Search:
         check = Check(settings.tolerance, user_inputs=True)
         self._check, self._make_harness = None if measure else check, harness
         # It is stored as the run's compiler, since times from different judges do not compare.
-        self._judge = (
-            f"measure {Dependencies([measure]).digest}" if measure else task.workload.version
-        )
+        version = task.workload.version
+        self._judge = f"measure {Dependencies([measure]).digest}" if measure else version
         self._relatives = relatives(db, task)
         self._history = db.configurations.history(task.workload, task.target)
         own = (x for x in self._history if x.check or x.compiler == self._judge)
@@ -95,11 +94,8 @@ class Search:
             self._race([*defaults, *self._incumbent(), *ranked[: scores.FINALISTS]], final=True)
         best = next(iter(self._ranked()), None)
         record, default = self._records.get(best or ()), self._records.get(self._space.first)
-        speedup = (
-            default.score / record.score
-            if record and record.score and default and default.score
-            else None
-        )
+        ours, usual = (x.score if x else None for x in (record, default))
+        speedup = usual / ours if usual and ours else None
         failures = sum(x.status != "ok" for x in self._records.values())
         config = None if best is None else self._space.config(best)
         return CustomResult(config, record, speedup, len(self._records), new, failures, stop)
@@ -123,12 +119,10 @@ class Search:
                 harness.check(self._space.config(ranked[0]))
                 break
             except Exception as error:
-                status, cause = (
-                    ("wrong", str(error)) if type(error) is Misbehaved else ("error", repr(error))
-                )
-                self._records[ranked[0]] = self._db.demote(
-                    self._records[ranked[0]], status=status, error=cause, run=self._run
-                )
+                is_wrong, record = type(error) is Misbehaved, self._records[ranked[0]]
+                status, cause = ("wrong", str(error)) if is_wrong else ("error", repr(error))
+                demoted = self._db.demote(record, status=status, error=cause, run=self._run)
+                self._records[ranked[0]] = demoted
         if not ranked:
             self._records = {point: x for point, x in self._records.items() if x.status == "crash"}
         elif (leader := self._records[ranked[0]]).compiler != self._latest_judge():

@@ -81,8 +81,9 @@ class TritonKernel(Tunable):
                 raise ArgumentError(
                     f"{option} names {unknown[0]!r}, which the kernel does not take"
                 )
-        self.base_fn = kernel
+        self.base_fn, self._wrappers = kernel, []
         while hasattr(self.base_fn, "fn"):  # Past `triton.heuristics` and `triton.jit`
+            self._wrappers.append(self.base_fn)
             self.base_fn = self.base_fn.fn
         self._by_values: dict[str, Any] = {}
         reference = options.reference
@@ -175,10 +176,7 @@ class TritonKernel(Tunable):
 
     def _sources(self) -> tuple[object, list[object], object]:
         hooks = dict.fromkeys(config.pre_hook for config in self.configs if config.pre_hook)
-        heuristics, layer = [], self.fn
-        while hasattr(layer, "fn"):
-            heuristics.append(getattr(layer, "values", None))
-            layer = layer.fn
+        heuristics = (getattr(wrapper, "values", None) for wrapper in self._wrappers)
         running = [self.base_fn, *filter(None, heuristics), *hooks]
         return self.base_fn, running, self._options.reference
 
@@ -204,9 +202,8 @@ class TritonKernel(Tunable):
         most = options.get("top_k", 1.0)
         most = max(int(len(kept) * most), 1) if isinstance(most, float) and most <= 1 else most
         if (model := options.get("perf_model")) and len(kept) > most:
-            kept = sorted(kept, key=lambda x: model(**{**named, **keywords, **x.all_kwargs()}))[
-                :most
-            ]
+            kept.sort(key=lambda x: model(**{**named, **keywords, **x.all_kwargs()}))
+            del kept[most:]
         return kept
 
     def _config_among(self, keywords: Mapping[str, Any]) -> Config:

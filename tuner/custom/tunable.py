@@ -220,11 +220,8 @@ class Tunable:
     def _resolve(
         self, call: _CallTask, args: Any, keywords: Mapping[str, Any], can_run: bool
     ) -> CustomResolution:
-        task, space, own = (
-            call.task,
-            self._space_for(args, keywords),
-            self._without_config(keywords),
-        )
+        task, own = call.task, self._without_config(keywords)
+        space = self._space_for(args, keywords)
         given = {name: x for name, x in keywords.items() if name not in own}
         has_aliases = calls.has_aliases([*args, *own.values()])
         harness = functools.cache(lambda: self._harness(call, space.default | given, args, own))

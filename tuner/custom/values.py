@@ -131,9 +131,8 @@ def is_writable(part: Any) -> bool:
 
 def is_handle(part: Any) -> bool:
     """Whether it is opaque: it has neither readable contents nor an `__eq__`."""
-    is_known = arrays.is_array(part) or isinstance(part, BUFFERS) or hasattr(part, "__array__")
     has_equality = any("__eq__" in vars(kind) for kind in type(part).__mro__[:-1])
-    return not (is_known or has_equality or isinstance(part, enum.Enum))
+    return not (_is_readable(part) or has_equality or isinstance(part, enum.Enum))
 
 
 def content(part: Any) -> Array:
@@ -143,11 +142,7 @@ def content(part: Any) -> Array:
         items = {key: members[key] for key in part.keys}
         dtype = None if _are_numbers(items) else object
         return np.array(list(items.values()), dtype).reshape(part.shape)
-    if (
-        arrays.is_array(part)
-        or isinstance(part, (*BUFFERS, *_NUMBERS))
-        or hasattr(part, "__array__")
-    ):
+    if _is_readable(part) or isinstance(part, _NUMBERS):
         return arrays.on_host(part)
     whole = np.empty((), object)
     whole[()] = frozenset(part) if isinstance(part, set) else part
@@ -163,6 +158,10 @@ def assign(part: Any, new: Array) -> None:
         part.update(new.item())
     else:
         arrays.assign(np.asarray(part) if isinstance(part, BUFFERS) else part, new)
+
+
+def _is_readable(part: Any) -> bool:
+    return arrays.is_array(part) or isinstance(part, BUFFERS) or hasattr(part, "__array__")
 
 
 def _members(value: Any) -> dict[Any, Any] | None:

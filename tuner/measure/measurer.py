@@ -130,21 +130,19 @@ class Measurer:
         size = BATCH_FOR_EACH_COMPILER * len(self._compilers.workers)
         with contextlib.suppress(OutOfTime):
             while waiting and time.monotonic() < end:
-                candidates = self._compile(
-                    data, [*rivals, *waiting[:size]], tolerance, end, footprint
-                )
+                batch = [*rivals, *waiting[:size]]
+                candidates = self._compile(data, batch, tolerance, end, footprint)
                 rival = candidates[0] if rivals and candidates else None
                 for candidate in candidates[len(rivals) :]:
                     if time.monotonic() >= end:
                         return
                     self._timing.deadline = end + GRACE_SECONDS
-                    if rival and self._load(data, rival, keep=[]):
-                        rival, rivals = None, []
-                    outcome = self._trial(data, candidate, rival)
-                    if _may_be_chance(outcome) and not isinstance(candidate.compiled, Failure):
+                    for _ in range(2):
                         if rival and self._load(data, rival, keep=[]):
                             rival, rivals = None, []
                         outcome = self._trial(data, candidate, rival)
+                        if not _may_be_chance(outcome) or isinstance(candidate.compiled, Failure):
+                            break
                     yield _measurement(waiting.pop(0), outcome)
 
     def race(
@@ -333,9 +331,7 @@ def checked_number(value: float | None, name: str, *, zero: bool = False) -> flo
 def _measurement(schedule: Schedule, outcome: Timing | Failure) -> Measurement:
     if isinstance(outcome, Failure):
         return Measurement(schedule, outcome.status, outcome.error)
-    return Measurement(
-        schedule, seconds=outcome.seconds, ratio=outcome.ratio, disturbed=outcome.disturbed
-    )
+    return Measurement(schedule, "ok", None, outcome.seconds, outcome.ratio, outcome.disturbed)
 
 
 def _stop(workers: Sequence[Worker]) -> None:

@@ -62,9 +62,8 @@ def verify(
         if reason := _why_unmeasurable(records[0], asked=target is not None):
             found: Iterator[Verdict] = (Verdict(r, "skipped", reason) for r in records)
         else:
-            found = _Verifier(db, records[0].target, top, dry_run, timeout, tolerance).verify(
-                records
-            )
+            verifier = _Verifier(db, records[0].target, top, dry_run, timeout, tolerance)
+            found = verifier.verify(records)
         for verdict in found:
             verdicts.append(verdict)
             if progress:
@@ -183,21 +182,18 @@ class _Verifier:
             return Verdict(record, "skipped", f"{result.error}; try again later"), False
         if record.check and record.check.user_inputs:
             why = "it was checked on its user's inputs, and made-up ones do not suit it"
-            return Verdict(record, "skipped", f"{why} ({result.error})"), False
-        if self.tolerance is None:
+        elif self.tolerance is None:
             why = "made-up inputs do not suit even the default schedule"
-            return Verdict(record, "skipped", f"{why} ({result.error})"), False
-        return Verdict(
-            record, "wrong", f"{result.error}; it was not held to that, so it stays"
-        ), False
+        else:
+            error = f"{result.error}; it was not held to that, so it stays"
+            return Verdict(record, "wrong", error), False
+        return Verdict(record, "skipped", f"{why} ({result.error})"), False
 
     def _demote(self, run: str | None, verdict: Verdict) -> Verdict:
         if run is None:
             return verdict
-        demoted = self.db.demote(
-            verdict.record, status=verdict.status, error=verdict.error, run=run
-        )
-        return replace(verdict, replacement=demoted)
+        new = self.db.demote(verdict.record, status=verdict.status, error=verdict.error, run=run)
+        return replace(verdict, replacement=new)
 
     def _retime(
         self, run: str | None, raced: dict[Record, Timing], confirmed: list[Record]

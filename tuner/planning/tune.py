@@ -256,7 +256,5 @@ def _sized(model: Model, dims: Dims | None) -> list[Sized]:
     """At a few of the sizes that it is tuned at. If any are missing, the search says so."""
     sizes = checked_dims(dims)
     points = itertools.product(*(sizes.get(name, ()) for name in model.dims))
-    return [
-        (model, dict(zip(model.dims, point, strict=True)))
-        for point in itertools.islice(points, _MOST_SIZES)
-    ]
+    few = itertools.islice(points, _MOST_SIZES)
+    return [(model, dict(zip(model.dims, point, strict=True))) for point in few]

@@ -118,10 +118,7 @@ def _stage_errors(
         sizes = [np.abs(tracker.value(factor), dtype="float64") for factor in factors]
         if sums:
             off[0] = off[0] + sizes[0] * (_roundings(count) + len(sizes)) * _epsilon(stage.dtype)
-        most = [
-            size + error if error is not _EXACT else size
-            for size, error in zip(sizes, off, strict=True)
-        ]
+        most = [_total(pair) for pair in zip(sizes, off, strict=True)]
         return [[*sizes[:n], e, *most[n + 1 :]] for n, e in enumerate(off) if e is not _EXACT]
 
     picks = stage.reducer is not None and REDUCERS[stage.reducer].picks

@@ -36,7 +36,7 @@ class History:
     touched: set[str | None] = field(default_factory=set)  # Ids by which the log may name it
 
     def add(self, record: Record) -> None:
-        first = record.original or record.id
+        first = record.first
         self.outcomes.setdefault(first, None)
         self.touched.add(record.run)
         if record.pinned or record.origin == "manual" or (record.original and record.error):
@@ -52,9 +52,8 @@ class History:
         if record.retired:
             return
         failed = record.status != "ok"
-        self.outcomes[first] = Outcome(
-            record.score, failed, record.compiler, hash(record.trace_json)
-        )
+        trace = hash(record.trace_json)
+        self.outcomes[first] = Outcome(record.score, failed, record.compiler, trace)
         if failed:
             self.failures[record.status, record.error or ""] += 1
         elif (record.pinned or record.score) and _rank(record) < _rank(self.best):

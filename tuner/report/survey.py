@@ -52,9 +52,8 @@ def survey(db: Registry, filters: Filters) -> dict[str, Any]:
             else:
                 row["spec"] = _text(coverage.describe(workload))
                 if not workload.dims:
-                    members.append(
-                        coverage.Member(place, workload.family_hash, target, row["spec"])
-                    )
+                    family = workload.family_hash
+                    members.append(coverage.Member(place, family, target, row["spec"]))
         elif newest.dialect == CUSTOM:
             row["spec"] = _text(newest.definition or "")
         rows.append({key: value for key, value in row.items() if value is not None})
@@ -111,10 +110,8 @@ def _row(db: Registry, history: History, roofline: Roofline | None) -> dict[str,
         speedup = default / best.score
         row |= {"default": _rounded(best.seconds * speedup), "speedup": _rounded(speedup)}
     if best.dialect != NATIVE:
-        return row | {
-            "loops": _text(json.dumps(best.config, indent=2)),
-            "python": repr(best.config),
-        }
+        config = best.config
+        return row | {"loops": _text(json.dumps(config, indent=2)), "python": repr(config)}
     if roofline and own and best.seconds and not best.workload.dims:
         row["roofline"] = _rounded(roofline.seconds(best.schedule) / best.seconds)
     return row | {"loops": _text(str(best.schedule)), "python": best.schedule.to_python()}

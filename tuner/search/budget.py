@@ -38,9 +38,8 @@ def expected_gain(curve: Curve, weight: float, headroom: float = 0.5) -> float:
     trials, seconds, best = curve[-1]
     then_trials, _, then_best = curve[max(len(curve) - 1 - _RECENT_ROUNDS, 0)]
     observed = max(then_best - best, 0) / then_best / max(trials - then_trials, 1)
-    hoped = (
-        0.6 * max(headroom, 0.02) / (trials + 8) * (1 - min(_stale_trials(curve) / PATIENCE, 0.9))
-    )
+    staleness = min(_stale_trials(curve) / PATIENCE, 0.9)
+    hoped = 0.6 * max(headroom, 0.02) / (trials + 8) * (1 - staleness)
     # The first round also starts workers and computes the reference, so it says little of the cost.
     first_trials, first_seconds, _ = curve[0]
     cost = (seconds - first_seconds + 0.4) / (trials - first_trials + 8)

@@ -22,9 +22,8 @@ def on_ray(
 ) -> Iterator[tuple[Sequence[Task], Settings]]:
     """The tasks and settings for the driver, while the cluster's machines are held."""
     cluster.checked_address(address)
-    if (
-        target := settings.target
-    ) not in KINDS:  # Which machine a bare kind means, only a node can say.
+    target = settings.target
+    if target not in KINDS:  # Which machine a bare kind means, only a node can say.
         Target.parse(target)
     wanted = list(dict.fromkeys(_wanted(task, target) for task in tasks))
     kinds = {text.split()[0] for text in wanted}

@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from registry.schedule import Schedule
 from registry.store import Check, Record, Trial
@@ -79,8 +80,8 @@ class Leaderboard:
             return
         self.trials = count
         for record in self._db.history(self._task.workload, self._task.target):
-            if (first := record.original or record.id) not in self._read:
-                self._read.add(first)
+            if record.first not in self._read:
+                self._read.add(record.first)
                 if candidate := self._space.stored(record):
                     self._take_in(Entry(record, candidate.fingerprint, self._space))
 
@@ -106,10 +107,7 @@ class Leaderboard:
         measurements = self._resources.measurer.measure(
             [candidate.schedule for candidate in candidates],
             incumbent=incumbent.schedule if incumbent else None,
-            inputs=self._inputs,
-            tolerance=self._resources.settings.tolerance,
-            deadline=deadline,
-            footprint=self._task.footprint,
+            **self._options(deadline),
         )
         doubtful = False
         for candidate, result in zip(candidates, measurements, strict=False):
@@ -157,6 +155,10 @@ class Leaderboard:
             self._race(field, deadline, decisive=True)
 
     @property
+    def default_record(self) -> Record | None:
+        return next((entry.record for entry in self._defaults()), None)
+
+    @property
     def has_incumbent(self) -> bool:
         return self._incumbent is not None
 
@@ -167,6 +169,11 @@ class Leaderboard:
     @functools.cached_property
     def _check(self) -> Check:
         return check_of(self._resources.settings.tolerance, self._inputs)
+
+    def _options(self, deadline: float | None) -> dict[str, Any]:
+        """What trials and races alike are measured under."""
+        standard = {"inputs": self._inputs, "tolerance": self._resources.settings.tolerance}
+        return {**standard, "deadline": deadline, "footprint": self._task.footprint}
 
     def _defaults(self) -> list[Entry]:
         """The default schedule's entry, if it works."""
@@ -192,21 +199,15 @@ class Leaderboard:
         """Later scores rest on the incumbent's, so a new one must win twice."""
         best = self.ranked()[0]
         if doubtful or best.score < CLEAR_WIN * incumbent.score:
-            self._race(
-                [incumbent, best], deadline, decisive=len(self.entries) == 2 and not doubtful
-            )
+            is_first_duel = len(self.entries) == 2 and not doubtful
+            self._race([incumbent, best], deadline, decisive=is_first_duel)
 
     def _race(self, entries: Iterable[Entry], deadline: float | None, *, decisive: bool) -> None:
         """After a `decisive` race, its winner also ranks ahead of every record that sat out."""
         field = [e for e in dict.fromkeys(entries) if e.record.status == "ok" and not e.withdrawn]
         programs = {entry.fingerprint: entry.schedule for entry in field}
-        measurements = self._resources.measurer.race(
-            list(programs.values()),
-            inputs=self._inputs,
-            tolerance=self._resources.settings.tolerance,
-            deadline=deadline,
-            footprint=self._task.footprint,
-        )
+        measurer = self._resources.measurer
+        measurements = measurer.race(list(programs.values()), **self._options(deadline))
         if not measurements:
             return
         results = dict(zip(programs, measurements, strict=True))
@@ -215,7 +216,7 @@ class Leaderboard:
         # A failure is the program's, whichever record or trace it goes by.
         failures = {key: result for key, result in results.items() if result.status != "ok"}
         failed = [e for e in self.entries if e.fingerprint in failures and e.record.status == "ok"]
-        race = functools.partial(self._resources.measurer.race, deadline=deadline)
+        race = functools.partial(measurer.race, deadline=deadline)
         standard = self._resources.settings.tolerance, self._inputs
         faulty = [
             e for e in failed if is_to_blame(e.record, failures[e.fingerprint], race, *standard)
@@ -240,7 +241,7 @@ class Leaderboard:
             self._db,
             self._resources.run,
             {entry.record: timing for entry, timing in raced.items()},
-            default=next((entry.record for entry in self._defaults()), None),
+            default=self.default_record,
             incumbent=self._incumbent.record if self._incumbent else None,
             check=self._check,
             absent=[entry.record for entry in absent],

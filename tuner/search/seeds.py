@@ -38,13 +38,10 @@ def _learned(record: Record, decisions: Decisions, same_family: bool) -> Decisio
     """The decisions in which its search overruled the rules. The rest suit only its sizes."""
     kinds = {name: value for name, value in record.decisions.items() if type(value) is not int}
     usual = derive(record.workload, record.target, kinds).decisions
-    alike = {
-        name.partition(".")[2] if not same_family else name
-        for name, value in record.decisions.items()
-        if type(value) is int and usual.get(name) == value
-    }
-    return {
-        name: value
-        for name, value in decisions.items()
-        if (name if same_family else name.partition(".")[2]) not in alike
-    }
+
+    def key(name: str) -> str:
+        return name if same_family else name.partition(".")[2]
+
+    sizes = {name: value for name, value in record.decisions.items() if name not in kinds}
+    alike = {key(name) for name, value in sizes.items() if usual.get(name) == value}
+    return {name: value for name, value in decisions.items() if key(name) not in alike}

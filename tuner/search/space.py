@@ -77,11 +77,8 @@ class Space:
         return _ports(self._default)
 
     def _portable(self, candidate: Candidate | None) -> Candidate | None:
-        return (
-            None
-            if candidate and not _ports(candidate.schedule) and self._default_ports
-            else candidate
-        )
+        is_size_bound = candidate and not _ports(candidate.schedule) and self._default_ports
+        return None if is_size_bound else candidate
 
     def _made(self, make: Callable[..., Schedule], *arguments: Any) -> Candidate | None:
         try:

@@ -9,7 +9,6 @@ import time
 
 from registry.dispatch.relatives import RelativeCache
 from registry.schedule import Task
-from registry.store import Record
 from registry.target import Target
 from tuner.search import budget
 from tuner.search.evolution import Evolution
@@ -45,17 +44,15 @@ class TaskSearch:
         self.task, self._resources = task, resources
         self._space = resources.space(task)
         self._default = self._space.default()
-        self._leaderboard = leaderboard = Leaderboard(
-            self._space, resources, self._default.fingerprint
-        )
+        leaderboard = Leaderboard(self._space, resources, self._default.fingerprint)
+        self._leaderboard = leaderboard
         self._limit = resources.settings.trials
         guesses = [(self._limit or 0) - leaderboard.trials] if self._limit else []
         self._expected = min(guesses + ([int(seconds * _TRIALS_A_SECOND)] if seconds else []))
         rng = random.Random(f"{resources.settings.seed} {task.workload.hash} {leaderboard.trials}")
         self._evolution = Evolution(self._space, leaderboard, rng)
         self._opened = False
-        self._failures: list[Record] = []
-        self.new_trials = 0
+        self._failures = self.new_trials = 0
         self.curve: list[tuple[int, float, float]] = []
         self._seconds = 0.0
         self._headroom: tuple[object, float] = None, _USUAL_HEADROOM
@@ -110,17 +107,8 @@ class TaskSearch:
 
     def result(self, stop: Stop | None = None, error: str | None = None) -> TuneResult:
         leaderboard = self._leaderboard
-        ranked = leaderboard.ranked()
-        default = next(
-            (e.record for e in ranked if e.fingerprint == self._default.fingerprint), None
-        )
-        result = summary(
-            self.task,
-            [entry.record for entry in leaderboard.entries if not entry.withdrawn],
-            default,
-            leaderboard.trials,
-            stop,
-        )
+        records = [entry.record for entry in leaderboard.entries if not entry.withdrawn]
+        result = summary(self.task, records, leaderboard.default_record, leaderboard.trials, stop)
         return dataclasses.replace(result, new_trials=self.new_trials, error=error or result.error)
 
     def _round(self, deadline: float | None, finishing: bool) -> Stop | None:
@@ -131,11 +119,8 @@ class TaskSearch:
             self._untried_seeds()  # Read the registry while the workers start.
             self._try([self._default], deadline)
             self._open(deadline)
-            if (
-                deadline is not None
-                and self._left()
-                and (promising := self._promising_alternative())
-            ):
+            is_hurried = deadline is not None and self._left()
+            if is_hurried and (promising := self._promising_alternative()):
                 leaderboard.tried.add(promising.fingerprint)
                 self._try([promising], deadline)
             return None if self._left() else "trials"
@@ -150,7 +135,7 @@ class TaskSearch:
         self._try(batch, deadline)
         if not leaderboard.has_incumbent:
             leaderboard.open(deadline)
-        if len(self._failures) >= _HOPELESS and not leaderboard.ranked():
+        if self._failures >= _HOPELESS and not leaderboard.ranked():
             return "failed"
         return None if self._left() else "trials"
 
@@ -223,4 +208,4 @@ class TaskSearch:
             records = self._leaderboard.try_out(batch, deadline)
         finally:
             self.new_trials += self._leaderboard.trials - before
-        self._failures += [record for record in records if record.status != "ok"]
+        self._failures += sum(record.status != "ok" for record in records)

@@ -40,12 +40,8 @@ def _parts(item: object, dims: Dims | None) -> Iterable[Any]:
     if isinstance(item, os.PathLike):
         return read_workloads(item)
     if isinstance(item, Context):
-        return [
-            each
-            for task in item.untuned
-            if isinstance(task, Task)
-            for each in _as_called(task, item, dims)
-        ]
+        untuned = (task for task in item.untuned if isinstance(task, Task))
+        return [each for task in untuned for each in _as_called(task, item, dims)]
     return getattr(item, "tasks", [getattr(item, "task", item)])
 
 

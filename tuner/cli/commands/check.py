@@ -57,8 +57,7 @@ def check(
             run = f", run {answer.record.run[:8]}" if answer.record and answer.record.run else ""
             origin = f" (record {answer.record.id[:8]}{run})" if answer.record else ""
             output.say(f"{answer.task.name}{origin}: {fault}")
-        output.say(
-            f"{len(findings) - len(faults):,} of {output.count(len(findings), 'task')} pass."
-        )
+        passed = len(findings) - len(faults)
+        output.say(f"{passed:,} of {output.count(len(findings), 'task')} pass.")
     if faults:
         raise typer.Exit(1)

@@ -46,7 +46,7 @@ def check(db: options.Db = options.DEFAULT_DB, json: options.Json = False) -> No
 
 @app.command()
 def backup(
-    destination: Annotated[str, typer.Argument(metavar="FILE", hidden=True)],
+    destination: Annotated[str, options.argument("FILE")],
     db: options.Db = options.DEFAULT_DB,
     json: options.Json = False,
 ) -> None:

@@ -18,7 +18,7 @@ Format = StrEnum("Format", "tunebook sqlite auto_scheduler meta_schedule t4 vllm
 
 
 def import_files(
-    sources: Annotated[list[str], typer.Argument(metavar="FILE", hidden=True)],
+    sources: Annotated[list[str], options.argument("FILE")],
     db: options.Db = options.DEFAULT_DB,
     name: Annotated[
         str | None, options.valued("NAME", "The kernel of another tuner's file.")

@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 _ROWS = 50
 
 
-def _argument(metavar: str) -> Any:
-    return typer.Argument(metavar=metavar, hidden=True)
-
-
 def log(
     db: options.Db = options.DEFAULT_DB,
     since: options.Since = None,
@@ -44,7 +40,7 @@ def log(
 
 
 def tag(
-    name: Annotated[str | None, _argument("TAG")] = None,
+    name: Annotated[str | None, options.argument("TAG")] = None,
     db: options.Db = options.DEFAULT_DB,
     delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
     note: options.Note = None,
@@ -66,8 +62,8 @@ def tag(
 
 
 def diff(
-    name: Annotated[str, _argument("TAG")],
-    other: Annotated[str | None, _argument("OTHER")] = None,
+    name: Annotated[str, options.argument("TAG")],
+    other: Annotated[str | None, options.argument("OTHER")] = None,
     db: options.Db = options.DEFAULT_DB,
     json: options.Json = False,
 ) -> None:
@@ -77,10 +73,8 @@ def diff(
     if json:
         output.print_json_list(
             {"workload": x.workload_name, "workload_hash": x.workload_hash, "target": x.target}
-            | {
-                k: r and output.record_json(r)
-                for k, r in (("before", x.before), ("after", x.after))
-            }
+            | {"before": x.before and output.record_json(x.before)}
+            | {"after": x.after and output.record_json(x.after)}
             for x in changes
         )
     elif changes:
@@ -95,7 +89,7 @@ def diff(
 
 
 def revert(
-    run: Annotated[str, _argument("RUN")],
+    run: Annotated[str, options.argument("RUN")],
     db: options.Db = options.DEFAULT_DB,
     undo: Annotated[bool, typer.Option("--undo", help="Serve its records again.")] = False,
     note: options.Note = None,
@@ -109,8 +103,8 @@ def revert(
 
 
 def rename(
-    workload: Annotated[str, _argument("WORKLOAD")],
-    name: Annotated[str, _argument("NAME")],
+    workload: Annotated[str, options.argument("WORKLOAD")],
+    name: Annotated[str, options.argument("NAME")],
     db: options.Db = options.DEFAULT_DB,
     note: options.Note = None,
     json: options.Json = False,
@@ -122,13 +116,12 @@ def rename(
             hashes = ", ".join(each[:12] for each in (digest, *others[:9]))
             raise RegistryError(f"{workload!r} stands for several workloads. Give a hash: {hashes}")
         registry.rename(digest, name, note=note)
-    output.result(
-        {"workload_hash": digest, "name": name}, f"Renamed {digest[:12]} to {name}.", json
-    )
+    text = f"Renamed {digest[:12]} to {name}."
+    output.result({"workload_hash": digest, "name": name}, text, json)
 
 
 def delete(
-    workload: Annotated[str, _argument("WORKLOAD")],
+    workload: Annotated[str, options.argument("WORKLOAD")],
     db: options.Db = options.DEFAULT_DB,
     note: options.Note = None,
     json: options.Json = False,

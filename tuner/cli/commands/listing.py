@@ -121,10 +121,7 @@ def _print_records(registry: Registry, found: Iterator[Record], limit: int, hist
         if index:
             output.say()
         output.say(target + dialect_label(dialect))
-        rows = [
-            _row(record, labels[record.workload_hash], _faster_than_pin(registry, record))
-            for record in group
-        ]
+        rows = [_row(x, labels[x.workload_hash], _faster_than_pin(registry, x)) for x in group]
         output.print_table(headers, rows, right=("time", "GFLOP/s"), wrap=("workload", "origin"))
     if next(found, None):
         output.note(f"Only the first {limit:,} are shown: narrow the search or raise --limit.")
@@ -159,9 +156,7 @@ def _print_failures(registry: Registry, filters: Filters, json: bool) -> None:
         output.print_json_list(failure._asdict() for failure in found)
     elif found:
         rows = [(f"{f.records:,}", f.status, f.error) for f in found]
-        output.print_table(
-            ("records", "status", "cause"), rows, right=("records",), wrap=("cause",)
-        )
+        output.print_table(("records", "status", "cause"), rows, right=["records"], wrap=["cause"])
     else:
         output.say("No failures match.")
 

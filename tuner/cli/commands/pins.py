@@ -31,13 +31,10 @@ def unpin(
         if record := options.record_by_id(registry, reference):
             released = registry.unpin(record, note=note)
         else:
-            hashes = options.workload_hashes(registry, reference, target)
-            released = [
-                r for digest in hashes if digest for r in registry.unpin(digest, target, note=note)
-            ]
+            hashes = filter(None, options.workload_hashes(registry, reference, target))
+            released = [r for digest in hashes for r in registry.unpin(digest, target, note=note)]
     if json:
-        output.print_json_list(map(output.record_json, released))
-        return
+        return output.print_json_list(map(output.record_json, released))
     for record in released:
         output.say(f"Unpinned {record.id[:8]} for {record.workload_name} on {record.target_name}.")
     if not released:

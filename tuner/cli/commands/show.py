@@ -68,11 +68,8 @@ def _render(record: Record, view: View) -> str:
 
             # Generating needs no such machine, so another one's code can be read here too.
             constants = [tensor.name for tensor in record.workload.inputs if tensor.constant]
-            return (
-                backend_for(record.target)
-                .render(record.schedule, constants, {})
-                .source.rstrip("\n")
-            )
+            program = backend_for(record.target).render(record.schedule, constants, {})
+            return program.source.rstrip("\n")
 
 
 def _check_text(check: Check) -> str:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def tune(
-    sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE", hidden=True)] = None,
+    sources: Annotated[list[str] | None, options.argument("SOURCE")] = None,
     db: options.Db = options.DEFAULT_DB,
     trials: Annotated[
         int | None, how_many("The total for each workload, counting those stored. Default: 256.")

@@ -52,7 +52,7 @@ class FleetMeasurer:
             for place, machine in enumerate(machines):
                 first, *rest = part = numbers[place :: len(machines)]
                 field = [incumbent, *(batch[n] for n in part)]
-                request = self._request(machine, field, deadline, options)
+                request = self._request(machine, field, deadline, **options)
                 asked[first] = machine, machine.link.call("begin", request)
                 asked.update({n: (machine, machine.link.call("proceed")) for n in rest})
 
@@ -75,7 +75,7 @@ class FleetMeasurer:
     ) -> list[Measurement]:
         field, losses = list(schedules), 0
         while field and (machines := self._fleet.machines_for_thread(self._target, deadline)):
-            request = self._request(machines[0], field, deadline, options)
+            request = self._request(machines[0], field, deadline, **options)
             future = machines[0].link.call("race", request)
             try:
                 outcomes = self._fleet.answer(machines[0], future, deadline) or []
@@ -86,14 +86,10 @@ class FleetMeasurer:
         return []
 
     def _request(
-        self,
-        machine: Machine,
-        schedules: Sequence[Schedule | None],
-        deadline: float | None,
-        options: dict[str, Any],
+        self, to: Machine, field: Sequence[Schedule | None], deadline: float | None, **options: Any
     ) -> dict[str, Any]:
-        theirs = None if deadline is None else deadline + machine.ahead
-        return node.request_for(schedules, self._fleet.timeout, deadline=theirs, **options)
+        theirs = None if deadline is None else deadline + to.ahead
+        return node.request_for(field, self._fleet.timeout, deadline=theirs, **options)
 
 
 def _counted(losses: int, loss: MachineLost) -> int:

@@ -84,9 +84,8 @@ class WorkerPool:
                 if not busy and not is_open:
                     return
                 patience = _POLL_SECONDS if is_open and idle else 3600
-                for worker, result in self._collect(
-                    busy, min(finish_by, time.monotonic() + patience)
-                ):
+                until = min(finish_by, time.monotonic() + patience)
+                for worker, result in self._collect(busy, until):
                     idle.append(worker)
                     yield busy.pop(worker)[0], result
         finally:

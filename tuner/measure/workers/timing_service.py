@@ -91,10 +91,8 @@ class TimingService:
         module = self._backend.load(code, self._target, Constants.of(constants), {})
         stopwatch = module.stopwatch(problem.sizes, problem.addresses(run))
         seconds = problem.check(stopwatch, tolerance)
-        self._candidates[key] = (
-            stopwatch,
-            Contender(self._backend.with_cold_cache(stopwatch, self._target, footprint), seconds),
-        )
+        timed = self._backend.with_cold_cache(stopwatch, self._target, footprint)
+        self._candidates[key] = stopwatch, Contender(timed, seconds)
         return Message({"seconds": seconds})
 
     def check(self, *, key: str, tolerance: float) -> Message:
