@@ -130,3 +130,17 @@ def test_compile_saves_the_model_with_the_registrys_schedules(path, tmp_path, mo
         assert main(["compile", *arguments]) == status
         assert words in capsys.readouterr().err
     assert (tmp_path / "mlp.onnx").read_bytes() == before
+
+
+def test_explain_prints_the_graph_after_any_pass(path, capsys):
+    def graph(*options):
+        assert main(["explain", path, "--graph", *options]) == 0
+        return capsys.readouterr().out
+
+    assert "%0: f32[n,16] = MatMul(x, const.f32[16,16])" in graph()
+    assert "f32[4,16]" in graph("--dim", "n=4")
+    assert "precision='int8'" in graph("--precision", "int8")
+    assert "int8" not in graph("--precision", "int8", "--after", "fold_constants")
+    assert "sum(" in graph("--after", "partition")
+    assert main(["explain", path, "--after", "nonsense"]) == 2
+    assert "fold_constants" in capsys.readouterr().err

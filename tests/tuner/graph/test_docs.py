@@ -1,6 +1,8 @@
 """The example in docs/models.md runs, and its list of operators is the importer's."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from tests.tuner.frontends.onnx.networks import residual
@@ -41,3 +43,9 @@ def test_the_page_on_serving_runs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[3] / "docs/serving.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
     assert (names["logits"].shape, len(names["tokens"])) == ((4, 5), 8)
+
+
+def test_the_recipe_for_an_operator_runs():
+    page = (Path(__file__).parents[3] / "docs/architecture.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert "2.5" in subprocess.check_output([sys.executable, "-c", example], text=True)
