@@ -13,7 +13,7 @@ import tuner
 from registry import Registry, Target, dispatch
 from scripts.benchmarks.race import describe_machine, race, require_same, speedup
 from tuner.cli.output import duration
-from tuner.serving.plan import ARENA_BYTES
+from tuner.runtime.device import ARENA_BYTES
 
 
 def main() -> None:

@@ -174,7 +174,8 @@ class AlternatingModel:
         if any(sizes.get(name) != size for name, size in self.model.graph.fixed.items()):
             read_sizes(self._sized, shapes)  # It finds the words for what is wrong.
         try:
-            return dict(runtime.whole(given))
+            results = runtime.whole(given)
+            return {name: results[name] for name in self._outputs}
         except ArgumentError:
             read_sizes(declared, shapes)
             raise

@@ -42,8 +42,11 @@ def numbered(model: Model) -> dict[Tensor, int]:
     return {x: n for n, x in enumerate(buffers)}
 
 
-def buffers_of(model: Model) -> Buffers:
-    """Those of fixed sizes are packed into the first slot, and the others take turns in more."""
+def buffers_of(model: Model, lasting: Tensor | None = None) -> Buffers:
+    """Those of fixed sizes are packed into the first slot, and the others take turns in more.
+
+    The `lasting` one is needed until the end.
+    """
     outer, places = len(model.inputs) + len(model.outputs), numbered(model)
     sizes: dict[int, Extent] = {}
     lives: dict[int, Buffer] = {}
@@ -56,6 +59,8 @@ def buffers_of(model: Model) -> Buffers:
             size = typical(sizes[written])
             lives[written] = Buffer(size + -size % DEVICE_ALIGNMENT, position, position)
 
+    if lasting is not None:
+        lives[places[lasting]] = lives[places[lasting]]._replace(last=len(model.layers))
     fixed = [n for n, size in sizes.items() if isinstance(size, int)]
     dynamic = [n for n, size in sizes.items() if not isinstance(size, int)]
     offsets, fixed_bytes = place([lives[n] for n in fixed])

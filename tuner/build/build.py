@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
-from registry.dispatch import Resolution
-from registry.rules import default_schedule
-from registry.schedule import Task
 from registry.target import Target
 from registry.workload.scalar.index import Extent, product
 from tuner.backends.choice import backend_for
@@ -16,13 +13,14 @@ from tuner.build.arena import buffers_of, numbered, requirements_of, undominated
 from tuner.build.compiled import CompiledModel
 from tuner.build.compilers import Compilers
 from tuner.build.growth import GrowingArrays
-from tuner.build.origin import Origin, require_layers_defined, weight_keys
+from tuner.build.kernels import Kernels
+from tuner.build.origin import Origin, require_layers_defined
 from tuner.build.packings import open_packings
 from tuner.build.special import SpecialCases
-from tuner.graph.model import Layer, LayerKey, Model
-from tuner.graph.tensors import Weight, storage
-from tuner.kernel.selection import Selection, select
-from tuner.serving.blueprint import Blueprint, Call, Growth
+from tuner.graph.model import LayerKey, Model
+from tuner.graph.passes.padding.trim import Part, trimming
+from tuner.kernel.selection import Selection
+from tuner.serving.blueprint import Blueprint, Growth, Padding
 from tuner.serving.executor import Executor, Weights
 
 
@@ -30,55 +28,38 @@ def build(
     model: Model, target: Target, known: Mapping[LayerKey, Selection] | None = None
 ) -> CompiledModel:
     """The open dispatch blocks are asked about each task whose selection is not `known`."""
-    growing, places, keys = GrowingArrays(model), numbered(model), weight_keys(model)
-    selections, kernels = dict(known or {}), dict[object, tuple[int, Selection]]()
-    counts = Counter(layer.key for layer in model.layers)
-    packings = open_packings.get()
-    choose = packings.select if packings else select
-
-    def call(layer: Layer, result: int, *, appends: bool = False) -> Call:
-        pairs = zip(layer.workload.inputs, layer.sources, strict=True)
-        constants = {x.name: keys[source] for x, source in pairs if isinstance(source, Weight)}
-        within = growing.within(layer)
-        task = Task(
-            layer.workload, target, weight=counts[layer.key] or 1, footprint=model.footprint
-        )
-        if (kernel := (layer.key, *within.items())) not in kernels:
-            if appends:  # A short copy, and no task of the model's.
-                default = Resolution("default", task, default_schedule(task.workload, target))
-                selection = select(task, constants, default)
-            else:
-                selection = selections.get(layer.key) or choose(task, constants)
-                selections[layer.key] = selection
-            kernels[kernel] = len(kernels), selection
-            compilers.submit(selection.schedules, constants, within)
-        arguments = (places[storage(x)] for x in layer.arguments)
-        return Call(layer.name, kernels[kernel][0], (*arguments, result), constants)
-
+    device, growing = backend_for(target), GrowingArrays(model)
+    trimmed = trimming(model) if device.is_native and not growing.joinings else None
+    parts = trimmed.parts if trimmed else [Part(x, n) for n, x in enumerate(model.layers)]
+    program = replace(model, layers=tuple(part.layer for part in parts))
+    places, packings = numbered(program), open_packings.get()
     with Compilers(target, len(model.tasks)) as compilers:
-        calls = tuple(call(layer, places[layer.result]) for layer in model.layers)
+        kernels = Kernels(model, target, known or {}, places, compilers, packings)
+        calls = tuple(x for part in parts for x in kernels.calls(part, growing.within(part.layer)))
         growths = tuple(
-            Growth(x.past, x.present, x.axis, x.position, call(x.append, n, appends=True))
+            Growth(x.past, x.present, x.axis, x.position, kernels.append(x, n, growing))
             for n, x in enumerate(growing.joinings, len(places))
         )
-        buffers = buffers_of(model)
+        buffers, padding = buffers_of(program, trimmed and trimmed.table), None
         codes = compilers.results()
+    if trimmed:
+        position = 1 + next(n for n, x in enumerate(calls) if x.places[-1] == places[trimmed.table])
+        padding = Padding(position, places[trimmed.table], *trimmed.tokens[2:])
 
-    chosen = [selection for _, selection in kernels.values()]
-    selectors = tuple(selection.selector for selection in chosen)
+    selectors = tuple(selection.selector for selection in kernels.chosen)
     head = repr(model)[1:-1], buffers, requirements_of(model), selectors, calls, growths
-    blueprint = Blueprint(*head, growing.extents, *_guards(model))
-    by_key, watched = {key: x for x, key in keys.items()}, [x for x in chosen if x.misses]
+    by_key = {key: x for x, key in kernels.keys.items()}
+    watched = [x for x in kernels.selections.values() if x.misses]
     counted = any(x.misses and x.misses.counters for x in watched)
     executor = Executor(
-        *(blueprint, target, backend_for(target), codes),
+        *(Blueprint(*head, growing.extents, *_guards(model), padding), target, device, codes),
         Weights(lambda key: by_key[key].read(), {}, packings.arrays if packings else None),
         functools.partial(require_layers_defined, model),
         lambda sizes: [selection.choose(sizes) for selection in watched],
         "all" if counted else "doublings" if watched else "none",
     )
     special = SpecialCases(model, functools.partial(build, target=target))
-    origin = Origin(model, selections)
+    origin = Origin(model, kernels.selections)
     return CompiledModel(executor, lambda: origin, special.find)
 
 

@@ -15,6 +15,7 @@ import typer
 
 from registry.errors import ArgumentError, ModelError, SpecError, WorkloadError
 from tuner.build import made_up
+from tuner.graph.wishes import Wishes
 
 if TYPE_CHECKING:
     from registry.schedule import Task
@@ -38,6 +39,16 @@ Fallback = Annotated[
     bool, typer.Option("--fallback", help="Leave what cannot be compiled to ONNX Runtime.")
 ]
 
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--output", metavar="NAME", help="Compute only this output of a model. Repeatable."
+    ),
+]
+SkipPadding = Annotated[
+    bool, typer.Option("--skip-padding", help="Allow zeros in outputs where a token is padding.")
+]
+
 _NAME = re.compile(r"\w+(\[\w+=[\w=,]+])?")
 _SWEEP = re.compile(r"\s*([^\W\d]\w*)\s*=(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*)*)")
 
@@ -46,19 +57,17 @@ def read_tasks(
     arguments: Sequence[str],
     dims: Iterable[str] | None = None,
     target: Target | str = "cpu",
-    precision: str | None = None,
-    fallback: bool = False,
+    wishes: Wishes | None = None,
 ) -> list[Task]:
     """The tasks in order, with `dims` such as `["n=1,2"]`."""
-    return read_sources(arguments, dims, target, precision, fallback)[0]
+    return read_sources(arguments, dims, target, wishes)[0]
 
 
 def read_sources(
     arguments: Sequence[str],
     dims: Iterable[str] | None,
     target: Target | str,
-    precision: str | None,
-    fallback: bool,
+    wishes: Wishes | None,
 ) -> tuple[list[Task], list[tuple[Model, dict[str, int]]]]:
     """The tasks, and the models among the sources at their sizes. One error lists every mistake."""
     from registry.schedule import Task
@@ -66,12 +75,11 @@ def read_sources(
     from tuner.search.tasks import sweep
 
     sizes, machine = _sizes(dims or ()), Target.parse(target)
-    if fallback and not any(map(is_model, arguments)):
-        raise typer.BadParameter("it applies to models", param_hint="--fallback")
-    if precision is not None and not any(map(is_model, arguments)):
-        raise typer.BadParameter(
-            "it applies to models. A spec says its own, as in bf16[8,64]", param_hint="--precision"
-        )
+    for name, value in vars(wishes).items() if wishes and not any(map(is_model, arguments)) else ():
+        if value not in (None, False):
+            advice = ". A spec says its own, as in bf16[8,64]" * (name == "precision")
+            option = "--" + name.replace("_", "-").removesuffix("s")
+            raise typer.BadParameter(f"it applies to models{advice}", param_hint=option)
     tasks: list[Task] = []
     mistakes: list[str] = []
     models: list[tuple[Model, dict[str, int]]] = []
@@ -82,7 +90,7 @@ def read_sources(
                 continue
             # One size says what a dimension is. Several are samples of a dynamic one.
             fixed = {name for name, each in sizes.items() if len(set(each)) == 1}
-            for point, model in _models(argument, sizes, fixed, precision, fallback):
+            for point, model in _models(argument, sizes, fixed, wishes):
                 models.append((model, point))
                 samples = made_up.all_sizes(model, point, machine)
                 tasks += [
@@ -115,12 +123,11 @@ def read_models(
     paths: Sequence[str],
     dims: Iterable[str] | None,
     fixed: Iterable[str] | None,
-    precision: str | None = None,
-    fallback: bool = False,
+    wishes: Wishes | None = None,
 ) -> list[tuple[str, dict[str, int], Model]]:
     """Each model at every combination of the sizes given. It is dynamic in all but `fixed`."""
     sizes = _sizes(dims or ()) | (own := _sizes(fixed or ()))
-    models = [(x, *each) for x in paths for each in _models(x, sizes, own, precision, fallback)]
+    models = [(x, *each) for x in paths for each in _models(x, sizes, own, wishes)]
     if unknown := sizes.keys() - {name for _, point, _ in models for name in point}:
         raise ArgumentError(
             f"sizes are given for {min(unknown)!r}, but no model has that dimension"
@@ -145,13 +152,12 @@ def _models(
     path: str,
     sizes: Mapping[str, list[int]],
     fixed: Container[str],
-    precision: str | None,
-    fallback: bool,
+    wishes: Wishes | None,
 ) -> Iterator[tuple[dict[str, int], Model]]:
     """The model for each point. It is fixed in every dimension where it cannot be dynamic."""
     from tuner.frontends.onnx.load import OnnxFile
 
-    file = OnnxFile(path, precision, fallback)
+    file = OnnxFile(path, wishes or Wishes())
     model_at = functools.cache(lambda pairs: file.model(dict(pairs)))
     own = {name: dict.fromkeys(sizes[name]) for name in file.dims if name in sizes}
     for values in itertools.product(*own.values()):

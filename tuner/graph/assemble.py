@@ -19,6 +19,7 @@ from tuner.graph.graph import External, Graph
 from tuner.graph.model import Layer, LayerKey, Model, Wiring
 from tuner.graph.passes.order import run_passes
 from tuner.graph.passes.partition import partition
+from tuner.graph.passes.single_rows import following, single_rows
 from tuner.graph.passes.sizes import unify_sizes
 from tuner.graph.quantized import elements
 from tuner.graph.sizes import Sizes
@@ -119,7 +120,11 @@ def _assembled(graph: Graph, sizes: Sizes | None = None) -> Model:
     outputs, passed = _outputs(graph, defined, steps, labels)
     read = (x for step in steps for x in step.reads.values() if isinstance(x, Tensor))
     roots = [*checks, *(x for x in read if not x.constant), *outputs.values()]
-    layers = _layers(_printable(graph.name), roots, labels, sizes)
+    changed = single_rows(roots)
+    labels |= {new: labels[old] for old, new in changed.items() if old in labels}
+    outputs = {name: following(x, changed) for name, x in outputs.items()}
+    steps = [_reading(step, changed) for step in steps]
+    layers = _layers(_printable(graph.name), [following(x, changed) for x in roots], labels, sizes)
     needs = dict.fromkeys(need for x in defined.steps for need in x.assumed.requirements)
     wiring = Wiring(defined.inputs, outputs, sizes, tuple(needs))
     model = Model(graph.name, layers, wiring, graph)
@@ -134,6 +139,13 @@ def _external(step: Step, operator: External) -> ExternalStep:
     writes = {name: elements(x.held).base if x else None for name, x in step.results.items()}
     original = step.node.sources[0].original
     return ExternalStep(step.node.name, operator.label, operator.reason, reads, writes, original)
+
+
+def _reading(step: ExternalStep, changed: Mapping[Tensor, Tensor]) -> ExternalStep:
+    reads = {
+        a: following(x, changed) if isinstance(x, Tensor) else x for a, x in step.reads.items()
+    }
+    return replace(step, reads=reads)
 
 
 def _outputs(

@@ -95,8 +95,8 @@ class Fallback(OtherRuntime, Protocol):
 class Graph:
     """`inputs` are as they were declared. `outputs` has the value for each name that callers use.
 
-    `dtypes` has the types of constants that are held in wider ones. `precision` and `fixed` are the
-    user's wishes. `settled` has the dimensions that are replaced by another size wherever they are.
+    `dtypes` has the types of constants that are held in wider ones. `precision`, `skip_padding` and
+    `fixed` are the user's wishes. `settled` has the dimensions that another size has replaced.
     """
 
     name: str
@@ -106,6 +106,7 @@ class Graph:
     outputs: Mapping[str, str]
     dtypes: Mapping[str, str] = field(default_factory=dict)
     precision: str | None = None
+    skip_padding: bool = False
     fixed: Mapping[str, int] = field(default_factory=dict)
     settled: Mapping[Var, Extent] = field(default_factory=dict)
     fallback: Fallback | None = None

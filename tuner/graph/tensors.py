@@ -13,7 +13,8 @@ from registry.errors import ModelError
 from registry.workload import Tensor, Workload
 from registry.workload.canonical import rebuilt
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.index import Extent
+from registry.workload.scalar.expr import Expr, transform
+from registry.workload.scalar.index import Atom, Extent, Index, as_index, product
 from registry.workload.validate import valid_dtype, valid_shape
 from tuner.graph.sizes import fixed
 from tuner.runtime.memory import Array
@@ -159,3 +160,18 @@ def extract(stages: Sequence[Tensor]) -> tuple[Workload, list[Tensor]]:
         assert stage.body is not None
         copies[stage] = rebuilt(stage, stage.name, stage.body, copies, {})
     return Workload([copies[source] for source in sources], [copies[stages[-1]]]), sources
+
+
+def axis_keys(shape: Sequence[Extent]) -> list[tuple[Extent, Extent]]:
+    """An axis has the same key under every shape of one buffer that leaves it whole."""
+    return [(product(shape[:n]), size) for n, size in enumerate(shape)]
+
+
+def without_broadcasts(expr: Expr) -> Expr:
+    """With 0 for each index into an extent of 1 that is stretched along a dynamic axis."""
+
+    def plain(node: Expr) -> Expr:
+        term = node.term if isinstance(node, Index) else None
+        return as_index(0) if isinstance(term, Atom) and term.op == "broadcast" else node
+
+    return transform(expr, plain)

@@ -92,6 +92,13 @@ def resolve_samples(task: Task) -> tuple[list[Sample], LateMisses | None]:
     return samples, LateMisses(scope, whole=True)
 
 
+def stored_samples(task: Task) -> list[Sample]:
+    """What the open blocks' registries have for it, which they are not told of."""
+    scope = context.open_scope()
+    stores = [x for x in scope.sources if isinstance(x, StoredSource)] if scope else []
+    return _ask(task, stores, share=bool(scope and scope.share))
+
+
 def _handled(sample: Sample, scope: context.Scope) -> Sample:
     if not sample.resolution.missed:
         return sample

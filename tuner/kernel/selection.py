@@ -12,7 +12,7 @@ from registry.errors import ScheduleError
 from registry.schedule import Schedule, Task, replay
 from tuner.backends.choice import backend_for
 from tuner.kernel.roles import selector_for
-from tuner.kernel.samples import LateMisses, Sample, at_sizes, resolve_samples
+from tuner.kernel.samples import LateMisses, Sample, at_sizes, resolve_samples, stored_samples
 from tuner.kernel.sizes import bind, label
 from tuner.kernel.variants import Choice, following, reconcile
 from tuner.runtime.program import Sizes
@@ -115,6 +115,22 @@ def select(
         choice = Choice(sample.resolution.schedule.trace, 0, "kept")
         return Selection(task, [Variant(sample, sample, choice)], None)
     samples, misses = ([Sample({}, given)], None) if given else resolve_samples(task)
+    return _reconciled(task, samples, constants, leaders, misses)
+
+
+def select_beside(task: Task, constants: Collection[str], leaders: Sequence[Schedule]) -> Selection:
+    """For a dynamic form of a task that has been asked for. It takes what the open blocks have,
+    but is no request of theirs, and so never a miss."""
+    return _reconciled(task, stored_samples(task), constants, leaders, None)
+
+
+def _reconciled(
+    task: Task,
+    samples: Sequence[Sample],
+    constants: Collection[str],
+    leaders: Sequence[Schedule],
+    misses: LateMisses | None,
+) -> Selection:
     samples = [following(sample, leaders, constants) for sample in samples]
     pairs = zip(samples, reconcile(task, samples, constants), strict=True)
     return Selection(task, [Variant(own, samples[c.origin], c) for own, c in pairs], misses)

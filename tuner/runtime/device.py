@@ -15,6 +15,9 @@ from tuner.runtime.constants import Constants
 from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.program import Argument, Code, Sizes
 
+# The first registers of a model's frame, which native code knows by their numbers.
+ARENA, ARENA_BYTES, KEY, WORKSPACE, TURN = range(5)
+
 
 class Buffer(Protocol):
     """Memory that lasts as long as this object."""
@@ -51,10 +54,18 @@ class Module(Protocol):
 
 class Step(NamedTuple):
     """A call to the variant whose position is in the register `choice`. Each variant comes with the
-    registers that hold the addresses of its inputs and outputs."""
+    registers that hold the addresses of its inputs and outputs, and `dims` has the dimensions'.
 
-    choice: int
+    A native pipeline also runs the tape `first`, and then makes the call as often as the register
+    `repeats` says: each time after the tape `each`, with the count so far in the register `TURN`.
+    """
+
     variants: Sequence[tuple[Module, Sequence[int]]]
+    choice: int
+    dims: Mapping[str, int]
+    repeats: int
+    first: Array | None = None
+    each: Array | None = None
 
 
 class Pipeline(Protocol):
@@ -72,6 +83,7 @@ class Pipeline(Protocol):
 
 
 class Device(Protocol):
+    is_native: bool = False  # Whether its pipelines are.
     packs_constants: bool = False  # Whether schedules may keep constants in layouts of their own.
 
     def load(
@@ -85,9 +97,9 @@ class Device(Protocol):
 
     def allocate(self, size: int) -> Buffer: ...
 
-    def pipeline(self, steps: Sequence[Step], dims: Mapping[str, int], workspace: int) -> Pipeline:
-        """`dims` has the register of each dimension, and `workspace` is that of its address. It
-        has room for any step's `workspace_bytes` and `scratch`."""
+    def pipeline(self, steps: Sequence[Step]) -> Pipeline:
+        """The register `WORKSPACE` has an address with room for any step's `workspace_bytes` and
+        `scratch`."""
 
     def address_of(self, array: Operand) -> int | None:
         """Where kernels can use an array as it lies. None if it must be copied."""

@@ -23,7 +23,7 @@ next:
   switch i32 %operation, label %done [
     i32 $add, label %add  i32 $mul, label %mul  i32 $div, label %divisor  i32 $mod, label %divisor
     i32 $min, label %min  i32 $max, label %max  i32 $less, label %less  i32 $log, label %log
-    i32 $at_least, label %at_least
+    i32 $at_least, label %at_least  i32 $load, label %load
   ]
 add:
   %sum = call { i64, i1 } @llvm.sadd.with.overflow.i64(i64 %a, i64 %b)
@@ -71,9 +71,14 @@ log:
   br label %keep
 at_least:
   br i1 %is.less, label %failed, label %keep
+load:                                       ; Word b of the array at address a
+  %array = inttoptr i64 %a to ptr
+  %word.at = getelementptr i64, ptr %array, i64 %b
+  %word = load i64, ptr %word.at
+  br label %keep
 keep:
   %result = phi i64 [%exact, %inspect], [%divided, %divide], [%least, %min], [%most, %max],
-                    [%flag, %less], [%steps, %log], [%a, %at_least]
+                    [%flag, %less], [%steps, %log], [%a, %at_least], [%word, %load]
   %result.at = getelementptr i64, ptr %frame, i32 %into
   store i64 %result, ptr %result.at
   br label %next

@@ -33,7 +33,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "less": lambda a, b: int(a < b),
     "log": lambda a, scale: int(math.log(a) * scale),
 }
-_CODES = {name: code for code, name in enumerate((*_OPERATIONS, "at_least"), 1)}
+_CODES = {name: code for code, name in enumerate((*_OPERATIONS, "at_least", "load"), 1)}
 _LARGEST = 1 << 62  # Constants are cut to this, which no allocation reaches.
 
 
@@ -105,8 +105,11 @@ class Tape:
     def copy(self, x: Number, into: int) -> None:
         self._instructions.append((_CODES["add"], into, self.number(x), self.number(0)))
 
-    def cut(self) -> Array:
-        """The instructions since the last cut, for `run`."""
+    def cut(self, lasting: bool = True) -> Array:
+        """The instructions since the last cut, for `run`. Later ones may use their results only if
+        they are `lasting`."""
+        made = set() if lasting else {into for _, into, _, _ in self._instructions}
+        self._known = {key: x for key, x in self._known.items() if x.number not in made}
         code, self._instructions = [*self._instructions, (0, 0, 0, 0)], []
         return np.array(code, np.int32)
 

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from registry.workload.scalar.index import Extent, as_extent, dim
 from tuner.runtime.program import Argument, Sizes
 from tuner.runtime.selector import Selector
 
 CHECK = "check: "  # Starts the name of a layer that is there to fail. Its message follows.
+# In a call on kept tokens: how many it takes, of which sequence, where they start in that, and how
+# many of other sequences come before them. No user's dimension has a space in its name.
+LENGTH, SEQUENCE, START, BEFORE = (
+    dim(f"the {name}").index for name in ("length", "sequence", "start", "tokens before")
+)
 
 
 def bound(size: Extent, sizes: Sizes) -> Extent:
@@ -49,12 +55,33 @@ class Buffers:
 
 @dataclass(frozen=True)
 class Call:
-    """A layer. `places` are its buffers, and `constants` has the key of each weight by name."""
+    """A kernel's call for the model's `layer`. `places` are its buffers, and `constants` has the
+    key of each weight by name.
+
+    `when` says whether it is for batches that are "whole", or for those with padding: on "all" the
+    kept tokens, or on those of "each" sequence. The last two have `sizes` for some of the kernel's
+    dimensions, and `offsets` in bytes into their buffers.
+    """
 
     name: str
+    layer: int
     kernel: int
     places: tuple[int, ...]
     constants: Mapping[str, str]
+    when: Literal["always", "whole", "all", "each"] = "always"
+    sizes: Mapping[str, Extent] = field(default_factory=dict)
+    offsets: tuple[Extent, ...] = ()
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The calls before `position` fill the buffer `table`. For each of the `batch` sequences, that
+    has how many kept tokens come before it and where its own start; and then how many are kept."""
+
+    position: int
+    table: int
+    batch: Extent
+    length: Extent
 
 
 @dataclass(frozen=True)
@@ -91,3 +118,4 @@ class Blueprint:
     rooms: Mapping[str, Extent]
     extents: tuple[Extent, ...]
     counts: tuple[Extent, ...]
+    padding: Padding | None

@@ -12,6 +12,7 @@ import numpy as np
 from registry.errors import ArgumentError
 from tuner.runtime import tape
 from tuner.runtime.arguments import plain
+from tuner.runtime.device import ARENA, ARENA_BYTES
 from tuner.runtime.entry import builtin
 from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.outputs import allocator, new_output
@@ -20,7 +21,6 @@ from tuner.runtime.staging import Staging
 from tuner.serving.blueprint import CHECK, Growth
 from tuner.serving.executor import Executor
 from tuner.serving.inputs import checked_outputs
-from tuner.serving.plan import ARENA, ARENA_BYTES
 
 
 class Entry:
@@ -74,14 +74,13 @@ class Entry:
             self.frame[:] = frame
         return for_user(outputs) | {name: out[name] for name in views}  # type: ignore[index]
 
-    def times(
-        self, frame: Array, inputs: Mapping[str, Operand], runs: int
-    ) -> list[Sequence[float]]:
+    def times(self, frame: Array, inputs: Mapping[str, Operand], runs: int) -> list[Array]:
         """The seconds of each layer, in each run."""
         device, results = self.executor.device, self.run(frame, inputs)
         outputs = {name: device.device_array(x, name) or x for name, x in results.items()}
         with self._placed(frame, inputs, outputs, waits=True):
-            return [self.executor.pipeline.times(frame) for _ in range(runs)]
+            each = [self.executor.pipeline.times(frame) for _ in range(runs)]
+        return [np.bincount([x.layer for x in self.executor.blueprint.calls], t) for t in each]
 
     def _arrays(
         self,

@@ -10,13 +10,13 @@ from registry.target import Target
 from registry.workload.validate import MAX_ELEMENTS
 from tuner.runtime import tape
 from tuner.runtime.constants import Constants
-from tuner.runtime.device import Device, Module, Step
+from tuner.runtime.device import KEY, Device, Module
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Code, Sizes, sized_shape
 from tuner.runtime.staging import Stagings
 from tuner.serving.blueprint import Blueprint, Call
 from tuner.serving.inputs import named_sizes, read_sizes, require_met
-from tuner.serving.plan import KEY, Plan, Shown
+from tuner.serving.plan import Plan, Shown
 
 _MOST_KEYS = 2048
 
@@ -59,21 +59,24 @@ class Executor:
         shared = weights.shared if device.packs_constants else None
         held = weights.held if shared is None else dict(shared.items())
 
-        def variants(call: Call) -> list[tuple[Module, Sequence[int]]]:
-            constants = Constants(
-                call.constants, weights.read
-            )  # One layer's are unpacked at a time.
-            constants = constants if shared is None else constants.by_content()
-            places = [plan.places[n] for n in call.places]
-            return [(device.load(x, target, constants, held), places) for x in codes[call.kernel]]
+        loaded: dict[object, list[Module]] = {}
 
-        loaded = list(map(variants, blueprint.calls))
-        for growth in blueprint.growths:
-            loaded[growth.position] += variants(growth.append)
+        def variants(call: Call, places: Sequence[int]) -> list[tuple[Module, Sequence[int]]]:
+            if (key := (call.kernel, *call.constants.items())) not in loaded:
+                constants = Constants(call.constants, weights.read)  # One layer's at a time
+                constants = constants if shared is None else constants.by_content()
+                loaded[key] = [device.load(x, target, constants, held) for x in codes[call.kernel]]
+            return [(module, places) for module in loaded[key]]
+
+        steps, appends = [], {x.position: x.append for x in blueprint.growths}
+        for n, (call, (places, step)) in enumerate(zip(blueprint.calls, plan.steps, strict=True)):
+            own = variants(call, places)
+            if append := appends.get(n):
+                own += variants(append, [plan.places[place] for place in append.places])
+            steps.append(step._replace(variants=own))
         if shared is not None:
             shared.update(held)
-        steps = list(map(Step, plan.choices, loaded))
-        self.pipeline = device.pipeline(steps, plan.dims, plan.workspace)
+        self.pipeline = device.pipeline(steps)
         self.stagings, self.known = Stagings(device), set[int]()
 
     def sized(self, start: Array, shapes: Mapping[str, tuple[int, ...]]) -> Array:

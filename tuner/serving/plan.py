@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.index import Extent, product
 from registry.workload.validate import MAX_ELEMENTS
+from tuner.runtime.device import ARENA, ARENA_BYTES, KEY, TURN, WORKSPACE, Step
 from tuner.runtime.program import DEVICE_ALIGNMENT, Argument, Function, sized_shape
 from tuner.runtime.tape import Number, Tape, apply, less, maximum, minimum, pick
-from tuner.serving.blueprint import Blueprint
+from tuner.serving.blueprint import BEFORE, LENGTH, SEQUENCE, START, Blueprint, Call, Padding
 from tuner.serving.inputs import named_sizes
 
-ARENA, ARENA_BYTES, KEY = range(3)  # Registers that model_entry.ll knows too
 _PRIME, _MIX = 2**40 - 87, 1_000_003
 
 # Which sizes Python must be shown, for the sake of dispatch: none, one of each doubling, or all.
@@ -38,8 +38,9 @@ class Plan:
     """`functions` has the variants of each kernel. `frame` has what the registers start with.
 
     From the inputs' shapes, the tape `sizing` checks the sizes, and gives the `dims`, the outputs'
-    shapes, the `choices` of variants, the arena's size and a key. Calls with one key are alike in
+    shapes, the choices of variants, the arena's size and a key. Calls with one key are alike in
     all that Python looks at. From the arena's address, `placing` gives each buffer's, in `places`.
+    `steps` has each call's registers for its buffers, and its step without the variants.
 
     If the register `room` is not 0, what grows does so in place, in arrays of that length.
     `advancing` then makes the shapes of those inputs what the outputs' have come to be.
@@ -48,7 +49,7 @@ class Plan:
     def __init__(self, blueprint: Blueprint, functions: _Functions, shown: Shown) -> None:
         self._blueprint, self._tape = blueprint, Tape()
         buffers, tape = blueprint.buffers, self._tape
-        *_, self.room = (tape.register().number for _ in range(4))
+        *_, self.room = (tape.register().number for _ in range(TURN + 2))
         shapes = [[tape.register() for _ in x.shape] for x in (*buffers.inputs, *buffers.outputs)]
         given = named_sizes(buffers.inputs, shapes[: len(buffers.inputs)])
         self._dims = dims = defaultdict[str, Number](int, given)
@@ -58,22 +59,34 @@ class Plan:
         for port in self.outputs.values():
             for register, size in enumerate(self._sized(*port.argument.shape), port.shape.start):
                 tape.copy(size, register)
-        chosen = [selector.nearest(dims) for selector in blueprint.selectors]
-        self.choices = self._choices(chosen, functions)
+        whole = {
+            x.kernel
+            for x in (*blueprint.calls, *(y.append for y in blueprint.growths))
+            if not x.sizes
+        }
+        chosen = {n: blueprint.selectors[n].nearest(dims) for n in sorted(whole)}
+        choices = self._choices(chosen, functions)
         starts = self._arena(chosen, functions)
         parts = self._telling(shown, chosen)
         tape.copy(functools.reduce(lambda a, b: apply("mod", a * _MIX + b, _PRIME), parts, 0), KEY)
         self.sizing = tape.cut()
 
-        self.places, self.workspace = self._places(starts), tape.number(tape.at(ARENA) + starts[-1])
+        self.places = self._places(starts)
+        tape.copy(tape.at(ARENA) + starts[-1], WORKSPACE)
         self.placing = tape.cut()
 
         for x in blueprint.growths:
             length = tape.at(self.outputs[x.present].shape.start + x.axis)
             tape.copy(length, self.inputs[x.past].shape.start + x.axis)
         self.advancing = tape.cut()
-        used = (name for variants in functions for x in variants for name in x.dims)
-        self.dims = {name: tape.number(dims[name]) for name in dict.fromkeys((*dims, *used))}
+
+        self.dims, once = {name: tape.number(size) for name, size in dims.items()}, tape.number(1)
+        self.steps = [
+            ([self.places[n] for n in call.places], Step((), choice, self.dims, once))
+            for call, choice in zip(blueprint.calls, choices, strict=True)
+        ]
+        if blueprint.padding:
+            self._trim(blueprint.padding, functions)
         self.frame = np.array(tape.frame, np.int64)
 
     def _check_sizes(self, shapes: Sequence[Sequence[Number]]) -> None:
@@ -90,22 +103,31 @@ class Plan:
             tape.require(length * minimum(room, 1), room)
             self._dims[name] = maximum(length, room)
 
-    def _choices(self, chosen: Sequence[Number], functions: _Functions) -> list[int]:
+    def _choices(self, chosen: Mapping[int, Number], functions: _Functions) -> list[int]:
         """A layer's variants that append follow those that join."""
         calls, in_place = self._blueprint.calls, minimum(self._tape.at(self.room), 1)
-        choices = [chosen[call.kernel] for call in calls]
+        choices = [chosen.get(call.kernel, 0) for call in calls]
         for x in self._blueprint.growths:
             appending = len(functions[calls[x.position].kernel]) + chosen[x.append.kernel]
             choices[x.position] = pick(in_place, [choices[x.position], appending])
         return list(map(self._tape.number, choices))
 
-    def _arena(self, chosen: Sequence[Number], functions: _Functions) -> list[Number]:
+    def _arena(self, chosen: Mapping[int, Number], functions: _Functions) -> list[Number]:
         """Where each slot starts, and then the workspace."""
         starts: list[Number] = [0]
         for slot in self._blueprint.buffers.slots:
             starts.append(starts[-1] + _aligned(functools.reduce(maximum, self._sized(*slot), 0)))
-        needs = map(pick, chosen, ([*map(self._workspace, each)] for each in functions))
-        self._tape.copy(starts[-1] + functools.reduce(maximum, needs, 0), ARENA_BYTES)
+        needs = [
+            pick(n, [self._workspace(x, self._dims) for x in functions[k]])
+            for k, n in chosen.items()
+        ]
+        if padding := self._blueprint.padding:  # The kept tokens are at most all.
+            batch, length = self._sized(padding.batch, padding.length)
+            for call in (x for x in self._blueprint.calls if x.sizes):
+                dims = self._dims_of(call, length * batch if call.when == "all" else length)
+                needs += [self._workspace(x, dims) for x in functions[call.kernel]]
+        self._reserved = functools.reduce(maximum, dict.fromkeys(needs), 0)
+        self._tape.copy(starts[-1] + self._reserved, ARENA_BYTES)
         return starts
 
     def _places(self, starts: Sequence[Number]) -> list[int]:
@@ -134,19 +156,61 @@ class Plan:
             ports[x.name] = Port(x, slice(first, first + len(shape)), size, tape.register().number)
         return ports
 
-    def _workspace(self, function: Function) -> Number:
-        (own,) = self._sized(function.workspace_bytes)
-        scratch = self._sized(*(_bytes(x.shape, x.dtype) for x in function.scratch))
-        return sum((_aligned(maximum(size, 1)) for size in scratch), own)
+    def _trim(self, padding: Padding, functions: _Functions) -> None:
+        """The steps after the table of spans follow from what it holds."""
+        tape, calls = self._tape, self._blueprint.calls
+        batch, length = self._sized(padding.batch, padding.length)
 
-    def _telling(self, shown: Shown, chosen: Sequence[Number]) -> Iterator[Number]:
+        def word(n: Number) -> Number:
+            return tape.result("load", tape.at(self.places[padding.table]), n)
+
+        def adapt(n: int, count: Number, moves: Mapping[str, Number]) -> None:
+            call, (places, step) = calls[n], self.steps[n]
+            dims = self._dims_of(call, count)
+            choice = self._blueprint.selectors[call.kernel].nearest(dims)
+            needs = [self._workspace(x, dims) for x in functions[call.kernel]]
+            tape.require(pick(choice, needs), self._reserved)
+            offsets = sized_shape(call.offsets, {**self._dims, **moves})
+            places = [tape.number(tape.at(a) + b) for a, b in zip(places, offsets, strict=True)]
+            own = {name: tape.number(size) for name, size in dims.items()}
+            self.steps[n] = places, step._replace(choice=tape.number(choice), dims=own)
+
+        def change(n: int, **fields: Any) -> None:
+            self.steps[n] = self.steps[n][0], self.steps[n][1]._replace(**fields)
+
+        is_padded = less(total := word(batch * 2), batch * length)
+        repeats = {"always": 1, "whole": 1 - is_padded, "all": is_padded, "each": batch * is_padded}
+        for n, call in enumerate(calls):
+            change(n, repeats=tape.number(repeats[call.when]))
+            if call.when == "all":
+                adapt(n, total, {})
+        change(padding.position, first=tape.cut())
+        for n in (n for n, call in enumerate(calls) if call.when == "each"):
+            before, start, after = (word(tape.at(TURN) * 2 + column) for column in range(3))
+            adapt(
+                n,
+                after - before,
+                {str(SEQUENCE): tape.at(TURN), str(START): start, str(BEFORE): before},
+            )
+            change(n, each=tape.cut(lasting=False))
+
+    def _dims_of(self, call: Call, length: Number) -> dict[str, Number]:
+        own = sized_shape(tuple(call.sizes.values()), {str(LENGTH): length})
+        return {**self._dims, **dict(zip(call.sizes, own, strict=True))}
+
+    def _workspace(self, function: Function, dims: Mapping[str, Number]) -> Number:
+        scratch = (_bytes(x.shape, x.dtype) for x in function.scratch)
+        own, *parts = sized_shape((function.workspace_bytes, *scratch), dims)
+        return sum((_aligned(maximum(size, 1)) for size in parts), own)
+
+    def _telling(self, shown: Shown, chosen: Mapping[int, Number]) -> Iterator[Number]:
         """What the key is made of."""
         blueprint = self._blueprint
         yield from (minimum(maximum(n, -1), 1) for n in self._sized(*blueprint.extents))
         yield from (maximum(n - MAX_ELEMENTS, 0) for n in self._sized(*blueprint.counts))
         if shown == "none":
             return
-        yield from chosen
+        yield from chosen.values()
         samples = [x for selector in blueprint.selectors for x in selector.samples]
         for name, size in self._dims.items():
             if name not in blueprint.rooms:

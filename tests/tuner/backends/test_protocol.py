@@ -80,8 +80,8 @@ class ToyStopwatch:
 class ToyPipeline:
     native = None
 
-    def __init__(self, steps, dims, workspace):
-        self.steps, self.dims = steps, dims
+    def __init__(self, steps):
+        self.steps, self.dims = steps, {a: b for step in steps for a, b in step.dims.items()}
 
     def times(self, frame):
         sizes = {name: int(frame[register]) for name, register in self.dims.items()}

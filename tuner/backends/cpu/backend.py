@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -41,7 +41,7 @@ class HostBuffer:
 class CpuBackend(Backend):
     compiler = "2"
     comment = ";"
-    packs_constants = True
+    is_native = packs_constants = True
     ready_sizes = 2048
 
     def __init__(self) -> None:
@@ -74,10 +74,8 @@ class CpuBackend(Backend):
     def allocate(self, size: int) -> HostBuffer:
         return HostBuffer(size)
 
-    def pipeline(
-        self, steps: Sequence[Step], dims: Mapping[str, int], workspace: int
-    ) -> CpuPipeline:
-        return CpuPipeline(steps, dims, workspace)
+    def pipeline(self, steps: Sequence[Step]) -> CpuPipeline:
+        return CpuPipeline(steps)
 
     def needs(self, target: Target) -> list[str]:
         return jit.features_used(target)

@@ -3,55 +3,99 @@
 ; A record is words: a kernel's function; how many buffers, constants and dimensions it has; the
 ; register of each buffer's address; each constant's address; the register of each dimension.
 
-; How many steps, the pool's function and the workspace's register. Then for each step: the register
-; of its variant, and where the addresses of its variants' records are.
-%Table = type { i64, ptr, i64, [0 x { i64, ptr }] }
+; A `Step`: where the addresses of its variants' records are, the registers of its choice and of its
+; repeats, and its tapes `first` and `each`, which may be null.
+%Step = type { ptr, i64, i64, ptr, ptr }
+%Table = type { i64, ptr, ptr, [0 x %Step] } ; How many steps, the pool's function and the tapes'
 
 declare i32 @clock_gettime(i32, ptr)
 
 ; Runs the steps in order. Returns the position of the first that fails, or -1. %times may be null.
 define i64 @steps(ptr %table, ptr %frame, ptr %times) nounwind {
 entry:
-  %head = load %Table, ptr %table
-  %count = extractvalue %Table %head, 0
-  %parallel_for = extractvalue %Table %head, 1
-  %workspace.register = extractvalue %Table %head, 2
-  %workspace.at = getelementptr ptr, ptr %frame, i64 %workspace.register
-  %workspace = load ptr, ptr %workspace.at
+  %count = load i64, ptr %table
   %untimed = icmp eq ptr %times, null
   br label %next
 next:
   %i = phi i64 [0, %entry], [%i.next, %run], [%i.next, %stop]
-  %more = icmp ult i64 %i, %count
-  br i1 %more, label %fetch, label %finished
-fetch:
-  %step.at = getelementptr %Table, ptr %table, i64 0, i32 3, i64 %i
-  %step = load { i64, ptr }, ptr %step.at
-  %register = extractvalue { i64, ptr } %step, 0
-  %records = extractvalue { i64, ptr } %step, 1
-  %choice.at = getelementptr i64, ptr %frame, i64 %register
-  %choice = load i64, ptr %choice.at
-  %record.at = getelementptr ptr, ptr %records, i64 %choice
-  %record = load ptr, ptr %record.at
   %i.next = add i64 %i, 1
+  %more = icmp ult i64 %i, %count
+  br i1 %more, label %choose, label %finished
+choose:
   br i1 %untimed, label %run, label %start
 run:
-  %fine = call i1 @step(ptr %record, ptr %frame, ptr %workspace, ptr %parallel_for)
-  br i1 %fine, label %next, label %done
+  %fine = call i1 @turns(ptr %table, i64 %i, ptr %frame)
+  br i1 %fine, label %next, label %failed
 start:
   %before = call i64 @now()
-  %well = call i1 @step(ptr %record, ptr %frame, ptr %workspace, ptr %parallel_for)
-  br i1 %well, label %stop, label %done
+  %well = call i1 @turns(ptr %table, i64 %i, ptr %frame)
+  br i1 %well, label %stop, label %failed
 stop:
   %after = call i64 @now()
   %taken = sub i64 %after, %before
   %time.at = getelementptr i64, ptr %times, i64 %i
   store i64 %taken, ptr %time.at
   br label %next
-done:
+failed:
   ret i64 %i
 finished:
   ret i64 -1
+}
+
+; Registers 3 and 4 are `WORKSPACE` and `TURN`.
+define internal i1 @turns(ptr %table, i64 %i, ptr %frame) nounwind {
+entry:
+  %head = load %Table, ptr %table
+  %parallel_for = extractvalue %Table %head, 1
+  %run.tape = extractvalue %Table %head, 2
+  %step.at = getelementptr %Table, ptr %table, i64 0, i32 3, i64 %i
+  %step = load %Step, ptr %step.at
+  %records = extractvalue %Step %step, 0
+  %choice.register = extractvalue %Step %step, 1
+  %repeats.register = extractvalue %Step %step, 2
+  %first = extractvalue %Step %step, 3
+  %each = extractvalue %Step %step, 4
+  %choice.at = getelementptr i64, ptr %frame, i64 %choice.register
+  %repeats.at = getelementptr i64, ptr %frame, i64 %repeats.register
+  %workspace.at = getelementptr i64, ptr %frame, i64 3
+  %turn.at = getelementptr i64, ptr %frame, i64 4
+  %started = call i1 @tape(ptr %run.tape, ptr %first, ptr %frame)
+  %repeats = load i64, ptr %repeats.at
+  %workspace = load ptr, ptr %workspace.at
+  br label %next
+next:
+  %turn = phi i64 [0, %entry], [%turn.next, %call]
+  %fine = phi i1 [%started, %entry], [%succeeded, %call]
+  %more = icmp slt i64 %turn, %repeats
+  %goes.on = and i1 %fine, %more
+  br i1 %goes.on, label %prepare, label %done
+prepare:
+  store i64 %turn, ptr %turn.at
+  %prepared = call i1 @tape(ptr %run.tape, ptr %each, ptr %frame)
+  br i1 %prepared, label %call, label %done
+call:
+  %choice = load i64, ptr %choice.at
+  %record.at = getelementptr ptr, ptr %records, i64 %choice
+  %record = load ptr, ptr %record.at
+  %succeeded = call i1 @step(ptr %record, ptr %frame, ptr %workspace, ptr %parallel_for)
+  %turn.next = add i64 %turn, 1
+  br label %next
+done:
+  %result = phi i1 [%fine, %next], [false, %prepare]
+  ret i1 %result
+}
+
+define internal i1 @tape(ptr %run, ptr %tape, ptr %frame) nounwind {
+entry:
+  %none = icmp eq ptr %tape, null
+  br i1 %none, label %done, label %call
+call:
+  %result = call i64 %run(ptr %tape, ptr %frame)
+  %ran = icmp ne i64 %result, 0
+  br label %done
+done:
+  %fine = phi i1 [true, %entry], [%ran, %call]
+  ret i1 %fine
 }
 
 define internal i1 @step(ptr %record, ptr %frame, ptr %workspace, ptr %parallel_for) nounwind {

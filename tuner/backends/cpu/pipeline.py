@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tuner.runtime import jit, pool
+from tuner.runtime import jit, pool, tape
 from tuner.runtime.device import Step
 from tuner.runtime.memory import Array
 
@@ -30,24 +30,28 @@ def _library() -> jit.Library:
 
 
 class CpuPipeline:
-    def __init__(self, steps: Sequence[Step], dims: Mapping[str, int], workspace: int) -> None:
-        self._calls: list[tuple[Any, Sequence[int]]] = [x for step in steps for x in step.variants]
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+        calls: list[tuple[Any, Sequence[int], Step]] = [(*x, s) for s in steps for x in s.variants]
         records = [
             [
                 module.library.address(run.symbol),
                 *(len(places), len(module.bound), len(run.dims)),
                 *places,
                 *(array.ctypes.data for array in module.bound),
-                *map(dims.__getitem__, run.dims),
+                *map(step.dims.__getitem__, run.dims),
             ]
-            for module, places in self._calls
+            for module, places, step in calls
             for run in [module.code.program.run]
         ]
         self._words = np.fromiter(itertools.chain(*records), np.int64)
         self._records = self._words.ctypes.data + 8 * _starts(records)
         firsts = self._records.ctypes.data + 8 * _starts([step.variants for step in steps])
-        pairs = itertools.chain(*zip((step.choice for step in steps), firsts, strict=True))
-        self._table = np.array([len(steps), pool.parallel_for(), workspace, *pairs], np.int64)
+        table = [len(steps), pool.parallel_for(), tape.address()]
+        for step, first in zip(steps, firsts.tolist(), strict=True):
+            tapes = (0 if x is None else x.ctypes.data for x in (step.first, step.each))
+            table += [first, step.choice, step.repeats, *tapes]
+        self._table = np.array(table, np.int64)
         self.native: tuple[int, int] | None = _library().address("steps"), self._table.ctypes.data
 
     def run(self, frame: Array) -> int | None:

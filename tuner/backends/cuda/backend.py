@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -29,7 +29,7 @@ from tuner.backends.protocol import Backend
 from tuner.lower.ir import Within
 from tuner.runtime.arguments import fitting, plain
 from tuner.runtime.constants import Constants
-from tuner.runtime.device import Step
+from tuner.runtime.device import WORKSPACE, Step
 from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.program import Argument, Code, Program, Sizes
 from tuner.runtime.staging import Stagings
@@ -109,14 +109,14 @@ class CudaPipeline:
 
     native: tuple[int, int] | None = None
 
-    def __init__(self, steps: Sequence[Step], dims: Mapping[str, int], workspace: int) -> None:
-        self._steps, self._dims, self._workspace = steps, dims, workspace
-        self._deciding = [*(step.choice for step in steps), *dims.values()]
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps, self._dims = steps, {a: b for step in steps for a, b in step.dims.items()}
+        self._deciding = [*(step.choice for step in steps), *self._dims.values()]
         self._routes: dict[bytes, Route] = {}
         self._launchers: dict[bytes, Launcher] = {}
 
     def run(self, frame: Array) -> int | None:
-        return self._launcher(frame).run(frame, int(frame[self._workspace]))
+        return self._launcher(frame).run(frame, int(frame[WORKSPACE]))
 
     def times(self, frame: Array) -> list[float]:
         """Each repeated alone."""
@@ -170,10 +170,8 @@ class CudaBackend(Backend):
     def allocate(self, size: int) -> DeviceBuffer:
         return DeviceBuffer(size)
 
-    def pipeline(
-        self, steps: Sequence[Step], dims: Mapping[str, int], workspace: int
-    ) -> CudaPipeline:
-        return CudaPipeline(steps, dims, workspace)
+    def pipeline(self, steps: Sequence[Step]) -> CudaPipeline:
+        return CudaPipeline(steps)
 
     def require_measurable(self, target: Target) -> None:
         require_measurable(target)

@@ -14,6 +14,7 @@ import typer
 from registry.errors import TunebookError, TuningError
 from tuner.cli import inputs, options, output
 from tuner.cli.commands import bench_model
+from tuner.graph.wishes import Wishes
 
 if TYPE_CHECKING:
     from registry.schedule import Task
@@ -49,6 +50,8 @@ def bench(
     ] = None,
     precision: inputs.Precision = None,
     fallback: inputs.Fallback = False,
+    outputs: inputs.Outputs = None,
+    skip_padding: inputs.SkipPadding = False,
     rounds: Annotated[int, options.how_many("How often each contestant is timed.")] = 7,
     json: options.Json = False,
 ) -> None:
@@ -59,11 +62,10 @@ def bench(
     """
     from registry.dispatch import dispatch
 
+    wishes = Wishes(precision, fallback, outputs, skip_padding)
     if any(map(inputs.is_model, sources)):
-        return bench_model.bench_models(
-            sources, db, at, target, dim, fix, precision, fallback, rounds, json
-        )
-    tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target, precision, fallback)
+        return bench_model.bench_models(sources, db, at, target, dim, fix, wishes, rounds, json)
+    tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target, wishes)
     with contextlib.ExitStack() as stack:
         stack.enter_context(dispatch(*options.sources(db, stack, at)))
         results = [_result(task, rounds) for task in tasks]

@@ -9,6 +9,7 @@ import importlib.util
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ import typer
 from registry.errors import TuningError
 from tuner.build import made_up
 from tuner.cli import inputs, options, output
+from tuner.graph.wishes import Wishes
 
 if TYPE_CHECKING:
     from registry.store import Registry
@@ -39,19 +41,19 @@ def bench_models(
     target: str,
     dims: list[str] | None,
     fixed: list[str] | None,
-    precision: str | None,
-    fallback: bool,
+    wishes: Wishes,
     rounds: int,
     json: bool,
 ) -> None:
     if not all(map(inputs.is_model, paths)):
         raise typer.BadParameter("models and single workloads are timed by separate commands")
-    models = inputs.read_models(paths, dims, fixed, precision, fallback)
-    own = inputs.read_models(paths, dims, fixed, None, fallback) if precision else models
+    models, precision = inputs.read_models(paths, dims, fixed, wishes), wishes.precision
+    unlowered = replace(wishes, precision=None)
+    own = inputs.read_models(paths, dims, fixed, unlowered) if precision else models
     with contextlib.ExitStack() as stack:
         sources = options.sources(db, stack, at)
         reports = [
-            _report(*each, full if precision else None, sources, target, rounds, fallback)
+            _report(*each, full if precision else None, sources, target, rounds, wishes)
             | {"precision": precision}
             for each, (_, _, full) in zip(models, own, strict=True)
         ]
@@ -82,7 +84,7 @@ def _report(
     sources: Sequence[Registry],
     target: str,
     rounds: int,
-    fallback: bool,
+    wishes: Wishes,
 ) -> dict[str, Any]:
     from registry.dispatch import dispatch
     from registry.target import Target
@@ -94,7 +96,7 @@ def _report(
     with dispatch(*sources):
         ours = compile(model, target)
         full = None if unlowered is None else compile(unlowered, target)
-    feeds = made_up.inputs(default, sizes)
+    feeds, names = made_up.inputs(default, sizes), wishes.outputs
     contestants: dict[str, Callable[[], Any]] = {
         "dispatched": lambda: list(ours(feeds).values()),
         "default": lambda: list(default(feeds).values()),
@@ -104,7 +106,7 @@ def _report(
     machine = Target.parse(target)
     if machine.is_host and importlib.util.find_spec("onnxruntime"):
         try:
-            peer = functools.partial(onnx_runtime(path, machine.threads).run, None, feeds)
+            peer = functools.partial(onnx_runtime(path, machine.threads).run, names, feeds)
             peer()
         except Exception as error:  # Its errors share no other base class.
             output.note(f"ONNX Runtime cannot run {path}: {error}")
@@ -113,8 +115,8 @@ def _report(
 
     def run_file(other: Path) -> list[Array]:
         if "onnxruntime" in contestants:
-            return list(onnx_runtime(other, machine.threads, fuse=False).run(None, feeds))
-        same = load_onnx(other, dict(sizes), fallback=fallback)
+            return list(onnx_runtime(other, machine.threads, fuse=False).run(names, feeds))
+        same = load_onnx(other, dict(sizes), fallback=wishes.fallback, outputs=names)
         return list(compile(same, target)(feeds).values())
 
     results = {name: call() for name, call in contestants.items()}

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli import inputs, options, output
+from tuner.graph.wishes import Wishes
 
 Required = StrEnum("Required", "exact shared")
 
@@ -26,6 +27,8 @@ def check(
     dim: inputs.Dims = None,
     precision: inputs.Precision = None,
     fallback: inputs.Fallback = False,
+    outputs: inputs.Outputs = None,
+    skip_padding: inputs.SkipPadding = False,
     strict: options.Strict = False,
     json: options.Json = False,
 ) -> None:
@@ -36,7 +39,8 @@ def check(
     """
     from tuner.measure import gate
 
-    tasks = inputs.read_tasks(sources, dim, target, precision, fallback)
+    wishes = Wishes(precision, fallback, outputs, skip_padding)
+    tasks = inputs.read_tasks(sources, dim, target, wishes)
     with options.reading(db) as whole, options.reading(db, at) as served:
         findings = list(gate.check(tasks, served, whole, require, max_slowdown, strict))
     faults = [finding for finding in findings if finding.fault]

@@ -16,7 +16,7 @@ def compile_model(
     model: Annotated[Path, typer.Argument(metavar="MODEL", hidden=True)],
     path: Annotated[
         Path | None,
-        options.valued("FILE", "Default: MODEL's name with .tunebook.", "--output", "-o"),
+        options.valued("FILE", "Default: MODEL's name with .tunebook.", "-o"),
     ] = None,
     db: options.Db = options.DEFAULT_DB,
     at: options.At = None,
@@ -26,6 +26,8 @@ def compile_model(
         options.valued("NAME=SIZE", "Fix a dimension. Repeatable.", "--dim", "--fix"),
     ] = None,
     precision: inputs.Precision = None,
+    outputs: inputs.Outputs = None,
+    skip_padding: inputs.SkipPadding = False,
     force: options.Force = False,
     json: options.Json = False,
 ) -> None:
@@ -41,7 +43,8 @@ def compile_model(
     path = path or Path(f"{model.stem}.tunebook")
     if not force and path.is_file() and path.stat().st_size and not is_archive(path):
         raise typer.BadParameter(f"{path} is not a saved model: --force replaces it all the same")
-    loaded = load_onnx(model, inputs.one_size_each(dim), precision)
+    sizes = inputs.one_size_each(dim)
+    loaded = load_onnx(model, sizes, precision, outputs=outputs, skip_padding=skip_padding)
     with contextlib.ExitStack() as stack:
         block = stack.enter_context(dispatch(*options.sources(db, stack, at)))
         compile(loaded, target).save(path)
@@ -49,9 +52,9 @@ def compile_model(
     if json:
         facts = {"path": str(path), "bytes": path.stat().st_size, "layers": len(loaded.layers)}
         return output.print_json(facts | {"dynamic": list(loaded.dims), "schedules": kinds})
-    sizes = f"{', '.join(loaded.dims)} dynamic" if loaded.dims else "fixed sizes"
+    kind = f"{', '.join(loaded.dims)} dynamic" if loaded.dims else "fixed sizes"
     output.say(
         f"Saved {path} ({path.stat().st_size / 1e6:,.1f} MB): {len(loaded.layers)} layers with "
-        f"{sizes}. Schedules{', for all sizes' * bool(loaded.dims)}: "
+        f"{kind}. Schedules{', for all sizes' * bool(loaded.dims)}: "
         f"{', '.join(f'{n} {kind}' for kind, n in kinds.items())}."
     )

@@ -11,6 +11,7 @@ from tuner.build import made_up
 from tuner.cli import inputs, output
 from tuner.cli.inputs import Dims, Fallback, OneTarget, Precision, Sources, read_sources
 from tuner.cli.options import DEFAULT_DB, At, Db, Json, Strict, reading
+from tuner.graph.wishes import Wishes
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
@@ -26,6 +27,8 @@ def explain(
     dims: Dims = None,
     precision: Precision = None,
     fallback: Fallback = False,
+    outputs: inputs.Outputs = None,
+    skip_padding: inputs.SkipPadding = False,
     share: Annotated[bool, typer.Option(help="Borrow from related workloads.")] = True,
     strict: Strict = False,
     loops: Annotated[bool, typer.Option("--loops", help="Print the loop nest too.")] = False,
@@ -39,13 +42,12 @@ def explain(
     """Say which schedule a workload gets, and why."""
     from registry.dispatch import dispatch, resolve
 
+    wishes = Wishes(precision, fallback, outputs, skip_padding)
     if graph or after:
-        texts = {
-            x: _graph(x, inputs.one_size_each(dims), precision, fallback, after) for x in sources
-        }
+        texts = {x: _graph(x, inputs.one_size_each(dims), wishes, after) for x in sources}
         output.print_json(texts) if as_json else output.say("\n\n".join(texts.values()))
         return
-    tasks, models = read_sources(sources, dims, target, precision, fallback)
+    tasks, models = read_sources(sources, dims, target, wishes)
     with reading(db, at) as registry, dispatch(registry, share=share, strict=strict):
         steps = [x for each in models if fallback for x in _external_steps(*each, target)]
         if as_json:
@@ -61,9 +63,7 @@ def explain(
             output.say(f"\n{step['workload']}: external, {share_of_time}\n  {step['explanation']}")
 
 
-def _graph(
-    path: str, sizes: Mapping[str, int], precision: str | None, fallback: bool, after: str | None
-) -> str:
+def _graph(path: str, sizes: Mapping[str, int], wishes: Wishes, after: str | None) -> str:
     from tuner.frontends.onnx.load import OnnxFile
     from tuner.graph.assemble import with_sizes
     from tuner.graph.passes.order import PASSES, run_passes
@@ -74,7 +74,7 @@ def _graph(
         raise typer.BadParameter(f"it is one of {', '.join(names)}", param_hint="--after")
     if not inputs.is_model(path):
         raise typer.BadParameter(f"it applies to models, and {path} is none", param_hint="--graph")
-    file = OnnxFile(path, precision, fallback)
+    file = OnnxFile(path, wishes)
     if after == "partition":
         return "\n\n".join(f"# {x.name}\n{x.workload}" for x in file.model(sizes).layers)
     return printed(run_passes(with_sizes(file.graph(sizes)), PASSES[: names.index(after)]))

@@ -12,6 +12,7 @@ import typer
 
 from tuner.cli import inputs, options, output
 from tuner.cli.options import how_many, valued
+from tuner.graph.wishes import Wishes
 from tuner.report.text import gflops
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ def tune(
     dim: inputs.Dims = None,
     precision: inputs.Precision = None,
     fallback: inputs.Fallback = False,
+    outputs: inputs.Outputs = None,
+    skip_padding: inputs.SkipPadding = False,
     seed: Annotated[int | None, valued("N", "Makes the proposals repeatable.")] = None,
     tolerance: options.Tolerance = None,
     timeout: options.Timeout = None,
@@ -56,8 +59,9 @@ def tune(
 
     if not sources and not wanted:
         raise typer.BadParameter("give something to tune, or --wanted", param_hint="SOURCE")
+    wishes = Wishes(precision, fallback, outputs, skip_padding)
     tasks, models = (
-        inputs.read_sources(sources, dim, target if ray is None else "cpu", precision, fallback)
+        inputs.read_sources(sources, dim, target if ray is None else "cpu", wishes)
         if sources
         else ([], [])
     )

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -22,9 +22,9 @@ from tuner.graph.define import define
 from tuner.graph.graph import Fallback, Graph
 from tuner.graph.model import Layer, Model
 from tuner.graph.passes.order import run_passes
-from tuner.graph.passes.precision import checked_precision
 from tuner.graph.patterns import Pattern, pattern_of
 from tuner.graph.split import SplitModel
+from tuner.graph.wishes import Wishes
 
 if TYPE_CHECKING:
     import onnx
@@ -39,26 +39,27 @@ def load_onnx(
     dims: Mapping[str, int] | None = None,
     precision: str | None = None,
     fallback: bool = False,
+    *,
+    outputs: Sequence[str] | None = None,
+    skip_padding: bool = False,
 ) -> Model:
     """The model in an ONNX file, in its bytes or in a `ModelProto`. `dims` fixes named dimensions;
     the others stay dynamic.
 
     A `precision` of "bfloat16", "int8" or "int4" lowers that of its products with weights.
     With `fallback`, ONNX Runtime runs the nodes that cannot be compiled.
+    Only the named `outputs` are computed, and with `skip_padding` they may hold zeros where the
+    mask says that a token is padding.
     Weights stay in their files until `compile` packs them.
     """
-    return OnnxFile(source, precision, fallback).model({} if dims is None else dims)
+    wishes = Wishes(precision, fallback, outputs, skip_padding)
+    return OnnxFile(source, wishes).model({} if dims is None else dims)
 
 
 class OnnxFile:
     """A file that has been read, and gives its model at any sizes."""
 
-    def __init__(
-        self, source: object, precision: str | None = None, fallback: bool = False
-    ) -> None:
-        precision = checked_precision(precision)
-        if not isinstance(fallback, bool):
-            raise ArgumentError(f"fallback must be True or False, not {fallback!r}")
+    def __init__(self, source: object, wishes: Wishes) -> None:
         host.require_linux()
         if hasattr(source, "SerializeToString"):
             source = source.SerializeToString()
@@ -74,8 +75,9 @@ class OnnxFile:
             )
         with self._naming_the_file():
             self._network = network = read_network(opened := file())
-            runtime = _onnx_runtime(network, opened, bool(precision)) if fallback else None
-            self._graph = replace(graph_of(self._name, network, runtime), precision=precision)
+            lowered = bool(wishes.precision)
+            runtime = _onnx_runtime(network, opened, lowered) if wishes.fallback else None
+            self._graph = wishes.of(graph_of(self._name, network, runtime))
         self.dims = sorted({var.name for x in network.inputs.values() for var in x.dims})
 
     def graph(self, dims: Mapping[str, int]) -> Graph:

@@ -25,22 +25,23 @@ from tuner.frontends.torch.bound import BoundGraph, with_own_errors
 from tuner.frontends.torch.importer import without_ours
 from tuner.frontends.torch.threads import follow_thread_count
 from tuner.frontends.torch.weights import Held, worth_holding
-from tuner.graph.passes.precision import checked_precision
+from tuner.graph.wishes import Wishes
 
-_OPTIONS = ("db", "freeze", "precision")
+_OPTIONS = ("db", "freeze", "precision", "skip_padding")
 _MOST_CHANGES = 3  # A constant that changes more often is taken as an input from then on.
 
 
 class _Options(NamedTuple):
     block: Context | None
-    precision: str | None
+    wishes: Wishes
     freeze: bool
 
 
 def _checked(options: Mapping[str, Any]) -> _Options:
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise ArgumentError(f"there is no option {unknown[0]!r}: there are {', '.join(_OPTIONS)}")
-    precision = checked_precision(options.get("precision"))
+    precision = options.get("precision")
+    wishes = Wishes(precision, skip_padding=options.get("skip_padding", False))
     freeze = options.get("freeze", precision is not None)
     if not isinstance(freeze, bool):
         raise ArgumentError(f"freeze is True or False, not {freeze!r}")
@@ -49,9 +50,7 @@ def _checked(options: Mapping[str, Any]) -> _Options:
             f"precision={precision!r} rounds the weights once, so it needs them frozen: "
             "leave out freeze=False, or the precision"
         )
-    return _Options(
-        None if options.get("db") is None else dispatch(options["db"]), precision, freeze
-    )
+    return _Options(None if options.get("db") is None else dispatch(options["db"]), wishes, freeze)
 
 
 def backend(
@@ -60,7 +59,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` may have `db`, which is a source for `dispatch`, `freeze` and `precision`.
+    """`options` may have `db`, which is a source for `dispatch`, `freeze`, `precision` and
+    `skip_padding`.
 
     A `mode` chooses among Inductor's settings, and means nothing here. Libraries pass one anyway.
     """
@@ -127,15 +127,15 @@ class CompiledGraph:
                 changes[position] += 1
                 known.pop(key, None)
 
-            block, precision, freeze = self._options
+            block, wishes, freeze = self._options
             held = Held({n: args[n] for n in self._held}, freeze, on_freed)
-            made = known[key] = held, BoundGraph(self._module, held.tensors, block, precision)
+            made = known[key] = held, BoundGraph(self._module, held.tensors, block, wishes)
             return made
 
     def _let_go_of_restless(self, args: list[Any]) -> None:
         """Only a constant has its precision lowered, so with a precision parameters stay."""
         parameters = {n for n in self._held if isinstance(args[n], torch.nn.Parameter)}
-        staying = parameters if self._options.precision else set()
+        staying = parameters if self._options.wishes.precision else set()
         kept = [n for n in self._held if self._changes[n] <= _MOST_CHANGES or n in staying]
         if kept != self._held:
             self._bound.clear()

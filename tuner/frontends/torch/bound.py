@@ -24,6 +24,7 @@ from tuner.frontends.torch.threads import share_threads
 from tuner.frontends.torch.translate import Boundary, Signature, has_effects
 from tuner.frontends.torch.values import Order, new_array, to_array
 from tuner.frontends.torch.views import computed_results, reads_storage, views_behind
+from tuner.graph.wishes import Wishes
 from tuner.runtime.outputs import allocator
 from tuner.serving.external import SIZE_OF
 
@@ -55,10 +56,10 @@ class BoundGraph:
         module: fx.GraphModule,
         constants: Mapping[int, torch.Tensor],
         block: Context | None,
-        precision: str | None,
+        wishes: Wishes,
     ) -> None:
         """`constants` has some of the graph's arguments by position. All others are inputs."""
-        self._settings = module, constants, block, precision
+        self._settings = module, constants, block, wishes
         given = enumerate(module.graph.find_nodes(op="placeholder"))
         self._integers = [n for n, node in given if isinstance(like(node), torch.SymInt)]
         self._models: dict[tuple[int, ...], _Model] = {}
@@ -79,10 +80,10 @@ class _Model:
         module: fx.GraphModule,
         constants: Mapping[int, torch.Tensor],
         block: Context | None,
-        precision: str | None,
+        wishes: Wishes,
         negative: Sequence[int],
     ) -> None:
-        self._module, self._block, self._precision = module, block, precision
+        self._module, self._block, self._precision = module, block, wishes.precision
         given = module.graph.find_nodes(op="placeholder")
         self._positions = {node: n for n, node in enumerate(given)}
         self._results = module.graph.output_node().args[0]
@@ -97,9 +98,7 @@ class _Model:
         self._recompiler: Recompiler[Any] | None = None
         self._has_warned = False
         try:
-            model, boundaries, self._outputs, target = imported(
-                "graph", module, signature, precision
-            )
+            model, boundaries, self._outputs, target = imported("graph", module, signature, wishes)
         except (ModelError, WorkloadError) as error:
             self._warn(f"a graph runs in PyTorch, since {error}")
             return

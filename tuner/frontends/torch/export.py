@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ from tuner.frontends.torch.threads import share_threads
 from tuner.frontends.torch.translate import Signature
 from tuner.frontends.torch.values import expression, is_plain
 from tuner.graph.model import Model
-from tuner.graph.passes.precision import checked_precision
 from tuner.graph.split import SplitModel
+from tuner.graph.wishes import Wishes
 
 
 def from_torch(
@@ -30,6 +30,9 @@ def from_torch(
     example_args: tuple[Any, ...] | Mapping[str, Any] | torch.Tensor,
     dynamic_shapes: Any = None,
     precision: str | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
+    skip_padding: bool = False,
 ) -> Model:
     """The model of a module, as `load_onnx` gives one of a file.
 
@@ -37,7 +40,7 @@ def from_torch(
     `torch.export.export`. Inputs have the names of `forward`'s parameters. What cannot be compiled
     runs in PyTorch. The weights are read when the model is compiled.
     """
-    precision = checked_precision(precision)
+    wishes = Wishes(precision, outputs=outputs, skip_padding=skip_padding)
     host.require_linux()
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
@@ -69,7 +72,7 @@ def from_torch(
     signature = _signature(program, module, _specs(module, args, keywords, dynamic_shapes))
     try:
         add_guards(program, conditions)
-        model = imported(name, program.graph_module, signature, precision).model
+        model = imported(name, program.graph_module, signature, wishes).model
     except (ModelError, WorkloadError) as error:
         raise ModelError(f"cannot convert {name}: {error}") from None
     if isinstance(model, SplitModel):

@@ -18,6 +18,7 @@ from tuner.frontends.torch.translate import Boundary, Signature, Translation
 from tuner.graph.assemble import model_of
 from tuner.graph.graph import Graph
 from tuner.graph.model import Model
+from tuner.graph.wishes import Wishes
 
 _KEPT_WHOLE = (
     # Taken apart, these would be slower, or other workloads than an ONNX file gives.
@@ -51,7 +52,7 @@ def imported(
     name: str,
     module: fx.GraphModule,
     signature: Signature,
-    precision: str | None,
+    wishes: Wishes,
 ) -> Imported:
     values = (like(node) for node in (*signature.inputs.values(), *signature.weights))
     on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
@@ -62,10 +63,9 @@ def imported(
         dict(translation.data),
         tuple(translation.nodes),
         {name: x.name for name, x in translation.outputs.items()},
-        precision=precision,
         fallback=PyTorch(translation, functools.partial(_whole, module, translation)),
     )
-    return Imported(model_of(graph), translation.inputs, translation.outputs, target)
+    return Imported(model_of(wishes.of(graph)), translation.inputs, translation.outputs, target)
 
 
 def _whole(module: fx.GraphModule, translation: Translation, inputs: Mapping[str, Any]) -> Any:

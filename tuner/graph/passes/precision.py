@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from registry.errors import ArgumentError
 from tuner.graph.data import Data, as_view
 from tuner.graph.define import Values, define
 from tuner.graph.graph import Graph, Node
@@ -17,17 +16,7 @@ from tuner.graph.operators.weighted import MatMul, Weighted, in_half
 from tuner.graph.quantized import Quantized
 from tuner.graph.sizes import fixed
 
-PRECISIONS = ("bfloat16", "int8", "int4")
 BLOCK = 32
-
-
-def checked_precision(precision: object) -> str | None:
-    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
-        raise ArgumentError(
-            f"precision is {', '.join(map(repr, PRECISIONS))}, or None for the model's own; "
-            f"it is not {precision!r}"
-        )
-    return precision
 
 
 def lower_precision(graph: Graph) -> Graph:
