@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from registry.dispatch.relatives import Neighbour
 from registry.dispatch.resolution import Adaptation
 from registry.errors import ScheduleError
-from registry.rules import complete, derive
+from registry.rules import complete, derive, strict_rules
 from registry.schedule import Schedule, Task, replay, replay_anchor
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ def refitted(task: Task, lender: Lender, *, keep_sizes: bool) -> Schedule | None
     decisions = decisions_for(task, lender.record, lender.same_family)
     if not keep_sizes:
         decisions = {name: value for name, value in decisions.items() if type(value) is not int}
-    return derive(task.workload, task.target, decisions)
+    rules = strict_rules(task.target) if lender.neighbour.source.strict else None
+    return derive(task.workload, task.target, decisions, rules)
 
 
 def at_home(record: Record) -> Schedule:

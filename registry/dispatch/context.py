@@ -334,7 +334,7 @@ class _ScheduleLookup:
 
 
 def default_for(task: Task) -> Schedule:
-    return default_schedule(task.workload, task.target)
+    return default_schedule(task.workload, task.target, strict=is_strict_here())
 
 
 def _renamed(sizes: Sizes, task: Task) -> Sizes:

@@ -98,7 +98,8 @@ class _Contest:
         order = sorted(zip(costs, self.offers, strict=True), key=lambda pair: pair[0])
         least, best = order[0]
 
-        default = default_schedule(self.task.workload, self.task.target)
+        is_strict = best.lender.neighbour.source.strict
+        default = default_schedule(self.task.workload, self.task.target, strict=is_strict)
         ratio = self._estimate(default) / best.seconds
         if ratio * MARGIN < 1:
             ratio *= _default_overrating(best.lender)

@@ -14,6 +14,7 @@ from registry.rules.space import (
     rules_for as rules_for,
     sample as sample,
     shapes_layout as shapes_layout,
+    strict_rules as strict_rules,
 )
 
 __all__ = ["GPU_RULES", "RULES", "derive", "mutate"]

@@ -19,7 +19,7 @@ from registry.rules.common.memo import apply_once
 from registry.rules.common.stages import is_unscheduled
 from registry.rules.common.stride_phases import stride_phases
 from registry.rules.common.traits import traits
-from registry.rules.common.winograd import winograd
+from registry.rules.common.winograd import integer_winograd, winograd
 from registry.rules.cpu.cache_blocks import cache_blocks
 from registry.rules.cpu.cache_read import cache_read
 from registry.rules.cpu.coalesce import coalesce
@@ -44,6 +44,7 @@ _BUILT_IN = (
     absorb_constants,
     stride_phases,
     winograd,
+    integer_winograd,
     skip_padding,
     one_pass,
     gpu.one_pass,
@@ -87,8 +88,15 @@ RULES, GPU_RULES = _built_in("cpu"), _built_in("cuda")
 Rules = Sequence[Rule] | None
 
 
-def default_schedule(workload: Workload, target: Target | str = "cpu") -> Schedule:
-    return derive(workload, target, {})
+def default_schedule(
+    workload: Workload, target: Target | str = "cpu", *, strict: bool = False
+) -> Schedule:
+    """If it is `strict`, it changes nothing but the order of sums."""
+    return derive(workload, target, {}, strict_rules(Target.parse(target)) if strict else None)
+
+
+def strict_rules(target: Target, rules: Rules = None) -> Sequence[Rule]:
+    return [rule for rule in rules_for(target, rules) if not traits(rule).changes_rounding]
 
 
 def derive(
@@ -116,8 +124,8 @@ def mutate(schedule: Schedule, rng: random.Random, rules: Rules = None) -> Sched
 
 
 def complete(schedule: Schedule) -> Schedule:
-    """A copy in which the stages that were left alone have their default schedules."""
-    completed = _complete(schedule, Chooser({}), None)
+    """A copy in which the stages that were left alone have their strict default schedules."""
+    completed = _complete(schedule, Chooser({}), strict_rules(schedule.target))
     if schedule.steps.trace:
         completed.decisions, completed.choices = dict(schedule.decisions), schedule.choices
     return completed

@@ -20,7 +20,8 @@ class Instruction(NamedTuple):
     """`intrinsic` is LLVM's name for it on whole vectors of `isa`, given the `extension`. For
     a GPU it is PTX's.
 
-    If it `accumulates`, its first argument is the sum so far.
+    If it `accumulates`, its first argument is the sum so far. If it has a `most` for each field,
+    it sums pairs in 16 bits and would saturate on greater magnitudes, so it is never given those.
     """
 
     name: str
@@ -29,6 +30,12 @@ class Instruction(NamedTuple):
     extension: str | None
     intrinsic: str
     accumulates: bool = True
+    most: tuple[int, int] | None = None
+
+    @property
+    def run(self) -> int:
+        """How many of its results can be added in 16 bits."""
+        return (2**15 - 1) // (2 * self.most[0] * self.most[1]) if self.most else 1
 
     @property
     def terms(self) -> int:
@@ -40,10 +47,22 @@ class Instruction(NamedTuple):
         return "float32" if self.fields[0] == _BF16 else "int32"
 
 
+_BYTE_PAIRS = {
+    "avx512": "x86.avx512.pmaddubs.w.512",
+    "avx2": "x86.avx2.pmadd.ub.sw",
+    "sse2": "x86.ssse3.pmadd.ub.sw.128",
+}
 INSTRUCTIONS = (
     Instruction("vpdpbusd", (_U8, _I8), "avx512", "avx512vnni", "x86.avx512.vpdpbusd.512"),
     Instruction("vpdpbusd", (_U8, _I8), "avx2", "avxvnni", "x86.avx512.vpdpbusd.256"),
-    # Bytes are widened first. vpmaddubsw would take them as they are, but it saturates.
+    *(
+        Instruction(name, (_U8, _I8), isa, None, intrinsic, False, most)
+        for name, most in (("pmaddubsw", (255, 64)), ("pmaddubsw4", (15, 128)))
+        for isa, intrinsic in _BYTE_PAIRS.items()
+    ),
+    # Full bytes are widened for these.
+    Instruction("vpdpwssd", (_I16, _I16), "avx512", "avx512vnni", "x86.avx512.vpdpwssd.512"),
+    Instruction("vpdpwssd", (_I16, _I16), "avx2", "avxvnni", "x86.avx512.vpdpwssd.256"),
     Instruction("pmaddwd", (_I16, _I16), "avx512", None, "x86.avx512.pmaddw.d.512", False),
     Instruction("pmaddwd", (_I16, _I16), "avx2", None, "x86.avx2.pmadd.wd", False),
     Instruction("pmaddwd", (_I16, _I16), "sse2", None, "x86.sse2.pmadd.wd", False),

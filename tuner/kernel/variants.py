@@ -10,13 +10,14 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from registry.analysis.estimate import estimate
+from registry.dispatch.context import default_for
 from registry.errors import ScheduleError
 from registry.rules import (
-    default_schedule,
     derive,
     for_every_size,
     rules_for,
     shapes_layout,
+    strict_rules,
     traits,
 )
 from registry.schedule import Schedule, Task, replay
@@ -75,6 +76,8 @@ def following(sample: Sample, leaders: Sequence[Schedule], constants: Collection
         return sample
     for leader in leaders[:_MOST_LEADERS]:
         for offer in _like(leader, own):
+            if own.is_strict and leader.is_strict and not offer.is_strict:
+                continue
             if offer.trace == own.trace and layout_decisions(leader) == layout_decisions(own):
                 return sample
             held = _holdings(leader, constants)
@@ -113,11 +116,12 @@ def layout_decisions(schedule: Schedule) -> dict[str, Any]:
 
 
 def _portable(task: Task, sample: Sample, position: int) -> Choice | None:
-    """Some steps need a fixed size, as the rewrites do along any axis but the batch."""
+    """Some steps need a fixed size."""
     made = sample.resolution.schedule
     with contextlib.suppress(ScheduleError):
         return Choice(for_every_size(task.workload, made).trace, position, "kept")
-    rules = [rule for rule in rules_for(task.target) if not traits(rule).needs_fixed_sizes]
+    every = strict_rules(task.target) if made.is_strict else rules_for(task.target)
+    rules = [rule for rule in every if not traits(rule).needs_fixed_sizes]
     try:
         refitted = derive(made.workload, task.target, made.decisions, rules)
         trace = for_every_size(task.workload, refitted).trace
@@ -130,7 +134,7 @@ def _stand_in(task: Task, found: Sequence[Choice | None], position: int) -> Choi
     """The nearest sample's steps. Only on a GPU does the dynamic workload have a good default."""
     nearest = sorted(filter(None, found), key=lambda choice: abs(choice.origin - position))
     borrows = nearest and not task.target.is_gpu
-    trace = nearest[0].trace if borrows else default_schedule(task.workload, task.target).trace
+    trace = nearest[0].trace if borrows else default_for(task).trace
     return Choice(trace, position, "refitted")
 
 
@@ -193,9 +197,9 @@ class _LayoutSearch:
         rest = {k: v for k, v in ours.decisions.items() if not shapes_layout(k)}
         for decisions, origin in [(rest, position), ({}, leader), (theirs.decisions, leader)]:
             with contextlib.suppress(ScheduleError):
-                trace = derive(ours.workload, self.task.target, decisions | shape).trace
-                self._dynamic(trace)
-                yield Choice(trace, origin, "refitted")
+                made = derive(ours.workload, self.task.target, decisions | shape)
+                if made.is_strict or not (ours.is_strict and theirs.is_strict):
+                    yield Choice(for_every_size(self.task.workload, made).trace, origin, "refitted")
 
     def _held(self, choice: Choice) -> dict[str, int]:
         if (key := json.dumps(choice.trace)) not in self._holdings:

@@ -31,7 +31,7 @@ def is_to_blame(
     if own is not None and not inputs:
         return False
     # Its check cannot be repeated. What the default passes, though, is fair to ask of it.
-    default = default_schedule(schedule.workload, schedule.target)
+    default = default_schedule(schedule.workload, schedule.target, strict=True)
     tolerance = tolerance if own is None else own.tolerance
     both = race([schedule, default], inputs=inputs, tolerance=tolerance)
     return [result.status for result in both] == ["wrong", "ok"]

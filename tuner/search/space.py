@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from registry.errors import ScheduleError, TuningError
-from registry.rules import Rule, derive, for_every_size, rules_for, sample, traits
+from registry.rules import Rule, derive, for_every_size, rules_for, sample, strict_rules, traits
 from registry.schedule import Schedule, Task, replay
 from registry.store import Record
 from registry.workload.sampled import SampledWorkload
@@ -61,8 +61,7 @@ class Space:
 
     @functools.cached_property
     def _rules(self) -> Sequence[Rule]:
-        rules = rules_for(self.task.target, self.rules)
-        return [rule for rule in rules if not (self.strict and traits(rule).changes_rounding)]
+        return (strict_rules if self.strict else rules_for)(self.task.target, self.rules)
 
     @functools.cached_property
     def _default(self) -> Schedule:

@@ -10,7 +10,7 @@ from registry.workload.scalar.expr import Expr, Load, Op, loads
 from registry.workload.scalar.extremes import value_range
 from registry.workload.scalar.index import Index, Var, as_index
 
-_READ_AS_THEY_ARE = {"int32": ("uint8", "int8"), "float32": ("bfloat16",)}
+_READ_AS_THEY_ARE = {"int32": ("uint8", "int8", "int16"), "float32": ("bfloat16",)}
 
 
 class Factor(NamedTuple):
@@ -24,12 +24,22 @@ class Factor(NamedTuple):
     bits: int = 8
 
     @property
+    def range(self) -> tuple[float, float]:
+        """Of an integer. A constant may have been clipped by the stage that it is read from."""
+        source = self.read.source if self.read else None
+        return value_range(
+            source.body
+            if source and source.constant and source.body and not source.reducer
+            else self.value
+        )
+
+    @property
     def constant(self) -> bool:
         return all(node.source.constant for node in loads(self.value))
 
 
 def factors_of(stage: Definition) -> tuple[Factor, Factor] | None:
-    """If the stage sums products of two 8-bit values in `int32`, or of two `bfloat16` reads."""
+    """If the stage sums products of two integers of up to 16 bits in `int32`, or in `bfloat16`."""
     match stage.body:
         case Op("mul", (a, b)) if stage.tensor.reducer == "sum" and not stage.term_guards:
             if (first := _factor(a)) and (second := _factor(b)) and (first.read or second.read):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from registry.schedule.rewrites.stages import fold, new_stage, read, zero_outsid
 from registry.target import Target
 from registry.target.instructions import AMX, SWAPPED, Instruction, available, tensor_cores
 from registry.workload import Tensor
+from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, Load, const, load, op, substitute
 from registry.workload.scalar.index import Index, Var, as_extent, as_index, ceil_div
 
@@ -59,7 +61,7 @@ def tensorize(step: Step, loop: str, instruction: str | None) -> Outcome:
     if factors is None:
         raise ScheduleError(
             f"cannot tensorize stage {stage.name!r}: it does not sum products of two 8-bit reads, "
-            "or of two in bfloat16."
+            "or of two in int16 or in bfloat16."
         )
     if axis is None or axis.kind != "reduce":
         raise refusal(plan, stage, "tensorize", loop, "it must come from one reduction axis.")
@@ -116,7 +118,8 @@ def _on_matrix_tiles(step: Step, loop: str) -> Outcome:
 
 
 def best_use(factors: Sequence[Factor], target: Target, name: object = None) -> DotUse | None:
-    """Prefers the most products a lane, then unshifted factors, then a constant correction."""
+    """Prefers the most products a lane, then one instruction to several, then unshifted factors,
+    then a constant correction."""
 
     def use(each: Instruction, order: int) -> DotUse:
         fields = each.fields[::order]
@@ -125,14 +128,24 @@ def best_use(factors: Sequence[Factor], target: Target, name: object = None) -> 
         shifts = tuple(map(_shift, factors, fields))
         return DotUse(each, fields, each.name + SWAPPED * (order < 0), shifts, words)
 
-    def rank(use: DotUse) -> tuple[int, int, bool]:
+    def rank(use: DotUse) -> tuple[int, ...]:
         varying = any(shift and not factors[1 - n].constant for n, shift in enumerate(use.shifts))
-        return -use.instruction.terms, sum(map(bool, use.shifts)), varying
+        own = use.instruction
+        return -own.terms, not own.accumulates, sum(map(bool, use.shifts)), varying, -own.run
+
+    def is_exact(use: DotUse) -> bool:
+        most = (use.instruction.most or (math.inf,) * 2)[:: -1 if SWAPPED in use.operation else 1]
+        for factor, field, shift, limit in zip(factors, use.fields, use.shifts, most, strict=True):
+            if ITEM_BYTES[factor.dtype] > ITEM_BYTES[field]:
+                return False
+            if limit < math.inf and max(abs(n - shift) for n in factor.range) > limit:
+                return False
+        return not all(use.shifts)
 
     dtype = factors[0].value.dtype
     offered = (x for x in available(target) if x.result == dtype and name in (None, x.name))
     uses = (use(each, order) for each in offered for order in (1, -1))
-    return min((use for use in uses if not all(use.shifts)), key=rank, default=None)
+    return min(filter(is_exact, uses), key=rank, default=None)
 
 
 def _axis_of(stage: Definition, loops: Loops, loop: str) -> Var | None:

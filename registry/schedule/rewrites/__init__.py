@@ -22,13 +22,16 @@ class Rewrite(NamedTuple):
 REWRITES = {
     "winograd": Rewrite(
         winograd.build,
-        "a floating-point convolution of static size with a 3-tap window, stride 1 and one group",
+        "a floating-point convolution with a 3-tap window, stride 1 and one group",
         {"tile": (2, 4)},
         1e-4,
     ),
-    "stride_phases": Rewrite(
-        stride_phases.build, "a window of static size over an input dilated with zeros", {}
+    "integer_winograd": Rewrite(
+        winograd.build_in_integers,
+        "a convolution of bytes with a 3-tap window, stride 1, one group and up to 16,000 terms",
+        {},
     ),
+    "stride_phases": Rewrite(stride_phases.build, "a window over an input dilated with zeros", {}),
     "skip_padding": Rewrite(skip_padding.build, "a window over an input padded with zeros", {}),
     "absorb_constants": Rewrite(
         narrow.absorb_constants, "to read a stage that makes constants wider", {}

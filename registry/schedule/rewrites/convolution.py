@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from registry.schedule.rewrites.stages import size
+from registry.schedule.rewrites.stages import length, size
 from registry.workload.scalar.expr import Load
-from registry.workload.scalar.index import Var
+from registry.workload.scalar.index import Extent, Var, ceil_div
 
 
 class Window(NamedTuple):
@@ -20,9 +20,9 @@ class Window(NamedTuple):
     def halo(self) -> int:
         return self.step * (size(self.tap) - 1)
 
-    def tiles(self, m: int) -> int:
+    def tiles(self, m: int) -> Extent:
         """With a dilation, `step` tiles interleave in each stretch of `m × step` positions."""
-        return -(-size(self.position) // (m * self.step)) * self.step
+        return ceil_div(length(self.position), m * self.step) * self.step
 
 
 class Convolution(NamedTuple):

@@ -4,13 +4,15 @@
 
 The matrices interpolate at 0, ±1 and infinity for m = 2, and also at ±2 for m = 4. They mix the
 elements of a tile, so `winograd_guard` has those that this would spoil computed directly.
+
+For bytes and m = 2 it is exact: with 2G in place of G, the transforms are sums that fit 16 bits,
+and the result comes out doubled along each axis.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -21,18 +23,18 @@ from registry.schedule.rewrites.stages import (
     Replacement,
     factor_pairs,
     fold,
+    length,
     like,
     new_stage,
     read,
-    size,
     windows,
     zero_outside,
 )
 from registry.workload import Tensor
 from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.expr import Expr, const, op, substitute
+from registry.workload.scalar.expr import Expr, Load, const, op, substitute
 from registry.workload.scalar.index import Extent, Index, Var, as_index, product
-from registry.workload.scalar.ranges import simplify
+from registry.workload.scalar.ranges import bounds, simplify
 
 Matrix = Sequence[Sequence[float]]
 
@@ -66,37 +68,58 @@ _OUTPUT: dict[int, Matrix] = {
 
 def build(flow: Flow, stage: Definition, tile: int = 4) -> Replacement | None:
     name = flow.fresh_name(f"{stage.name}_winograd")
-    return _build(stage, name, tile)
+    return _build(stage, name, tile, in_integers=False)
+
+
+def build_in_integers(flow: Flow, stage: Definition) -> Replacement | None:
+    return _build(stage, flow.fresh_name(f"{stage.name}_winograd"), 2, in_integers=True)
 
 
 # The search asks for the same stages thousands of times.
 @functools.lru_cache(maxsize=64)
-def _build(stage: Definition, name: str, m: int) -> Replacement | None:
-    for data, weight in factor_pairs(stage):
+def _build(stage: Definition, name: str, m: int, in_integers: bool) -> Replacement | None:
+    for data, weight in factor_pairs(stage, converted=in_integers, dynamic=True):
         slides = [
             Window(position, tap, cast(Index, data.indices[d]).terms[tap])
-            for d, (position, tap) in windows(data, dilated=True).items()
+            for d, (position, tap) in windows(data, dilated=True, dynamic=True).items()
         ]
         transformed = [window for window in slides if window.tap.extent == 3][-2:]
         channels = [a for a in stage.tensor.reduce_axes if all(a is not w.tap for w in slides)]
         filters = [a for a in stage.tensor.axes if a in weight.vars]
         plain = len(channels) == len(filters) == 1 and filters[0] not in data.vars
-        if transformed and plain and is_float(data.dtype):
+        fits = _sums_fit(stage, data, weight) if in_integers else is_float(data.dtype)
+        if transformed and plain and fits and all(isinstance(a.extent, int) for a in filters):
             taken = (*filters, *(window.position for window in transformed))
             images = [a for a in stage.tensor.axes if a not in taken]
             others = [window for window in slides if window not in transformed]
             conv = Convolution(data, weight, transformed, others, images, *channels, *filters)
-            return _convolve(stage, conv, name, m)
+            if all(isinstance(a.extent, int) and a.extent for a in images[1:] if others):
+                return _convolve(stage, conv, name, m)
     return None
+
+
+def _sums_fit(stage: Definition, data: Load, weight: Load) -> bool:
+    """Whether they are bytes, and four times any sum of their products fits `int32`."""
+    terms = bounds(product(map(length, stage.tensor.reduce_axes)))[1]
+    are_bytes = {data.dtype, weight.dtype} <= {"int8", "uint8"} and stage.body.dtype == "int32"
+    return (
+        are_bytes
+        and 4 * terms * 255 * (128 if "int8" in (data.dtype, weight.dtype) else 255) < 2**31
+    )
+
+
+def _widened(value: Expr, dtype: str) -> Expr:
+    return value if is_float(value.dtype) else op("cast", value, dtype=dtype)
 
 
 def _transformed_weights(conv: Convolution, name: str, m: int) -> list[Tensor]:
     kept = (*(window.tap for window in conv.others), conv.channel, conv.filter)
     own = {axis: like(axis) for axis in (*(window.tap for window in conv.transformed), *kept)}
     body = substitute(conv.weight, {axis: var.index for axis, var in own.items()})
-    taps = new_stage(f"{name}_taps", list(own.values()), body)
+    taps = new_stage(f"{name}_taps", list(own.values()), body := _widened(body, "int16"))
+    scale = 1 if is_float(body.dtype) else 2
     row, column = Var("a", m + 2), Var("r", 3)
-    entries = [_select(column, [const(v, body.dtype) for v in line]) for line in _FILTER[m]]
+    entries = [_select(column, [const(v * scale, body.dtype) for v in line]) for line in _FILTER[m]]
     table = new_stage(f"{name}_table", (row, column), _select(row, entries))
 
     sides, rest = _sides(conv, m + 2), list(map(like, kept))
@@ -132,12 +155,14 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
     values = dict(zip(conv.images, _digits(n.index, needed), strict=False))
     values |= {window.tap: as_index(0) for window in (*slides, *conv.others)}
     values |= {w.position: x.index for w, x in zip(slides, along, strict=True)}
-    edges = ((x.index, size(w.position) + w.halo) for w, x in zip(slides, along, strict=True))
+    edges = ((x.index, length(w.position) + w.halo) for w, x in zip(slides, along, strict=True))
     pixel = zero_outside(substitute(conv.data, {**values, conv.channel: k.index}), *edges)
     image = new_stage(f"{name}_image", (n, *along, k), pixel)
 
     p, *sides, k = axes = tile_axes(needed, m + 2, conv.channel)
-    body = _transformed_tile(_INPUT[m], sides, lambda at: read(image, *places(p, at), k))
+    body = _transformed_tile(
+        _INPUT[m], sides, lambda at: _widened(read(image, *places(p, at), k), "int16")
+    )
     tiles = new_stage(f"{name}_tiles", axes, body)
 
     weights = _transformed_weights(conv, name, m)
@@ -147,8 +172,9 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
         for axis in (*(window.tap for window in conv.others), conv.channel)
     ]
     shifts = {w.position: tap.index * w.step for w, tap in zip(conv.others, taps, strict=True)}
-    source = _moved(p.index, conv.images, written, needed, math.prod(grid), shifts)
-    body = op("mul", read(tiles, source, *sides, k), read(weights[-1], *sides, *summed, f))
+    source = _moved(p.index, conv.images, written, needed, product(grid), shifts)
+    factors = read(tiles, source, *sides, k), read(weights[-1], *sides, *summed, f)
+    body = op("mul", *(_widened(x, "int32") for x in factors))
     products = new_stage(f"{name}_products", axes, body, summed, "sum")
 
     p, *sides, f = axes = tile_axes(written, m, conv.filter)
@@ -156,8 +182,12 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
     plane, *positions = places(p, [side.index for side in sides])
     old = dict(zip(conv.images, _digits(plane, written), strict=False)) | {conv.filter: f.index}
     old |= {w.position: at for w, at in zip(slides, positions, strict=True)}
-    guards = tuple(size(w.position) - 1 - old[w.position] for w in slides)
-    last, repair = new_stage(stage.name, axes, body), winograd_guard.repair(conv, name, axes, old)
+    guards = tuple(length(w.position) - 1 - old[w.position] for w in slides)
+    if is_float(body.dtype):
+        repair = winograd_guard.repair(conv, name, axes, old)
+    else:
+        body, repair = op("shr", body, const(len(sides), "int32")), None
+    last = new_stage(stage.name, axes, body)
     return Replacement([*weights, image, tiles, products], last, old, guards, repair=repair)
 
 
@@ -166,7 +196,7 @@ def _moved(
     images: list[Var],
     written: list[Extent],
     needed: list[Extent],
-    per_plane: int,
+    per_plane: Extent,
     shifts: dict[Var, Index],
 ) -> Index:
     """The input tile that output tile `p` reads, where other windows shift the plane."""

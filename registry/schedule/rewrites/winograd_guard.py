@@ -14,7 +14,15 @@ from collections.abc import Mapping, Sequence
 
 from registry.schedule.flow import Repair
 from registry.schedule.rewrites.convolution import Convolution
-from registry.schedule.rewrites.stages import fold, like, new_stage, read, size, zero_outside
+from registry.schedule.rewrites.stages import (
+    fold,
+    length,
+    like,
+    new_stage,
+    read,
+    size,
+    zero_outside,
+)
 from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, all_of, const, op, substitute
 from registry.workload.scalar.index import Index, Var, as_index
@@ -86,7 +94,7 @@ def _energy(conv: Convolution, name: str, m: int, gains: Tensor) -> Tensor:
     values = {axis: var.index for axis, var in images.items()}
     values |= {window.tap: as_index(0) for window in along}
     values |= {window.position: var.index for window, var in along.items()}
-    edges = ((var.index, size(window.position) + window.halo) for window, var in along.items())
+    edges = ((var.index, length(window.position) + window.halo) for window, var in along.items())
     element = zero_outside(substitute(conv.data, values), *edges)
     weighed = op("fma", element, read(gains, conv.channel), const(_HUM, element.dtype))
     axes = (*images.values(), *along.values())
@@ -113,6 +121,6 @@ def _is_sound(
     tests = [op("lt", total, const(math.inf, total.dtype))]
     for at in itertools.product(range(m), repeat=len(sides)):
         ends = zip(windows, positions(at), strict=True)
-        beyond = [op("le", as_index(size(w.position)), position) for w, position in ends]
+        beyond = [op("le", as_index(length(w.position)), position) for w, position in ends]
         tests.append(fold("or", [*beyond, op("le", fair, summed(at, 3))]))
     return all_of(tests)

@@ -25,6 +25,9 @@ def value_range(node: Expr) -> tuple[float, float]:
             low, high = a + c, b + d
         case "sub":
             low, high = a - d, b - c
+        case "max" | "min":
+            pick = max if node.op == "max" else min
+            low, high = pick(a, c), pick(b, d)
         case "mul":
             low, high = min(corners := (a * c, a * d, b * c, b * d)), max(corners)
         case "bitand" if a >= 0 or c >= 0:

@@ -39,7 +39,7 @@ class HostBuffer:
 
 
 class CpuBackend(Backend):
-    compiler = "2"
+    compiler = "3"
     comment = ";"
     is_native = packs_constants = True
     ready_sizes = 2048

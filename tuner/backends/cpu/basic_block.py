@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from registry.target import CACHE_LINE
-from registry.target.instructions import SWAPPED, of_operation
 from registry.workload.scalar.decide import conjuncts
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import (
@@ -31,7 +30,7 @@ from tuner.backends.cpu import amx
 from tuner.backends.cpu.access import BufferAccess, leading_mask
 from tuner.backends.cpu.addressing import Addressing, fits_int32
 from tuner.backends.cpu.arithmetic import Arithmetic
-from tuner.backends.cpu.dot import as_one_run, dot, word, words_of
+from tuner.backends.cpu.dot import as_one_run, dot, dots_in, word, words_of
 from tuner.backends.cpu.text import literal, type_of, vector_literal
 from tuner.backends.cpu.transpose import PIECE_BYTES, load_transposed, store_transposed
 from tuner.lower.ir import Buffer, Fold, Hint, Lanes, Store
@@ -153,11 +152,10 @@ class BasicBlock:
             return self._checked(node, mask, width)
         if node.op == "word":
             return self._word(node, mask, width)
-        total, last = node.args if node.op == "add" else (const(0, node.dtype), node)
-        if isinstance(last, Op) and (instruction := of_operation(last.op, self.text.target)):
-            factors = last.args[::-1] if last.op.endswith(SWAPPED) else last.args
-            start, a, b = (self.value(arg, mask, width) for arg in (total, *factors))
-            return dot(self.text, instruction, start, a, b, width)
+        if dots := dots_in(node, self.text.target):
+            instruction, total, factors = dots
+            pairs = ([self.value(x, mask, width) for x in pair] for pair in factors)
+            return dot(self.text, instruction, self.value(total, mask, width), pairs, width)
         indices = [arg for arg in node.args if isinstance(arg, Index) and fits_int32(arg)]
         if width > 1 and node.op in COMPARISONS and len(indices) == 2:
             args = [self._index(index, "int32", width) for index in indices]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from registry.target.instructions import Instruction
+from registry.target import Target
+from registry.target.instructions import SWAPPED, Instruction, of_operation
 from registry.workload.scalar.dtypes import is_half, is_signed
-from registry.workload.scalar.expr import Expr, Op, substitute, transform
+from registry.workload.scalar.expr import Expr, Op, const, substitute, transform
 from registry.workload.scalar.index import Index, Var
 from tuner.backends.cpu.arithmetic import Arithmetic
-from tuner.backends.cpu.text import FunctionText, type_of
+from tuner.backends.cpu.text import FunctionText, literal, type_of
 from tuner.lower.ir import Lanes
 
 
@@ -34,19 +35,45 @@ def words_of(text: FunctionText, run: str, dtype: str, terms: int, lanes: int) -
     return text.value(f"bitcast {fields} {run} to {type_of('int32', lanes)}")
 
 
-def dot(text: FunctionText, how: Instruction, total: str, a: str, b: str, lanes: int) -> str:
-    """`total + dot(a, b)`. The instruction takes only whole vectors, so shorter ones are padded."""
+def dot(
+    text: FunctionText, how: Instruction, total: str, pairs: Iterable[Sequence[str]], lanes: int
+) -> str:
+    """`total` plus the dot product of each pair, of which there are at most the instruction's
+    `run`. It takes only whole vectors, so shorter ones are padded."""
     full, dtype = text.target.vector_bytes // 4, how.result
     words, whole, fields = type_of("int32", full), type_of(dtype, full), _fields(how.terms, full)
     fields = fields.replace("i16", "bfloat") if is_half(how.fields[0]) else fields
-    wide = (_resized(text, x, "int32", lanes, full) for x in (a, b))
-    args = [(fields, text.value(f"bitcast {words} {x} to {fields}")) for x in wide]
-    if how.accumulates:
-        args.insert(0, (whole, _resized(text, total, dtype, lanes, full)))
-    result = _resized(text, text.call(whole, f"llvm.{how.intrinsic}", *args), dtype, full, lanes)
+    halves, result = _fields(2, full), ""
+    for pair in pairs:
+        wide = (_resized(text, x, "int32", lanes, full) for x in pair)
+        args = [(fields, text.value(f"bitcast {words} {x} to {fields}")) for x in wide]
+        if how.accumulates:
+            args.insert(0, (whole, _resized(text, total, dtype, lanes, full)))
+        own = text.call(halves if how.most else whole, f"llvm.{how.intrinsic}", *args)
+        result = text.value(f"add {halves} {result}, {own}") if result else own
+    if how.most:
+        widen, ones = of_operation("pmaddwd", text.target), (halves, literal(1, "int16", 2 * full))
+        assert widen is not None
+        result = text.call(whole, f"llvm.{widen.intrinsic}", (halves, result), ones)
+    result = _resized(text, result, dtype, full, lanes)
     if how.accumulates:
         return result
     return Arithmetic(text, dtype, lanes).apply("add", [total, result])
+
+
+def dots_in(node: Op, target: Target) -> tuple[Instruction, Expr, list[Sequence[Expr]]] | None:
+    """If it adds dot products to something: their instruction, that total, and the factors of as
+    many of the last as the instruction takes in one run."""
+    rest: Expr = node
+    found: list[Op] = []
+    how = None
+    while isinstance(rest, Op) and not (how and len(found) == how.run):
+        total, last = rest.args if rest.op == "add" else (const(0, rest.dtype), rest)
+        own = of_operation(last.op, target) if isinstance(last, Op) else None
+        if not isinstance(last, Op) or own is None or how not in (None, own):
+            break
+        how, rest, found = own, total, [last, *found]
+    return how and (how, rest, [x.args[:: -1 if x.op.endswith(SWAPPED) else 1] for x in found])
 
 
 def _fields(terms: int, lanes: int) -> str:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from registry.workload.ops import joining
 from registry.workload.scalar.index import Extent, product
 from registry.workload.scalar.ranges import bounds
 from registry.workload.scalar.value import Operand, Value
+from registry.workload.tensor import define
 from tuner.graph import assume
 from tuner.graph.data import (
     Data,
@@ -32,11 +34,12 @@ from tuner.graph.operators import products, reductions, windows
 from tuner.graph.pointwise import Function, cast, pointwise
 from tuner.graph.quantized import Quantized, computed, dequantize, operand, unless_zero, with_scales
 from tuner.graph.sizes import fixed
-from tuner.graph.tensors import Weight, derived
+from tuner.graph.tensors import Weight, byte_size, derived
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 
 _MOST = 2**31 - 1
+_SEVEN_BITS, _LEAST_BOUNDED = 64, 256
 
 
 def whole(values: View, zero: Data | None, axis: int) -> Quantized:
@@ -63,7 +66,7 @@ def _largest_term(w: Quantized) -> int:
 def matmul(x: Quantized, w: Quantized, bias: Data | Quantized | None = None) -> View | Quantized:
     """Scales and zeros may vary along the rows of `x` and the columns of `w`."""
     w = _signed(w)
-    total = products.matmul(x.values, w.values)
+    total = products.matmul(x.values, _bounded(w.values))
     depth = x.values.shape[-1]
 
     def columns() -> Data:
@@ -88,7 +91,9 @@ def conv(
     source = sized(x.values, 1, w.values.shape[1] * groups)
     x = x._replace(values=source, zero=np.zeros((), source.dtype) if x.zero is None else x.zero)
     source, moves = padded(x, moves)
-    total = windows.conv(source, w.values, None, moves, groups)
+    total = windows.conv(
+        source, _bounded(w.values) if groups == 1 else w.values, None, moves, groups
+    )
 
     def filters() -> Data:
         return by_channel(summed(w.values, range(1, rank)), rank)
@@ -291,6 +296,21 @@ def _signed(w: Quantized, may_widen: bool = False) -> Quantized:
         shape, dtype, [w.values.stored()], lambda x: (x.reshape(shape) - shift).astype(dtype)
     )
     return w._replace(values=View.of(moved), zero=np.asarray(zero - shift))
+
+
+def _bounded(w: View) -> View:
+    """Weights of seven bits, as `reduce_range` makes them, are clipped to those. That changes none,
+    and tells a schedule that it may use an instruction which would saturate on eight."""
+    base = w.base
+    if not isinstance(base, Weight) or base.dtype != "int8" or byte_size(base) < _LEAST_BOUNDED:
+        return w
+    if (values := base.read()).min() < -_SEVEN_BITS or values.max() > _SEVEN_BITS:
+        return w
+
+    def clipped(*at: Value) -> Value:
+        return te.minimum(te.maximum(base[at], -_SEVEN_BITS), _SEVEN_BITS)
+
+    return replace(w, base=define(base.shape, clipped, "clip"))
 
 
 def summed(x: View, axes: Iterable[int]) -> Data:
