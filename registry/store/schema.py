@@ -99,8 +99,12 @@ def revision(database: Database) -> str | None:
     location = database.location
 
     def inspect(connection: sa.Connection) -> tuple[set[str], list[str]]:
+        """The tables come last, so that an upgrade in between leaves none of them missing."""
         names = set(sa.inspect(connection).get_table_names())
-        return names, list(connection.scalars(VERSION.select())) if VERSION.name in names else []
+        if VERSION.name not in names:
+            return names, []
+        versions = list(connection.scalars(VERSION.select()))
+        return set(sa.inspect(connection).get_table_names()), versions
 
     names, versions = database.read(inspect)
     if not versions:

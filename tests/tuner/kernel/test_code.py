@@ -35,7 +35,7 @@ def test_racing_first_starts_leave_a_second_nothing_to_compile(empty_cache):
 
     assert [each.wait() for each in [start("cold", 1), start("cold", 2)]] == [0, 0]
     assert start("warm", 3).wait() == 0
-    assert len(os.listdir(empty_cache / "code")) == 3  # The kernel, the entry and the pool
+    assert len(os.listdir(empty_cache / "code")) == 4  # The kernel, the entry, tapes and the pool
 
 
 def dense(names="xw", title=None):

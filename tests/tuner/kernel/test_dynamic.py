@@ -150,7 +150,7 @@ def test_no_call_compiles_or_packs(monkeypatch):
 def test_a_repeated_size_is_not_worked_out_again(monkeypatch):
     kernel = tuner.compile(DENSE, constants={"x1": W})
     first, fixed = kernel(rows(5)), kernel.at(n=5)
-    monkeypatch.delattr(protocol, "typed_array")
+    monkeypatch.delattr("tuner.runtime.device.typed_array")
     np.testing.assert_array_equal(kernel(rows(5)), first)
     assert kernel.at(n=5) is fixed and fixed.workload == kernel.workload.bind(n=5)
 
