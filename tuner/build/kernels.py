@@ -11,6 +11,7 @@ from registry.rules import default_schedule
 from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
+from registry.workload.scalar.index import Extent
 from tuner.build.compilers import Compilers
 from tuner.build.growth import GrowingArrays, Joining
 from tuner.build.origin import weight_keys
@@ -73,7 +74,7 @@ class Kernels:
     def _trimmed(self, whole: Call, part: Part, trimmed: Trimmed) -> Call:
         """A layer that is dynamic in the batch and the length needs no second kernel."""
         workload, own = trimmed.workload, part.layer.workload
-        values = {KEPT_BATCH.name: 1, KEPT_LENGTH.name: LENGTH}
+        values: dict[str, Extent] = {KEPT_BATCH.name: 1, KEPT_LENGTH.name: LENGTH}
         call = replace(whole, when="each" if trimmed.each else "all", offsets=trimmed.offsets)
         names = dict(zip(own.dims, workload.dims, strict=False))
         if workload == own and not trimmed.within:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable
 from registry.workload import Workload
 from registry.workload.scalar.expr import loads
 from registry.workload.scalar.index import Extent, Index, Var, as_index, dim, product
+from registry.workload.validate import atoms
 from tuner.kernel.sizes import evaluate
 from tuner.runtime.program import Sizes
 from tuner.runtime.selector import Selector
 
 _LARGE, _LARGE_STEPS = 256, 1 << 22
+_USUAL_SIDES, _USUAL_STEPS = (7, 56), 1 << 25
 _MINOR, _TIE_BREAK = 0.3, 0.05  # Beside the 1 of a product's side.
 
 
@@ -39,6 +41,8 @@ def typical_sizes(workload: Workload) -> list[Sizes]:
     A first dimension that is only a batch is no longer than that takes. In the small size a depth
     is long, as for one query and many keys.
     """
+    if len(sides := _image_sides(workload)) > 1:
+        return _image_sizes(workload, sides)
     first, *others = workload.dims
     written = {var.name for x in workload.outputs for var in _vars(x.shape)}
     alone = _vars(side[0] for side in _sides(workload) if len(side) == 1)
@@ -70,11 +74,45 @@ def typical_sizes(workload: Workload) -> list[Sizes]:
     middle = {name: math.isqrt(small * size) for name, size in large.items()}
     middle |= {first: max(middle[first], 2)} if is_batch else {}
     # With two dynamic sides, either may be a single row.
-    sides = [{var.name: small for var in _vars(side)} for side in _sides(workload)]
-    thin = [
-        large | side for side in sides if len(sides) == 2 and not sides[0].keys() & sides[1].keys()
-    ]
+    rows_of = [{var.name: small for var in _vars(side)} for side in _sides(workload)]
+    are_two = len(rows_of) == 2 and not rows_of[0].keys() & rows_of[1].keys()
+    thin = [large | side for side in rows_of if are_two]
     return [least, middle, large, *thin]
+
+
+def _image_sides(workload: Workload) -> set[str]:
+    """The dimensions that a window slides along, or that a stride has divided."""
+    found: set[Var] = set()
+    for stage in workload.stages:
+        assert stage.body is not None
+        indices = (i for read in loads(stage.body) for i in read.indices)
+        sliding = {
+            var for i in indices if len({x.kind for x in i.vars} - {"dim"}) > 1 for var in i.vars
+        }
+        for axis, extent in zip(stage.axes, map(as_index, stage.shape), strict=True):
+            if axis in sliding or any(atom.op == "div" for atom in atoms(extent)):
+                found |= extent.vars
+    return {var.name for var in found}
+
+
+def _image_sizes(workload: Workload, sides: set[str]) -> list[Sizes]:
+    """A square image at which the layer is as large as they usually are, and a much larger one."""
+
+    def at(side: int, others: int) -> Sizes:
+        return {name: side if name in sides else others for name in workload.dims}
+
+    def is_usual(side: int) -> bool:
+        extents = workload.anchor.extents
+        shortest = min(
+            (evaluate(n, at(side, 1 << 20)) for n in extents if isinstance(n, Index)), default=side
+        )
+        steps = math.prod(evaluate(n, at(side, 1)) for n in extents)
+        return shortest >= _USUAL_SIDES[1] or (
+            shortest >= _USUAL_SIDES[0] and steps >= _USUAL_STEPS
+        )
+
+    side = next(filter(is_usual, (7 << n for n in range(12))), 7 << 12)
+    return [at(side, 1), at(side * 5 // 2, 2)]
 
 
 def _sides(workload: Workload) -> list[tuple[Index, ...]]:

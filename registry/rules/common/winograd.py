@@ -69,7 +69,7 @@ def _cycles(stage: Stage, made: Replacement | None, terms: float) -> float:
         weights = [held]
         if not held.constant:  # They would be transformed at each call.
             return math.inf
-    size = sum(math.prod(map(int, x.shape)) * ITEM_BYTES[x.dtype] for x in weights)  # type: ignore[arg-type]
+    size = sum(math.prod(map(int, x.shape)) * ITEM_BYTES[x.dtype] for x in weights)
     working = steps / (lanes * terms * VECTOR_PORTS)
     return (math.hypot(working, size / _COLD_BYTES) + moved / lanes * _TRANSFORM) * (
         _MARGIN if made else 1

@@ -24,7 +24,7 @@ from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.launch import size_of
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.expr import Expr
+from registry.workload.scalar.expr import Expr, Load
 from registry.workload.scalar.index import Atom, Index, Var
 
 _CHEAP = 24  # Operations for each element.
@@ -61,6 +61,11 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     streams = undivided > l2 * 3 // 4  # Each block then fetches it again.
     between = sum(_bytes(member.stage) for member in group)
     heavy = streams and between < max(undivided, stage.target.caches.l3 // 4)
+    # Blocks are cut along the first axis, so each reads all of a constant that lacks that.
+    first = definition.tensor.axes[group[-1].axes[0]]
+    constants = (x for x in flow.reads(definition) if x.source.constant and first not in x.vars)
+    if (shared := sum(map(_source_bytes, constants))) > max(undivided, l2 * 3 // 4):
+        streams, heavy = True, between < shared
     reuses = any(_is_product(flow, member) for member in everyone)
     # Small blocks under a window are mostly halo, which is copied again for each.
     slides = not reuses and _slides(flow, definition, group)
@@ -195,4 +200,8 @@ def _undivided_bytes(flow: Flow, host: Definition, group: list[PlacedProducer]) 
     cut = {host.tensor.axes[n] for n in group[-1].axes}
     whole = [read for read in flow.reads(host) if cut.isdisjoint(read.vars)]
     whole += [r for member in group for r in flow.reads(member.stage) if r.source.constant]
-    return sum(math.prod(read.source.shape) * ITEM_BYTES[read.dtype] for read in whole)
+    return sum(map(_source_bytes, whole))
+
+
+def _source_bytes(read: Load) -> int:
+    return int(math.prod(read.source.shape) * ITEM_BYTES[read.dtype])

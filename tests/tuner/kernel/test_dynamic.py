@@ -16,7 +16,6 @@ from registry.rules import derive, for_every_size, sample
 from registry.schedule import replay
 from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
-from tuner.backends import protocol
 from tuner.backends.cpu import backend, codegen
 from tuner.kernel import variants
 from tuner.reference.compare import mismatch

@@ -73,7 +73,9 @@ def dots_in(node: Op, target: Target) -> tuple[Instruction, Expr, list[Sequence[
         if not isinstance(last, Op) or own is None or how not in (None, own):
             break
         how, rest, found = own, total, [last, *found]
-    return how and (how, rest, [x.args[:: -1 if x.op.endswith(SWAPPED) else 1] for x in found])
+    if how is None:
+        return None
+    return how, rest, [x.args[:: -1 if x.op.endswith(SWAPPED) else 1] for x in found]
 
 
 def _fields(terms: int, lanes: int) -> str:

@@ -48,7 +48,7 @@ class Axes:
 
     def candidates(self) -> Iterator[Tokens]:
         """Each way to read the rows of a product with a matrix as the tokens of a batch."""
-        found = {}
+        found: dict[Tokens, None] = {}
         for n, layer in enumerate(self._layers):
             for stage in layer.workload.stages:
                 if not stage.constant and pattern_of(stage) is Pattern.MATRIX_PRODUCT:

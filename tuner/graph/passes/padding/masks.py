@@ -52,7 +52,9 @@ class Masks:
         if stage.reducer == "sum":
             return None if (is_zero := self._is_zero(body)) is FALSE else Mask(is_zero)
         offset = self._offset(body) if stage.reducer == "max" else None
-        return offset and Mask((Value(offset) <= _HIDDEN).expr, (Value(offset) > _VISIBLE).expr)
+        if offset is None:
+            return None
+        return Mask((Value(offset) <= _HIDDEN).expr, (Value(offset) > _VISIBLE).expr)
 
     def _is_zero(self, node: Expr) -> Expr:
         if (side := self._side(node)) is not None:

@@ -134,7 +134,7 @@ class _Trimmer:
         written = list(self._written[layer.result].values())
         if written.count("position") > 1 or written.count("batch") != bool(self._tokens.batch):
             return None
-        sides = {}
+        sides: dict[Tensor, Tensor] = {}
         for x, source in zip(workload.inputs, map(storage, layer.sources), strict=True):
             if isinstance(source, Weight):
                 sides[x] = source
