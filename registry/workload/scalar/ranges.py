@@ -46,7 +46,7 @@ def lowest(index: Index) -> float:
     }
     if not last or any(index.stride(var) is None for var in last):
         return low
-    return max(low, bounds(index.substitute(last))[0])
+    return max(low, bounds(simplify(index.substitute(last)))[0])
 
 
 def _term_bounds(term: Term) -> Bounds:
