@@ -31,9 +31,11 @@ RUNS = {
     "fleet": ("--trials 2 --sizes 1 --only small", r"\d  dense"),
     "four_bits": (TEXT, r"8 tokens: .*× ONNX Runtime"),
     "heads": ("--heads transposed --seconds 0 --asked 1 --rounds 1", r"means: transposed \d"),
+    "image_sizes": ("--network resnet18 --sides 16 24 --singles 1 --rounds 1", r"× fixed"),
     "int8": ("--shape 4 16 16 --trials 1", r"MatMulInteger .* as fast"),
     "models": ("resnet18 --seconds 0 --batches 1 --rounds 1", r"batch 1: .*× PyTorch"),
     "own_kernels": ("times.csv --devices 2 --seeds 1 --alone", r"random +16 trials: 0?1?\.\d"),
+    "padding": ("--network mpnet --sentences 4 --batches 2 --rounds 1", r"real: .*× ONNX Runtime"),
     "payoff": ("--network resnet18 --precision float32 --seconds 4", r"[\d.]+× the defaults"),
     "precisions": ("--network resnet18 --seconds 0 --rounds 1", r"int8\n.*\nGeometric mean"),
     "relatives": ("--trials 4 --seeds 1", r"× geometric mean"),
@@ -81,9 +83,17 @@ def small_whisper(_):
     return transformers.WhisperForConditionalGeneration(config)
 
 
+def small_encoder(_):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 20}
+    return transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes))
+
+
 class Tokenizer(SimpleNamespace):
-    def __call__(self, text):
-        return {"input_ids": [5, 17, 3]}
+    def __call__(self, text, padding=False, **_):
+        if not padding:
+            return {"input_ids": [5, 17, 3]}
+        mask = torch.ones(len(text), 5, dtype=torch.int64).tril(1).numpy()
+        return {"input_ids": mask * 7, "attention_mask": mask}
 
     def apply_chat_template(self, *_, **__):
         return [5, 17, 3]
@@ -115,6 +125,7 @@ def stand_ins(tmp_path_factory):
         patch.setitem(torch_compile.NETWORKS, "resnet18", (small_classifier, inputs))
         patch.setattr(torch_generate, "_in_new_process", torch_generate.generated)
         patch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", small_decoder)
+        patch.setattr(transformers.AutoModel, "from_pretrained", small_encoder)
         patch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
         patch.setattr(
             transformers.WhisperForConditionalGeneration, "from_pretrained", small_whisper
@@ -137,7 +148,7 @@ def test_it_runs(name, stand_ins, monkeypatch, capfd):
         pytest.skip("opt-in: set TUNEBOOK_TVM_PYTHON")
     if name == "detection":
         pytest.importorskip("torchvision", reason="opt-in: see the top of the benchmark")
-    if name in ("precisions", "traffic"):
+    if name in ("image_sizes", "precisions", "traffic"):
         pytest.importorskip("openvino", reason="scripts/bench installs OpenVINO")
     if name.startswith("torch_"):  # Inductor takes a minute.
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)

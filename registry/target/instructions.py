@@ -47,11 +47,7 @@ class Instruction(NamedTuple):
         return "float32" if self.fields[0] == _BF16 else "int32"
 
 
-_BYTE_PAIRS = {
-    "avx512": "x86.avx512.pmaddubs.w.512",
-    "avx2": "x86.avx2.pmadd.ub.sw",
-    "sse2": "x86.ssse3.pmadd.ub.sw.128",
-}
+_BYTE_PAIRS = {"avx512": "x86.avx512.pmaddubs.w.512", "avx2": "x86.avx2.pmadd.ub.sw"}
 INSTRUCTIONS = (
     Instruction("vpdpbusd", (_U8, _I8), "avx512", "avx512vnni", "x86.avx512.vpdpbusd.512"),
     Instruction("vpdpbusd", (_U8, _I8), "avx2", "avxvnni", "x86.avx512.vpdpbusd.256"),

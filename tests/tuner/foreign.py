@@ -92,22 +92,32 @@ def portable(source):
     return source
 
 
-def _dot(name, lanes, _):
-    terms, first = (4, "zext") if "vpdpbusd" in name else (2, "sext")
+def _dot(name, lanes, element):
+    """Sums in 16 bits saturate."""
+    bits, accumulates = int(element[1:]), "vpdp" in name
+    terms = 4 if "vpdpbusd" in name else 2
     sums, wide = f"<{lanes} x i32>", f"<{lanes * terms} x i32>"
-    fields = f"<{lanes * terms} x i{32 // terms}>"
+    fields = f"<{lanes * terms} x i{bits // terms}>"
     lines = [
-        f"%x = {first} {fields} %a to {wide}",
+        f"%x = {'zext' if bits // terms == 8 else 'sext'} {fields} %a to {wide}",
         f"%y = sext {fields} %b to {wide}",
         f"%products = mul {wide} %x, %y",
-        f"%sum0 = add {sums} {'%start' if terms == 4 else 'zeroinitializer'}, zeroinitializer",
+        f"%sum0 = add {sums} {'%start' if accumulates else 'zeroinitializer'}, zeroinitializer",
     ]
     for n in range(terms):
         picks = ", ".join(f"i32 {lane * terms + n}" for lane in range(lanes))
         lines.append(f"%term{n} = shufflevector {wide} %products, {wide} poison, {sums} <{picks}>")
         lines.append(f"%sum{n + 1} = add {sums} %sum{n}, %term{n}")
-    start = f"{sums} %start, " * (terms == 4)
-    return "\n".join([f"({start}{fields} %a, {fields} %b) {{", *lines, f"ret {sums} %sum{terms}}}"])
+    result = f"{sums} %sum{terms}"
+    if bits == 16:
+        lines += [
+            f"%low = call {sums} @llvm.smin.v{lanes}i32({result}, {sums} splat (i32 32767))",
+            f"%both = call {sums} @llvm.smax.v{lanes}i32({sums} %low, {sums} splat (i32 -32768))",
+            f"%short = trunc {sums} %both to <{lanes} x i16>",
+        ]
+        result = f"<{lanes} x i16> %short"
+    start = f"{sums} %start, " * accumulates
+    return "\n".join([f"({start}{fields} %a, {fields} %b) {{", *lines, f"ret {result}}}"])
 
 
 def _bfloat_dot(name, lanes, _):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tuner
-from registry import Schedule, ScheduleError, Target, Workload, dispatch
-from registry.rules import complete, default_schedule, sample
+from registry import Schedule, ScheduleError, Workload, dispatch, ops, te
+from registry.rules import complete, default_schedule, derive, sample
 from registry.schedule import replay
 from registry.target.instructions import INSTRUCTIONS
 from tests.tuner.foreign import require_qemu, run_on_arm
@@ -70,11 +70,54 @@ def test_every_instruction_is_exact(cpu, case, tmp_path):
     "instruction", [x for x in INSTRUCTIONS if x.isa != "cuda"], ids=lambda each: each.intrinsic
 )
 def test_the_rules_reach_each_entry_of_the_table(instruction):
-    a, b = ({"int8": "i8", "bfloat16": "bf16"}.get(field, "u8") for field in instruction.fields)
-    workload = Workload.parse(f"dense({a}[16,64], const.{b}[32,64])")
-    targets = [Target.parse(f"cpu -mcpu={cpu}") for cpu in CPUS]
-    sources = [generate(default_schedule(workload, target)).source for target in targets]
-    assert any(f"@llvm.{instruction.intrinsic}(" in source for source in sources)
+    order = -1 if instruction.name == "pmaddubsw4" else 1  # Its narrow operand is the weight.
+    workload = bounded(instruction.fields[::order], (instruction.most or (None, None))[::order])
+    made = (default_schedule(workload, f"cpu -mcpu={cpu}") for cpu in CPUS)
+    sources = ((generate(x).source, x.target) for x in made if instruction.name in str(x))
+    using = next(pair for pair in sources if f"@llvm.{instruction.intrinsic}(" in pair[0])
+    assert jit.compile_object(*using)
+
+
+def bounded(dtypes, limits):
+    """A product of operands that are clipped to these magnitudes."""
+    x, w = te.placeholder((13, 67), dtypes[0]), te.placeholder((37, 67), dtypes[1], constant=True)
+
+    def clipped(tensor, most):
+        if most in (None, 128, 255):
+            return tensor
+        least = 0 if tensor.dtype == "uint8" else -most
+        return te.compute(
+            tensor.shape, lambda i, j: te.minimum(te.maximum(tensor[i, j], least), most)
+        )
+
+    return Workload([x, w], [ops.dense(*map(clipped, (x, w), limits))])
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "limits", "cpu", "name"),
+    [
+        (("uint8", "int8"), (None, 64), "haswell", "pmaddubsw("),
+        (("int8", "int8"), (None, 64), "skylake-avx512", "pmaddubsw("),
+        (("uint8", "int8"), (None, 65), "haswell", "pmaddwd("),
+        (("int8", "uint8"), (None, 15), "haswell", "pmaddubsw4"),
+        (("int16", "int16"), (None, None), "haswell", "pmaddwd("),
+        (("int16", "int8"), (None, None), "znver4", "vpdpwssd"),
+    ],
+)
+def test_an_instruction_that_could_saturate_is_used_only_where_it_cannot(
+    dtypes, limits, cpu, name, tmp_path
+):
+    schedule = default_schedule(bounded(dtypes, limits), f"cpu -mcpu={cpu}")
+    assert name in str(schedule)
+    check(schedule, 0, tmp_path)
+
+
+@pytest.mark.parametrize(("a", "b"), SIGNS)
+def test_winograd_on_bytes_is_exact(a, b, tmp_path):
+    spec = f"conv2d({a}[2,9,12,70], const.{b}[19,70,3,3], padding=1, layout='NHWC')"
+    schedule = derive(Workload.parse(spec), "cpu -mcpu=haswell", {"s1.integer_winograd": True})
+    assert "winograd" in str(schedule)
+    check(schedule, 0, tmp_path)
 
 
 @pytest.mark.parametrize("cpu", ["haswell", "znver4"])
@@ -116,7 +159,7 @@ def test_an_unnamed_instruction_follows_the_target_and_a_named_one_does_not():
     assert "pmaddwd" in str(replay(workload, "cpu -mcpu=haswell", trace))
     named = Schedule(workload, "cpu -mcpu=znver4")
     named.anchor.tensorize(named.anchor.loops[2], "vpdpbusd")
-    with pytest.raises(ScheduleError, match=r"no instruction 'vpdpbusd'.*\nIt has: pmaddwd"):
+    with pytest.raises(ScheduleError, match=r"no instruction 'vpdpbusd'.*\nIt has: .*pmaddwd"):
         replay(workload, "cpu -mcpu=haswell", named.trace)
 
 

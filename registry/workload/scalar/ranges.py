@@ -46,7 +46,24 @@ def lowest(index: Index) -> float:
     }
     if not last or any(index.stride(var) is None for var in last):
         return low
-    return max(low, bounds(simplify(index.substitute(last)))[0])
+    at_end = simplify(index.substitute(last))
+    return max(low, bounds(at_end)[0], bounds(_undivided(at_end))[0])
+
+
+def _undivided(index: Index) -> Index:
+    """No more than the index: `n - 2 * (n // 2)` gives `n - n`, as a stride needs."""
+    for term, coefficient in index.terms.items():
+        if (
+            coefficient < 0
+            and isinstance(term, Atom)
+            and term.op == "div"
+            and _positive(term.args[1])
+        ):
+            whole, divisor = term.args[0], term.args[1].const
+            common = math.gcd(coefficient, divisor)
+            index += whole // (divisor // common) * (coefficient // common)
+            index -= Index({term: coefficient})
+    return index
 
 
 def _term_bounds(term: Term) -> Bounds:

@@ -10,7 +10,7 @@ from registry.errors import WorkloadError
 from registry.workload.scalar import index
 from registry.workload.scalar.index import Var, as_index
 from registry.workload.scalar.prove import Either, proves
-from registry.workload.scalar.ranges import bounds, simplify
+from registry.workload.scalar.ranges import bounds, lowest, simplify
 
 N = index.dim("n")
 
@@ -50,8 +50,9 @@ def random_domain(rng):
     pairs = [{i: a, j: b} for a, b in itertools.product(range(i.extent), range(j.extent))]
     if rng.random() < 0.7:
         return [i, j], pairs
-    k = Var("k", N.index + 1)
-    return [i, j, k, N], [p | {N: n, k: c} for p in pairs for n in range(4) for c in range(n + 1)]
+    k = Var("k", N.index // (stride := rng.choice([1, 2, 4])) + 1)
+    sized = [{N: n, k: c} for n in range(6) for c in range(n // stride + 1)]
+    return [i, j, k, N], [p | q for p in pairs for q in sized]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -65,7 +66,15 @@ def test_values_bounds_and_simplified_forms_agree_with_integers(seed):
             value = function(point)
             assert built.substitute(point) == as_index(value), built
             assert simple.substitute(point) == as_index(value), (built, simple)
-            assert low <= value <= high, built
+            assert low <= lowest(built) <= value <= high, built
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_a_strided_axis_is_known_to_stay_inside_the_one_that_it_reads(stride):
+    read = (N.index // 2) // 2 + 1
+    y = Var("y", (read - 1) // stride + 1)
+    assert lowest(simplify(read - 1 - y.index * stride)) == 0
+    assert lowest(simplify(read - 1 - y.index * (stride + 1))) < 0
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -144,3 +144,11 @@ def test_explain_prints_the_graph_after_any_pass(path, capsys):
     assert "sum(" in graph("--after", "partition")
     assert main(["explain", path, "--after", "nonsense"]) == 2
     assert "fold_constants" in capsys.readouterr().err
+
+
+def test_output_picks_what_a_saved_model_computes(tmp_path):
+    text = "net (float[n, 16] x) => (a, y) { a = MatMul (x, u)  y = MatMul (a, v) }"
+    file = save(tmp_path / "two.onnx", text, weights={"u": (16, 16), "v": (16, 16)})
+    options = "--output", "a", "-o", tmp_path / "a.tunebook"
+    assert main(["compile", *map(str, (file, *options))]) == 0
+    assert list(tuner.load(tmp_path / "a.tunebook")({"x": floats(3, 16)})) == ["a"]

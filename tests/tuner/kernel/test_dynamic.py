@@ -262,3 +262,13 @@ def test_a_transposed_convolution_skips_its_zeros_at_any_size(stride):
         assert "stride_phases" in str(kernel.resolution_for(h=h, w=w).schedule.trace)
         arrays = sample_inputs(bound := kernel.workload.bind(h=h, w=w))
         assert mismatch(kernel(*arrays), evaluate(bound, arrays), 1e-5) is None
+
+
+@pytest.mark.parametrize("types", ["f32[n,h,w,64], const.f32", "u8[n,h,w,64], const.i8"])
+def test_winograd_is_a_default_at_any_size(types):
+    workload = Workload.parse(f"conv2d({types}[32,64,3,3], padding=1, layout='NHWC')")
+    kernel = tuner.compile(workload, "cpu -mcpu=x86-64 -threads=2")
+    assert "winograd" in str(kernel.resolution_for(n=1, h=56, w=56).schedule)
+    for n, h, w in ((1, 9, 14), (2, 1, 1), (1, 33, 20), (0, 3, 3), (1, 0, 3)):
+        arrays = sample_inputs(bound := workload.bind(n=n, h=h, w=w))
+        assert mismatch([kernel(*arrays)], evaluate(bound, arrays)) is None

@@ -62,7 +62,7 @@ def usage_of(workload: Workload, roles: Roles, sides: Collection[Tensor]) -> Usa
         if "batch" in used.values():
             return None
         steps = [number.stride(var) for var in used]
-        if None in steps or sum(step or 0 for step in steps):
+        if None in steps or sum(step or 0 for step in steps) != 0:
             usage.absolute = True
         usage.relative |= bool(used)
     return usage
