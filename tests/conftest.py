@@ -12,7 +12,7 @@ os.environ["TUNEBOOK_ASSUME_QUIET"] = "1"  # The tests run side by side.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the differential tests in full")
+    parser.addoption("--long", action="store_true", help="run the slow tests too, and all cases")
 
 
 def pytest_configure(config):
@@ -29,6 +29,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
         halved = (x for x in items if x.get_closest_marker("halved"))
         left_out = dict.fromkeys(x for x in halved if zlib.crc32(x.name.encode()) >> 16 & 1)
+        left_out |= dict.fromkeys(x for x in items if x.get_closest_marker("slow"))
         items[:] = [x for x in items if x not in left_out]
         config.hook.pytest_deselected(items=list(left_out))
 

@@ -50,6 +50,7 @@ RUNS = {
     "traffic": ("--seconds 0 --shapes 2 --singles 1 --rounds 1", r"Against fixed shapes"),
     "tvm": ("--trials 8 --only dense", r"the trials a second"),
 }
+SLOW = ("decoding", "fleet", "four_bits", "relatives", "search", "speech", "startup", "store")
 
 
 def small_classifier():
@@ -142,7 +143,9 @@ def test_every_benchmark_is_listed():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in RUNS]
+)
 def test_it_runs(name, stand_ins, monkeypatch, capfd):
     if name == "tvm" and "TUNEBOOK_TVM_PYTHON" not in os.environ:
         pytest.skip("opt-in: set TUNEBOOK_TVM_PYTHON")

@@ -71,6 +71,11 @@ def _term_bounds(term: Term) -> Bounds:
         if isinstance(term.extent, int):
             return 0, max(term.extent - 1, 0)
         return 0, math.inf if term.extent is None else max(bounds(term.extent)[1] - 1, 0)
+    return _atom_bounds(term)
+
+
+@functools.lru_cache(maxsize=4096)
+def _atom_bounds(term: Atom) -> Bounds:
     if term.op == "broadcast":
         return 0, 0
     (low, high), *others = map(bounds, term.args)

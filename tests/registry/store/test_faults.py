@@ -19,9 +19,9 @@ def stored_ids(location):
     return {row[0] for row in sql(location, "SELECT id FROM records")}
 
 
-def test_32_processes_create_one_registry_and_one_dies_in_mid_write(location, tmp_path):
+def test_32_processes_create_one_registry_and_one_dies_in_mid_write(location, tmp_path, long):
     Registry(":memory:").close()  # Loads Alembic once, for all the children.
-    schedule = tiled(2)
+    schedule, commits = tiled(2), 200 if long else 12
     gate, opener = os.pipe()
 
     def die_before_committing(connection, rows, append=writes.append):
@@ -32,8 +32,8 @@ def test_32_processes_create_one_registry_and_one_dies_in_mid_write(location, tm
         os.close(opener)
         os.read(gate, 1)
         with Registry(location) as db, open(tmp_path / f"acks{number}", "w", 1) as acks:
-            for n in range(200):
-                if (number, n) == (0, 100):
+            for n in range(commits):
+                if (number, n) == (0, commits // 2):
                     writes.append = die_before_committing
                 print(db.commit(schedule, seconds=n + 1).id, file=acks)
 
@@ -42,7 +42,7 @@ def test_32_processes_create_one_registry_and_one_dies_in_mid_write(location, tm
     os.close(gate)
     assert list(map(wait, children)) == [-signal.SIGKILL] + [0] * 31
     acknowledged = {line for path in tmp_path.glob("acks*") for line in path.read_text().split()}
-    assert len(acknowledged) == 31 * 200 + 100
+    assert len(acknowledged) == 31 * commits + commits // 2
     assert stored_ids(location) == acknowledged
     assert sql(location, "SELECT count(*) FROM workloads") == [(1,)]
 

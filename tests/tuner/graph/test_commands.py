@@ -38,7 +38,9 @@ def test_tune_then_explain_then_bench(path, capsys):
     assert "the speed of default schedules" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
+@pytest.mark.parametrize(
+    "precision", ["int8", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bfloat16", "int4"))]
+)
 def test_every_command_takes_a_precision(precision, path, tmp_path, capsys):
     def run(*arguments):
         assert main([*arguments, path, "--dim", "n=8", "--precision", precision, "--json"]) == 0

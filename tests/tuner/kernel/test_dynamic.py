@@ -107,6 +107,7 @@ def test_variants_from_random_records_match_the_reference(seed, monkeypatch, emp
 
 
 @pytest.mark.parametrize("seed", range(len(SPECS)))
+@pytest.mark.halved
 def test_random_schedules_stay_inside_their_buffers_at_any_size(seed):
     check_bounds(seed)
 
@@ -254,7 +255,7 @@ def test_a_loop_that_is_short_only_at_the_sample_keeps_the_rest_of_its_schedule(
     assert steps == [step["op"] for step in made.trace if step["op"] != "unroll"]
 
 
-@pytest.mark.parametrize("stride", [2, 3])
+@pytest.mark.parametrize("stride", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_transposed_convolution_skips_its_zeros_at_any_size(stride):
     spec = f"conv2d_transpose(f32[1,4,h,w], const.f32[4,8,4,4], stride={stride}, padding=1)"
     kernel = tuner.compile(spec)

@@ -70,5 +70,6 @@ def test_sampled_schedules_match_the_reference(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.halved
 def test_random_steps_match_the_reference(seed):
     check_by_hand(seed)

@@ -230,6 +230,7 @@ def test_a_float16_file(keep_io_types, tmp_path):
 
 @pytest.mark.parametrize(("precision", "most"), [("bfloat16", 0.01), ("int8", 0.04), ("int4", 0.2)])
 @pytest.mark.parametrize(("network", "feeds"), [(encoder, TEXT), (residual, IMAGES)])
+@pytest.mark.halved
 def test_precision_lowers_a_float32_file(network, feeds, precision, most, tmp_path):
     path = network(tmp_path / "m.onnx")
     with Registry(":memory:") as db:
