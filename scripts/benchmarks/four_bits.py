@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import tuner
 from examples.generate_text import generate
@@ -86,6 +87,22 @@ def _measure(
     feeds = _feeds(list(itertools.islice(itertools.cycle(text), args.prompt)))
     turns = {name: functools.partial(_prompt, start, feeds) for name, start in engines.items()}
     _report(f"A prompt of {args.prompt} tokens", turns, args.prompt, 0, args)
+    if args.llama:
+        last = tuner.compile(tuner.load_onnx(_last_logits(path), {"batch": 1})).session
+        whole = run.session()(feeds)["logits"][:, -1]
+        print(f"Difference of its last logits: {relative_error(last()(feeds)['last'], whole):.1g}")
+        turns = {"tunebook": functools.partial(_prompt, last, feeds)}
+        _report("The same, for the last logits alone", turns, args.prompt, 0, args)
+
+
+def _last_logits(path: Path) -> onnx.ModelProto:
+    model, make = onnx.load(path), onnx.helper
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(-1), "end"))
+    model.graph.node.append(make.make_node("Gather", ["logits", "end"], ["last"], axis=1))
+    model.graph.output[0].CopyFrom(
+        make.make_tensor_value_info("last", onnx.TensorProto.FLOAT, None)
+    )
+    return model
 
 
 def _report(
