@@ -105,7 +105,7 @@ def _race_encode(checkpoint: str, args: argparse.Namespace) -> None:
 
     eager, ours = SentenceTransformer(checkpoint), SentenceTransformer(checkpoint)
     options = {"skip_padding": True, "freeze": True}
-    ours[0].auto_model.compile(backend="tunebook", options=options, dynamic=True)
+    ours.compile(backend="tunebook", options=options, dynamic=True)
     engines: dict[str, _Engine] = {"tunebook": ours.encode, "eager": eager.encode}
 
     def encode(engine: _Engine, texts: list[str]) -> np.ndarray:
