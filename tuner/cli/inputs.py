@@ -33,7 +33,7 @@ OneTarget = Annotated[
 ]
 Precision = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Lower a model's products to bfloat16, int8 or int4."),
+    typer.Option(metavar="NAME", help="Lower a model's products to int16, bfloat16, int8 or int4."),
 ]
 Fallback = Annotated[
     bool, typer.Option("--fallback", help="Leave what cannot be compiled to ONNX Runtime.")

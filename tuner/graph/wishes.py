@@ -11,7 +11,7 @@ from registry.errors import ArgumentError
 if TYPE_CHECKING:
     from tuner.graph.graph import Graph
 
-PRECISIONS = ("bfloat16", "int8", "int4")
+PRECISIONS = ("int16", "bfloat16", "int8", "int4")
 
 
 @dataclass(frozen=True)

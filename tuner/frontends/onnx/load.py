@@ -46,7 +46,7 @@ def load_onnx(
     """The model in an ONNX file, in its bytes or in a `ModelProto`. `dims` fixes named dimensions;
     the others stay dynamic.
 
-    A `precision` of "bfloat16", "int8" or "int4" lowers that of its products with weights.
+    A `precision` of "int16", "bfloat16", "int8" or "int4" lowers that of products with weights.
     With `fallback`, ONNX Runtime runs the nodes that cannot be compiled.
     Only the named `outputs` are computed, and with `skip_padding` they may hold zeros where the
     mask says that a token is padding.

@@ -39,10 +39,15 @@ def matmul(a: View, b: View) -> View:
     return compute([*batch, a.shape[-2], b.shape[-1]], element, name)
 
 
+def as_rows(x: View) -> View:
+    """With the rows apart that a reshape has merged."""
+    digits = [digit.extent for digits in x.axes[:-1] for digit in digits]
+    return x.reshape([*(digits or x.shape[:-1]), x.shape[-1]])
+
+
 def _by_matrix(a: View, b: View) -> View:
-    """Rows that were merged by a reshape stay apart, and keep their order in memory."""
-    digits = [digit.extent for digits in a.axes[:-1] for digit in digits]
-    rows = a.reshape([*(digits or a.shape[:-1]), a.shape[-1]]).simple()
+    """The rows keep their order in memory."""
+    rows = as_rows(a).simple()
     last, k = rows.ndim - 1, te.reduce_axis(a.shape[-1])
     result = compute(
         [*rows.shape[:-1], b.shape[1]],

@@ -11,7 +11,7 @@ from tuner.graph import assume
 from tuner.graph.data import Data, as_view, dtype_of, sized
 from tuner.graph.operators import products, windows
 from tuner.graph.operators.base import Operator
-from tuner.graph.operators.narrow import blocked, by_rows, integer_products
+from tuner.graph.operators.narrow import blocked, by_norms, by_rows, integer_products
 from tuner.graph.operators.narrow.integer_products import depth_of, sums_fit
 from tuner.graph.operators.windows import Sliding
 from tuner.graph.pointwise import cast, pointwise
@@ -26,7 +26,7 @@ _FLOATS = ("float32", "float16", "bfloat16")
 
 class Weighted(Operator):
     """Its operands are `x`, weights and perhaps a bias. With a fourth, `scale`, the weights are
-    codes with a scale for each output, and `x` is rounded to bytes as it comes.
+    codes with a scale for each output, and `x` is rounded to as many bits as it comes.
 
     A `precision` of 16 bits rounds both operands to that.
     """
@@ -44,6 +44,10 @@ class Weighted(Operator):
     def axis_of_outputs(self, x: Held, w: View) -> int | None:
         """In the weights. None if they cannot be rounded to integers."""
         raise NotImplementedError
+
+    def takes_rows(self, x: Held, w: View) -> bool:
+        """Whether each result reads one row of `x`, and all of it."""
+        return False
 
     def _floats(self, x: Held, w: Held, scale: Data | None) -> tuple[View, View]:
         source = as_view(real(x))
@@ -70,6 +74,9 @@ class MatMul(Weighted):
         has_rows = len(shape_of(x)) > 1 and 0 not in (*shape_of(x), *w.shape)
         return 1 if w.ndim == 2 and has_rows else None
 
+    def takes_rows(self, x: Held, w: View) -> bool:
+        return True
+
     def define(self, x: Held, w: Held, bias: Held | None = None, scale: Data | None = None) -> Held:
         left, right = elements(x), elements(w)
         if left.ndim and right.ndim:
@@ -89,7 +96,8 @@ class MatMul(Weighted):
             in_integers = self.precision in ("int8", "int4")
             return blocked.matmul(x, blocked.of_quantized(w), in_integers=in_integers)
         if scale is not None and 0 not in x.shape:
-            return by_rows.matmul(x, Quantized(elements(w), scale))
+            rounding = by_norms if elements(w).dtype == "int16" else by_rows
+            return rounding.matmul(x, Quantized(elements(w), scale))
         if self.precision == "bfloat16" and _is_worth_rounding(x, w):
             return products.matmul(cast(x, "bfloat16"), cast(elements(w), "bfloat16"))
         return products.matmul(*self._floats(x, w, scale))
@@ -108,6 +116,11 @@ class Conv(Weighted):
     def axis_of_outputs(self, x: Held, w: View) -> int | None:
         return None if 0 in shape_of(x) else 0
 
+    def takes_rows(self, x: Held, w: View) -> bool:
+        moves = self.window.over(shape_of(x), fixed(w.shape[2:]))
+        is_plain = all((m.taps, m.stride, m.before, m.after) == (1, 1, 0, 0) for m in moves)
+        return is_plain and self.groups == 1
+
     def define(self, x: Held, w: Held, bias: Held | None = None, scale: Data | None = None) -> Held:
         moves = self.window.over(shape_of(x), fixed(shape_of(w)[2:]))
         if pair := _in_bytes(x, w, 0):
@@ -115,8 +128,10 @@ class Conv(Weighted):
         added = None if bias is None else real(bias)
         if scale is None or 0 in shape_of(x):
             return windows.conv(*self._floats(x, w, scale), added, moves, self.groups)
-        codes = Quantized(elements(w), scale)
-        return windows.plus_bias(by_rows.conv(as_view(real(x)), codes, moves, self.groups), added)
+        source, codes = as_view(real(x)), Quantized(elements(w), scale)
+        if codes.values.dtype == "int16":
+            return windows.plus_bias(by_norms.conv(source, codes), added)
+        return windows.plus_bias(by_rows.conv(source, codes, moves, self.groups), added)
 
 
 class ConvTranspose(Weighted):

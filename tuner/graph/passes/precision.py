@@ -10,7 +10,7 @@ from tuner.graph.define import Values, define
 from tuner.graph.graph import Graph, Node
 from tuner.graph.operators.attention import Attention
 from tuner.graph.operators.base import Operator
-from tuner.graph.operators.narrow import blocked, by_rows
+from tuner.graph.operators.narrow import blocked, by_norms, by_rows
 from tuner.graph.operators.narrow.blocked import BlockMatMul
 from tuner.graph.operators.weighted import MatMul, Weighted, in_half
 from tuner.graph.quantized import Quantized
@@ -42,7 +42,7 @@ def lower_precision(graph: Graph) -> Graph:
 def _lowered(node: Node, precision: str, values: Values) -> tuple[Operator, Sequence[str | Data]]:
     """Its operator, and its operands by name or as new constants."""
     operator, is_half = node.operator, precision == "bfloat16"
-    if isinstance(operator, BlockMatMul) and not is_half:
+    if isinstance(operator, BlockMatMul) and precision in ("int8", "int4"):
         return replace(operator, in_integers=True), node.inputs
     if isinstance(operator, Attention):
         return replace(operator, precision=precision if is_half else None), node.inputs
@@ -58,6 +58,9 @@ def _lowered(node: Node, precision: str, values: Values) -> tuple[Operator, Sequ
     if is_half:
         return lowered, [first, in_half(weight, precision), bias]
     if (axis := operator.axis_of_outputs(x.held, weight)) is not None:
+        if precision == "int16" and operator.takes_rows(x.held, weight):
+            wide = by_norms.of_weights(weight, axis)
+            return lowered, [first, wide.values, bias, wide.scale]
         if precision == "int8" and (codes := by_rows.of_weights(weight, axis)):
             return lowered, [first, codes.values, bias, codes.scale]
         if precision == "int4" and isinstance(operator, MatMul):

@@ -1,4 +1,4 @@
-"""Arithmetic in bytes keeps rows apart, shows what is not finite, and never overflows."""
+"""Arithmetic in integers keeps rows apart, shows what is not finite, and never overflows."""
 
 import numpy as np
 import onnx
@@ -14,6 +14,7 @@ LAYERS = {
     "product": ("MatMul (x, w)", (3, 5, 70), (70, 19)),
     "transposed product": ("Gemm <transA = 1> (x, w)", (70, 3), (70, 19)),
     "convolution": ("Conv <pads = [1, 0, 1, 2]> (x, w)", (3, 8, 9, 7), (6, 8, 3, 3)),
+    "pointwise": ("Conv (x, w)", (3, 24, 5, 7), (10, 24, 1, 1)),
     "groups": ("Conv <group = 2, strides = [2], dilations = [2]> (x, w)", (3, 8, 19), (6, 4, 3)),
     "spreading": (
         "ConvTranspose <strides = [2, 3], pads = [1, 0, 0, 1]> (x, w)",
@@ -40,6 +41,9 @@ def in_integers(model):
         ("product", "int8", "n"),
         ("convolution", "int8", "n"),
         ("product", "int4", None),
+        ("product", "int16", "n"),
+        ("transposed product", "int16", None),
+        ("pointwise", "int16", "n"),
     ],
 )
 def test_damage_reaches_just_the_results_that_read_it(name, precision, batch, tmp_path):
@@ -47,7 +51,7 @@ def test_damage_reaches_just_the_results_that_read_it(name, precision, batch, tm
     file = one_node(tmp_path, node, (batch or shape[0], *shape[1:]), {"w": filters})
     model, exact = tuner.load_onnx(file, precision=precision), tuner.compile(tuner.load_onnx(file))
     run, x = tuner.compile(model), floats(*shape)
-    clean, most = run({"x": x})["y"], 0.02 if precision == "int8" else 0.15
+    clean, most = run({"x": x})["y"], {"int16": 3e-4, "int8": 0.02, "int4": 0.15}[precision]
     assert in_integers(model) and 0 < relative_error(clean, exact({"x": x})["y"]) < most
     for value in (np.nan, np.inf, -np.inf, 1e6, -1e36):
         given = x.copy()
@@ -58,13 +62,29 @@ def test_damage_reaches_just_the_results_that_read_it(name, precision, batch, tm
         assert relative_error(got[0][finite[0]], want[0][finite[0]]) < most
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("precision", ["int16", "int8", "int4"])
 def test_a_weight_that_is_not_finite_reaches_just_its_column(precision, tmp_path):
     w = floats(64, 4)
     w[3, 1], w[40, 2] = np.nan, np.inf
     file = one_node(tmp_path, "MatMul (x, w)", (2, 64), {"w": w})
     y = tuner.compile(tuner.load_onnx(file, precision=precision))({"x": floats(2, 64)})["y"]
     assert np.isfinite(y).tolist() == [[True, False, False, True]] * 2
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1, 1e30])
+def test_sixteen_bits_hold_the_largest_sum_at_any_size(size, tmp_path):
+    w = floats(5000, 3)
+    w[1:, 2] = 0
+    file = one_node(tmp_path, "MatMul (x, w)", (3, 5000), {"w": w})
+    x = w.T * np.float32(size)  # Each row is parallel to a column.
+    y = tuner.compile(tuner.load_onnx(file, precision="int16"))({"x": x})["y"]
+    np.testing.assert_allclose(y.diagonal(), (x.astype(float) @ w).diagonal(), rtol=1e-4)
+
+
+def test_sixteen_bits_leave_a_wider_window_in_floats(tmp_path):
+    node, shape, filters = LAYERS["convolution"]
+    file = one_node(tmp_path, node, shape, {"w": filters})
+    assert not in_integers(tuner.load_onnx(file, precision="int16"))
 
 
 def test_products_of_one_tensor_share_its_range_and_its_bytes(tmp_path):

@@ -248,6 +248,18 @@ def test_precision_lowers_a_float32_file(network, feeds, precision, most, tmp_pa
     np.testing.assert_array_equal(*tuner.load(tmp_path / "m.tunebook")(feeds).values(), results[0])
 
 
+def test_sixteen_bits_tune_and_are_saved(tmp_path):
+    model = tuner.load_onnx(path := encoder(tmp_path / "m.onnx"), precision="int16")
+    with Registry(":memory:") as db:
+        last = [x for x in model.tasks if x.workload.anchor.dtype == "int32"][-1]
+        (result,) = tuner.tune([last], db, trials=3, dims=dict.fromkeys(model.dims, (3,)))
+        assert not result.error and not result.failures
+        with dispatch(db):
+            tuner.compile(model).save(tmp_path / "m.tunebook")
+    results = list(tuner.load(tmp_path / "m.tunebook")(TEXT).values())
+    assert 1e-6 < relative_error(results, theirs(path, TEXT)) < 1e-3
+
+
 def test_an_unknown_precision(tmp_path):
     with pytest.raises(ArgumentError, match=r"'bfloat16', 'int8', 'int4'.*not 'fp8'"):
         tuner.load_onnx(residual(tmp_path / "m.onnx"), precision="fp8")

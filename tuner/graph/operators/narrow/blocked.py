@@ -19,7 +19,7 @@ from tuner.graph.data import (
     dtype_of,
     sized,
 )
-from tuner.graph.operators import indexing
+from tuner.graph.operators import indexing, products
 from tuner.graph.operators.base import Operator, Typed
 from tuner.graph.operators.narrow.scaling import NIBBLES, as_stored
 from tuner.graph.pointwise import pointwise
@@ -161,9 +161,7 @@ def matmul(x: View, w: Blocks, *, in_integers: bool) -> View:
 
 @functools.lru_cache(maxsize=4)  # Products that read one tensor share its bytes.
 def _in_blocks(x: View, blocks: int, size: int) -> View:
-    """Rows that were merged by a reshape stay apart."""
-    digits = [digit.extent for digits in x.axes[:-1] for digit in digits]
-    rows = x.reshape([*(digits or x.shape[:-1]), x.shape[-1]]).simple()
+    rows = products.as_rows(x).simple()
     if (missing := blocks * size - x.shape[-1]) != 0:
         rows = indexing.padded(rows, [*[(0, 0)] * (rows.ndim - 1), (0, missing)], 0, rows.order)
     return rows.reshape([*rows.shape[:-1], blocks, size]).simple()

@@ -30,26 +30,37 @@ from tuner.graph.tensors import derived
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 
-_LEAST_SCALE = 2.0**-126  # A smaller one has no reciprocal.
+LEAST_SCALE = 2.0**-126  # A smaller one has no reciprocal.
 
 
 def of_weights(w: View, axis: int) -> Quantized | None:
     """In `int8`, with a scale for each place along `axis`. None if its sums are too long."""
+
+    def steps(array: Array, others: tuple[int, ...]) -> Array:
+        return np.asarray(np.abs(array.astype(np.float32)).max(others, keepdims=True) / 127)
+
+    codes = rounded_weights(w, axis, "int8", steps)
+    return codes if integer_products.sums_fit(codes, integer_products.depth_of(w, axis)) else None
+
+
+def rounded_weights(
+    w: View, axis: int, dtype: str, steps: Callable[[Array, tuple[int, ...]], Array]
+) -> Quantized:
+    """`steps` gives the scales from the weights and all their other axes."""
     shape, source = fixed(w.shape), w.stored()
     others = tuple(a for a in range(w.ndim) if a != axis)
 
     def scales(array: Array) -> Array:
-        largest = np.abs(array.reshape(shape).astype(np.float32)).max(others, keepdims=True)
-        return np.where(largest == 0, np.float32(1), np.maximum(largest / 127, _LEAST_SCALE))
+        own = steps(array.reshape(shape), others)
+        return np.where(own == 0, 1, np.maximum(own, LEAST_SCALE)).astype(np.float32)
 
     def values(array: Array) -> Array:
         with np.errstate(invalid="ignore"):  # The scale carries what is not finite.
-            return np.rint(np.nan_to_num(array.reshape(shape) / scales(array))).astype(np.int8)
+            return np.rint(np.nan_to_num(array.reshape(shape) / scales(array))).astype(dtype)
 
     kept = [n if a == axis else 1 for a, n in enumerate(shape)]
     scale = folded(View.of(derived(kept, "float32", [source], scales)))
-    codes = Quantized(View.of(derived(shape, "int8", [source], values)), scale)
-    return codes if integer_products.sums_fit(codes, integer_products.depth_of(w, axis)) else None
+    return Quantized(View.of(derived(shape, dtype, [source], values)), scale)
 
 
 def matmul(x: View, w: Quantized) -> View:
@@ -104,9 +115,7 @@ def _scaled(total: Value, sum_of_w: Value, zero: Value, scale_of_w: Value, scale
 
 @functools.lru_cache(maxsize=4)  # Products that read one tensor share its bytes.
 def _rows(x: View) -> Quantized:
-    """Rows that were merged by a reshape stay apart."""
-    digits = [digit.extent for digits in x.axes[:-1] for digit in digits]
-    rows = x.reshape([*(digits or x.shape[:-1]), x.shape[-1]])
+    rows = products.as_rows(x)
     return _rounded(rows, extremes(rows, rows.ndim - 1))
 
 
@@ -135,7 +144,7 @@ def _rounded(x: View, ends: View) -> Quantized:
 
     def parameter(at: list[Value]) -> Value:
         above, below = (te.maximum(ends[[*at[:-1], n]], 0) * (1 / 255) for n in (0, 1))
-        scale = te.maximum(above + below, _LEAST_SCALE)
+        scale = te.maximum(above + below, LEAST_SCALE)
         zero = te.round(below / scale * 255)
         return te.where(at[-1] == 0, scale, te.where(at[-1] == 1, zero, 1 / scale))
 
