@@ -44,7 +44,7 @@ class Event:
     | restore    | the id of a run or event  |                            | the reverts it lifts |
     | rename     | a workload's hash         | its new name               |                      |
     | delete     | a workload's hash         |                            | inventories          |
-    | inventory  | a workload's hash         |                            | first versions       |
+    | inventory  | a workload's hash         | see `outcomes`             | first versions       |
 
     An inventory lists records that a prune or a deletion saw. It is not shown in the log.
     """

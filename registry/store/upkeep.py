@@ -16,7 +16,8 @@ from registry.store import events, lookups, queries, reverting, schema, tables, 
 from registry.store.connection.database import Database
 from registry.store.connection.location import Location
 from registry.store.destination import written_atomically
-from registry.store.record import NATIVE, OWN, StoredWorkload, parse_target
+from registry.store.outcomes import note_defaults
+from registry.store.record import CUSTOM, NATIVE, OWN, StoredWorkload, parse_target
 from registry.store.tables import pins, records, targets
 from registry.workload import Workload
 
@@ -70,9 +71,20 @@ def _prune_task(
     if leaving and not dry_run:
         # A later deletion must reach them too, wherever there are copies.
         reverting.take_inventory(connection, task["workload"], leaving.values())
+        _keep_gains(connection, task, staying)
         for chunk in writes.chunks(leaving):
             connection.execute(records.delete().where(records.c.id.in_(chunk)))
     return Pruned(len(leaving), len(rows) - len(leaving))
+
+
+def _keep_gains(connection: sa.Connection, task: dict[str, Any], staying: set[str]) -> None:
+    if task["dialect"] not in (NATIVE, CUSTOM):
+        return
+    standing = lookups.RECORDS.where(lookups.OF_TASK, records.c.withdrawn.is_(None))
+    found = lookups.fetch(connection, standing.order_by(records.c.seq), task)
+    earlier = events.inventories(connection, task["workload"])
+    if note := note_defaults(found, (x for x in found if x.id in staying), earlier):
+        writes.log(connection, note)
 
 
 def _leaders(connection: sa.Connection, task: dict[str, Any], keep: int) -> set[str]:
