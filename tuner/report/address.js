@@ -1,6 +1,8 @@
-// The view, the filters and the selection live in the URL, so a link and Back both lead to them.
+// The view, the filters, the selection and the pages live in the URL, so a link and Back both lead
+// to them.
 
-const keyOf = (row) => `${row.hash} ${targets[row.target]}`;
+const keyOf = (item) => `${item.hash} ${targets[item.target]}`;
+const UNFILTERED = { search: "", target: "", state: "" };
 
 function addressed() {
   return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
@@ -8,19 +10,20 @@ function addressed() {
 
 // Typing and stepping through rows replace the entry that they made, or Back would take for ever.
 function go(changes, streak = null) {
-  const entries = Object.entries({ ...addressed(), ...changes }).filter(([, value]) => value);
-  const hash = `#${new URLSearchParams(entries)}`;
+  const refilters = Object.keys(UNFILTERED).some((key) => key in changes);
+  const kept = Object.entries(addressed()).filter(([key]) => !(refilters && key.endsWith(".page")));
+  const entries = Object.entries({ ...Object.fromEntries(kept), ...changes });
+  const hash = `#${new URLSearchParams(entries.filter(([, value]) => value))}`;
   const goesOn = streak && history.state === streak;
   if (hash !== (location.hash || "#")) {
     history[goesOn ? "replaceState" : "pushState"](streak, "", hash);
   }
-  follow();
+  keepingFocus(follow);
 }
 
-// Whatever the URL says that this page does not have is passed over.
 function follow() {
   const asked = addressed();
-  if (/^cause\d+$/.test(asked.state)) offerCause(+asked.state.slice(5));
+  offerCause(asked.state);
   if (byId("search").value !== (asked.search ?? "")) byId("search").value = asked.search ?? "";
   byId("target").value = targets.includes(asked.target) ? targets.indexOf(asked.target) : "";
   byId("state").value = Object.hasOwn(STATES, asked.state) ? asked.state : "";
@@ -29,7 +32,42 @@ function follow() {
     view: Object.hasOwn(VIEWS, asked.view) ? asked.view : "workloads",
     column,
     rising: Boolean(column.rising) !== Boolean(asked.reversed),
-    selected: rows.find((row) => keyOf(row) === asked.row),
   });
-  update();
+  filter();
+  state.shown = rows.filter((row) => row.shown).sort(compare);
+  state.selected = chosenAmong(rows, state.shown, asked.row);
+  const missing = [
+    asked.target && !byId("target").value
+      && `This report has no target ${asked.target}, so it shows all. `,
+    asked.state && !byId("state").value && "This report does not have the link's state or cause. ",
+    state.view === "workloads" && absence("workload", rows, asked.row),
+  ];
+  show(byId("notice"), missing).hidden = !missing.some(Boolean);
+  drawView();
+}
+
+// A filter may hide what the URL names. But nothing stands in for what the report does not have.
+function chosenAmong(all, shown, key) {
+  const named = all.find((item) => keyOf(item) === key);
+  if (key && !named) return undefined;
+  return named?.shown ? named : shown[0];
+}
+
+function absence(noun, all, key) {
+  if (!key || all.some((item) => keyOf(item) === key)) return null;
+  const [hash, ...target] = key.split(" ");
+  const deletion = !all.some((item) => item.hash === hash)
+    && log.find((entry) => entry.kind === "delete" && entry.subject === hash);
+  return `This report has no ${noun} ${hash.slice(0, 12)} on ${target.join(" ") || "any target"}. `
+    + (deletion ? `It was deleted${signed(deletion)}`
+      : "It may have been deleted, or left out when the report was written.");
+}
+
+// For a link that was opened. After Back, the browser then scrolls to where the reader was.
+function arrive() {
+  keepingFocus(follow);
+  if (state.view === "workloads" && addressed().row && state.selected) {
+    byId("table").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
+    reveal(byId("detail"));
+  }
 }

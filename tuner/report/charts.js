@@ -1,8 +1,16 @@
-// The three charts. Horizontal positions are percentages, so text keeps its size at any width.
+// The charts. Horizontal positions are percentages, so text keeps its size at any width.
 
-const percent = (fraction) => `${(100 * fraction).toFixed(2)}%`;
 const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
 const rule = (y, kind) => svg("line", { class: kind, x1: 0, x2: "100%", y1: y, y2: y });
+
+function dotButton(attributes, title, click) {
+  const keydown = (event) => {
+    if (!["Enter", " "].includes(event.key)) return;
+    event.preventDefault();
+    click();
+  };
+  return svg("circle", { ...attributes, role: "button", click, keydown }, svg("title", {}, title));
+}
 
 const BINS = [
   [1.05, "none"], [1.2, "5%+"], [1.5, "20%+"], [2, "50%+"], [4, "2×+"], [Infinity, "4×+"],
@@ -64,7 +72,6 @@ function tuningCurve(row) {
       ? svg("circle", { class: kind, cx: at, cy: y(score), r: 2.5 }, title)
       : svg("line", { class: "failed", x1: at, x2: at, y1: height - 6, y2: height }, title);
   };
-  const short = (value) => String(+value.toPrecision(2));
   const marks = [...new Set([0.25, 0.5, 0.75, 1].map((part) => Math.ceil(part * row.trials)))];
   const description = `From ${duration(row.steps[0][1])} to ${duration(best)}`;
   const chart = svg("svg", { class: "curve", height, role: "img", "aria-label": description },
@@ -108,12 +115,8 @@ function sizeStrip(points, most, rows, select) {
         ? { class: "size", cy: 13, r: 5 }
         : { class: "size unserved", cy: 3, r: 2.5 };
       return [
-        svg("circle", {
-          ...look, cx: percent(x(n)), role: "button", tabindex: 0, click: () => select(row),
-          keydown: (event) => ["Enter", " "].includes(event.key)
-            && (event.preventDefault(), select(row)),
-        },
-          svg("title", {}, `n = ${n}: ${result}`)),
+        dotButton({ ...look, cx: percent(x(n)) }, `${row.name}, n = ${n}: ${result}`,
+          () => select(row)),
         roomy && label(percent(x(n)), 32, "middle", String(n)),
       ];
     }));

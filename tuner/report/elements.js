@@ -30,8 +30,10 @@ const whole = (number) => number.toLocaleString("en-US");
 const count = (number, noun, nouns = `${noun}s`) =>
   `${whole(number)} ${number === 1 ? noun : nouns}`;
 const figure = (value) => value.toFixed(value < 9.995 ? 2 : value < 99.95 ? 1 : 0);
+const short = (value) => String(+value.toPrecision(2));
 const times = (ratio) => (ratio == null ? NOTHING : `${figure(ratio)}×`);
 const share = (part) => (part == null ? NOTHING : `${Math.round(100 * part)}%`);
+const percent = (fraction) => `${(100 * fraction).toFixed(2)}%`;
 const total = (items, of) => items.reduce((sum, item) => sum + of(item), 0);
 const largest = (values, least) => values.reduce((a, b) => Math.max(a, b), least);
 
@@ -42,38 +44,43 @@ function duration(seconds, format = figure) {
   return `${format(seconds / size)} ${unit}`;
 }
 
-// Only one page of a list is ever in the document, which keeps thousands of rows quick.
-function pager(length, size, page, turn) {
-  if (length <= size) return null;
-  const last = Math.ceil(length / size) - 1;
-  const end = Math.min(length, (page + 1) * size);
-  const to = (label, wanted) => {
-    const disabled = wanted === page || wanted < 0 || wanted > last;
-    return button({ disabled, "data-focus": label, click: () => turn(wanted) }, label);
-  };
-  return html("div", { class: "pager" },
-    html("span", {}, `${whole(page * size + 1)}–${whole(end)} of ${whole(length)}`),
-    to("First", 0), to("Previous", page - 1), to("Next", page + 1), to("Last", last));
+function prose(text) {
+  return text.split("`").map((part, i) => (i % 2 ? html("code", {}, part) : part));
 }
 
-function paged(element, items, size, draw, page = 0) {
-  const turn = (wanted) =>
-    keepingFocus(element, () => toTop(paged(element, items, size, draw, wanted)));
-  const shown = items.slice(page * size, (page + 1) * size);
-  return show(element, draw(shown), pager(items.length, size, page, turn));
+const link = (click, ...children) => button({ class: "plain link", click }, children);
+const shortId = (id) => id.slice(0, 8);
+
+function fact(name, value) {
+  return value !== NOTHING && html("div", {}, html("dt", {}, name), html("dd", {}, value));
 }
 
-function toTop(element) {
-  if (element.getBoundingClientRect().top < 0) element.scrollIntoView();
+function meter(fraction, kind = "") {
+  const bar = html("span", { class: kind });
+  bar.style.width = percent(Math.max(0, fraction));
+  return html("span", { class: "meter" }, bar);
 }
 
-// Redrawing replaces the focused button, which would send the keyboard back to the top.
-function keepingFocus(element, redraw) {
-  const name = document.activeElement?.dataset.focus;
-  redraw();
-  const found = (selector) => [...element.querySelectorAll(`${selector}:enabled`)].at(-1);
-  const next = name && (found(`[data-focus="${name}"]`) ?? found(".pager button"));
-  next?.focus({ preventScroll: true });
+// Who wrote an entry of the log, when and why.
+function signed({ who, when, note }) {
+  return `${who && ` by ${who}`} on ${when} UTC${note && `: ${note}`}`;
+}
+
+// Where a record or a plan comes from. Its pin has a signer and a note of its own.
+function provenance({ record, first, origin, source, pinned, pinning }, target) {
+  const ids = record && `record ${shortId(record)}${first ? ` (first ${shortId(first)})` : ""}`;
+  return [
+    html("p", { class: "muted" }, [target, ids, origin].filter(Boolean).join(" · ")),
+    source && html("p", { class: "muted" },
+      `From ${source.kind} ${shortId(source.id)}${signed(source)}`),
+    pinned && html("p", { class: "pinning" },
+      pinning ? `Pinned${signed(pinning)}` : "Pinned. The log does not say by whom."),
+  ];
+}
+
+// The words by which the search finds a record or a plan.
+function provenanceWords({ record, first, source, pinning }) {
+  return [record, first, source?.id, pinning?.id, pinning?.who, pinning?.note];
 }
 
 // A long statement wraps under itself, so that the nesting stays visible.

@@ -13,9 +13,9 @@ function drawFamilies() {
   }
   const legend = "A family is one computation at different sizes. Each dot is a stored size, and "
     + "other sizes borrow from the nearest. At a small red dot, nothing works.";
-  paged(byId("families"), visible, 20, (page) => [
+  show(byId("families"), paged("families", visible, 20, (page) => [
     html("p", { class: "muted" }, legend), page.map(familyCard),
-  ]);
+  ]));
 }
 
 function familyCard(family) {
@@ -24,80 +24,97 @@ function familyCard(family) {
   const strip = ({ pattern, points }) => {
     const covered = points.filter(([, place]) => rows[place].record).map(([n]) => n);
     const marked = pattern.split(/\b(n)\b/).map((part, i) => (i % 2 ? html("b", {}, part) : part));
-    return html("div", { class: "strip" },
+    return oneStop(html("div", { class: "strip" },
       html("div", {},
         html("code", {}, marked),
-        html("p", { class: "muted" }, covered.length ? `n = ${sizeList(covered)}` : "none works")),
-      sizeStrip(points, most, rows, select));
+        html("p", { class: "muted" }, covered.length ? `n = ${sizeList(covered)}` : "none works"),
+        html("p", {}, links(points.map(([, place]) => rows[place])))),
+      sizeStrip(points, most, rows, select)));
   };
-  return paged(html("div", { class: "card family" }), family.strips, 8, (page) => [
+  return html("div", { class: "card family" },
     html("h2", {}, family.title,
       html("span", { class: "muted" }, `${sizes} · ${targets[family.target]}`)),
-    page.map(strip),
-  ]);
+    paged(`${family.hash}-${family.target}`, family.strips, 8, (page) => page.map(strip)));
+}
+
+// A cause's message, with the range that each of its numbers takes in these hits.
+function message({ words }, hits) {
+  const range = (slot) => {
+    const ends = hits.flatMap((hit) => hit.ranges[slot]).sort(([a], [b]) => a - b);
+    const [low, high] = [ends[0][1], ends.at(-1)[1]];
+    return low === high ? low : `${low}${low.startsWith("-") ? " to " : "–"}${high}`;
+  };
+  return words.map((text, i) => (i ? range(i - 1) : "") + text).join("");
+}
+
+// The trials behind some hits: configurations by their parameters, and schedules by their ids.
+function examples(hits) {
+  const named = hits.flatMap((hit) => hit.examples).slice(0, 8);
+  const others = total(hits, (hit) => hit.trials) - named.length;
+  return html("span", { class: "examples" },
+    named.some(({ config }) => config)
+      ? named.map(({ id, config }) => html("code", {}, `${shortId(id)} ${config ?? ""}`))
+      : `${named.length > 1 ? "Records" : "Record"} ${named.map(({ id }) => shortId(id)).join(", ")}`,
+    others > 0 && ` and ${whole(others)} more`);
 }
 
 function drawFailures() {
-  const visible = causes.map((cause, number) => {
-    const hit = cause.rows.filter(([place]) => rows[place].shown);
-    return { ...cause, number, rows: hit, records: total(hit, ([, trials]) => trials) };
-  }).filter((cause) => cause.records).sort((a, b) => b.records - a.records);
-  const line = (cause) => {
-    const messages = new Set(cause.rows.slice(0, 3).map(([place]) => cause.messages[place]));
-    return html("tr", {},
-      html("td", {}, whole(cause.records)),
-      html("td", { class: "left bad" }, cause.status),
-      html("td", { class: "left" },
-        [...messages].map((text) => html("code", {}, text || "No message was stored."))),
-      html("td", { class: "left" }, links(cause.rows.map(([place]) => place), () => {
-        offerCause(cause.number);
-        go({ state: `cause${cause.number}`, view: "workloads" });
-      })));
-  };
+  const visible = causes.map((cause) => {
+    const hits = cause.hits.filter((hit) => hit.shown).sort((a, b) => b.trials - a.trials);
+    return { cause, hits, trials: total(hits, (hit) => hit.trials) };
+  }).filter(({ trials }) => trials).sort((a, b) => b.trials - a.trials);
+  const line = ({ cause, hits, trials }) => html("tr", {},
+    html("td", {}, whole(trials)),
+    html("td", { class: "left bad" }, cause.status),
+    html("td", { class: "left" },
+      html("code", { class: "message" }, message(cause, hits) || "No message was stored."),
+      examples(hits)),
+    html("td", { class: "left" }, links(hits.map((hit) => rows[hit.row]), () => {
+      go({ state: `cause-${cause.id}`, view: "workloads" });
+      stopOf("workloads").focus();
+    })));
   listed("failures", visible, ["Trials", "Status", "Cause", "Workloads"], line, "No trial failed.");
 }
 
 // A cause is one more choice of state, so that it shows, and is undone like the others.
-function offerCause(number) {
-  const [cause, value] = [causes[number], `cause${number}`];
+function offerCause(value) {
+  const cause = causes.find(({ id }) => `cause-${id}` === value);
   if (!cause || value in STATES) return;
-  const hit = new Set(cause.rows.map(([place]) => rows[place]));
+  const hit = new Set(cause.hits.map(({ row }) => rows[row]));
   STATES[value] = (row) => hit.has(row);
-  const [message] = Object.values(cause.messages);
-  byId("state").append(html("option", { value }, `${cause.status}: ${message.slice(0, 80)}`));
+  const text = `${cause.status}: ${message(cause, cause.hits).slice(0, 80)}`;
+  byId("state").append(html("option", { value }, text));
 }
 
-// An entry shows if it bears on a row that does, or if the search finds its own words.
+// An entry shows if it bears on something that does, or if the search finds its own words.
 function drawHistory() {
   const words = searched();
-  const isFiltered = state.shown.length < rows.length || words.length > 0;
-  const says = (entry) => words.length > 0 && words.every((word) =>
-    [entry.id, entry.who, entry.what, entry.note].join(" ").toLowerCase().includes(word));
-  const visible = log.filter((entry) =>
-    !isFiltered || says(entry) || entry.rows.some((place) => rows[place].shown));
+  const isFiltered = listings.some((item) => !item.shown) || words.length > 0;
+  const says = ({ id, subject, who, what, note }) => words.length > 0
+    && words.every((word) => searchable(id, subject, who, what, note).includes(word));
+  const shown = (entry) => entry.places.map((at) => listings[at]).filter((item) => item.shown);
+  const visible = log.filter((entry) => !isFiltered || says(entry) || shown(entry).length);
   const line = (entry) => html("tr", {},
     html("td", {}, entry.when),
-    html("td", { class: "left" }, html("code", {}, entry.id.slice(0, 8))),
+    html("td", { class: "left" }, html("code", {}, shortId(entry.id))),
     [entry.who, entry.what, entry.note].map((text) => html("td", { class: "left" }, text)),
-    html("td", { class: "left" }, links(entry.rows.filter((place) => rows[place].shown))));
-  const titles = ["When (UTC)", "Id", "Who", "What", "Note", "Workloads"];
+    html("td", { class: "left" }, links(shown(entry))));
+  const titles = ["When (UTC)", "Id", "Who", "What", "Note", "Bears on"];
   listed("history", visible, titles, line, "Nothing in the log bears on these workloads.");
 }
 
-function links(places, showAll) {
-  const link = (place) =>
-    button({ class: "plain link", click: () => select(rows[place]) }, rows[place].name);
-  const all = `${whole(places.length)} workloads`;
-  return [places.slice(0, 3).map(link), places.length > 3 && (showAll
-    ? button({ class: "plain link", click: showAll }, `All ${all}`)
-    : html("span", { class: "muted" }, `${all} in all`))];
+function links(items, showAll) {
+  return [
+    items.slice(0, 3).map((item) => link(() => select(item), item.name)),
+    items.length > 3 && (showAll
+      ? link(showAll, `All ${count(items.length, "workload")}`)
+      : html("span", { class: "muted" }, `and ${whole(items.length - 3)} more`)),
+  ];
 }
 
 function listed(view, items, titles, line, otherwise) {
-  const head = titles.map((title, i) => html("th", { class: i > 0 && "left" }, title));
-  const card = html("div", { class: "card scroll listing" });
-  show(byId(view), items.length
-    ? paged(card, items, PAGE, (page) => html("table", {},
-      html("thead", {}, html("tr", {}, head)), html("tbody", {}, page.map(line))))
-    : show(card, nothing(otherwise)));
+  const headings = titles.map((title, i) => html("th", { class: i > 0 && "left" }, title));
+  show(byId(view), html("div", { class: "card listing" }, items.length
+    ? oneStop(paged(view, items, PAGE, (page) => table(headings, page.map(line))))
+    : nothing(otherwise)));
 }

@@ -18,7 +18,7 @@ from registry.store.destination import require_replaceable, written_atomically
 from registry.store.queries import Filters
 from tuner.report.survey import survey
 
-_SCRIPTS = ("elements.js", "charts.js", "address.js", "lists.js", "page.js")
+_SCRIPTS = ("elements", "keyboard", "tables", "charts", "address", "lists", "workloads", "page")
 _SIGNATURE = b'<meta name="generator" content="tunebook">'
 
 
@@ -53,7 +53,7 @@ def write_report(
 def render(data: dict[str, Any]) -> str:
     """The page, in ASCII. Its policy lets only its own script run, and lets nothing be fetched."""
     style = _asset("page.css")
-    script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     # Without "<", no stored text can end the element that holds it.
     text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     policy = (

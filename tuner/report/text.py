@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from typing import TYPE_CHECKING
 
@@ -14,10 +15,21 @@ if TYPE_CHECKING:
 
 # Control characters would let a stored name move the cursor or reorder the line.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LONGEST_TEXT = 12_000
 
 
 def plain(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def clipped(text: str) -> str:
+    """Plain, and short enough for the page."""
+    return plain(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…")
+
+
+def rounded(value: float | None) -> float | None:
+    """To the digits that the page's charts and ratios need."""
+    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None
 
 
 def gflops(record: Record) -> float | None:

@@ -3,6 +3,7 @@
 from registry import Workload
 from registry.store import Trial
 from tests.registry.store.support import AVX2, AVX512, dense, tiled
+from tuner.report.survey import survey
 
 SCRIPT = "<script>window.hit=1</script><img src=x onerror=window.hit=1>"
 CAUSE = "</script><!--<script> $data `x` \u2028 µ 形"
@@ -26,3 +27,16 @@ def fill(db):
     search(db, dense(8, SCRIPT), [2e-5, CAUSE, 1e-5])
     search(db, dense(9, "stuck"), ["no answer in 10 s", "no answer in 11 s"])
     search(db, Workload.parse("softmax(f32[16,128])", "softmax"), [5e-6, 6e-6])
+
+
+def copies(db, number):
+    """The page's data with copies of one real row, since storing many would take too long."""
+    search(db, dense(), [4e-3, "hung", 1e-3])
+    data, numbers = survey(db, {}), range(number)
+    data["rows"] = [
+        data["rows"][0] | {"name": f"layer {n}", "hash": f"{n:032x}", "speedup": 1 + n}
+        for n in numbers
+    ]
+    data["families"][0]["strips"][0]["points"] = [[n + 1, n] for n in numbers]
+    data["causes"][0]["hits"] = [data["causes"][0]["hits"][0] | {"row": n} for n in numbers]
+    return data

@@ -1,81 +1,18 @@
 """The page, as headless Chromium shows it."""
 
-import json
-
 import pytest
 
-import tuner
 from registry import Registry, Workload
 from registry.analysis.roofline import Roofline
 from registry.exchange import import_records
 from registry.store import Trial
 from scripts import report_picture
-from scripts.browser import Browser, find_chromium
 from tests.registry.exchange.logs import ansor
 from tests.registry.store.support import AVX2, dense, tiled
-from tests.tuner.report.support import CAUSE, SCRIPT, fill, search
-from tuner.report.page import render
-from tuner.report.survey import survey
+from tests.tuner.report.support import CAUSE, SCRIPT, copies, fill, search
 from tuner.report.text import gflops
 
 VIEWS = "workloads", "families", "failures", "history"
-
-
-class Page:
-    def __init__(self, browser, path):
-        self.browser, self.path, self.evaluate = browser, path, browser.evaluate
-
-    def open(self, db, **screen):
-        tuner.write_report(db, self.path)
-        self.browser.open(self.path, **screen)
-
-    def all(self, selector, value="e.textContent"):
-        found = f"document.querySelectorAll({json.dumps(selector)})"
-        return self.evaluate(f"[...{found}].map((e) => {value})")
-
-    def text(self, selector):
-        return " ".join(self.all(selector))
-
-    def click(self, selector):
-        clicks = "e.dispatchEvent(new MouseEvent('click', { bubbles: true }))"
-        assert len(self.all(selector, clicks)) == 1
-
-    def enter(self, selector, value):
-        self.all(selector, f"(e.value = {json.dumps(value)}, e.dispatchEvent(new Event('input')))")
-
-    def view(self, name):
-        self.click(f"[data-view={name}]")
-        return self.text(f"#{name}:not([hidden])")
-
-    @property
-    def names(self):
-        return self.all("#table .name")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = find_chromium()
-    if program is None:
-        pytest.skip("Chromium is not installed: install it, or name it in $CHROMIUM")
-    with Browser(program) as started:
-        yield started
-
-
-@pytest.fixture
-def page(browser, tmp_path):
-    """Whatever a test does, the page raises no error and asks for nothing beyond itself."""
-    page = Page(browser, tmp_path / "report.html")
-    yield page
-    assert page.evaluate("/NaN|undefined|Infinity/.test(byId('main').innerHTML)") is False
-    assert browser.seen("Runtime.exceptionThrown") == browser.seen("Log.entryAdded") == []
-    asked = {event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")}
-    assert {url.partition("#")[0] for url in asked} - {"data:,"} == {page.path.as_uri()}
-
-
-@pytest.fixture
-def db():
-    with Registry(":memory:") as registry:
-        yield registry
 
 
 @pytest.fixture
@@ -102,7 +39,7 @@ def test_stored_markup_stays_text_in_every_view(filled):
     assert filled.all("#detail h2") == [SCRIPT]
     assert CAUSE in filled.text("#detail")
     assert "dense(f32[n,32], const.f32[16,32])" in filled.view("families")
-    assert CAUSE + SCRIPT in filled.view("failures")
+    assert all(text in filled.view("failures") for text in (CAUSE, SCRIPT))
     assert filled.all("script, img", "e.tagName") == ["SCRIPT", "SCRIPT"]
     assert filled.evaluate("'hit' in window") is False
 
@@ -137,7 +74,7 @@ def test_sizes_failures_and_arrow_keys_lead_to_their_workload(filled):
     assert "n = 8, 64" in filled.view("families")
     filled.click(".size.unserved")
     assert filled.all("#workloads:not([hidden]) h2") == ["stuck"]
-    filled.browser.call("Input.dispatchKeyEvent", type="keyDown", key="ArrowUp")
+    filled.press("ArrowUp")
     assert filled.all("#detail h2") == ["softmax"]
     filled.view("failures")
     assert filled.all("#failures td:first-child") == ["3", "1"]
@@ -203,17 +140,7 @@ def test_tvms_records_and_an_untimed_pin(page, db, tmp_path):
 
 
 def test_five_thousand_workloads_are_shown_a_page_at_a_time(page, db):
-    # Copies of one real row, since storing as many would take most of a minute.
-    search(db, dense(), [4e-3, "hung", 1e-3])
-    data, numbers = survey(db, {}), range(5000)
-    data["rows"] = [
-        data["rows"][0] | {"name": f"layer {n}", "hash": f"{n:032x}", "speedup": 1 + n}
-        for n in numbers
-    ]
-    data["families"][0]["strips"][0]["points"] = [[n + 1, n] for n in numbers]
-    data["causes"][0]["rows"] = [[n, 1] for n in numbers]
-    page.path.write_text(render(data))
-    page.browser.open(page.path)
+    page.show(copies(db, 5000))
     assert page.names[0] == "layer 4999"
     page.click("[data-focus=Last]")
     assert page.names[-1] == "layer 0"
@@ -226,19 +153,12 @@ def test_five_thousand_workloads_are_shown_a_page_at_a_time(page, db):
 
 
 def test_the_url_holds_the_selection_and_back_returns_to_it(filled):
-    def back():
-        filled.browser.call(
-            "Runtime.evaluate",
-            expression="new Promise((ok) => (addEventListener('popstate', ok), history.back()))",
-            awaitPromise=True,
-        )
-
     for text in ("s", "so", "soft"):
         filled.enter("#search", text)
     filled.view("families")
-    back()
+    filled.back()
     assert filled.all("#workloads:not([hidden]) .name") == ["softmax"]
-    back()
+    filled.back()
     assert len(filled.names) == 5 and filled.all("#search", "e.value") == [""]
     filled.enter("#target", "0")
     filled.click("#table tbody tr:last-child")
@@ -269,7 +189,7 @@ def test_filtered_failures_show_their_own_messages_whole(page, db):
     page.open(db)
     page.enter("#search", "second")
     page.view("failures")
-    assert page.all("#failures code") == ["after 2 s: " + "x" * 900]
+    assert page.all("#failures .message") == ["after 2 s: " + "x" * 900]
 
 
 def test_history_and_the_roofline(page, db):
@@ -280,7 +200,7 @@ def test_history_and_the_roofline(page, db):
     page.open(db)
     assert page.all("#table td")[4] == "25%" and SCRIPT in page.text("#detail")
     page.all("[role=tab]", "e.dataset.view === 'failures' && e.focus()")
-    page.browser.call("Input.dispatchKeyEvent", type="keyDown", key="ArrowRight")
+    page.press("ArrowRight")
     assert page.all("#history:not([hidden]) td:nth-child(4)") == ["tag v1", f"run {AVX2}"]
     page.enter("#search", "v1")
     assert page.all("#history td:nth-child(4)") == ["tag v1"]

@@ -4,9 +4,10 @@ import pytest
 
 import tuner
 from registry import Registry, Workload, ops, te
+from registry.exchange import export_records, import_records
 from registry.rules import default_schedule
 from registry.store import Trial
-from tests.registry.store.support import AVX2, dense, sql, tiled
+from tests.registry.store.support import AVX2, AVX512, dense, sql, tiled
 from tests.tuner.report.support import fill, search
 from tuner.report.survey import MOST_DOTS, survey
 
@@ -20,6 +21,10 @@ def db(tmp_path):
 def only_row(db):
     [row] = survey(db, {})["rows"]
     return row
+
+
+def gains(db):
+    return [row.get("speedup") for row in survey(db, {})["rows"]]
 
 
 def test_a_row_has_the_best_record_its_gain_and_its_curve(db):
@@ -39,7 +44,7 @@ def test_the_gain_is_the_one_that_a_real_search_reports(db):
     [result] = tuner.tune([dense(200)], db, trials=5, seed=0, progress=False)
     row = only_row(db)
     assert row["speedup"] == pytest.approx(result.speedup, rel=1e-3)
-    assert (row["trials"], row["record"]) == (5, result.best.id[:8])
+    assert (row["trials"], row["record"]) == (5, result.best.id)
 
 
 def test_a_retiming_is_no_trial_and_scores_decide_the_gain(db):
@@ -51,14 +56,42 @@ def test_a_retiming_is_no_trial_and_scores_decide_the_gain(db):
     assert row["steps"] == [[1, 6e-3], [2, 4e-3]]
 
 
-@pytest.mark.parametrize(("keep", "speedup"), [(3, 3), (2, None)])
-def test_after_pruning_no_other_record_is_taken_for_the_default(db, keep, speedup):
-    run = db.start_run(AVX2, compiler="1")
-    others = [Trial(tiled(2), 2.1e-3, 2e-3), Trial(tiled(4), 1.1e-3, 1e-3)]
-    default, *_ = db.commit_trials(run, [Trial(default_schedule(dense(), AVX2), 4e-3), *others])
-    db.retime(default, seconds=3e-3, run=run)
-    db.prune(keep)
-    assert only_row(db).get("speedup") == speedup
+@pytest.mark.parametrize("keep", [1, 2, 3])
+def test_pruning_keeps_the_gains_and_an_export_carries_them(db, keep, tmp_path):
+    default, *_ = search(db, dense(), [4e-3, 2e-3, 1e-3])
+    db.retime(default, seconds=3e-3, run=default.run)
+    search(db, dense(), [5e-4, 1e-4], AVX512)
+    search(db, dense(8), ["the default hung", 2e-3, 1e-3])
+    for most in (keep, 1):
+        db.prune(most)
+        assert gains(db) == [3, 5, None]
+    assert len(list(db.find(retired=True))) == 3
+    export_records(db, tmp_path / "pruned.jsonl")
+    with Registry(":memory:") as other:
+        import_records(other, tmp_path / "pruned.jsonl")
+        assert gains(other) == [3, 5, None]
+
+
+def test_a_default_that_is_measured_after_a_prune_replaces_the_noted_one(db):
+    search(db, dense(), [4e-3, 1e-3])
+    db.prune(1)
+    again = Trial(default_schedule(dense(), AVX2), 5e-3, 3e-3)
+    db.commit_trials(db.start_run(AVX2, compiler="1"), [again])
+    assert gains(db) == [3]
+    db.prune(1)
+    assert gains(db) == [3]
+    db.delete(dense())
+    search(db, dense(), [8.0, 4.0])
+    assert gains(db) == [2]
+
+
+@pytest.mark.parametrize("note", ["[", "7", '{"target": TARGET, "defaults": {"1": [null, -1]}}'])
+def test_a_damaged_note_of_a_prune_costs_only_the_gain(db, note):
+    _, best = search(db, dense(), [4e-3, 1e-3])
+    db.retime(best, seconds=1e-3, run=best.run)
+    db.prune(1)
+    sql(db.path, "UPDATE events SET detail = :note", note=note.replace("TARGET", f'"{AVX2}"'))
+    assert gains(db) == [None]
 
 
 def test_times_of_two_compilers_and_a_users_own_make_no_gain(db):
@@ -75,7 +108,7 @@ def test_a_pin_is_shown_as_it_is_served_and_a_damaged_record_is_passed_over(db):
     assert (only_row(db)["pinned"], only_row(db)["speedup"]) == (True, 1)
     db.unpin(default)
     sql(db.path, "UPDATE records SET trace = '[' WHERE id = :id", id=best.id)
-    assert only_row(db)["record"] == second.id[:8]
+    assert only_row(db)["record"] == second.id
     assert best.id[:8] in only_row(db)["note"]
     sql(db.path, "UPDATE workloads SET definition = '{}'")
     assert "workload is damaged" in only_row(db)["note"]
@@ -90,8 +123,10 @@ def test_a_long_search_is_thinned_but_ends_at_its_best(db):
 
 def test_messages_that_differ_in_numbers_are_one_cause(db):
     fill(db)
-    first, second = survey(db, {})["causes"]
-    assert (first["records"], first["rows"], second["records"]) == (3, [(3, 2), (0, 1)], 1)
+    search(db, dense(5), [f"at {n}." for n in ("1,024", "-3", "0x1f", "1e999", "1.2.3")])
+    slow, _, odd = survey(db, {})["causes"]
+    assert [(hit["row"], hit["trials"]) for hit in slow["hits"]] == [(0, 1), (3, 2)]
+    assert [[text for _, text in ends] for ends in odd["hits"][0]["ranges"]] == [["-3", "1e999"]]
 
 
 def test_a_family_is_laid_out_along_the_size_that_varies(db):
