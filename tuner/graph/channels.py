@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from registry.errors import ModelError
 from tuner.runtime.memory import Array
 
 RANK = 32
@@ -23,6 +24,13 @@ class Channels:
     mean: Array
     deviation: Array
     directions: Array | None = None
+
+    def require_count(self, count: int) -> None:
+        shapes = [self.mean.shape, self.deviation.shape]
+        if self.directions is not None:
+            shapes.append(self.directions.shape[1:])
+        if wrong := [list(shape) for shape in shapes if shape != (count,)]:
+            raise ModelError(f"the layer reads {count} channels, but has statistics of {wrong[0]}")
 
 
 class Observer:

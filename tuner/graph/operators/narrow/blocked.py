@@ -12,6 +12,7 @@ import numpy as np
 from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.scalar.value import Operand, Value
+from tuner.graph.channels import Channels
 from tuner.graph.data import (
     Data,
     as_array,
@@ -21,6 +22,7 @@ from tuner.graph.data import (
 )
 from tuner.graph.operators import indexing, products
 from tuner.graph.operators.base import Operator, Typed
+from tuner.graph.operators.narrow import feedback
 from tuner.graph.operators.narrow.scaling import NIBBLES, as_stored
 from tuner.graph.pointwise import pointwise
 from tuner.graph.quantized import Held, Quantized, elements
@@ -181,27 +183,32 @@ def _rounded(rows: View) -> tuple[View, View, View]:
     return values, steps, compute(steps.shape, lambda at: te.sum(values[[*at, k]], k), "sum")
 
 
-def of_matrix(w: View, size: int) -> Blocks:
-    """A constant [depth, columns] in four bits. A block's largest weight gets the code 0."""
+def of_matrix(w: View, size: int, channels: Channels | None = None) -> Blocks:
+    """A constant [depth, columns] in four bits, rounded to suit the `channels` that it meets."""
     depth, columns = fixed(w.shape)
-    count = -(-depth // size)
+    if channels is not None:
+        channels.require_count(depth)
+    count, order = -(-depth // size), w.order
+    lying = w.transpose(order)  # As it is in memory, so that reading it copies nothing.
+    source, shape = lying.stored(), fixed(lying.shape)
+    # One rounding gives both parts. The scales are small and stay; the codes wait for one reader.
+    made: dict[str, Array] = {}
 
-    def scales(blocks: Array) -> Array:
-        largest = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
-        return np.asarray(largest[..., 0] / -8)
+    def make(array: Array) -> None:
+        codes, scales = feedback.rounded(array.reshape(shape).transpose(order), size, channels)
+        made["codes"] = np.ascontiguousarray(_packed((codes + 8).transpose(2, 0, 1)))
+        made["scales"] = np.ascontiguousarray(scales.T)
 
-    def codes(blocks: Array) -> Array:
-        by = scales(blocks)[..., None]
-        with np.errstate(invalid="ignore"):  # An infinite weight lives on in its scale.
-            ratios = np.divide(blocks, by, out=np.zeros_like(blocks), where=by != 0)
-        return _packed(np.clip(np.rint(np.nan_to_num(ratios)) + 8, 0, 15))
+    def part(name: str, array: Array) -> Array:
+        if name not in made:
+            make(array)
+        return made.pop(name) if name == "codes" else made[name]
 
-    return Blocks(
-        _made(w, [columns, count, size // 2], "uint8", size, lambda x: codes(x.astype(np.float32))),
-        _made(w, [columns, count], "float32", size, lambda x: scales(x.astype(np.float32))),
-        None,
-        4,
-    )
+    def held(name: str, sizes: list[int], dtype: str) -> View:
+        return View.of(derived(sizes, dtype, [source], functools.partial(part, name)))
+
+    codes = held("codes", [columns, count, size // 2], "uint8")
+    return Blocks(codes, held("scales", [columns, count], feedback.SCALE_TYPE), None, 4)
 
 
 def of_quantized(w: Quantized) -> Blocks:
