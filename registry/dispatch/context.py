@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
+from registry.dispatch.plan_resolution import PlanResolution
 from registry.dispatch.relatives import nearest_record
 from registry.dispatch.resolution import CustomResolution, Resolution
 from registry.dispatch.sharing import compete
@@ -84,6 +85,7 @@ class Context:
         self._sources, self._share = tuple(sources), share
         self.strict = strict
         self._log: deque[Resolution] = deque(maxlen=MOST_LOGGED)
+        self._plans: deque[PlanResolution] = deque(maxlen=MOST_LOGGED)
         self._misses: _Tasks = {}
         self._shared: _Tasks = {}
         self._untuned: _Tasks = {}
@@ -110,6 +112,11 @@ class Context:
         return list(self._log)
 
     @property
+    def plans(self) -> list[PlanResolution]:
+        """The latest plans that models were given, oldest first."""
+        return list(self._plans)
+
+    @property
     def misses(self) -> list[Task]:
         """The tasks that no source answered, each once."""
         return list(self._misses.values())
@@ -130,6 +137,9 @@ class Context:
         if answer.missed or answer.kind == "shared":
             for tasks in (self._misses if answer.missed else self._shared, self._untuned):
                 tasks.setdefault((task.workload, task.target), task)
+
+    def note_plan(self, answer: PlanResolution) -> None:
+        self._plans.append(answer.without_calibration())
 
     def note_call(self, task: Task, sizes: Sizes) -> bool:
         """A dynamic kernel has run at sizes that it has no schedule of its own for. The first of

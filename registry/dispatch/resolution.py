@@ -163,7 +163,7 @@ class CustomResolution:
 
 
 def label(record: Record) -> str:
-    time = "never measured" if record.seconds is None else _duration(record.seconds)
+    time = "never measured" if record.seconds is None else duration(record.seconds)
     return f"record {record.id[:8]} ({record.origin}, {'pinned, ' * record.pinned}{time})"
 
 
@@ -176,7 +176,7 @@ def _subject(record: Record) -> str:
     return shape if shape == workload.name else f"{workload.name}: {shape}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
         if seconds >= size * 0.9995:
             return f"{seconds / size:.3g} {unit}"

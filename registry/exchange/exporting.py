@@ -13,7 +13,7 @@ from typing import IO, Unpack, cast
 
 from registry.errors import ArgumentError, RegistryError
 from registry.exchange import auto_scheduler, lines, meta_schedule, native, t4, vllm
-from registry.exchange.importing import Importer
+from registry.exchange.importer import Importer
 from registry.files import scratch_beside
 from registry.store import DamagedRecordWarning, Registry
 from registry.store.connection.location import Address, is_url, without_password
@@ -37,8 +37,8 @@ def export_records(
     """Write the matching records and count them. A file appears whole or not at all.
 
     Without a `format`, a name that ends in `.db` gets a registry and any other JSON Lines. With
-    `best`, each workload and target has one record. An earlier export in JSON Lines is replaced;
-    anything else that is in the way needs `overwrite`.
+    `best`, each workload and target has one record, and each model its pin and its frontier. An
+    earlier export in JSON Lines is replaced; anything else that is in the way needs `overwrite`.
     """
     if not isinstance(db, Registry):
         with Registry(db, readonly=True) as opened:
@@ -61,7 +61,7 @@ def export_records(
                 f"{db.location} has no {format} records: only those that came from TVM can go "
                 "back to it. Leave the format out to export tunebook's own"
             )
-    found = _best(db, filters) if best else db.find(retired=True, **filters)
+    found = _best(db, filters) if best else db.find(retired=True, plans=True, **filters)
     taken = itertools.count()  # The records are streamed, so they are counted as they pass.
     records = (record for record, _ in zip(found, taken, strict=False))
     if format == auto_scheduler.DIALECT:
@@ -95,7 +95,7 @@ def _file(destination: str | os.PathLike[str]) -> Path:
 
 def _best(db: Registry, filters: Filters) -> Iterator[Record]:
     """What would be served: a damaged leader gives way to the next record."""
-    for leader in db.find(top=1, **filters):
+    for leader in db.find(top=1, plans=True, **filters):
         if leader.damage() is None:
             yield leader
             continue

@@ -9,12 +9,14 @@ from datetime import datetime
 from typing import Any
 
 from registry.errors import RegistryError, TunebookError
+from registry.exchange import calibration_lines
 from registry.exchange.foreign import NOT_A_TIME
 from registry.exchange.lines import BadLine, moment
-from registry.store import Registry
+from registry.store import Registry, calibrations
 from registry.store.commits import MAX_ERROR_LENGTH
 from registry.store.events import INVENTORY, LAST_TURN, MAX_NOTE, Event, ids
 from registry.store.record import (
+    CUSTOM,
     NATIVE,
     ORIGINS,
     OWN,
@@ -35,6 +37,7 @@ VERSION = 1
 HEADER = compact_json({"format": NATIVE, "version": VERSION})
 _ID = re.compile(r"[0-9a-f]{32}")
 _END = re.compile(r'\{\s*"type"\s*:\s*"end"')
+_TYPES = ("workload", "run", "calibration", "record", "end")
 _MAX_LABEL = 200
 _END_CHARACTERS = 100_000
 _MOST_CHANGES = 100  # Of one record. Only the latest decides, and a line's length is bounded.
@@ -42,7 +45,7 @@ _MOST_CHANGES = 100  # Of one record. Only the latest decides, and a line's leng
 
 def recognises(value: Any) -> bool:
     return isinstance(value, dict) and (
-        value.get("format") == NATIVE or value.get("type") in ("workload", "run", "record", "end")
+        value.get("format") == NATIVE or value.get("type") in _TYPES
     )
 
 
@@ -53,7 +56,8 @@ def starts_like_an_end(line: str) -> bool:
 def write(
     db: Registry, records: Iterable[Record], *, everything: bool, unfiltered: bool
 ) -> Iterator[str]:
-    """The lines of an export. A workload or a run comes before the first record that cites it.
+    """The lines of an export. A workload, a run or a calibration comes before the first record
+    that cites it.
 
     One that is `unfiltered` also tells of the removed pins whose records it does not hold.
     """
@@ -80,6 +84,9 @@ def write(
             written.add(record.run)
             runs = runs if record.run in runs else {run.id: run for run in db.runs()}
             yield from (_run_line(runs[run]) for run in [record.run] if run in runs)
+        if (digest := calibrations.cited_by(record)) and digest not in written:
+            written.add(digest)
+            yield from calibration_lines.write(digest, db.plans.calibration_data(digest) or b"")
         count += 1
         if not everything:
             cited |= {record.workload_hash, record.first, record.created, record.run, record.source}
@@ -269,7 +276,7 @@ def read_record(value: dict[str, Any], workload: StoredWorkload) -> Record:
     """One of tunebook's own records. Its trace stays data: only `replay` gives it a meaning."""
     trace, decisions = value.get("trace"), value.get("decisions", {})
     if workload.dialect != NATIVE and not (isinstance(trace, dict) and isinstance(decisions, dict)):
-        raise BadLine("its trace, which is a configuration, must be an object")
+        raise BadLine("its trace, which is a configuration or a plan, must be an object")
     if workload.dialect == NATIVE and not (isinstance(trace, list) and isinstance(decisions, dict)):
         raise BadLine("its trace must be a list and its decisions an object")
     status = _choice(value, "status", STATUSES)
@@ -355,7 +362,7 @@ def _choice(value: dict[str, Any], name: str, choices: tuple[str, ...]) -> str:
 
 def _target(value: dict[str, Any], dialect: str) -> str:
     name = text(value, "target", _MAX_LABEL)
-    if dialect != NATIVE:
+    if dialect == CUSTOM:
         return name
     try:
         complete = str(parse_target(name)) == name

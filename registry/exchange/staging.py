@@ -57,8 +57,9 @@ class Staging:
             self._deciding[record.id] = record
         if record.original and not record.source:
             self._revised.add(record.original)
-        fields = {**vars(record), "created": record.created.isoformat()}
-        fields |= {"check": record.check and vars(record.check), "definition": None}
+        fields = {name: getattr(record, name) for name in Record.__dataclass_fields__}
+        fields |= {"created": record.created.isoformat(), "definition": None}
+        fields |= {"check": record.check and vars(record.check)}
         with _explained():
             self._file.write(json.dumps([fields, retired]) + "\n")
 

@@ -12,14 +12,16 @@ import sqlalchemy as sa
 from registry.errors import ArgumentError, RegistryError
 from registry.schedule import Schedule
 from registry.store import bare_pins, events, lookups, pinning, queries, reverting, tables, writes
-from registry.store.connection.database import Database
+from registry.store.connection.database import Database, Work
 from registry.store.events import Event, new_id
 from registry.store.record import (
     CUSTOM,
+    MODEL,
     NATIVE,
     OWN,
     STATUSES,
     Check,
+    Definition,
     PinChange,
     Record,
     Run,
@@ -32,7 +34,6 @@ from registry.store.record import (
 from registry.store.tables import records, workloads
 from registry.target import Target
 from registry.workload import Workload
-from registry.workload.custom import CustomWorkload
 
 MAX_ERROR_LENGTH = 4000
 UNMEASURED = {"status": "ok", "seconds": None, "score": None}
@@ -96,14 +97,14 @@ def commit(
 
 def store(
     database: Database,
-    definitions: Mapping[str, Workload | CustomWorkload],
+    definitions: Mapping[str, Definition],
     fields: Sequence[Mapping[str, Any]],
     origin: str,
     run: str | None,
     note: str | None,
-    replacing: Sequence[str] = (),
+    beforehand: Work[object] | None = None,
 ) -> list[Record]:
-    """Records with these fields, of one dialect. `replacing` are provisional ones that now go."""
+    """Records with these fields, of one dialect. `beforehand` is part of the transaction."""
     if not fields:
         return []
     compiler, manual = None if run is None else _compiler_of(database, run), origin == "manual"
@@ -113,14 +114,14 @@ def store(
     fields = [{"id": new_id(), **own} for own in fields]
 
     def work(connection: sa.Connection) -> list[Record]:
+        if beforehand:
+            beforehand(connection)
         stored = _store_definitions(connection, definitions)
         turn = events.next_turn(connection, len(fields))
         rows = [
             Record(**shared, **own, **stored[own["workload_hash"]], turn=own_turn)
             for own_turn, own in enumerate(fields, turn)
         ]
-        if replacing:
-            connection.execute(records.delete().where(records.c.id.in_(replacing)))
         if manual:
             rows = [_pinned_once(connection, row, event) for row in rows]
         else:
@@ -131,7 +132,7 @@ def store(
             writes.settle(connection, [row.id for row in rows])
         return rows
 
-    return database.write(work, exclusive=manual)
+    return database.write(work, exclusive=manual or beforehand is not None)
 
 
 def _pinned_once(connection: sa.Connection, new: Record, event: Event) -> Record:
@@ -179,7 +180,7 @@ def revise(
     def work(connection: sa.Connection) -> Record:
         if not writes.stored_ids(connection, [record_id]):
             # The record may come from another registry, or have been pruned since it was read.
-            if record.dialect != CUSTOM:
+            if record.dialect not in (CUSTOM, MODEL):
                 _store_definitions(connection, {record.workload_hash: record.workload})
             _supersede(connection, record, {**change, "id": record_id})
             if result["status"] != "ok":
@@ -189,6 +190,11 @@ def revise(
         return lookups.fetch(connection, fetch)[0]
 
     return database.write(work, exclusive=True)
+
+
+def unrank(connection: sa.Connection, record: Record, run: str | None) -> None:
+    """Append a version without a time. It is not served, and is no failure either."""
+    _supersede(connection, record, {**UNMEASURED, "run": run, "id": new_id()})
 
 
 def merge(
@@ -272,7 +278,7 @@ _DEFINITIONS = sa.select(*workloads.c["hash", "dialect", "name", "definition"]).
 
 
 def _store_definitions(
-    connection: sa.Connection, wanted: Mapping[str, Workload | CustomWorkload]
+    connection: sa.Connection, wanted: Mapping[str, Definition]
 ) -> dict[str, dict[str, Any]]:
     """Store the new workloads, and return each one's dialect, name and definition as stored."""
 

@@ -42,11 +42,11 @@ class Configurations:
         fields = {"workload_hash": workload.hash, "target_name": storable(target), "check": check}
         fields |= {"trace_json": compact_json(plain(config)), **(outcome or commits.UNMEASURED)}
         origin, definitions = "tuned" if outcome else "manual", {workload.hash: workload}
-        return commits.store(self._database, definitions, [fields], origin, run, note, replacing)[0]
+        first = partial(_remove, ids=replacing) if replacing else None
+        return commits.store(self._database, definitions, [fields], origin, run, note, first)[0]
 
     def discard(self, provisional: Record) -> None:
-        own = records.delete().where(records.c.id == provisional.id)
-        self._database.write(lambda connection: connection.execute(own))
+        self._database.write(partial(_remove, ids=[provisional.id]))
 
     def ranked(self, workload: CustomWorkload, target: str, limit: int) -> list[Record]:
         """The pin that applies, then the records by score."""
@@ -73,3 +73,8 @@ class Configurations:
             with contextlib.suppress(TunebookError):
                 found.append((CustomWorkload.from_json(definition), target))
         return found
+
+
+def _remove(connection: sa.Connection, ids: Sequence[str]) -> None:
+    """Provisional records leave no trace."""
+    connection.execute(records.delete().where(records.c.id.in_(ids)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
 from registry.errors import ArgumentError, RegistryError
@@ -75,9 +74,8 @@ class History:
         self._database.write(partial(reverting.delete, event=event), exclusive=True)
         return event
 
-    def _leaders(self, tag: str) -> Iterator[Record]:
-        """The tag's records, reversed, so that each task's best one comes last."""
-        return reversed(tags.records_of(self._database, tags.find(self._database, tag)))
+    def _leaders(self, tag: str) -> list[Record]:
+        return tags.records_of(self._database, tags.find(self._database, tag))
 
     def _stored_hash(self, workload: WorkloadLike) -> str:
         found = [x.hash for x in queries.stored_workloads(self._database, {"workload": workload})]

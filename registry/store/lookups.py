@@ -180,14 +180,11 @@ def fetch(
 
 
 def best_first(
-    connection: sa.Connection,
-    task: Mapping[str, Any],
-    limit: int | None,
-    queries: tuple[sa.Select[Any], sa.Select[Any]] = (PIN_OF_TASK, RANKED),
+    connection: sa.Connection, task: Mapping[str, Any], limit: int | None
 ) -> list[Record]:
     """A task's pin, then its live measured records by score."""
-    pinned = fetch(connection, queries[0], task)
-    ranked = fetch(connection, queries[1], {**task, "limit": NO_LIMIT if limit is None else limit})
+    pinned = fetch(connection, PIN_OF_TASK, task)
+    ranked = fetch(connection, RANKED, {**task, "limit": NO_LIMIT if limit is None else limit})
     return (pinned + [record for record in ranked if record not in pinned])[:limit]
 
 

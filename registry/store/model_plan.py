@@ -7,6 +7,7 @@ import json
 import math
 import numbers
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -136,6 +137,14 @@ class ModelPlan:
     @property
     def is_lossy(self) -> bool:
         return any(precision != "float32" for precision in self.precisions.values())
+
+    def summary(self) -> str:
+        """How many layers have each precision, as in "12 int16, 60 int8"."""
+        counts = Counter(
+            ({x.name: x.precision for x in self.layers} | {**self.precisions}).values()
+        )
+        order = dict.fromkeys((*PRECISIONS, *counts))
+        return ", ".join(f"{counts[x]} {x}" for x in order if counts[x]) or "the model's own"
 
     def to_json(self) -> tuple[str, str]:
         """What the plan is, with the digest of its calibration; and what was timed of it."""

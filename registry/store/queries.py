@@ -12,11 +12,12 @@ import sqlalchemy as sa
 
 from registry.errors import ArgumentError, RegistryError, TargetError
 from registry.schedule import Task
-from registry.store import lookups, writes
+from registry.store import lookups, plan_lookups, writes
 from registry.store.connection.database import Database
 from registry.store.lookups import typed_rows
 from registry.store.record import (
     DIALECTS,
+    MODEL,
     NATIVE,
     ORIGINS,
     OWN,
@@ -109,15 +110,35 @@ def checked_choice(value: str, what: str, choices: tuple[str, ...]) -> str:
 
 
 def top(database: Database, limit: int | None, filters: Filters) -> Iterator[Record]:
-    """The matching records that can be served, task by task and best first."""
+    """The matching records that can be served, task by task and best first. Of a model, whatever
+    the limit, they are its pin and its frontier."""
     _, on_record = _where(filters)
-    queries = lookups.PIN_OF_TASK.where(*on_record), lookups.RANKED.where(*on_record)
+    pinned, ranked = lookups.PIN_OF_TASK.where(*on_record), lookups.RANKED.where(*on_record)
+
+    def leaders(connection: sa.Connection, task: dict[str, Any]) -> list[Record]:
+        return _behind(lookups.fetch(connection, pinned, task), connection, task, ranked, limit)
+
     for task in matching_tasks(database, filters):
-        read = partial(lookups.best_first, task=task, limit=limit, queries=queries)
-        yield from database.read(read)
+        yield from database.read(partial(leaders, task=task))
 
 
-def served(database: Database, limit: int, filters: Filters) -> Iterator[Record]:
+def _behind(
+    pin: list[Record],
+    connection: sa.Connection,
+    task: dict[str, Any],
+    ranked: sa.Select[Any],
+    limit: int | None,
+) -> list[Record]:
+    """The pin, if there is one, and then the task's other leaders."""
+    if task["dialect"] == MODEL:
+        found, limit = plan_lookups.leaders(connection, task, ranked), None
+    else:
+        most = lookups.NO_LIMIT if limit is None else limit
+        found = lookups.fetch(connection, ranked, {**task, "limit": most})
+    return [*pin, *(record for record in found if record not in pin)][:limit]
+
+
+def served(database: Database, limit: int, filters: Filters, plans: bool) -> Iterator[Record]:
     """As `top`, but a pin leads wherever it applies. No record comes twice."""
     (_, on_record), target = _where(filters), _target_filter(filters)
     ranked = lookups.RANKED.where(*on_record)
@@ -129,13 +150,13 @@ def served(database: Database, limit: int, filters: Filters) -> Iterator[Record]
     seen: set[str] = set()
 
     def leaders(connection: sa.Connection, task: dict[str, Any]) -> list[Record]:
-        found = lookups.fetch(connection, ranked, {**task, "limit": limit})
+        wanted = []
         for pin in lookups.pins_for(connection, task)[:1]:
-            wanted = lookups.RECORDS.where(records.c.id == pin.id, *on_record)
-            found = [*lookups.fetch(connection, wanted), *(r for r in found if r.id != pin.id)]
-        return found[:limit]
+            query = lookups.RECORDS.where(records.c.id == pin.id, *on_record)
+            wanted = lookups.fetch(connection, query)
+        return _behind(wanted, connection, task, ranked, limit)
 
-    for task in tasks:
+    for task in (x for x in tasks if plans or x["dialect"] != MODEL):
         for record in database.read(partial(leaders, task=task)):
             if record.id not in seen:
                 yield record
@@ -150,10 +171,11 @@ def matching_tasks(database: Database, filters: Filters) -> list[dict[str, Any]]
     return [lookups.task_key(*row) for row in database.read(partial(typed_rows, query=query))]
 
 
-def stream(database: Database, retired: bool, filters: Filters) -> Iterator[Record]:
+def stream(database: Database, retired: bool, filters: Filters, plans: bool) -> Iterator[Record]:
     """Every matching record in the order of arrival. No lock is held between pages."""
     on_task, on_record = _where(filters)
     conditions = [*on_task, *on_record, *([] if retired else [lookups.LIVE])]
+    conditions += [] if plans else [workloads.c.dialect != MODEL]
     # Bounded, so that a reader ends even while writers outpace it.
     end = database.read(lambda c: c.scalar(sa.select(sa.func.max(records.c.seq)))) or 0
     query = lookups.RECORDS.where(*conditions, records.c.seq > sa.bindparam("after"))

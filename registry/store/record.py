@@ -8,7 +8,7 @@ import math
 import numbers
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,15 +16,19 @@ from registry.errors import ArgumentError, RegistryError, ScheduleError, Tuneboo
 from registry.schedule import Schedule, replay
 from registry.schedule.primitives import PRIMITIVES
 from registry.schedule.rewrites import REWRITES, is_strict
+from registry.store.model_plan import ModelPlan, Outline, plan_from_json
 from registry.target import Target
 from registry.workload import Workload
 from registry.workload.custom import CustomWorkload
+from registry.workload.model_key import ModelKey
 
 T = TypeVar("T")
+Definition = Workload | CustomWorkload | ModelKey
 NATIVE = "tunebook"
 CUSTOM = "custom"  # Users' own kernels, whose schedules are configurations
-OWN = (NATIVE, CUSTOM)
-DIALECTS = (NATIVE, "auto_scheduler", "meta_schedule", CUSTOM)
+MODEL = "model"  # Whole models, whose schedules are plans
+OWN = (NATIVE, CUSTOM, MODEL)
+DIALECTS = (NATIVE, "auto_scheduler", "meta_schedule", CUSTOM, MODEL)
 ORIGINS = ("tuned", "manual", "user", "imported")
 STATUSES = ("ok", "wrong", "timeout", "crash", "memory", "error")
 # These failures come from the state of the machine, so the schedule is tried again.
@@ -128,8 +132,10 @@ class StoredWorkload:
     spec: str | None = None
 
     @staticmethod
-    def of(workload: Workload | CustomWorkload) -> StoredWorkload:
+    def of(workload: Definition) -> StoredWorkload:
         identity = workload.hash, storable(workload.name), workload.to_json()
+        if isinstance(workload, ModelKey):
+            return StoredWorkload(MODEL, *identity, workload.family_hash)
         hashes = workload.family_hash, workload.anchor_hash
         if isinstance(workload, CustomWorkload):
             return StoredWorkload(CUSTOM, *identity, *hashes)
@@ -193,8 +199,32 @@ class Record:
 
     @property
     def target(self) -> Target:
-        self._require_native()
+        if self.dialect != MODEL:
+            self._require_native()
         return parse_target(self.target_name)
+
+    @property
+    def model(self) -> ModelKey:
+        """The model that a plan is of, under the name that it is listed by."""
+        self._require_plan()
+        try:
+            key = replace(ModelKey.from_json(self.definition or ""), name=self.workload_name)
+        except TunebookError as error:
+            raise ScheduleError(f"the model of record {self.id} is damaged: {error}") from None
+        if key.hash != self.workload_hash:
+            raise ScheduleError(f"the model of record {self.id} does not match its hash")
+        return key
+
+    @functools.cached_property
+    def plan(self) -> ModelPlan:
+        """A model's plan, without its calibration. Raises `ScheduleError` if it is damaged."""
+        self._require_plan()
+        return plan_from_json(self.trace_json, self.decisions_json)
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        self._require_plan()
+        return Outline.from_json(self.trace_json)
 
     @property
     def trace(self) -> list[Any]:
@@ -205,7 +235,8 @@ class Record:
     def config(self) -> dict[str, Any]:
         """The configuration, of a record of a user's own kernel."""
         if self.dialect != CUSTOM:
-            raise RegistryError(f"record {self.id} has a schedule, and no configuration")
+            has = "a plan" if self.dialect == MODEL else "a schedule"
+            raise RegistryError(f"record {self.id} has {has}, and no configuration")
         return self._decode("configuration", self.trace_json, dict)
 
     @property
@@ -236,12 +267,19 @@ class Record:
         except (ScheduleError, RegistryError):
             return []
 
+    def require_sound(self) -> None:
+        """Raise if it is damaged, or is another tuner's."""
+        if self.dialect == MODEL:
+            _ = self.plan, self.model
+        else:
+            _ = self.config if self.dialect == CUSTOM else self.schedule
+
     def damage(self) -> str | None:
         """Why this record does not replay, or None if it does."""
         if self.dialect not in OWN:
             return None
         try:
-            _ = self.schedule if self.dialect == NATIVE else self.config
+            self.require_sound()
         except TunebookError as error:
             return str(error)
         return None
@@ -255,7 +293,13 @@ class Record:
             raise ScheduleError(f"the {what} of record {self.id} is not a JSON {kind.__name__}")
         return value
 
+    def _require_plan(self) -> None:
+        if self.dialect != MODEL:
+            raise RegistryError(f"record {self.id} is not of a model, and has no plan")
+
     def _require_native(self) -> None:
+        if self.dialect == MODEL:
+            raise RegistryError(f"record {self.id} is of a model: it has a `plan`, and no schedule")
         if self.dialect == CUSTOM:
             raise RegistryError(
                 f"record {self.id} is of a user's own kernel: it has a `config`, and no schedule"

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import sqlalchemy as sa
 
-from registry.errors import ArgumentError, TunebookError
+from registry.errors import ArgumentError
 from registry.schedule import Schedule, Task
 from registry.store import (
-    bare_pins,
+    calibrations,
     commits,
     lookups,
     pinning,
@@ -25,14 +25,15 @@ from registry.store import (
     upkeep,
     wants,
 )
+from registry.store.browsing import Browsing
 from registry.store.configurations import Configurations
 from registry.store.connection.database import RETRY_SECONDS, Database
 from registry.store.connection.location import Address, Location
 from registry.store.events import Event
-from registry.store.history import History
-from registry.store.queries import Failure, Filters, WorkloadLike, checked_count
+from registry.store.plans import Plannable, Plans
+from registry.store.queries import Filters, WorkloadLike, checked_count
 from registry.store.record import (
-    CUSTOM,
+    MODEL,
     NATIVE,
     STATUSES,
     Check,
@@ -43,16 +44,14 @@ from registry.store.record import (
     Run,
     StoredWorkload,
     Trial,
-    parse_target,
-    parse_workload,
 )
 from registry.target import Target
-from registry.workload import Workload
+from registry.workload.model_key import ModelKey
 
 TargetLike = Target | str
 
 
-class Registry(History):
+class Registry(Browsing):
     """Records in a SQLite file, a PostgreSQL database or `":memory:"`.
 
     A missing database is created, unless `readonly` is set or `create` is not. A busy or lost one
@@ -74,6 +73,7 @@ class Registry(History):
             where, readonly=readonly, create=create and not readonly, retry_seconds=retry_seconds
         )
         self.configurations = Configurations(self._database)
+        self.plans = Plans(self._database)
         self.want = wants.Wants(partial(_second_connection, self._database))
 
     @property
@@ -132,13 +132,32 @@ class Registry(History):
         latest = {(s.workload.hash, s.target): s for s in schedules if s is not None}
         return commits.commit(self._database, map(Trial, latest.values()), "manual", note=note)
 
+    def commit_plan(
+        self,
+        model: Plannable,
+        precisions: Mapping[str, str],
+        *,
+        samples: Any = None,
+        target: TargetLike = "cpu",
+        note: str | None = None,
+    ) -> Record:
+        """Store and pin a plan that gives layers these precisions, by their names or patterns.
+
+        Its error is measured on `samples`, if there are any."""
+        self._database.require_writable()
+        if not hasattr(model, "manual_plan"):
+            raise ArgumentError(f"commit_plan takes a model, not a {type(model).__name__}")
+        machine = Target.parse(target)
+        key, plan, seconds = model.manual_plan(precisions, samples, machine)
+        return self.plans.commit(key, machine, plan, seconds, manual=True, note=note)
+
     def pin(self, record: Record | str, *, note: str | None = None) -> Record:
         """Serve this record, or the one with this id, ahead of any faster one."""
         chosen = self.record(record) if isinstance(record, str) else record
         if not isinstance(chosen, Record):
             raise ArgumentError(f"pin takes a Record or its id, not a {type(record).__name__}")
         # A damaged or foreign record is refused here, not at dispatch.
-        _ = chosen.config if chosen.dialect == CUSTOM else chosen.schedule
+        chosen.require_sound()
         work = partial(pinning.pin, record=chosen, note=note)
         return self.record(self._database.write(work, exclusive=True))
 
@@ -156,12 +175,17 @@ class Registry(History):
         if queries.is_hash(what) and not any(self.definitions(workload=str(what))):
             what = self.record(str(what))
         if isinstance(what, Record):
-            leaders = self.find(top=1, workload=what.workload_hash, target=what.target_name)
+            task = Filters(workload=what.workload_hash, target=what.target_name)
+            leaders = self.find(top=1, plans=True, **task)
             found = [r for r in leaders if r.pinned and r.first == what.first]
         elif target is None:
-            found = [r for r in self.find(top=1, workload=what) if r.pinned]
+            found = [r for r in self.find(top=1, plans=True, workload=what) if r.pinned]
         else:
-            found = self._pins(what, target)
+            found = self._pins(what, target) or [
+                pin
+                for row in self.definitions(workload=what, dialect=MODEL)
+                for pin in self.plans.pins(ModelKey.from_json(row.definition), target)
+            ]
         self._database.require_writable()
         if found:
             self._database.write(partial(pinning.unpin, released=found, note=note), exclusive=True)
@@ -257,6 +281,9 @@ class Registry(History):
         hashes, runs = {x.workload_hash for x in served}, {x.run for x in served}
         rows = [row for digest in hashes for row in self.definitions(workload=digest)]
         then = Registry(":memory:")
+        for digest in set(filter(None, map(calibrations.cited_by, served))):
+            if (data := self.plans.calibration_data(digest)) is not None:
+                then.plans.merge_calibration(digest, data)
         then.merge(rows, [run for run in self.runs() if run.id in runs], served)
         then._database.freeze(f"{self.location} at {tag}", "a tag never changes")
         return then
@@ -313,59 +340,6 @@ class Registry(History):
         values = {"dialect": NATIVE, "target": str(Target.parse(target)), "compiler": compiler}
         return self._fetch(lookups.RECENT, {**values, "limit": checked_count(limit, "limit")})
 
-    # Browsing
-
-    def record(self, id: str) -> Record:
-        """The one record whose id starts with `id`, even if it is retired."""
-        return queries.record(self._database, id)
-
-    def find(
-        self, *, top: int | None = None, retired: bool = False, **filters: Unpack[Filters]
-    ) -> Iterator[Record]:
-        """Stream the matching records of every dialect, failures included, in order of arrival.
-
-        With `top`, only the best so many of each workload and target. First comes the pin that
-        dispatch serves, even one that was made for another thread count.
-        """
-        if top is None:
-            return queries.stream(self._database, retired, filters)
-        return queries.served(self._database, checked_count(top, "top", 1), filters)
-
-    def failures(self, **filters: Unpack[Filters]) -> list[Failure]:
-        """The failures among the matching records, by cause, the commonest first."""
-        return queries.failures(self._database, filters)
-
-    def workloads(self) -> list[Workload]:
-        """tunebook's own stored workloads. A damaged one is skipped with a warning."""
-        found = []
-        deleted = {x.subject for x in self.events("delete")}
-        for stored in queries.stored_workloads(self._database, {"dialect": NATIVE}):
-            if stored.hash in deleted and not any(self.find(workload=stored.hash)):
-                continue
-            try:
-                found.append(parse_workload(stored.definition))
-            except TunebookError as error:
-                warnings.warn(f"skipping workload {stored.hash}: {error}", DamagedRecordWarning, 2)
-        return found
-
-    def definitions(
-        self, *, known: Container[str] = (), **filters: Unpack[Filters]
-    ) -> Iterator[StoredWorkload]:
-        """The unparsed rows of `workloads`, of every dialect, but for the `known` hashes."""
-        return queries.stored_workloads(self._database, filters, known)
-
-    def targets(self) -> list[Target]:
-        """The targets for which tunebook's own records were stored."""
-        tasks = queries.matching_tasks(self._database, {"dialect": NATIVE})
-        return [parse_target(name) for name in sorted({task["target"] for task in tasks})]
-
-    def runs(self) -> list[Run]:
-        return queries.stored_runs(self._database)
-
-    def pin_changes(self) -> list[PinChange]:
-        """The pinnings and unpinnings that have no turn in the log, oldest first."""
-        return self._database.read(bare_pins.changes)
-
     def want_counts(self) -> tuple[list[wants.Want], list[wants.Count]]:
         """The rows behind `wanted`."""
         self.want.flush()
@@ -383,12 +357,9 @@ class Registry(History):
         dialect: str | None = None,
     ) -> upkeep.Pruned:
         """Keep the best `keep` records of each workload and target, the pins, the demotions
-        and what tags serve."""
+        and what tags serve. Of a model, the whole frontier stays."""
         filters = Filters(workload=workload, target=target, dialect=dialect)
-        result = upkeep.prune(self._database, checked_count(keep, "keep", 1), dry_run, filters)
-        if result.removed and not dry_run:
-            upkeep.vacuum(self._database)
-        return result
+        return upkeep.prune(self._database, checked_count(keep, "keep", 1), dry_run, filters)
 
     def check(self) -> list[str]:
         """A sentence for each fault found. Replays every record that could be served."""

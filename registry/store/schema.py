@@ -160,7 +160,8 @@ def _copy_rows(source: sa.Connection, path: Path) -> None:
         _migrate(copy, partial(_run_revisions, up_to=source.execute(VERSION.select()).scalar_one()))
         for table in filter(stored.get, tables.metadata.sorted_tables):
             query = sa.select(*(column for column in table.c if column.name in stored[table]))
-            with source.execute(query.execution_options(yield_per=_BATCH)) as result:
+            batch = 1 if table is tables.calibrations else _BATCH  # One can be tens of megabytes.
+            with source.execute(query.execution_options(yield_per=batch)) as result:
                 for rows in result.mappings().partitions():
                     copy.write(partial(insert, table, [dict(row) for row in rows]))
         source.commit()

@@ -104,6 +104,9 @@ records = sa.Table(
     sa.Column("source_id", Key),
     sa.Column("seen", sa.Text),
     sa.Column("tie", Key, server_default=""),  # Orders equal scores alike in every registry.
+    # Of a model's plan. Both repeat what its trace says.
+    sa.Column("plan_error", sa.Double),
+    sa.Column("calibration_digest", Key),
     sa.ForeignKeyConstraint(["workload_id", "target_id"], ["tasks.workload_id", "tasks.target_id"]),
     sa.UniqueConstraint("id", name="uq_records_id"),
     sa.CheckConstraint(
@@ -123,6 +126,13 @@ records = sa.Table(
         sqlite_where=sa.text("original_id IS NOT NULL"),
         postgresql_where=sa.text("original_id IS NOT NULL"),
     ),
+)
+
+calibrations = sa.Table(
+    "calibrations",
+    metadata,
+    sa.Column("digest", Key, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
 pins = sa.Table(

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from registry.errors import ArgumentError, RegistryError
-from registry.store import events, lookups, queries, writes
+from registry.store import events, frontier, lookups, plan_lookups, queries, writes
 from registry.store.connection.database import Database
 from registry.store.events import Event
-from registry.store.record import Record
+from registry.store.record import MODEL, Record
 from registry.store.tables import records
 
 MOST_RECORDS = 200_000  # Their ids fit one line of an export.
@@ -22,7 +22,9 @@ _NAME = re.compile(r"\w[\w.+/-]{0,99}")
 
 
 class Change(NamedTuple):
-    """A task that is served differently. A record is None where there is none."""
+    """A task that is served differently. A record is None where there is none.
+
+    For a model, they are the plans at the largest budget that gets another one."""
 
     workload_name: str
     workload_hash: str
@@ -87,17 +89,28 @@ def records_of(database: Database, tag: Event) -> list[Record]:
 
 
 def changes(before: Iterable[Record], after: Iterable[Record]) -> Iterator[Change]:
-    """The tasks whose best records differ. A record that was only timed again is no change."""
-    old, new = ({(x.workload_hash, x.target_name): x for x in side} for side in (before, after))
-    for key, record in (old | new).items():
-        a, b = old.get(key), new.get(key)
+    """The tasks whose best records differ. A record that was only timed again is no change.
+
+    Each side has a task's best record before its others."""
+    tasks: dict[tuple[str, str], tuple[list[Record], list[Record]]] = {}
+    for side, given in enumerate((before, after)):
+        for record in given:
+            tasks.setdefault((record.workload_hash, record.target_name), ([], []))[side].append(
+                record
+            )
+    for key, (old, new) in tasks.items():
+        latest, a, b = (new or old)[0], next(iter(old), None), next(iter(new), None)
+        if latest.dialect == MODEL:
+            a, b = frontier.difference(old, new) or (None, None)
         if (a and a.trace_json) != (b and b.trace_json):
-            yield Change(record.workload_name, *key, a, b)
+            yield Change(latest.workload_name, *key, a, b)
 
 
 def _served(connection: sa.Connection, task: dict[str, Any]) -> list[Record]:
     """The pin, the best record that replays, and the best that a strict block would take."""
     found = lookups.fetch(connection, lookups.PIN_OF_TASK, task)
+    if task["dialect"] == MODEL:
+        return list(dict.fromkeys([*found, *plan_lookups.leaders(connection, task)]))
     for limit in (4, lookups.NO_LIMIT):
         ranked = lookups.fetch(connection, lookups.RANKED, {**task, "limit": limit})
         best = next((x for x in ranked if not x.damage()), None)

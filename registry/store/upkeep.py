@@ -11,15 +11,27 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from registry.errors import RegistryError, TunebookError
-from registry.store import events, lookups, queries, reverting, schema, tables, wants, writes
+from registry.errors import RegistryError, ScheduleError, TunebookError
+from registry.store import (
+    calibrations,
+    events,
+    lookups,
+    plan_lookups,
+    queries,
+    reverting,
+    schema,
+    tables,
+    wants,
+    writes,
+)
 from registry.store.connection.database import Database
 from registry.store.connection.location import Location
 from registry.store.destination import written_atomically
 from registry.store.outcomes import note_defaults
-from registry.store.record import CUSTOM, NATIVE, OWN, StoredWorkload, parse_target
+from registry.store.record import CUSTOM, MODEL, NATIVE, OWN, StoredWorkload, parse_target
 from registry.store.tables import pins, records, targets
 from registry.workload import Workload
+from registry.workload.model_key import ModelKey
 
 
 class Pruned(NamedTuple):
@@ -50,6 +62,11 @@ def prune(database: Database, keep: int, dry_run: bool, filters: queries.Filters
         work = partial(_prune_task, task=task, keep=keep, dry_run=dry_run, tagged=tagged)
         result = database.read(work) if dry_run else database.write(work, exclusive=True)
         removed, kept = removed + result.removed, kept + result.kept
+    if not dry_run:
+        # An import that was interrupted leaves some too, so this is done even if no plan went.
+        has_any = bool(database.read(calibrations.digests))
+        if (has_any and database.write(calibrations.remove_uncited, exclusive=True)) or removed:
+            _vacuum(database)
     return Pruned(removed, kept)
 
 
@@ -60,7 +77,8 @@ def _prune_task(
     listed = sa.select(*records.c["id", "original_id", "status"]).where(lookups.OF_TASK)
     rows = connection.execute(listed, task).all()
     staying = {record.id for record in lookups.fetch(connection, lookups.PIN_OF_TASK, task)}
-    staying |= _leaders(connection, task, keep)
+    is_model = task["dialect"] == MODEL
+    staying |= _leading_plans(connection, task) if is_model else _leaders(connection, task, keep)
     ranked_or_pinned = bool(staying)
     # Every demotion stays, or an undo or an old export could bring the bad record back.
     staying |= {r.id for r in rows if r.original_id and r.status != "ok"}
@@ -98,14 +116,22 @@ def _leaders(connection: sa.Connection, task: dict[str, Any], keep: int) -> set[
         limit = needed
 
 
-def vacuum(database: Database) -> None:
+def _leading_plans(connection: sa.Connection, task: dict[str, Any]) -> set[str]:
+    """The frontier, and any damaged plans that are faster than a part of it."""
+    ranked = lookups.fetch(connection, lookups.RANKED, {**task, "limit": lookups.NO_LIMIT})
+    leaders = plan_lookups.leaders(connection, task)
+    ahead = ranked[: max(map(ranked.index, leaders), default=None)]
+    return {x.id for x in {*leaders, *set(ahead).difference(plan_lookups.sound(connection, task))}}
+
+
+def _vacuum(database: Database) -> None:
     """Give a SQLite file's free pages back to the file system."""
     if not database.location.path:
         return
     try:
         database.read(lambda connection: connection.exec_driver_sql("VACUUM"), verb="shrink")
     except RegistryError as error:  # It needs room for a copy, and the prune itself is done.
-        warnings.warn(str(error), stacklevel=3)
+        warnings.warn(str(error), stacklevel=4)
 
 
 def backup(database: Database, destination: Location) -> None:
@@ -126,7 +152,7 @@ def backup(database: Database, destination: Location) -> None:
 def check(database: Database) -> Iterator[str]:
     """Describe each fault: in the storage, the workloads, the pins and the servable records."""
     try:
-        for step in (_storage, _workloads, _targets, _pins, _records):
+        for step in (_storage, _workloads, _targets, _pins, _records, _calibrations):
             yield from step(database)
     except RegistryError as error:
         yield str(error)
@@ -147,9 +173,11 @@ def _storage(database: Database) -> Iterator[str]:
 
 
 def _workloads(database: Database) -> Iterator[str]:
-    for stored in queries.stored_workloads(database, {"dialect": NATIVE}):
+    rows = (queries.stored_workloads(database, {"dialect": x}) for x in (NATIVE, MODEL))
+    for stored in itertools.chain(*rows):
+        kind = ModelKey if stored.dialect == MODEL else Workload
         try:
-            fresh = StoredWorkload.of(Workload.from_json(stored.definition))
+            fresh = StoredWorkload.of(kind.from_json(stored.definition))
         except TunebookError as error:
             yield f"workload {stored.hash} cannot be read: {error}"
             continue
@@ -159,7 +187,7 @@ def _workloads(database: Database) -> Iterator[str]:
 
 
 def _targets(database: Database) -> Iterator[str]:
-    query = sa.select(targets.c.name).where(targets.c.dialect == NATIVE)
+    query = sa.select(targets.c.name).where(targets.c.dialect.in_((NATIVE, MODEL)))
     for name in database.read(lambda connection: connection.scalars(query).all()):
         try:
             parse_target(name)
@@ -180,7 +208,19 @@ def _pins(database: Database) -> Iterator[str]:
 
 
 def _records(database: Database) -> Iterator[str]:
-    found = (queries.stream(database, False, {"dialect": x, "status": "ok"}) for x in OWN)
+    found = (queries.stream(database, False, {"dialect": x, "status": "ok"}, True) for x in OWN)
+    stored = partial(database.read, calibrations.digests)
     for record in itertools.chain(*found):
         if damage := record.damage():
             yield f"record {record.id} does not replay: {damage}"
+        elif (cited := calibrations.cited_by(record)) and cited not in stored():
+            yield f"record {record.id} cites calibration {cited}, which is missing"
+
+
+def _calibrations(database: Database) -> Iterator[str]:
+    for digest in sorted(database.read(calibrations.digests)):
+        try:
+            if (data := database.read(partial(calibrations.data, digest=digest))) is not None:
+                calibrations.parse(data, digest)
+        except ScheduleError as error:
+            yield str(error)

@@ -6,6 +6,7 @@ whose acknowledgement was lost can run again.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,8 +16,19 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from registry.errors import ScheduleError
 from registry.store import events, tables
-from registry.store.record import NATIVE, OWN, Record, Run, StoredWorkload, machine_of, parse_target
+from registry.store.model_plan import Outline
+from registry.store.record import (
+    MODEL,
+    NATIVE,
+    OWN,
+    Record,
+    Run,
+    StoredWorkload,
+    machine_of,
+    parse_target,
+)
 from registry.store.tables import records, runs, targets, tasks, workloads
 from registry.store.withdrawals import Version, Withdrawals
 
@@ -101,12 +113,21 @@ def append(connection: sa.Connection, rows: Sequence[Record]) -> None:
             "decisions": row.decisions_json,
             "tolerance": row.check and row.check.tolerance,
             "user_inputs": row.check and row.check.user_inputs,
+            "plan_error": outline and outline.error,
+            "calibration_digest": outline and outline.calibration,
         }
-        for row in rows
+        for row, outline in zip(rows, map(outline_of, rows), strict=True)
     ]
     pairs = sorted({(value["workload_id"], value["target_id"]) for value in values})
     insert(connection, tasks, [{"workload_id": w, "target_id": t} for w, t in pairs])
     insert(connection, records, values)
+
+
+def outline_of(record: Record) -> Outline | None:
+    """None unless it is a model's plan, and can be read."""
+    with contextlib.suppress(ScheduleError):
+        return record.outline if record.dialect == MODEL else None
+    return None
 
 
 def stored_ids(

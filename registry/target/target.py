@@ -143,6 +143,11 @@ class Target:
             return 0 if self.threads == other.threads else 1
         return 2 if self.vector_bytes == other.vector_bytes else 3
 
+    def remoteness(self, other: Target) -> tuple[bool, int, int]:
+        """A sort key that puts the nearest targets first, and those that are no use last."""
+        tier = self.tier(other)
+        return tier is None, tier or 0, abs(self.threads - other.threads)
+
 
 def _options(text: str, words: list[str], known: Collection[str]) -> dict[str, str]:
     options: dict[str, str] = {}

@@ -10,7 +10,7 @@ import warnings
 import pytest
 
 from registry.errors import ArgumentError, RegistryError
-from registry.exchange import export_records, import_records, importing
+from registry.exchange import export_records, import_records, importer
 from registry.store import DamagedRecordWarning, Registry, Trial
 from tests.registry.store.support import AVX2, AVX512, dense, sql, tiled
 
@@ -45,7 +45,7 @@ def load(db, values, tmp_path):
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz", "out.db"])
 def test_an_export_is_faithful_and_importing_twice_adds_nothing(db, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(importing, "BATCH_ROWS", 3)
+    monkeypatch.setattr(importer, "BATCH_ROWS", 3)
     source = populate(Registry(":memory:"))
     assert export_records(source, tmp_path / name) == 8
     for added in (8, 0):

@@ -11,13 +11,16 @@ import traceback
 from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sqlalchemy as sa
 
 from registry.schedule import Schedule
 from registry.store import Registry, commits, events
 from registry.store.connection.location import Location
+from registry.store.model_plan import Calibration, LayerShare, ModelPlan
 from registry.workload import Workload
+from registry.workload.model_key import ModelKey
 from tests.registry.store import postgres
 
 ROOT = Path(__file__).parents[3]
@@ -36,6 +39,31 @@ def tiled(factor: int, workload: Workload | None = None, target: str = AVX2) -> 
     schedule = Schedule(workload or dense(), target)
     schedule.anchor.split(schedule.anchor.loops[0], factor)
     return schedule
+
+
+ENCODER = ModelKey("encoder", "a1" * 16, "b2" * 16)
+
+
+def calibration(seed: int = 0) -> Calibration:
+    values = np.random.default_rng(seed).random((4, 40), np.float32)
+    return Calibration({"ffn": {"mean": values[0], "moments": values.T}}, {"int8": {"ffn": 0.02}})
+
+
+def model_plan(precision: str, error: float | None, seed: int | None = 0, **choices) -> ModelPlan:
+    """Of two layers. Without a `seed`, it has no calibration."""
+    layers = LayerShare("ffn", 0.75, precision, ""), LayerShare("norm", 0.25, "float32", "")
+    measured = None if seed is None else calibration(seed)
+    return ModelPlan({"ffn": precision}, choices, error, measured, {"n": 8}, 10.0, layers)
+
+
+def search(db, target: str = AVX2, key: ModelKey = ENCODER, seed: int = 0) -> dict:
+    """A run's plans, by precision. `bfloat16` is slower than `int16`, and less accurate."""
+    run = db.plans.start_run(target, "1", seed, None)
+    found = {"float32": (0, 9), "int16": (0.001, 6), "bfloat16": (0.004, 7), "int8": (0.02, 3)}
+    return {
+        name: db.plans.commit(key, target, model_plan(name, error, seed), seconds, run=run)
+        for name, (error, seconds) in found.items()
+    }
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from registry.exchange import import_records, importing
+from registry.exchange import import_records, importer
 from registry.store import Registry
 from tests.registry.store.support import AVX2, dense, killed_after, sql, tiled
 
@@ -91,7 +91,7 @@ def test_its_export_gives_no_record_without_its_history(tmp_path):
 
 
 def test_an_import_of_its_export_may_be_killed_anywhere(db, monkeypatch):
-    monkeypatch.setattr(importing, "BATCH_ROWS", 2)
+    monkeypatch.setattr(importer, "BATCH_ROWS", 2)
     with Registry(":memory:") as whole:
         import_records(whole, EXPORT)
         timed_again = {x.original for x in whole.find(status="ok")}

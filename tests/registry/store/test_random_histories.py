@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 
-from registry.exchange import export_records, import_records, importing
+from registry.exchange import export_records, import_records, importer
 from registry.store import Registry, Trial
 from tests.registry.store import postgres
 from tests.registry.store.history_model import Model, Version
@@ -184,7 +184,7 @@ class Team:
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 def test_random_histories_serve_what_the_model_says(kind, long, tmp_path, monkeypatch):
-    monkeypatch.setattr(importing, "BATCH_ROWS", 5)
+    monkeypatch.setattr(importer, "BATCH_ROWS", 5)
     seeds = {"sqlite": range(80 if long else 2), "postgres": range(-10 if long else -1, 0)}
     for seed in seeds[kind]:
         print("seed", seed)
