@@ -140,11 +140,8 @@ class ModelPlan:
 
     def summary(self) -> str:
         """How many layers have each precision, as in "12 int16, 60 int8"."""
-        counts = Counter(
-            ({x.name: x.precision for x in self.layers} | {**self.precisions}).values()
-        )
-        order = dict.fromkeys((*PRECISIONS, *counts))
-        return ", ".join(f"{counts[x]} {x}" for x in order if counts[x]) or "the model's own"
+        counts = Counter(self.precisions.values())
+        return ", ".join(f"{counts[x]} {x}" for x in PRECISIONS if counts[x]) or "the model's own"
 
     def to_json(self) -> tuple[str, str]:
         """What the plan is, with the digest of its calibration; and what was timed of it."""

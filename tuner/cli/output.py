@@ -151,5 +151,17 @@ def record_json(record: Record) -> dict[str, Any]:
         **{name: getattr(record, name) for name in (*outcome, *history)},
         "check": record.check and vars(record.check),
         "gflops": gflops(record),
-        **({"config": record.config} if record.dialect == "custom" and not record.damage() else {}),
+        **_contents(record),
+    }
+
+
+def _contents(record: Record) -> dict[str, Any]:
+    """A configuration or a plan. A schedule is too long, and `show` has it."""
+    if record.dialect not in ("custom", "model") or record.damage():
+        return {}
+    if record.dialect == "custom":
+        return {"config": record.config}
+    layers = [layer._asdict() for layer in record.plan.layers]
+    return {
+        "plan": vars(record.plan) | {"calibration": record.outline.calibration, "layers": layers}
     }

@@ -53,7 +53,9 @@ def model_plan(precision: str, error: float | None, seed: int | None = 0, **choi
     """Of two layers. Without a `seed`, it has no calibration."""
     layers = LayerShare("ffn", 0.75, precision, ""), LayerShare("norm", 0.25, "float32", "")
     measured = None if seed is None else calibration(seed)
-    return ModelPlan({"ffn": precision}, choices, error, measured, {"n": 8}, 10.0, layers)
+    return ModelPlan(
+        {"norm": "float32", "ffn": precision}, choices, error, measured, {"n": 8}, 10.0, layers
+    )
 
 
 def search(db, target: str = AVX2, key: ModelKey = ENCODER, seed: int = 0) -> dict:

@@ -7,7 +7,7 @@ import pytest
 from registry.errors import RegistryError
 from registry.store import Registry, Trial, tables
 from tests.registry.store import postgres
-from tests.registry.store.support import AVX2, AVX512, ROOT, client, dense, sql, tiled
+from tests.registry.store.support import AVX2, AVX512, ROOT, client, dense, search, sql, tiled
 
 PAGE = (ROOT / "docs" / "registry.md").read_text()
 
@@ -30,12 +30,14 @@ def test_the_sql_examples_give_the_right_rows(db, location):
     db.pin(db.retime(slow, seconds=4.0))
     lucky, _ = db.commit_many((tiled(n, target=AVX512), n / 4) for n in (1, 2))
     db.retime(lucky, seconds=9.0)
-    best, trials, beaten = (sql(location, statement) for statement in blocks("sql"))
+    search(db)
+    best, trials, beaten, plans = (sql(location, statement) for statement in blocks("sql"))
     assert best == [
         ("ffn", AVX2, pytest.approx(ffn.flops / 4e9)),
         ("ffn", AVX512, pytest.approx(ffn.flops / 0.5e9)),
     ]
-    assert (trials, beaten) == ([("ffn", 3, 1)], [("ffn", 4.0, 1.0)])
+    assert (sorted(trials), beaten) == ([("encoder", 4, 0), ("ffn", 3, 1)], [("ffn", 4.0, 1.0)])
+    assert plans == [("encoder", AVX2, 3.0)]
 
 
 def test_every_column_is_documented(db, location):

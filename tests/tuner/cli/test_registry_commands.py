@@ -15,7 +15,7 @@ from registry.target import Target
 from registry.workload import Workload
 from tests.registry.exchange.logs import ansor
 from tests.registry.store import postgres
-from tests.registry.store.support import AVX2, AVX512, CUDA, ROOT, dense, sql, tiled
+from tests.registry.store.support import AVX2, AVX512, CUDA, ROOT, dense, search, sql, tiled
 from tuner.cli import main, output
 
 
@@ -261,3 +261,30 @@ def test_a_terminal_too_narrow_for_a_table_loses_none_of_it(cli, stored, monkeyp
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     row = cli("list", "ffn").splitlines()[2]
     assert row.split()[:6] == [stored.fast[:8], "ffn", "1.00", "ms", "0.1", "tuned"]
+
+
+def test_a_model_is_listed_shown_pinned_and_compared_by_its_name(cli, stored):
+    assert cli("list", "--models", "--json") == []
+    cli("tag", "v1")
+    with Registry("tunebook.db") as db:
+        ids = {name: record.id for name, record in search(db).items()}
+    listed = cli("list", "--models")
+    assert listed == cli("list", "encoder") == cli("show", "encoder")
+    assert [line.split()[:5] for line in listed.splitlines()[2:]] == [
+        [ids["float32"][:8], "0", "9.00", "s", "1.11×"],
+        [ids["int16"][:8], "0.001", "6.00", "s", "1.67×"],
+        [ids["int8"][:8], "0.02", "3.00", "s", "3.33×"],
+    ]
+    assert "plans of 1 model" in cli("list") and len(cli("list", "--json")) == 2
+    assert len(cli("list", "encoder", "--history", "--json")) == 4
+    assert re.search(r"error +0.02\n(?s:.*)ffn +int8 +750 ms +75.0%", cli("show", ids["int8"]))
+    assert f"{ids['int8'][:8]} 3.00 s, error 0.02" in cli("diff", "v1")
+
+    assert "give the id of one of its plans" in cli("pin", "encoder", status=1)
+    cli("pin", ids["bfloat16"])
+    (model,) = cli("list", "--models", "--json")
+    assert model == cli("show", "encoder", "--json")
+    assert (model["name"], model["pinned"]["plan"]["precisions"]["ffn"]) == ("encoder", "bfloat16")
+    assert "Unpinned" in cli("unpin", "encoder")
+    assert "Removed 1 record and kept 3" in cli("prune", "encoder", "--keep", "1")
+    assert "Plans are not verified" in cli("verify", "encoder")

@@ -73,7 +73,8 @@ def export(
     at: options.At = None,
     target: options.AnyTarget = None,
     best: Annotated[
-        bool, typer.Option("--best", help="Only the best record of each workload and target.")
+        bool,
+        typer.Option("--best", help="Only each task's best record, and each model's frontier."),
     ] = False,
     format: Annotated[
         Format | None,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from registry.errors import RegistryError
-from tuner.cli import options, output
+from tuner.cli import options, output, stored_models
 from tuner.cli.commands.listing import moment
 from tuner.report.text import described
 
@@ -160,7 +160,10 @@ def _print(db: Registry, events: Sequence[Event], json: bool) -> None:
 def _served(record: Record | None) -> str:
     if record is None:
         return "nothing"
-    return f"{record.id[:8]} {'pinned' if record.pinned else output.duration(record.seconds)}"
+    text = f"{record.id[:8]} {'pinned' if record.pinned else output.duration(record.seconds)}"
+    return (
+        f"{text}, error {stored_models.error_text(record)}" if record.dialect == "model" else text
+    )
 
 
 def _run(record: Record | None) -> str:

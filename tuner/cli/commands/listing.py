@@ -1,11 +1,10 @@
-"""`tunebook list`: the best records, a history, failures by cause, or the runs."""
+"""`tunebook list`: the best records, the models, a history, failures by cause, or the runs."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -13,12 +12,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tuner.cli import options, output
+from tuner.cli import options, output, stored_models
 from tuner.cli.options import how_many, valued
 from tuner.report.text import dialect_label, gflops
 
 if TYPE_CHECKING:
     from registry.store import Record, Registry
+    from registry.store.frontier import StoredModel
     from registry.store.queries import Filters
 
 TABLE_ROWS = 200
@@ -49,6 +49,9 @@ def list_records(
     ] = False,
     failures: Annotated[bool, Option("--failures", help="Count the failures by cause.")] = False,
     runs: Annotated[bool, Option("--runs", help="List the tuning runs.")] = False,
+    models: Annotated[
+        bool, Option("--models", help="List the models, each with its frontier of plans.")
+    ] = False,
     limit: Annotated[
         int | None, how_many(f"At most so many records. Default: {TABLE_ROWS} in a table.")
     ] = None,
@@ -57,13 +60,15 @@ def list_records(
     """List the best record of each workload and target."""
     if history + failures + runs + (top is not None) > 1:
         raise typer.BadParameter("give only one of --top, --history, --failures and --runs")
+    if models and (runs or top is not None or dialect is not None):
+        raise typer.BadParameter("--models does not go with --top, --runs or --dialect")
     if workload is not None and (name is not None or hash is not None):
         raise typer.BadParameter("give either WORKLOAD, or --name and --hash")
     filters: Filters = {
         "name": name,
         "workload": hash and hash.lower(),
         "target": target,
-        "dialect": dialect,
+        "dialect": "model" if models else dialect,
         "origin": origin,
         "run": run,
         "since": moment(since, "--since"),
@@ -81,16 +86,47 @@ def list_records(
             _print_runs(registry, json)
         elif failures:
             _print_failures(registry, filters, json)
+        elif models and not history:
+            _print_models(stored_models.matching(registry, filters)[:limit], json)
         else:
-            found = registry.find(top=None if history else top or 1, retired=history, **filters)
-            if json:
-                output.print_json_list(
-                    output.record_json(x)
-                    | {"beaten_by": (best := _faster_than_pin(registry, x)) and best.id}
-                    for x in itertools.islice(found, limit)
-                )
-            else:
-                _print_records(registry, found, limit or TABLE_ROWS, history)
+            # Whoever asks for no one thing, or for a pattern, expects schedules alone.
+            is_named = bool(re.fullmatch(r"[^*?]+", workload or name or hash or ""))
+            _list(registry, filters, None if history else top or 1, is_named, limit, json)
+
+
+def _list(
+    db: Registry, filters: Filters, top: int | None, is_named: bool, limit: int | None, json: bool
+) -> None:
+    """Without `top`, the history."""
+    found = db.find(top=top, retired=not top, plans=is_named and (json or not top), **filters)
+    if json:
+        return output.print_json_list(
+            output.record_json(x) | {"beaten_by": (best := _faster_than_pin(db, x)) and best.id}
+            for x in itertools.islice(found, limit)
+        )
+    records = list(itertools.islice(found, limit := limit or TABLE_ROWS))
+    models = stored_models.matching(db, filters) if top else []
+    _print_records(db, records)
+    if models and (is_named or not records):
+        if records:
+            output.say()
+        stored_models.print_models(models)
+    elif models:
+        count = output.count(len({model.key.hash for model in models}), "model")
+        output.note(f"There are also plans of {count}: see --models.")
+    elif not records:
+        output.say("No good records match; try --history." if top else "No records match.")
+    if next(found, None):
+        output.note(f"Only the first {limit:,} are shown: narrow the search or raise --limit.")
+
+
+def _print_models(models: list[StoredModel], json: bool) -> None:
+    if json:
+        output.print_json_list(map(stored_models.as_json, models))
+    elif models:
+        stored_models.print_models(models)
+    else:
+        output.say("No model with a plan matches.")
 
 
 def moment(text: str | None, option: str) -> date | None:
@@ -106,11 +142,7 @@ def moment(text: str | None, option: str) -> date | None:
     )
 
 
-def _print_records(registry: Registry, found: Iterator[Record], limit: int, history: bool) -> None:
-    records = list(itertools.islice(found, limit))
-    if not records:
-        output.say("No records match." if history else "No good records match; try --history.")
-        return
+def _print_records(registry: Registry, records: list[Record]) -> None:
     # Times on different targets are not comparable, so each target gets a table of its own.
     by_target: dict[tuple[str, str], list[Record]] = {}
     for record in records:
@@ -120,16 +152,14 @@ def _print_records(registry: Registry, found: Iterator[Record], limit: int, hist
     for index, ((dialect, target), group) in enumerate(by_target.items()):
         if index:
             output.say()
-        output.say(target + dialect_label(dialect))
+        output.say(target + (" (plans)" if dialect == "model" else dialect_label(dialect)))
         rows = [_row(x, labels[x.workload_hash], _faster_than_pin(registry, x)) for x in group]
         output.print_table(headers, rows, right=("time", "GFLOP/s"), wrap=("workload", "origin"))
-    if next(found, None):
-        output.note(f"Only the first {limit:,} are shown: narrow the search or raise --limit.")
 
 
 def _faster_than_pin(registry: Registry, record: Record) -> Record | None:
     """The record that would be served without this pin, if it is faster."""
-    if not record.pinned or not record.score:
+    if not record.pinned or not record.score or record.dialect == "model":
         return None
     ranked = registry.find(top=2, workload=record.workload_hash, target=record.target_name)
     return next((x for x in ranked if x.score and x.score < record.score), None)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tuner.cli import options, output
+from registry.errors import RegistryError
+from tuner.cli import options, output, stored_models
 
 
 def pin(
@@ -14,6 +15,11 @@ def pin(
 ) -> None:
     """Serve a record ahead of any faster one."""
     with options.changing(db) as registry:
+        if stored_models.named(registry, reference, target):
+            raise RegistryError(
+                f"{reference!r} is a model: give the id of one of its plans, which "
+                "`tunebook list --models` shows"
+            )
         record = registry.pin(options.one_record(registry, reference, target), note=note)
     text = f"Pinned {record.id[:8]} for {record.workload_name} on {record.target_name}."
     output.result(output.record_json(record), text, json)

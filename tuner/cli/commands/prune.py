@@ -19,7 +19,7 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count; remove nothing.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Delete all but the best records. Pins and what tags serve always stay."""
+    """Delete all but the best records. Pins, frontiers and what tags serve stay."""
     with (options.reading if dry_run else options.changing)(db) as registry:
         results = [
             registry.prune(keep, dry_run=dry_run, workload=digest, target=target, dialect=dialect)

@@ -1,4 +1,4 @@
-"""`tunebook show`: one record, as a loop nest, Python, generated code or its trace."""
+"""`tunebook show`: one record, as a loop nest, Python, generated code or its trace; or a model."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuner.cli import options, output
+from registry.errors import RegistryError
+from tuner.cli import options, output, stored_models
 from tuner.report.text import gflops
 
 if TYPE_CHECKING:
     from registry.store import Check, Record
+    from registry.store.frontier import StoredModel
 
 View = StrEnum("View", "loops python code trace")
 
@@ -27,8 +29,10 @@ def show(
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Show a record, or a workload's best record."""
+    """Show a record, a workload's best record, or a model's plans."""
     with options.reading(db, at) as registry:
+        if models := stored_models.named(registry, reference, target):
+            return _show_models(reference, models, view, json)
         record = options.one_record(registry, reference, target)
     replays = record.dialect == "tunebook" and record.damage() is None
     if json:
@@ -47,10 +51,27 @@ def show(
         _print_facts(record)
         if replays:
             output.say(f"\n{record.workload}\n\n{_render(record, View.loops)}")
+        elif record.dialect == "model" and not record.damage():
+            output.say()
+            stored_models.print_layers(record)
         elif record.dialect == "custom":
             output.say(f"\n{record.definition}\n\n{record.trace_json}")
         else:
             output.say("\nAdd `--as trace` to see what is stored.")
+
+
+def _show_models(name: str, models: list[StoredModel], view: View | None, json: bool) -> None:
+    if view:
+        raise RegistryError(f"{name!r} is a model, and --as is for one record: give its id")
+    if not json:
+        stored_models.print_models(models)
+    elif len(models) == 1:
+        output.print_json(stored_models.as_json(models[0]))
+    else:
+        raise RegistryError(
+            f"{name!r} stands for several models or targets: give a hash and --target, "
+            "or use `tunebook list --models --json`"
+        )
 
 
 def _render(record: Record, view: View) -> str:
@@ -84,12 +105,14 @@ def _print_facts(record: Record) -> None:
     if record.score != record.seconds:
         time += f" (ranked as {output.duration(record.score)})"
     flags = [flag for flag in ("pinned", "retired") if getattr(record, flag)]
+    is_plan = record.dialect == "model"
     facts = {
         "record": record.id,
-        "workload": f"{record.workload_name} ({record.workload_hash[:12]})",
+        "model" if is_plan else "workload": f"{record.workload_name} ({record.workload_hash[:12]})",
         "target": record.target_name,
-        "dialect": None if record.dialect == "tunebook" else record.dialect,
+        "dialect": None if record.dialect in ("tunebook", "model") else record.dialect,
         "time": time if record.status == "ok" else None,
+        **(stored_models.facts(record) if is_plan and not record.damage() else {}),
         "failed": None if record.status == "ok" else f"{record.status}: {record.error}",
         "origin": ", ".join([record.origin, *flags]),
         "created": f"{record.created:%Y-%m-%d %H:%M:%S} UTC",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tuner.cli import options, output
+from tuner.cli import options, output, stored_models
 from tuner.cli.options import how_many
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ def verify(
                 tolerance=tolerance,
                 progress=None if json else _print_verdict,
             )
+        if not json and stored_models.matching(
+            registry, options.selection(registry, workload, target)
+        ):
+            output.note("Plans are not verified, since their samples are not stored.")
     counts = Counter(v.status if v.status in ("ok", "skipped") else "bad" for v in verdicts)
     if json:
         output.print_json_list(map(_as_json, verdicts))
