@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("registry", help="a path or a URL")
     parser.add_argument("-o", "--output", type=Path, help="default: docs/report.png")
     parser.add_argument("--select", metavar="NAME", help="the workload to show in detail")
-    parser.add_argument("--view", choices=("workloads", "families", "failures"))
+    parser.add_argument("--view", choices=("models", "workloads", "families", "failures"))
     parser.add_argument("--width", type=int, default=1280)
     parser.add_argument("--height", type=int, default=800)
     parser.add_argument("--dark", action="store_true")

@@ -29,18 +29,28 @@ function follow() {
   byId("state").value = Object.hasOwn(STATES, asked.state) ? asked.state : "";
   const column = COLUMNS.find(({ key }) => key === asked.sort) ?? COLUMNS[3];
   Object.assign(state, {
-    view: Object.hasOwn(VIEWS, asked.view) ? asked.view : "workloads",
+    view: Object.hasOwn(VIEWS, asked.view) ? asked.view
+      : models.length && !asked.row ? "models" : "workloads",
     column,
     rising: Boolean(column.rising) !== Boolean(asked.reversed),
   });
   filter();
   state.shown = rows.filter((row) => row.shown).sort(compare);
   state.selected = chosenAmong(rows, state.shown, asked.row);
+  state.model = chosenAmong(models, models.filter((model) => model.shown), asked.model);
+  const isNamed = asked.plan && state.model && keyOf(state.model) === asked.model;
+  state.plan = isNamed ? state.model.plans.find(({ record }) => record === asked.plan)
+    : state.model?.lead;
   const missing = [
     asked.target && !byId("target").value
       && `This report has no target ${asked.target}, so it shows all. `,
     asked.state && !byId("state").value && "This report does not have the link's state or cause. ",
     state.view === "workloads" && absence("workload", rows, asked.row),
+    (state.view === "models" || !models.length) && absence("model", models, asked.model),
+    state.view === "models" && state.model && !state.plan && [
+      `Plan ${shortId(asked.plan)} is no longer among this model's best. `,
+      link(() => selectModel(state.model), "See those that are."),
+    ],
   ];
   show(byId("notice"), missing).hidden = !missing.some(Boolean);
   drawView();
@@ -69,5 +79,7 @@ function arrive() {
   if (state.view === "workloads" && addressed().row && state.selected) {
     byId("table").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
     reveal(byId("detail"));
+  } else if (state.view === "models" && addressed().model && state.plan) {
+    reveal(byId("model"));
   }
 }

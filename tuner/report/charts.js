@@ -41,7 +41,7 @@ function logTicks(low, high) {
   let ticks = [];
   for (const leads of [fine, [1, 1.5, 2, 3, 5, 7], [1, 2, 5], [1, 3], [1]]) {
     ticks = [];
-    for (let power = Math.floor(Math.log10(low)); 10 ** power <= high; power++) {
+    for (let power = Math.floor(Math.log10(low)); 10 ** power <= Math.min(high, 1e308); power++) {
       ticks.push(...leads.map((lead) => lead * 10 ** power).filter((t) => t >= low && t <= high));
     }
     if (ticks.length <= 5) break;
@@ -94,6 +94,50 @@ function tuningCurve(row) {
     slowest > high && key(point("trial beyond"), "off the scale"),
     row.default && key(dash("default"), "the default"),
     row.failed > 0 && key(svg("line", { class: "failed", x1: 8, x2: 8, y1: 2, y2: 8 }), "failed"))];
+}
+
+// Both axes are logarithmic, so the plans without any error have a place of their own at the left.
+function frontierChart(plans, chosen, choose) {
+  const height = 190;
+  const span = (values, margin) =>
+    [-largest(values.map((v) => -v), -Infinity) / margin, largest(values, 0) * margin];
+  const along = (value, [low, high]) => Math.log(value / low) / Math.log(high / low);
+  const errs = (plan) => plan.lossy && plan.error > 0;
+  const errors = plans.filter(errs).map((plan) => plan.error);
+  const across = span(errors, 1.5);
+  const up = span(plans.flatMap((plan) => [plan.seconds, plan.before ?? plan.seconds]), 1.08);
+  const x = (error) => percent(0.16 + 0.84 * along(error, across));
+  const y = (seconds) => height * (1 - along(seconds, up));
+  const xOf = (plan) => (errs(plan) ? x(plan.error) : "4%");
+  // A budget gets the last plan that is within it, so the line is a staircase.
+  const stair = plans.filter((plan) => plan.leads).flatMap((plan, i, all) => {
+    const [next, level] = [all[i + 1], y(plan.seconds)];
+    const until = next ? xOf(next) : "100%";
+    return [
+      svg("line", { class: "stair", x1: xOf(plan), x2: until, y1: level, y2: level }),
+      next && svg("line", { class: "stair", x1: until, x2: until, y1: level, y2: y(next.seconds) }),
+    ];
+  });
+  const points = plans.map((plan) => dotButton({
+    class: plan.leads ? "point" : "point aside", cx: xOf(plan), cy: y(plan.seconds), r: 5,
+    "aria-pressed": String(plan === chosen),
+  }, `${errorOf(plan)}: ${plan.time}`, (event) => choose(plan, !event?.isTrusted && "stepping")));
+  const chart = svg("svg", { height, role: "group", "aria-label": "Plans", "data-group": "points" },
+    logTicks(...up).map((t) => [rule(y(t), "grid"), label(-8, y(t) + 4, "end", duration(t, short))]),
+    rule(height, "grid"),
+    label(-8, height + 15, "end", "error"),
+    label("4%", height + 15, "middle", "0"),
+    errors.length > 0 && logTicks(...across).map((t) => [
+      svg("line", { class: "grid", x1: x(t), x2: x(t), y1: 0, y2: height }),
+      label(x(t), height + 15, "middle", short(t)),
+    ]),
+    chosen.before && chosen.before < up[1] && chosen.before > up[0] && [
+      rule(y(chosen.before), "default"),
+      svg("text", { class: "haloed", x: "100%", y: y(chosen.before) - 5, "text-anchor": "end" }, "before"),
+    ],
+    stair, points);
+  return html("div", { class: "plot" },
+    oneStop(chart, { current: points[plans.indexOf(chosen)], activates: true }));
 }
 
 // One dot for each stored size, on a logarithmic axis from 1 to `most`.

@@ -49,6 +49,8 @@ function prose(text) {
 }
 
 const link = (click, ...children) => button({ class: "plain link", click }, children);
+// A long name wraps at its separators, and not in the middle of a word.
+const breakable = (name) => name.split(/(?<=[./_])/).map((part, i) => [i > 0 && html("wbr"), part]);
 const shortId = (id) => id.slice(0, 8);
 
 function fact(name, value) {

@@ -20,6 +20,10 @@ class History:
     failures: Failures = field(default_factory=Failures)
     sources: set[str | None] = field(default_factory=set)  # The runs and commits that stored it
 
+    @property
+    def task(self) -> tuple[str, str]:
+        return self.newest.workload_hash, self.newest.target_name
+
     def add(self, record: Record) -> None:
         self.outcomes.add(record)
         self.sources.update((record.run, record.source))
@@ -34,10 +38,12 @@ class History:
 
 
 def histories(records: Iterable[Record], inventories: Iterable[Event]) -> list[History]:
-    """Each task's `records` come in the order of arrival, the retired ones too."""
+    """Each task's `records` come in the order of arrival, the retired ones too.
+
+    Those that were reverted or deleted are left out."""
     noted = noted_defaults(inventories)
     found: dict[tuple[str, str, str], History] = {}
-    for record in records:
+    for record in (x for x in records if not x.withdrawn):
         key = record.dialect, record.workload_hash, record.target_name
         if key not in found:
             found[key] = History(record, Outcomes(noted[key[1:]]))

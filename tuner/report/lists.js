@@ -105,7 +105,7 @@ function drawHistory() {
 
 function links(items, showAll) {
   return [
-    items.slice(0, 3).map((item) => link(() => select(item), item.name)),
+    items.slice(0, 3).map((item) => link(() => (item.plans ? selectModel : select)(item), item.name)),
     items.length > 3 && (showAll
       ? link(showAll, `All ${count(items.length, "workload")}`)
       : html("span", { class: "muted" }, `and ${whole(items.length - 3)} more`)),

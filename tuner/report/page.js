@@ -1,7 +1,8 @@
 // The report's views, and the filter that they share.
 
-const { rows, targets, families, causes, log, ...about } = JSON.parse(byId("data").textContent);
-const listings = rows; // What the log refers to by place
+const { models, rows, targets, families, causes, log, ...about } =
+  JSON.parse(byId("data").textContent);
+const listings = [...rows, ...models]; // What the log refers to by place
 const GAIN = 1.05; // A smaller lead may be noise.
 const STATES = {
   "": () => true,
@@ -12,6 +13,7 @@ const STATES = {
   unserved: (row) => !row.record,
 };
 const VIEWS = {
+  ...models.length > 0 && { models: drawModels },
   workloads: drawWorkloads, families: drawFamilies, failures: drawFailures, history: drawHistory,
 };
 const topSpeedup = largest(rows.map((row) => row.speedup ?? 0), 2);
@@ -39,6 +41,7 @@ function drawView() {
     tab.tabIndex = current ? 0 : -1;
     byId(tab.dataset.view).hidden = !current;
   }
+  byId("summary").hidden = state.view === "models";
   drawSummary();
   VIEWS[state.view]();
 }
@@ -53,12 +56,23 @@ function drawSummary() {
     html("div", { class: "label" }, title), html("strong", {}, value),
     html("div", { class: "muted" }, remark));
   const machines = `on ${count(new Set(shown.map((row) => row.target)).size, "target")}`;
+  // A mean that counts each distinct layer once would pass for the gain of the model that was
+  // searched for. So a few models have their own gains here, in its place.
+  const using = new Set(shown.flatMap((row) => row.uses.map((use) => use.model)));
+  const few = models.filter((model) => model.shown && model.speedup && using.has(model));
+  if (few.length > (searched().length || about.filtered ? 6 : 2)) few.length = 0;
+  const isAllLayers = few.length > 0
+    && shown.every((row) => row.uses.some((use) => few.includes(use.model)));
   show(byId("summary"),
+    few.map(({ name, target, lead }) => tile(name, times(lead.speedup), [
+      `${duration(lead.before)} before, ${lead.time} now`,
+      few.length > 1 && targets.length > 1 && html("div", {}, targets[target]),
+    ])),
     tile("Workloads", whole(shown.length), [
       shown.length < rows.length && `of ${whole(rows.length)}, `, machines,
       unserved > 0 && html("div", { class: "bad" }, `${whole(unserved)} with nothing that works`),
     ]),
-    tile("Speed against the default", times(mean),
+    !isAllLayers && tile("Speed against the default", times(mean),
       mean ? `geometric mean of ${count(speedups.length, "workload")}` : "no default was measured"),
     tile("Trials", whole(trials), failed ? `${whole(failed)} failed` : "none failed"),
     mean && html("div", { class: "card wide" },
@@ -66,9 +80,10 @@ function drawSummary() {
 }
 
 function nothing(otherwise) {
-  const text = !rows.length ? (about.filtered ? "No record matches what this report was asked for."
-    : "There are no records yet. Add some with `tunebook tune`.")
-    : state.shown.length ? otherwise : "Nothing matches the filter.";
+  const none = models.length ? "No layer of these models has a record of its own."
+    : about.filtered ? "No record matches what this report was asked for."
+    : "There are no records yet. Add some with `tunebook tune`.";
+  const text = !rows.length ? none : state.shown.length ? otherwise : "Nothing matches the filter.";
   return html("p", { class: "empty" }, prose(text));
 }
 
@@ -89,8 +104,10 @@ function index() {
   const collator = new Intl.Collator("en", { numeric: true });
   listings.toSorted((a, b) => collator.compare(a.name, b.name)).forEach((item, order) => {
     const words = [item.name, item.spec, item.hash, item.dialect, targets[item.target]];
-    Object.assign(item, { order, hits: [], text: searchable(words, provenanceWords(item)) });
+    Object.assign(item, { order, hits: [], uses: [] });
+    item.text = searchable(words, provenanceWords(item));
   });
+  models.forEach(indexModel);
   for (const { id, subject, kind, places } of log) {
     for (const at of places) listings[at].text += ` ${searchable(id, kind !== "run" ? subject : "")}`;
   }
@@ -116,6 +133,7 @@ function start() {
   listen("target", (value) => ({ target: targets[value] }));
   listen("state", (value) => ({ state: value }));
   for (const tab of byId("tabs").children) {
+    tab.hidden = !(tab.dataset.view in VIEWS);
     tab.addEventListener("click", () => go({ view: tab.dataset.view }));
   }
   oneStop(byId("tabs"), { activates: true });

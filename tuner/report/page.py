@@ -6,6 +6,7 @@ import base64
 import hashlib
 import json
 import os
+from contextlib import nullcontext
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -18,7 +19,10 @@ from registry.store.destination import require_replaceable, written_atomically
 from registry.store.queries import Filters
 from tuner.report.survey import survey
 
-_SCRIPTS = ("elements", "keyboard", "tables", "charts", "address", "lists", "workloads", "page")
+_SCRIPTS = (
+    *("elements", "keyboard", "tables", "charts", "address"),
+    *("models", "workloads", "lists", "page"),
+)
 _SIGNATURE = b'<meta name="generator" content="tunebook">'
 
 
@@ -29,13 +33,18 @@ def write_report(
     overwrite: bool = False,
     **filters: Unpack[Filters],
 ) -> int:
-    """Write the records that match `filters` as a page, and return its number of rows.
+    """Write what matches `filters` as a page, and return its number of models and workloads.
 
     An earlier report is replaced. Anything else that is in the way needs `overwrite`.
     """
-    if not isinstance(db, Registry):
-        with Registry(db, readonly=True) as opened:
-            return write_report(opened, destination, overwrite=overwrite, **filters)
+    with nullcontext(db) if isinstance(db, Registry) else Registry(db, readonly=True) as opened:
+        return sum(write_page(opened, destination, overwrite, filters))
+
+
+def write_page(
+    db: Registry, destination: str | os.PathLike[str] | IO[str], overwrite: bool, filters: Filters
+) -> tuple[int, int]:
+    """Returns how many models it shows, and how many workloads."""
     if isinstance(destination, str | os.PathLike):
         path = Path(os.path.expanduser(destination))
         require_replaceable(path, db.path, _is_report, overwrite)
@@ -47,7 +56,7 @@ def write_report(
         destination.write(render(data))
     else:
         raise ArgumentError(f"a report goes to a path or a text stream, not to {destination!r}")
-    return len(data["rows"])
+    return len(data["models"]), len(data["rows"])
 
 
 def render(data: dict[str, Any]) -> str:

@@ -12,10 +12,11 @@ from registry.analysis.roofline import Roofline
 from registry.errors import TunebookError
 from registry.store import Record, Registry
 from registry.store.events import INVENTORY
+from registry.store.frontier import StoredModel
 from registry.store.outcomes import Outcome
 from registry.store.queries import Filters
-from registry.store.record import CUSTOM, NATIVE, OWN, parse_workload
-from tuner.report import coverage
+from registry.store.record import CUSTOM, MODEL, NATIVE, OWN, parse_workload
+from tuner.report import coverage, models
 from tuner.report.causes import causes
 from tuner.report.history import History, histories
 from tuner.report.log import Log
@@ -25,9 +26,10 @@ MOST_DOTS = 96  # This keeps a row's share of the page small, however long it wa
 
 
 def survey(db: Registry, filters: Filters) -> dict[str, Any]:
-    """A row is one workload on one target. Other lists refer to rows by their place."""
-    records = (x for x in db.find(retired=True, **filters) if not x.withdrawn)
-    found = histories(records, db.events(INVENTORY))
+    """A row is one workload on one target. Other lists refer to rows by their place, and the log
+    counts the models after them."""
+    stored = models.matching(db, filters)
+    found = _workloads(db, filters, [model for model, _ in stored])
     runs, log = db.runs(), Log(db)
     rooflines = {run.target: own for run in runs if (own := Roofline.from_json(run.roofline))}
     pinned = {h.best.workload_hash for h in found if h.best and h.best.pinned}
@@ -53,17 +55,35 @@ def survey(db: Registry, filters: Filters) -> dict[str, Any]:
         elif newest.dialect == CUSTOM:
             row["spec"] = clipped(newest.definition or "")
         rows.append({key: value for key, value in row.items() if value is not None})
+    places = {x.task: place for place, x in enumerate(found) if x.newest.dialect == NATIVE}
+    shown = [
+        models.described(x, log, places)
+        | {"target": targets.setdefault((NATIVE, x.target), len(targets))}
+        for x, _ in stored
+    ]
     return {
         # A page gets passed around, and need not say where on the disk its registry lies.
         "registry": clipped(db.path.name if db.path else db.location),
         "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         "targets": [clipped(name + dialect_label(dialect)) for dialect, name in targets],
         "filtered": (filtered := any(filters.values())),
+        "models": shown,
         "rows": rows,
         "families": coverage.families(members),
         "causes": causes(history.failures for history in found),
-        "log": log.entries(found, everything=not filtered),
+        "log": log.entries([*found, *(history for _, history in stored)], everything=not filtered),
     }
+
+
+def _workloads(db: Registry, filters: Filters, chosen: Sequence[StoredModel]) -> list[History]:
+    """Those that match, and the layers of the models that were asked for by what they are."""
+    inventories = db.events(INVENTORY)
+    records = () if filters.get("dialect") == MODEL else db.find(retired=True, **filters)
+    found = histories(records, inventories)
+    if any(map(filters.get, ("name", "workload", "family", "dialect"))):
+        known = {history.task for history in found}
+        found += histories(models.layers_records(db, chosen, known), inventories)
+    return found
 
 
 def _row(db: Registry, log: Log, history: History, roofline: Roofline | None) -> dict[str, Any]:

@@ -69,7 +69,7 @@ function choiceTable(name, { items, size, chosen, choose, headings, cells }) {
 function nameCell(item) {
   return [
     button({ class: "plain name", title: item.name },
-      item.pinned && html("span", { class: "tag muted" }, "pinned"), item.name),
+      item.pinned && html("span", { class: "tag muted" }, "pinned"), breakable(item.name)),
     targets.length > 1 && html("small", {}, targets[item.target]),
   ];
 }

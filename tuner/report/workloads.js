@@ -13,6 +13,7 @@ const COLUMNS = [
   },
 ];
 const MOST_CAUSES = 5;
+const MOST_USES = 5;
 
 // Missing values come last either way, and times of different targets are never ranked together.
 function compare(a, b) {
@@ -79,6 +80,7 @@ function detail(row) {
       fact("Updated", html("span", { title: `${row.updated} UTC` }, row.updated.slice(0, 10)))),
     row.scores && html("p", { class: "scores muted" }, "The gain is the ratio of the stored scores: "
       + `${row.scores[1]} for the default, and ${row.scores[0]} for this record.`),
+    row.uses.slice(0, MOST_USES).map(usage),
     row.note && html("p", {}, prose(row.note)),
     row.trials > 1 && row.steps.length > 0 && [
       html("h3", {}, "Scores, scaled so that the served record's reads as its time"),

@@ -11,7 +11,7 @@ import tuner
 from registry import Registry, TunebookError
 from tests.registry.store import postgres
 from tests.registry.store.support import AVX512, ROOT
-from tests.tuner.report.support import fill
+from tests.tuner.report.support import fill, fill_plans
 from tuner.cli import main
 
 
@@ -31,6 +31,24 @@ def test_it_reports_what_the_filters_choose(capsys, options, rows):
     assert main(["report", "-o", "new/report.html", "--json", *options]) == 0
     assert json.loads(capsys.readouterr().out) == {"path": "new/report.html", "workloads": rows}
     assert Path("new/report.html").read_text("ascii").count('"updated":') == rows
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        ([], "1 model and 5 workloads"),
+        (["bert"], "1 model and 1 workload"),
+        (["--name", "*r*"], "1 model and 2 workloads"),
+        (["--name", "*"], "1 model and 5 workloads"),
+        (["ffn"], "2 workloads"),
+        (["--target", AVX512], "1 workload"),
+    ],
+)
+def test_a_model_is_found_by_its_name_with_its_layers_workloads(capsys, options, shown):
+    with Registry("tunebook.db") as db:
+        fill_plans(db)
+    assert main(["report", "-o", "report.html", *options]) == 0
+    assert capsys.readouterr().out == f"Wrote a report of {shown} to report.html.\n"
 
 
 def test_it_replaces_an_earlier_report_but_no_other_file_unasked(capsys):

@@ -2,8 +2,8 @@
 
 from registry.store.commits import outcome
 from registry.workload.custom import CustomWorkload
-from tests.registry.store.support import AVX2, dense
-from tests.tuner.report.support import copies, fill, search
+from tests.registry.store.support import AVX2, AVX512, dense
+from tests.tuner.report.support import BERT, SCRIPT, copies, fill, fill_plans, plan, search
 
 
 def test_a_records_figures_agree_with_its_gain(page, db):
@@ -114,3 +114,56 @@ def test_sorting_keeps_the_selection_and_back_keeps_the_page(page, db):
     assert (page.names[0], page.text("#detail h2")) == ("layer 50", "layer 117")
     page.back()
     assert page.names[0] == "layer 0"
+
+
+def test_it_leads_with_a_models_times_and_a_point_shows_that_plans_layers(page, db):
+    fill(db)
+    fill_plans(db)
+    plan(db, "float32", 0, 10e-3, target=AVX512)
+    page.open(db)
+    assert page.all("#models:not([hidden]) #model-table td")[1:7] == [
+        *("16.0 ms", "12.0 ms", "1.33×"),
+        *("4.00 ms", "4.00×", "0.03"),
+    ]
+    assert page.all("#layers td") == [
+        *("up.0", "float32", "4.50 ms", "37.5%"),
+        *("up.1", "float32", "4.50 ms", "37.5%"),
+        *(SCRIPT, "float32", "3.00 ms", "25.0%"),
+    ]
+    assert page.all("#frontier tbody tr") == [
+        "no loss12.0 ms1.33×",
+        "0.004238.00 ms2.00×",
+        "0.034.00 ms4.00×",
+    ]
+    for axis in ("cx", "cy"):  # More error is to the right, and less time further down.
+        first, second, third = page.all(".point", f"e.{axis}.baseVal.value")
+        assert first < second < third
+    page.click(".point:last-of-type")
+    assert page.all("#layers td")[:3] == ["up.0", "int8", "1.50 ms"]
+    page.press("ArrowLeft")
+    assert page.all("#layers .legend > span") == ["float32 1 layer, 25%", "int16 2 layers, 75%"]
+    assert "max_error=0.0043" in page.text("#frontier") and page.focused == "0.00423: 8.00 ms"
+    page.click("#layers tr:nth-child(2) .link")
+    assert page.all("#workloads:not([hidden]) h2") == ["ffn"]
+    assert page.all("#detail .usage") == ["2 layers of bert, and 75.0% of its time"]
+    page.enter("#search", "bert")
+    assert page.names == ["ffn", "ffn"]
+    assert page.all("#summary strong") == ["1.33×", "1.60×", "2", "7"]
+    assert page.evaluate("'hit' in window") is False
+
+
+def test_a_pinned_plan_that_was_never_measured_and_links_to_plans(page, db):
+    *_, beaten = fill_plans(db)
+    pin = plan(db, "int4", None, None, manual=True, note="by ear")
+    page.open(db, width=380)
+    page.visit(model=f"{BERT.hash} {AVX2}", plan=pin.id)
+    assert page.all("#frontier [aria-current=true]") == ["not measuredpinnednot timed–"]
+    assert page.text(".pinning").endswith("UTC: by ear") and len(page.all(".point")) == 3
+    assert page.all("#model-table td")[2:4] == ["12.0 ms", "1.33×"]
+    assert page.evaluate("document.documentElement.scrollWidth") == 380
+    page.view("history")
+    page.click("#history tr:first-child .link")
+    assert page.all("#models:not([hidden]) #frontier h2") == ["bert"]
+    for address, words in (({"plan": beaten.id}, "no longer"), ({"model": "ef"}, "no model ef")):
+        page.evaluate(f"go({address})")
+        assert words in page.text("#notice") and page.all("#model:not([hidden])") == []

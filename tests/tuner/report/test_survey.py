@@ -8,7 +8,7 @@ from registry.exchange import export_records, import_records
 from registry.rules import default_schedule
 from registry.store import Trial
 from tests.registry.store.support import AVX2, AVX512, dense, sql, tiled
-from tests.tuner.report.support import fill, search
+from tests.tuner.report.support import BERT, fill, fill_plans, plan, search
 from tuner.report.survey import MOST_DOTS, survey
 
 
@@ -152,3 +152,20 @@ def test_a_family_is_laid_out_along_the_size_that_varies(db):
         ("max_pool2d(f32[1,4,n,n], 3, stride=2)", [7, 14]),
         ("relu(f32[n,8]) -> f32[n,8]", [3, 5]),
     ]
+
+
+def test_a_model_keeps_its_frontier_through_a_prune_and_loses_it_when_deleted(db):
+    def plans():
+        models = survey(db, {})["models"]
+        return [[(x["record"], x["speedup"]) for x in model["plans"]] for model in models]
+
+    exact, fine, coarse, _ = fill_plans(db)
+    other = plan(db, "float32", 0, 10e-3, target=AVX512)
+    expected = [[(exact.id, 1.333), (fine.id, 2), (coarse.id, 4)], [(other.id, 1.6)]]
+    assert plans() == expected
+    db.prune(1)
+    assert plans() == expected
+    sql(db.path, "UPDATE records SET decisions = '[' WHERE id = :id", id=fine.id)
+    assert plans()[0] == [(exact.id, 1.333), (coarse.id, 4)]
+    db.delete(BERT.hash)
+    assert plans() == []

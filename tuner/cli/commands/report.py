@@ -20,7 +20,7 @@ def report(
     json: options.Json = False,
 ) -> None:
     """Write the registry as one HTML page that works offline."""
-    from tuner.report.page import write_report
+    from tuner.report.page import write_page
 
     piped = path == "-"
     if piped and json:
@@ -31,8 +31,11 @@ def report(
         filters = options.selection(registry, workload, target)
         filters.setdefault("name", name)
         destination = sys.stdout if piped else path
-        rows = write_report(registry, destination, overwrite=force, **filters)
+        models, rows = write_page(registry, destination, force, filters)
     if json:
-        output.print_json({"path": path, "workloads": rows})
+        output.print_json(
+            {"path": path, "workloads": rows} | ({"models": models} if models else {})
+        )
     elif not piped:
-        output.say(f"Wrote a report of {output.count(rows, 'workload')} to {path}.")
+        first = f"{output.count(models, 'model')} and " if models else ""
+        output.say(f"Wrote a report of {first}{output.count(rows, 'workload')} to {path}.")
