@@ -158,7 +158,8 @@ class _Lookup:
         try:
             plan = store.registry.plans.plan(record) if record.outline.is_lossy else record.plan
         except ScheduleError as error:
-            return self._skip(record, error)
+            self._skip(record, error)
+            return None
         if reason := self._admits(plan):
             self._refused.add(record.id)
             self.notes.append(f"Plan {record.id[:8]} is passed over: {reason.rstrip('.')}.")

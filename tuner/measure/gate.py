@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from registry.dispatch import Resolution, dispatch, resolve
+from registry.dispatch.plans import PlanResolution
 from registry.errors import TuningError
 from registry.rules import default_schedule
 from registry.schedule import Task
@@ -45,7 +46,7 @@ def check(
             if answer.kind == "default" or (answer.kind == "shared" and require == "exact"):
                 how = "a shared schedule" if answer.kind == "shared" else "the default schedule"
                 yield Finding(answer, f"it gets {how}: tune it")
-            elif record and record.compiler is not None and not is_current(record):
+            elif record and _is_stale(record):
                 why = f"its record is from compiler version {record.compiler}"
                 yield Finding(answer, f"{why}: tune or verify it again")
             elif record and answer.kind != "shared" and most_slowdown < math.inf:
@@ -53,6 +54,23 @@ def check(
                 yield _timed(answer, record, whole, measurer, most_slowdown)
             else:
                 yield Finding(answer, None)
+
+
+def plan_fault(answer: PlanResolution, require: str) -> str | None:
+    """A model without `max_error` needs no plan. Errors are not measured: no samples are stored."""
+    if answer.missed:
+        return f"it has no plan for max_error={answer.max_error:g}: tune it with samples"
+    if answer.kind == "shared" and require == "exact":
+        return "it gets a plan of another target: tune it"
+    if answer.record and _is_stale(answer.record):
+        return f"its plan is from compiler version {answer.record.compiler}: tune it again"
+    if answer.max_error is not None and answer.error is None:
+        return "its pinned plan's error was never measured: commit it again with samples"
+    return None
+
+
+def _is_stale(record: Record) -> bool:
+    return record.compiler is not None and not is_current(record)
 
 
 def _timed(

@@ -4,9 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from registry import Registry, Task
+from registry import Registry, Target, Task
+from registry.dispatch.plans import PlanResolution
 from registry.errors import TuningError
 from registry.rules import default_schedule
+from tests.registry.store.support import AVX2, ENCODER, model_plan
+from tuner.backends.cpu.backend import CpuBackend
 from tuner.measure import gate
 from tuner.measure.measurer import Measurement
 
@@ -43,3 +46,19 @@ def test_only_quiet_races_condemn_it():
 def test_a_loss_of_a_microsecond_is_none():
     assert fault([2], seconds=1e-6) is None
     assert fault([2, 2, 2], seconds=1e-5)
+
+
+def test_a_budget_needs_a_measured_plan_of_this_compiler():
+    def verdict(kind, require="exact", compiler=CpuBackend.compiler, error=0.01):
+        plan, run = model_plan("int8", error), db.plans.start_run(AVX2, compiler, None, None)
+        record = db.plans.commit(ENCODER, AVX2, plan, 1.0, run=run, manual=kind == "manual")
+        asked = ENCODER.name, Target.parse(AVX2), 0.02
+        answer = PlanResolution(kind, *asked, plan, record, missed=kind == "default")
+        return gate.plan_fault(answer, require)
+
+    with Registry(":memory:") as db:
+        assert verdict("exact") is verdict("manual") is verdict("shared", "shared") is None
+        assert "no plan for max_error=0.02" in verdict("default", "shared")
+        assert "another target" in verdict("shared")
+        assert "compiler version old" in verdict("exact", compiler="old")
+        assert "never measured" in verdict("manual", error=None)

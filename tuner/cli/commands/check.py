@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tuner.cli import inputs, options, output
 from tuner.graph.wishes import Wishes
+
+if TYPE_CHECKING:
+    from registry.store import Record
 
 Required = StrEnum("Required", "exact shared")
 
@@ -37,31 +41,64 @@ def check(
     Each record must also be of this compiler version, right, and as fast beside the default
     schedule as it was recorded. Nothing is stored. The exit status is 1 on any fault.
     """
+    from registry.dispatch.context import MissWarning, dispatch
     from tuner.measure import gate
 
     wishes = Wishes(precision, fallback, outputs, skip_padding)
-    tasks = inputs.read_tasks(sources, dim, target, wishes)
     with options.reading(db) as whole, options.reading(db, at) as served:
+        # A model's tasks are those of the plan that it gets. A miss is a fault, and is told below.
+        quiet = warnings.catch_warnings(action="ignore", category=MissWarning)
+        with quiet, dispatch(served, strict=strict) as block:
+            tasks = inputs.read_tasks(sources, dim, target, wishes)
         findings = list(gate.check(tasks, served, whole, require, max_slowdown, strict))
-    faults = [finding for finding in findings if finding.fault]
-    if json:
-        output.print_json_list(
-            {
-                "workload": answer.task.name,
-                "workload_hash": answer.task.workload.hash,
-                "kind": answer.kind,
-                "record": answer.record and output.record_json(answer.record),
-                "fault": fault,
-                "slowdown": slowdown,
-            }
-            for answer, fault, slowdown in findings
+    asked = (x for x in block.plans if x.record or x.max_error is not None)
+    plans = [
+        _row(
+            x.name,
+            x.record and x.record.workload_hash,
+            x.kind,
+            x.record,
+            gate.plan_fault(x, require),
         )
+        for x in {(x.name, x.record): x for x in asked}.values()
+    ]
+    layers = [
+        _row(x.task.name, x.task.workload.hash, x.kind, x.record, fault, slowdown)
+        for x, fault, slowdown in findings
+    ]
+    if json:
+        output.print_json_list([*plans, *layers])
     else:
-        for answer, fault, _ in faults:
-            run = f", run {answer.record.run[:8]}" if answer.record and answer.record.run else ""
-            origin = f" (record {answer.record.id[:8]}{run})" if answer.record else ""
-            output.say(f"{answer.task.name}{origin}: {fault}")
-        passed = len(findings) - len(faults)
-        output.say(f"{passed:,} of {output.count(len(findings), 'task')} pass.")
-    if faults:
+        _print(plans, "plan")
+        _print(layers, "task")
+    if any(row["fault"] for row in (*plans, *layers)):
         raise typer.Exit(1)
+
+
+def _row(
+    name: str,
+    digest: str | None,
+    kind: str,
+    record: Record | None,
+    fault: str | None,
+    slowdown: float | None = None,
+) -> dict[str, Any]:
+    served = {"kind": kind, "record": record and output.record_json(record)}
+    return {
+        "workload": name,
+        "workload_hash": digest,
+        **served,
+        "fault": fault,
+        "slowdown": slowdown,
+    }
+
+
+def _print(rows: list[dict[str, Any]], noun: str) -> None:
+    faults = [row for row in rows if row["fault"]]
+    for row in faults:
+        record = row["record"]
+        run = f", run {record['run'][:8]}" if record and record["run"] else ""
+        origin = f" (record {record['id'][:8]}{run})" if record else ""
+        output.say(f"{row['workload']}{origin}: {row['fault']}")
+    if rows:
+        output.say(f"{len(rows) - len(faults):,} of {output.count(len(rows), noun)} pass.")
