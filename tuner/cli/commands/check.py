@@ -55,7 +55,7 @@ def check(
     plans = [
         _row(
             x.name,
-            x.record and x.record.workload_hash,
+            x.record.workload_hash if x.record else None,
             x.kind,
             x.record,
             gate.plan_fault(x, require),
