@@ -64,37 +64,47 @@ def main() -> None:
         _race_encode(CHECKPOINTS["minilm"], args)
 
 
-def _race_file(name: str, args: argparse.Namespace) -> None:
+def batches(name: str, texts: Sequence[str], size: int) -> list[Feeds]:
     import transformers
 
-    checkpoint, ranks = CHECKPOINTS[name], name == "reranker"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINTS[name])
+    groups = (texts[n : n + size] for n in range(0, len(texts), size))
+    sides = (([_QUERY] * len(x), x) if name == "reranker" else (x,) for x in groups)
+    return [dict(tokenizer(*each, padding=True, return_tensors="np")) for each in sides]
+
+
+def _module(name: str) -> Any:
+    import transformers
+
+    ranks = name == "reranker"
     kind = transformers.AutoModelForSequenceClassification if ranks else transformers.AutoModel
-    module, tokenizer = (
-        kind.from_pretrained(checkpoint),
-        transformers.AutoTokenizer.from_pretrained(checkpoint),
-    )
+    return kind.from_pretrained(CHECKPOINTS[name])
 
-    def tokenized(texts: Sequence[str]) -> Feeds:
-        sides = ([_QUERY] * len(texts), texts) if ranks else (texts,)
-        return dict(tokenizer(*sides, padding=True, return_tensors="np"))
 
+def pooled_file(name: str) -> Path:
     def export(path: Path) -> None:
-        names = list(feeds := tokenized(sentences(3)))
+        names = list(feeds := batches(name, sentences(3), 3)[0])
         example = tuple(map(torch.from_numpy, feeds.values()))
         shapes = (tuple({0: "batch", 1: "length"} for _ in names),)
         options = {"input_names": names, "external_data": False, "verbose": False}
-        pooled = _Pooled(module, names).eval()
+        pooled = _Pooled(_module(name), names).eval()
         torch.onnx.export(pooled, example, path, dynamic_shapes=shapes, **options)
 
-    path, texts = cached(f"{name}-pooled", export), sentences(args.sentences)
+    return cached(f"{name}-pooled", export)
+
+
+def _race_file(name: str, args: argparse.Namespace) -> None:
+    path, texts = pooled_file(name), sentences(args.sentences)
     run, peer = tuner.compile(tuner.load_onnx(path)), onnx_runtime(path, Target.host().threads)
     engines: dict[str, _Engine] = {
         "tunebook": lambda feeds: next(iter(run(feeds).values())),
         "ONNX Runtime": lambda feeds: peer.run(None, feeds)[0],
     }
-    engines |= _ctranslate2(checkpoint, module.classifier if ranks else None)
+    engines |= ctranslate2(
+        CHECKPOINTS[name], _module(name).classifier if name == "reranker" else None
+    )
     for size in args.batches:
-        stream = [tokenized(texts[n : n + size]) for n in range(0, len(texts), size)]
+        stream = batches(name, texts, size)
         masks = np.concatenate([x["attention_mask"].ravel() for x in stream])
         _report(f"{name}, batches of {size}, {masks.mean():.0%} real", engines, stream, args.rounds)
 
@@ -116,16 +126,16 @@ def _race_encode(checkpoint: str, args: argparse.Namespace) -> None:
         )
         return np.asarray(x / np.linalg.norm(x, axis=1, keepdims=True))[np.argsort(order)]
 
-    engines |= {
-        name: functools.partial(encode, x) for name, x in _ctranslate2(checkpoint, None).items()
-    }
+    engines |= {name: functools.partial(encode, x) for name, x in ctranslate2(checkpoint).items()}
     texts = sentences(args.sentences)
     for size in (32, len(texts)):
         stream = [texts[n : n + size] for n in range(0, len(texts), size)]
         _report(f"SentenceTransformer.encode, {size} at a time", engines, stream, args.rounds)
 
 
-def _ctranslate2(checkpoint: str, classifier: torch.nn.Module | None) -> dict[str, _Engine]:
+def ctranslate2(
+    checkpoint: str, classifier: torch.nn.Module | None = None, precision: str = "float32"
+) -> dict[str, _Engine]:
     """It has no MPNet, and leaves pooling and classifying to its caller."""
     if not importlib.util.find_spec("ctranslate2") or "mpnet" in checkpoint:
         return {}
@@ -133,7 +143,7 @@ def _ctranslate2(checkpoint: str, classifier: torch.nn.Module | None) -> dict[st
     with tempfile.TemporaryDirectory() as folder:
         library.converters.TransformersConverter(checkpoint).convert(folder, force=True)
         encoder = library.Encoder(
-            folder, compute_type="float32", intra_threads=Target.host().threads
+            folder, compute_type=precision, intra_threads=Target.host().threads
         )
     head = classifier and [x.detach().numpy() for x in classifier.parameters()]
 

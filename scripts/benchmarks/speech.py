@@ -25,31 +25,31 @@ def main() -> None:
     whisper = WhisperForConditionalGeneration.from_pretrained(args.model).eval()
     extract = WhisperFeatureExtractor(feature_size=whisper.config.num_mel_bins)
     spectra = [
-        extract(_samples(path), sampling_rate=16_000, return_tensors="pt").input_features
+        extract(recording(path), sampling_rate=16_000, return_tensors="pt").input_features
         for path in args.recordings
     ]
     encoder = whisper.model.encoder
     with torch.no_grad():
         exact = [encoder(x).last_hidden_state for x in spectra]
-    texts = [_tokens(whisper, states) for states in exact]
+    texts = [tokens(whisper, states) for states in exact]
     for precision in ("bfloat16", "int8"):
         run = tuner.compile(tuner.from_torch(encoder, spectra[0], precision=precision))
         ours = [torch.from_numpy(run({"input_features": x})["last_hidden_state"]) for x in spectra]
         error = max(float((a - b).norm() / b.norm()) for a, b in zip(ours, exact, strict=True))
-        same = sum(_tokens(whisper, x) == text for x, text in zip(ours, texts, strict=True))
+        same = sum(tokens(whisper, x) == text for x, text in zip(ours, texts, strict=True))
         print(
             f"{precision}: error at most {error:.3f}, {same} of {len(texts)} transcripts the same"
         )
 
 
-def _samples(path: str) -> np.ndarray:
+def recording(path: str) -> np.ndarray:
     with wave.open(path) as file:
         if file.getparams()[:3] != (1, 2, 16_000):
             raise SystemExit(f"error: {path} must have one channel of 16 bits at 16 kHz")
         return np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(1 << 15)
 
 
-def _tokens(whisper: Any, states: torch.Tensor) -> list[int]:
+def tokens(whisper: Any, states: torch.Tensor) -> list[int]:
     from transformers.modeling_outputs import BaseModelOutput
 
     heard = BaseModelOutput(last_hidden_state=states)

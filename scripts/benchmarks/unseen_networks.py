@@ -27,7 +27,7 @@ class _FirstOutput(torch.nn.Module):
         return self.inner(*inputs)[0]
 
 
-def _module(kind: str, checkpoint: str = "", **settings: Any) -> Any:
+def transformers_module(kind: str, checkpoint: str = "", **settings: Any) -> Any:
     import transformers
 
     torch.manual_seed(0)
@@ -44,7 +44,7 @@ def _module(kind: str, checkpoint: str = "", **settings: Any) -> Any:
     return module
 
 
-def _network(
+def exported_network(
     name: str,
     module: Callable[[], torch.nn.Module],
     stream: Callable[[], list[Feeds]],
@@ -85,44 +85,44 @@ def _noise(name: str, *shapes: tuple[int, ...]) -> list[Feeds]:
 
 def _efficientnet_b0() -> Any:
     widths = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
-    module = _module("EfficientNetForImageClassification", num_labels=1000, **widths)
+    module = transformers_module("EfficientNetForImageClassification", num_labels=1000, **widths)
     # Its own has a window larger than the image, which OpenVINO refuses.
     module.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
     return module
 
 
 UNSEEN = {
-    "efficientnet": _network("efficientnet", _efficientnet_b0, pictures, calibrated=True),
-    "convnext": _network(
+    "efficientnet": exported_network("efficientnet", _efficientnet_b0, pictures, calibrated=True),
+    "convnext": exported_network(
         "convnext",
-        lambda: _module(
+        lambda: transformers_module(
             "ConvNextForImageClassification", num_labels=1000, layer_scale_init_value=0.5
         ),
         pictures,
         calibrated=True,
     ),
-    "swin": _network(
+    "swin": exported_network(
         "swin",
-        lambda: _module(
+        lambda: transformers_module(
             "SwinForImageClassification",
             "microsoft/swin-tiny-patch4-window7-224",
             attn_implementation="eager",  # PyTorch cannot export the other.
         ),
         pictures,
     ),
-    "segformer": _network(
+    "segformer": exported_network(
         "segformer",
-        lambda: _module("SegformerForSemanticSegmentation", num_labels=150),
+        lambda: transformers_module("SegformerForSemanticSegmentation", num_labels=150),
         lambda: _noise("image", (1, 3, 512, 512)),
     ),
-    "whisper": _network(
+    "whisper": exported_network(
         "whisper",
-        lambda: _module("WhisperModel", "openai/whisper-tiny").encoder,
+        lambda: transformers_module("WhisperModel", "openai/whisper-tiny").encoder,
         lambda: _noise("spectrum", (1, 80, 3000)),
     ),
-    "mpnet": _network(
+    "mpnet": exported_network(
         "mpnet",
-        lambda: _module("MPNetModel", "sentence-transformers/all-mpnet-base-v2"),
+        lambda: transformers_module("MPNetModel", "sentence-transformers/all-mpnet-base-v2"),
         _sentences,
         {"batch": [1], "length": [24, 160]},
     ),
