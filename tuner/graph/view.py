@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from registry.errors import ModelError
 from registry.workload import Tensor, te
-from registry.workload.scalar.index import Extent, as_extent, product
+from registry.workload.scalar.index import Extent, Index, Var, as_extent, product
 from registry.workload.scalar.value import Operand, Value, as_value
 from registry.workload.tensor import define
 from tuner.graph import assume
@@ -183,6 +183,12 @@ def compute(
     back = inverse(order)
     stage = define([shape[a] for a in order], lambda *at: element([at[p] for p in back]), name)
     return View.of(stage).transpose(back)
+
+
+def axis_of(position: Value) -> Var:
+    """The axis behind one of the positions that `compute` hands to an element."""
+    assert isinstance(position.expr, Index) and position.expr.var
+    return position.expr.var
 
 
 def inverse(order: Sequence[int]) -> list[int]:

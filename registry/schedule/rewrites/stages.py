@@ -133,3 +133,11 @@ def add_in_order(total: Expr, term: Expr) -> Expr:
         case Op("add", (first, Op(name) as last)) if name in DOTS:
             return op("add", add_in_order(total, first), last)
     return op("add", total, term)
+
+
+def select(axis: Var, cases: Sequence[Expr]) -> Expr:
+    """One case for each place along a short axis. Once that is unrolled, the selection folds."""
+    chosen = cases[-1]
+    for position in reversed(range(len(cases) - 1)):
+        chosen = op("where", op("eq", axis.index, as_index(position)), cases[position], chosen)
+    return chosen

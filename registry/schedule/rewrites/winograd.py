@@ -27,6 +27,7 @@ from registry.schedule.rewrites.stages import (
     like,
     new_stage,
     read,
+    select,
     windows,
     zero_outside,
 )
@@ -38,7 +39,7 @@ from registry.workload.scalar.ranges import bounds, simplify
 
 Matrix = Sequence[Sequence[float]]
 
-_INPUT: dict[int, Matrix] = {
+INPUT: dict[int, Matrix] = {
     2: ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
     4: (
         (4, 0, -5, 0, 1, 0),
@@ -49,7 +50,7 @@ _INPUT: dict[int, Matrix] = {
         (0, 4, 0, -5, 0, 1),
     ),
 }
-_FILTER: dict[int, Matrix] = {
+FILTER: dict[int, Matrix] = {
     2: ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
     4: (
         (1 / 4, 0, 0),
@@ -60,7 +61,7 @@ _FILTER: dict[int, Matrix] = {
         (0, 0, 1),
     ),
 }
-_OUTPUT: dict[int, Matrix] = {
+OUTPUT: dict[int, Matrix] = {
     2: ((1, 1, 1, 0), (0, 1, -1, -1)),
     4: ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
 }
@@ -119,8 +120,8 @@ def _transformed_weights(conv: Convolution, name: str, m: int) -> list[Tensor]:
     taps = new_stage(f"{name}_taps", list(own.values()), body := _widened(body, "int16"))
     scale = 1 if is_float(body.dtype) else 2
     row, column = Var("a", m + 2), Var("r", 3)
-    entries = [_select(column, [const(v * scale, body.dtype) for v in line]) for line in _FILTER[m]]
-    table = new_stage(f"{name}_table", (row, column), _select(row, entries))
+    entries = [select(column, [const(v * scale, body.dtype) for v in line]) for line in FILTER[m]]
+    table = new_stage(f"{name}_table", (row, column), select(row, entries))
 
     sides, rest = _sides(conv, m + 2), list(map(like, kept))
     terms = [
@@ -160,8 +161,8 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
     image = new_stage(f"{name}_image", (n, *along, k), pixel)
 
     p, *sides, k = axes = tile_axes(needed, m + 2, conv.channel)
-    body = _transformed_tile(
-        _INPUT[m], sides, lambda at: _widened(read(image, *places(p, at), k), "int16")
+    body = transformed_tile(
+        INPUT[m], sides, lambda at: _widened(read(image, *places(p, at), k), "int16")
     )
     tiles = new_stage(f"{name}_tiles", axes, body)
 
@@ -178,7 +179,7 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
     products = new_stage(f"{name}_products", axes, body, summed, "sum")
 
     p, *sides, f = axes = tile_axes(written, m, conv.filter)
-    body = _transformed_tile(_OUTPUT[m], sides, lambda at: read(products, p, *at, f))
+    body = transformed_tile(OUTPUT[m], sides, lambda at: read(products, p, *at, f))
     plane, *positions = places(p, [side.index for side in sides])
     old = dict(zip(conv.images, _digits(plane, written), strict=False)) | {conv.filter: f.index}
     old |= {w.position: at for w, at in zip(slides, positions, strict=True)}
@@ -218,7 +219,7 @@ def _sides(conv: Convolution, side: int) -> list[Var]:
     return [Var(name, side) for name in "ab"[: len(conv.transformed)]]
 
 
-def _transformed_tile(
+def transformed_tile(
     matrix: Matrix, sides: Sequence[Var], element: Callable[[tuple[int, ...]], Expr]
 ) -> Expr:
     """(M d Mᵀ)[a, b], or (M d)[a]. Once the sides are unrolled the selections fold, and rows are
@@ -226,10 +227,10 @@ def _transformed_tile(
     if not sides:
         return element(())
     rows = [
-        _transformed_tile(matrix, sides[:-1], lambda at, j=j: element((*at, j)))  # type: ignore[misc]
+        transformed_tile(matrix, sides[:-1], lambda at, j=j: element((*at, j)))  # type: ignore[misc]
         for j in range(len(matrix[0]))
     ]
-    return _select(sides[-1], [_combine(line, rows) for line in matrix])
+    return select(sides[-1], [_combine(line, rows) for line in matrix])
 
 
 def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
@@ -242,10 +243,3 @@ def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
         elif coefficient:
             total = op("fma", value, const(coefficient, value.dtype), total)
     return total
-
-
-def _select(axis: Var, cases: Sequence[Expr]) -> Expr:
-    chosen = cases[-1]
-    for position in reversed(range(len(cases) - 1)):
-        chosen = op("where", op("eq", axis.index, as_index(position)), cases[position], chosen)
-    return chosen

@@ -29,7 +29,13 @@ Reduction = Callable[[View, Sequence[int]], View]
 _SCAN_BLOCK = 32
 
 
-def _reduced(x: View, axes: Iterable[int], reducer: Reducer, name: str) -> View:
+def _reduced(
+    x: View,
+    axes: Iterable[int],
+    reducer: Reducer,
+    name: str,
+    term: Callable[[Value], Value] = lambda x: x,
+) -> View:
     over = set(axes)
     shape = [1 if axis in over else size for axis, size in enumerate(x.shape)]
     if any(len(digits) > 1 for digits in x.axes):
@@ -43,7 +49,8 @@ def _reduced(x: View, axes: Iterable[int], reducer: Reducer, name: str) -> View:
         if reducer is not te.sum and any(x.shape[axis] == 0 for axis in over):
             return te.cast(limits(x.dtype)[reducer is te.min], x.dtype)
         places = ks | dict(zip(kept, at, strict=True))
-        return te.cast(reducer(x[[places[a] for a in range(x.ndim)]], list(ks.values())), x.dtype)
+        value = term(x[[places[a] for a in range(x.ndim)]])
+        return te.cast(reducer(value, list(ks.values())), value.dtype)
 
     order = [kept.index(axis) for axis in x.order if axis not in over]
     return compute([x.shape[axis] for axis in kept], element, name, order).reshape(shape)
@@ -52,6 +59,11 @@ def _reduced(x: View, axes: Iterable[int], reducer: Reducer, name: str) -> View:
 total: Reduction = partial(_reduced, reducer=te.sum, name="sum")
 largest: Reduction = partial(_reduced, reducer=te.max, name="max")
 smallest: Reduction = partial(_reduced, reducer=te.min, name="min")
+
+
+def total_of(term: Callable[[Value], Value], x: View, axes: Sequence[int], name: str) -> View:
+    """The sum of a term of each element, in the term's type."""
+    return _reduced(x, axes, te.sum, name, term)
 
 
 def mean(x: View, axes: Sequence[int]) -> View:

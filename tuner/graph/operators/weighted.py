@@ -45,10 +45,6 @@ class Weighted(Operator):
         """In the weights. None if they cannot be rounded to integers."""
         raise NotImplementedError
 
-    def takes_rows(self, x: Held, w: View) -> bool:
-        """Whether each result reads one row of `x`, and all of it."""
-        return False
-
     def _floats(self, x: Held, w: Held, scale: Data | None) -> tuple[View, View]:
         source = as_view(real(x))
         if scale is not None:
@@ -74,9 +70,6 @@ class MatMul(Weighted):
         has_rows = len(shape_of(x)) > 1 and 0 not in (*shape_of(x), *w.shape)
         return 1 if w.ndim == 2 and has_rows else None
 
-    def takes_rows(self, x: Held, w: View) -> bool:
-        return True
-
     def define(self, x: Held, w: Held, bias: Held | None = None, scale: Data | None = None) -> Held:
         left, right = elements(x), elements(w)
         if left.ndim and right.ndim:
@@ -96,8 +89,9 @@ class MatMul(Weighted):
             in_integers = self.precision in ("int8", "int4")
             return blocked.matmul(x, blocked.of_quantized(w), in_integers=in_integers)
         if scale is not None and 0 not in x.shape:
-            rounding = by_norms if elements(w).dtype == "int16" else by_rows
-            return rounding.matmul(x, Quantized(elements(w), scale))
+            if (codes := Quantized(elements(w), scale)).values.dtype == "int16":
+                return by_norms.matmul(x, codes)
+            return by_rows.matmul(x, codes, seven_bits=self.precision == "int8x7")
         if self.precision == "bfloat16" and _is_worth_rounding(x, w):
             return products.matmul(cast(x, "bfloat16"), cast(elements(w), "bfloat16"))
         return products.matmul(*self._floats(x, w, scale))
@@ -116,11 +110,6 @@ class Conv(Weighted):
     def axis_of_outputs(self, x: Held, w: View) -> int | None:
         return None if 0 in shape_of(x) else 0
 
-    def takes_rows(self, x: Held, w: View) -> bool:
-        moves = self.window.over(shape_of(x), fixed(w.shape[2:]))
-        is_plain = all((m.taps, m.stride, m.before, m.after) == (1, 1, 0, 0) for m in moves)
-        return is_plain and self.groups == 1
-
     def define(self, x: Held, w: Held, bias: Held | None = None, scale: Data | None = None) -> Held:
         moves = self.window.over(shape_of(x), fixed(shape_of(w)[2:]))
         if pair := _in_bytes(x, w, 0):
@@ -129,8 +118,6 @@ class Conv(Weighted):
         if scale is None or 0 in shape_of(x):
             return windows.conv(*self._floats(x, w, scale), added, moves, self.groups)
         source, codes = as_view(real(x)), Quantized(elements(w), scale)
-        if codes.values.dtype == "int16":
-            return windows.plus_bias(by_norms.conv(source, codes), added)
         return windows.plus_bias(by_rows.conv(source, codes, moves, self.groups), added)
 
 

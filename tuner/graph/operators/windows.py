@@ -221,8 +221,8 @@ def _pool(
     order = _channels_last(x)
     x = x.transpose(order).simple().transpose(inverse(order))
     windows = [fitted(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True)]
-    positions = (_positions(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True))
-    counts, overhangs = zip(*positions, strict=True)
+    found = (positions(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True))
+    counts, overhangs = zip(*found, strict=True)
     pads = [(w.before, w.after + more) for w, more in zip(windows, overhangs, strict=True)]
     source = indexing.padded(x, [(0, 0), (0, 0), *pads], limits(x.dtype)[0] if is_max else 0, order)
     taps = [te.reduce_axis(window.taps, f"r{axis}") for axis, window in enumerate(windows)]
@@ -255,8 +255,8 @@ def _pool(
     return compute(shape, average, "average", order)
 
 
-def _positions(window: Window, size: Extent, ceil: bool) -> tuple[Extent, int]:
-    """How many places a pool's window takes, and how far the last may overhang the padding."""
+def positions(window: Window, size: Extent, ceil: bool = False) -> tuple[Extent, int]:
+    """How many places a window takes, and how far the last may overhang the padding."""
     room = size + window.before + window.after - window.span
     if not ceil:
         return as_extent(room // window.stride + 1), 0

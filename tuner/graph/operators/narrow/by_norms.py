@@ -7,13 +7,14 @@ harm, and nothing is calibrated. A row that is not finite gets a scale that is n
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from registry.workload import te
 from registry.workload.scalar.value import Value
-from tuner.graph.data import as_view, reshaped
-from tuner.graph.operators import products
+from tuner.graph.data import as_view
+from tuner.graph.operators import products, reductions
 from tuner.graph.operators.narrow import by_rows
 from tuner.graph.operators.narrow.by_rows import LEAST_SCALE
 from tuner.graph.pointwise import pointwise
@@ -24,52 +25,56 @@ from tuner.runtime.memory import Array
 _NORM = 32_000
 
 
-def of_weights(w: View, axis: int) -> Quantized:
-    """With a scale for each place along `axis`."""
+def of_weights(w: View, summed: Sequence[int]) -> Quantized:
+    """With a scale for each place along the axes that are not `summed`."""
 
-    def steps(array: Array, others: tuple[int, ...]) -> Array:
-        return np.asarray(np.sqrt(np.square(array, dtype=float).sum(others, keepdims=True)) / _NORM)
+    def step(array: Array) -> Array:
+        squares = np.square(array, dtype=float).sum(tuple(summed), keepdims=True)
+        return np.asarray(np.sqrt(squares) / _NORM)
 
-    return by_rows.rounded_weights(w, axis, "int16", steps)
+    return by_rows.rounded_weights(w, summed, "int16", step)
 
 
-def matmul(x: View, w: Quantized) -> View:
-    rows = _rows(products.as_rows(x))
+def matmul(x: View, w: Quantized, again: View | None = None) -> View:
+    """The scales are found from `again`, if that is given: another view of the same elements."""
+    rows = _rows(products.as_rows(x), products.as_rows(again or x))
     total = products.matmul(rows.values, w.values)
-    result = pointwise(_scaled, total, operand(w.scale), as_view(rows.scale), name="dequantize")
+    result = pointwise(scaled, total, operand(w.scale), as_view(rows.scale), name="dequantize")
     return result.reshape([*x.shape[:-1], result.shape[-1]])
 
 
-def conv(x: View, w: Quantized) -> View:
-    """With one tap, so that each pixel is a row."""
-    outputs, channels = w.values.shape[:2]
-    matrix = w.values.reshape([outputs, channels]).transpose([1, 0])
-    pixels = x.transpose([0, *range(2, x.ndim), 1])
-    result = matmul(pixels, Quantized(matrix, reshaped(w.scale, [1, outputs])))
-    return result.transpose([0, x.ndim - 1, *range(1, x.ndim - 1)])
+def norms(x: View) -> View:
+    """Of each row, as a share of the norm that codes may have."""
+
+    def square(value: Value) -> Value:
+        return te.cast(value, "float64") ** 2  # In float32, squares leave the range.
+
+    squares = reductions.total_of(square, x, [x.ndim - 1], "squares").reshape(x.shape[:-1])
+    return pointwise(lambda v: te.cast(te.sqrt(v) / _NORM, "float32"), squares, name="norm")
 
 
-def _scaled(total: Value, scale_of_w: Value, scale: Value) -> Value:
+def steps(sizes: View) -> tuple[View, View]:
+    """From `norms`, the scales and their reciprocals, each with a last axis of one element."""
+    sizes = sizes.simple()
+
+    def parameter(at: list[Value]) -> Value:
+        scale = te.maximum(sizes[at[:-1]], LEAST_SCALE)
+        return te.where(at[-1] == 0, scale, 1 / scale)
+
+    # In one tensor, they come from the kernel that finds the norm.
+    table = compute([*sizes.shape, 2], parameter, "scale", [*sizes.order, sizes.ndim])
+    return table.slice(sizes.ndim, 0, 1), table.slice(sizes.ndim, 1, 1)
+
+
+def code(value: Value, factor: Value) -> Value:
+    return te.cast(te.round(value * factor), "int16")
+
+
+def scaled(total: Value, scale_of_w: Value, scale: Value) -> Value:
     return te.cast(total, "float32") * scale_of_w * scale
 
 
 @functools.lru_cache(maxsize=4)  # Products that read one tensor share its codes.
-def _rows(x: View) -> Quantized:
-    rows, k, x = x.shape[:-1], te.reduce_axis(x.shape[-1]), x.simple()
-    order = [axis for axis in x.order if axis < len(rows)]
-
-    def energy(at: list[Value]) -> Value:
-        value = te.cast(x[[*at, k]], "float64")  # In float32, squares leave the range.
-        return te.sum(value * value, k)
-
-    squares = compute(rows, energy, "squares", order)
-
-    def parameter(at: list[Value]) -> Value:
-        scale = te.maximum(te.cast(te.sqrt(squares[at[:-1]]) / _NORM, "float32"), LEAST_SCALE)
-        return te.where(at[-1] == 0, scale, 1 / scale)
-
-    # In one tensor, they come from the kernel that finds the norm.
-    table = compute([*rows, 2], parameter, "scale", [*order, len(rows)])
-    scale, factor = (table.slice(len(rows), n, 1) for n in range(2))
-    codes = pointwise(lambda v, by: te.cast(te.round(v * by), "int16"), x, factor, name="quantize")
-    return Quantized(codes, scale)
+def _rows(x: View, again: View) -> Quantized:
+    scale, factor = steps(norms(again))
+    return Quantized(pointwise(code, x, factor, name="quantize"), scale)

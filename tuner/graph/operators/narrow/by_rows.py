@@ -22,6 +22,7 @@ from tuner.graph.data import (
 )
 from tuner.graph.operators import products, windows
 from tuner.graph.operators.narrow import integer_products
+from tuner.graph.operators.narrow.integer_products import SEVEN_BITS
 from tuner.graph.operators.windows import Window
 from tuner.graph.pointwise import pointwise
 from tuner.graph.quantized import Quantized, computed, extremes, operand
@@ -33,40 +34,42 @@ from tuner.runtime.memory import Array
 LEAST_SCALE = 2.0**-126  # A smaller one has no reciprocal.
 
 
-def of_weights(w: View, axis: int) -> Quantized | None:
+def of_weights(w: View, axis: int, seven_bits: bool = False) -> Quantized | None:
     """In `int8`, with a scale for each place along `axis`. None if its sums are too long."""
+    others, most = tuple(a for a in range(w.ndim) if a != axis), SEVEN_BITS if seven_bits else 127
 
-    def steps(array: Array, others: tuple[int, ...]) -> Array:
-        return np.asarray(np.abs(array.astype(np.float32)).max(others, keepdims=True) / 127)
+    def step(array: Array) -> Array:
+        return np.asarray(np.abs(array.astype(np.float32)).max(others, keepdims=True) / most)
 
-    codes = rounded_weights(w, axis, "int8", steps)
+    codes = rounded_weights(w, others, "int8", step)
     return codes if integer_products.sums_fit(codes, integer_products.depth_of(w, axis)) else None
 
 
 def rounded_weights(
-    w: View, axis: int, dtype: str, steps: Callable[[Array, tuple[int, ...]], Array]
+    w: View, summed: Sequence[int], dtype: str, step: Callable[[Array], Array]
 ) -> Quantized:
-    """`steps` gives the scales from the weights and all their other axes."""
+    """`step` gives the scales from the weights: one for each stretch along the `summed` axes."""
     shape, source = fixed(w.shape), w.stored()
-    others = tuple(a for a in range(w.ndim) if a != axis)
 
     def scales(array: Array) -> Array:
-        own = steps(array.reshape(shape), others)
+        own = step(array.reshape(shape))
         return np.where(own == 0, 1, np.maximum(own, LEAST_SCALE)).astype(np.float32)
 
     def values(array: Array) -> Array:
         with np.errstate(invalid="ignore"):  # The scale carries what is not finite.
             return np.rint(np.nan_to_num(array.reshape(shape) / scales(array))).astype(dtype)
 
-    kept = [n if a == axis else 1 for a, n in enumerate(shape)]
+    kept = [1 if a in summed else n for a, n in enumerate(shape)]
     scale = folded(View.of(derived(kept, "float32", [source], scales)))
     return Quantized(View.of(derived(shape, dtype, [source], values)), scale)
 
 
-def matmul(x: View, w: Quantized) -> View:
-    """A row that is not finite gets a scale that is not, and with it all of its results."""
-    rows = _rows(x)
-    total, columns = products.matmul(rows.values, w.values), integer_products.summed(w.values, [0])
+def matmul(x: View, w: Quantized, again: View | None = None, *, seven_bits: bool = False) -> View:
+    """A row that is not finite gets a scale that is not, and with it all of its results. The scales
+    are found from `again`, if that is given: another view of the same elements."""
+    rows = _rows(products.as_rows(x), products.as_rows(again or x))
+    codes = integer_products.in_seven_bits(w.values) if seven_bits else w.values
+    total, columns = products.matmul(rows.values, codes), integer_products.summed(w.values, [0])
     result = pointwise(_scaled, total, *_factors(rows, columns, w.scale), name="dequantize")
     return result.reshape([*x.shape[:-1], result.shape[-1]])
 
@@ -114,9 +117,8 @@ def _scaled(total: Value, sum_of_w: Value, zero: Value, scale_of_w: Value, scale
 
 
 @functools.lru_cache(maxsize=4)  # Products that read one tensor share its bytes.
-def _rows(x: View) -> Quantized:
-    rows = products.as_rows(x)
-    return _rounded(rows, extremes(rows, rows.ndim - 1))
+def _rows(x: View, again: View) -> Quantized:
+    return _rounded(x, extremes(again, x.ndim - 1))
 
 
 @functools.lru_cache(maxsize=4)

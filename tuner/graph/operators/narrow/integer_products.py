@@ -39,7 +39,7 @@ from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 
 _MOST = 2**31 - 1
-_SEVEN_BITS, _LEAST_BOUNDED = 64, 256
+SEVEN_BITS, _LEAST_BOUNDED = 64, 256
 
 
 def whole(values: View, zero: Data | None, axis: int) -> Quantized:
@@ -304,11 +304,16 @@ def _bounded(w: View) -> View:
     base = w.base
     if not isinstance(base, Weight) or base.dtype != "int8" or byte_size(base) < _LEAST_BOUNDED:
         return w
-    if (values := base.read()).min() < -_SEVEN_BITS or values.max() > _SEVEN_BITS:
+    if (values := base.read()).min() < -SEVEN_BITS or values.max() > SEVEN_BITS:
         return w
+    return in_seven_bits(w)
+
+
+def in_seven_bits(w: View) -> View:
+    base = w.base
 
     def clipped(*at: Value) -> Value:
-        return te.minimum(te.maximum(base[at], -_SEVEN_BITS), _SEVEN_BITS)
+        return te.minimum(te.maximum(base[at], -SEVEN_BITS), SEVEN_BITS)
 
     return replace(w, base=define(base.shape, clipped, "clip"))
 
