@@ -24,6 +24,7 @@ from tuner.backends.choice import backend_for
 from tuner.build.arena import arguments_of
 from tuner.build.build import build
 from tuner.build.compiled import CompiledModel, ExternalResolution, LayerTime, require_runs
+from tuner.build.served import ServedPlan
 from tuner.graph.model import LayerKey, Model
 from tuner.graph.split import SplitModel, Steps
 from tuner.graph.tensors import as_weight, storage
@@ -49,8 +50,8 @@ class _UnforeseenError(Exception):
 class AlternatingModel:
     """As a `CompiledModel`. At sizes that its kernels do not take, the runtime runs all of it."""
 
-    def __init__(self, model: SplitModel, target: Target) -> None:
-        self.model, self._backend = model, backend_for(target)
+    def __init__(self, model: SplitModel, target: Target, plan: Callable[[], ServedPlan]) -> None:
+        self.model, self._backend, self._plan = model, backend_for(target), plan
         self._inputs = {x.name: x for x in arguments_of(model.graph.inputs)}
         self._sized = arguments_of(model.inputs)
         self._failures, self._skips, self._warned = 0, 0, False
@@ -77,6 +78,10 @@ class AlternatingModel:
             for name, view in checked_outputs(arguments, out, operands, self._backend).items():
                 np.asarray(view)[...], results[name] = results[name], out[name]
         return results
+
+    @property
+    def plan(self) -> ServedPlan:
+        return self._plan()
 
     def sizes_for(self, inputs: Mapping[str, object]) -> dict[str, int]:
         """Of every dimension, those that come from data included."""

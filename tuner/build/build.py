@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from registry.target import Target
@@ -16,6 +16,8 @@ from tuner.build.growth import GrowingArrays
 from tuner.build.kernels import Kernels
 from tuner.build.origin import Origin, require_layers_defined
 from tuner.build.packings import open_packings
+from tuner.build.plans import unplanned
+from tuner.build.served import ServedPlan
 from tuner.build.special import SpecialCases
 from tuner.graph.model import LayerKey, Model
 from tuner.graph.passes.padding.trim import Part, trimming
@@ -25,7 +27,10 @@ from tuner.serving.executor import Executor, Weights
 
 
 def build(
-    model: Model, target: Target, known: Mapping[LayerKey, Selection] | None = None
+    model: Model,
+    target: Target,
+    known: Mapping[LayerKey, Selection] | None = None,
+    plan: Callable[[], ServedPlan] | None = None,
 ) -> CompiledModel:
     """The open dispatch blocks are asked about each task whose selection is not `known`."""
     device, growing = backend_for(target), GrowingArrays(model)
@@ -59,7 +64,7 @@ def build(
         "all" if counted else "doublings" if watched else "none",
     )
     special = SpecialCases(model, functools.partial(build, target=target))
-    origin = Origin(model, kernels.selections)
+    origin = Origin(model, kernels.selections, functools.cache(plan or unplanned(model)))
     return CompiledModel(executor, lambda: origin, special.find)
 
 

@@ -13,6 +13,7 @@ from tuner.build.alternating import AlternatingModel
 from tuner.build.build import build
 from tuner.build.compiled import CompiledModel
 from tuner.build.mistakes import refuse_unloaded
+from tuner.build.plans import served
 from tuner.graph.model import Model
 from tuner.graph.split import SplitModel
 from tuner.kernel.compile import compile as compile_workload
@@ -52,6 +53,7 @@ def compile(
             "a model has its own constants and a schedule for each task: "
             "give schedules through dispatch or commit_manual"
         )
-    if isinstance(workload, SplitModel):
-        return AlternatingModel(workload, Target.parse(target))
-    return build(workload, Target.parse(target))
+    model, plan = served(workload, machine := Target.parse(target))
+    if isinstance(model, SplitModel):
+        return AlternatingModel(model, machine, plan)
+    return build(model, machine, plan=plan)

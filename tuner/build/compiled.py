@@ -18,6 +18,7 @@ from tuner.serving.session import Session
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
     from tuner.build.origin import Origin
+    from tuner.build.served import ServedPlan
     from tuner.graph.model import LayerKey, Model
     from tuner.kernel.selection import Selection
 
@@ -70,6 +71,10 @@ class CompiledModel:
     @property
     def model(self) -> Model:
         return self._origin().model
+
+    @property
+    def plan(self) -> ServedPlan:
+        return self._origin().plan()
 
     @property
     def selections(self) -> Mapping[LayerKey, Selection]:

@@ -114,4 +114,4 @@ def _rebuilt(archive: Archive, saved: Target, target: Target) -> CompiledModel:
 
     alike = (saved.vector_bytes, saved.registers) == (target.vector_bytes, target.registers)
     origin = origin_from(archive.json("model"), target, archive.block, traces=alike)
-    return build(origin.model, target, origin.selections)
+    return build(origin.model, target, origin.selections, origin.plan)

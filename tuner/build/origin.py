@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from registry.schedule import Task
 from registry.target import Target
 from registry.workload import Tensor, Workload
 from tuner.build.arena import arguments_of, numbered, requirements_of
+from tuner.build.plans import unplanned
+from tuner.build.served import ServedPlan
 from tuner.graph.encoding import graph_from_data, graph_to_data
 from tuner.graph.model import Layer, LayerKey, Model, Wiring
 from tuner.graph.sizes import fixed
@@ -25,6 +28,7 @@ from tuner.serving.blueprint import Requirement
 class Origin(NamedTuple):
     model: Model
     selections: Mapping[LayerKey, Selection]
+    plan: Callable[[], ServedPlan]
 
 
 def weight_keys(model: Model) -> dict[Weight, str]:
@@ -58,6 +62,7 @@ def described(origin: Origin, keys: dict[Weight, str]) -> dict[str, Any]:
         "inputs": encoded(arguments_of(model.inputs)),
         "outputs": encoded(arguments_of(model.outputs)),
         "requirements": encoded(requirements_of(model)),
+        "plan": origin.plan()._asdict() | {"record": None},
         "graph": model.graph and graph_to_data(model.graph, key_of),
         "tasks": [
             {"workload": each.task.workload.to_json(), "variants": each.description()}
@@ -112,7 +117,10 @@ def origin_from(
         for workload, task in zip(workloads, data["tasks"], strict=True)
         if traces and (found := restored(Task(workload, target), task["variants"]))
     }
-    return Origin(Model(data["name"], tuple(layers), wiring, graph), selections)
+    model, plan = Model(data["name"], tuple(layers), wiring, graph), data.get("plan")
+    return Origin(
+        model, selections, functools.partial(ServedPlan, **plan) if plan else unplanned(model)
+    )
 
 
 def _from_format_1(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from registry.workload.scalar.dtypes import is_float
-from tuner.reference.compare import relative_error
+from tuner.reference.compare import output_error
 from tuner.runtime.memory import Array
 
 Outputs = Sequence[Array]
@@ -55,22 +55,15 @@ def excess(ours: Outputs, truth: Outputs, right: Sequence[Outputs]) -> str | Non
     for place, (got, want) in enumerate(zip(ours, truth, strict=True)):
         if got.shape != want.shape:
             return f"output {place} has the shape {list(got.shape)}, and not {list(want.shape)}"
-        usual = max(_error(each[place], want) for each in right)
+        usual = max(output_error(each[place], want) for each in right)
         # A few elements can be far off by chance, and one integer among them always can.
         chance = 1 / math.sqrt(want.size or 1)
         floor = _MOVE if is_float(want.dtype.name) else chance
-        if not (error := _error(got, want)) <= (2 + 4 * chance) * usual + floor:
+        if not (error := output_error(got, want)) <= (2 + 4 * chance) * usual + floor:
             return (
                 f"output {place} has an error of {error:.2%}, where rounding explains {usual:.2%}"
             )
     return None
-
-
-def _error(got: Array, want: Array) -> float:
-    """For integers, the share that differs."""
-    if is_float(want.dtype.name):
-        return relative_error([got], [want])
-    return np.count_nonzero(got != want) / (want.size or 1)
 
 
 def _weights(graph: onnx.GraphProto, outer_scales: set[str]) -> Iterator[TensorProto]:

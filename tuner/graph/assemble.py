@@ -57,8 +57,13 @@ def model_of(graph: Graph) -> Model:
     these sizes, so records serve both. They are bound first only where that does not work."""
     general = run_passes(graph)
     if not graph.fixed:
-        return _assembled(general)
-    return _bound_last(general) or _assembled(run_passes(with_sizes(graph)))
+        return replace(_assembled(general), source=graph)
+    return replace(_bound_last(general) or _assembled(run_passes(with_sizes(graph))), source=graph)
+
+
+def remade(model: Model, graph: Graph) -> Model:
+    """From a changed copy of the model's graph, at the same sizes."""
+    return _assembled(graph, model.wiring.sizes)
 
 
 def specialised(graph: Graph, sizes: Sizes) -> Model:
@@ -124,7 +129,7 @@ def _assembled(graph: Graph, sizes: Sizes | None = None) -> Model:
     labels |= {new: labels[old] for old, new in changed.items() if old in labels}
     outputs = {name: following(x, changed) for name, x in outputs.items()}
     steps = [_reading(step, changed) for step in steps]
-    layers = _layers(_printable(graph.name), [following(x, changed) for x in roots], labels, sizes)
+    layers = _layers(printable(graph.name), [following(x, changed) for x in roots], labels, sizes)
     needs = dict.fromkeys(need for x in defined.steps for need in x.assumed.requirements)
     wiring = Wiring(defined.inputs, outputs, sizes, tuple(needs))
     model = Model(graph.name, layers, wiring, graph)
@@ -201,5 +206,5 @@ def _require_room(layers: Sequence[Layer]) -> None:
     require_proportion(sum(sizes), weights, times=4)
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return "".join(filter(str.isprintable, name))[:80]

@@ -95,8 +95,9 @@ class Fallback(OtherRuntime, Protocol):
 class Graph:
     """`inputs` are as they were declared. `outputs` has the value for each name that callers use.
 
-    `dtypes` has the types of constants that are held in wider ones. `precision`, `skip_padding` and
-    `fixed` are the user's wishes. `settled` has the dimensions that another size has replaced.
+    `dtypes` has the types of constants that are held in wider ones. `precision`, `skip_padding`,
+    `max_error` and `fixed` are the user's wishes. `settled` has the dimensions that another size
+    has replaced.
     """
 
     name: str
@@ -107,6 +108,7 @@ class Graph:
     dtypes: Mapping[str, str] = field(default_factory=dict)
     precision: str | None = None
     skip_padding: bool = False
+    max_error: float | None = None
     fixed: Mapping[str, int] = field(default_factory=dict)
     settled: Mapping[Var, Extent] = field(default_factory=dict)
     fallback: Fallback | None = None

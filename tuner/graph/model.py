@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
+from registry.errors import ArgumentError
 from registry.schedule import Task
+from registry.target import Target
 from registry.workload import Tensor, Workload
 from registry.workload.scalar.expr import loads
 from registry.workload.scalar.index import Index
@@ -62,13 +65,22 @@ class Model:
     """What a front end returns. It stands for its tasks wherever several are accepted.
 
     `inputs` and `outputs` map names to tensors with a `shape` and a `dtype`. `graph` is what the
-    layers were cut from, which a file of the first format has not kept.
+    layers were cut from, which a file of the first format has not kept. `source` is the graph as it
+    was read, by which plans are found. A model that has its plan has no source.
     """
 
     name: str
     layers: tuple[Layer, ...]
     wiring: Wiring
     graph: Graph | None
+    source: Graph | None = field(default=None, kw_only=True)
+    # `Registry.commit_plan` calls this, since the registry knows nothing of compiling.
+    planner: Callable[..., Any] | None = field(default=None, kw_only=True)
+
+    def manual_plan(self, precisions: Mapping[str, str], samples: Any, target: Target) -> Any:
+        if self.planner is None or self.source is None:
+            raise ArgumentError("a plan needs the model that load_onnx or from_torch returned")
+        return self.planner(self, precisions, samples, target)
 
     @cached_property
     def inputs(self) -> Mapping[str, Tensor]:

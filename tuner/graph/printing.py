@@ -1,13 +1,13 @@
-"""A graph as text, and the hash of that."""
+"""A graph as text."""
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 
 from registry.workload.scalar.printing import format_type
 from tuner.graph.define import define
 from tuner.graph.graph import Graph
+from tuner.graph.hashes import structural_hash
 from tuner.graph.quantized import Quantized, shape_of
 from tuner.graph.view import View
 
@@ -18,16 +18,7 @@ def printed(graph: Graph) -> str:
     """Values are numbered. Each has its type, unless its node cannot be defined."""
     lines = _lines(graph)
     body = (f"{text}  # {name}" if name else text for text, name in lines)
-    return "\n".join([f"# {graph.name}, graph {_digest(lines)[:12]}", *body])
-
-
-def structural_hash(graph: Graph) -> str:
-    """Equal for graphs that differ only in the names of nodes and in the values of weights."""
-    return _digest(_lines(graph))
-
-
-def _digest(lines: list[tuple[str, str]]) -> str:
-    return hashlib.sha256("\n".join(text for text, _ in lines).encode()).hexdigest()
+    return "\n".join([f"# {graph.name}, graph {structural_hash(graph)[:12]}", *body])
 
 
 def _lines(graph: Graph) -> list[tuple[str, str]]:

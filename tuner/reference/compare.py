@@ -75,6 +75,15 @@ def relative_error(actual: Outputs, expected: Outputs) -> float:
     return math.sqrt(off / size) if size else math.sqrt(off)
 
 
+def output_error(got: Array, want: Array) -> float:
+    """For floats their `relative_error`, and for integers the share that differs."""
+    if got.shape != want.shape:
+        return math.inf
+    if is_float(want.dtype.name):
+        return relative_error([got], [want])
+    return np.count_nonzero(got != want) / (want.size or 1)
+
+
 def _fault(
     got: Array, want: Array, scales: dict[str, float], tolerance: float | None, bound: Array | None
 ) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -35,6 +36,18 @@ def reporter(progress: Report | bool | None, trials: int | None) -> Iterator[Rep
     else:
         in_notebook = progress is None and "ipykernel" in sys.modules
         yield _lines(trials) if progress or in_notebook else None
+
+
+def lines(progress: Report | bool | None, is_timed: bool = True) -> Callable[[str], object]:
+    """A function that prints a line, if that argument of `tune` asks for any."""
+    started, terminal = time.monotonic(), sys.stderr is not None and sys.stderr.isatty()
+
+    def say(text: str) -> None:
+        if progress is True or (progress is None and (terminal or "ipykernel" in sys.modules)):
+            clock = f"[{_clock(time.monotonic() - started)}] " * is_timed
+            print(clock + _printable(text), file=sys.stderr, flush=True)
+
+    return say
 
 
 def _lines(trials: int | None) -> Report:

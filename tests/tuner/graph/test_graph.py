@@ -15,10 +15,11 @@ from registry.workload import spec
 from tests.registry.store.support import ROOT
 from tests.tuner.graph import by_hand
 from tuner.graph.assemble import model_of
+from tuner.graph.hashes import structural_hash
 from tuner.graph.operators import base
 from tuner.graph.operators.elementwise import Elementwise
 from tuner.graph.passes.order import PASSES, run_passes
-from tuner.graph.printing import printed, structural_hash
+from tuner.graph.printing import printed
 
 
 def file(text, **opsets):

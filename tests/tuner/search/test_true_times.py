@@ -14,7 +14,6 @@ from registry.target import host
 from tests.tuner.frontends.onnx.networks import save
 from tests.tuner.search.fake import DENSE, TARGET, Machine, cost
 from tuner.build.compiled import CompiledModel
-from tuner.planning import tune as in_models
 from tuner.search.resources import BusyWarning
 
 
@@ -76,7 +75,7 @@ def test_a_winner_that_loses_inside_its_model_is_not_served(db, tmp_path, monkey
         ]
 
     monkeypatch.setattr("tuner.search.tune.Measurer", lambda target, timeout: machine)
-    monkeypatch.setattr(in_models.CompiledModel, "profile", in_the_model)
+    monkeypatch.setattr(CompiledModel, "profile", in_the_model)
     (result,) = tuner.tune(model, db, trials=6, progress=True)
     with dispatch(db):
         assert resolve(task).schedule.trace == default == result.best.trace

@@ -25,6 +25,7 @@ from tuner.graph.passes.order import run_passes
 from tuner.graph.patterns import Pattern, pattern_of
 from tuner.graph.split import SplitModel
 from tuner.graph.wishes import Wishes
+from tuner.planning.manual import plannable
 
 if TYPE_CHECKING:
     import onnx
@@ -42,17 +43,19 @@ def load_onnx(
     *,
     outputs: Sequence[str] | None = None,
     skip_padding: bool = False,
+    max_error: float | None = None,
 ) -> Model:
     """The model in an ONNX file, in its bytes or in a `ModelProto`. `dims` fixes named dimensions;
     the others stay dynamic.
 
     A `precision` of "int16", "bfloat16", "int8" or "int4" lowers that of products with weights.
+    With `max_error`, `compile` takes the fastest stored plan whose error is within that.
     With `fallback`, ONNX Runtime runs the nodes that cannot be compiled.
     Only the named `outputs` are computed, and with `skip_padding` they may hold zeros where the
     mask says that a token is padding.
     Weights stay in their files until `compile` packs them.
     """
-    wishes = Wishes(precision, fallback, outputs, skip_padding)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
     return OnnxFile(source, wishes).model({} if dims is None else dims)
 
 
@@ -75,7 +78,7 @@ class OnnxFile:
             )
         with self._naming_the_file():
             self._network = network = read_network(opened := file())
-            lowered = bool(wishes.precision)
+            lowered = wishes.is_lossy
             runtime = _onnx_runtime(network, opened, lowered) if wishes.fallback else None
             self._graph = wishes.of(graph_of(self._name, network, runtime))
         self.dims = sorted({var.name for x in network.inputs.values() for var in x.dims})
@@ -88,7 +91,7 @@ class OnnxFile:
         graph = self.graph(dims)
         with self._naming_the_file():
             try:
-                model = model_of(graph)
+                model = plannable(model_of(graph))
             except UnsupportedError as error:
                 raise ModelError("\n".join([str(error), *self._advice(graph, error)])) from None
             self._require_declared_types(model)

@@ -27,7 +27,7 @@ from tuner.frontends.torch.threads import follow_thread_count
 from tuner.frontends.torch.weights import Held, worth_holding
 from tuner.graph.wishes import Wishes
 
-_OPTIONS = ("db", "freeze", "precision", "skip_padding")
+_OPTIONS = ("db", "freeze", "max_error", "precision", "skip_padding")
 _MOST_CHANGES = 3  # A constant that changes more often is taken as an input from then on.
 
 
@@ -40,15 +40,15 @@ class _Options(NamedTuple):
 def _checked(options: Mapping[str, Any]) -> _Options:
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise ArgumentError(f"there is no option {unknown[0]!r}: there are {', '.join(_OPTIONS)}")
-    precision = options.get("precision")
-    wishes = Wishes(precision, skip_padding=options.get("skip_padding", False))
-    freeze = options.get("freeze", precision is not None)
+    wishes = Wishes(**{name: x for name, x in options.items() if name not in ("db", "freeze")})
+    freeze = options.get("freeze", wishes.is_lossy)
     if not isinstance(freeze, bool):
         raise ArgumentError(f"freeze is True or False, not {freeze!r}")
-    if precision and not freeze:
+    if wishes.is_lossy and not freeze:
+        name = "precision" if wishes.precision else "max_error"
         raise ArgumentError(
-            f"precision={precision!r} rounds the weights once, so it needs them frozen: "
-            "leave out freeze=False, or the precision"
+            f"{name}={options[name]!r} rounds the weights once, so it needs them frozen: "
+            f"leave out freeze=False, or the {name}"
         )
     return _Options(None if options.get("db") is None else dispatch(options["db"]), wishes, freeze)
 
@@ -59,8 +59,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` may have `db`, which is a source for `dispatch`, `freeze`, `precision` and
-    `skip_padding`.
+    """`options` may have `db`, which is a source for `dispatch`, `freeze`, `max_error`,
+    `precision` and `skip_padding`.
 
     A `mode` chooses among Inductor's settings, and means nothing here. Libraries pass one anyway.
     """
@@ -135,7 +135,7 @@ class CompiledGraph:
     def _let_go_of_restless(self, args: list[Any]) -> None:
         """Only a constant has its precision lowered, so with a precision parameters stay."""
         parameters = {n for n in self._held if isinstance(args[n], torch.nn.Parameter)}
-        staying = parameters if self._options.wishes.precision else set()
+        staying = parameters if self._options.wishes.is_lossy else set()
         kept = [n for n in self._held if self._changes[n] <= _MOST_CHANGES or n in staying]
         if kept != self._held:
             self._bound.clear()

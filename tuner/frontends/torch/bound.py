@@ -25,6 +25,7 @@ from tuner.frontends.torch.translate import Boundary, Signature, has_effects
 from tuner.frontends.torch.values import Order, new_array, to_array
 from tuner.frontends.torch.views import computed_results, reads_storage, views_behind
 from tuner.graph.wishes import Wishes
+from tuner.planning.recording import record
 from tuner.runtime.outputs import allocator
 from tuner.serving.external import SIZE_OF
 
@@ -84,6 +85,7 @@ class _Model:
         negative: Sequence[int],
     ) -> None:
         self._module, self._block, self._precision = module, block, wishes.precision
+        self._precision = self._precision or ("int8" if wishes.max_error else None)
         given = module.graph.find_nodes(op="placeholder")
         self._positions = {node: n for n, node in enumerate(given)}
         self._results = module.graph.output_node().args[0]
@@ -105,6 +107,7 @@ class _Model:
         if not model.layers:
             return
         share_threads()
+        self._model = model
         self._recompiler = Recompiler(lambda: compile(model, target))
         self._is_trusted, self._compared = is_trusted(target), None
         fixed = {n: x for n, x in boundaries.items() if inputs[n].op == "placeholder" and _stays(x)}
@@ -142,6 +145,7 @@ class _Model:
             feeds[name] = to_array(self._value(node, args, known), order)
         for name, n in self._sizes:
             feeds[name] = np.empty((0, max(args[n], -1 - args[n])), bool)
+        record(self._model, feeds)
         token = allocator.set(new_array)
         try:
             results = run(feeds)

@@ -23,6 +23,7 @@ from tuner.frontends.torch.values import expression, is_plain
 from tuner.graph.model import Model
 from tuner.graph.split import SplitModel
 from tuner.graph.wishes import Wishes
+from tuner.planning.manual import plannable
 
 
 def from_torch(
@@ -33,6 +34,7 @@ def from_torch(
     *,
     outputs: Sequence[str] | None = None,
     skip_padding: bool = False,
+    max_error: float | None = None,
 ) -> Model:
     """The model of a module, as `load_onnx` gives one of a file.
 
@@ -40,7 +42,7 @@ def from_torch(
     `torch.export.export`. Inputs have the names of `forward`'s parameters. What cannot be compiled
     runs in PyTorch. The weights are read when the model is compiled.
     """
-    wishes = Wishes(precision, outputs=outputs, skip_padding=skip_padding)
+    wishes = Wishes(precision, outputs=outputs, skip_padding=skip_padding, max_error=max_error)
     host.require_linux()
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
@@ -77,7 +79,7 @@ def from_torch(
         raise ModelError(f"cannot convert {name}: {error}") from None
     if isinstance(model, SplitModel):
         share_threads()
-    return model
+    return plannable(model)
 
 
 def _as_arrays_lie(examples: Any) -> Any:

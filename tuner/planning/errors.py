@@ -1,0 +1,79 @@
+"""How far a model's results are from those at its own precision."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from registry.errors import ArgumentError
+from tuner.planning.samples import Feeds, Sample
+from tuner.reference.compare import output_error
+
+Results: TypeAlias = Mapping[str, Any]
+Run: TypeAlias = Callable[[Feeds], Results]
+Accept: TypeAlias = Callable[[Results, Results], object]
+
+_DEVIATIONS, _MOST_MARGIN = 2.5, 1.5
+_MOST_HELD_BYTES = 256 << 20
+
+
+class Verdict(NamedTuple):
+    error: float
+    is_accepted: bool = True
+
+
+class Judge:
+    """Holds the right results of some samples: of all, unless they are vast."""
+
+    def __init__(self, own: Run, samples: Sequence[Sample], accept: Accept | None = None) -> None:
+        self._accept, self._cases, held = accept, list[tuple[Feeds, Results]](), 0
+        for sample in samples:
+            if held > _MOST_HELD_BYTES and len(self._cases) > 1:
+                break
+            self._cases.append((sample.feeds, want := right_results(own, sample)))
+            held += sum(x.nbytes for x in _arrays(want).values())
+
+    def verdict(self, run: Run) -> Verdict:
+        errors, is_accepted = [], True
+        for feeds, want in self._cases:
+            errors.append(error_of(want, got := run(feeds)))
+            if errors[-1] == math.inf:
+                return Verdict(math.inf, False)
+            is_accepted = is_accepted and (not self._accept or bool(self._accept(want, got)))
+        return Verdict(_to_expect(errors), is_accepted)
+
+
+def right_results(own: Run, sample: Sample) -> Results:
+    try:
+        results = own(sample.feeds)
+    except ArgumentError as error:
+        raise ArgumentError(f"sample {sample.number}: {error}") from None
+    for name in (name for name, x in _arrays(results).items() if (x != x).any()):
+        raise ArgumentError(
+            f"sample {sample.number}: the model's own output {name!r} has a NaN, so no error can be "
+            "measured on it"
+        )
+    return results
+
+
+def error_of(want: Results, got: Results) -> float:
+    """The largest over the outputs."""
+    errors = (output_error(got[name], x) for name, x in _arrays(want).items())
+    return max((x if x == x else math.inf for x in errors), default=0.0)
+
+
+def _to_expect(errors: Sequence[float]) -> float:
+    """The largest, or more if they scatter: the next input is larger than all of n with a chance of
+    1 in n + 1, so the largest alone would be a promise that is often broken."""
+    if min(errors) == 0 or len(errors) < 2:
+        return max(errors)
+    logs = np.log(errors)
+    high = math.exp(logs.mean() + _DEVIATIONS * logs.std(ddof=1) * math.sqrt(1 + 1 / len(errors)))
+    return min(max(*errors, high), _MOST_MARGIN * max(errors))
+
+
+def _arrays(results: Results) -> dict[str, Any]:
+    return {name: x for name, x in results.items() if isinstance(x, np.ndarray)}

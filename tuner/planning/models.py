@@ -1,0 +1,252 @@
+"""Tunes whole models: first the plan of each, and then the layers that this gives it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from registry.errors import ArgumentError, TunebookError
+from registry.schedule import Task
+from registry.store import Registry
+from registry.store.model_plan import ModelPlan
+from registry.target import Target
+from registry.workload.sampled import SampledWorkload
+from tuner.build import made_up, plans
+from tuner.build.compiled import CompiledModel
+from tuner.graph.model import Model
+from tuner.planning.earlier import earlier_work
+from tuner.planning.errors import Accept
+from tuner.planning.model_race import ROUND_SECONDS, ROUNDS, ModelRace
+from tuner.planning.model_search import ModelSearch
+from tuner.planning.precisions import PrecisionSearch
+from tuner.planning.samples import Sample, Samples
+from tuner.planning.times import Shares, total
+from tuner.search.progress import duration, lines
+from tuner.search.result import TuneResult
+from tuner.search.settings import Settings
+from tuner.search.tune import TuningWarning, search
+
+_MOST_SHARE = 0.25  # Models are not raced if that would take more of the time limit.
+_SECONDS_A_KERNEL = 0.08  # To compile it, on one core of several
+_PLANS_SHARE = 0.75  # The most of the time limit that goes to plans
+
+
+class Subject(NamedTuple):
+    """A model to tune, at some sizes of its dimensions. Without those, at its samples'."""
+
+    model: Model
+    sizes: Sequence[Mapping[str, int]]
+    samples: Samples | None = None
+
+
+class ModelTime(NamedTuple):
+    """The seconds of all its layers, with what was served before a run and with what is now."""
+
+    name: str
+    sizes: Mapping[str, int]
+    before: float
+    after: float
+    is_changed: bool = True
+    is_disturbed: bool = False
+    error: float | None = None  # Of its plan, if that is lossy
+
+    def __str__(self) -> str:
+        at = "".join(f", {name}={size}" for name, size in self.sizes.items())
+        if self.is_disturbed:
+            same = "" if self.is_changed else "no schedule has changed, and "
+            return f"{self.name}{at}: {same}the machine is too busy to time it"
+        if not self.is_changed:
+            return f"{self.name}{at}: {duration(self.after)}, as before: no schedule has changed"
+        times = f"{duration(self.before)} before, {duration(self.after)} now"
+        loss = "" if self.error is None else f", at an error of {self.error:.2g}"
+        return f"{self.name}{at}: {times} ({self.before / self.after:.2f}×){loss}"
+
+
+class ModelTuning:
+    """`plan` comes first. It tells which model each subject now stands for, whose tasks are then
+    among the workloads of `search`."""
+
+    def __init__(self, subjects: Sequence[Subject], db: Registry, settings: Settings) -> None:
+        self._subjects, self._db, self._settings = list(subjects), db, settings
+        self._end = time.monotonic() + (settings.seconds or math.inf)
+        say = lines(settings.progress)
+        self._searches = {x.model: ModelSearch(x.model, db, settings, say) for x in subjects}
+        self._served: dict[Model, Model] = {}
+
+    def plan(self, accept: Accept | None = None) -> list[Subject]:
+        end = time.monotonic() + _PLANS_SHARE * (self._settings.seconds or math.inf)
+        for n, subject in enumerate(self._subjects):
+            search, now = self._searches[model := subject.model], time.monotonic()
+            search.end = now + (end - now) / (len(self._subjects) - n)
+            if not subject.sizes and subject.samples:
+                subject = subject._replace(sizes=[x.sizes for x in subject.samples.usual])
+            if model.source and model.source.max_error is not None:
+                subject = self._choose_precisions(subject, search, accept)
+            self._served[model] = (
+                plans.planned(model, search.served().plan) if model.source else model
+            )
+            self._subjects[n] = subject
+        return [x._replace(model=self._served[x.model]) for x in self._subjects]
+
+    def search(self, workloads: object) -> tuple[list[TuneResult], list[ModelTime]]:
+        """A time limit may leave no time to race the models."""
+        raced = [x for x in self._subjects if x.sizes]
+        served, seconds = [self._served[x.model] for x in raced], self._settings.seconds
+        kernels = sum(len(x.tasks) * (3 if x.dims else 1) for x in served)
+        reserve = (
+            kernels * _SECONDS_A_KERNEL
+            + 3 * sum(len(x.sizes) for x in raced) * ROUNDS * ROUND_SECONDS
+        )
+        is_short = seconds is not None and 2 * reserve > _MOST_SHARE * seconds
+        try:
+            before = [] if is_short else [self._compiled(x) for x in raced]
+        except TunebookError:  # The search says what is wrong, task by task.
+            before = []
+        settings = self._settings
+        if seconds is not None:
+            left = self._end - time.monotonic() - reserve * bool(before)
+            settings = dataclasses.replace(settings, seconds=max(left, seconds / 10))
+        results = search(workloads, self._db, settings)
+        runs = {x.task.workload.hash: x.best.run for x in results if x.best and x.new_trials}
+        times = {
+            x.model: self._raced(x, old, runs)
+            for x, old in zip(raced, before, strict=False)
+            if runs
+        }
+        found = [
+            each for x in self._subjects for each in self._planned_time(x) or times.get(x.model, ())
+        ]
+        return [_refreshed(result, self._db) for result in results] if times else results, found
+
+    def _choose_precisions(
+        self, subject: Subject, search: ModelSearch, accept: Accept | None
+    ) -> Subject:
+        model, sizes, samples = subject
+        if (earlier := earlier_work(search, samples and samples.digest)) is None:
+            raise ArgumentError(
+                f"{model.name} has a max_error and no plan yet, so tuning it needs samples: "
+                "a dozen or more real inputs, as samples=[...] or --samples FILE.npz"
+            )
+        if samples:
+            usual = samples.usual
+        else:
+            subject = subject._replace(sizes=sizes or [earlier.sizes])
+            usual = [_made_up(search.compile(model), earlier.sizes)]
+        PrecisionSearch(search, earlier, samples, usual, accept).run()
+        if not search.served().plan.is_lossy:
+            warnings.warn(_why_not(search), TuningWarning, stacklevel=4)
+        return subject
+
+    def _compiled(self, subject: Subject) -> CompiledModel:
+        return self._searches[subject.model].compile(self._served[subject.model])
+
+    def _raced(
+        self, subject: Subject, old: CompiledModel, runs: Mapping[str, str | None]
+    ) -> list[ModelTime]:
+        found: list[ModelTime] = []
+        given = subject.samples.usual if subject.samples else []
+        with contextlib.suppress(TunebookError):  # Made-up inputs may not suit it.
+            new = self._compiled(subject)
+            for sizes in subject.sizes:
+                sample = next((x for x in given if x.sizes == sizes), None) or _made_up(old, sizes)
+                (race := ModelRace(old, new, sample)).settle(self._db, runs)
+                before, after = race.shares(False), race.shares(True)
+                times = total(before), total(after), race.is_changed, race.is_disturbed
+                if not (found or race.is_disturbed) and subject.model.source:
+                    _store_times(self._searches[subject.model], sizes, before, after)
+                found.append(ModelTime(subject.model.name, sizes, *times))
+        return found
+
+    def _planned_time(self, subject: Subject) -> list[ModelTime]:
+        answer = subject.model.source and self._searches[subject.model].served()
+        if not answer or not answer.plan.is_lossy or not answer.record:
+            return []
+        plan, seconds = answer.plan, answer.record.seconds
+        return (
+            [ModelTime(answer.name, plan.sizes, plan.before, seconds, error=plan.error)]
+            if plan.before and seconds
+            else []
+        )
+
+
+def needs_planning(subjects: Sequence[Subject], settings: Settings) -> bool:
+    """A whole model is run on this machine, so with a fleet only its layers are tuned."""
+    if settings.ray is not None and any(
+        x.samples or (x.model.source and x.model.source.max_error is not None) for x in subjects
+    ):
+        raise ArgumentError(
+            "a plan is searched for on this machine: leave out ray, or the samples and max_error"
+        )
+    return bool(subjects) and settings.ray is None
+
+
+def tasks_at(model: Model, sizes: Mapping[str, int], target: Target) -> list[Task]:
+    """Each at these sizes, which its name then shows."""
+    samples = made_up.all_sizes(model, sizes, target)
+    label = f"[{','.join(f'{name}={size}' for name, size in sizes.items())}]" * bool(sizes)
+    return [
+        Task(
+            SampledWorkload(x.workload, samples) if x.workload.dims else x.workload,
+            target,
+            name=x.name + label,
+            weight=x.weight,
+            footprint=x.footprint,
+        )
+        for x in model.tasks
+    ]
+
+
+def _made_up(run: CompiledModel, sizes: Mapping[str, int]) -> Sample:
+    return Sample(0, made_up.inputs(run, sizes), sizes)
+
+
+def _why_not(search: ModelSearch) -> str:
+    assert search.model.source is not None
+    lossy = [x.plan for x in search.db.plans.frontier(search.key, search.target) if x.plan.is_lossy]
+    reason = "no narrower arithmetic was both faster and accepted"
+    if search.seconds_left <= 0:
+        reason = "the time ran out: allow more seconds, and the search goes on from here"
+    elif lossy:
+        reason = f"the most accurate plan that is faster has an error of {lossy[0].error:.2g}"
+    return (
+        f"{search.key.name} keeps its own precision at max_error={search.model.source.max_error:g}, "
+        f"since {reason}"
+    )
+
+
+def _store_times(
+    search: ModelSearch, sizes: Mapping[str, int], before: Shares, after: Shares
+) -> None:
+    """The plans of a frontier must stay comparable, so each takes the gains of its own layers."""
+    stored = search.stored()
+    if not any("samples" in x.plan.choices for x in stored):
+        if before != after or not stored:
+            plan = ModelPlan(
+                {}, search.served().plan.choices, 0.0, None, sizes, total(before), after
+            )
+            search.commit(plan, stored)
+        return
+    gains = {
+        a.workload: b.seconds / a.seconds for a, b in zip(before, after, strict=True) if a != b
+    }
+    for record in (x for x in stored if any(y.workload in gains for y in x.plan.layers)):
+        plan = search.db.plans.plan(record)
+        layers = (x._replace(seconds=x.seconds * gains.get(x.workload, 1)) for x in plan.layers)
+        search.commit(dataclasses.replace(plan, layers=tuple(layers)), [record])
+
+
+def _refreshed(result: TuneResult, db: Registry) -> TuneResult:
+    """The result with the record that leads after the race inside its model."""
+    best = result.best
+    if not best or not result.new_trials or not db.record(best.id).retired:
+        return result
+    timed = (x for x in db.history(result.task) if x.score and x.compiler == best.compiler)
+    now = min((x for x in timed if x.is_strict or not best.is_strict), key=lambda x: x.score or 0)
+    gain = (result.speedup or 0) if now.trace_json == best.trace_json else 0
+    default = gain * now.seconds if gain and now.seconds else now.seconds
+    return dataclasses.replace(result, best=now, default_seconds=default)
