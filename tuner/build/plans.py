@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from registry.dispatch.plans import PlanRequest, PlanResolution, resolve_plan
-
 from registry.store.model_plan import Calibration, ModelPlan
 from registry.target import Target
 from registry.workload.model_key import ModelKey

@@ -7,14 +7,15 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from registry.errors import ArgumentError, ModelError, SpecError, WorkloadError
-from tuner.build import made_up
 from tuner.graph.wishes import Wishes
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from registry.target import Target
     from registry.workload import Workload
     from tuner.graph.model import Model
+    from tuner.planning import samples
 
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE", hidden=True)]
 Dims = Annotated[
@@ -34,6 +36,16 @@ OneTarget = Annotated[
 Precision = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Lower a model's products to int16, bfloat16, int8 or int4."),
+]
+MaxError = Annotated[
+    float | None,
+    typer.Option(metavar="SHARE", help="Allow a model's plan this error, such as 0.02."),
+]
+Samples = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--samples", metavar="FILE.npz…", help="Real inputs of a model, one in each file."
+    ),
 ]
 Fallback = Annotated[
     bool, typer.Option("--fallback", help="Leave what cannot be compiled to ONNX Runtime.")
@@ -60,7 +72,33 @@ def read_tasks(
     wishes: Wishes | None = None,
 ) -> list[Task]:
     """The tasks in order, with `dims` such as `["n=1,2"]`."""
-    return read_sources(arguments, dims, target, wishes)[0]
+    return read_sources(arguments, dims, target, wishes).tasks()
+
+
+class Read(NamedTuple):
+    """The sources in their order. A model is there once for each point of the `sizes`."""
+
+    parts: list[Task | tuple[Model, dict[str, int]]]
+    sizes: dict[str, list[int]]
+    target: Target
+
+    @property
+    def models(self) -> list[tuple[Model, dict[str, int]]]:
+        return [part for part in self.parts if isinstance(part, tuple)]
+
+    def tasks(self, served: Callable[[Model], Model] = lambda model: model) -> list[Task]:
+        """`served` gives a model as its plan has it."""
+        from tuner.planning.models import tasks_at
+        from tuner.search.tasks import sweep
+
+        tasks = [
+            task
+            for x in self.parts
+            for task in (tasks_at(served(x[0]), x[1], self.target) if isinstance(x, tuple) else [x])
+        ]
+        done = {name for _, point in self.models for name in point}
+        done -= {name for task in tasks for name in task.workload.dims}
+        return sweep(tasks, {k: v for k, v in self.sizes.items() if k not in done})
 
 
 def read_sources(
@@ -68,51 +106,73 @@ def read_sources(
     dims: Iterable[str] | None,
     target: Target | str,
     wishes: Wishes | None,
-) -> tuple[list[Task], list[tuple[Model, dict[str, int]]]]:
-    """The tasks, and the models among the sources at their sizes. One error lists every mistake."""
+) -> Read:
+    """One error lists every mistake."""
     from registry.schedule import Task
     from registry.target import Target
-    from tuner.search.tasks import sweep
 
-    sizes, machine = _sizes(dims or ()), Target.parse(target)
+    read = Read([], _sizes(dims or ()), Target.parse(target))
     for name, value in vars(wishes).items() if wishes and not any(map(is_model, arguments)) else ():
-        if value not in (None, False):
+        if value is not None and value is not False:
             advice = ". A spec says its own, as in bf16[8,64]" * (name == "precision")
             option = "--" + name.replace("_", "-").removesuffix("s")
             raise typer.BadParameter(f"it applies to models{advice}", param_hint=option)
-    tasks: list[Task] = []
-    mistakes: list[str] = []
-    models: list[tuple[Model, dict[str, int]]] = []
+    # One size says what a dimension is. Several are samples of a dynamic one.
+    fixed, mistakes = {name for name, each in read.sizes.items() if len(set(each)) == 1}, []
     for argument in arguments:
         try:
-            if not is_model(argument):
-                tasks += [Task(workload, machine) for workload in _read(argument)]
-                continue
-            # One size says what a dimension is. Several are samples of a dynamic one.
-            fixed = {name for name, each in sizes.items() if len(set(each)) == 1}
-            for point, model in _models(argument, sizes, fixed, wishes):
-                models.append((model, point))
-                samples = made_up.all_sizes(model, point, machine)
-                tasks += [
-                    Task(
-                        _sampled(x.workload, samples),
-                        machine,
-                        name=x.name + suffix(point),
-                        weight=x.weight,
-                        footprint=x.footprint,
-                    )
-                    for x in model.tasks
-                ]
+            if is_model(argument):
+                read.parts.extend(x[::-1] for x in _models(argument, read.sizes, fixed, wishes))
+            else:
+                read.parts.extend(Task(workload, read.target) for workload in _read(argument))
         except (WorkloadError, ModelError) as error:
             mistakes.append(str(error))
     if mistakes:
         raise SpecError("\n".join(mistakes))
-    if not tasks:
+    if not read.tasks():
         raise SpecError(f"there is no workload in {', '.join(arguments) or 'the arguments'}")
-    done = {name for _, point in models for name in point} - {
-        name for task in tasks for name in task.workload.dims
-    }
-    return sweep(tasks, {k: v for k, v in sizes.items() if k not in done}), models
+    return read
+
+
+def without_samples(
+    sources: Sequence[str], given: Sequence[str] | None
+) -> tuple[list[str], list[str]]:
+    """The sources and the files of samples. A shell makes `--samples *.npz` one option and many
+    arguments."""
+    files = [x for x in sources if given and x.lower().endswith(".npz")]
+    return [x for x in sources if x not in files], [*(given or ()), *files]
+
+
+def sampled_model(
+    sources: Sequence[str],
+    files: Sequence[str],
+    dims: Iterable[str] | None,
+    wishes: Wishes,
+    least: int,
+) -> tuple[Model, samples.Samples]:
+    """The one model that these files are samples of. `dims` are fixed."""
+    from tuner.frontends.onnx.load import OnnxFile
+    from tuner.planning.samples import checked_samples
+
+    if len(sources) != 1 or not is_model(sources[0]):
+        raise typer.BadParameter(
+            "they go with one model, and no other source", param_hint="--samples"
+        )
+    model = OnnxFile(sources[0], wishes).model(one_size_each(dims))
+    return model, checked_samples(model, map(_arrays, files), least, files)
+
+
+def _arrays(path: str) -> dict[str, Any]:
+    import numpy as np
+
+    try:
+        with np.lib.npyio.NpzFile(path) as file:
+            return dict(file)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ArgumentError(
+            f"cannot read {path}: {cause}. A sample is what numpy.savez writes"
+        ) from None
 
 
 def is_model(argument: str) -> bool:
@@ -180,12 +240,6 @@ def _models(
 
 def _bound(workload: Workload, point: Mapping[str, int]) -> Workload:
     return workload.bind(**{name: point[name] for name in workload.dims if name in point})
-
-
-def _sampled(workload: Workload, point: Mapping[str, int]) -> Workload:
-    from registry.workload.sampled import SampledWorkload
-
-    return SampledWorkload(workload, point) if workload.dims else workload
 
 
 def _read(argument: str) -> list[Workload]:

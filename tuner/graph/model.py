@@ -82,6 +82,10 @@ class Model:
             raise ArgumentError("a plan needs the model that load_onnx or from_torch returned")
         return self.planner(self, precisions, samples, target)
 
+    @property
+    def max_error(self) -> float | None:
+        return self.source.max_error if self.source else None
+
     @cached_property
     def inputs(self) -> Mapping[str, Tensor]:
         return self.wiring.bound(self.wiring.inputs)

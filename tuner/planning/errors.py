@@ -50,10 +50,10 @@ def right_results(own: Run, sample: Sample) -> Results:
     try:
         results = own(sample.feeds)
     except ArgumentError as error:
-        raise ArgumentError(f"sample {sample.number}: {error}") from None
+        raise ArgumentError(f"{sample.name}: {error}") from None
     for name in (name for name, x in _arrays(results).items() if (x != x).any()):
         raise ArgumentError(
-            f"sample {sample.number}: the model's own output {name!r} has a NaN, so no error can be "
+            f"{sample.name}: the model's own output {name!r} has a NaN, so no error can be "
             "measured on it"
         )
     return results

@@ -9,10 +9,9 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from registry.dispatch.plans import PlanResolution
-
 from registry.dispatch import context, dispatch
 from registry.dispatch.context import MissWarning
+from registry.dispatch.plans import PlanResolution
 from registry.store import Record, Registry
 from registry.store.model_plan import ModelPlan
 from registry.target import Target

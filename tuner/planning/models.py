@@ -85,7 +85,7 @@ class ModelTuning:
             search.end = now + (end - now) / (len(self._subjects) - n)
             if not subject.sizes and subject.samples:
                 subject = subject._replace(sizes=[x.sizes for x in subject.samples.usual])
-            if model.source and model.source.max_error is not None:
+            if model.max_error is not None:
                 subject = self._choose_precisions(subject, search, accept)
             self._served[model] = (
                 plans.planned(model, search.served().plan) if model.source else model
@@ -177,7 +177,7 @@ class ModelTuning:
 def needs_planning(subjects: Sequence[Subject], settings: Settings) -> bool:
     """A whole model is run on this machine, so with a fleet only its layers are tuned."""
     if settings.ray is not None and any(
-        x.samples or (x.model.source and x.model.source.max_error is not None) for x in subjects
+        x.samples or x.model.max_error is not None for x in subjects
     ):
         raise ArgumentError(
             "a plan is searched for on this machine: leave out ray, or the samples and max_error"
@@ -202,11 +202,10 @@ def tasks_at(model: Model, sizes: Mapping[str, int], target: Target) -> list[Tas
 
 
 def _made_up(run: CompiledModel, sizes: Mapping[str, int]) -> Sample:
-    return Sample(0, made_up.inputs(run, sizes), sizes)
+    return Sample("made-up inputs", made_up.inputs(run, sizes), sizes)
 
 
 def _why_not(search: ModelSearch) -> str:
-    assert search.model.source is not None
     lossy = [x.plan for x in search.db.plans.frontier(search.key, search.target) if x.plan.is_lossy]
     reason = "no narrower arithmetic was both faster and accepted"
     if search.seconds_left <= 0:
@@ -214,7 +213,7 @@ def _why_not(search: ModelSearch) -> str:
     elif lossy:
         reason = f"the most accurate plan that is faster has an error of {lossy[0].error:.2g}"
     return (
-        f"{search.key.name} keeps its own precision at max_error={search.model.source.max_error:g}, "
+        f"{search.key.name} keeps its own precision at max_error={search.model.max_error:g}, "
         f"since {reason}"
     )
 

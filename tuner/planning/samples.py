@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,9 +26,9 @@ Feeds: TypeAlias = Mapping[str, Array]
 
 
 class Sample(NamedTuple):
-    """`number` is its place among those that were given, and `sizes` are those of its dimensions."""
+    """`sizes` are those of its dimensions."""
 
-    number: int
+    name: str
     feeds: Feeds
     sizes: Mapping[str, int]
 
@@ -56,8 +56,15 @@ class Samples(NamedTuple):
         return [middle, *(x for x, ratio in ends if ratio >= _FAR)]
 
 
-def checked_samples(model: Model, given: object, least: int = LEAST) -> Samples:
-    """Every third calibrates. Of very many, some are taken from all along the list."""
+def least_for(max_error: float | None) -> int:
+    """Without a budget, samples only give sizes."""
+    return 1 if max_error is None else LEAST
+
+
+def checked_samples(
+    model: Model, given: object, least: int = LEAST, names: Sequence[str] = ()
+) -> Samples:
+    """Every third calibrates. Of very many, only some are used."""
     if isinstance(given, Mapping | str | bytes) or not isinstance(given, Iterable):
         example = ", ".join(f"{name!r}: array" for name in model.inputs)
         raise ArgumentError(
@@ -66,7 +73,9 @@ def checked_samples(model: Model, given: object, least: int = LEAST) -> Samples:
         )
     if len(listed := list(itertools.islice(given, MOST + 1))) > MOST:
         raise ArgumentError(f"there are over {MOST:,} samples: a few dozen are enough")
-    checked = (_checked(model, *each) for each in enumerate(listed))
+    checked = (
+        _checked(model, names[n] if names else f"sample {n}", x) for n, x in enumerate(listed)
+    )
     distinct = {_digest(sample.feeds): sample for sample in checked}
     if len(distinct) < least:
         repeats = f" different ones among these {len(listed)}" * (len(listed) > len(distinct))
@@ -75,12 +84,14 @@ def checked_samples(model: Model, given: object, least: int = LEAST) -> Samples:
             + ", since some calibrate a plan and others judge it. A dozen or more are better"
             * (least > 1)
         )
-    samples, digest = list(distinct.values()), hashlib.sha256(b"".join(distinct)).hexdigest()[:16]
+    # In the order of their digests, so that the order in which they are given changes nothing.
+    samples = [distinct[x] for x in sorted(distinct)]
+    digest = hashlib.sha256(b"".join(sorted(distinct))).hexdigest()[:16]
     held_out = [x for n, x in enumerate(samples) if n % 3]
-    return Samples(_some(samples[::3], _MOST_SEEN), _some(held_out, _MOST_HELD_OUT), digest)
+    return Samples(samples[::3][:_MOST_SEEN], held_out[:_MOST_HELD_OUT], digest)
 
 
-def _checked(model: Model, number: int, feeds: object) -> Sample:
+def _checked(model: Model, label: str, feeds: object) -> Sample:
     arguments, host = arguments_of(model.inputs), backend_for(Target.parse("cpu"))
     try:
         operands = checked_inputs({x.name: x for x in arguments}, feeds, host)
@@ -93,8 +104,8 @@ def _checked(model: Model, number: int, feeds: object) -> Sample:
         for name in (name for name, x in arrays.items() if (x != x).any()):
             raise ArgumentError(f"input {name!r} has a NaN")
     except ArgumentError as error:
-        raise ArgumentError(f"sample {number}: {error}") from None
-    return Sample(number, arrays, sizes)
+        raise ArgumentError(f"{label}: {error}") from None
+    return Sample(label, arrays, sizes)
 
 
 def _digest(feeds: Feeds) -> bytes:
@@ -102,7 +113,3 @@ def _digest(feeds: Feeds) -> bytes:
     for x in feeds.values():
         digest.update(x.reshape(-1).view(np.uint8))
     return digest.digest()
-
-
-def _some(samples: list[Sample], most: int) -> list[Sample]:
-    return samples[:: -(-len(samples) // most) or 1]

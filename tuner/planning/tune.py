@@ -22,7 +22,7 @@ from tuner.measure.workers.timing_client import Inputs
 from tuner.planning.errors import Accept
 from tuner.planning.models import ModelTuning, Subject, needs_planning, tasks_at
 from tuner.planning.recording import recorded
-from tuner.planning.samples import LEAST, checked_samples
+from tuner.planning.samples import checked_samples, least_for
 from tuner.search.progress import lines
 from tuner.search.result import Progress, TuneResult
 from tuner.search.settings import Settings
@@ -144,7 +144,7 @@ def _subjects(
         Subject(
             x,
             _sizes(x, dims) if dims else [],
-            checked_samples(x, each, LEAST if x.source and x.source.max_error is not None else 1),
+            checked_samples(x, each, least_for(x.max_error)),
         )
         for x, each in found.items()
     ]

@@ -49,6 +49,8 @@ def bench(
         list[str] | None, options.valued("NAME=SIZES", "As --dim, but compile a model for each.")
     ] = None,
     precision: inputs.Precision = None,
+    max_error: inputs.MaxError = None,
+    samples: inputs.Samples = None,
     fallback: inputs.Fallback = False,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
@@ -62,9 +64,12 @@ def bench(
     """
     from registry.dispatch import dispatch
 
-    wishes = Wishes(precision, fallback, outputs, skip_padding)
-    if any(map(inputs.is_model, sources)):
-        return bench_model.bench_models(sources, db, at, target, dim, fix, wishes, rounds, json)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
+    sources, files = inputs.without_samples(sources, samples)
+    if files or any(map(inputs.is_model, sources)):
+        return bench_model.bench_models(
+            sources, files, db, at, target, dim, fix, wishes, rounds, json
+        )
     tasks = inputs.read_tasks(sources, [*(dim or ()), *(fix or ())], target, wishes)
     with contextlib.ExitStack() as stack:
         stack.enter_context(dispatch(*options.sources(db, stack, at)))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import itertools
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +37,7 @@ _PEERS = {
 
 def bench_models(
     paths: Sequence[str],
+    files: Sequence[str],
     db: str,
     at: str | None,
     target: str,
@@ -47,15 +49,28 @@ def bench_models(
 ) -> None:
     if not all(map(inputs.is_model, paths)):
         raise typer.BadParameter("models and single workloads are timed by separate commands")
-    models, precision = inputs.read_models(paths, dims, fixed, wishes), wishes.precision
-    unlowered = replace(wishes, precision=None)
-    own = inputs.read_models(paths, dims, fixed, unlowered) if precision else models
+    own, precision = replace(wishes, precision=None, max_error=None), wishes.precision
+    feeds: list[Mapping[str, Array]] = []
+    if files:
+        sizes = [*(dims or ()), *(fixed or ())]
+        model, samples = inputs.sampled_model(paths, files, sizes, wishes, 1)
+        usual, every = samples.usual[0], (*samples.seen, *samples.held_out)
+        feeds = [usual.feeds, *(x.feeds for x in every if x is not usual)]
+        models = [(paths[0], inputs.one_size_each(sizes) | dict(usual.sizes), model)]
+        unlowered = (
+            [inputs.sampled_model(paths, files, sizes, own, 1)[0]] if wishes.is_lossy else []
+        )
+    else:
+        models = inputs.read_models(paths, dims, fixed, wishes)
+        unlowered = (
+            [x[2] for x in inputs.read_models(paths, dims, fixed, own)] if wishes.is_lossy else []
+        )
     with contextlib.ExitStack() as stack:
         sources = options.sources(db, stack, at)
         reports = [
-            _report(*each, full if precision else None, sources, target, rounds, wishes)
-            | {"precision": precision}
-            for each, (_, _, full) in zip(models, own, strict=True)
+            _report(*each, full, feeds, sources, target, rounds, wishes)
+            | {"precision": precision, "max_error": wishes.max_error, "samples": len(feeds)}
+            for each, full in itertools.zip_longest(models, unlowered)
         ]
     if json:
         output.print_json_list(reports)
@@ -81,6 +96,7 @@ def _report(
     sizes: Mapping[str, int],
     model: Model,
     unlowered: Model | None,
+    samples: Sequence[Mapping[str, Array]],
     sources: Sequence[Registry],
     target: str,
     rounds: int,
@@ -91,12 +107,13 @@ def _report(
     from tuner.build.compile import compile
     from tuner.frontends.onnx.load import load_onnx
     from tuner.measure.race import race, speedup
+    from tuner.planning.errors import error_of
 
-    default = compile(model, target)
     with dispatch(*sources):
         ours = compile(model, target)
         full = None if unlowered is None else compile(unlowered, target)
-    feeds, names = made_up.inputs(default, sizes), wishes.outputs
+    default = compile(replace(ours.model, source=None), target)
+    feeds, names = samples[0] if samples else made_up.inputs(default, sizes), wishes.outputs
     contestants: dict[str, Callable[[], Any]] = {
         "dispatched": lambda: list(ours(feeds).values()),
         "default": lambda: list(default(feeds).values()),
@@ -122,12 +139,16 @@ def _report(
     results = {name: call() for name, call in contestants.items()}
     errors = _errors(path, results, model, unlowered, run_file)
 
+    if full and samples:
+        errors["dispatched"] = errors["default"] = max(error_of(full(x), ours(x)) for x in samples)
+
     times = race(contestants, rounds=rounds)
     report = {
         "model": path,
         "dims": dict(sizes),
         "dynamic": list(model.dims),
         "target": str(machine),
+        "plan": ours.plan.kind,
     }
     numbers: dict[str, float | None] = {"seconds": statistics.median(times["dispatched"])}
     for name in _PEERS:
@@ -221,9 +242,18 @@ def _print(report: Mapping[str, Any]) -> None:
         if gain := report[f"speedup_over_{name}"]:
             output.say(f"  {gain:.2f}× the speed of {label} ({cost(f'{name}_')})")
     if report["error"] is not None:
-        is_exact = report["precision"] and report["own_precision_error"] is None
+        is_exact = (
+            bool(report["precision"] or report["max_error"] is not None)
+            and report["own_precision_error"] is None
+        )
         truth = "in the file's own precision" if is_exact else "with its roundings averaged out"
-        output.say(f"On made-up inputs, its outputs are {report['error']:.2%} from those {truth}.")
+        count = report["samples"]
+        on = (
+            f"{output.count(count, 'sample')}, its outputs are {'at most ' * is_exact}"
+            if count
+            else "made-up inputs, its outputs are "
+        )
+        output.say(f"On {on}{report['error']:.2%} from those {truth}.")
     if dynamic := report["dynamic"]:
         example = f"--fix {dynamic[0]}={report['dims'][dynamic[0]]}"
         output.say(f"Compiled with {', '.join(dynamic)} dynamic. {example} would fix one.\n")

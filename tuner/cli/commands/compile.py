@@ -26,6 +26,7 @@ def compile_model(
         options.valued("NAME=SIZE", "Fix a dimension. Repeatable.", "--dim", "--fix"),
     ] = None,
     precision: inputs.Precision = None,
+    max_error: inputs.MaxError = None,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
     force: options.Force = False,
@@ -44,17 +45,29 @@ def compile_model(
     if not force and path.is_file() and path.stat().st_size and not is_archive(path):
         raise typer.BadParameter(f"{path} is not a saved model: --force replaces it all the same")
     sizes = inputs.one_size_each(dim)
-    loaded = load_onnx(model, sizes, precision, outputs=outputs, skip_padding=skip_padding)
+    loaded = load_onnx(
+        model, sizes, precision, outputs=outputs, skip_padding=skip_padding, max_error=max_error
+    )
     with contextlib.ExitStack() as stack:
         block = stack.enter_context(dispatch(*options.sources(db, stack, at)))
-        compile(loaded, target).save(path)
+        (run := compile(loaded, target)).save(path)
     kinds = Counter(answer.kind for answer in block.resolutions)
     if json:
-        facts = {"path": str(path), "bytes": path.stat().st_size, "layers": len(loaded.layers)}
-        return output.print_json(facts | {"dynamic": list(loaded.dims), "schedules": kinds})
+        facts = {"path": str(path), "bytes": path.stat().st_size, "layers": len(run.model.layers)}
+        return output.print_json(
+            facts
+            | {
+                "dynamic": list(loaded.dims),
+                "schedules": kinds,
+                "plan": run.plan.kind,
+                "error": run.plan.error,
+            }
+        )
     kind = f"{', '.join(loaded.dims)} dynamic" if loaded.dims else "fixed sizes"
     output.say(
-        f"Saved {path} ({path.stat().st_size / 1e6:,.1f} MB): {len(loaded.layers)} layers with "
+        f"Saved {path} ({path.stat().st_size / 1e6:,.1f} MB): {len(run.model.layers)} layers with "
         f"{kind}. Schedules{', for all sizes' * bool(loaded.dims)}: "
         f"{', '.join(f'{n} {kind}' for kind, n in kinds.items())}."
     )
+    if max_error is not None:
+        output.say(run.plan.explain())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +17,7 @@ from tuner.graph.wishes import Wishes
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
+    from registry.dispatch.plans import PlanResolution
     from registry.store import Record
     from tuner.graph.model import Model
 
@@ -26,6 +29,7 @@ def explain(
     target: OneTarget = "cpu",
     dims: Dims = None,
     precision: Precision = None,
+    max_error: inputs.MaxError = None,
     fallback: Fallback = False,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
@@ -41,18 +45,26 @@ def explain(
 ) -> None:
     """Say which schedule a workload gets, and why."""
     from registry.dispatch import dispatch, resolve
+    from registry.dispatch.context import MissWarning
+    from tuner.build import plans
 
-    wishes = Wishes(precision, fallback, outputs, skip_padding)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
     if graph or after:
         texts = {x: _graph(x, inputs.one_size_each(dims), wishes, after) for x in sources}
         output.print_json(texts) if as_json else output.say("\n\n".join(texts.values()))
         return
-    tasks, models = read_sources(sources, dims, target, wishes)
+    read = read_sources(sources, dims, target, wishes)
     with reading(db, at) as registry, dispatch(registry, share=share, strict=strict):
-        steps = [x for each in models if fallback for x in _external_steps(*each, target)]
+        with warnings.catch_warnings(action="ignore", category=MissWarning):
+            answers = {model: plans.resolved(model, read.target) for model, _ in read.models}
+        tasks = read.tasks(functools.cache(lambda x: plans.planned(x, answers[x].plan)))
+        told = [_plan_as_json(x) for x in answers.values() if x.record or x.missed]
+        steps = [x for each in read.models if fallback for x in _external_steps(*each, target)]
         if as_json:
-            output.print_json([*(_as_json(resolve(task), loops) for task in tasks), *steps])
+            output.print_json([*told, *(_as_json(resolve(task), loops) for task in tasks), *steps])
             return
+        for each in told:
+            output.say(each["explanation"] + "\n")
         for number, task in enumerate(tasks):
             resolution = resolve(task)
             output.say("\n" * bool(number) + resolution.explain())
@@ -98,6 +110,17 @@ def _external_steps(model: Model, sizes: Mapping[str, int], target: str) -> list
         for row in rows
         if row.resolution.kind == "external"
     ]
+
+
+def _plan_as_json(answer: PlanResolution) -> dict[str, Any]:
+    return {
+        "model": answer.name,
+        "kind": answer.kind,
+        "record": answer.record and answer.record.id,
+        "error": answer.error,
+        "precisions": dict(answer.precisions),
+        "explanation": answer.explain(),
+    }
 
 
 def _as_json(resolution: Resolution, loops: bool) -> dict[str, Any]:

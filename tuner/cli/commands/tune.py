@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,7 +18,9 @@ from tuner.report.text import gflops
 
 if TYPE_CHECKING:
     from registry.schedule import Task
+    from tuner.planning.models import ModelTime, Subject
     from tuner.search.result import TuneResult
+    from tuner.search.settings import Settings
 
 
 def tune(
@@ -32,6 +35,8 @@ def tune(
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
     precision: inputs.Precision = None,
+    max_error: inputs.MaxError = None,
+    samples: inputs.Samples = None,
     fallback: inputs.Fallback = False,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
@@ -53,21 +58,26 @@ def tune(
 
     The same command again resumes. The exit status is 1 if any workload failed.
     """
-    from tuner.planning.tune import tune_models
+    from tuner.planning.models import Subject
+    from tuner.planning.samples import least_for
     from tuner.search.settings import Settings
-    from tuner.search.tune import TuningWarning
 
     if not sources and not wanted:
         raise typer.BadParameter("give something to tune, or --wanted", param_hint="SOURCE")
-    wishes = Wishes(precision, fallback, outputs, skip_padding)
-    tasks, models = (
-        inputs.read_sources(sources, dim, target if ray is None else "cpu", wishes)
-        if sources
-        else ([], [])
-    )
-    if not (tasks := tasks + (_wanted(db, target, ray is not None) if wanted else [])):
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
+    sources, files = inputs.without_samples(sources or [], samples)
+    read, points = None, defaultdict[Any, list[Mapping[str, int]]](list)
+    if sources and not files:
+        read = inputs.read_sources(sources, dim, target if ray is None else "cpu", wishes)
+    for model, point in read.models if read else ():
+        points[model].append(point)
+    subjects = [Subject(*each) for each in points.items()]
+    if files:
+        model, checked = inputs.sampled_model(sources, files, dim, wishes, least_for(max_error))
+        subjects = [Subject(model, [], checked)]
+    others = _wanted(db, target, ray is not None) if wanted else []
+    if not sources and not others:
         return output.print_json([]) if json else output.say("Nothing is wanted for this target.")
-    warnings.simplefilter("ignore", TuningWarning)  # Each failure is printed below.
     settings = Settings(
         trials=trials,
         seconds=seconds,
@@ -82,7 +92,7 @@ def tune(
     )
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
-            results, times = tune_models(tasks, models, db, settings)
+            results, times = _search(read, subjects, others, db, settings)
     except (KeyboardInterrupt, SystemExit) as stop:
         output.note("Stopped. Every finished trial is stored, and the same command resumes.")
         raise SystemExit(getattr(stop, "code", 130)) from None
@@ -100,8 +110,33 @@ def tune(
         output.note(
             f"The heaviest went first, and the time ran out for {left}: allow more seconds."
         )
-    if failed or unreached == len(results):
+    if failed or (unreached == len(results) and not any(x.error is not None for x in times)):
         raise typer.Exit(1)
+
+
+def _search(
+    read: inputs.Read | None,
+    subjects: Sequence[Subject],
+    others: list[Task],
+    db: str,
+    settings: Settings,
+) -> tuple[list[TuneResult], list[ModelTime]]:
+    from registry.target import Target
+    from tuner.planning.models import ModelTuning, needs_planning, tasks_at
+    from tuner.search.tune import search, writable
+
+    warnings.filterwarnings("ignore", "cannot tune")  # Each failure is printed afterwards.
+    if not needs_planning(subjects, settings):
+        return search((read.tasks() if read else []) + others, db, settings), []
+    with writable(db) as registry:
+        tuning = ModelTuning(subjects, registry, settings)
+        planned = dict(zip((x.model for x in subjects), tuning.plan(), strict=True))
+        if read:
+            return tuning.search(read.tasks(lambda model: planned[model].model) + others)
+        ((model, points, _),), target = planned.values(), Target.parse(settings.target)
+        return tuning.search(
+            [x for sizes in points for x in tasks_at(model, sizes, target)] + others
+        )
 
 
 def _wanted(db: str, target: str, anywhere: bool) -> list[Task]:

@@ -92,7 +92,7 @@ def _in_integers(
     if precision == "int4":
         if not isinstance(operator, MatMul):
             return None
-        blocks, (depth, columns) = blocked.of_matrix(w, BLOCK), fixed(w.shape)
+        blocks, (depth, columns) = blocked.of_matrix(w, BLOCK, how.seen), fixed(w.shape)
         product = BlockMatMul(depth, columns, bits=4, block=BLOCK, in_integers=True)
         return product, [first, *map(made.constant, blocks[:2]), "", bias]
 

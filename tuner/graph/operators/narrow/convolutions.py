@@ -97,7 +97,8 @@ class TiledConv(Operator):
         pads = [(0, 0), *((m.before, n * _TILE + 2 - m.before - size) for m, n, size in ends)]
 
         def pixels(image: View, p: Value, *rest: Value) -> Callable[[Sequence[int]], Value]:
-            n, top, left = p // (down * across), p // across % down * _TILE, p % across * _TILE
+            row, column = p // te.maximum(across, 1), p % te.maximum(across, 1)
+            n, top, left = row // te.maximum(down, 1), row % te.maximum(down, 1) * _TILE, column * _TILE
             return lambda at: image[[n, top + at[0], left + at[1], *rest]]
 
         tiles = [batch * down * across, _SIDE, _SIDE]
