@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,11 +24,13 @@ def images(count: int, seed: int) -> np.ndarray:
     return np.clip(pictures / pictures.std((1, 2, 3), keepdims=True), -2.1, 2.6).astype(np.float32)
 
 
-def static(name: str, source: Callable[[], Path]) -> Path:
+def static(
+    name: str, source: Callable[[], Path], samples: Sequence[Mapping[str, np.ndarray]] = ()
+) -> Path:
     """QDQ, with `uint8` activations and `int8` weights by channel, which suits both peers best."""
 
     def write(path: Path) -> None:
-        feeds = ({"image": image[None]} for image in images(32, seed=1))
+        feeds = iter(samples or [{"image": image[None]} for image in images(32, seed=1)])
         reader = SimpleNamespace(get_next=lambda: next(feeds, None))
         types = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
         quantization.quantize_static(_without_shapes(source()), path, reader, **types)

@@ -169,8 +169,8 @@ def test_each_result_is_as_exact_as_its_own_terms_allow(x, w, winograd):
 
 
 def test_the_guard_leaves_ordinary_tiles_alone(monkeypatch, empty_cache):
-    def marking(flow, stage, **params):
-        if not (made := real.build(flow, stage, **params)):
+    def marking(flow, stage, tile):
+        if not (made := real.build(flow, stage, tile)):
             return None
         direct = replace(made.repair.direct, body=const(math.inf, "float32"))
         return made._replace(repair=replace(made.repair, direct=direct))

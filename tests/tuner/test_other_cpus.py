@@ -52,7 +52,7 @@ def test_avx512_code_is_right_on_any_host(seed):
     ],
 )
 def test_register_tiles_fit_the_registers(spec, cpu):
-    schedule = default_schedule(Workload.parse(spec), f"cpu -mcpu={cpu}")
+    schedule = default_schedule(Workload.parse(spec), f"cpu -mcpu={cpu}", strict=True)
     text = jit.assembly(generate(schedule).source, schedule.target)
     # From a label to the branch back to it, with no other label between.
     loops = re.findall(r"(?m)^(\.LBB\w+):\n((?:\t.*\n)*?)\t\S+\t(?:\w+, )?\1$", text)

@@ -24,7 +24,7 @@ def mixing(workload):
 @pytest.mark.parametrize("pinned", [False, True])
 def test_the_best_strict_record_is_served_and_lent(db, pinned):
     fast, *_ = db.commit_many([(mixing(ONE), 1)] * 5)
-    plain = db.commit(default_schedule(ONE, AVX2), seconds=2)
+    plain = db.commit(default_schedule(ONE, AVX2, strict=True), seconds=2)
     if pinned:
         db.pin(fast)
     with dispatch(db):

@@ -30,7 +30,7 @@ def steps(schedule, op):
 def test_default_loop_nests(name):
     """Set TUNEBOOK_REFRESH_GOLDEN=1 to accept a change."""
     path = Path(__file__).parent / "golden" / f"{name}.txt"
-    printed = f"{default_schedule(Workload.parse(GOLDEN[name]), TARGET)}\n"
+    printed = f"{default_schedule(Workload.parse(GOLDEN[name]), TARGET, strict=True)}\n"
     if os.environ.get("TUNEBOOK_REFRESH_GOLDEN"):
         path.write_text(printed)
     assert printed == path.read_text()
@@ -78,10 +78,11 @@ def test_an_invented_computation_is_tiled_like_a_product():
     assert all(steps(schedule, op) for op in ("vectorize", "unroll", "parallel", "pack"))
 
 
-def test_winograd_is_offered_for_3x3_filters_but_is_not_the_default():
+def test_winograd_is_the_default_for_3x3_filters_unless_its_weights_outweigh_the_gain():
     default = default_schedule(Workload.parse(GOLDEN["convolution"]), TARGET)
-    assert not steps(default, "rewrite")
-    assert default.choices["s1.winograd"] == ("direct", "tile 4", "tile 2")
+    assert [step["name"] for step in steps(default, "rewrite")] == ["winograd"]
+    small = Workload.parse("conv2d(f32[1,512,3,3], const.f32[512,512,3,3], padding=1)")
+    assert default_schedule(small, TARGET).choices["s1.winograd"][0] == "direct"
     strided = Workload.parse("conv2d(f32[1,64,28,28], const.f32[64,64,3,3], stride=2)")
     assert "s1.winograd" not in default_schedule(strided, TARGET).choices
 

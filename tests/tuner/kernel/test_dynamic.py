@@ -126,6 +126,7 @@ def test_cache_blocks_do_not_shape_the_packed_layout(spec):
     inputs = sample_inputs(bound, 0)
     for depth, columns in [(66, 1), (256, 3), (10**6, 1), (10**6, 4)]:
         wanted = {"depth_block": depth, "column_block": columns, "vectors": 2}
+        wanted["winograd"] = "direct"
         decisions = {f"s{n}.{name}": size for n in (0, 1) for name, size in wanted.items()}
         schedule = for_every_size(workload, derive(bound, "cpu -mcpu=haswell", decisions))
         traces.append(str(schedule.trace))

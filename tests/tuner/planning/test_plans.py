@@ -225,7 +225,9 @@ def test_the_commands_search_explain_time_and_save(copied, tmp_path, capsys):
     for file, x in zip(files, inputs(9), strict=True):
         np.savez(file, **x)
     given = [str(path), "--db", str(tmp_path / "copy.db"), "--max-error", "0.004"]
-    assert "nothing.npz: No such file" in cli("tune", *given, "--samples", "nothing.npz", status=1).err
+    assert (
+        "nothing.npz: No such file" in cli("tune", *given, "--samples", "nothing.npz", status=1).err
+    )
     told = json.loads(cli("explain", *given, "--dim", "n=4,48", "--json").out)[0]
     assert (told["kind"], told["precisions"]["first"]) == ("exact", "int8")
     timed = cli("bench", *given, "--rounds", "1", "--json", "--samples", *files)

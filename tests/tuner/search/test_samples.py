@@ -36,20 +36,19 @@ def test_the_winner_was_timed_as_the_very_code_that_then_runs(monkeypatch):
     assert kernel.resolution.record.id == result.best.id
 
 
-def test_steps_that_need_fixed_sizes_are_not_proposed_and_are_timed_fixed_if_stored():
+def test_winograd_is_proposed_and_timed_at_a_dynamic_height_and_width():
     general = Workload.parse("conv2d(f32[1,16,h,w], const.f32[16,16,3,3], padding=1)")
     (task,), rng = sweep([Task(general)], {"h": 16, "w": 16}), random.Random(0)
-    for candidate in filter(None, [Space(task).sample(rng) for _ in range(12)]):
-        assert for_every_size(general, candidate.schedule).is_strict
-    fixed = Space(Task(general.bind(h=16, w=16)))
-    mixing = next(c for c in iter(lambda: fixed.sample(rng), 0) if c and not c.schedule.is_strict)
-    assert Space(task).derive(mixing.schedule.decisions) is None
+    mixing = next(
+        c for c in iter(lambda: Space(task).sample(rng), 0) if c and not c.schedule.is_strict
+    )
+    assert not for_every_size(general, mixing.schedule).is_strict
     reply = Compiler(Target.host()).compile(
         workload=general.to_json(),
         point='{"h": 16, "w": 16}',
         trace=json.dumps(mixing.schedule.trace),
     )
-    assert code_from_bytes(reply.blocks[0]).program.run.dims == ()
+    assert code_from_bytes(reply.blocks[0]).program.run.dims == ("h", "w")
 
 
 def test_a_fleet_is_sent_the_dynamic_workload():

@@ -118,7 +118,7 @@ def compiled_results(op, samples):
         return [op(*args, **keywords) for args, keywords in calls]
 
     def compiler(graph, _):
-        graphs.append(BoundGraph(graph, {}, None, None))
+        graphs.append(BoundGraph(graph, {}, None, Wishes()))
         run = functools.partial(graphs[0])
         run._boxed_call = True
         return run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -96,10 +97,13 @@ class TiledConv(Operator):
         ends = zip(moves, (down, across), sizes, strict=True)
         pads = [(0, 0), *((m.before, n * _TILE + 2 - m.before - size) for m, n, size in ends)]
 
+        is_dynamic = not isinstance(down * across, int)  # Reads are then not proved in range.
+
         def pixels(image: View, p: Value, *rest: Value) -> Callable[[Sequence[int]], Value]:
             row, column = p // te.maximum(across, 1), p % te.maximum(across, 1)
-            n, top, left = row // te.maximum(down, 1), row % te.maximum(down, 1) * _TILE, column * _TILE
-            return lambda at: image[[n, top + at[0], left + at[1], *rest]]
+            n, row = row // te.maximum(down, 1), row % te.maximum(down, 1)
+            image = replace(image, assumed=frozenset(range(3 * is_dynamic)))
+            return lambda at: image[[n, row * _TILE + at[0], column * _TILE + at[1], *rest]]
 
         tiles = [batch * down * across, _SIDE, _SIDE]
         norms = indexing.padded(by_norms.norms(x), pads, 0, range(3))
@@ -133,6 +137,8 @@ class TiledConv(Operator):
             lambda at: _tile(winograd.OUTPUT[_TILE], at[1:3], lambda i: real[[at[0], *i, at[3]]]),
             "conv",
         )
+
+        squares = replace(squares, assumed=frozenset(range(is_dynamic)))
 
         def pixel(at: list[Value]) -> Value:
             n, h, w, f = at
