@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from registry.analysis.footprint import extent
-from registry.analysis.operations import iterations, operations, results, scalar_work
+from registry.analysis.operations import iterations, operations, operations_in, results, scalar_work
 from registry.analysis.view import lanes
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import (
@@ -23,10 +23,12 @@ from registry.rules.cpu.threads import wants_threads
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.launch import size_of
+from registry.target.instructions import DOTS
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, Load
 from registry.workload.scalar.index import Atom, Index, Var
 
+_MOST_CASES = 8
 _CHEAP = 24  # Operations for each element.
 # What a halo may cost: the operations that staying in cache saves an element, and a share of all.
 _SAVED, _TOLERATED = 8, 0.1
@@ -131,7 +133,21 @@ def _cut(
         unit = math.lcm(unit, lanes(stage) * (4 if total > 64 else 1))
     elif axis == len(own) - 2:
         unit = math.lcm(unit, rows)
-    size = choose.size("cut", block_sizes(total, unit), total * before[axis] / blocks)
+    wanted = total * before[axis] / blocks
+    if axis < len(own) - 2:
+        # Even blocks need no guard, so their rows can be joined into one loop that fills its tiles.
+        threads = stage.target.threads
+        even = (
+            n
+            for n in block_sizes(total, unit)
+            if before[axis] * total % (n * threads) == 0 == total % n
+        )
+        wanted = min(
+            (n for n in even if wanted / 2 <= n <= 2 * wanted),
+            key=lambda n: abs(math.log(n / wanted)),
+            default=wanted,
+        )
+    size = choose.size("cut", block_sizes(total, unit), wanted)
     outer = [*(loops[a] for a in axes if a < axis), stage.split(loops[axis], size)[0]]
     return outer, before[axis] * total / size
 
@@ -139,7 +155,11 @@ def _cut(
 def _group(stage: Stage) -> list[PlacedProducer]:
     """The producers that can move in, nearest first."""
     flow, host = stage.steps.plan.flow, stage.definition
-    axes = {n for n, axis in enumerate(host.tensor.axes) if extent(axis) > 1}
+    axes = {
+        n
+        for n, axis in enumerate(host.tensor.axes)
+        if extent(axis) > 1 and axis not in _selectors(host)
+    }
     carried: dict[str, Carried] = {host.key: {host.tensor.axes[n]: frozenset((n,)) for n in axes}}
     group: list[PlacedProducer] = []
     for producer in private_producers(flow, host, carried):
@@ -163,12 +183,20 @@ def _group(stage: Stage) -> list[PlacedProducer]:
                 frozenset.intersection, (_cut_by(r.indices[d], carried[c.key]) for c, r in reads)
             )
             for d, axis in enumerate(producer.tensor.axes)
+            if axis not in _selectors(producer)
         }
         common = axes & frozenset().union(*own.values())
         if common:
             axes, carried[producer.key] = common, own
             group.append(PlacedProducer(producer, tuple(sorted(common))))
     return group
+
+
+def _selectors(stage: Definition) -> set[Var]:
+    """Short axes that pick among expressions. That folds away only if a block holds all of one."""
+    tests = (node.args for node in operations_in(stage.body) if node.op == "eq")
+    picking = (side.var for sides in tests for side in sides if isinstance(side, Index))
+    return {var for var in picking if var and extent(var) <= _MOST_CASES}
 
 
 def _cut_by(index: Expr, carried: Carried) -> frozenset[int]:
@@ -191,7 +219,8 @@ def _bytes(stage: Definition) -> int:
 def _is_product(flow: Flow, stage: Definition) -> bool:
     """Whether it is a long reduction in which each operand serves several results."""
     wide = {axis for axis in stage.tensor.axes if extent(axis) > 1}
-    long = iterations(stage) > 16 * results(stage)
+    terms = 2 if any(node.op in DOTS for node in operations_in(stage.body)) else 1  # At least
+    long = iterations(stage) * terms > 16 * results(stage)
     return long and all(wide - read.vars for read in stage.operands)
 
 

@@ -220,26 +220,32 @@ def _sides(conv: Convolution, side: int) -> list[Var]:
 
 
 def transformed_tile(
-    matrix: Matrix, sides: Sequence[Var], element: Callable[[tuple[int, ...]], Expr]
+    matrix: Matrix,
+    sides: Sequence[Var],
+    element: Callable[[tuple[int, ...]], Expr],
+    fuses: bool = True,
 ) -> Expr:
     """(M d Mᵀ)[a, b], or (M d)[a]. Once the sides are unrolled the selections fold, and rows are
-    shared."""
+    shared. A workload has no fused multiply-add, so only a schedule `fuses`."""
     if not sides:
         return element(())
     rows = [
-        transformed_tile(matrix, sides[:-1], lambda at, j=j: element((*at, j)))  # type: ignore[misc]
+        transformed_tile(matrix, sides[:-1], lambda at, j=j: element((*at, j)), fuses)  # type: ignore[misc]
         for j in range(len(matrix[0]))
     ]
-    return select(sides[-1], [_combine(line, rows) for line in matrix])
+    return select(sides[-1], [_combine(line, rows, fuses) for line in matrix])
 
 
-def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+def _combine(coefficients: Sequence[float], values: Sequence[Expr], fuses: bool) -> Expr:
     # A term with coefficient 1 goes first, so that every product can fuse with an addition.
     terms = sorted(zip(coefficients, values, strict=True), key=lambda term: term[0] != 1)
     total = terms[0][1]
     for coefficient, value in terms[1:]:
         if abs(coefficient) == 1:
             total = op("add" if coefficient > 0 else "sub", total, value)
-        elif coefficient:
+        elif coefficient and fuses:
             total = op("fma", value, const(coefficient, value.dtype), total)
+        elif coefficient:
+            scaled = op("mul", value, const(abs(coefficient), value.dtype))
+            total = op("add" if coefficient > 0 else "sub", total, scaled)
     return total

@@ -118,7 +118,8 @@ def test_progress_is_a_table_on_a_terminal_and_lines_elsewhere(db, clock, monkey
 
 
 def test_a_task_that_gets_one_round_tries_the_kind_of_schedule_that_is_far_ahead(db, clock):
-    conv = Task("conv2d(f32[1,128,56,56], const.f32[128,128,3,3], padding=1)", TARGET)
+    # Winograd is no default where the weights change from call to call.
+    conv = Task("conv2d(f32[1,128,56,56], f32[128,128,3,3], padding=1)", TARGET)
     machine = a_second_a_trial(clock, lambda s: 5e-3 if s.is_strict else 2e-3)
     (result,) = machine.tune([conv], db, seconds=2)
     assert (result.trials, result.best.is_strict) == (2, False)

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree  # noqa: E402
 
 from tuner.frontends.torch.bound import BoundGraph  # noqa: E402
 from tuner.frontends.torch.importer import without_ours  # noqa: E402
+from tuner.graph.wishes import Wishes  # noqa: E402
 
 SLICES = 16
 QUICK = ("index_select", "var", "nn.functional.avg_pool2d", "remainder", "cat", "argmax")

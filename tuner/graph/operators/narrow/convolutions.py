@@ -167,7 +167,9 @@ def _tile(
     matrix: winograd.Matrix, sides: Sequence[Value], read: Callable[[Sequence[int]], Value]
 ) -> Value:
     return Value(
-        winograd.transformed_tile(matrix, list(map(axis_of, sides)), lambda at: read(at).expr)
+        winograd.transformed_tile(
+            matrix, list(map(axis_of, sides)), lambda at: read(at).expr, fuses=False
+        )
     )
 
 
