@@ -44,7 +44,7 @@ class Sweep:
     are dealt into so many parts for the threads.
 
     The workload may round the weights to a type of 16 bits: `rounded_to`. Here the powers may be
-    rounded in their place, or nothing is.
+    rounded in their place, or nothing is. On a CPU and without `parts`, `product` may be `int32`.
     """
 
     row: Var

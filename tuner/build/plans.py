@@ -57,7 +57,9 @@ def planned(model: Model, plan: ModelPlan) -> Model:
     if model.graph is None or not plan.is_lossy:
         return model
     by_site = narrowings(sites_of(model.graph), plan)
-    chosen = {node: how for site, how in by_site.items() for node in site.nodes}
+    chosen = {
+        node: how for site, how in by_site.items() for node in site.narrow_nodes(how.arithmetic)
+    }
     return remade(model, narrowed(replace(model.graph, memo=dict(model.graph.memo)), chosen))
 
 

@@ -17,7 +17,7 @@ from tuner.graph.quantized import Quantized
 from tuner.graph.sizes import fixed
 
 _BYTES = ("int8", "int8x7")
-_IN_ATTENTION = ("bfloat16",)
+_IN_ATTENTION = ("int16", "bfloat16")
 _MOST_BETWEEN = 12  # Nodes from the scores of attention to their product with the values
 
 
@@ -30,6 +30,10 @@ class Site(NamedTuple):
     arithmetics: tuple[str, ...]
     channels: int = 0
     axis: int = -1
+
+    def narrow_nodes(self, arithmetic: str) -> tuple[Node, ...]:
+        """In `int16`, attention multiplies only its queries and keys."""
+        return self.nodes[:1] if arithmetic == "int16" else self.nodes
 
 
 def sites_of(graph: Graph) -> list[Site]:

@@ -34,7 +34,7 @@ class Weight(Tensor):
 
     def read(self) -> Array:
         """Each weight behind it is made once, and kept only while it is needed."""
-        order = _ordered([self], _needs)
+        order = ordered([self], _needs)
         last_use = {need: user for user in order for need in _needs(user)}
         values: dict[Tensor, Array] = {}
         for each in cast("list[Weight]", order):
@@ -116,10 +116,10 @@ def storage(tensor: Tensor) -> Tensor:
 
 def producers_first(roots: Iterable[Tensor]) -> list[Tensor]:
     """Everything that `roots` need, through aliases too, each after what it reads."""
-    return _ordered(roots, lambda x: (x.of,) if isinstance(x, Alias) else x.producers)
+    return ordered(roots, lambda x: (x.of,) if isinstance(x, Alias) else x.producers)
 
 
-def _ordered(roots: Iterable[Tensor], needs: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
+def ordered(roots: Iterable[Tensor], needs: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
     order: list[Tensor] = []
     seen: set[Tensor] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -139,9 +139,7 @@ def _needs(tensor: Tensor) -> Sequence[Tensor]:
 
 
 def _stored_bytes(weights: Sequence[Tensor]) -> int:
-    return sum(
-        byte_size(x) for x in _ordered(weights, _needs) if isinstance(x, Weight) and x.stored
-    )
+    return sum(byte_size(x) for x in ordered(weights, _needs) if isinstance(x, Weight) and x.stored)
 
 
 def _sources(stages: Sequence[Tensor]) -> list[Tensor]:

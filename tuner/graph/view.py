@@ -150,6 +150,12 @@ class View:
     def _shared(self) -> Tensor:
         return self.stored()
 
+    def in_memory(self) -> View:
+        """The same view, which no kernel shares with the one that computes it."""
+        if self.base.body is None or self.base.constant:
+            return self
+        return replace(self, base=alias(self.base, self.base.shape))
+
     def tensor(self) -> Tensor:
         """A tensor of exactly this shape."""
         if self.shape == self.base.shape and self.stored() is self.base:

@@ -103,7 +103,7 @@ class Switches:
             pick = Node(Where(), (switch, *copies[-1].outputs, *own.outputs), (result,), last.name)
             replaced[last], narrowings = (
                 [own, *copies, pick],
-                narrowings | dict.fromkeys(copies, how),
+                narrowings | dict.fromkeys(copies[: len(site.narrow_nodes(how.arithmetic))], how),
             )
         switches = {name: Tensor("", (1,), "bool") for name in self._inputs.values()}
         both = replace(

@@ -12,6 +12,7 @@ from registry.rules.common.traits import Traits
 from registry.rules.cpu.threads import wants_threads
 from registry.schedule import Stage
 from registry.schedule.rewrites import one_pass as rewrite
+from registry.workload.scalar.dtypes import is_float
 
 _SUM_ACROSS = 8  # The operations that a sum across a vector's lanes takes.
 
@@ -38,9 +39,8 @@ def _rewritten(stage: Stage, choose: Chooser) -> bool:
     depth = extent(forms[0].inner) + extent(forms[0].column)
     # Across the lanes, each score costs a horizontal sum.
     pays = rows * (depth / lanes + _SUM_ACROSS) < depth * -(-rows // lanes)
-    if rows <= 2 * rewrite.MOST_NARROW and choose.whether(
-        "narrow", pays and rows <= rewrite.MOST_NARROW
-    ):
+    is_few = rows <= 2 * rewrite.MOST_NARROW and is_float(forms[0].product.dtype)
+    if is_few and choose.whether("narrow", pays and rows <= rewrite.MOST_NARROW):
         queries = next((n for n in rewrite.QUERIES if n >= rows), rewrite.MOST_NARROW)
         tasks = results(definition) // (extent(forms[0].column) * min(queries, rows))
         threads = stage.target.threads

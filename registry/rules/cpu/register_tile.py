@@ -10,6 +10,8 @@ from registry.rules.common.chooser import Chooser
 from registry.rules.common.traits import Traits
 from registry.rules.cpu.threads import may_fork
 from registry.schedule import Loop, Stage
+from registry.target.instructions import SWAPPED
+from registry.workload.scalar.expr import Expr
 from registry.workload.scalar.index import Index
 
 _OPERATIONS_A_STATEMENT = 24  # A longer term counts as several.
@@ -37,7 +39,7 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
         seen.write_back,
         max(operations(value), 1),
         lanes(stage),
-        stage.target.tile_registers,
+        stage.target.tile_registers - _widens_pairs(value),
         stage.target.threads if may_fork(stage) else 1,
     )
     tile = _choose_tile(problem, choose)
@@ -67,6 +69,11 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
         stage.unroll(loop)
     for loop in vector:
         stage.vectorize(loop)
+
+
+def _widens_pairs(value: Expr) -> bool:
+    """That takes a register full of ones."""
+    return any(node.op.removesuffix(SWAPPED) == "pmaddubsw" for node in operations_in(value))
 
 
 def _selectors(stage: Stage, seen: View) -> tuple[int, ...]:

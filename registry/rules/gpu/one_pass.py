@@ -27,7 +27,7 @@ def one_pass(stage: Stage, choose: Chooser) -> None:
 
 
 def _rewritten(stage: Stage, choose: Chooser) -> bool:
-    if not (forms := sweeps_of(stage)):
+    if not (forms := sweeps_of(stage)) or any(x.product.dtype == "int32" for x in forms.values()):
         return False
     by_heads = 1 in forms and extent(forms[0].row) < min(extent(forms[1].row), 8)
     sweep, device = forms[by_heads], stage.target.limits

@@ -71,6 +71,8 @@ def build(
         bare = _without_nan_guard(guarded)
         if not (weights := matcher.weights(bare)):
             continue
+        if parts and not is_float(weights.product.dtype):
+            continue
         inner, factors = matcher.factors(weights.product)
         # The last axis that only the values have. Others of the kind have an extent of 1.
         columns = [a for a in stage.tensor.axes if a in value.vars and a not in weight.vars]
@@ -86,7 +88,10 @@ def build(
             block = Var(f"{row.name}o", ceil_div(row.extent or 0, size))
             outer = (*(a for a in axes if a not in (row, columns[-1])), block)
 
-            product, total = (_marker(name, value.dtype) for name in ("product", "total"))
+            product, total = (
+                _marker("product", weights.product.dtype),
+                _marker("total", value.dtype),
+            )
             score = swapped(weights.score, weights.product, product)
             scale = swapped(weights.scale, weights.total, total)
             query, keyed, score, read = (
@@ -144,7 +149,7 @@ class _Matcher:
                 len(totals) == len(products) == 1
                 and self._reduces(largest, "max", score)
                 and self._reduces(totals[0], "sum", power)
-                and products[0].dtype == expr.dtype
+                and products[0].dtype in (expr.dtype, "int32")
                 and _is_inside(products[0])
             ):
                 return _Weights(score, products[0], scale, totals[0], unseen)
@@ -233,6 +238,8 @@ def _largest(shift: Expr) -> tuple[Expr, float]:
 
 def _with_scale_moved(flow: Flow, keyed: Expr, query: Expr) -> tuple[Expr, Expr]:
     """(k c) q  ->  k (q c), which spares a scaled copy of all the keys."""
+    if not is_float(keyed.dtype):
+        return keyed, query
     stage = _plain(flow, keyed)
     match stage.read_at(keyed) if stage and not stage.tensor.reducer else keyed:
         case Op("mul", (Const() as factor, rest) | (rest, Const() as factor)):

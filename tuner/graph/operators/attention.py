@@ -37,8 +37,8 @@ def attention(
     If `causal`, the first query comes after `past` keys, and each sees at most `window` of them.
     """
 
-    def multiplied(a: View, b: View) -> View:
-        return as_view(real(MatMul(precision if precision == "bfloat16" else None).define(a, b)))
+    def multiplied(a: View, b: View, *narrow: str) -> View:
+        return as_view(real(MatMul(precision if precision in narrow else None).define(a, b)))
 
     batch, heads, length, depth = q.shape
     groups = k.shape[1]
@@ -49,7 +49,9 @@ def attention(
         k, v = (x.reshape([batch, groups, 1, *x.shape[2:]]) for x in (k, v))
 
     scale = fixed([depth])[0] ** -0.5 if scale is None else scale
-    products = multiplied(q, k.transpose([*range(len(outer)), k.ndim - 1, k.ndim - 2]))
+    products = multiplied(
+        q, k.transpose([*range(len(outer)), k.ndim - 1, k.ndim - 2]), "bfloat16", "int16"
+    )
     scores = scaled(norms.VIEWS, products, scale, cap)
     if mask is not None:
         if mask.dtype == "bool":  # Made into numbers by a layer of its own.
@@ -57,7 +59,7 @@ def attention(
             mask = pointwise(lambda on: te.where(on, zero, -math.inf), mask, name="mask")
         mask = mask.expand([batch, heads, *scores.shape[-2:]]).reshape(scores.shape)
     weights = attention_weights(norms.VIEWS, scores, scores.ndim - 1, mask, causal, past, window)
-    return multiplied(weights, v).reshape([batch, heads, length, v.shape[-1]])
+    return multiplied(weights, v, "bfloat16").reshape([batch, heads, length, v.shape[-1]])
 
 
 class Attention(Operator):

@@ -92,6 +92,8 @@ class MatMul(Weighted):
             if (codes := Quantized(elements(w), scale)).values.dtype == "int16":
                 return by_norms.matmul(x, codes)
             return by_rows.matmul(x, codes, seven_bits=self.precision == "int8x7")
+        if self.precision == "int16" and _is_worth_rounding(x, w):
+            return by_norms.scores(x, elements(w))
         if self.precision == "bfloat16" and _is_worth_rounding(x, w):
             return products.matmul(cast(x, "bfloat16"), cast(elements(w), "bfloat16"))
         return products.matmul(*self._floats(x, w, scale))

@@ -65,15 +65,17 @@ def _narrowed(
     operator, precision, inputs = node.operator, how.arithmetic, list(node.inputs)
     if isinstance(operator, BlockMatMul) and precision in ("int8", "int4"):
         return replace(operator, in_integers=True), inputs
+    # Attention gains from `int16` only if it is long, which a plan measures.
+    kept = None if precision == "int16" and not how.is_planned else precision
     if isinstance(operator, Attention):
-        return replace(operator, precision=precision if precision == "bfloat16" else None), inputs
+        return replace(operator, precision=kept if kept in ("bfloat16", "int16") else None), inputs
     if not isinstance(operator, Weighted):
         return operator, inputs
     first, second, bias = (*inputs, "")[:3]
     x, w = values[first], values[second]
     assert x is not None and w is not None
     if isinstance(w.held, Quantized) or not operator.may_round(x.held, w.held):
-        return replace(operator, precision=precision), inputs
+        return replace(operator, precision=kept), inputs
     weight = as_view(w.held)
     if precision == "bfloat16":
         halves = made.constant(in_half(weight, precision))

@@ -23,14 +23,16 @@ T = TypeVar("T")
 
 class CpuSweep(OnlineSoftmax):
     queries_last: bool  # Whether they are the last dimension of each buffer, or the first.
-    multiply, terms = "mul", 1  # One step of a product, and how many terms it takes in.
+    # One step of the product with the values, and how many terms it takes in; and with the keys.
+    multiply, terms = "mul", 1
+    score_multiply, score_terms = "mul", 1
 
     def __init__(self, context: SweepContext, queries: int, keys: int) -> None:
         super().__init__(context, keys)
         self.lanes = context.target.vector_bytes // ITEM_BYTES[self.dtype]
         self.depth, self.columns = Level(self.sweep.inner).copies, Level(self.sweep.column).copies
         self.query, self.column = Var("query", queries), Var("column", self.columns)
-        self.queries = self._buffer("query", self.depth)
+        self.queries = self._buffer("query", self.depth, dtype=self.sweep.product.dtype)
         self.result = self._buffer("result", self.columns)
         self.scores = self.weights = self._buffer("scores", keys)
         self.largest, self.total, self.shift, self.decay = (
@@ -59,7 +61,7 @@ class CpuSweep(OnlineSoftmax):
 
     def _score_term(self, key: Index, step: Index) -> Expr:
         factors = self._key(key, step), self._at(self.queries, step)
-        return op(self.multiply, *factors, dtype=self.dtype)
+        return op(self.score_multiply, *factors, dtype=self.sweep.product.dtype)
 
     def _scoring(self, score: Expr, key: Index) -> Callable[[Expr], Expr]:
         """What makes a key's score of its product."""

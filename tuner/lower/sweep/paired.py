@@ -1,4 +1,4 @@
-"""The wide placement in `bfloat16`, where both products use a dot-product instruction.
+"""The wide placement with a dot-product instruction: for scores in `int16`, or all in `bfloat16`.
 
 That takes its terms in pairs, so the operands of each product are first copied into 32-bit words.
 """
@@ -21,26 +21,30 @@ _HALF = "bfloat16"
 def wide_sweep(context: SweepContext) -> WideSweep:
     """In pairs, if the operands and the target allow it."""
     sweep = context.sweep
-    operands = (x for x in (*sweep.factors, sweep.value) if isinstance(x, Op) and x.op == "cast")
-    halves = [x.args[0] for x in operands if (x.args[0].dtype, x.dtype) == (_HALF, "float32")]
-    dot = next((each.name for each in available(context.target) if each.fields[0] == _HALF), None)
-    if dot and len(halves) == 3 and sweep.rounded_to == _HALF and not Level(sweep.inner).copies % 2:
-        return PairedSweep(context, dot, halves)
-    return WideSweep(context)
+    narrow = [
+        x.args[0] if isinstance(x, Op) and x.op == "cast" else x
+        for x in (*sweep.factors, sweep.value)
+    ]
+    dtypes = [x.dtype for x in narrow]
+    dots = (x for x in available(context.target) if [*x.fields] == dtypes[:2] and x.terms == 2)
+    dot = next((x for x in dots if x.result == sweep.product.dtype), None)
+    if dot is None or Level(sweep.inner).copies % 2:
+        return WideSweep(context)
+    if dot.result == "int32":
+        return PairedScores(context, dot.name, narrow)
+    is_half = dtypes[2] == sweep.rounded_to == _HALF
+    return PairedSweep(context, dot.name, narrow) if is_half else WideSweep(context)
 
 
-class PairedSweep(WideSweep):
-    terms = 2
+class PairedScores(WideSweep):
+    score_terms = 2
 
-    def __init__(self, context: SweepContext, dot: str, halves: list[Expr]) -> None:
+    def __init__(self, context: SweepContext, dot: str, narrow: list[Expr]) -> None:
         super().__init__(context)
-        self.multiply, (self.q, self.k, self.v) = dot, map(self.expand, halves)
-        depth, keys = self.depth // 2, self.keys // 2
-        self.inner_pair, self.key_pair = Var("pair", depth), Var("pair", keys)
+        self.score_multiply, (self.q, self.k) = dot, map(self.expand, narrow[:2])
+        self.inner_pair = Var("pair", depth := self.depth // 2)
         self.queries = self._buffer("query", depth, dtype="int32")
-        self.weights = self._buffer("weights", keys, dtype="int32")
         self.key_words = Buffer("keys", (self.keys, depth), "int32", self.scope)
-        self.value_words = Buffer("values", (keys, self.columns), "int32", self.scope)
 
     def _copy_queries(self) -> Block:
         """Whole words are transposed."""
@@ -59,6 +63,17 @@ class PairedSweep(WideSweep):
 
     def _key(self, key: Index, step: Index) -> Expr:
         return self.key_words.at([key, step])
+
+
+class PairedSweep(PairedScores):
+    terms = 2
+
+    def __init__(self, context: SweepContext, dot: str, narrow: list[Expr]) -> None:
+        super().__init__(context, dot, narrow)
+        self.multiply, self.v = dot, self.expand(narrow[2])
+        self.key_pair = Var("pair", keys := self.keys // 2)
+        self.weights = self._buffer("weights", keys, dtype="int32")
+        self.value_words = Buffer("values", (keys, self.columns), "int32", self.scope)
 
     def _each_weight(self, added: Load) -> Block:
         """An odd key is paired with one of no weight."""

@@ -73,7 +73,7 @@ class WideSweep(CpuSweep):
         score, copy_masks = self._with_transposed_masks()
         cleared = self._each_query([Store(self.block_top, self.hidden)])
         block = [*copy_masks, *self._copy_keys(), *cleared]
-        step = Var("inner", self.depth // self.terms, "reduce")
+        step = Var("inner", self.depth // self.score_terms, "reduce")
         tile, rest = Var("tile", self.keys // self.rows), Var("rest", self.rows - 1)
         tiles, left = simplify(self.count // self.rows), simplify(self.count % self.rows)
         for var, turns, first, rows in (
@@ -107,6 +107,10 @@ class WideSweep(CpuSweep):
             if not any(sweep.row in read.vars for read in loads(node)):
                 return node
             value = self._flat(op("where", all_of(path), node, const(0, node.dtype)), {}, key.index)
+            if key not in value.vars and self.block not in value.vars:
+                own = self._buffer("of_query", dtype=node.dtype)
+                copies.extend(self._fill(own, [self.query], value))
+                return self._at(own)
             mask = self._buffer("mask", self.keys, dtype=node.dtype)
             copies.extend(self._fill(mask, [key, self.query], value, self.count - 1 - key.index))
             return self._at(mask, sweep.key.index - self.start)

@@ -43,6 +43,22 @@ def matmul(x: View, w: Quantized, again: View | None = None) -> View:
     return result.reshape([*x.shape[:-1], result.shape[-1]])
 
 
+def scores(q: View, k: View) -> View:
+    """Of two activations, as `numpy.matmul`. Their codes and scales are made by kernels of their
+    own, so that attention can take them in one pass."""
+    turned = [*range(k.ndim - 2), k.ndim - 1, k.ndim - 2]
+    left, right = (_stored_rows(x) for x in (q, k.transpose(turned)))
+    total = products.matmul(left.values, right.values.transpose(turned))
+    return pointwise(
+        scaled, total, as_view(right.scale).transpose(turned), left.scale, name="dequantize"
+    )
+
+
+def _stored_rows(x: View) -> Quantized:
+    scale, factor = (each.in_memory() for each in steps(norms(x)))
+    return Quantized(pointwise(code, x, factor, name="quantize").in_memory(), scale)
+
+
 def norms(x: View) -> View:
     """Of each row, as a share of the norm that codes may have."""
 

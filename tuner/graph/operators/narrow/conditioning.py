@@ -8,7 +8,6 @@ a Hadamard matrix, which spreads an outlier over up to 64 channels in six additi
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from tuner.graph.channels import Channels
 from tuner.graph.data import sized
 from tuner.graph.operators.base import Operator
 from tuner.graph.sizes import axis_in, fixed
-from tuner.graph.tensors import alias, derived
+from tuner.graph.tensors import derived
 from tuner.graph.view import View, axis_of, compute, inverse
 from tuner.runtime.memory import Array
 
@@ -47,7 +46,8 @@ class Condition(Operator):
     def define(self, x: View, factors: View, offsets: View) -> View:
         axis, (count,) = axis_in(self.axis, x.ndim), fixed(factors.shape)
         order = [*(a for a in range(x.ndim) if a != axis), axis]
-        x = _stored(sized(x, axis, count)).transpose(order)
+        # A kernel of its own goes row by row. In a product's, it would follow all of that.
+        x = sized(x, axis, count).in_memory().transpose(order)
         radices, shape = _RADICES[_group(count)], x.shape
         channels = [*radices, count // _group(count)]
         rows = [digit.extent for digits in x.axes[:-1] for digit in digits] or shape[:-1]
@@ -55,14 +55,6 @@ class Condition(Operator):
         for side in range(len(rows), len(rows) + len(radices)):
             y, terms = _mixed(y, side, [each.reshape(channels) for each in terms], len(rows)), []
         return y.reshape(shape).transpose(inverse(order))
-
-
-def _stored(x: View) -> View:
-    """The rotation then has a kernel of its own, and goes row by row. In a product's kernel it
-    would follow all of that, through memory."""
-    if x.base.body is None or x.base.constant:
-        return x
-    return replace(x, base=alias(x.base, x.base.shape))
 
 
 def _mixed(x: View, side: int, terms: list[View], rows: int) -> View:
