@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from registry.dispatch.context import is_strict_here
 from registry.dispatch.plans import PlanRequest, PlanResolution, resolve_plan
 from registry.store.model_plan import Calibration, ModelPlan
 from registry.target import Target
@@ -16,8 +17,10 @@ from tuner.graph.assemble import printable, remade
 from tuner.graph.channels import Channels
 from tuner.graph.hashes import structural_hash, weights_digest
 from tuner.graph.model import Model
+from tuner.graph.passes.chains import fused
 from tuner.graph.passes.precision import Narrowing, narrowed
 from tuner.graph.sites import Site, sites_of
+from tuner.graph.split import SplitModel
 from tuner.runtime.memory import Array
 
 OWN = "float32"  # Stands for a site's own precision.
@@ -38,7 +41,7 @@ def served(model: Model, target: Target) -> tuple[Model, Callable[[], ServedPlan
         return model, unplanned(model)
     answer = resolved(model, target)
     describe = functools.partial(_described, model, answer.without_calibration())
-    return planned(model, answer.plan), describe
+    return planned(model, answer.plan, is_strict_here()), describe
 
 
 def resolved(model: Model, target: Target) -> PlanResolution:
@@ -53,23 +56,28 @@ def unplanned(model: Model) -> Callable[[], ServedPlan]:
     return functools.partial(_described, model, None)
 
 
-def planned(model: Model, plan: ModelPlan) -> Model:
-    if model.graph is None or not plan.is_lossy:
-        return model
-    by_site = narrowings(sites_of(model.graph), plan)
-    chosen = {
-        node: how for site, how in by_site.items() for node in site.narrow_nodes(how.arithmetic)
-    }
-    return remade(model, narrowed(replace(model.graph, memo=dict(model.graph.memo)), chosen))
+def planned(model: Model, plan: ModelPlan, strict: bool = False) -> Model:
+    if model.graph is not None and plan.is_lossy:
+        by_site = narrowings(sites_of(model.graph), plan, strict).items()
+        chosen = {node: how for site, how in by_site for node in site.narrow_nodes(how.arithmetic)}
+        model = remade(model, narrowed(replace(model.graph, memo=dict(model.graph.memo)), chosen))
+    return model if isinstance(model, SplitModel) else fused(model, chains_in(plan))
 
 
-def narrowings(sites: Sequence[Site], plan: ModelPlan) -> dict[Site, Narrowing]:
+def chains_in(plan: ModelPlan) -> list[str]:
+    return str(plan.choices.get("chains", "")).split()
+
+
+def narrowings(
+    sites: Sequence[Site], plan: ModelPlan, strict: bool = False
+) -> dict[Site, Narrowing]:
     statistics = plan.calibration.statistics if plan.calibration else {}
     return {
         site: Narrowing(
             arithmetic,
             Channels(**statistics[name]) if name in statistics else None,
             is_planned=True,
+            may_tile=not strict,
         )
         for site, arithmetic, name in zip(sites, assignment_of(plan), plan.precisions, strict=True)
         if arithmetic != OWN

@@ -166,7 +166,7 @@ def _arrays(path: str) -> dict[str, Any]:
     import numpy as np
 
     try:
-        with np.lib.npyio.NpzFile(path) as file:
+        with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             return dict(file)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error

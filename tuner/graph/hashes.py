@@ -25,7 +25,7 @@ def weights_digest(graph: Graph) -> str:
     digest = hashlib.sha256()
     for x in _Walk(graph).weights:
         array = as_weight(x.base).read() if isinstance(x, View) else x
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -44,7 +44,8 @@ class _Walk:
 
     def _nodes(self, nodes: Sequence[Node], constants: Mapping[str, Data]) -> Iterator[str]:
         for node in nodes:
-            yield f"{node.operator!r} {[self._value(x, constants) for x in (*node.inputs, *node.needs)]}"
+            reads = [self._value(x, constants) for x in (*node.inputs, *node.needs)]
+            yield f"{node.operator!r} {reads}"
             for region in (x for x in vars(node.operator).values() if isinstance(x, Region)):
                 yield from self._nodes(region.nodes, own := {**constants, **region.constants})
                 yield str([self._value(x, own) for x in region.outputs])

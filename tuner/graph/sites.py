@@ -13,10 +13,10 @@ from tuner.graph.operators.attention import Attention
 from tuner.graph.operators.movement import ShapeOf
 from tuner.graph.operators.norms import Softmax
 from tuner.graph.operators.weighted import Conv, MatMul, Weighted
+from tuner.graph.passes.precision import BYTES
 from tuner.graph.quantized import Quantized
 from tuner.graph.sizes import fixed
 
-_BYTES = ("int8", "int8x7")
 _IN_ATTENTION = ("int16", "bfloat16")
 _MOST_BETWEEN = 12  # Nodes from the scores of attention to their product with the values
 
@@ -74,9 +74,9 @@ def _weighted(node: Node, operator: Weighted, values: Values) -> Site | None:
     weight = as_view(w.held)
     if operator.axis_of_outputs(x.held, weight) is None:
         return Site(node.name, (node,), ("bfloat16",))
-    shape, by_rows = fixed(weight.shape), ("int16", "bfloat16", *_BYTES)
+    shape, by_rows = fixed(weight.shape), ("int16", "bfloat16", *BYTES)
     if isinstance(operator, MatMul):
         return Site(node.name, (node,), (*by_rows, "int4"), shape[0])
     if isinstance(operator, Conv) and operator.groups == 1:
         return Site(node.name, (node,), by_rows, shape[1], 1)
-    return Site(node.name, (node,), ("bfloat16", *_BYTES))
+    return Site(node.name, (node,), ("bfloat16", *BYTES))

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from registry.target import Target
 from registry.target.instructions import available, tensor_cores
 from tuner.graph.model import Model
+from tuner.graph.passes.precision import BYTES
 
-CALIBRATED = ("int8", "int8x7", "int4")  # These gain from statistics of the channels.
+CALIBRATED = (*BYTES, "int4")  # These gain from statistics of the channels.
 # With fewer operations for each byte of weights, a model waits for memory.
 _LEAST_INTENSITY = 8
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from registry.errors import ScheduleError
 from registry.store import Record
 from registry.store.model_plan import Calibration, ModelPlan
-from tuner.build.plans import OWN, Assignment, assignment_of, fault_in
+from tuner.build.plans import OWN, Assignment, assignment_of, chains_in, fault_in
 from tuner.graph.sites import Site, sites_of
 from tuner.planning.model_search import ModelSearch
 
@@ -45,7 +45,8 @@ def earlier_work(search: ModelSearch, digest: str | None) -> Earlier | None:
     fitting = [x for x in (*own, *abroad) if _samples(x) and not fault_in(x.plan, sites)]
     if (digest := digest or next(map(_samples, fitting), None)) is None:
         return None
-    found, alike = Earlier(digest), [x for x in fitting if _samples(x) == digest]
+    found, current = Earlier(digest), [x for x in fitting if _samples(x) == digest]
+    alike = [x for x in current if not chains_in(x.plan)]  # Fused layers hide their sites' times.
     for plan in _progress(search, alike, sites):
         found.calibration, found.sizes = _renamed(plan, sites), plan.sizes
         found.budgets = _budgets(plan)
@@ -56,7 +57,7 @@ def earlier_work(search: ModelSearch, digest: str | None) -> Earlier | None:
             found.records[assignment_of(record.plan)] = record
     if not found.records:  # Other times make another plan the fastest within the user's budget.
         found.budgets = [x for x in found.budgets if x != search.model.graph.max_error]
-    found.others = [x for x in own if x not in alike]
+    found.others = [x for x in own if x not in current]
     lenders = _progress(search, [*own, *(x for _, _, x in relatives)], sites)
     found.borrowed = next(filter(None, (_renamed(x, sites).errors for x in lenders)), {})
     return found

@@ -78,7 +78,7 @@ def _manual_plan(
 
 
 def _matched(sites: Sequence[Site], precisions: Mapping[str, str]) -> Assignment:
-    """The first pattern that matches decides. A site that cannot have its precision stays as it is."""
+    """The first pattern that matches decides. A site that cannot take it keeps its own."""
     if not isinstance(precisions, Mapping) or not all(isinstance(x, str) for x in precisions):
         raise ArgumentError(
             f"precisions maps layers' names or patterns to precisions, as in {{'*': 'int16'}}; "

@@ -33,6 +33,7 @@ class ModelSearch:
     ) -> None:
         self.model, self.db, self.target = model, db, Target.parse(settings.target)
         self.end, self._settings, self._say = math.inf, settings, say
+        self.compile_seconds = 0.0  # Of the latest model
 
     @functools.cached_property
     def key(self) -> ModelKey:
@@ -47,8 +48,11 @@ class ModelSearch:
 
     def compile(self, model: Model) -> CompiledModel:
         """As it is, with the schedules that the registry has."""
+        started = time.monotonic()
         with context.only(dispatch(self.db, strict=self._settings.strict)):
-            return compile(replace(model, source=None), self.target)
+            run = compile(replace(model, source=None), self.target)
+        self.compile_seconds = time.monotonic() - started
+        return run
 
     def served(self) -> PlanResolution:
         with (
@@ -56,6 +60,9 @@ class ModelSearch:
             warnings.catch_warnings(action="ignore", category=MissWarning),
         ):
             return plans.resolved(self.model, self.target)
+
+    def served_model(self) -> Model:
+        return plans.planned(self.model, self.served().plan) if self.model.source else self.model
 
     def stored(self) -> list[Record]:
         """The sound plans on this target that a search may replace."""

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from registry.errors import ArgumentError, TunebookError
+from registry.errors import ArgumentError, TunebookError, WorkloadError
 from registry.schedule import Task
 from registry.store import Registry
 from registry.store.model_plan import ModelPlan
 from registry.target import Target
 from registry.workload.sampled import SampledWorkload
-from tuner.build import made_up, plans
+from tuner.build import made_up
 from tuner.build.compiled import CompiledModel
 from tuner.graph.model import Model
+from tuner.planning.chains import choose_chains
 from tuner.planning.earlier import earlier_work
 from tuner.planning.errors import Accept
 from tuner.planning.model_race import ROUND_SECONDS, ROUNDS, ModelRace
@@ -33,7 +35,7 @@ from tuner.search.tune import TuningWarning, search
 
 _MOST_SHARE = 0.25  # Models are not raced if that would take more of the time limit.
 _SECONDS_A_KERNEL = 0.08  # To compile it, on one core of several
-_PLANS_SHARE = 0.75  # The most of the time limit that goes to plans
+_CHAINS_SHARE = 0.35  # The most of the time left that goes to fusing layers
 
 
 class Subject(NamedTuple):
@@ -77,51 +79,60 @@ class ModelTuning:
         say = lines(settings.progress)
         self._searches = {x.model: ModelSearch(x.model, db, settings, say) for x in subjects}
         self._served: dict[Model, Model] = {}
+        self._chain_gains: dict[Model, float] = {}
 
     def plan(self, accept: Accept | None = None) -> list[Subject]:
-        end = time.monotonic() + _PLANS_SHARE * (self._settings.seconds or math.inf)
         for n, subject in enumerate(self._subjects):
             search, now = self._searches[model := subject.model], time.monotonic()
-            search.end = now + (end - now) / (len(self._subjects) - n)
+            search.end = now + (self._end - now) / (len(self._subjects) - n)
             if not subject.sizes and subject.samples:
                 subject = subject._replace(sizes=[x.sizes for x in subject.samples.usual])
             if model.max_error is not None:
                 subject = self._choose_precisions(subject, search, accept)
-            self._served[model] = (
-                plans.planned(model, search.served().plan) if model.source else model
-            )
-            self._subjects[n] = subject
+            self._subjects[n], self._served[model] = subject, search.served_model()
+            if subject.sizes and model.source:
+                search.end = time.monotonic() + _CHAINS_SHARE * search.seconds_left
+                self._choose_chains(subject, search)
         return [x._replace(model=self._served[x.model]) for x in self._subjects]
 
     def search(self, workloads: object) -> tuple[list[TuneResult], list[ModelTime]]:
         """A time limit may leave no time to race the models."""
-        raced = [x for x in self._subjects if x.sizes]
-        served, seconds = [self._served[x.model] for x in raced], self._settings.seconds
-        kernels = sum(len(x.tasks) * (3 if x.dims else 1) for x in served)
-        reserve = (
-            kernels * _SECONDS_A_KERNEL
-            + 3 * sum(len(x.sizes) for x in raced) * ROUNDS * ROUND_SECONDS
-        )
-        is_short = seconds is not None and 2 * reserve > _MOST_SHARE * seconds
+        raced, left = [x for x in self._subjects if x.sizes], self._end - time.monotonic()
+        reserve = sum(map(self._seconds_to_race, raced))
         try:
-            before = [] if is_short else [self._compiled(x) for x in raced]
+            before = [self._compiled(x) for x in raced if 2 * reserve <= _MOST_SHARE * left]
         except TunebookError:  # The search says what is wrong, task by task.
             before = []
         settings = self._settings
-        if seconds is not None:
+        if settings.seconds is not None:
             left = self._end - time.monotonic() - reserve * bool(before)
-            settings = dataclasses.replace(settings, seconds=max(left, seconds / 10))
-        results = search(workloads, self._db, settings)
+            settings = dataclasses.replace(settings, seconds=max(left, 1e-3))
+        with warnings.catch_warnings():
+            if any(map(self._planned_time, self._subjects)):  # The time was then well spent.
+                warnings.filterwarnings("ignore", ".*the time ran out", TuningWarning)
+            results = search(workloads, self._db, settings)
         runs = {x.task.workload.hash: x.best.run for x in results if x.best and x.new_trials}
-        times = {
-            x.model: self._raced(x, old, runs)
-            for x, old in zip(raced, before, strict=False)
-            if runs
-        }
-        found = [
-            each for x in self._subjects for each in self._planned_time(x) or times.get(x.model, ())
-        ]
+        pairs = zip(raced, before, strict=False)
+        times = {x.model: self._raced(x, old, runs) for x, old in pairs if runs}
+        found = [y for x in self._subjects for y in self._planned_time(x) or times.get(x.model, [])]
         return [_refreshed(result, self._db) for result in results] if times else results, found
+
+    def _seconds_to_race(self, subject: Subject) -> float:
+        model, search = self._served[subject.model], self._searches[subject.model]
+        compiling = len(model.tasks) * (3 if model.dims else 1) * _SECONDS_A_KERNEL
+        return (
+            max(compiling, search.compile_seconds) + 3 * len(subject.sizes) * ROUNDS * ROUND_SECONDS
+        )
+
+    def _choose_chains(self, subject: Subject, search: ModelSearch) -> None:
+        model, sizes = subject.model, subject.sizes[0]
+        search.compile_seconds = search.compile_seconds or self._seconds_to_race(subject)
+        with contextlib.suppress(ArgumentError, WorkloadError):  # Made-up inputs may not suit it.
+            gain = choose_chains(
+                search, self._served[model], sizes, functools.partial(_sample, subject, sizes)
+            )
+            if gain > 1:
+                self._served[model], self._chain_gains[model] = search.served_model(), gain
 
     def _choose_precisions(
         self, subject: Subject, search: ModelSearch, accept: Accept | None
@@ -149,17 +160,16 @@ class ModelTuning:
         self, subject: Subject, old: CompiledModel, runs: Mapping[str, str | None]
     ) -> list[ModelTime]:
         found: list[ModelTime] = []
-        given = subject.samples.usual if subject.samples else []
         with contextlib.suppress(TunebookError):  # Made-up inputs may not suit it.
             new = self._compiled(subject)
             for sizes in subject.sizes:
-                sample = next((x for x in given if x.sizes == sizes), None) or _made_up(old, sizes)
-                (race := ModelRace(old, new, sample)).settle(self._db, runs)
+                (race := ModelRace(old, new, _sample(subject, sizes, old))).settle(self._db, runs)
                 before, after = race.shares(False), race.shares(True)
-                times = total(before), total(after), race.is_changed, race.is_disturbed
+                gain = 1 if found else self._chain_gains.get(subject.model, 1)
+                times = gain * total(before), total(after), race.is_changed or gain > 1
                 if not (found or race.is_disturbed) and subject.model.source:
-                    _store_times(self._searches[subject.model], sizes, before, after)
-                found.append(ModelTime(subject.model.name, sizes, *times))
+                    _store_times(self._searches[subject.model], sizes, before, after, gain)
+                found.append(ModelTime(subject.model.name, sizes, *times, race.is_disturbed))
         return found
 
     def _planned_time(self, subject: Subject) -> list[ModelTime]:
@@ -201,6 +211,11 @@ def tasks_at(model: Model, sizes: Mapping[str, int], target: Target) -> list[Tas
     ]
 
 
+def _sample(subject: Subject, sizes: Mapping[str, int], run: CompiledModel) -> Sample:
+    given = subject.samples.usual if subject.samples else []
+    return next((x for x in given if x.sizes == sizes), None) or _made_up(run, sizes)
+
+
 def _made_up(run: CompiledModel, sizes: Mapping[str, int]) -> Sample:
     return Sample("made-up inputs", made_up.inputs(run, sizes), sizes)
 
@@ -219,14 +234,15 @@ def _why_not(search: ModelSearch) -> str:
 
 
 def _store_times(
-    search: ModelSearch, sizes: Mapping[str, int], before: Shares, after: Shares
+    search: ModelSearch, sizes: Mapping[str, int], before: Shares, after: Shares, gain: float
 ) -> None:
-    """The plans of a frontier must stay comparable, so each takes the gains of its own layers."""
+    """The plans of a frontier must stay comparable, so each takes the gains of its own layers.
+    `gain` is what fusing had brought before these times were taken."""
     stored = search.stored()
     if not any("samples" in x.plan.choices for x in stored):
         if before != after or not stored:
             plan = ModelPlan(
-                {}, search.served().plan.choices, 0.0, None, sizes, total(before), after
+                {}, search.served().plan.choices, 0.0, None, sizes, gain * total(before), after
             )
             search.commit(plan, stored)
         return

@@ -32,8 +32,9 @@ from tuner.planning.samples import Sample, Samples
 from tuner.planning.times import SiteTimes, scaled, timed, total
 
 _BUDGETS = (0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1)
-_AIM, _NEAR = 0.95, 0.8  # Shares of a budget: where to aim, and what is not worth another try.
+_AIM, _NEAR = 0.9, 0.7  # Shares of a budget: where to aim, and what is not worth another try.
 _TRIES = 5
+_LAYERS_SHARE = 0.15  # Of the time, which only the user's own budget may take from tuning layers
 _PROBING_SHARE, _PROBED_SAMPLES = 0.3, 4
 _NEGLIGIBLE = 0.25  # An arithmetic whose whole error is this share of the budget is not probed.
 _LEAST_ERROR = 1e-6
@@ -55,6 +56,7 @@ class PrecisionSearch:
         self._search, self._earlier, self._graph = search, earlier, model.graph
         self._samples, self._usual, self._budget = samples, usual, model.graph.max_error
         self._sites, started = sites_of(model.graph), time.monotonic()
+        self._kept_back = _LAYERS_SHARE * min(search.seconds_left, 1e9)
         self._own = search.compile(model)
         self._judge = samples and Judge(self._own, samples.held_out, accept)
         self._step_seconds = time.monotonic() - started  # What one more model costs
@@ -167,12 +169,13 @@ class PrecisionSearch:
         for _ in range(tries):
             assignment, predicted = knapsack.fastest(options, aim)
             if assignment not in self._verdicts:
-                if not self._has_time and not (
-                    budget == self._budget and self._search.seconds_left > 0
-                ):
+                needed = 0 if budget == self._budget else self._kept_back + self._step_seconds
+                if self._search.seconds_left < needed + self._step_seconds / 2:
                     return False
                 assert self._judge is not None
+                started = time.monotonic()
                 self._verdicts[assignment] = self._judge.verdict(self._compiled(assignment))
+                self._step_seconds = time.monotonic() - started
             if assignment not in self._records:
                 self._store(assignment)
             error, is_accepted = self._verdicts[assignment]
@@ -230,7 +233,7 @@ class PrecisionSearch:
         return min(ratios(), default=(0, 1))[1]
 
     def _rescale_others(self) -> None:
-        """Plans that were timed on other samples keep their speed-ups, so that all can be ranked."""
+        """Plans that were timed on other samples keep their speed-ups, so that all compare."""
         for record in self._earlier.others:
             plan = self._search.db.plans.plan(record)
             layers = scaled(plan.layers, (before := total(self._times.own)) / (plan.before or 1))

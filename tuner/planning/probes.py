@@ -89,7 +89,7 @@ def observed(
 
 
 class Switches:
-    """A model that computes these sites both ways, and takes the narrow results where it is told."""
+    """A model that computes these sites both ways, and is told which results to take."""
 
     def __init__(
         self, graph: Graph, chosen: Mapping[Site, Narrowing], compile: Callable[[Graph], Run]

@@ -21,7 +21,7 @@ _calls = contextvars.ContextVar[dict[Model, list[Feeds]] | None]("calls", defaul
 
 
 def recorded(function: Callable[[], object]) -> dict[Model, list[Feeds]]:
-    token = _calls.set(calls := defaultdict(list))
+    token = _calls.set(calls := defaultdict[Model, list[Feeds]](list))
     try:
         with warnings.catch_warnings(action="ignore", category=MissWarning):
             function()

@@ -111,5 +111,5 @@ def _checked(model: Model, label: str, feeds: object) -> Sample:
 def _digest(feeds: Feeds) -> bytes:
     digest = hashlib.sha256(repr([x.shape for x in feeds.values()]).encode())
     for x in feeds.values():
-        digest.update(x.reshape(-1).view(np.uint8))
+        digest.update(x.reshape(-1).view(np.uint8).data)
     return digest.digest()

@@ -21,7 +21,7 @@ from tuner.planning.samples import Sample
 
 Shares: TypeAlias = tuple[LayerShare, ...]
 
-_ROUNDS, _TURN_SECONDS, _MOST_RUNS = 5, 0.05, 50
+_ROUNDS, _SLOW_ROUNDS, _TURN_SECONDS, _MOST_RUNS = 5, 3, 0.05, 50
 
 
 def timed(runs: Sequence[CompiledModel], samples: Sequence[Sample]) -> list[Shares]:
@@ -35,7 +35,8 @@ def timed(runs: Sequence[CompiledModel], samples: Sequence[Sample]) -> list[Shar
     def turn(run: CompiledModel) -> list[list[LayerTime]]:
         return [run.profile(sample.feeds, runs=count) for sample in samples]
 
-    rounds = take_turns({n: functools.partial(turn, x) for n, x in enumerate(runs)}, _ROUNDS)
+    turns = {n: functools.partial(turn, x) for n, x in enumerate(runs)}
+    rounds = take_turns(turns, _ROUNDS if count > 1 else _SLOW_ROUNDS)
     return [_shares(run, rounds[n], samples[0].sizes) for n, run in enumerate(runs)]
 
 
@@ -91,7 +92,7 @@ class SiteTimes:
         self.add(OWN, own)
 
     def add(self, arithmetic: str, shares: Shares) -> None:
-        self.layers[arithmetic] = by_site = defaultdict(list)
+        self.layers[arithmetic] = by_site = defaultdict[int, list[LayerShare]](list)
         for share in (x for x in shares if x.name in self._owners):
             site = self._owners[share.name]
             by_site[site].append(share._replace(precision=precision_of(arithmetic)))

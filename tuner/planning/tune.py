@@ -68,8 +68,8 @@ def tune(
     strict dispatch block that is open or whose tasks these are. `note` goes into the log.
 
     `samples` are real inputs of a model, by name; for a block around `torch.compile`, a function
-    that calls the model. They give the sizes to tune at, and with its `max_error` a plan is searched
-    for first. `accept(want, got)` sees both results of each held-out sample, and may veto a plan.
+    that calls the model. They give the sizes to tune at, and with a `max_error` a plan is found
+    first. `accept(want, got)` sees both results of each held-out sample, and may veto a plan.
 
     `ray` is the address of a Ray cluster to measure on. Each node then reads `target` as its own,
     and a task has a result for each kind of machine that fits.
@@ -131,6 +131,7 @@ def _subjects(
         )
     if samples is None:
         return [Subject(x, _sizes(x, dims)) for x in models]
+    found: Mapping[Model, object]
     if callable(samples):
         found = recorded(samples)
     elif len(models) == 1:

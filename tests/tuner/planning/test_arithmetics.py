@@ -37,7 +37,8 @@ def test_a_convolution_in_int16_is_near_and_keeps_its_images_apart(form, tmp_pat
     path = save(tmp_path / "net.onnx", text, weights={"w": shape, "b": shape[:1]})
     own, run = tuner.compile(tuner.load_onnx(path)), planned(path, "int16", None)
     x = uneven((2, 16, 9, 11), 1, seed=0)
-    assert 0 < error_of(own(x), got := run(x)) < 2e-3
+    got = run(x)
+    assert 0 < error_of(own(x), got) < 2e-3
     x["x"][0, 5, 1, 2] = np.nan
     spoiled = run(x)["y"]
     np.testing.assert_array_equal(spoiled[1], got["y"][1])
@@ -66,7 +67,26 @@ def test_statistics_cut_the_error_of_bytes_and_rows_stay_apart(channels, tmp_pat
     *samples, x = (uneven((40, channels), 1, seed) for seed in range(4))
     want = tuner.compile(tuner.load_onnx(path))(x)
     plain, run = planned(path, "int8", None), planned(path, "int8", samples)
-    assert error_of(want, got := run(x)) < 0.6 * error_of(want, plain(x))
+    got = run(x)
+    assert error_of(want, got) < 0.6 * error_of(want, plain(x))
     x["x"][0, 1] = np.inf
     np.testing.assert_array_equal(run(x)["y"][1:], got["y"][1:])
     assert not np.isfinite(run(x)["y"][0]).any()
+
+
+@pytest.mark.parametrize("length", [70, pytest.param("n", marks=pytest.mark.slow)])
+def test_attention_multiplies_queries_and_keys_in_int16_in_one_pass(length, tmp_path):
+    operands = ", ".join(f"float[2, 3, {length}, 16] {name}" for name in "qkv")
+    text = f"""net ({operands}, float[{length}, {length}] mask) => (y) {{
+        t = Transpose <perm = [0, 1, 3, 2]> (k)
+        s = MatMul (q, t)
+        m = Add (s, mask)
+        p = Softmax (m)
+        y = MatMul (p, v)
+    }}"""
+    path, rng = save(tmp_path / "net.onnx", text), np.random.default_rng(0)
+    own, run = tuner.compile(tuner.load_onnx(path)), planned(path, "int16", None)
+    x = {name: rng.standard_normal((2, 3, 70, 16), np.float32) for name in "qkv"}
+    x["mask"] = np.triu(np.full((70, 70), -np.inf, np.float32), 1)
+    assert 1e-5 < error_of(own(x), run(x)) < 1e-3
+    assert "one_pass" in str(run.profile(x, runs=1)[-1].resolution.schedule.trace)

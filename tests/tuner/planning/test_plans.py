@@ -158,7 +158,7 @@ def test_harder_samples_raise_the_error_of_a_stored_plan(copied):
 
 def test_a_budget_that_nothing_meets_says_what_would(copied):
     path, db = copied
-    with pytest.warns(TuningWarning, match="keeps its own precision.*has an error of"):
+    with pytest.warns(TuningWarning, match=r"keeps its own precision.*has an error of"):
         tuner.tune(tuner.load_onnx(path, max_error=1e-9), db, samples=inputs(9))
     assert served(path, db, 1e-9).plan.error == 0
 
@@ -203,7 +203,7 @@ def test_a_manual_plan_is_measured_and_pinned_but_never_served_without_a_budget(
     assert run.plan.precisions == {"first": "int4", "second": "int16", "third": "float32"}
     assert (run.plan.kind, run.plan.record, own.plan.error) == ("manual", record, 0)
     assert error_of(own(x := inputs(1, 5)[0]), run(x)) == pytest.approx(run.plan.error, rel=0.4)
-    with pytest.raises(ArgumentError, match="'fourth' matches no layer.*'first', 'second'"):
+    with pytest.raises(ArgumentError, match=r"'fourth' matches no layer.*'first', 'second'"):
         db.commit_plan(model, {"fourth": "int8"})
 
 
@@ -220,7 +220,7 @@ def test_the_commands_search_explain_time_and_save(copied, tmp_path, capsys):
         assert main(list(arguments)) == status
         return capsys.readouterr()
 
-    path, db = copied
+    path, _ = copied
     files = [str(tmp_path / f"{n}.npz") for n in range(9)]
     for file, x in zip(files, inputs(9), strict=True):
         np.savez(file, **x)
@@ -233,6 +233,8 @@ def test_the_commands_search_explain_time_and_save(copied, tmp_path, capsys):
     timed = cli("bench", *given, "--rounds", "1", "--json", "--samples", *files)
     (report,) = json.loads(timed.out)
     assert report["samples"] == 9 and told["error"] / 2 < report["error"] <= 0.004
+    gate = cli("check", *given, "--dim", "n=4,48", "--json", status=1)  # No layer is tuned.
+    assert [bool(row["fault"]) for row in json.loads(gate.out)][:2] == [False, True]
     cli("compile", *given, "-o", str(tmp_path / "saved"))
     assert tuner.load(tmp_path / "saved").plan.error == told["error"]
 

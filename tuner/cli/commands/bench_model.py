@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import itertools
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -68,9 +67,11 @@ def bench_models(
     with contextlib.ExitStack() as stack:
         sources = options.sources(db, stack, at)
         reports = [
-            _report(*each, full, feeds, sources, target, rounds, wishes)
+            _report(path, point, model, full, feeds, sources, target, rounds, wishes)
             | {"precision": precision, "max_error": wishes.max_error, "samples": len(feeds)}
-            for each, full in itertools.zip_longest(models, unlowered)
+            for (path, point, model), full in zip(
+                models, unlowered or [None] * len(models), strict=True
+            )
         ]
     if json:
         output.print_json_list(reports)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -30,6 +31,7 @@ def check(
     target: inputs.OneTarget = "cpu",
     dim: inputs.Dims = None,
     precision: inputs.Precision = None,
+    max_error: inputs.MaxError = None,
     fallback: inputs.Fallback = False,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
@@ -42,14 +44,16 @@ def check(
     schedule as it was recorded. Nothing is stored. The exit status is 1 on any fault.
     """
     from registry.dispatch.context import MissWarning, dispatch
+    from tuner.build.plans import served as with_plan
     from tuner.measure import gate
 
-    wishes = Wishes(precision, fallback, outputs, skip_padding)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
     with options.reading(db) as whole, options.reading(db, at) as served:
         # A model's tasks are those of the plan that it gets. A miss is a fault, and is told below.
         quiet = warnings.catch_warnings(action="ignore", category=MissWarning)
         with quiet, dispatch(served, strict=strict) as block:
-            tasks = inputs.read_tasks(sources, dim, target, wishes)
+            read = inputs.read_sources(sources, dim, target, wishes)
+            tasks = read.tasks(functools.cache(lambda x: with_plan(x, read.target)[0]))
         findings = list(gate.check(tasks, served, whole, require, max_slowdown, strict))
     asked = (x for x in block.plans if x.record or x.max_error is not None)
     plans = [

@@ -57,7 +57,7 @@ def explain(
     with reading(db, at) as registry, dispatch(registry, share=share, strict=strict):
         with warnings.catch_warnings(action="ignore", category=MissWarning):
             answers = {model: plans.resolved(model, read.target) for model, _ in read.models}
-        tasks = read.tasks(functools.cache(lambda x: plans.planned(x, answers[x].plan)))
+        tasks = read.tasks(functools.cache(lambda x: plans.planned(x, answers[x].plan, strict)))
         told = [_plan_as_json(x) for x in answers.values() if x.record or x.missed]
         steps = [x for each in read.models if fallback for x in _external_steps(*each, target)]
         if as_json:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -39,7 +40,7 @@ class Site(Builder):
     """Between operators, values of 16 bits are held in float32."""
 
     def __init__(self, node: fx.Node, values: Values, prefix: str = "") -> None:
-        super().__init__(node.name, prefix or f"%{node.name}")
+        super().__init__(_label(node), prefix or f"%{node.name}")
         self.node, self.values = node, values
         result: Any = node.meta.get("val")
         self.result = result[0] if isinstance(result, tuple | list) else result
@@ -103,6 +104,12 @@ class Site(Builder):
         if isinstance(x, fx.Node):
             raise ModelError("one of its settings is not a constant")
         return x
+
+
+def _label(node: fx.Node) -> str:
+    """With the path of its module, by which users match layers: `encoder.attention.addmm_3`."""
+    path = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("",))[0]
+    return f"{path}.{node.name}" if re.fullmatch(r"[\w.]{1,120}", path) else node.name
 
 
 def like(x: Any) -> Any:

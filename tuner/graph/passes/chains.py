@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from registry.errors import WorkloadError
 from registry.workload import Tensor, Workload
 from registry.workload.keys import digest
 from tuner.graph.model import Layer, Model
@@ -25,7 +27,7 @@ def chains_of(model: Model) -> list[Chain]:
     readers = {x: layer for layer in reducing for x in layer.arguments if reads[x] == 1}
 
     def starting_at(layer: Layer) -> Iterator[Chain]:
-        chain = (layer,)
+        chain: Chain = (layer,)
         while len(chain) < _LONGEST and chain[-1].result in readers:
             yield (chain := (*chain, readers[chain[-1].result]))
 
@@ -38,11 +40,12 @@ def chain_key(chain: Chain) -> str:
 
 
 def fused(model: Model, keys: Collection[str]) -> Model:
-    """Of chains that overlap, the earlier is taken. A fused layer has its first layer's name."""
+    """Of chains that overlap, the earlier is taken."""
     replaced: dict[int, list[Layer]] = {}
     for chain in chains_of(model) if keys else ():
         if chain_key(chain) in keys and not any(id(x) in replaced for x in chain):
-            replaced |= {id(x): [] for x in chain} | {id(chain[-1]): [_merged(chain, model)]}
+            with contextlib.suppress(WorkloadError):  # It is more than a workload may hold.
+                replaced |= {id(x): [] for x in chain} | {id(chain[-1]): [_merged(chain, model)]}
     layers = (new for layer in model.layers for new in replaced.get(id(layer), [layer]))
     return replace(model, layers=tuple(layers), source=None) if replaced else model
 

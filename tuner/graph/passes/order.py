@@ -13,6 +13,7 @@ from tuner.graph.passes.external import cut_out_external
 from tuner.graph.passes.precision import lower_precision
 from tuner.graph.passes.projections import merge_projections
 from tuner.graph.passes.reciprocals import allow_reciprocals
+from tuner.graph.passes.resizes import convolve_before_resizing
 from tuner.graph.passes.sizes import unify_sizes
 from tuner.graph.passes.unread import drop_unread
 
@@ -27,6 +28,7 @@ PASSES: tuple[Pass, ...] = (
     fold_constants,
     unify_sizes,
     cut_out_external,
+    convolve_before_resizing,
     lower_precision,
 )
 

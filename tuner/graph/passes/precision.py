@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tuner.graph.builder import Builder
 from tuner.graph.channels import Channels
@@ -19,21 +19,26 @@ from tuner.graph.operators.narrow.blocked import BlockMatMul
 from tuner.graph.operators.narrow.conditioning import Condition, conditioned
 from tuner.graph.operators.narrow.convolutions import PatchConv, TiledConv
 from tuner.graph.operators.weighted import Conv, MatMul, Weighted, in_half
-from tuner.graph.quantized import Held, Quantized, shape_of
-from tuner.graph.sizes import fixed
+from tuner.graph.operators.windows import Sliding
+from tuner.graph.quantized import Quantized, shape_of
+from tuner.graph.sizes import Shape, fixed
 from tuner.graph.view import View
 
 BLOCK = 32
+BYTES = ("int8", "int8x7")
+
+_Lowered: TypeAlias = tuple[Operator, list[str]]  # An operator, and its operands
 
 
 class Narrowing(NamedTuple):
     """`arithmetic` is a precision, or "int8x7": `int8` whose weights keep to seven bits, which is
     faster where the CPU has no dot product of whole bytes. A plan adds what it has `seen` of the
-    channels, and may have an outlier or a NaN reach a whole tile of an image."""
+    channels. If it `may_tile`, an outlier or a NaN can reach a whole tile of an image."""
 
     arithmetic: str
     seen: Channels | None = None
     is_planned: bool = False
+    may_tile: bool = False
 
 
 def lower_precision(graph: Graph) -> Graph:
@@ -58,10 +63,7 @@ def narrowed(graph: Graph, chosen: Mapping[Node, Narrowing]) -> Graph:
     return graph.replacing(replaced, **constants)
 
 
-def _narrowed(
-    node: Node, how: Narrowing, values: Values, made: Builder
-) -> tuple[Operator, list[str]]:
-    """Its operator and its operands."""
+def _narrowed(node: Node, how: Narrowing, values: Values, made: Builder) -> _Lowered:
     operator, precision, inputs = node.operator, how.arithmetic, list(node.inputs)
     if isinstance(operator, BlockMatMul) and precision in ("int8", "int4"):
         return replace(operator, in_integers=True), inputs
@@ -80,51 +82,77 @@ def _narrowed(
     if precision == "bfloat16":
         halves = made.constant(in_half(weight, precision))
         return replace(operator, precision=precision), [first, halves, bias]
-    found = None
-    if operator.axis_of_outputs(x.held, weight) is not None:
-        found = _in_integers(operator, x.held, weight, [first, bias], how, made)
+    found, own = None, _Product(first, weight, bias)
+    if (outputs := operator.axis_of_outputs(x.held, weight)) is not None:
+        if isinstance(operator, Conv) and operator.groups == 1:
+            found = _by_rows(operator.window, shape_of(x.held), own, how, made)
+        found = found or _as_it_is(operator, outputs, own, how, made)
     return found or (replace(operator, precision=None), inputs)
 
 
-def _in_integers(
-    operator: Weighted, x: Held, w: View, names: list[str], how: Narrowing, made: Builder
-) -> tuple[Operator, list[str]] | None:
-    """`names` are those of `x` and the bias."""
-    (first, bias), precision = names, how.arithmetic
-    if precision == "int4":
-        if not isinstance(operator, MatMul):
-            return None
-        blocks, (depth, columns) = blocked.of_matrix(w, BLOCK, how.seen), fixed(w.shape)
+class _Product(NamedTuple):
+    """Its weights, and the names of its other operands."""
+
+    x: str
+    w: View
+    bias: str
+
+
+def _as_it_is(
+    operator: Weighted, outputs: int, own: _Product, how: Narrowing, made: Builder
+) -> _Lowered | None:
+    """Any matrix product. A convolution only in bytes, with a scale for each image."""
+    precision, is_matrix = how.arithmetic, isinstance(operator, MatMul)
+    if precision == "int4" and is_matrix:
+        blocks, (depth, columns) = blocked.of_matrix(own.w, BLOCK, how.seen), fixed(own.w.shape)
         product = BlockMatMul(depth, columns, bits=4, block=BLOCK, in_integers=True)
-        return product, [first, *map(made.constant, blocks[:2]), "", bias]
-
-    is_conv = isinstance(operator, Conv) and operator.groups == 1
-    moves = operator.window.over(shape_of(x), fixed(w.shape[2:])) if is_conv else []
-    by_rows_too = is_conv and (how.is_planned or all(move.taps == 1 for move in moves))
-    window = is_conv and replace(operator.window, kernel=fixed(w.shape[2:]))
-    if precision == "int16":
-        if isinstance(operator, MatMul):
-            codes, scale = map(made.constant, by_norms.of_weights(w, [0])[:2])
-            return replace(operator, precision=precision), [first, codes, bias, scale]
-        if not by_rows_too:
-            return None
-        tiled = convolutions.takes_tiles(moves)
-        rows = convolutions.as_tiles(w) if tiled else convolutions.as_matrix(w)
-        codes, scale = map(made.constant, by_norms.of_weights(rows, [rows.ndim - 2])[:2])
-        return (TiledConv if tiled else PatchConv)(window), [first, codes, scale, bias]
-
-    outputs, seven_bits = operator.axis_of_outputs(x, w), precision == "int8x7"
-    if how.seen and (is_conv or isinstance(operator, MatMul)):
-        is_padded = any(move.before or move.after for move in moves)
-        factors, offsets, w, shift = conditioned(w, 1 - outputs, outputs, how.seen, not is_padded)
-        terms, extra = map(made.constant, (factors, offsets)), made.constant(shift)
-        first = made.emit(Condition(1 if is_conv else -1), first, *terms)
-        bias = made.emit(Add(), extra, bias) if bias else extra
-    if by_rows_too:
-        w, outputs = convolutions.as_matrix(w), 1
-    if (rounded := by_rows.of_weights(w, outputs, seven_bits)) is None:
+        return product, [own.x, *map(made.constant, blocks[:2]), "", own.bias]
+    rounded = None
+    if precision == "int16" and is_matrix:
+        rounded = by_norms.of_weights(own.w, [0])
+    elif precision in BYTES:
+        own = _conditioned(own, how.seen, made) if is_matrix else own
+        rounded = by_rows.of_weights(own.w, outputs, precision == "int8x7")
+    if rounded is None:
         return None
     codes, scale = map(made.constant, rounded[:2])
-    if by_rows_too:
-        return PatchConv(window, seven_bits), [first, codes, scale, bias]
-    return replace(operator, precision=precision), [first, codes, bias, scale]
+    return replace(operator, precision=precision), [own.x, codes, own.bias, scale]
+
+
+def _by_rows(
+    window: Sliding, shape: Shape, own: _Product, how: Narrowing, made: Builder
+) -> _Lowered | None:
+    """A convolution. With several taps, only a plan can tell whether this is faster."""
+    window = replace(window, kernel=(kernel := fixed(own.w.shape[2:])))
+    moves, precision = window.over(shape, kernel), how.arithmetic
+    if precision == "int4" or not (how.is_planned or set(kernel) == {1}):
+        return None
+    operator: Operator = PatchConv(window, seven_bits=precision == "int8x7")
+    rounded: Quantized | None
+    if precision != "int16":
+        is_padded = any(move.before or move.after for move in moves)
+        own = _conditioned(own, how.seen, made, is_image=True, centres=not is_padded)
+        rounded = by_rows.of_weights(convolutions.as_matrix(own.w), 1, precision == "int8x7")
+    elif how.may_tile and convolutions.takes_tiles(moves):
+        operator, rounded = (
+            TiledConv(window),
+            by_norms.of_weights(convolutions.as_tiles(own.w), [1]),
+        )
+    else:
+        rounded = by_norms.of_weights(convolutions.as_matrix(own.w), [0])
+    return rounded and (operator, [own.x, *map(made.constant, rounded[:2]), own.bias])
+
+
+def _conditioned(
+    own: _Product,
+    seen: Channels | None,
+    made: Builder,
+    is_image: bool = False,
+    centres: bool = True,
+) -> _Product:
+    if seen is None:
+        return own
+    factors, offsets, w, shift = conditioned(own.w, int(is_image), int(not is_image), seen, centres)
+    x = made.emit(Condition(1 if is_image else -1), own.x, *map(made.constant, (factors, offsets)))
+    extra = made.constant(shift)
+    return _Product(x, w, made.emit(Add(), extra, own.bias) if own.bias else extra)

@@ -36,7 +36,7 @@ class PatchConv(Operator):
     def define(self, x: View, codes: View, scale: Data, bias: Data | None = None) -> View:
         kernel, w = self.window.kernel or (), Quantized(codes, scale)
         x = _channels_last(sized(x, 1, codes.shape[0] // math.prod(kernel)))
-        moves = self.window.over([x.shape[0], x.shape[-1], *x.shape[1:-1]], kernel)
+        moves = self.window.over(_channels_second(x).shape, kernel)
         # The scales and the codes each read their own patches, so that none is stored in floats.
         rows, again = _patches(x, moves), _patches(x, moves)
         if codes.dtype == "int16":
