@@ -37,6 +37,8 @@ RUNS = {
     "own_kernels": ("times.csv --devices 2 --seeds 1 --alone", r"random +16 trials: 0?1?\.\d"),
     "padding": ("--network mpnet --sentences 4 --batches 2 --rounds 1", r"real: .*× ONNX Runtime"),
     "payoff": ("--network resnet18 --precision float32 --seconds 4", r"[\d.]+× the defaults"),
+    "perplexity": ("--length 8 --chunks 1", r"4 bits: perplexity \d"),
+    "plans": ("--network resnet50 --seconds 5 --budgets 0.03 --rounds 1 --control", r"At 0.03: \d"),
     "precisions": ("--network resnet18 --seconds 0 --rounds 1", r"int8\n.*\nGeometric mean"),
     "relatives": ("--trials 4 --seeds 1", r"× geometric mean"),
     "search": ("--trials 4 --seeds 1 --only dense", r"MB"),
@@ -50,7 +52,18 @@ RUNS = {
     "traffic": ("--seconds 0 --shapes 2 --singles 1 --rounds 1", r"Against fixed shapes"),
     "tvm": ("--trials 8 --only dense", r"the trials a second"),
 }
-SLOW = ("decoding", "fleet", "four_bits", "relatives", "search", "speech", "startup", "store")
+SLOW = (
+    "perplexity",
+    "plans",
+    "decoding",
+    "fleet",
+    "four_bits",
+    "relatives",
+    "search",
+    "speech",
+    "startup",
+    "store",
+)
 
 
 def small_classifier():
@@ -92,7 +105,7 @@ def small_encoder(_):
 class Tokenizer(SimpleNamespace):
     def __call__(self, text, padding=False, **_):
         if not padding:
-            return {"input_ids": [5, 17, 3]}
+            return {"input_ids": [5, 17, 3] * (1 + len(text) // 1000) + [9] * (len(text) > 1000)}
         mask = torch.ones(len(text), 5, dtype=torch.int64).tril(1).numpy()
         return {"input_ids": mask * 7, "attention_mask": mask}
 
@@ -102,7 +115,15 @@ class Tokenizer(SimpleNamespace):
 
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
-    from scripts.benchmarks import models_networks, relatives, search, torch_compile, torch_generate
+    from scripts.benchmarks import (
+        models_networks,
+        plans_networks,
+        quantized_files,
+        relatives,
+        search,
+        torch_compile,
+        torch_generate,
+    )
 
     folder = tmp_path_factory.mktemp("benchmarks")
     given = ", ".join(
@@ -123,6 +144,9 @@ def stand_ins(tmp_path_factory):
         patch.setattr(models_networks, "CACHE", folder / "cache")
         patch.setattr(models_networks, "resnet18", small_classifier)
         patch.setattr(models_networks, "hf_hub_download", lambda *_: encoder)
+        pictures = [{"image": x[None]} for x in quantized_files.images(8, seed=0)]
+        small = plans_networks.Sampled(models_networks.resnet18_file, lambda: pictures, False)
+        patch.setitem(plans_networks.NETWORKS, "resnet50", small)
         patch.setitem(torch_compile.NETWORKS, "resnet18", (small_classifier, inputs))
         patch.setattr(torch_generate, "_in_new_process", torch_generate.generated)
         patch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", small_decoder)

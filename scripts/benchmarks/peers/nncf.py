@@ -39,7 +39,8 @@ def quantized(
         else:
             few = nncf.AdvancedAccuracyRestorerParameters(ranking_subset_size=1)
             model = nncf.quantize_with_accuracy_control(
-                *(model, data, data, validate, budget),
+                *(model, data, data, validate),
+                max_drop=budget,
                 subset_size=len(samples),
                 advanced_accuracy_restorer_parameters=few,
                 **options,

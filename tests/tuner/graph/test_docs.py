@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.tuner.frontends.onnx.networks import residual
 from tests.tuner.graph.decoders import decoder
 from tuner.frontends.onnx.operators import supported
@@ -26,6 +28,17 @@ def test_the_page_on_precision_runs(tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parents[3] / "docs/precision.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert 0 < float(capsys.readouterr().out) < 0.05
+
+
+@pytest.mark.slow
+def test_the_page_on_plans_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    residual(tmp_path / "model.onnx")
+    page = (
+        (Path(__file__).parents[3] / "docs/plans.md").read_text().replace("seconds=180", "trials=1")
+    )
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert capsys.readouterr().out.startswith("exact")
 
 
 def test_every_operator_is_listed():

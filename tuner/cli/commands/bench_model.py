@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import itertools
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -69,9 +70,7 @@ def bench_models(
         reports = [
             _report(path, point, model, full, feeds, sources, target, rounds, wishes)
             | {"precision": precision, "max_error": wishes.max_error, "samples": len(feeds)}
-            for (path, point, model), full in zip(
-                models, unlowered or [None] * len(models), strict=True
-            )
+            for (path, point, model), full in itertools.zip_longest(models, unlowered)
         ]
     if json:
         output.print_json_list(reports)
