@@ -16,6 +16,7 @@ import torch
 
 import tuner
 from registry import Registry, dispatch
+from tuner.graph.tensors import byte_size
 
 _CHECKPOINT, _SAMPLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 24
 
@@ -62,10 +63,9 @@ def main() -> None:
                     for x in (run(feeds)["output"], feeds["ids"])
                 )
                 losses.append(float(torch.nn.functional.cross_entropy(logits[:-1], ids[1:])))
-            read = run.model.footprint / 1e6
-            print(
-                f"{name}: perplexity {np.exp(np.mean(losses)):.2f}, reading {read:.1f} MB of weights"
-            )
+            weights = {x for layer in run.model.layers for x in layer.sources if x.constant}
+            narrow = sum(byte_size(x) for x in weights if x.dtype != "float32") / 1e6
+            print(f"{name}: perplexity {np.exp(np.mean(losses)):.2f}, {narrow:.1f} MB are narrow")
 
 
 if __name__ == "__main__":
