@@ -19,7 +19,7 @@ from tuner.graph.hashes import structural_hash, weights_digest
 from tuner.graph.model import Model
 from tuner.graph.passes.chains import fused
 from tuner.graph.passes.precision import Narrowing, narrowed
-from tuner.graph.sites import Site, sites_of
+from tuner.graph.sites import Site, precisions_in, sites_of
 from tuner.graph.split import SplitModel
 from tuner.runtime.memory import Array
 
@@ -125,11 +125,11 @@ def _fit(statistics: Mapping[str, Array], channels: int) -> bool:
 
 def _described(model: Model, answer: PlanResolution | None) -> ServedPlan:
     graph = model.graph
-    names = [site.name for site in sites_of(graph)] if graph else []
-    own = [(graph and graph.precision) or OWN] * len(names)
+    precisions = precisions_in(graph) if graph else {}
     if answer is None:
         reason = f"{model.name} was compiled as it is, and no registry was asked for a plan."
-        return ServedPlan("default", 0.0, dict(zip(names, own, strict=True)), reason)
-    precisions = answer.precisions.values() if answer.plan.is_lossy else own
-    named = dict(zip(names, precisions, strict=True))
-    return ServedPlan(answer.kind, answer.error, named, answer.explain(), answer.record)
+        return ServedPlan("default", None, precisions, reason)
+    if graph and answer.plan.is_lossy:
+        names = (site.name for site in sites_of(graph))
+        precisions |= zip(names, answer.precisions.values(), strict=True)
+    return ServedPlan(answer.kind, answer.error, precisions, answer.explain(), answer.record)

@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tuner.graph.data import as_view
+from tuner.graph.data import as_view, dtype_of
 from tuner.graph.define import Values, define
 from tuner.graph.graph import Graph, Node
 from tuner.graph.operators.attention import Attention
 from tuner.graph.operators.movement import ShapeOf
+from tuner.graph.operators.narrow.blocked import BlockMatMul
+from tuner.graph.operators.narrow.convolutions import PatchConv, TiledConv
 from tuner.graph.operators.norms import Softmax
 from tuner.graph.operators.weighted import Conv, MatMul, Weighted
 from tuner.graph.passes.precision import BYTES
@@ -80,3 +82,19 @@ def _weighted(node: Node, operator: Weighted, values: Values) -> Site | None:
     if isinstance(operator, Conv) and operator.groups == 1:
         return Site(node.name, (node,), by_rows, shape[1], 1)
     return Site(node.name, (node,), ("bfloat16", *BYTES))
+
+
+def precisions_in(graph: Graph) -> dict[str, str]:
+    """Of its sites, and of the nodes that are narrow already."""
+    found = {site.name: "float32" for site in sites_of(graph)}
+    for node in graph.nodes:
+        operator = node.operator
+        weights = graph.constants.get(node.inputs[1]) if node.inputs[1:] else None
+        if isinstance(operator, BlockMatMul):
+            found[node.name] = f"int{operator.bits}"
+        elif isinstance(operator, Weighted | PatchConv | TiledConv) and weights is not None:
+            if dtype_of(weights) in ("int16", "bfloat16", "int8"):
+                found[node.name] = dtype_of(weights)
+        elif isinstance(operator, Attention) and operator.precision:
+            found[node.name] = operator.precision
+    return found

@@ -20,6 +20,7 @@ from registry.workload.sampled import SampledWorkload
 from tuner.build import made_up
 from tuner.build.compiled import CompiledModel
 from tuner.graph.model import Model
+from tuner.graph.sites import precisions_in
 from tuner.planning.chains import choose_chains
 from tuner.planning.earlier import earlier_work
 from tuner.planning.errors import Accept
@@ -241,6 +242,8 @@ def _store_times(
     stored = search.stored()
     if not any("samples" in x.plan.choices for x in stored):
         if before != after or not stored:
+            own = precisions_in(search.model.graph) if search.model.graph else {}
+            after = tuple(x._replace(precision=own.get(x.name, x.precision)) for x in after)
             plan = ModelPlan(
                 {}, search.served().plan.choices, 0.0, None, sizes, gain * total(before), after
             )

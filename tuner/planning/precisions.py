@@ -12,14 +12,14 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from registry.store import Record
 from registry.store.model_plan import Calibration, ModelPlan
 from tuner.build import plans
 from tuner.build.compiled import CompiledModel
-from tuner.build.plans import OWN, Assignment
+from tuner.build.plans import OWN, Assignment, precision_of
 from tuner.graph.assemble import remade
 from tuner.graph.graph import Graph
 from tuner.graph.sites import sites_of
@@ -57,6 +57,7 @@ class PrecisionSearch:
         self._samples, self._usual, self._budget = samples, usual, model.graph.max_error
         self._sites, started = sites_of(model.graph), time.monotonic()
         self._kept_back = _LAYERS_SHARE * min(search.seconds_left, 1e9)
+        self._tried = worth_trying(model, search.target, usual[0].sizes)
         self._own = search.compile(model)
         self._judge = samples and Judge(self._own, samples.held_out, accept)
         self._step_seconds = time.monotonic() - started  # What one more model costs
@@ -71,8 +72,7 @@ class PrecisionSearch:
     def run(self) -> None:
         self._rescale_others()
         self._store_progress()
-        tried = worth_trying(self._search.model, self._search.target, self._usual[0].sizes)
-        for arithmetic in tried if self._samples else self._earlier.arithmetics:
+        for arithmetic in self._tried if self._samples else self._earlier.arithmetics:
             if self._uniform(arithmetic) != self._uniform(OWN):
                 self._time(arithmetic)
         for assignment in self._earlier.errors.keys() - self._records.keys():
@@ -98,57 +98,46 @@ class PrecisionSearch:
             return None
         if arithmetic in CALIBRATED and self._samples:
             self._observe(self._samples)
-        self._search.say(f"timing it in {plans.precision_of(arithmetic)}")
+        self._search.say(f"timing it in {precision_of(arithmetic)}")
         run = self._compiled(assignment)
         own, narrow = timed([self._own, run], self._usual)
         self._times.add(arithmetic, scaled(narrow, total(self._times.own) / total(own)))
         if assignment not in self._verdicts and self._judge:
             self._verdicts[assignment] = self._judge.verdict(run)
+        if assignment not in self._earlier.errors:
+            self._done.clear()  # Those budgets were met without this choice.
         return self._store(assignment) if assignment in self._verdicts else None
 
     def _observe(self, samples: Samples) -> None:
         if not self._calibration.statistics:
             self._search.say(f"observing its layers on {len(samples.seen)} samples")
-            tried = worth_trying(self._search.model, self._search.target, self._usual[0].sizes)
             statistics = probes.observed(
-                self._graph, self._sites, samples.seen, self._compile, "int4" in tried
+                self._graph, self._sites, samples.seen, self._compile, "int4" in self._tried
             )
             self._calibration = Calibration(statistics, self._calibration.errors)
             self._store_progress()
 
     def _probe(self, samples: Samples) -> None:
-        """The coarsest first. Where time is short, a relative's errors stand in."""
+        """The coarsest first."""
         for arithmetic in reversed([x for x in self._times.layers if x != OWN]):
-            errors, whole = (
-                self._calibration.errors,
-                self._verdicts[self._uniform(arithmetic)].error,
-            )
-            is_lent = any(plans.precision_of(x) == plans.precision_of(arithmetic) for x in errors)
-            if (
-                is_lent
-                or not self._has_time
-                or (whole < _NEGLIGIBLE * self._budget and arithmetic not in CALIBRATED)
-            ):
-                continue
-            seconds = _PROBING_SHARE * self._search.seconds_left
-            runs = int(
-                min(seconds / (2 * total(self._times.own)), _PROBED_SAMPLES * len(self._sites))
-            )
-            if runs < len(self._sites) and arithmetic in self._earlier.borrowed:
-                found = self._earlier.borrowed[arithmetic]
-            else:
-                self._search.say(
-                    f"measuring each layer's error in {plans.precision_of(arithmetic)}"
-                )
-                plan = self._plan(self._uniform(arithmetic))
-                switches = probes.Switches(
-                    self._graph, plans.narrowings(self._sites, plan), self._compile
-                )
-                found = switches.errors(samples.seen, runs)
-            self._calibration = Calibration(
-                self._calibration.statistics, {**errors, arithmetic: found}
-            )
-            self._store_progress()
+            statistics, errors = self._calibration.statistics, self._calibration.errors
+            is_known = precision_of(arithmetic) in map(precision_of, errors)
+            is_slight = self._verdicts[self._uniform(arithmetic)].error < _NEGLIGIBLE * self._budget
+            if self._has_time and not is_known and (arithmetic in CALIBRATED or not is_slight):
+                found = self._site_errors(arithmetic, samples)
+                self._calibration = Calibration(statistics, {**errors, arithmetic: found})
+                self._done.clear()
+                self._store_progress()
+
+    def _site_errors(self, arithmetic: str, samples: Samples) -> Mapping[str, float]:
+        """Where time is short, a relative's stand in."""
+        affordable = _PROBING_SHARE * self._search.seconds_left / (2 * total(self._times.own))
+        runs = int(min(affordable, _PROBED_SAMPLES * len(self._sites)))
+        if runs < len(self._sites) and arithmetic in self._earlier.borrowed:
+            return self._earlier.borrowed[arithmetic]
+        self._search.say(f"measuring each layer's error in {precision_of(arithmetic)}")
+        chosen = plans.narrowings(self._sites, self._plan(self._uniform(arithmetic)))
+        return probes.Switches(self._graph, chosen, self._compile).errors(samples.seen, runs)
 
     def _meet_budgets(self) -> None:
         """The user's, and then the usual ones, the nearest first."""
@@ -246,11 +235,8 @@ class PrecisionSearch:
         assert self._judge is not None
         held = {x.id for assignment, x in self._records.items() if self._holds(assignment)}
         while (answer := self._search.served()).kind == "exact" and answer.plan.is_lossy:
-            if (
-                (record := answer.record) is None
-                or record.id in held
-                or record.target != self._search.target
-            ):
+            record = answer.record
+            if record is None or record.id in held or record.target != self._search.target:
                 return
             run = self._search.compile(plans.planned(self._search.model, answer.plan))
             error, is_accepted = self._judge.verdict(run)

@@ -16,6 +16,7 @@ from tuner.build.compiled import CompiledModel
 from tuner.cli import main
 from tuner.planning import knapsack, models, probes
 from tuner.planning.errors import error_of
+from tuner.planning.precisions import PrecisionSearch
 from tuner.search.tune import TuningWarning
 
 # The second product feeds an output that is not normalised, and so tolerates least.
@@ -125,6 +126,23 @@ def test_a_repeated_search_does_nothing_again(copied, monkeypatch):
     before = db.models()
     tuner.tune(tuner.load_onnx(path, max_error=0.004), db, samples=inputs(9)[::-1])
     assert db.models() == before
+
+
+def test_a_search_that_ran_out_of_time_goes_on(searched, monkeypatch):
+    scripted(monkeypatch)
+    path, model = searched[0], tuner.load_onnx(searched[0], max_error=0.1)
+    with Registry(":memory:") as db:
+        with monkeypatch.context() as short:  # It has time for the first precision alone.
+            short.setattr(PrecisionSearch, "_has_time", False)
+            tuner.tune(model, db, samples=inputs(9))
+        assert "int8" not in served(path, db, 0.1).plan.precisions.values()
+        tuner.tune(model, db, samples=inputs(9))
+        assert set(served(path, db, 0.1).plan.precisions.values()) == {"int8"}
+
+
+def test_a_lowered_model_tells_its_precisions(searched):
+    plan = tuner.compile(tuner.load_onnx(searched[0], {"n": 2}, "int16")).plan
+    assert (plan.kind, list(plan.precisions.values())) == ("default", ["int16"] * 3)
 
 
 def test_a_second_target_is_lent_a_plan_and_then_measures_only_times(copied, monkeypatch):
