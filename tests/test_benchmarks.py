@@ -53,6 +53,14 @@ RUNS = {
     "tvm": ("--trials 8 --only dense", r"the trials a second"),
 }
 SLOW = (
+    "bulk",
+    "detection",
+    "heads",
+    "payoff",
+    "precisions",
+    "sharing",
+    "traffic",
+    "torch_generate",
     "perplexity",
     "plans",
     "decoding",

@@ -25,6 +25,7 @@ def test_a_numba_kernel_is_tuned_in_one_process_and_served_in_another(tmp_path):
     assert "exact: record" in second and first.splitlines()[1:] == second.splitlines()[1:]
 
 
+@pytest.mark.slow
 def test_a_triton_kernel_that_writes_in_place_runs_under_the_interpreter(tmp_path):
     if not all(map(importlib.util.find_spec, ("triton", "torch"))):
         pytest.skip("Triton comes with the bench extra")

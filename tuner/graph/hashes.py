@@ -44,7 +44,7 @@ class _Walk:
 
     def _nodes(self, nodes: Sequence[Node], constants: Mapping[str, Data]) -> Iterator[str]:
         for node in nodes:
-            reads = [self._value(x, constants) for x in (*node.inputs, *node.needs)]
+            reads = [self._value(x, constants) for x in node.inputs]
             yield f"{node.operator!r} {reads}"
             for region in (x for x in vars(node.operator).values() if isinstance(x, Region)):
                 yield from self._nodes(region.nodes, own := {**constants, **region.constants})

@@ -111,7 +111,7 @@ class ModelTuning:
         with warnings.catch_warnings():
             if any(map(self._planned_time, self._subjects)):  # The time was then well spent.
                 warnings.filterwarnings("ignore", ".*the time ran out", TuningWarning)
-            results = search(workloads, self._db, settings)
+            results = search(workloads, self._db, settings, depth=2)
         runs = {x.task.workload.hash: x.best.run for x in results if x.best and x.new_trials}
         pairs = zip(raced, before, strict=False)
         times = {x.model: self._raced(x, old, runs) for x, old in pairs if runs}

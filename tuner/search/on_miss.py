@@ -40,7 +40,7 @@ def tune_on_miss(
             return None
         settings = Settings(trials=trials, seconds=seconds, seed=None, progress=False)
         with _ONE_AT_A_TIME:
-            (result,) = search(task, db, settings)
+            (result,) = search(task, db, settings, depth=2)
         if result.best is None:
             return None
         return replay(task.workload, task.target, result.best.trace, result.best.decisions)

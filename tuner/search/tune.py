@@ -32,8 +32,11 @@ class TuningWarning(UserWarning):
     """No task of a call could be tuned."""
 
 
-def search(workloads: object, db: Registry | Address, settings: Settings) -> list[TuneResult]:
-    """A result for each task of `workloads`, which are as `tune` takes them."""
+def search(
+    workloads: object, db: Registry | Address, settings: Settings, depth: int = 1
+) -> list[TuneResult]:
+    """A result for each task of `workloads`, which are as `tune` takes them. The user's call is
+    `depth` calls above this one's caller."""
     started, ray, dims = time.monotonic(), settings.ray, settings.dims
     host.require_linux()
     settings = dataclasses.replace(
@@ -46,13 +49,13 @@ def search(workloads: object, db: Registry | Address, settings: Settings) -> lis
         for task in tasks:
             SampleData.of(task.workload, settings.inputs)
     if ray is None:
-        return _search(tasks, db, settings, started)
+        return _search(tasks, db, settings, started, depth)
     with on_ray(ray, tasks, settings) as (theirs, settings):
-        return _search(theirs, db, settings, started)
+        return _search(theirs, db, settings, started, depth)
 
 
 def _search(
-    tasks: Sequence[Task], db: Registry | Address, settings: Settings, started: float
+    tasks: Sequence[Task], db: Registry | Address, settings: Settings, started: float, depth: int
 ) -> list[TuneResult]:
     merged = _merged(tasks)
     if settings.fleet is None and _is_new_file(db) and tasks and all(map(_is_hopeless, tasks)):
@@ -62,7 +65,7 @@ def _search(
     if results and all(result.error for result in results):
         others = f" The other {len(results) - 1:,} failed too." * (len(results) > 1)
         message = f"cannot tune {results[0].task.name!r}: {results[0].error}{'.' * bool(others)}"
-        warnings.warn(message + others, TuningWarning, stacklevel=5)
+        warnings.warn(message + others, TuningWarning, stacklevel=3 + depth)
     by_key = dict(zip(merged, results, strict=True))
     return [dataclasses.replace(by_key[task.workload, task.target], task=task) for task in tasks]
 

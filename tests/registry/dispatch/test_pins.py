@@ -40,7 +40,7 @@ def test_every_way_of_asking_names_the_same_record(db, location):
             best = served(db, dense(), target).record
             assert best.pinned == bool(pinned and "haswell" in target)
             assert [best] == [db.best(dense(), target)] == list(db.find(top=1, target=target))
-            assert (view[target], row["record"]) == (best.id, best.id[:8])
+            assert (view[target], row["record"]) == (best.id, best.id)
     assert [r.target_name for r in db.find(top=1, target=on(9))] == [on(4)]
     assert len(list(db.find(top=1))) == 4
 

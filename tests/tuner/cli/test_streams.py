@@ -42,6 +42,7 @@ def run(tmp_path):
         (["report", "-o", "-"], "</html>"),
     ],
 )
+@pytest.mark.halved
 def test_an_ascii_locale_gets_look_alikes_and_escapes(run, arguments, expected):
     done = run(*arguments)
     assert done.returncode == 0, done.stderr

@@ -78,6 +78,7 @@ def test_wrong_usage_has_status_2(tune, option):
     assert tune("exp(f32[n])", option)[0] == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_three_ways_resumes_and_tries_nothing_twice(tmp_path):
     specs = [f"dense(f32[{rows},24], const.f32[40,24])" for rows in range(8, 18)]
     (tmp_path / "a.txt").write_text("\n".join(specs))

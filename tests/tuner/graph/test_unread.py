@@ -110,6 +110,7 @@ def assert_as_eager(run, module, ids, mask, only=lambda x: x):
         (added, "max", "fixed"),
     ],
 )
+@pytest.mark.halved
 def test_padding_is_left_out_and_every_mask_gives_eagers_result(attend, pool, way, tmp_path):
     model = imported(module := Encoder(attend, pool), way)
     assert sum(bool(part.trimmed) for part in trimming(model).parts) >= 8

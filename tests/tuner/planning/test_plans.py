@@ -166,6 +166,7 @@ def test_a_veto_withdraws_what_was_stored_and_finds_a_plan_that_is_accepted(copi
     assert all(accept(own(x), run(x)) for x in inputs(9)) and run.plan.kind == "exact"
 
 
+@pytest.mark.slow
 def test_harder_samples_raise_the_error_of_a_stored_plan(copied):
     path, db = copied
     harder = [{"x": x["x"] / 300} for x in inputs(6, seed=2)]  # Centring no longer suits these.

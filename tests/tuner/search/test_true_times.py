@@ -32,6 +32,7 @@ def test_a_busy_machine_changes_nothing_that_is_served_and_a_quiet_one_goes_on(d
     assert db.best(DENSE, TARGET).trace == quiet.best.trace
 
 
+@pytest.mark.slow
 def test_other_processes_on_every_core_are_noticed(db, monkeypatch):
     monkeypatch.delenv("TUNEBOOK_ASSUME_QUIET")
     spec = "dense(f32[1024,1024], const.f32[1024,1024])"  # A call outlasts a time slice.

@@ -55,7 +55,7 @@ def check(
             read = inputs.read_sources(sources, dim, target, wishes)
             tasks = read.tasks(functools.cache(lambda x: with_plan(x, read.target)[0]))
         findings = list(gate.check(tasks, served, whole, require, max_slowdown, strict))
-    asked = (x for x in block.plans if x.record or x.max_error is not None)
+    asked = (x for x in block.plans if x.max_error is not None)
     plans = [
         _row(
             x.name,

@@ -58,7 +58,11 @@ def explain(
         with warnings.catch_warnings(action="ignore", category=MissWarning):
             answers = {model: plans.resolved(model, read.target) for model, _ in read.models}
         tasks = read.tasks(functools.cache(lambda x: plans.planned(x, answers[x].plan, strict)))
-        told = [_plan_as_json(x) for x in answers.values() if x.record or x.missed]
+        told = [
+            _plan_as_json(x)
+            for x in answers.values()
+            if max_error is not None or plans.chains_in(x.plan)
+        ]
         steps = [x for each in read.models if fallback for x in _external_steps(*each, target)]
         if as_json:
             output.print_json([*told, *(_as_json(resolve(task), loops) for task in tasks), *steps])

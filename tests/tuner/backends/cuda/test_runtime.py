@@ -79,6 +79,7 @@ def test_without_a_gpu_a_dynamic_kernel_has_code(no_gpu):
 
 
 @pytest.mark.parametrize("cases", ["calls", "models", "tuning"])
+@pytest.mark.halved
 def test_through_pycuda(environment, cases):
     """In a process of its own, since a driver cannot be unloaded."""
     path = standin.HERE / f"cases_{cases}.py"
@@ -101,6 +102,7 @@ def test_the_manual_s_examples_run(environment, tmp_path):
     assert "exact" in run([sys.executable, "-c", program], environment, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_gpu_check_runs_to_the_end(environment, tmp_path):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     command = [standin.ROOT / "scripts" / "gpu-check", "--stand-in", "--tiny", "--out", tmp_path]

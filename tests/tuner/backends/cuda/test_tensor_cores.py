@@ -121,6 +121,7 @@ def test_sampled_schedules_match_the_reference(seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.halved
 def test_schedules_by_hand_match_the_reference(seed):
     check_by_hand(seed)
 

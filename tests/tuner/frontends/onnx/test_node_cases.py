@@ -90,6 +90,7 @@ def _assert_close(result, expected):
 
 
 @pytest.mark.parametrize("op", sorted(STANDARD))
+@pytest.mark.halved
 def test_node_cases(op):
     passed, failures = 0, []
     for case in cases()[op]:

@@ -53,6 +53,7 @@ def integer_layers(model):
         ("QOperator", "QUInt8", "QUInt8", True),
     ],
 )
+@pytest.mark.halved
 def test_static_files_compute_in_integers(form, activations, weights, per_channel, tmp_path):
     source = residual(tmp_path / "m.onnx")
     path = static(
@@ -71,6 +72,7 @@ def test_static_files_compute_in_integers(form, activations, weights, per_channe
 
 @pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
 @pytest.mark.parametrize(("network", "feeds"), [(encoder, TEXT), (residual, IMAGES)])
+@pytest.mark.halved
 def test_dynamic_files(network, feeds, weights, tmp_path):
     source, path = network(tmp_path / "m.onnx"), tmp_path / "q.onnx"
     options = {"DefaultTensorType": TensorProto.FLOAT}
@@ -174,6 +176,7 @@ def test_pairs_give_what_they_would_as_written(seed, tmp_path):
         ("strides = [4], pads = [2, 2]", (9,), (8,), "int8"),
     ],
 )
+@pytest.mark.halved
 def test_transposed_convolutions_compute_in_integers(attributes, sizes, taps, precision, tmp_path):
     rng = np.random.default_rng(0)
     codes, scales = rng.integers(-127, 128, (9, 6, *taps), "int8"), np.arange(1, 7, dtype="f")

@@ -14,9 +14,9 @@ from tests.tuner.planning.test_plans import scripted
 def network():
     torch.manual_seed(0)
     parts = {
-        "attention": torch.nn.Linear(64, 64),
+        "attention": torch.nn.Linear(64, 96),
         "act": torch.nn.Tanh(),
-        "out": torch.nn.Linear(64, 64),
+        "out": torch.nn.Linear(96, 64),
     }
     return torch.nn.Sequential(collections.OrderedDict(parts)).eval()
 

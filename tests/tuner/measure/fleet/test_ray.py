@@ -31,6 +31,7 @@ def transcript(tmp_path_factory):
 
 
 @pytest.mark.parametrize("check", [check.__name__ for check in on_ray.CHECKS])
+@pytest.mark.slow
 def test_on_a_real_cluster(transcript, check):
     assert f"passed {check}" in transcript, transcript
 
