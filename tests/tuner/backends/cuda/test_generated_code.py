@@ -77,6 +77,7 @@ def test_every_operator_has_a_case():
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.halved
 def test_operators_match_the_reference(name, long):
     workload, rng = Workload.parse(OPERATORS[name]), random.Random(name)
     schedules = [
