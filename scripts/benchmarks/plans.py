@@ -27,7 +27,7 @@ from scripts.benchmarks import padding, quantized_files, speech
 from scripts.benchmarks.networks import Feeds
 from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.peers import nncf, openvino
-from scripts.benchmarks.plans_networks import NETWORKS
+from scripts.benchmarks.plans_networks import NETWORKS, SENTENCES
 from scripts.benchmarks.race import describe_machine, race, speedup
 from tuner.cli.commands.bench_model import onnx_runtime
 from tuner.cli.output import duration
@@ -79,7 +79,7 @@ def _race(name: str, db: Registry, args: argparse.Namespace) -> dict[float, floa
         gains[budget], rival = min(
             (speedup(times[own], times[x]), x) for x in peers if errors[x] <= budget
         )
-        kept = _kept(name, results[own], results["ONNX Runtime"])
+        kept = _kept(name, [engines[own], engines["ONNX Runtime"]], unseen)
         print(
             f"{name} at {budget}: {gains[budget]:.2f}× {rival}, error {errors[own]:.2g}{kept}",
             flush=True,
@@ -145,24 +145,27 @@ def _whisper(precision: str) -> _Engine:
     return lambda x: np.array(model.encode(library.StorageView.from_array(x["spectrum"])))
 
 
-def _kept(name: str, got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> str:
+def _kept(name: str, engines: Sequence[_Engine], unseen: Sequence[Feeds]) -> str:
     """What its users would notice."""
     if name == "whisper":
         import torch
         from transformers import WhisperForConditionalGeneration
 
         whisper = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny").eval()
-        a, b = ([speech.tokens(whisper, torch.from_numpy(x)) for x in each] for each in (got, want))
+        a, b = ([speech.tokens(whisper, torch.from_numpy(f(x))) for x in unseen] for f in engines)
         return f", {sum(map(list.__eq__, a, b))} of {len(a)} transcripts the same"
     if name not in padding.CHECKPOINTS:
         return ""
 
-    def neighbours(batches: Sequence[np.ndarray]) -> np.ndarray:
-        x = np.concatenate(batches)
+    texts = sorted({*padding.sentences(800)} - {*padding.sentences(SENTENCES)}, key=len)
+
+    def neighbours(engine: _Engine) -> np.ndarray:
+        x = np.concatenate(list(map(engine, padding.batches(name, texts, 16))))
         x /= np.linalg.norm(x, axis=1, keepdims=True)
         return np.asarray(np.argsort(-x @ x.T)[:, 1])
 
-    return f", {np.mean(neighbours(got) == neighbours(want)):.0%} of nearest neighbours the same"
+    share = np.mean(np.equal(*map(neighbours, engines)))
+    return f", {share:.1%} of {len(texts)} nearest neighbours the same"
 
 
 def _arguments() -> argparse.Namespace:

@@ -21,6 +21,7 @@ from scripts.benchmarks import padding
 from scripts.benchmarks.networks import Feeds, pictures
 from scripts.benchmarks.unseen_networks import UNSEEN, exported_network, transformers_module
 
+SENTENCES = 192
 _PHOTOGRAPHS = (
     "astronaut.png coffee.png motorcycle_left.png camera.png rocket.jpg ihc.png "  # noqa: SIM905
     "chelsea.png coins.png hubble_deep_field.jpg retina.jpg grass.png moon.png".split()
@@ -109,7 +110,7 @@ def _speech() -> list[Feeds]:
 
 def _sentences(name: str) -> Sampled:
     def inputs() -> list[Feeds]:
-        return padding.batches(name, padding.sentences(192), 8)
+        return padding.batches(name, padding.sentences(SENTENCES), 8)
 
     return Sampled(functools.partial(padding.pooled_file, name), inputs)
 

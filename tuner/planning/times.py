@@ -21,7 +21,9 @@ from tuner.planning.samples import Sample
 
 Shares: TypeAlias = tuple[LayerShare, ...]
 
-_ROUNDS, _SLOW_ROUNDS, _TURN_SECONDS, _MOST_RUNS = 5, 3, 0.05, 50
+_TURN_SECONDS, _MOST_RUNS = 0.05, 20
+# These times decide a plan for good, so they must outlast a busy moment.
+_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 1.5, 4, 15
 
 
 def timed(runs: Sequence[CompiledModel], samples: Sequence[Sample]) -> list[Shares]:
@@ -30,13 +32,15 @@ def timed(runs: Sequence[CompiledModel], samples: Sequence[Sample]) -> list[Shar
     started = time.perf_counter()
     for sample in samples:
         runs[0](sample.feeds)
-    count = min(int(_TURN_SECONDS / (time.perf_counter() - started)) + 1, _MOST_RUNS)
+    once = time.perf_counter() - started
+    count = min(int(_TURN_SECONDS / once) + 1, _MOST_RUNS)
+    wanted = int(_SECONDS / (once * (count + 1)))  # A profile also warms up.
 
     def turn(run: CompiledModel) -> list[list[LayerTime]]:
         return [run.profile(sample.feeds, runs=count) for sample in samples]
 
     turns = {n: functools.partial(turn, x) for n, x in enumerate(runs)}
-    rounds = take_turns(turns, _ROUNDS if count > 1 else _SLOW_ROUNDS)
+    rounds = take_turns(turns, min(max(wanted, _LEAST_ROUNDS), _MOST_ROUNDS))
     return [_shares(run, rounds[n], samples[0].sizes) for n, run in enumerate(runs)]
 
 
