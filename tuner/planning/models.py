@@ -250,9 +250,7 @@ def _store_times(
             search.commit(plan, stored)
         return
     gains = {
-        a.workload: b.seconds / a.seconds
-        for a, b in zip(before, after, strict=True)
-        if b.seconds < a.seconds
+        a.workload: b.seconds / a.seconds for a, b in zip(before, after, strict=True) if a != b
     }
     for record in (x for x in stored if any(y.workload in gains for y in x.plan.layers)):
         plan = search.db.plans.plan(record)
