@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -46,5 +47,5 @@ def all_sizes(model: Model, sizes: Mapping[str, int], target: Target) -> Mapping
 
     if all(name in sizes for task in model.tasks for name in task.workload.dims):
         return sizes
-    run: Any = compile(model, target)
+    run: Any = compile(dataclasses.replace(model, source=None), target)  # It needs no plan.
     return {**run.sizes_for(inputs(run, sizes)), **sizes}

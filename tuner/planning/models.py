@@ -20,7 +20,7 @@ from registry.workload.sampled import SampledWorkload
 from tuner.build import made_up
 from tuner.build.compiled import CompiledModel
 from tuner.graph.model import Model
-from tuner.graph.sites import precisions_in
+from tuner.graph.sites import precisions_in, sites_of
 from tuner.planning.chains import choose_chains
 from tuner.planning.earlier import earlier_work
 from tuner.planning.errors import Accept
@@ -224,7 +224,9 @@ def _made_up(run: CompiledModel, sizes: Mapping[str, int]) -> Sample:
 def _why_not(search: ModelSearch) -> str:
     lossy = [x.plan for x in search.db.plans.frontier(search.key, search.target) if x.plan.is_lossy]
     reason = "no narrower arithmetic was both faster and accepted"
-    if search.seconds_left <= 0:
+    if search.model.graph and not sites_of(search.model.graph):
+        reason = "it has no product in floats with weights, and no attention"
+    elif search.seconds_left <= 0:
         reason = "the time ran out: allow more seconds, and the search goes on from here"
     elif lossy:
         reason = f"the most accurate plan that is faster has an error of {lossy[0].error:.2g}"
