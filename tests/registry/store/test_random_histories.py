@@ -30,6 +30,7 @@ class Member:
 
     def __init__(self, db, team):
         self.db, self.model, self.team, self.rng = db, Model(), team, team.rng
+        self.pruned = set()
         self.skew = timedelta(minutes=self.rng.choice([-600, -5, 0, 5, 600]))
 
     def workload(self):
@@ -100,6 +101,7 @@ class Member:
         removed = self.model.rows - self.rows()
         assert served(self.db) == before and not any(x.failed for x in removed)
         self.model.prune(removed)
+        self.pruned |= removed
 
     def delete(self):
         if any(self.db.definitions(workload=(workload := self.workload()))):
@@ -164,7 +166,9 @@ class Member:
         assert {versions[x.id] for x in records} == self.model.rows
         assert {versions[x.id] for x in records if x.withdrawn} == self.model.withdrawn()
         live, allowed = [versions[x.id] for x in records if not x.retired], self.model.may_be_live()
-        assert sorted(x.first for x in live) == sorted(allowed)
+        # A tag may keep an old version of a record that was pruned. That need not be live again.
+        gone = {x.first for x in self.pruned} - {x.first for x in live}
+        assert sorted(x.first for x in live) == sorted(allowed.keys() - gone)
         assert all(x in allowed[x.first] for x in live)
         for digest, workload in WORKLOADS.items():
             best = self.db.best(workload, AVX2)
