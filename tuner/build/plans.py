@@ -44,11 +44,14 @@ def served(model: Model, target: Target) -> tuple[Model, Callable[[], ServedPlan
     return planned(model, answer.plan, is_strict_here()), describe
 
 
-def resolved(model: Model, target: Target) -> PlanResolution:
+def resolved(
+    model: Model, target: Target, digest: Callable[[], str] | None = None
+) -> PlanResolution:
+    """A caller that asks often gives the `digest` of the weights, which takes long to work out."""
     source, graph = model.source, model.graph
     assert source is not None and graph is not None
     structure, weights = (functools.partial(x, source) for x in (structural_hash, weights_digest))
-    request = PlanRequest(model.name, structure, weights, target, source.max_error, model)
+    request = PlanRequest(model.name, structure, digest or weights, target, source.max_error, model)
     return resolve_plan(request, lambda x: fault_in(x, sites_of(graph)) if x.is_lossy else None)
 
 

@@ -204,10 +204,6 @@ def one_size_each(dims: Iterable[str] | None) -> dict[str, int]:
     return {name: each[0] for name, each in sizes.items()}
 
 
-def suffix(point: Mapping[str, int]) -> str:
-    return f"[{','.join(f'{name}={size}' for name, size in point.items())}]" if point else ""
-
-
 def _models(
     path: str,
     sizes: Mapping[str, list[int]],

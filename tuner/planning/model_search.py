@@ -59,7 +59,7 @@ class ModelSearch:
             context.only(dispatch(self.db)),
             warnings.catch_warnings(action="ignore", category=MissWarning),
         ):
-            return plans.resolved(self.model, self.target)
+            return plans.resolved(self.model, self.target, lambda: self.key.weights)
 
     def served_model(self) -> Model:
         return plans.planned(self.model, self.served().plan) if self.model.source else self.model

@@ -32,6 +32,7 @@ from tuner.planning.times import Shares, total
 from tuner.search.progress import duration, lines
 from tuner.search.result import TuneResult
 from tuner.search.settings import Settings
+from tuner.search.tasks import suffix
 from tuner.search.tune import TuningWarning, search
 
 _MOST_SHARE = 0.25  # Models are not raced if that would take more of the time limit.
@@ -199,12 +200,11 @@ def needs_planning(subjects: Sequence[Subject], settings: Settings) -> bool:
 def tasks_at(model: Model, sizes: Mapping[str, int], target: Target) -> list[Task]:
     """Each at these sizes, which its name then shows."""
     samples = made_up.all_sizes(model, sizes, target)
-    label = f"[{','.join(f'{name}={size}' for name, size in sizes.items())}]" * bool(sizes)
     return [
         Task(
             SampledWorkload(x.workload, samples) if x.workload.dims else x.workload,
             target,
-            name=x.name + label,
+            name=x.name + suffix(sizes),
             weight=x.weight,
             footprint=x.footprint,
         )

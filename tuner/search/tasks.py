@@ -99,12 +99,16 @@ def require_memory(task: Task) -> None:
         )
 
 
+def suffix(sizes: Mapping[str, int]) -> str:
+    """What a name gains at these sizes, as in `ffn[n=7]`."""
+    return f"[{','.join(f'{name}={size}' for name, size in sizes.items())}]" if sizes else ""
+
+
 def _bound(task: Task, sizes: dict[str, int]) -> Task:
     if not sizes:
         return task
     workload = SampledWorkload(task.workload, sizes)
-    label = ",".join(f"{name}={size}" for name, size in sizes.items())
-    name = None if task.name == task.workload.name else f"{task.name}[{label}]"
+    name = None if task.name == task.workload.name else task.name + suffix(sizes)
     return Task(workload, task.target, name=name, weight=task.weight, footprint=task.footprint)
 
 

@@ -230,6 +230,8 @@ def print_layers(layers: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _print(report: Mapping[str, Any]) -> None:
+    from tuner.search.tasks import suffix
+
     print_layers(report["layers"])
 
     def cost(prefix: str) -> str:
@@ -237,7 +239,7 @@ def _print(report: Mapping[str, Any]) -> None:
         beside = "" if error is None else f", error {error:.2%}"
         return output.duration(report[f"{prefix}seconds"]) + beside
 
-    output.say(f"{report['model']}{inputs.suffix(report['dims'])}: {cost('')}")
+    output.say(f"{report['model']}{suffix(report['dims'])}: {cost('')}")
     for name, label in _PEERS.items():
         if gain := report[f"speedup_over_{name}"]:
             output.say(f"  {gain:.2f}× the speed of {label} ({cost(f'{name}_')})")

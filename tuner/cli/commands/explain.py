@@ -99,13 +99,14 @@ def _graph(path: str, sizes: Mapping[str, int], wishes: Wishes, after: str | Non
 def _external_steps(model: Model, sizes: Mapping[str, int], target: str) -> list[dict[str, Any]]:
     """Each run of them, timed on made-up inputs."""
     from tuner.build.compile import compile
+    from tuner.search.tasks import suffix
 
     run = compile(model, target)
     rows = run.profile(made_up.inputs(run, sizes), runs=3)
     total = sum(row.seconds for row in rows)
     return [
         {
-            "workload": f"{model.name}:{row.name}{inputs.suffix(sizes)}",
+            "workload": f"{model.name}:{row.name}{suffix(sizes)}",
             "kind": row.resolution.kind,
             "seconds": row.seconds,
             "share": row.seconds / total,

@@ -97,13 +97,13 @@ def fitted(window: Window, size: Extent, ceil: bool = False) -> Window:
     return window
 
 
-def _channels_last(x: View) -> list[int]:
+def channels_last(x: View) -> list[int]:
     return [0, *range(2, x.ndim), 1]
 
 
 def _with_bias(result: Tensor, bias: Data | None) -> View:
     view = View.of(result)
-    return plus_bias(view.transpose(inverse(_channels_last(view))), bias)
+    return plus_bias(view.transpose(inverse(channels_last(view))), bias)
 
 
 def plus_bias(x: View, bias: Data | None) -> View:
@@ -124,7 +124,7 @@ def conv(
     for window, size in zip(windows, x.shape[2:], strict=True):
         fitted(window, size)
     result = _CONVOLUTIONS[len(windows) - 1](
-        x.transpose(_channels_last(x)).tensor(),
+        x.transpose(channels_last(x)).tensor(),
         w.tensor(),
         stride=[window.stride for window in windows],
         padding=[(window.before, window.after) for window in windows],
@@ -151,7 +151,7 @@ def conv_transpose(
         x, w = (t.reshape([*t.shape[:2], 1, t.shape[2]]) for t in (x, w))
         windows, extras = [Window(1), *windows], [0, *extras]
     result = ops.conv2d_transpose(
-        x.transpose(_channels_last(x)).tensor(),
+        x.transpose(channels_last(x)).tensor(),
         w.tensor(),
         stride=[window.stride for window in windows],
         padding=[(window.before, window.after) for window in windows],
@@ -218,7 +218,7 @@ class Pool(Operator):
 def _pool(
     x: View, windows: Sequence[Window], is_max: bool, ceil: bool, count_padding: bool
 ) -> View:
-    order = _channels_last(x)
+    order = channels_last(x)
     x = x.transpose(order).simple().transpose(inverse(order))
     windows = [fitted(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True)]
     found = (positions(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True))

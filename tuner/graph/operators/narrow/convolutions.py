@@ -20,7 +20,7 @@ from tuner.graph.operators.windows import Sliding, Window
 from tuner.graph.quantized import Quantized
 from tuner.graph.sizes import fixed
 from tuner.graph.tensors import derived
-from tuner.graph.view import View, axis_of, compute
+from tuner.graph.view import View, axis_of, compute, inverse
 from tuner.runtime.memory import Array
 
 _TILE, _SIDE = 4, 6
@@ -174,8 +174,8 @@ def _tile(
 
 
 def _channels_last(x: View) -> View:
-    return x.transpose([0, *range(2, x.ndim), 1])
+    return x.transpose(windows.channels_last(x))
 
 
 def _channels_second(x: View) -> View:
-    return x.transpose([0, x.ndim - 1, *range(1, x.ndim - 1)])
+    return x.transpose(inverse(windows.channels_last(x)))
