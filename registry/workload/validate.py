@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from registry.errors import WorkloadError
-from registry.workload.scalar.dtypes import ITEM_BYTES, LONG_NAMES
+from registry.workload.scalar.dtypes import DTYPES, LONG_NAMES
 from registry.workload.scalar.expr import Expr, children, loads
 from registry.workload.scalar.index import Atom, Extent, Index, as_extent
 from registry.workload.scalar.ranges import bounds
@@ -45,8 +45,8 @@ def valid_dtype(dtype: object) -> str:
     """NumPy's name for a type given by that name, by a spec's name, or as a NumPy type."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
     name = LONG_NAMES.get(name, name)
-    if name not in ITEM_BYTES:
-        raise WorkloadError(f"unknown element type {name!r:.60}; use {', '.join(ITEM_BYTES)}")
+    if name not in DTYPES:
+        raise WorkloadError(f"unknown element type {name!r:.60}; use {', '.join(DTYPES)}")
     return name
 
 

@@ -11,10 +11,11 @@ import ml_dtypes
 import numpy as np
 
 from registry import ops, te
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half
+from registry.workload.scalar.dtypes import DTYPES as ALL_DTYPES, is_float, is_half
 
-DTYPES = tuple(name for name in ITEM_BYTES if not is_half(name))
-HALVES = tuple(filter(is_half, ITEM_BYTES))
+UNSIGNED = ("uint16", "uint32", "uint64")  # They share their code with `uint8`.
+DTYPES = tuple(name for name in ALL_DTYPES if not is_half(name) and name not in UNSIGNED)
+HALVES = tuple(filter(is_half, ALL_DTYPES))
 
 
 class Row(NamedTuple):
@@ -219,6 +220,10 @@ def groups():
     """Each is a name, rows of the table, and their inputs."""
     for a, b in itertools.product(DTYPES, repeat=2):
         yield f"{a} with {b}", BINARY, pairs(a, b)
+    for dtype in UNSIGNED:
+        yield f"{dtype} with {dtype}", BINARY, pairs(dtype, dtype)
+        yield f"{dtype} alone", UNARY, [edges(dtype)]
+    yield "uint32 with int8", BINARY, pairs("uint32", "int8")
     for half in HALVES:  # NumPy has no common type for most pairs with a bfloat16.
         for other in (half, "float32"):
             yield f"{half} with {other}", BINARY[:-1], pairs(half, other)

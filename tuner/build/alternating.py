@@ -187,18 +187,20 @@ class AlternatingModel:
 
 
 class _Read(NamedTuple):
-    """A value by its name, in the shape that its reader sees."""
+    """A value by its name, in the shape and the type that its reader sees."""
 
     name: str
     shape: tuple[Any, ...] | None
+    dtype: str | None = None
 
     @staticmethod
     def of(x: Tensor, model: SplitModel) -> _Read:
         shape = tuple(bound(size, model.wiring.sizes) for size in x.shape)
-        return _Read(model.names[storage(x)], None if x.shape == storage(x).shape else shape)
+        dtype = None if x.dtype == storage(x).dtype else x.dtype
+        return _Read(model.names[storage(x)], None if x.shape == storage(x).shape else shape, dtype)
 
     def take(self, values: _Values, sizes: _Sizes) -> Any:
-        value = values[self.name]
+        value = values[self.name] if self.dtype is None else values[self.name].view(self.dtype)
         return value if self.shape is None else value.reshape(sized_shape(self.shape, sizes))
 
 

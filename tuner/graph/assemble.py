@@ -166,7 +166,7 @@ def _outputs(
         if (value := defined.values[source]) is None:
             passed[name] = source
             continue
-        view = as_view(as_declared(name, value))
+        view = as_view(as_declared(value))
         new_stages(view, labels, name)
         stage = storage(view.stored())
         if (stage.body is None and stage not in written) or stage in map(storage, outputs.values()):

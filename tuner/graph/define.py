@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from registry.errors import ModelError, WorkloadError
 from registry.workload import Tensor
-from registry.workload.scalar.dtypes import is_half
+from registry.workload.scalar.dtypes import SMALL_TYPES, is_half
 from registry.workload.scalar.index import Extent, Var
 from tuner.graph import assume
 from tuner.graph.assume import Assumptions
@@ -18,11 +18,11 @@ from tuner.graph.data import Data, as_view, dtype_of, folded, size_array
 from tuner.graph.graph import External, Graph, If, Node, Refused, Source
 from tuner.graph.operators.base import OperandError, Typed, numbers
 from tuner.graph.operators.indexing import Concat
-from tuner.graph.operators.narrow.scaling import NIBBLES
 from tuner.graph.pointwise import cast
 from tuner.graph.quantized import Held, Quantized, real, shape_of
 from tuner.graph.rounding import rounding_of
 from tuner.graph.sizes import dims_in
+from tuner.graph.small_types import codes_of, from_bytes, reinterpreted
 from tuner.graph.tensors import storage
 from tuner.graph.view import View
 
@@ -77,10 +77,10 @@ def define(graph: Graph) -> Definition:
     return walk.done
 
 
-def as_declared(name: str, value: Typed) -> Data:
+def as_declared(value: Typed) -> Data:
     """In the model's own type, as it leaves our kernels."""
-    if value.dtype in NIBBLES:
-        raise ModelError(f"giving out {name!r}, which has four bits, is not supported")
+    if value.dtype in SMALL_TYPES:
+        return reinterpreted(codes_of(real(value.held), value.dtype), value.dtype)
     x = real(value.held) if isinstance(value.held, Quantized) else value.held
     return x if dtype_of(x) == value.dtype else folded(cast(x, value.dtype))
 
@@ -104,8 +104,9 @@ class _Walk:
         self._earlier: Mapping[Node, Step] = graph.memo.get("steps", {})
         self._stages: dict[Tensor, str] = {}
         views = {name: self._input(name, x) for name, x in graph.inputs.items()}
-        given = {name: self._constant(name, x) for name, x in graph.constants.items()} | views
+        given = {name: self._constant(name, x) for name, x in graph.constants.items()}
         values = {name: Typed(x, graph.dtypes.get(name, dtype_of(x))) for name, x in given.items()}
+        values |= {name: Typed(from_bytes(x), x.dtype) for name, x in views.items()}
         self.done = Definition({name: x.base for name, x in views.items()}, dict(values))
 
     def take(self, node: Node) -> None:
@@ -213,7 +214,7 @@ class _Walk:
         held = "float32" if isinstance(x, Quantized) else dtype_of(x)
         dtype, is_rounded = dtype or held, is_rounded or isinstance(x, Quantized)
         stays_wide = held == "float32" and is_half(dtype) and name not in self.rounding.shared
-        if held != dtype and not stays_wide and dtype not in NIBBLES:
+        if held != dtype and not stays_wide and dtype not in SMALL_TYPES:
             x = cast(real(x), dtype)
         if isinstance(x, Quantized):
             return Typed(x._replace(values=as_view(folded(x.values))), dtype, is_rounded)
@@ -236,7 +237,9 @@ class _Walk:
     def _external(self, node: Node) -> tuple[dict[str, Data | None], Values]:
         assert self.graph.fallback is not None
         given = ((name, self.done.values[name]) for name in node.inputs if name)
-        reads = {name: x and as_declared(name, x) for name, x in given}
+        reads = {name: x and as_declared(x) for name, x in given}
+        for name in (a for a, x in reads.items() if x is not None and dtype_of(x) in SMALL_TYPES):
+            raise ModelError(f"handing over {name!r}, which has so few bits, is not supported")
         results: Values = {}
         for name, x in self.graph.fallback.results(node.sources[0], reads).items():
             results[name] = None if x is None else Typed(View.of(self._sized(x)), x.dtype)

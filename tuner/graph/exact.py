@@ -64,6 +64,8 @@ def exact_sizes(view: View, guesses: bool = False) -> list[Extent] | None:
     @functools.cache
     def element(tensor: Tensor, position: int) -> _Ratio:
         if isinstance(tensor, Alias):
+            if tensor.dtype != tensor.of.dtype:
+                raise Inexact
             return element(tensor.of, position)
         if isinstance(tensor, Weight):
             return _number(tensor.read().item(position))

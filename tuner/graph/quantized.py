@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from registry.workload import te
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_half
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half
 from registry.workload.scalar.index import product
 from registry.workload.scalar.value import Operand, Value
 from tuner.graph.data import (
@@ -140,7 +140,7 @@ def dequantize(x: Quantized) -> View:
 
 
 def quantize(x: Data | Quantized, like: Quantized, dtype: str, *, inexact: bool = False) -> View:
-    """With the scale and the zero of `like`. Halves go to even, and values saturate.
+    """With the scale and the zero of `like`. To integers, halves go to even and values saturate.
 
     If `inexact`, as for what is already rounded, a multiplication may cost the last digit.
     """
@@ -172,7 +172,8 @@ def quantize(x: Data | Quantized, like: Quantized, dtype: str, *, inexact: bool 
     zero = np.zeros((), np.float32) if like.zero is None else computed(_single, like.zero)
 
     def element(v: Value, by: Value, z: Value) -> Value:
-        return te.cast(te.round(scaled(_single(v), by)) + z, dtype)
+        steps = scaled(_single(v), by)
+        return steps + z if is_float(dtype) else te.cast(te.round(steps) + z, dtype)
 
     return pointwise(element, source, _spread(factor, like), _spread(zero, like), name="quantize")
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from registry.workload.scalar.dtypes import is_half
 from tuner.graph.graph import External, Graph, If, Node
-from tuner.graph.operators.elementwise import Cast
+from tuner.graph.operators.elementwise import BitCast, Cast
 from tuner.graph.operators.movement import Identity, ShapeOf, SizeOf
 
 
@@ -31,7 +31,7 @@ def rounding_of(graph: Graph) -> Rounding:
         operator, inputs = node.operator, set(node.inputs)
         if isinstance(operator, ShapeOf | SizeOf):
             continue
-        rounds = isinstance(operator, External)
+        rounds = isinstance(operator, External | BitCast)
         if isinstance(operator, Cast):
             rounds, inputs = operator.to is None or is_half(operator.to), set(node.inputs[:1])
         readers.update(inputs)

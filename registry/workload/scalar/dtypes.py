@@ -17,6 +17,11 @@ class DType(NamedTuple):
     tolerance: float = 0.0
 
 
+class SmallType(NamedTuple):
+    bits: int
+    held_in: str
+
+
 def _single(x: float) -> float:
     return ctypes.c_float(x).value
 
@@ -40,14 +45,29 @@ DTYPES = {
     "int8": DType("i8", 1, "signed"),
     "uint8": DType("u8", 1, "unsigned"),
     "int16": DType("i16", 2, "signed"),
+    "uint16": DType("u16", 2, "unsigned"),
     "int32": DType("i32", 4, "signed"),
+    "uint32": DType("u32", 4, "unsigned"),
     "int64": DType("i64", 8, "signed"),
+    "uint64": DType("u64", 8, "unsigned"),
     "float16": DType("f16", 2, "float", _half(11, -24, 65504.0), 2e-3),
     "bfloat16": DType("bf16", 2, "float", _half(8, -133, 255 * 2.0**120), 1.6e-2),
     "float32": DType("f32", 4, "float", _single, 1e-4),
     "float64": DType("f64", 8, "float", float, 1e-10),
 }
-ITEM_BYTES = {name: dtype.bytes for name, dtype in DTYPES.items()}
+# A model's inputs and outputs may have these, with a byte for each element. No workload does.
+SMALL_TYPES = {
+    "int2": SmallType(2, "int8"),
+    "uint2": SmallType(2, "uint8"),
+    "int4": SmallType(4, "int8"),
+    "uint4": SmallType(4, "uint8"),
+    "float4_e2m1fn": SmallType(4, "float32"),
+    **{
+        f"float8_{layout}": SmallType(8, "float32")
+        for layout in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+    },
+}
+ITEM_BYTES = {name: dtype.bytes for name, dtype in DTYPES.items()} | dict.fromkeys(SMALL_TYPES, 1)
 SHORT_NAMES = {name: dtype.short for name, dtype in DTYPES.items()}
 LONG_NAMES = {given: name for name, dtype in DTYPES.items() for given in (dtype.short, name)}
 
@@ -97,4 +117,6 @@ def promote(a: str, b: str) -> str:
 
 def _holds(wide: str, narrow: str) -> bool:
     wider = ITEM_BYTES[wide] > ITEM_BYTES[narrow]
+    if DTYPES[wide].kind == "unsigned" != DTYPES[narrow].kind:
+        return False
     return wide == narrow or (wider and (is_float(wide) or not is_float(narrow)))

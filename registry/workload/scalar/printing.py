@@ -36,7 +36,7 @@ _LONGEST = 2000
 
 def format_type(dtype: str, shape: Iterable[Extent]) -> str:
     """As in a spec: `f32[2,3]`."""
-    return f"{SHORT_NAMES[dtype]}[{','.join(map(str, shape)) or '()'}]"
+    return f"{SHORT_NAMES.get(dtype, dtype)}[{','.join(map(str, shape)) or '()'}]"
 
 
 def format_expr(expr: Expr) -> str:

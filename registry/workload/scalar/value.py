@@ -10,7 +10,6 @@ from typing import Any, NoReturn, TypeAlias
 from registry.errors import WorkloadError
 from registry.workload.scalar import index
 from registry.workload.scalar.dtypes import (
-    ITEM_BYTES,
     is_float,
     is_half,
     is_integer,
@@ -108,7 +107,7 @@ def compare(name: str, left: Operand, right: Operand) -> Value:
     if dtype == "bool":
         dtype = "uint8"
     if not is_float(dtype) and any(v.weak and not _always_fits(v.expr, dtype) for v in (a, b)):
-        dtype = "int64"
+        dtype = promote(dtype, "int64")
     return Value(applied(name, convert(a, dtype), convert(b, dtype)))
 
 
@@ -192,7 +191,7 @@ class Value:
 
     def __invert__(self) -> Value:
         if is_integer(self.dtype):
-            return self ^ (-1 if limits(self.dtype)[0] else limits(self.dtype)[1])
+            return self ^ Value(const(-1, self.dtype))
         return logic("not", self)
 
     def __neg__(self) -> Value:
@@ -288,4 +287,4 @@ def _fits(number: float, dtype: str) -> bool:
 def _always_fits(node: Expr, dtype: str) -> bool:
     if isinstance(node, Index) and node.is_const:
         return _fits(node.const, dtype)
-    return ITEM_BYTES[dtype] == 8
+    return dtype == "int64"

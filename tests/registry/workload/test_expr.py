@@ -7,13 +7,13 @@ import numpy as np
 
 from registry.workload import te
 from registry.workload.scalar import expr
-from registry.workload.scalar.dtypes import ITEM_BYTES, limits, promote
+from registry.workload.scalar.dtypes import DTYPES, limits, promote
 from registry.workload.scalar.expr import const, load, op
 from registry.workload.scalar.index import Var, as_index
 
 
 def test_promotion_and_limits_are_numpys():
-    for a, b in itertools.product(ITEM_BYTES.keys() - {"bfloat16"}, repeat=2):
+    for a, b in itertools.product(DTYPES.keys() - {"bfloat16"}, repeat=2):
         assert promote(a, b) == np.result_type(a, b).name
     mixed = {"uint8": "bfloat16", "int16": "float32", "float16": "float32", "int32": "float64"}
     for other, both in mixed.items():

@@ -16,15 +16,19 @@ TYPES = {
     "int8": "signed char",
     "uint8": "unsigned char",
     "int16": "short",
+    "uint16": "unsigned short",
     "int32": "int",
+    "uint32": "unsigned",
     "int64": "long long",
+    "uint64": "unsigned long long",
     "float16": "unsigned short",  # Their bits
     "bfloat16": "unsigned short",
     "float32": "float",
     "float64": "double",
 }
 VECTOR_TYPES = TYPES | {"int8": "char", "uint8": "uchar", "int64": "longlong"}
-VECTOR_TYPES |= dict.fromkeys(("float16", "bfloat16"), "ushort")
+VECTOR_TYPES |= {"uint32": "uint", "uint64": "ulonglong"}
+VECTOR_TYPES |= dict.fromkeys(("uint16", "float16", "bfloat16"), "ushort")
 
 _INFIX = {
     "add": "+",
@@ -49,12 +53,12 @@ template <class T> __device__ inline T tb_abs(T a) { return a < 0 ? (T)(0ull - a
     "tb_floordiv": """\
 template <class T> __device__ inline T tb_floordiv(T a, T b) {
   if (b == 0) return 0;
-  if (b + 1ull == 0) return (T)(0ull - a);
+  if (b < 0 && b + 1ull == 0) return (T)(0ull - a);
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }""",
     "tb_mod": """\
 template <class T> __device__ inline T tb_mod(T a, T b) {
-  if (b == 0 || b + 1ull == 0) return 0;
+  if (b == 0 || (b < 0 && b + 1ull == 0)) return 0;
   const T r = a % b;
   return r != 0 && (r < 0) != (b < 0) ? r + b : r;
 }""",
@@ -123,6 +127,8 @@ def literal(value: int | float, dtype: str) -> str:
         return "true" if value else "false"
     if dtype == "int64":
         return f"({value + 1}ll - 1)" if value == limits(dtype)[0] else _signed(f"{value}ll")
+    if dtype == "uint64":
+        return f"{value}ull"
     if is_half(dtype):
         return f"(unsigned short){np.array(value, dtype).view(np.uint16)}"
     if not is_float(dtype):

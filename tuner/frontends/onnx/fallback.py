@@ -19,10 +19,10 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from registry.errors import ArgumentError, ModelError
 from registry.target import host
 from registry.workload import Tensor, te
-from registry.workload.scalar.dtypes import is_float
+from registry.workload.scalar.dtypes import SMALL_TYPES, is_float
 from registry.workload.scalar.index import Extent
 from tuner.frontends.onnx.file import Network
-from tuner.frontends.onnx.node import NIBBLES, OnnxNode, dtype_named
+from tuner.frontends.onnx.node import SMALL_DTYPES, OnnxNode, dtype_named
 from tuner.frontends.onnx.weights import Span, WeightFile
 from tuner.graph.data import Data, dtype_of
 from tuner.graph.external import ExternalStep
@@ -145,8 +145,8 @@ class OnnxRuntime:
 
     def _place(self, tensor: onnx.TensorProto) -> tuple[WeightFile, Span]:
         bits = (
-            4
-            if tensor.data_type in NIBBLES
+            SMALL_TYPES[SMALL_DTYPES[tensor.data_type]].bits
+            if tensor.data_type in SMALL_DTYPES
             else 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         )
         place: tuple[WeightFile, Span] = self._network.beside(

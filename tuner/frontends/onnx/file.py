@@ -15,12 +15,15 @@ import numpy as np
 
 from registry.errors import ModelError
 from registry.workload import Tensor, te
+from registry.workload.scalar.dtypes import SMALL_TYPES
 from registry.workload.scalar.index import Extent
+from registry.workload.validate import valid_shape
 from tuner.frontends.onnx.messages import attribute_value, elements, misfit, parsed
-from tuner.frontends.onnx.node import NIBBLES, Branch, OnnxNode, dtype_named
+from tuner.frontends.onnx.node import SMALL_DTYPES, Branch, OnnxNode, any_dtype_named, dtype_named
 from tuner.frontends.onnx.weights import Span, WeightFile, without_weights
 from tuner.graph.data import SMALL, Data, as_view, folded
 from tuner.graph.operators.narrow.blocked import unpacked
+from tuner.graph.small_types import values_of
 from tuner.graph.tensors import derived, weight
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
@@ -79,9 +82,9 @@ def read_network(file: WeightFile) -> Network:
             dtype = dtype_named(tensor.data_type)
         except ModelError as error:
             network.unread[name] = functools.partial(reader.message, tensor, placed.get(name))
-            if tensor.data_type in NIBBLES:
-                network.constants[name] = reader.nibbles(tensor, placed.get(name))
-                network.dtypes[name] = NIBBLES[tensor.data_type]
+            if tensor.data_type in SMALL_DTYPES:
+                network.constants[name] = reader.widened(tensor, placed.get(name))
+                network.dtypes[name] = SMALL_DTYPES[tensor.data_type]
             else:
                 network.refused[name] = str(error)
         else:
@@ -136,7 +139,7 @@ def _input(value: onnx.ValueInfoProto, dims: dict[str, str]) -> Tensor:
         else _dim(str(size.dim_param).strip("?") or f"{value.name}_{axis}", dims)
         for axis, size in enumerate(kind.shape.dim)
     ]
-    return te.placeholder(shape, dtype_named(kind.elem_type))
+    return Tensor("", valid_shape(shape), any_dtype_named(kind.elem_type))
 
 
 def _contents(
@@ -218,18 +221,17 @@ class _Reader:
             whole.raw_data = self.file.part(span).tobytes()
         return whole
 
-    def nibbles(self, tensor: onnx.TensorProto, span: Span | None) -> Data:
-        """Integers of four bits, with a byte for each."""
-        shape, dtype = tuple(tensor.dims), NIBBLES[tensor.data_type].replace("4", "8")
-        count, pairs = math.prod(shape), copy.copy(tensor)
-        pairs.dims[:], pairs.data_type = [-(-count // 2)], tensor.UINT8
+    def widened(self, tensor: onnx.TensorProto, span: Span | None) -> Data:
+        """The values of a small type, in the type that holds them."""
+        shape, dtype = tuple(tensor.dims), SMALL_DTYPES[tensor.data_type]
+        count, (bits, held_in), whole = math.prod(shape), SMALL_TYPES[dtype], copy.copy(tensor)
+        whole.dims[:], whole.data_type = [-(-count * bits // 8)], tensor.UINT8
 
         def unpack(packed: Array) -> Array:
-            high = (unpacked(packed, 4)[:count] << 4).view(dtype)
-            return np.reshape(high >> 4, shape)
+            return np.reshape(values_of(dtype)[unpacked(packed, bits)[:count]], shape)
 
-        packed = as_view(self.constant(pairs, "uint8", span))
-        return folded(View.of(derived(shape, dtype, [packed.base], unpack)))
+        packed = as_view(self.constant(whole, "uint8", span))
+        return folded(View.of(derived(shape, held_in, [packed.base], unpack)))
 
     def inline(self, tensor: onnx.TensorProto) -> Array:
         dtype = dtype_named(tensor.data_type)

@@ -23,6 +23,7 @@ _SINGLE = {1: "f", 2: "i", 3: "s", 4: "t"}
 _REPEATED = {6: "floats", 7: "ints", 8: "strings"}
 # The field that holds a tensor's elements if they are not raw. Smaller integers are in int32_data.
 _ELEMENTS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
+_ELEMENTS |= dict.fromkeys(("uint32", "uint64"), "uint64_data")
 
 
 def parsed(message: bytes) -> ModelProto:
@@ -65,7 +66,8 @@ def elements(tensor: TensorProto, dtype: str) -> Array:
         if tensor.HasField("raw_data"):
             flat = np.frombuffer(tensor.raw_data, np.dtype(dtype).newbyteorder("<"))
         else:
-            flat = np.array(getattr(tensor, _ELEMENTS.get(dtype, "int32_data")))
+            given = getattr(tensor, _ELEMENTS.get(dtype, "int32_data"))
+            flat = np.array(given, dtype if dtype == "uint64" else None)
             flat = flat.astype(np.uint16).view(dtype) if is_half(dtype) else flat
         return flat.astype(dtype).reshape(tuple(tensor.dims))
     except ValueError:

@@ -20,24 +20,30 @@ _DTYPES = {
     1: "float32",
     2: "uint8",
     3: "int8",
+    4: "uint16",
     5: "int16",
     6: "int32",
     7: "int64",
     9: "bool",
     10: "float16",
     11: "float64",
-    16: "bfloat16",
-}
-_OTHER_DTYPES = {
-    4: "uint16",
-    8: "string",
     12: "uint32",
     13: "uint64",
+    16: "bfloat16",
+}
+SMALL_DTYPES = {
+    17: "float8_e4m3fn",
+    18: "float8_e4m3fnuz",
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
     21: "uint4",
     22: "int4",
+    23: "float4_e2m1fn",
+    24: "float8_e8m0fnu",
+    25: "uint2",
+    26: "int2",
 }
-# Only weights may have these. They are read as bytes.
-NIBBLES = {21: "uint4", 22: "int4"}
+_OTHER_DTYPES = {8: "string", 14: "complex64", 15: "complex128"}
 
 
 @dataclass(frozen=True)
@@ -125,7 +131,7 @@ class Call(Builder):
 
 
 def type_name(code: int) -> str:
-    return (_DTYPES | _OTHER_DTYPES).get(code, str(code))
+    return (_DTYPES | SMALL_DTYPES | _OTHER_DTYPES).get(code, str(code))
 
 
 def dtype_named(code: int) -> str:
@@ -133,6 +139,11 @@ def dtype_named(code: int) -> str:
     if code not in _DTYPES:
         raise ModelError(f"the element type {type_name(code)} is not supported")
     return _DTYPES[code]
+
+
+def any_dtype_named(code: int) -> str:
+    """It may also be one of those that no kernel computes in."""
+    return SMALL_DTYPES.get(code) or dtype_named(code)
 
 
 def dtype_code(name: str) -> int:

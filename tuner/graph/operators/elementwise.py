@@ -14,17 +14,17 @@ import numpy as np
 from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.ops.pointwise import gelu_of, sigmoid_of, silu_of
-from registry.workload.scalar.dtypes import is_float, is_half
+from registry.workload.scalar.dtypes import ITEM_BYTES, SMALL_TYPES, is_float, is_half
 from registry.workload.scalar.expr import Op
 from registry.workload.scalar.index import product
 from registry.workload.scalar.value import Operand, Value
-from tuner.graph import size_arithmetic
+from tuner.graph import size_arithmetic, small_types
 from tuner.graph.data import Data, dtype_of, folded, matched
 from tuner.graph.operators import formulas
 from tuner.graph.operators.base import Operator, Typed
-from tuner.graph.operators.narrow.scaling import NIBBLES
 from tuner.graph.pointwise import MOST_OPERANDS, cast, pointwise
 from tuner.graph.quantized import Quantized, real
+from tuner.graph.tensors import derived
 from tuner.graph.view import View
 
 
@@ -61,13 +61,21 @@ _PAIR: dict[str, Any] = {"operands": 2}
 _TEST: dict[str, Any] = {"operands": 2, "typed_by": (None,)}
 
 Abs = _simple("Abs", te.abs, "abs", on_sizes="abs", picks=True)
+Acos = _simple("Acos", formulas.acos, "acos")
+Acosh = _simple("Acosh", formulas.acosh, "acosh")
 Add = _simple("Add", operator.add, on_sizes="add", **_PAIR)
 And = _simple("And", operator.and_, **_PAIR)
+Asin = _simple("Asin", formulas.asin, "asin")
+Asinh = _simple("Asinh", formulas.asinh, "asinh")
+Atan = _simple("Atan", formulas.atan, "atan")
+Atanh = _simple("Atanh", formulas.atanh, "atanh")
 Ceil = _simple("Ceil", lambda x: -te.floor(-x))
 Cos = _simple("Cos", te.cos, "cos")
+Cosh = _simple("Cosh", formulas.cosh, "cosh")
 Equal = _simple("Equal", operator.eq, on_sizes="eq", **_TEST)
 Erf = _simple("Erf", te.erf, "erf")
 Exp = _simple("Exp", te.exp, "exp")
+Expm1 = _simple("Expm1", formulas.expm1, "expm1")
 Floor = _simple("Floor", te.floor)
 FloorDiv = _simple("FloorDiv", operator.floordiv, onnx=False, **_PAIR)
 Greater = _simple("Greater", operator.gt, on_sizes="gt", **_TEST)
@@ -78,6 +86,7 @@ IsNaN = _simple("IsNaN", lambda x: x != x, typed_by=(None,))
 Less = _simple("Less", operator.lt, on_sizes="lt", **_TEST)
 LessOrEqual = _simple("LessOrEqual", operator.le, on_sizes="le", **_TEST)
 Log = _simple("Log", te.log, "log")
+Log1p = _simple("Log1p", formulas.log1p, "log1p")
 Mish = _simple("Mish", formulas.mish, "mish")
 Mul = _simple("Mul", operator.mul, "mul", on_sizes="mul", **_PAIR)
 Neg = _simple("Neg", operator.neg, "neg", on_sizes="neg", picks=True)
@@ -91,12 +100,24 @@ Round = _simple("Round", te.round)
 Rsqrt = _simple("Rsqrt", te.rsqrt, "rsqrt", onnx=False)
 Sigmoid = _simple("Sigmoid", sigmoid_of, "sigmoid")
 Sin = _simple("Sin", te.sin, "sin")
+Sinh = _simple("Sinh", formulas.sinh, "sinh")
 Softsign = _simple("Softsign", lambda x: x / (abs(x) + 1))
 Sqrt = _simple("Sqrt", te.sqrt, "sqrt")
 Sub = _simple("Sub", operator.sub, on_sizes="sub", **_PAIR)
+Tan = _simple("Tan", lambda x: te.sin(x) / te.cos(x), "tan")
 Tanh = _simple("Tanh", te.tanh, "tanh")
 Where = _simple("Where", te.where, on_sizes="where", operands=3, typed_by=(1,), picks=True)
 Xor = _simple("Xor", lambda a, b: a != b if a.dtype == "bool" else a ^ b, **_PAIR)
+
+
+class BitShift(Elementwise, onnx="BitShift"):
+    direction: str
+    operands = 2
+
+    def element(self, x: Value, count: Value) -> Value:
+        if self.direction not in ("LEFT", "RIGHT"):
+            raise ModelError(f"direction={self.direction!r} is not supported")
+        return x << count if self.direction == "LEFT" else x >> count
 
 
 class Selu(Elementwise, onnx="Selu"):
@@ -277,20 +298,37 @@ class Clip(Operator, onnx="Clip", aten="clamp hardtanh"):
 
 
 class Cast(Operator):
-    """To a type, or else to that of a second operand."""
+    """To a type, or else to that of a second operand. The other settings are for small floats."""
 
     to: str | None = None
+    saturates: bool = True
+    direction: small_types.Direction = "up"
     picks = True
 
     def result_type(self, result: int, operands: Sequence[Typed | None]) -> str | None:
         return self.to or (operands[1] and operands[1].dtype)
 
     def define(self, x: Typed, like: Typed | None = None) -> Data:
-        if (dtype := str(self.result_type(0, [x, like]))) in NIBBLES:
-            raise ModelError(f"the element type {dtype} is not supported")
+        if (dtype := str(self.result_type(0, [x, like]))) in SMALL_TYPES:
+            return small_types.rounded(real(x.held), dtype, self.saturates, self.direction)
         data = x.held if is_half(dtype) and not isinstance(x.held, Quantized) else real(x.held)
         if dtype == dtype_of(data):
             return data
         is_widened = (dtype_of(data), self.to) == ("int32", "int64")
         sizes = size_arithmetic.known(data) if is_widened else None
         return cast(data, dtype) if sizes is None else sizes
+
+
+class BitCast(Operator):
+    """The same bits as another type."""
+
+    to: str
+    typed_by = (None,)
+
+    def define(self, x: Typed) -> View:
+        if x.dtype in SMALL_TYPES or ITEM_BYTES[x.dtype] != ITEM_BYTES[self.to]:
+            raise ModelError(f"the bits of {x.dtype} as {self.to} are not supported")
+        source = cast(real(x.held) if isinstance(x.held, Quantized) else x.held, x.dtype)
+        if not (tensor := source.tensor()).constant:
+            return small_types.reinterpreted(View.of(tensor), self.to)
+        return View.of(derived(tensor.shape, self.to, [tensor], lambda array: array.view(self.to)))

@@ -9,21 +9,89 @@ from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.value import Operand, Value
 
 _BITS = 6  # Any larger exponent overflows an integer, unless the base is 0 or ±1.
+_TINY = 2.0**-54  # Adding it to 1 changes no float.
+_ROOT_3 = math.sqrt(3)
 
 
 def softplus(x: Value) -> Value:
-    small = te.exp(-abs(x))
-    near_one = small + 1
-    # The ratio makes up for the digits of `small` that adding 1 has lost.
-    return te.maximum(x, 0) + te.where(
-        near_one == 1, small, te.log(near_one) * (small / (near_one - 1))
-    )
+    return te.maximum(x, 0) + _log_one_plus(te.exp(-abs(x)))
+
+
+def _log_one_plus(x: Value) -> Value:
+    """For a finite x. The ratio makes up for the digits that adding 1 has lost."""
+    near_one = x + 1
+    return te.where(near_one == 1, x, te.log(near_one) * (x / (near_one - 1)))
+
+
+def log1p(x: Value) -> Value:
+    return te.where(x == math.inf, x, _log_one_plus(x))
 
 
 def exp_less_one(x: Value) -> Value:
-    """For x below 0. Subtracting 1 from exp(x) would leave no digits near 0."""
+    """For x below 1. Subtracting 1 from exp(x) would leave no digits near 0."""
     half = te.tanh(x * 0.5)
     return half * 2 / (1 - half)
+
+
+def expm1(x: Value) -> Value:
+    return te.where(abs(x) < _TINY, x, te.where(x < 1, exp_less_one(x), te.exp(x) - 1))
+
+
+def _odd(x: Value, of_size: Value) -> Value:
+    """An odd function that starts as x does, from its value at |x|."""
+    return te.where(abs(x) < _TINY, x, te.where(x < 0, -of_size, of_size))
+
+
+def atan(x: Value) -> Value:
+    """Two identities bring the argument below tan(15°), where the series is short."""
+    is_steep = abs(x) > 1
+    slope = te.where(is_steep, 1 / abs(x), abs(x))
+    is_turned = slope > 2 - _ROOT_3
+    t = te.where(is_turned, (slope * _ROOT_3 - 1) / (slope + _ROOT_3), slope)
+    series = te.cast(0, x.dtype)
+    for n in range(13 if x.dtype == "float64" else 6, 0, -1):
+        series = (series + (-1) ** n / (2 * n + 1)) * (t * t)
+    small = t + t * series
+    angle = te.where(is_turned, small + math.pi / 6, small)
+    return _odd(x, te.where(is_steep, math.pi / 2 - angle, angle))
+
+
+def asin(x: Value) -> Value:
+    return atan(x / te.sqrt((1 - x) * (1 + x)))
+
+
+def acos(x: Value) -> Value:
+    return atan(te.sqrt((1 - x) / (1 + x))) * 2
+
+
+def _half_exp(x: Value) -> Value:
+    """exp(|x|) / 2, which is finite a little further than exp is."""
+    root = te.exp(abs(x) * 0.5)
+    return root * 0.5 * root
+
+
+def cosh(x: Value) -> Value:
+    return _half_exp(x) + 0.25 / _half_exp(x)
+
+
+def sinh(x: Value) -> Value:
+    rise = exp_less_one(abs(x))
+    near_zero = (rise + rise / (rise + 1)) * 0.5
+    return _odd(x, te.where(abs(x) < 1, near_zero, _half_exp(x) - 0.25 / _half_exp(x)))
+
+
+def asinh(x: Value) -> Value:
+    moderate = _log_one_plus(abs(x) + x * x / (te.sqrt(x * x + 1) + 1))
+    return _odd(x, te.where(abs(x) > 1 / _TINY, te.log(abs(x)) + math.log(2), moderate))
+
+
+def acosh(x: Value) -> Value:
+    moderate = _log_one_plus(x - 1 + te.sqrt(x - 1) * te.sqrt(x + 1))
+    return te.where(x > 1 / _TINY, te.log(x) + math.log(2), moderate)
+
+
+def atanh(x: Value) -> Value:
+    return _odd(x, log1p(abs(x) * 2 / (1 - abs(x))) * 0.5)
 
 
 def hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:

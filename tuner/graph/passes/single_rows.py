@@ -88,7 +88,7 @@ class _Rewriter:
         keys, gone = axis_keys(source.shape), self._shrunk.get(storage(source), {})
         if new := self.changed.get(storage(source)):
             shape = _without(source.shape, gone)
-            seen = Alias("", shape, new.dtype, of=new) if isinstance(source, Alias) else new
+            seen = Alias("", shape, source.dtype, of=new) if isinstance(source, Alias) else new
             source = self._seen.setdefault(source, seen)
         inside = as_value(True)
         for key, place in _positions(node).items() if is_new else ():

@@ -83,7 +83,7 @@ def test_a_file_that_changes_before_compile(tmp_path):
 
 
 def test_everything_unsupported_is_listed_at_once(tmp_path):
-    text = """net (float[4, 4] x, uint16[4] wide) => (y, z, w) {
+    text = """net (float[4, 4] x, string[4] wide) => (y, z, w) {
         d = Det (x)
         r = Relu (d)
         y = NonZero (r)
@@ -92,7 +92,7 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
     }"""
     with pytest.raises(TunebookError) as caught:
         tuner.load_onnx(save(tmp_path / "m.onnx", text))
-    for name in ("Det", "NonZero", "vendor.Fancy", "uint16"):
+    for name in ("Det", "NonZero", "vendor.Fancy", "string"):
         assert name in str(caught.value)
     assert "NonZero: a result whose shape depends on data" in str(caught.value)
     assert "Relu" not in str(caught.value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from registry.errors import ModelError
-from tuner.frontends.onnx.node import Call, Converter, dtype_code, dtype_named
+from tuner.frontends.onnx.node import Call, Converter, any_dtype_named, dtype_code
 from tuner.frontends.onnx.operators.reductions import softmax
 from tuner.frontends.onnx.operators.standard import gemm
 from tuner.frontends.onnx.operators.windows import conv, pool, sliding
@@ -22,13 +22,13 @@ from tuner.graph.operators.narrow import blocked, scaling
 def _form(call: Call) -> tuple[int, int, str | None]:
     code = call.attribute("output_dtype", 0)
     axis, block = call.attribute("axis", 1), call.attribute("block_size", 0)
-    return axis, block, dtype_named(code) if code else None
+    return axis, block, any_dtype_named(code) if code else None
 
 
 def _quantize(call: Call) -> str:
     call.only("precision", 0, dtype_code("float32"))
-    call.ignore("saturate")  # It is for floats of eight bits.
-    return call.emit(scaling.Quantize(*_form(call)), *map(call.optional, range(3)))
+    quantize = scaling.Quantize(*_form(call), bool(call.attribute("saturate", 1)))
+    return call.emit(quantize, *map(call.optional, range(3)))
 
 
 def _triple(call: Call, first: int, axis: int = 1) -> str:

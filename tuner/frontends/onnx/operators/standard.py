@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from registry.errors import ModelError
-from tuner.frontends.onnx.node import Call, Converter, dtype_named
+from tuner.frontends.onnx.node import Call, Converter, any_dtype_named, dtype_named
 from tuner.graph.operators import (
     elementwise,
     indexing,
@@ -18,10 +18,10 @@ from tuner.graph.operators.base import Operator
 
 
 def _cast(call: Call) -> str:
-    call.ignore("round_mode", "saturate")  # They are for floats of eight bits.
-    if call.node.op == "Cast":
-        return call.emit(elementwise.Cast(dtype_named(call.attribute("to"))), call.input(0))
-    return call.emit(elementwise.Cast(), call.input(0), call.input(1))
+    how = bool(call.attribute("saturate", 1)), call.only("round_mode", "up", "down", "nearest")
+    if call.node.op == "CastLike":
+        return call.emit(elementwise.Cast(None, *how), call.input(0), call.input(1))
+    return call.emit(elementwise.Cast(any_dtype_named(call.attribute("to")), *how), call.input(0))
 
 
 def _dropout(call: Call) -> list[str]:
@@ -118,6 +118,11 @@ def gemm(call: Call, a: str, b: str, bias: str, beta: float) -> str:
 
 
 CONVERTERS: dict[str, Converter] = {
+    "BitCast": lambda call: call.apply(elementwise.BitCast(dtype_named(call.attribute("to")))),
+    "BitwiseAnd": lambda call: call.apply(elementwise.And()),
+    "BitwiseNot": lambda call: call.apply(elementwise.Invert()),
+    "BitwiseOr": lambda call: call.apply(elementwise.Or()),
+    "BitwiseXor": lambda call: call.apply(elementwise.Xor()),
     "Cast": _cast,
     "CastLike": _cast,
     "Concat": lambda call: call.apply(indexing.Concat(call.attribute("axis"))),

@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 
-from registry.errors import ModelError
-from registry.workload.scalar.dtypes import is_half
+from registry.workload.scalar.dtypes import SMALL_TYPES, is_float, is_half
 from registry.workload.scalar.index import product
+from tuner.graph import small_types
 from tuner.graph.data import Data, as_view, reshaped
 from tuner.graph.operators.base import Operator, Typed
 from tuner.graph.pointwise import cast
@@ -24,7 +24,7 @@ from tuner.graph.quantized import (
 )
 from tuner.graph.view import View
 
-NIBBLES = ("uint4", "int4")  # Only weights may have these. They are held as bytes.
+NIBBLES = ("uint4", "int4")
 
 
 def as_stored(x: Held) -> Data:
@@ -46,27 +46,36 @@ class Dequantize(Operator):
     def define(self, x: Typed, scale: Held, zero: Data | None = None) -> Held:
         noted = with_scales(as_view(real(x.held)), as_stored(scale), zero, self.axis, self.block)
         noted = noted._replace(bits=4 if x.dtype in NIBBLES else 8)
-        return cast(dequantize(noted), self.dtype) if self.dtype and is_half(self.dtype) else noted
+        if self.dtype and is_half(self.dtype):
+            return cast(dequantize(noted), self.dtype)
+        return dequantize(noted) if is_float(noted.values.dtype) else noted
 
 
 class Quantize(Operator):
-    """The inverse, to `dtype` or else to the type of the zero, or of `like`, or to `uint8`."""
+    """The inverse, to `dtype` or else to the type of the zero, or of `like`, or to `uint8`.
+    Only floats may overflow, unless it `saturates`."""
 
     axis: int = 1
     block: int = 0
     dtype: str | None = None
-    typed_by = (None,)
+    saturates: bool = True
+
+    def result_type(self, result: int, operands: Sequence[Typed | None]) -> str:
+        return self.dtype or next((x.dtype for x in operands[2:] if x), "uint8")
 
     def define(
         self, x: Typed, scale: Data, zero: Typed | None = None, like: Typed | None = None
     ) -> View:
-        typed = zero or like
-        if (dtype := self.dtype or (typed.dtype if typed else "uint8")) in NIBBLES:
-            raise ModelError("quantising to four bits is not supported")
+        dtype = self.result_type(0, [x, None, zero, like])
         source = x.held if isinstance(x.held, Quantized) else as_view(real(x.held))
         offset = None if zero is None else real(zero.held)
         form = with_scales(elements(source), scale, offset, self.axis, self.block)
-        return quantize(source, form, dtype, inexact=x.is_rounded)
+        if dtype not in SMALL_TYPES:
+            return quantize(source, form, dtype, inexact=x.is_rounded)
+        wide = quantize(source, form, SMALL_TYPES[dtype].held_in)
+        if is_float(wide.dtype):
+            return small_types.rounded(wide, dtype, self.saturates)
+        return small_types.clipped(wide, dtype)
 
 
 class QuantizeDynamically(Operator):
