@@ -42,6 +42,8 @@ def known_values(x: Data) -> Array | None:
     """Its elements, if it is a constant or follows from shapes."""
     if not isinstance(x, View) or x.base.constant:
         return as_array(x)
+    if x.shape == (0,):
+        return size_array([])
     sizes = exact_sizes(x, guesses=True)
     return None if sizes is None else size_array(sizes, fixed(x.shape))
 

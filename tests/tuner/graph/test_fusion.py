@@ -9,7 +9,7 @@ from registry.workload import te
 from registry.workload.canonical import rebuilt
 from tuner.graph import assume
 from tuner.graph.data import as_view
-from tuner.graph.operators import indexing, products, reductions, sampling, windows
+from tuner.graph.operators import indexing, products, reductions, resizing, windows
 from tuner.graph.operators.weighted import Conv
 from tuner.graph.passes.partition import partition
 from tuner.graph.patterns import Pattern, pattern_of
@@ -31,8 +31,8 @@ CASES = {
     ],
     Pattern.JOIN: [lambda: indexing.concat([X, X], 1)],
     Pattern.RESAMPLE: [
-        lambda: sampling.Resize("nearest", axes=(2,)).define(X, sizes=[12]),
-        lambda: sampling.Resize("linear", axes=(2,)).define(X, sizes=[9]),
+        lambda: resizing.Resize("nearest", axes=(2,)).define(X, sizes=[12]),
+        lambda: resizing.Resize("linear", axes=(2,)).define(X, sizes=[9]),
     ],
     Pattern.REDUCTION: [lambda: reductions.total(X.reshape([2, 4, 6, 3, 2]), [4])],
     Pattern.WINDOW: [

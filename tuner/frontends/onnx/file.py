@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +31,7 @@ from tuner.runtime.memory import Array
 if TYPE_CHECKING:
     import onnx
 
-OLDEST_OPSET = 11
+OLDEST_OPSET = 7
 # A later version may give an operator another meaning. `test_schemas.py` says when one is out.
 NEWEST_OPSETS = {"": 29, "ai.onnx": 29, "com.microsoft": 1}
 _MOST_HELD_OPEN = 16
@@ -59,6 +59,7 @@ class Network:
     header: Any = None
     dtypes: dict[str, str] = field(default_factory=dict)
     beside: Any = None
+    file: WeightFile = field(kw_only=True)
 
 
 def read_network(file: WeightFile) -> Network:
@@ -66,8 +67,13 @@ def read_network(file: WeightFile) -> Network:
     model = parsed(message)
     if not model.ir_version or not model.graph.output:
         raise ModelError("it is not an ONNX model: it has no graph with outputs")
-    opset = _opset(model)
     placed = {model.graph.initializer[n].name: span for n, span in spans.items()}
+    return network_of(model, file, placed)
+
+
+def network_of(model: onnx.ModelProto, file: WeightFile, placed: Mapping[str, Span]) -> Network:
+    """`placed` says where in the file the initializers lie whose bytes the model lacks."""
+    opset = _opset(model)
     if model.functions:
         from onnx.inliner import inline_local_functions
 
@@ -76,7 +82,9 @@ def read_network(file: WeightFile) -> Network:
     graph, reader = model.graph, _Reader(file)
     tensors, nodes = _contents(graph, reader)
     outputs = [output.name for output in graph.output]
-    network = Network(opset, {}, outputs, {}, nodes, {}, header=model, beside=reader.beside)
+    network = Network(
+        opset, {}, outputs, {}, nodes, {}, header=model, beside=reader.beside, file=file
+    )
     for name, tensor in tensors.items():
         try:
             dtype = dtype_named(tensor.data_type)

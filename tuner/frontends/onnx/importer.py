@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from registry.errors import ModelError
-from tuner.frontends.onnx.file import Network
+from tuner.frontends.onnx.file import Network, network_of
 from tuner.frontends.onnx.node import Branch, Call, OnnxNode
 from tuner.frontends.onnx.operators import converter_for
 from tuner.graph.data import Data
 from tuner.graph.define import MALFORMED, malformed
 from tuner.graph.graph import Fallback, Graph, If, Node, Refused, Region, Source
 from tuner.graph.operators.movement import Identity
+
+if TYPE_CHECKING:
+    from tuner.frontends.onnx.functions import Functions
 
 
 def graph_of(name: str, network: Network, fallback: Fallback | None) -> Graph:
@@ -43,10 +48,31 @@ class _Importer:
                 found += self._nodes(call, source)
                 constants |= call.constants
             except ModelError as error:
-                found.append(Node(Refused(str(error)), reads, node.outputs, node.name, (source,)))
+                refused = Node(Refused(str(error)), reads, node.outputs, node.name, (source,))
+                found += self._by_definition(node, source, constants) or [refused]
             except MALFORMED as error:
                 raise malformed(node.name, node.op, error) from error
         return found
+
+    def _by_definition(
+        self, node: OnnxNode, source: Source, constants: dict[str, Data]
+    ) -> list[Node]:
+        """The nodes of the body that ONNX gives the operator, if it has one that we can express."""
+        body = None if node.message is None else self._functions.body_of(node.message)
+        if body is None or not self._network.refused.keys().isdisjoint(node.inputs):
+            return []
+        inner = network_of(body, self._network.file, {})
+        nodes = _Importer(inner, False).converted(inner.nodes, own := dict(inner.constants))
+        if any(isinstance(x.operator, Refused) for x in nodes):
+            return []
+        constants |= own
+        return [replace(x, name=node.name, sources=(source,)) for x in nodes]
+
+    @functools.cached_property
+    def _functions(self) -> Functions:
+        from tuner.frontends.onnx.functions import Functions  # It imports all of onnx.
+
+        return Functions(self._network.header)
 
     def _nodes(self, call: Call, source: Source) -> list[Node]:
         node = call.node

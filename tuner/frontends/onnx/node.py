@@ -116,11 +116,11 @@ class Call(Builder):
             raise ModelError(f"it lacks input {position}")
         return self.optional(position)
 
-    def numbers(self, position: int, attribute: str) -> str:
+    def numbers(self, position: int, attribute: str, dtype: str = "int64") -> str:
         """An optional input, which older opsets give as an attribute."""
         if self.has(position) or (given := self.attribute(attribute, None)) is None:
             return self.optional(position)
-        return self.constant(np.array(given, np.int64))
+        return self.constant(np.array(given, dtype))
 
     def operands(self, operator: Operator) -> list[str]:
         """As many of its inputs as the operator takes."""

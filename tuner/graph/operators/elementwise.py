@@ -283,7 +283,7 @@ class Min(Total, onnx="Min", aten="minimum"):
     element, on_sizes, picks = staticmethod(te.minimum), "min", True
 
 
-class Clip(Operator, onnx="Clip", aten="clamp hardtanh"):
+class Clip(Operator, aten="clamp hardtanh"):
     picks = True
 
     def define(self, x: Data, low: Data | None = None, high: Data | None = None) -> View:

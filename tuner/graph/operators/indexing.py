@@ -185,10 +185,11 @@ class Pick(Operator):
         return compute([*kept[:first], *shape, *kept[first:]], element, "gather")
 
 
-class OneHot(Operator, onnx="OneHot"):
-    """`values` has the cold one, then the hot one."""
+class OneHot(Operator):
+    """`values` has the cold one, then the hot one. A negative index `wraps`, or else is cold."""
 
     axis: int = -1
+    wraps: bool = True
     typed_by = (2,)
 
     def define(self, indices: View, depths: Numbers, values: View) -> View:
@@ -201,7 +202,8 @@ class OneHot(Operator, onnx="OneHot"):
 
         def element(at: list[Value]) -> Value:
             hot = te.cast(indices[[*at[:axis], *at[axis + 1 :]]], "int64")
-            return te.where((hot == at[axis]) | (hot == at[axis] - depth), values[[1]], values[[0]])
+            is_hot = (hot == at[axis]) | (hot == at[axis] - depth) & self.wraps
+            return te.where(is_hot, values[[1]], values[[0]])
 
         return compute([*indices.shape[:axis], depth, *indices.shape[axis:]], element, "one_hot")
 
@@ -262,6 +264,25 @@ class Pad(Operator):
                 assume.at_most(1, x.shape[axis])
         shape = joining.padded_shape(x, pads)
         return compute(shape, lambda at: joining.repeated(x, pads, self.mode, at), "pad", x.order)
+
+
+class ReverseSequences(Operator, onnx="ReverseSequence"):
+    """The first so many elements of each sequence, as its length says."""
+
+    batch_axis: int = 1
+    time_axis: int = 0
+    picks = True
+
+    def define(self, source: View, lengths: View) -> View:
+        batch, time = (axis_in(axis, source.ndim) for axis in (self.batch_axis, self.time_axis))
+        assume.same(source.shape[batch], lengths.shape[0], "the batch sizes")
+        x, lengths = source.tensor(), lengths.simple()
+
+        def element(at: list[Value]) -> Value:
+            length, i = lengths[[at[batch]]], at[time]
+            return x[*at[:time], te.where(i < length, length - 1 - i, i), *at[time + 1 :]]
+
+        return compute(x.shape, element, "gather")
 
 
 class Triangle(Operator, onnx="Trilu"):

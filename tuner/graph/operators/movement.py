@@ -186,7 +186,7 @@ class Tile(Operator, onnx="Tile"):
         return reshaped(expanded(spaced, [n for p in pairs for n in p]), list(map(product, pairs)))
 
 
-class Slice(Operator, onnx="Slice"):
+class Slice(Operator):
     moves = True
 
     def define(

@@ -13,6 +13,7 @@ from registry.workload.scalar.index import Extent, product
 from registry.workload.scalar.value import Value
 from tuner.graph.data import (
     Data,
+    as_view,
     by_channel,
     folded,
     reshaped,
@@ -90,6 +91,14 @@ class Softmax(Operator):
 class LogSoftmax(Softmax):
     def along(self, x: View, axis: int) -> View:
         return log_softmax(x, axis)
+
+
+class Hardmax(Softmax):
+    """1 at the first of the largest elements, and 0 elsewhere."""
+
+    def along(self, x: View, axis: int) -> View:
+        first = as_view(reductions.Position(True, axis).define(x)).simple().expand(x.shape)
+        return compute(x.shape, lambda at: te.cast(first[at] == at[axis], x.dtype), "hardmax")
 
 
 class Normalize(Operator):

@@ -176,6 +176,11 @@ class GlobalMean(Operator, onnx="GlobalAveragePool"):
         return mean(x, range(2, x.ndim))
 
 
+class GlobalSum(Operator):
+    def define(self, x: View) -> View:
+        return total(x, range(2, x.ndim))
+
+
 class GlobalLargest(Operator, onnx="GlobalMaxPool"):
     picks = True
 

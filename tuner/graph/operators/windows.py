@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from registry.errors import ModelError
 from registry.workload import Tensor, ops, te
 from registry.workload.scalar.dtypes import limits
-from registry.workload.scalar.index import Extent, as_extent, ceil_div
+from registry.workload.scalar.index import Extent, as_extent, ceil_div, product
 from registry.workload.scalar.value import Operand, Value, as_value
 from tuner.graph import assume
 from tuner.graph.data import (
@@ -197,7 +197,7 @@ def _spread_and_convolved(
 class Pool(Operator):
     """With `ceil`, the last window may overhang the padding."""
 
-    kind: Literal["max", "average"]
+    kind: Literal["max", "average", "sum"]
     window: Sliding
     ceil: bool = False
     counts_padding: bool = False
@@ -207,20 +207,59 @@ class Pool(Operator):
         rises = not isinstance(x.scale, View) and bool(x.scale > 0)
         return self.kind == "max" and x.is_bytes and rises
 
+    def windows_over(self, x: View) -> list[Window]:
+        pairs = zip(self.window.over(x.shape, self.window.kernel or ()), x.shape[2:], strict=True)
+        return [fitted(window, size, self.ceil) for window, size in pairs]
+
     def define(self, x: View) -> View:
-        windows, ceil = self.window.over(x.shape, self.window.kernel or ()), self.ceil
-        if ceil and self.window.automatic:  # Then only a window that is alone may overhang.
-            pairs = zip(windows, x.shape[2:], strict=True)
-            windows, ceil = [fitted(w, size, ceil) for w, size in pairs], False
-        return _pool(x, windows, self.kind == "max", ceil, self.counts_padding)
+        # With automatic padding, only a window that is alone may overhang.
+        ceil = self.ceil and not self.window.automatic
+        return _pool(x, self.windows_over(x), self.kind, ceil, self.counts_padding)
 
 
-def _pool(
-    x: View, windows: Sequence[Window], is_max: bool, ceil: bool, count_padding: bool
-) -> View:
-    order = channels_last(x)
+class PlacesOfLargest(Pool):
+    """Where in all of `x` each element of its max pool first lies. `by_columns` counts the places
+    in an image with its first axis innermost."""
+
+    by_columns: bool = False
+    typed_by, picks = (None,), False
+
+    def commutes_with_scaling(self, x: Quantized) -> bool:
+        return False
+
+    def define(self, x: View, pooled: View) -> View:  # type: ignore[override]
+        x, pooled, windows = x.simple(), pooled.simple(), self.windows_over(x)
+        taps = [te.reduce_axis(window.taps, f"r{axis}") for axis, window in enumerate(windows)]
+        sizes, end = x.shape[2:], product(x.shape[2:])
+
+        def first(at: list[Value]) -> Value:
+            inside, flat, places = as_value(True), as_value(0), []
+            for i, w, r, size in zip(at[2:], windows, taps, sizes, strict=True):
+                places.append(place := i * w.stride + r * w.dilation - w.before)
+                inside, flat = inside & (place >= 0) & (place < size), flat * size + place
+            value = x[[*at[:2], *places]]
+            found = te.where((value == pooled[at]) | (value != value), flat, end)
+            return te.min(te.where(inside, found, end), taps)
+
+        def element(at: list[Value]) -> Value:
+            place = within[at]
+            if self.by_columns:
+                place = sum(
+                    (
+                        place // product(sizes[axis + 1 :]) % size * product(sizes[:axis])
+                        for axis, size in enumerate(sizes)
+                    ),
+                    as_value(0),
+                )
+            return (at[0] * x.shape[1] + at[1]) * end + place
+
+        within = compute(pooled.shape, first, "place", pooled.order)
+        return compute(pooled.shape, element, "place", pooled.order)
+
+
+def _pool(x: View, windows: Sequence[Window], kind: str, ceil: bool, count_padding: bool) -> View:
+    order, is_max = channels_last(x), kind == "max"
     x = x.transpose(order).simple().transpose(inverse(order))
-    windows = [fitted(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True)]
     found = (positions(w, size, ceil) for w, size in zip(windows, x.shape[2:], strict=True))
     counts, overhangs = zip(*found, strict=True)
     pads = [(w.before, w.after + more) for w, more in zip(windows, overhangs, strict=True)]
@@ -235,7 +274,7 @@ def _pool(
 
     shape = [*x.shape[:2], *counts]
     pooled = compute(shape, element, "pool", order)
-    if is_max:
+    if kind != "average":
         return pooled
 
     def average(at: list[Value]) -> Value:

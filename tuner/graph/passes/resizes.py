@@ -14,7 +14,7 @@ from tuner.graph.graph import Graph, Node
 from tuner.graph.operators.elementwise import Add
 from tuner.graph.operators.indexing import Concat
 from tuner.graph.operators.movement import Identity, Split
-from tuner.graph.operators.sampling import Resize
+from tuner.graph.operators.resizing import Resize
 from tuner.graph.operators.weighted import Conv
 from tuner.graph.passes.uses import Uses
 from tuner.graph.quantized import Quantized, shape_of
@@ -104,6 +104,8 @@ def _is_pointwise(node: Node, shapes: dict[str, Shape]) -> bool:
 
 def _enlarges(node: Node, shapes: dict[str, Shape]) -> bool:
     if not isinstance(node.operator, Resize) or node.inputs[0] not in shapes:
+        return False
+    if node.operator.aspect != "stretch" or any(node.inputs[3:]):  # Sizes alone do not say those.
         return False
     before, after = shapes[node.inputs[0]], shapes[node.outputs[0]]
     return (

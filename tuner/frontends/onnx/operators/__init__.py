@@ -16,6 +16,8 @@ from tuner.frontends.onnx.operators import (
     fused,
     quantized,
     reductions,
+    sampling,
+    signals,
     standard,
     windows,
 )
@@ -26,6 +28,8 @@ CONVERTERS: dict[str, Converter] = {
     **fused.CONVERTERS,
     **quantized.CONVERTERS,
     **reductions.CONVERTERS,
+    **sampling.CONVERTERS,
+    **signals.CONVERTERS,
     **standard.CONVERTERS,
     **windows.CONVERTERS,
 }

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from registry.errors import ModelError
 from tuner.frontends.onnx.node import Call, Converter, dtype_named
 from tuner.graph.operators import (
+    elementwise,
     norms,
     reductions,
 )
 from tuner.graph.operators.base import Operator
 
 
-def _reduction(kind: type[reductions.Reduce]) -> Converter:
+def _reduction(kind: type[reductions.Reduce]) -> Callable[[Call], str]:
     def convert(call: Call) -> str:
         flags = call.attribute("keepdims", 1), call.attribute("noop_with_empty_axes", 0)
         return call.emit(kind(*map(bool, flags)), call.input(0), call.numbers(1, "axes"))
@@ -47,6 +50,7 @@ def _group_norm(call: Call) -> str:
 
 def _batch_norm(call: Call) -> str:
     call.only("training_mode", 0)
+    call.only("spatial", 1)
     call.ignore("momentum")
     if any(call.node.outputs[1:]):  # Before opset 14, that is how a node asks for it.
         raise ModelError("training mode is not supported: export the model for inference")
@@ -58,6 +62,7 @@ CONVERTERS: dict[str, Converter] = {
     "ArgMin": _position,
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
+    "Hardmax": lambda call: call.apply(softmax(call, call.opset, norms.Hardmax)),
     "InstanceNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
     "LogSoftmax": lambda call: call.apply(softmax(call, call.opset, norms.LogSoftmax)),
@@ -67,6 +72,7 @@ CONVERTERS: dict[str, Converter] = {
     "RMSNormalization": _layer_norm,
     "ReduceL1": _reduction(reductions.L1Norm),
     "ReduceL2": _reduction(reductions.L2Norm),
+    "ReduceLogSum": lambda call: call.emit(elementwise.Log(), _reduction(reductions.Sum)(call)),
     "ReduceLogSumExp": _reduction(reductions.LogSumExp),
     "ReduceMax": _reduction(reductions.Largest),
     "ReduceMean": _reduction(reductions.Mean),

@@ -11,7 +11,6 @@ from tuner.graph.operators import (
     indexing,
     movement,
     products,
-    sampling,
     weighted,
 )
 from tuner.graph.operators.base import Operator
@@ -27,7 +26,9 @@ def _cast(call: Call) -> str:
 def _dropout(call: Call) -> list[str]:
     call.ignore(1, "ratio", "seed")
     x, shape = call.emit(movement.Inference(), call.input(0), call.optional(2)), movement.ShapeOf()
-    return [x, call.emit(movement.Expand(), call.constant(np.array(True)), call.emit(shape, x))]
+    kept = call.constant(np.array(True))
+    kept = kept if call.opset >= 10 else call.emit(elementwise.Cast(), kept, x)
+    return [x, call.emit(movement.Expand(), kept, call.emit(shape, x))]
 
 
 def _constant(call: Call) -> str:
@@ -73,38 +74,32 @@ def _scatter(call: Call) -> str:
     return call.apply(indexing.Scatter())
 
 
-def _resize(call: Call) -> str:
-    call.ignore(1, "extrapolation_value", "nearest_mode")  # Each serves one mode alone.
-    call.only("antialias", 0)
-    call.only("keep_aspect_ratio_policy", "stretch")
-    mode = call.only("mode", "nearest", "linear", "cubic")
-    resize = sampling.Resize(
-        mode,
-        call.only("coordinate_transformation_mode", *sampling.ALIGNMENTS),
-        call.only("nearest_mode", *sampling.ROUNDINGS) if mode == "nearest" else "floor",
-        call.attribute("cubic_coeff_a", -0.75),
-        bool(call.attribute("exclude_outside", 0)),
-        call.attribute("axes", None),
-    )
-    return call.emit(resize, call.input(0), call.optional(2), call.optional(3))
+def _like_first(call: Call, position: int, attribute: str) -> str:
+    """An optional scalar of the first input's type, which older opsets give as an attribute."""
+    given = call.numbers(position, attribute, "float32")
+    if call.has(position) or not given:
+        return given
+    return call.emit(elementwise.Cast(), given, call.input(0))
 
 
-def _grid_sample(call: Call) -> str:
-    nearest = call.only("mode", "linear", "bilinear", "nearest") == "nearest"
-    zeros = call.only("padding_mode", "zeros", "border") == "zeros"
-    return call.apply(sampling.GridSample(nearest, zeros, bool(call.attribute("align_corners", 0))))
+def _clip(call: Call) -> str:
+    ends = _like_first(call, 1, "min"), _like_first(call, 2, "max")
+    return call.emit(elementwise.Clip(), call.input(0), *ends)
 
 
-def _roi_align(call: Call) -> str:
-    call.only("mode", "avg")
-    modes = ("half_pixel", "output_half_pixel")[:: 1 if call.opset >= 16 else -1]
-    align = sampling.RoiAlign(
-        call.attribute("spatial_scale", 1.0),
-        call.attribute("sampling_ratio", 0),
-        call.only("coordinate_transformation_mode", *modes) == "half_pixel",
-    )
-    bins = np.array([call.attribute(f"output_{side}", 1) for side in ("height", "width")])
-    return call.emit(align, *map(call.input, range(3)), call.constant(bins))
+def _pad(call: Call) -> str:
+    pad = indexing.Pad(call.only("mode", "constant", "edge", "reflect", "wrap"))
+    amounts, value = call.numbers(1, "pads"), _like_first(call, 2, "value")
+    return call.emit(pad, call.input(0), amounts, value, call.optional(3))
+
+
+def _slice(call: Call) -> str:
+    given = (call.numbers(*each) for each in enumerate(("starts", "ends", "axes"), 1))
+    return call.emit(movement.Slice(), call.input(0), *given, call.optional(4))
+
+
+def _one_hot(call: Call) -> str:
+    return call.apply(indexing.OneHot(call.attribute("axis", -1), wraps=call.opset >= 11))
 
 
 def gemm(call: Call, a: str, b: str, bias: str, beta: float) -> str:
@@ -125,6 +120,7 @@ CONVERTERS: dict[str, Converter] = {
     "BitwiseXor": lambda call: call.apply(elementwise.Xor()),
     "Cast": _cast,
     "CastLike": _cast,
+    "Clip": _clip,
     "Concat": lambda call: call.apply(indexing.Concat(call.attribute("axis"))),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
@@ -137,17 +133,14 @@ CONVERTERS: dict[str, Converter] = {
     "Gemm": lambda call: gemm(
         call, call.input(0), call.input(1), call.optional(2), call.attribute("beta", 1.0)
     ),
-    "GridSample": _grid_sample,
     "MatMul": lambda call: call.emit(weighted.MatMul(), call.input(0), call.input(1)),
-    "Pad": lambda call: call.apply(
-        indexing.Pad(call.only("mode", "constant", "edge", "reflect", "wrap"))
-    ),
+    "OneHot": _one_hot,
+    "Pad": _pad,
     "Range": _range,
     "Reshape": lambda call: call.apply(movement.Reshape(not call.attribute("allowzero", 0))),
-    "Resize": _resize,
-    "RoiAlign": _roi_align,
     "ScatterND": _scatter,
     "Sign": lambda call: call.apply(elementwise.Sign()),
+    "Slice": _slice,
     "Softplus": lambda call: call.apply(elementwise.Softplus()),
     "SpaceToDepth": _blocks(movement.SpaceToDepth),
     "Split": _split,

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+import numpy as np
+
 from registry.errors import ModelError
 from tuner.frontends.onnx.node import Call, Converter
 from tuner.graph.operators import (
+    elementwise,
+    patches,
+    reductions,
     weighted,
     windows,
 )
@@ -51,17 +56,43 @@ def _conv_transpose(call: Call) -> str:
     return call.emit(operator, *map(call.optional, range(3)))
 
 
-def pool(call: Call) -> Operator:
-    call.ignore("storage_order")  # It is for the output of indices.
+def pool(call: Call, kind: Literal["max", "average", "sum"] = "average") -> windows.Pool:
     call.attribute("kernel_shape")
     flags = call.attribute("ceil_mode", 0), call.attribute("count_include_pad", 0)
-    kind: Literal["max", "average"] = "max" if call.node.op == "MaxPool" else "average"
     return windows.Pool(kind, sliding(call), *map(bool, flags))
+
+
+def _max_pool(call: Call) -> list[str]:
+    largest, by_columns = pool(call, "max"), bool(call.attribute("storage_order", 0))
+    result = call.apply(largest)
+    if not any(call.node.outputs[1:]):
+        return [result]
+    places = windows.PlacesOfLargest("max", largest.window, largest.ceil, by_columns=by_columns)
+    return [result, call.emit(places, call.input(0), result)]
+
+
+def _lp_pool(call: Call) -> str:
+    def power(x: str, exponent: float) -> str:
+        return call.emit(elementwise.Pow(), x, call.constant(np.array(exponent, np.float64)))
+
+    if (p := call.attribute("p", 2)) < 1:
+        raise ModelError(f"p={p} is not supported")
+    total = pool(call, "sum") if call.node.op == "LpPool" else reductions.GlobalSum()
+    return power(call.emit(total, power(call.emit(elementwise.Abs(), call.input(0)), p)), 1 / p)
+
+
+def _deformable_conv(call: Call) -> str:
+    groups = call.attribute("group", 1), call.attribute("offset_group", 1)
+    return call.apply(patches.DeformableConv(sliding(call), *groups))
 
 
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": lambda call: call.apply(pool(call)),
+    "Col2Im": lambda call: call.apply(patches.SumOfPatches(sliding(call))),
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "MaxPool": lambda call: call.apply(pool(call)),
+    "DeformConv": _deformable_conv,
+    "GlobalLpPool": _lp_pool,
+    "LpPool": _lp_pool,
+    "MaxPool": _max_pool,
 }

@@ -10,7 +10,8 @@ import numpy as np
 from registry.workload.scalar.index import Extent
 from tuner.frontends.torch.site import Site, Translator, like, require
 from tuner.graph.operators.movement import Slice
-from tuner.graph.operators.sampling import GridSample, Resize, RoiAlign
+from tuner.graph.operators.resizing import Resize
+from tuner.graph.operators.sampling import GridSample, RoiAlign
 from tuner.graph.operators.weighted import Conv, ConvTranspose
 from tuner.graph.operators.windows import Pool, Sliding
 from tuner.graph.sizes import fixed, quotient
