@@ -90,19 +90,24 @@ def _photographs(mean: Sequence[float], deviation: Sequence[float]) -> list[Feed
     return found
 
 
-def _speech() -> list[Feeds]:
-    """Sentences as `espeak-ng` says them, in several voices."""
+def spoken(text: str, voice: str) -> np.ndarray:
+    """As `espeak-ng` says it, at 16 kHz."""
     from scipy.signal import resample_poly
+
+    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+        subprocess.run(["espeak-ng", "-v", voice, "-w", file.name, text], check=True)
+        with wave.open(file.name) as sound:
+            levels = np.frombuffer(sound.readframes(sound.getnframes()), np.int16) / (1 << 15)
+            return resample_poly(levels, 16_000, sound.getframerate())
+
+
+def _speech() -> list[Feeds]:
+    """Sentences in several voices."""
     from transformers import WhisperFeatureExtractor
 
     found, texts = [], padding.sentences(48)
     for n, voice in enumerate(["en-us", "en-gb", "en-us+f3", "en-gb+m3"] * 4):
-        with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-            text = " ".join(texts[3 * n : 3 * n + 1 + n % 3])
-            subprocess.run(["espeak-ng", "-v", voice, "-w", file.name, text], check=True)
-            with wave.open(file.name) as sound:
-                levels = np.frombuffer(sound.readframes(sound.getnframes()), np.int16) / (1 << 15)
-                heard = resample_poly(levels, 16_000, sound.getframerate())
+        heard = spoken(" ".join(texts[3 * n : 3 * n + 1 + n % 3]), voice)
         spectrum = WhisperFeatureExtractor()(heard, sampling_rate=16_000, return_tensors="np")
         found.append({"spectrum": spectrum.input_features})
     return found

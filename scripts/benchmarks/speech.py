@@ -6,13 +6,12 @@ A recording is a WAV file of one channel, with 16 bits at 16 kHz.
 from __future__ import annotations
 
 import argparse
-import wave
 from typing import Any
 
-import numpy as np
 import torch
 
 import tuner
+from examples.encoder_decoder import recording
 
 
 def main() -> None:
@@ -40,13 +39,6 @@ def main() -> None:
         print(
             f"{precision}: error at most {error:.3f}, {same} of {len(texts)} transcripts the same"
         )
-
-
-def recording(path: str) -> np.ndarray:
-    with wave.open(path) as file:
-        if file.getparams()[:3] != (1, 2, 16_000):
-            raise SystemExit(f"error: {path} must have one channel of 16 bits at 16 kHz")
-        return np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(1 << 15)
 
 
 def tokens(whisper: Any, states: torch.Tensor) -> list[int]:

@@ -35,6 +35,7 @@ from tuner.serving.entry import for_user
 from tuner.serving.external import SIZE_OF
 from tuner.serving.inputs import checked_inputs, checked_outputs, named_sizes, read_sizes
 from tuner.serving.session import Session
+from tuner.serving.state import Phase
 
 _Values = dict[str, Any]
 _Sizes = dict[str, int]
@@ -94,10 +95,13 @@ class AlternatingModel:
         self._observed(inputs, lambda part, *state: rows.extend(part.profile(*state, runs)))
         return rows
 
-    def session(self, state: Mapping[str, str] | None = None) -> Session:
+    def session(
+        self, state: Mapping[str, str] | None = None, *, dims: Mapping[str, int] | None = None
+    ) -> Session:
         outputs: dict[str, Argument | None] = dict.fromkeys(self.model.passed)
         outputs |= {x.name: x for x in arguments_of(self.model.outputs)}
-        return Session(lambda x, out: self(x, out=out), self._sized, outputs, state, self._backend)
+        phase = Phase(lambda x, out: self(x, out=out), {x.name: x for x in self._sized}, outputs)
+        return Session(self._backend, phase, None, state, dims)
 
     def save(self, path: str | os.PathLike[str]) -> NoReturn:
         steps = ", ".join(dict.fromkeys(step.operator for step in self.model.external_steps))

@@ -13,8 +13,11 @@ from tuner.build.alternating import AlternatingModel
 from tuner.build.build import build
 from tuner.build.compiled import CompiledModel
 from tuner.build.mistakes import refuse_unloaded
+from tuner.build.packings import Packings, open_packings
+from tuner.build.phased import CompiledPhases
 from tuner.build.plans import served
 from tuner.graph.model import Model
+from tuner.graph.phases import PhasedModel
 from tuner.graph.split import SplitModel
 from tuner.kernel.compile import compile as compile_workload
 
@@ -53,6 +56,13 @@ def compile(
             "a model has its own constants and a schedule for each task: "
             "give schedules through dispatch or commit_manual"
         )
+    if isinstance(workload, PhasedModel):
+        packings = open_packings.get() or Packings()
+        # The later phase runs more often, so it goes first, and chooses the weights' layouts.
+        later, first = (
+            packings.around(compile, x, target) for x in (workload.later, workload.first)
+        )
+        return CompiledPhases(first, later, workload.signature)
     model, plan = served(workload, machine := Target.parse(target))
     if isinstance(model, SplitModel):
         return AlternatingModel(model, machine, plan)

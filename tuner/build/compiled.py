@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 import numpy as np
 
 from registry.errors import ArgumentError
+from tuner.runtime.device import Device
 from tuner.runtime.memory import Array, Operand
 from tuner.serving.entry import Entry
 from tuner.serving.executor import Executor, SizeError
 from tuner.serving.inputs import Shapes, checked_inputs
 from tuner.serving.session import Session
+from tuner.serving.state import Phase
 
 if TYPE_CHECKING:
     from registry.dispatch import Resolution
@@ -80,22 +82,35 @@ class CompiledModel:
     def selections(self) -> Mapping[LayerKey, Selection]:
         return self._origin().selections
 
-    def session(self, state: Mapping[str, str] | None = None) -> Session:
+    @property
+    def phase(self) -> Phase:
+        """What a session needs of it."""
+        buffers = self._executor.blueprint.buffers
+        inputs, outputs = ({x.name: x for x in side} for side in (buffers.inputs, buffers.outputs))
+        return Phase(self._waiting, inputs, outputs, self._executor)
+
+    @property
+    def device(self) -> Device:
+        return self._executor.device
+
+    @property
+    def contents(self) -> tuple[Executor, Origin]:
+        """What a saved file holds of it."""
+        return self._executor, self._origin()
+
+    def session(
+        self, state: Mapping[str, str] | None = None, *, dims: Mapping[str, int] | None = None
+    ) -> Session:
         """A function that feeds outputs back as inputs. `state` has the output for each such input;
-        by default, that is `present.X` for `past_key_values.X`."""
-        executor, buffers = self._executor, self._executor.blueprint.buffers
-        outputs = {x.name: x for x in buffers.outputs}
-
-        def run(inputs: Mapping[str, object], out: object) -> dict[str, Any]:
-            return self._entry.quickly(inputs, out) or self._run(inputs, out, waits=True)
-
-        return Session(run, buffers.inputs, outputs, state, executor.device, executor)
+        by default, that is `present.X` for `past_key_values.X`. `dims` has the sizes of the state
+        that no input tells, such as the length of a cache that does not grow."""
+        return Session(self.device, self.phase, None, state, dims)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, from which `tuner.load` makes this function again."""
         from tuner.build.saving import save  # A loaded model is spared the compiler.
 
-        save(path, self._executor, self._origin())
+        save(path, self.contents)
 
     def profile(self, inputs: Mapping[str, object], /, *, runs: int = 10) -> list[LayerTime]:
         """Each layer's median time: on a CPU within whole runs, on a GPU repeated alone."""
@@ -118,6 +133,9 @@ class CompiledModel:
             "a compiled model belongs to its process and cannot be pickled or copied: "
             "save it, and load it where it is needed"
         )
+
+    def _waiting(self, inputs: Mapping[str, object], out: object) -> dict[str, Any]:
+        return self._entry.quickly(inputs, out) or self._run(inputs, out, waits=True)
 
     def _run(self, inputs: object, out: object, waits: bool) -> dict[str, Any]:
         model, frame, given = self._sized(inputs)

@@ -9,17 +9,18 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 from registry.target import Target, host
 from tuner.backends.choice import backend_for
 from tuner.build.compiled import CompiledModel
+from tuner.build.phased import CompiledPhases
 from tuner.runtime.encoding import decoded
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Code, Sizes
 from tuner.serving import image
-from tuner.serving.archive import Archive, path_of
+from tuner.serving.archive import FIRST, Archive, path_of
 from tuner.serving.executor import Executor, Weights
 from tuner.serving.snapshot import Snapshot
 
@@ -52,8 +53,14 @@ def load(path: str | os.PathLike[str]) -> CompiledModel:
     elif (blocks := snapshot.blocks()) is None:
         cause = "its machine code or packed weights are damaged"  # Or else rebuilding says what is.
     else:
-        return _mapped(archive, blocks, target)
-    run = _rebuilt(archive, target, Target.parse(target.kind) if lacking else target)
+        return _whole(made_for, functools.partial(_mapped, archive, blocks, target))
+    here = Target.parse(target.kind) if lacking else target
+    rebuilt: Callable[[str], CompiledModel] = functools.partial(_rebuilt, archive, target, here)
+    if made_for.get("signature"):
+        from tuner.build.packings import Packings
+
+        rebuilt = functools.partial(Packings().around, rebuilt)
+    run = _whole(made_for, rebuilt)
     warnings.warn(
         f"{os.fspath(path)!r} has been rebuilt, since {cause}. Save it again to start quickly.",
         RebuildWarning,
@@ -62,7 +69,18 @@ def load(path: str | os.PathLike[str]) -> CompiledModel:
     return run
 
 
-def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> CompiledModel:
+def _whole(made_for: Mapping[str, Any], phase: Callable[[str], CompiledModel]) -> CompiledModel:
+    """`phase` makes a model of the blocks whose names have a prefix."""
+    if (signature := decoded(made_for.get("signature"), image.CLASSES)) is None:
+        return phase("")
+    later = phase("")
+    return cast("CompiledModel", CompiledPhases(phase(FIRST), later, signature))
+
+
+def _mapped(
+    archive: Archive, mapped: Mapping[str, Array], target: Target, prefix: str
+) -> CompiledModel:
+    blocks = {name.removeprefix(prefix): x for name, x in mapped.items() if name.startswith(prefix)}
     whole: image.Image = decoded(json.loads(blocks["image"].tobytes()), image.CLASSES)
     codes = [
         Code(program, tuple(blocks[name].tobytes() for name in objects))
@@ -75,7 +93,7 @@ def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> Co
         from tuner.build.origin import origin_from
 
         def block(name: str) -> Array:
-            return blocks[name] if name in blocks else archive.block(name)
+            return blocks[name] if name in blocks else archive.block(prefix + name)
 
         return origin_from(json.loads(blocks["model"].tobytes()), target, block)
 
@@ -107,11 +125,12 @@ def _mapped(archive: Archive, blocks: Mapping[str, Array], target: Target) -> Co
     return CompiledModel(executor, origin, lambda shapes: special_cases().find(shapes))
 
 
-def _rebuilt(archive: Archive, saved: Target, target: Target) -> CompiledModel:
+def _rebuilt(archive: Archive, saved: Target, target: Target, prefix: str) -> CompiledModel:
     """Tiles that were chosen for other vectors would spill or idle, so they are chosen anew."""
     from tuner.build.build import build
     from tuner.build.origin import origin_from
 
     alike = (saved.vector_bytes, saved.registers) == (target.vector_bytes, target.registers)
-    origin = origin_from(archive.json("model"), target, archive.block, traces=alike)
+    data = archive.json(prefix + "model")
+    origin = origin_from(data, target, lambda name: archive.block(prefix + name), traces=alike)
     return build(origin.model, target, origin.selections, origin.plan)

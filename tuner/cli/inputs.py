@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from registry.target import Target
     from registry.workload import Workload
     from tuner.graph.model import Model
-    from tuner.planning import samples
 
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE", hidden=True)]
 Dims = Annotated[
@@ -122,7 +121,8 @@ def read_sources(
     for argument in arguments:
         try:
             if is_model(argument):
-                read.parts.extend(x[::-1] for x in _models(argument, read.sizes, fixed, wishes))
+                for point, model in _models(argument, read.sizes, fixed, wishes):
+                    read.parts.extend(_phases_at(model, point, read.sizes))
             else:
                 read.parts.extend(Task(workload, read.target) for workload in _read(argument))
         except (WorkloadError, ModelError) as error:
@@ -134,6 +134,20 @@ def read_sources(
     return read
 
 
+def _phases_at(
+    model: Model, point: dict[str, int], sizes: Mapping[str, list[int]]
+) -> Iterator[tuple[Model, dict[str, int]]]:
+    """The model itself, unless it is a decoder of two phases."""
+    from tuner.graph.phases import phases_of, with_sources
+    from tuner.serving.phases import BEAMS
+
+    for phase in phases_of(model):
+        for beams in sizes.get(BEAMS.name, [1]) if BEAMS.name in {*phase.dims} - {*point} else [1]:
+            each = with_sources(phase, {BEAMS.name: [beams]} | {a: [b] for a, b in point.items()})
+            if all(each.values()):  # A batch that is no multiple of the beams has no sources.
+                yield phase, {x: each[x][0] for x in each if x in point or x in phase.dims}
+
+
 def without_samples(
     sources: Sequence[str], given: Sequence[str] | None
 ) -> tuple[list[str], list[str]]:
@@ -143,26 +157,18 @@ def without_samples(
     return [x for x in sources if x not in files], [*(given or ()), *files]
 
 
-def sampled_model(
-    sources: Sequence[str],
-    files: Sequence[str],
-    dims: Iterable[str] | None,
-    wishes: Wishes,
-    least: int,
-) -> tuple[Model, samples.Samples]:
-    """The one model that these files are samples of. `dims` are fixed."""
+def sampled_model(sources: Sequence[str], dims: Iterable[str] | None, wishes: Wishes) -> Model:
+    """The one model that samples are given for. `dims` are fixed."""
     from tuner.frontends.onnx.load import OnnxFile
-    from tuner.planning.samples import checked_samples
 
     if len(sources) != 1 or not is_model(sources[0]):
         raise typer.BadParameter(
             "they go with one model, and no other source", param_hint="--samples"
         )
-    model = OnnxFile(sources[0], wishes).model(one_size_each(dims))
-    return model, checked_samples(model, map(_arrays, files), least, files)
+    return OnnxFile(sources[0], wishes).model(one_size_each(dims))
 
 
-def _arrays(path: str) -> dict[str, Any]:
+def read_sample(path: str) -> dict[str, Any]:
     import numpy as np
 
     try:
@@ -212,6 +218,7 @@ def _models(
 ) -> Iterator[tuple[dict[str, int], Model]]:
     """The model for each point. It is fixed in every dimension where it cannot be dynamic."""
     from tuner.frontends.onnx.load import OnnxFile
+    from tuner.graph.phases import PhasedModel
 
     file = OnnxFile(path, wishes or Wishes())
     model_at = functools.cache(lambda pairs: file.model(dict(pairs)))
@@ -229,7 +236,9 @@ def _models(
         with contextlib.suppress(ModelError, WorkloadError):
             dynamic = model_at(tuple((name, n) for name, n in point.items() if name in fixed))
             bound = {_bound(task.workload, point) for task in dynamic.tasks}
-            if set(dynamic.dims) <= point.keys() and bound == {x.workload for x in model}:
+            # Only with a dynamic batch do a decoder's beams share their keys.
+            agree = isinstance(dynamic, PhasedModel) or bound == {x.workload for x in model}
+            if set(dynamic.dims) <= point.keys() and agree:
                 model = dynamic
         yield point, model
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from registry.target import Target
 from tuner.backends.choice import backend_for
 from tuner.build.arena import arguments_of, requirements_of
 from tuner.graph.model import Model
+from tuner.graph.phases import PhasedModel
 from tuner.graph.sizes import dims_in
 from tuner.runtime.memory import Array
 from tuner.serving.inputs import checked_inputs, read_sizes, require_met
@@ -89,6 +91,22 @@ def checked_samples(
     digest = hashlib.sha256(b"".join(sorted(distinct))).hexdigest()[:16]
     held_out = [x for n, x in enumerate(samples) if n % 3]
     return Samples(samples[::3][:_MOST_SEEN], held_out[:_MOST_HELD_OUT], digest)
+
+
+def samples_by_phase(
+    model: Model, given: object, least: int, names: Sequence[str] = ()
+) -> dict[Model, Samples]:
+    """Each sample of a decoder is for one of its phases. A phase without any is left out."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, Mapping | str | bytes)
+    if not (isinstance(model, PhasedModel) and is_list):
+        return {model: checked_samples(model, given, least, names)}
+    feeds: dict[Model, dict[str, object]] = defaultdict(dict)
+    for n, each in enumerate(itertools.islice(cast("Iterable[object]", given), MOST + 1)):
+        phase = model.later if model.signature.is_later(each) else model.first
+        own = model.signature.inputs_for(phase.inputs, each)
+        feeds[phase][names[n] if names else f"sample {n}"] = own
+    lists = (feeds or {model.later: {}}).items()
+    return {phase: checked_samples(phase, x.values(), least, list(x)) for phase, x in lists}
 
 
 def _checked(model: Model, label: str, feeds: object) -> Sample:

@@ -6,6 +6,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from registry.dispatch import Context, Resolution
@@ -16,13 +17,15 @@ from registry.store import Registry
 from registry.store.connection.location import Address
 from registry.target import Target
 from registry.workload import Workload
+from tuner.build.arena import requirements_of
 from tuner.build.mistakes import refuse_unloaded
 from tuner.graph.model import Model
+from tuner.graph.phases import PhasedModel, phases_of, with_sources
 from tuner.measure.workers.timing_client import Inputs
 from tuner.planning.errors import Accept
 from tuner.planning.models import ModelTuning, Subject, needs_planning, tasks_at
 from tuner.planning.recording import recorded
-from tuner.planning.samples import checked_samples, least_for
+from tuner.planning.samples import least_for, samples_by_phase
 from tuner.search.progress import lines
 from tuner.search.result import Progress, TuneResult
 from tuner.search.settings import Settings
@@ -99,7 +102,16 @@ def tune(
             warnings.warn(
                 "nothing was compiled inside that block, so it has nothing to tune", stacklevel=2
             )
+    for model in (x for x in given if isinstance(x, PhasedModel) and settings.dims):
+        settings = replace(settings, dims=with_sources(model.later, checked_dims(settings.dims)))
     subjects = _subjects(given, settings.dims, samples, accept)
+    # A phase of a decoder that has no samples is left out.
+    tuned = [x.model for x in subjects]
+    given = [
+        y
+        for x in given
+        for y in ([y for y in phases_of(x) if y in tuned] if isinstance(x, PhasedModel) else [x])
+    ]
     # A block is passed on as it is, since the search asks whether it is strict.
     whole = workloads if isinstance(workloads, Context) else given
     if not needs_planning(subjects, settings):
@@ -130,7 +142,7 @@ def _subjects(
             "accept is a function of the right and the planned results, and needs samples"
         )
     if samples is None:
-        return [Subject(x, _sizes(x, dims)) for x in models]
+        return [Subject(x, _sizes(x, dims)) for model in models for x in phases_of(model)]
     found: Mapping[Model, object]
     if callable(samples):
         found = recorded(samples)
@@ -142,12 +154,9 @@ def _subjects(
             "samples is a function that calls the model"
         )
     return [
-        Subject(
-            x,
-            _sizes(x, dims) if dims else [],
-            checked_samples(x, each, least_for(x.max_error)),
-        )
-        for x, each in found.items()
+        Subject(x, _sizes(x, dims) if dims else [], checked)
+        for model, each in found.items()
+        for x, checked in samples_by_phase(model, each, least_for(model.max_error)).items()
     ]
 
 
@@ -155,7 +164,9 @@ def _sizes(model: Model, dims: Dims | None) -> list[Mapping[str, int]]:
     """A few of those that it is tuned at. If any are missing, the search says so."""
     sizes = checked_dims(dims)
     points = itertools.product(*(sizes.get(name, ()) for name in model.dims))
-    return [dict(zip(model.dims, x, strict=True)) for x in itertools.islice(points, _MOST_SIZES)]
+    each = (dict(zip(model.dims, x, strict=True)) for x in points)
+    fitting = (x for x in each if all(need.holds(x) for need in requirements_of(model)))
+    return list(itertools.islice(fitting, _MOST_SIZES))
 
 
 def _tasks(subject: Subject, settings: Settings) -> list[object]:

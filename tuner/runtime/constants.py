@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from tuner.runtime.arguments import plain
 from tuner.runtime.memory import Array
+from tuner.runtime.program import Program
 
 
 class Constants(Mapping[str, Array]):
@@ -25,6 +26,13 @@ class Constants(Mapping[str, Array]):
         """The same arrays, with keys that hold in every model. This reads them all."""
         keys = {name: _digest(array) for name, array in self.items()}
         return Constants(keys, {keys[name]: array for name, array in self.items()}.__getitem__)
+
+    def keys_for(self, program: Program) -> dict[str, str]:
+        """With a key for each layout that the program makes of them."""
+        keys = dict(self.keys_by_name)
+        for name, (digest, *sources) in program.layouts.items():
+            keys[name] = "\n".join([digest, *(self.keys_by_name[x] for x in sources)])
+        return keys
 
     def __getitem__(self, name: str) -> Array:
         if (key := self.keys_by_name[name]) not in self._arrays:

@@ -11,9 +11,10 @@ import os
 import struct
 import weakref
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from registry.errors import ArgumentError, ModelError
 from tuner.runtime.memory import ALIGNMENT, Array, aligned_empty
 
 FORMAT = 2
+FIRST = "first call's "  # Starts the names of the blocks of a decoder's first phase.
 
 _MARK = b"\x89tunebook\r\n\x1a\n\0\0\0"  # A transfer as text alters it.
 _HEADER = struct.Struct("<16sIQQI")
@@ -40,9 +42,10 @@ def is_archive(path: Path) -> bool:
 
 
 def write(path: Path, blocks: Iterable[tuple[str, bytes | Array]]) -> None:
-    """Only one block is in memory at a time."""
-    index = {}
-    with path.open("wb") as file:
+    """Only one block is in memory at a time. Equal blocks are written once."""
+    index: dict[str, tuple[int, int, int, int]] = {}
+    alike = defaultdict[object, list[str]](list)
+    with path.open("w+b") as file:
         file.write(bytes(_START))
         for name, block in blocks:
             data = (
@@ -50,6 +53,11 @@ def write(path: Path, blocks: Iterable[tuple[str, bytes | Array]]) -> None:
                 if isinstance(block, bytes)
                 else np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
             )
+            earlier = alike[len(data), bytes(data[:ALIGNMENT]), bytes(data[-ALIGNMENT:])]
+            if same := next((x for x in earlier if _holds(file, sum(index[x][:2]), data)), None):
+                index[name] = index[same]
+                continue
+            earlier.append(name)
             padding = bytes(-file.tell() % ALIGNMENT)
             index[name] = (
                 file.tell(),
@@ -63,6 +71,12 @@ def write(path: Path, blocks: Iterable[tuple[str, bytes | Array]]) -> None:
         file.write(text)
         file.seek(0)
         file.write(header + zlib.crc32(header).to_bytes(4, "little"))
+
+
+def _holds(file: BinaryIO, offset: int, data: bytes | memoryview) -> bool:
+    file.flush()
+    pieces = ((at, bytes(data[at : at + _PIECE])) for at in range(0, len(data), _PIECE))
+    return all(os.pread(file.fileno(), len(piece), offset + at) == piece for at, piece in pieces)
 
 
 class Archive:

@@ -63,9 +63,12 @@ class Executor:
 
         def variants(call: Call, places: Sequence[int]) -> list[tuple[Module, Sequence[int]]]:
             if (key := (call.kernel, *call.constants.items())) not in loaded:
-                constants = Constants(call.constants, weights.read)  # One layer's at a time
-                constants = constants if shared is None else constants.by_content()
+                own = Constants(call.constants, weights.read)  # One layer's at a time
+                constants = own if shared is None else own.by_content()
                 loaded[key] = [device.load(x, target, constants, held) for x in codes[call.kernel]]
+                for program in (x.program for x in codes[call.kernel] if shared is not None):
+                    ours, theirs = own.keys_for(program), constants.keys_for(program)
+                    self.held |= {ours[x.name]: held[theirs[x.name]] for x in program.run.bound}
             return [(module, places) for module in loaded[key]]
 
         steps, appends = [], {x.position: x.append for x in blueprint.growths}

@@ -9,6 +9,7 @@ from tuner.runtime import encoding
 from tuner.runtime.program import Program
 from tuner.runtime.selector import Selector
 from tuner.serving.blueprint import Blueprint, Buffers, Call, Growth, Padding, Requirement
+from tuner.serving.phases import Signature
 
 # Raise it when these classes change, or what machine code expects of its caller and of the pool,
 # or when older code gives results that are now wrong.
@@ -27,5 +28,5 @@ class Image:
     held: Mapping[str, str]
 
 
-_OWN = (Image, Blueprint, Buffers, Call, Growth, Padding, Requirement, Selector)
+_OWN = (Image, Blueprint, Buffers, Call, Growth, Padding, Requirement, Selector, Signature)
 CLASSES = encoding.CLASSES | {each.__name__: each for each in _OWN}

@@ -3,213 +3,241 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import numbers
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from registry.errors import ArgumentError
-from registry.workload.scalar.index import Extent, as_index
-from registry.workload.scalar.printing import format_type
 from tuner.runtime.device import Device
-from tuner.runtime.memory import Array, Operand
-from tuner.runtime.program import DEVICE_ALIGNMENT, Argument, sized_shape
-from tuner.serving.blueprint import Growth
-from tuner.serving.entry import Entry, for_user
+from tuner.runtime.memory import Array
+from tuner.runtime.program import Argument
+from tuner.serving.cache import Cache
+from tuner.serving.entry import for_user
 from tuner.serving.executor import Executor, SizeError
 from tuner.serving.inputs import among, checked_inputs, named_sizes
+from tuner.serving.phases import BEAMS_INPUT, beams_input, is_shared
+from tuner.serving.positions import Positions
+from tuner.serving.rows import Order, beams_in, checked_order, order_for, reordered
+from tuner.serving.state import Phase, State, checked_dims, initial, states_of
 
-_PAST, _PRESENT = "past_key_values.", "present."
 _LEAST_ROOM = 128
 
 _Values = dict[str, Any]
 
 
 class Session:
-    """`session(inputs)` takes and returns all but the state. A call that fails changes nothing.
+    """`session(inputs)` takes and returns all but the state. A call that fails changes nothing,
+    except perhaps in a cache of fixed length.
 
     It serves one call at a time; a model may have any number of sessions at once.
     """
 
     def __init__(
         self,
-        run: Callable[[_Values, Any], _Values],
-        inputs: Sequence[Argument],
-        outputs: Mapping[str, Argument | None],
-        state: Mapping[str, str] | None,
         device: Device,
-        executor: Executor | None = None,
+        later: Phase,
+        first: Phase | None = None,
+        state: Mapping[str, str] | None = None,
+        dims: Mapping[str, int] | None = None,
     ) -> None:
-        """`run` takes all inputs and `out`, and waits for the device, since the next call may come
-        on another stream. An output that is None has no known type. With an `executor`, state that
-        grows does so in place; all other state is copied."""
-        self._run, self._device, self._executor = run, device, executor
-        self._inputs, self._outputs = {x.name: x for x in inputs}, outputs
-        self._pairs = pairs = _pairs(self._inputs, outputs, state)
-        self._taken = {x.name: x for x in inputs if x.name not in pairs}
-        self._returned = [name for name in outputs if name not in pairs.values()]
-        # All that grows is compiled with the same room, so either all or none of it stays in place.
-        growths, fed = executor.blueprint.growths if executor else (), list(pairs.values())
-        stays = all(pairs.get(x.past) == x.present and fed.count(x.present) == 1 for x in growths)
-        self._growths = growths if stays else ()
+        """Without a `first` phase, the `later` one starts from empty state."""
+        self._device, self._later, self._first = device, later, first
+        self._states = states = states_of(later, first, state)
+        self._dims = checked_dims({} if dims is None else dims, states.values())
+        self._fed = {name: x.present for name, x in states.items() if x.present is not None}
+        self._updated = {
+            self._fed[name]: name for name, x in states.items() if x.kind == "is updated"
+        }
+        grows = later.executor and any(x.kind == "grows" for x in states.values())
+        self._growths = later.executor.blueprint.growths if later.executor and grows else ()
+        both = {**(first.inputs if first else {}), **later.inputs}
+        self._taken = {name: x for name, x in both.items() if name not in (*self._fed, BEAMS_INPUT)}
+        kept = {name: x.past for name, x in states.items() if x.kind == "is kept"}
+        self._positions = Positions.of(self._taken, kept)
         self._lock = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         """Start again: the state is empty, or zeros where its size is fixed."""
         with self._lock:
-            self._arrays: _Values = {}
-            self._cache: _Cache | None = None
+            self._has_started = False
+            self._arrays: _Values = {}  # All state that is not in the cache
+            self._cache: Cache | None = None
+            self._mask: Array | None = np.empty((0, 0), bool)
+            # The row of the first call that each row comes from. Empty while each is its own.
+            self._sources: list[int] = []
+            self._beams = 1
 
     def __call__(
         self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         with self._lock:
-            cache, state = self._cache, self._arrays
-            if cache and not state and (results := cache.entry.quickly(inputs, out)) is not None:
-                return results
-            given = checked_inputs(self._taken, inputs, self._device, "session")
-            among(self._returned, {} if out is None else out)
-            if not (state or cache):
-                state = dict(_initial(self._inputs, self._outputs, self._pairs, given))
-            results, self._cache = self._step(for_user(given) | state, out)
-            self._arrays = {a: results[b] for a, b in self._pairs.items() if b in results}
-            return {name: results[name] for name in self._returned}
+            phase = self._later if self._has_started else self._first or self._later
+            given, mask = self._completed(phase, inputs)
+            if out is not None:
+                among([name for name in phase.outputs if name not in self._fed.values()], out)
+            results = (
+                self._step(given, out) if self._has_started else self._start(phase, given, out)
+            )
+            self._has_started, self._mask = True, mask
+            return results
+
+    def reorder(self, rows: Sequence[int] | Array, *, length: int | None = None) -> None:
+        """From now on, row `n` continues what was row `rows[n]`. Rows may be repeated or left out.
+
+        With `length`, caches of fixed length are taken to be filled no further than that.
+        """
+        with self._lock:
+            order = checked_order(rows, count := self._count_rows())
+            if length is not None and not (isinstance(length, numbers.Integral) and length >= 0):
+                raise ArgumentError(f"length must be a whole number from 0 up, not {length!r}")
+            states = [x for x in self._states.values() if x.rows is not None]
+            if len(order) != count and any(
+                isinstance(x.past.shape[x.rows or 0], int) for x in states
+            ):
+                raise ArgumentError(f"the model's batch is fixed at {count}, so give {count} rows")
+            if order == list(range(count)):
+                return
+            self._reorder_kept([x for x in states if x.kind == "is kept"], order, count)
+            self._reorder_cache(order)
+            for state in (x for x in states if x.kind != "is kept" and x.past.name in self._arrays):
+                self._reorder_array(state, order, length)
+            if self._mask is not None and len(self._mask):
+                self._mask = self._mask[order]
 
     def __repr__(self) -> str:
-        return f"<Session of {len(self._pairs)} states, which takes {', '.join(self._taken)}>"
+        return f"<Session of {len(self._fed)} states, which takes {', '.join(self._taken)}>"
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("a session belongs to its process and cannot be pickled or copied")
 
-    def _step(self, given: _Values, out: object) -> tuple[_Values, _Cache | None]:
-        """The outputs, but for those that are then in the cache."""
-        cache = self._cache
-        if self._executor and self._growths:
+    def _completed(self, phase: Phase, inputs: object) -> tuple[_Values, Array | None]:
+        """The caller's inputs that the phase reads, with masks and positions; and the new mask."""
+        if not isinstance(inputs, Mapping) or not inputs.keys() <= self._taken.keys():
+            checked_inputs(self._taken, inputs, self._device, "session")  # It says what is wrong.
+        assert isinstance(inputs, Mapping)
+        made, mask = (
+            self._positions.completed(inputs, self._mask) if self._positions else ({}, None)
+        )
+        return {name: x for name, x in {**inputs, **made}.items() if name in phase.inputs}, mask
+
+    def _checked(self, phase: Phase, given: _Values) -> _Values:
+        """What the session has kept need not be given again."""
+        wanted = (x for x in phase.inputs if x in given or x not in self._arrays)
+        taken = {name: phase.inputs[name] for name in wanted if name in self._taken}
+        return for_user(checked_inputs(taken, given, self._device, "session"))
+
+    def _start(self, phase: Phase, given: _Values, out: Mapping[str, Any] | None) -> _Values:
+        given, state = self._checked(phase, given), dict[str, Any]()
+        if phase is self._later:
+            shapes = [tuple(x.shape) for x in given.values()]
+            sizes = named_sizes([phase.inputs[name] for name in given], shapes) | self._dims
+            state |= initial(self._states.values(), phase, sizes)
+            results = self._advance(given, state, out)
+        else:
+            results = self._unstated(phase.run(given, out))
+        for name in self._states.keys() - self._fed.keys():
+            self._arrays[name] = np.array(self._on_host(name, given[name]))
+        if BEAMS_INPUT in self._later.inputs:
+            self._arrays[BEAMS_INPUT] = beams_input(1)
+        return results
+
+    def _step(self, given: _Values, out: Mapping[str, Any] | None) -> _Values:
+        if self._cache and not self._updated:
+            results = self._cache.entry.quickly(self._arrays | given, out)
+            if results is not None:
+                return self._unstated(results)
+        return self._advance(self._checked(self._later, given), self._arrays, out)
+
+    def _advance(self, given: _Values, state: _Values, out: Mapping[str, Any] | None) -> _Values:
+        given, cache = state | given, self._cache
+        if self._updated:
+            out = {**(out or {}), **{present: state[x] for present, x in self._updated.items()}}
+        if self._later.executor and self._growths:
             with contextlib.suppress(SizeError):  # The model may have another program for them.
-                return self._in_place(self._executor, given, out)
+                results, self._cache = self._in_place(self._later.executor, given, out)
+                for growth in self._growths:
+                    self._arrays.pop(growth.past, None)
+                return self._unstated(results)
         try:
-            return self._run(given | (cache.arrays() if cache else {}), out), None
+            results = self._later.run(given | (cache.arrays() if cache else {}), out)
         except SizeError as error:
             advice = ". If the session holds state of other sizes: reset() starts afresh"
-            raise ArgumentError(f"{error}{advice if cache or self._arrays else ''}") from None
+            raise ArgumentError(f"{error}{advice * self._has_started}") from None
+        self._cache = None
+        return self._unstated(results)
 
-    def _in_place(self, executor: Executor, given: _Values, out: object) -> tuple[_Values, _Cache]:
-        cache, plan = self._cache, executor.plan
+    def _unstated(self, results: _Values) -> _Values:
+        """Without those that are state, which the session takes."""
+        made = {past: present for past, present in self._fed.items() if present in results}
+        if not made:
+            return results
+        self._arrays |= {past: results[present] for past, present in made.items()}
+        return {name: x for name, x in results.items() if name not in made.values()}
+
+    def _in_place(self, executor: Executor, given: _Values, out: object) -> tuple[_Values, Cache]:
+        cache, plan, inputs = self._cache, executor.plan, self._later.inputs
         if cache and (results := cache.entry.quickly(given, out)) is not None:
             return results, cache
-        arrays = checked_inputs({name: self._inputs[name] for name in given}, given, self._device)
+        arrays = checked_inputs({name: inputs[name] for name in given}, given, self._device)
         shapes = {name: x.shape for name, x in arrays.items()} | (cache.shapes if cache else {})
         frame = executor.sized(plan.frame, shapes)
         needed = max(int(frame[plan.outputs[x.present].shape][x.axis]) for x in self._growths)
         if not cache or needed > cache.room:
-            pasts = (
-                Argument(x.past, shapes[x.past], self._inputs[x.past].dtype) for x in self._growths
-            )
-            held = (
-                cache.arrays()
-                if cache
-                else {x.name: np.asarray(self._device.on_host(given[x.name], x)) for x in pasts}
-            )
-            cache = _Cache(executor, self._growths, held, max(needed * 3 // 2, _LEAST_ROOM))
+            pasts = (x.past for x in self._growths)
+            held = cache.arrays() if cache else {x: self._on_host(x, given[x]) for x in pasts}
+            cache = Cache(executor, self._growths, held, max(needed * 3 // 2, _LEAST_ROOM))
         entry, taken = cache.entry, {name: arrays[name] for name in cache.entry.inputs}
         return entry.run(executor.sized(entry.frame, shapes), taken, out, waits=True), cache
 
+    def _on_host(self, name: str, value: Any) -> Array:
+        argument = Argument(name, tuple(value.shape), self._later.inputs[name].dtype)
+        return np.asarray(self._device.on_host(value, argument))
 
-def _initial(
-    inputs: Mapping[str, Argument],
-    outputs: Mapping[str, Argument | None],
-    pairs: Mapping[str, str],
-    given: Mapping[str, Operand],
-) -> Mapping[str, Operand]:
-    """An axis is empty if its length changes with each call, or if no input tells it."""
-    shapes = tuple(x.shape for x in given.values())
-    sizes, arrays = named_sizes([inputs[name] for name in given], shapes), {}
-    declared = {var for x in inputs.values() for size in x.shape for var in as_index(size).vars}
+    def _count_rows(self) -> int:
+        if not self._has_started:
+            raise ArgumentError("the session has no rows to reorder before its first call")
+        for name, x in self._states.items():
+            if x.rows is not None and x.kind != "is kept":
+                if self._cache and x.kind == "grows":
+                    return self._cache.shape_of(name)[x.rows]
+                return int(self._arrays[name].shape[x.rows])
+        raise ArgumentError("the state has no rows: none of its first axes is one of an input's")
 
-    def first(size: Extent, then: Extent) -> Extent:
-        # An external step gives its results new dimensions, which say nothing of a change.
-        changes = size != then and declared.issuperset(as_index(then).vars)
-        is_told = not changes and all(var.name in sizes for var in as_index(size).vars)
-        return size if is_told or isinstance(size, int) else 0
+    def _reorder_kept(self, states: Sequence[State], order: Order, count: int) -> None:
+        """All rows from one source have the same, so it moves only where a row's source changes."""
+        old = self._sources or list(range(count))
+        self._sources = new = [old[row] for row in order]
+        if new == old:
+            return
+        before = self._beams
+        # If the caller brings a part of what could be shared, that has a row for each beam.
+        if BEAMS_INPUT in self._arrays and not any(map(is_shared, self._taken.values())):
+            self._beams = beams_in(new)
+            self._arrays[BEAMS_INPUT] = beams_input(self._beams)
+        for state in states:
+            steps = (self._beams, before) if is_shared(state.past) else (1, 1)
+            self._reorder_array(state, order_for(new[:: steps[0]], old[:: steps[1]]))
 
-    for past, present in pairs.items():
-        x = inputs[past]
-        shape = tuple(map(first, x.shape, (outputs[present] or x).shape))
-        arrays[past] = np.zeros(sized_shape(shape, sizes), x.dtype)
-    return arrays
+    def _reorder_cache(self, order: Order) -> None:
+        if (cache := self._cache) is None:
+            return
+        if cache.can_hold(len(order)) and all(
+            self._states[x.past].rows == 0 for x in self._growths
+        ):
+            cache.reorder(order)
+        else:  # The next call makes another.
+            self._arrays, self._cache = self._arrays | cache.arrays(), None
 
-
-class _Cache:
-    """The states that grow, in one block of the back end's memory. Each has the length `room` on
-    its axis, and `shapes` says how much of that is filled."""
-
-    def __init__(
-        self, executor: Executor, growths: Sequence[Growth], arrays: Mapping[str, Array], room: int
-    ) -> None:
-        self.room, self.entry, plan = room, Entry(executor, growths), executor.plan
-        self._pasts, frame = {x.past: plan.inputs[x.past] for x in growths}, self.entry.frame
-        self._wholes = [
-            Argument(x.past, (*a.shape[: x.axis], room, *a.shape[x.axis + 1 :]), a.dtype.name)
-            for x in growths
-            for a in [arrays[x.past]]
-        ]
-        sizes = (x.nbytes + -x.nbytes % DEVICE_ALIGNMENT for x in self._wholes)
-        *self._starts, self._size = itertools.accumulate(sizes, initial=0)
-        self._buffer, frame[plan.room] = executor.device.allocate(self._size), room
-        for x, start in zip(growths, self._starts, strict=True):
-            past, present = self._pasts[x.past], plan.outputs[x.present]
-            frame[past.shape] = arrays[x.past].shape
-            frame[[past.address, present.address]] = self._buffer.address + start
-        if any(array.size for array in arrays.values()):
-            block = np.zeros(self._size, np.uint8)
-            for name, view in self._views(block).items():
-                view[...] = arrays[name]
-            self._buffer.write(block)
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(self.entry.frame[x.shape].tolist()) for name, x in self._pasts.items()}
-
-    def arrays(self) -> dict[str, Array]:
-        self._buffer.read(block := np.empty(self._size, np.uint8))
-        return self._views(block)
-
-    def _views(self, block: Array) -> dict[str, Array]:
-        shapes = self.shapes
-        return {
-            x.name: np.ndarray(x.shape, x.dtype, block.data, start)[*map(slice, shapes[x.name])]
-            for x, start in zip(self._wholes, self._starts, strict=True)
-        }
-
-
-def _pairs(
-    inputs: Mapping[str, Argument],
-    outputs: Mapping[str, Argument | None],
-    state: Mapping[str, str] | None,
-) -> dict[str, str]:
-    example = "state={'input name': 'output name'}"
-    if state is None:
-        usual = {name: _PRESENT + name[len(_PAST) :] for name in inputs if name.startswith(_PAST)}
-        if not (state := {past: present for past, present in usual.items() if present in outputs}):
-            raise ArgumentError(
-                f"the model has no input '{_PAST}X' with an output '{_PRESENT}X': "
-                f"say which output feeds which input, as in {example}"
-            )
-    if not isinstance(state, Mapping):
-        raise ArgumentError(f"give the state as {example}, not as a {type(state).__name__}")
-    for past, present in state.items():
-        for name, side, known in ((past, "input", inputs), (present, "output", outputs)):
-            if not isinstance(name, str) or name not in known:
-                raise ArgumentError(f"there is no {side} {name!r}: there are {', '.join(known)}")
-        a, b = inputs[past], outputs[present] or inputs[past]
-        sizes = zip(a.shape, b.shape, strict=False)
-        differs = any(isinstance(n, int) and isinstance(m, int) and n != m for n, m in sizes)
-        if differs or (a.dtype, len(a.shape)) != (b.dtype, len(b.shape)):
-            raise ArgumentError(
-                f"output {present!r} is {format_type(b.dtype, b.shape)}, so it cannot feed "
-                f"input {past!r}, which is {format_type(a.dtype, a.shape)}"
-            )
-    return dict(state)
+    def _reorder_array(self, state: State, order: Order, length: int | None = None) -> None:
+        name, axis = state.past.name, state.rows or 0
+        array = self._on_host(name, self._arrays[name])
+        # An output that feeds two inputs is one array, which must not be reordered twice.
+        is_own = state.present is None or list(self._fed.values()).count(state.present) == 1
+        if state.kind in ("is kept", "is updated") and is_own:
+            self._arrays[name] = reordered(array, axis, order)
+        else:
+            self._arrays[name] = np.take(array, order, axis)

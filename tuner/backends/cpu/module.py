@@ -35,9 +35,7 @@ class CpuModule:
     ) -> None:
         self.code, self.library = code, library
         program, prepare = code.program, code.program.prepare
-        keys = dict(constants.keys_by_name)
-        for name, (digest, *sources) in program.layouts.items():
-            keys[name] = "\n".join([digest, *(constants.keys_by_name[x] for x in sources)])
+        keys = constants.keys_for(program)
         if prepare:
             made = prepare.outputs
             if any(keys[argument.name] not in held for argument in made):

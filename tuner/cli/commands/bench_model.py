@@ -47,19 +47,20 @@ def bench_models(
     rounds: int,
     json: bool,
 ) -> None:
+    from tuner.planning.samples import checked_samples
+
     if not all(map(inputs.is_model, paths)):
         raise typer.BadParameter("models and single workloads are timed by separate commands")
     own, precision = replace(wishes, precision=None, max_error=None), wishes.precision
     feeds: list[Mapping[str, Array]] = []
     if files:
         sizes = [*(dims or ()), *(fixed or ())]
-        model, samples = inputs.sampled_model(paths, files, sizes, wishes, 1)
+        model = inputs.sampled_model(paths, sizes, wishes)
+        samples = checked_samples(model, map(inputs.read_sample, files), 1, files)
         usual, every = samples.usual[0], (*samples.seen, *samples.held_out)
         feeds = [usual.feeds, *(x.feeds for x in every if x is not usual)]
         models = [(paths[0], inputs.one_size_each(sizes) | dict(usual.sizes), model)]
-        unlowered = (
-            [inputs.sampled_model(paths, files, sizes, own, 1)[0]] if wishes.is_lossy else []
-        )
+        unlowered = [inputs.sampled_model(paths, sizes, own)] if wishes.is_lossy else []
     else:
         models = inputs.read_models(paths, dims, fixed, wishes)
         unlowered = (

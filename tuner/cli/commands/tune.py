@@ -59,7 +59,7 @@ def tune(
     The same command again resumes. The exit status is 1 if any workload failed.
     """
     from tuner.planning.models import Subject
-    from tuner.planning.samples import least_for
+    from tuner.planning.samples import least_for, samples_by_phase
     from tuner.search.settings import Settings
 
     if not sources and not wanted:
@@ -73,8 +73,9 @@ def tune(
         points[model].append(point)
     subjects = [Subject(*each) for each in points.items()]
     if files:
-        model, checked = inputs.sampled_model(sources, files, dim, wishes, least_for(max_error))
-        subjects = [Subject(model, [], checked)]
+        model, arrays = inputs.sampled_model(sources, dim, wishes), map(inputs.read_sample, files)
+        checked = samples_by_phase(model, arrays, least_for(max_error), files)
+        subjects = [Subject(phase, [], each) for phase, each in checked.items()]
     others = _wanted(db, target, ray is not None) if wanted else []
     if not sources and not others:
         return output.print_json([]) if json else output.say("Nothing is wanted for this target.")
@@ -133,10 +134,9 @@ def _search(
         planned = dict(zip((x.model for x in subjects), tuning.plan(), strict=True))
         if read:
             return tuning.search(read.tasks(lambda model: planned[model].model) + others)
-        ((model, points, _),), target = planned.values(), Target.parse(settings.target)
-        return tuning.search(
-            [x for sizes in points for x in tasks_at(model, sizes, target)] + others
-        )
+        points = [(x.model, sizes) for x in planned.values() for sizes in x.sizes]
+        target = Target.parse(settings.target)
+        return tuning.search([x for point in points for x in tasks_at(*point, target)] + others)
 
 
 def _wanted(db: str, target: str, anywhere: bool) -> list[Task]:

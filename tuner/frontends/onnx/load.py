@@ -23,6 +23,7 @@ from tuner.graph.graph import Fallback, Graph
 from tuner.graph.model import Layer, Model
 from tuner.graph.passes.order import run_passes
 from tuner.graph.patterns import Pattern, pattern_of
+from tuner.graph.phases import branches, phased
 from tuner.graph.split import SplitModel
 from tuner.graph.wishes import Wishes
 from tuner.planning.manual import plannable
@@ -36,7 +37,7 @@ OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 
 def load_onnx(
-    source: OnnxSource,
+    source: OnnxSource | tuple[OnnxSource, OnnxSource],
     dims: Mapping[str, int] | None = None,
     precision: str | None = None,
     fallback: bool = False,
@@ -46,7 +47,7 @@ def load_onnx(
     max_error: float | None = None,
 ) -> Model:
     """The model in an ONNX file, in its bytes or in a `ModelProto`. `dims` fixes named dimensions;
-    the others stay dynamic.
+    the others stay dynamic. A pair is a decoder's two files: for the first call, and with a past.
 
     A `precision` of "int16", "bfloat16", "int8" or "int4" lowers that of products with weights.
     With `max_error`, `compile` takes the fastest stored plan whose error is within that.
@@ -56,7 +57,24 @@ def load_onnx(
     Weights stay in their files until `compile` packs them.
     """
     wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
-    return OnnxFile(source, wishes).model({} if dims is None else dims)
+    sizes = {} if dims is None else dims
+    if isinstance(source, tuple | list) and len(source) == 2:
+        return _of_pair(source, wishes, sizes)
+    return OnnxFile(source, wishes).model(sizes)
+
+
+def _of_pair(sources: Sequence[OnnxSource], wishes: Wishes, dims: Mapping[str, int]) -> Model:
+    if wishes.fallback or wishes.outputs:
+        raise ArgumentError("a pair of files takes neither fallback nor outputs: merge them first")
+    first, later = (OnnxFile(source, wishes) for source in sources)
+    sizes = checked_sizes(dims, first.spellings | later.spellings)
+    graphs = (replace(x.graph({}), fixed=sizes) for x in (first, later))
+    with later.naming_the_file():
+        return phased(*graphs, _plannable_model)
+
+
+def _plannable_model(graph: Graph) -> Model:
+    return plannable(model_of(graph))
 
 
 class OnnxFile:
@@ -76,22 +94,24 @@ class OnnxFile:
             raise ArgumentError(
                 f"load_onnx takes a path, bytes or a ModelProto, not a {type(source).__name__}"
             )
-        with self._naming_the_file():
+        with self.naming_the_file():
             self._network = network = read_network(opened := file())
             lowered = wishes.is_lossy
             runtime = _onnx_runtime(network, opened, lowered) if wishes.fallback else None
             self._graph = wishes.of(graph_of(self._name, network, runtime))
+        self.spellings = network.dims
         self.dims = sorted({var.name for x in network.inputs.values() for var in x.dims})
 
     def graph(self, dims: Mapping[str, int]) -> Graph:
         """As it was read, before any pass."""
-        return replace(self._graph, fixed=checked_sizes(dims, self._network.dims), memo={})
+        return replace(self._graph, fixed=checked_sizes(dims, self.spellings), memo={})
 
     def model(self, dims: Mapping[str, int]) -> Model:
         graph = self.graph(dims)
-        with self._naming_the_file():
+        with self.naming_the_file():
             try:
-                model = plannable(model_of(graph))
+                two = branches(graph)
+                model = phased(*two, _plannable_model) if two else _plannable_model(graph)
             except UnsupportedError as error:
                 raise ModelError("\n".join([str(error), *self._advice(graph, error)])) from None
             self._require_declared_types(model)
@@ -128,7 +148,7 @@ class OnnxFile:
                 )
 
     @contextlib.contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def naming_the_file(self) -> Iterator[None]:
         try:
             yield
         except (ModelError, WorkloadError) as error:

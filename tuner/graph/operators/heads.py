@@ -23,7 +23,7 @@ from tuner.graph.quantized import Held, Quantized, quantize, shape_of
 from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute
 
-_SWAP = [0, 2, 1, 3]
+SWAP = [0, 2, 1, 3]
 
 
 class SplitHeads(Operator):
@@ -37,7 +37,7 @@ class SplitHeads(Operator):
             return x
         if not self.heads:
             raise ModelError("it lacks the number of its heads")
-        return x.reshape([*x.shape[:2], self.heads, x.shape[2] // self.heads]).transpose(_SWAP)
+        return x.reshape([*x.shape[:2], self.heads, x.shape[2] // self.heads]).transpose(SWAP)
 
 
 class MergeHeads(Operator):
@@ -48,7 +48,7 @@ class MergeHeads(Operator):
     def define(self, x: View, like: Held | None = None) -> View:
         batch, heads, length, depth = x.shape
         stays = like is not None and len(shape_of(like)) == 4
-        return x if stays else x.transpose(_SWAP).reshape([batch, length, heads * depth])
+        return x if stays else x.transpose(SWAP).reshape([batch, length, heads * depth])
 
 
 class AddBiases(Operator):
@@ -136,8 +136,8 @@ class Rotary(Operator):
             positions = compute([1, split.shape[2]], lambda at: first + at[1], "positions")
         if positions:
             cos, sin = (View.of(ops.take(t.tensor(), positions.tensor(), 0)) for t in (cos, sin))
-        turned = self._turned(split.transpose(_SWAP).simple(), cos, sin, rotated)
-        return MergeHeads().define(turned.transpose(_SWAP), x)
+        turned = self._turned(split.transpose(SWAP).simple(), cos, sin, rotated)
+        return MergeHeads().define(turned.transpose(SWAP), x)
 
     def _turned(self, x: View, cos: View, sin: View, rotated: int) -> View:
         (depth,) = fixed(x.shape[3:])
