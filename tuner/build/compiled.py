@@ -66,9 +66,21 @@ class CompiledModel:
     def __call__(
         self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """Outputs that `out` does not have by name are new arrays, on the GPU if an input is."""
+        """Outputs that `out` does not have by name are new arrays, on the GPU if an input is.
+
+        State is updated by giving an output the array of an input, as in
+        `run({"cache": cache, ...}, out={"updated": cache})`. That is right for any pair of one
+        size. Those in `overwrites` are written in place, so a call that fails may have changed
+        them; the others cost a copy and a slower call.
+        """
         results = self._entry.quickly(inputs, out)
         return self._run(inputs, out, waits=False) if results is None else results
+
+    @property
+    def overwrites(self) -> Mapping[str, str]:
+        """For each output that is an input updated at some indices, and can be written in that
+        input's own array: the input's name."""
+        return self._executor.blueprint.overwrites
 
     @property
     def model(self) -> Model:

@@ -2,9 +2,10 @@
 ;
 ; Registers 0, 1 and 2 of a frame hold the arena's address, its size, and the key of the call's kind.
 
-%Port = type { ptr, ptr, i64, i64, i64, i64 }
+%Port = type { ptr, ptr, i64, i64, i64, i64, i64 }
                                             ; name, dtype, rank; the registers of its shape, its
-                                            ; bytes and its address
+                                            ; bytes and its address; the port that it may
+                                            ; overwrite, or else its own number
 %Model = type { ptr, i64, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, [0 x %Port] }
                                             ; as serving/entry.py lists them
 
@@ -169,6 +170,8 @@ output:
   %is.new = icmp eq ptr %given, null
   br i1 %is.new, label %make, label %check
 check:
+  %overwritten = extractvalue %Port %port, 6
+  call void @excuse(ptr %given, ptr %specs, ptr %data, i64 %n, i64 %overwritten)
   %writable = call i1 @take_written(ptr %given, ptr %specs, ptr %data, i64 %n)
   br i1 %writable, label %borrow, label %no
 borrow:
@@ -203,6 +206,29 @@ note:
   ret i1 true
 no:
   ret i1 false
+}
+
+; If output %n lies exactly where the input %m does, that no longer counts as an overlap.
+define internal void @excuse(ptr %given, ptr %specs, ptr %data, i64 %n, i64 %m) nounwind {
+entry:
+  %may = icmp ult i64 %m, %n
+  br i1 %may, label %look, label %done
+look:
+  %fits = call i1 @take(ptr %given, ptr %specs, ptr %data, i64 %n, i32 $writable)
+  br i1 %fits, label %compare, label %done
+compare:
+  %own.at = getelementptr ptr, ptr %data, i64 %n
+  %other.at = getelementptr ptr, ptr %data, i64 %m
+  %own = load ptr, ptr %own.at
+  %other = load ptr, ptr %other.at
+  %same = icmp eq ptr %own, %other
+  br i1 %same, label %forget, label %done
+forget:
+  %bytes.at = getelementptr %Argument, ptr %specs, i64 %m, i32 2
+  store i64 0, ptr %bytes.at
+  br label %done
+done:
+  ret void
 }
 
 ; Runs them without the GIL, in an arena that it borrows from Python.

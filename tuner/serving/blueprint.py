@@ -107,6 +107,9 @@ class Blueprint:
     in `rooms`. Outside a session, each of those is the extent that it has there.
 
     The layers are certain to be defined while all `extents` are positive, and no `counts` vast.
+
+    `overwrites` has the outputs that the kernels can write in place, each with the input whose
+    memory it may then have.
     """
 
     title: str
@@ -119,3 +122,4 @@ class Blueprint:
     extents: tuple[Extent, ...]
     counts: tuple[Extent, ...]
     padding: Padding | None
+    overwrites: Mapping[str, str] = field(default_factory=dict)

@@ -20,7 +20,7 @@ from tuner.runtime.program import BAD_INDEX_ADVICE, Argument
 from tuner.runtime.staging import Staging
 from tuner.serving.blueprint import CHECK, Growth
 from tuner.serving.executor import Executor
-from tuner.serving.inputs import checked_outputs
+from tuner.serving.inputs import checked_outputs, lying_at
 
 
 class Entry:
@@ -92,6 +92,14 @@ class Entry:
         model = next((x for x in inputs.values() if isinstance(x, DeviceArray)), None)
         new = functools.partial(self.executor.device.empty_like, model) if model else new_output
         given = {name: x if isinstance(x, DeviceArray) else plain(x) for name, x in views.items()}
+        for name, view in views.items():
+            if lying_at(view, inputs) not in ([], [self.executor.blueprint.overwrites.get(name)]):
+                if isinstance(view, DeviceArray):
+                    raise ArgumentError(
+                        f"on a GPU, output {name!r} cannot overwrite an input: "
+                        "give it its own array"
+                    )
+                given[name] = new_output(view.shape, view.dtype.name)  # It is copied afterwards.
         return {x.name: given[x.name] if x.name in given else new(x.shape, x.dtype) for x in shapes}
 
     @contextlib.contextmanager
@@ -127,8 +135,12 @@ class Entry:
         words += [plan.sizing.ctypes.data, plan.placing.ctypes.data]
         words += [plan.advancing.ctypes.data * self._has_state, steps, table]
         words += [*map(id, objects), len(self._inputs), len(ports)]
-        for (x, shape, size, address), dtype in zip(ports, dtypes, strict=True):
-            words += [id(x.name), id(dtype), len(x.shape), shape.start, size, address]
+        overwritten = [executor.blueprint.overwrites.get(name) for name in self._outputs]
+        others = [None] * len(self._inputs) + overwritten
+        numbers: dict[str | None, int] = {name: n for n, name in enumerate(self._inputs)}
+        for n, (x, shape, size, address) in enumerate(ports):
+            words += [id(x.name), id(dtypes[n]), len(x.shape), shape.start, size, address]
+            words.append(numbers.get(others[n], n))
         return builtin("call_model", words, executor, self.frame, objects, dtypes)
 
 

@@ -12,7 +12,7 @@ from registry.workload.scalar.index import as_index
 from registry.workload.scalar.printing import format_type
 from tuner.runtime.arguments import as_output, plain, typed_array
 from tuner.runtime.device import Device
-from tuner.runtime.memory import Operand
+from tuner.runtime.memory import DeviceArray, Operand
 from tuner.runtime.program import Argument, Sizes
 from tuner.serving.blueprint import Requirement, bound
 
@@ -53,13 +53,29 @@ def checked_inputs(
 def checked_outputs(
     outputs: Sequence[Argument], out: object, inputs: Mapping[str, Operand], backend: Device
 ) -> dict[str, Operand]:
-    """Views of the arrays in `out`, which has some of `outputs` by name."""
+    """Views of the arrays in `out`, which has some of `outputs` by name. One may be the very
+    array of an input, but none may overlap anything else."""
     by_name, views = {argument.name: argument for argument in outputs}, {}
     seen = {f"input {name!r}": array for name, array in inputs.items()}
     for name, value in among(by_name, out).items():
         given = backend.device_array(value, label := f"output {name!r}") or value
-        views[name] = seen[label] = as_output(given, by_name[name], seen)
+        view = as_output(given, by_name[name], {})
+        replaced = [f"input {each!r}" for each in lying_at(view, inputs)]
+        others = {other: array for other, array in seen.items() if other not in replaced}
+        views[name] = seen[label] = as_output(view, by_name[name], others)
     return views
+
+
+def lying_at(array: Operand, inputs: Mapping[str, Operand]) -> list[str]:
+    """The inputs that have exactly its memory."""
+
+    def place(x: Operand) -> object:
+        if isinstance(x, DeviceArray):
+            return x.address, x.nbytes
+        return x.ctypes.data, x.nbytes, x.flags.c_contiguous
+
+    own = place(array)
+    return [name for name, x in inputs.items() if x.nbytes == array.nbytes > 0 and place(x) == own]
 
 
 def among(names: Collection[str], out: object) -> Mapping[str, object]:

@@ -154,3 +154,13 @@ def test_outputs_go_where_the_caller_says(run):
     ]:
         with pytest.raises(ArgumentError, match=words):
             run(inputs, out=out)
+
+
+def test_any_output_may_take_the_array_of_an_input():
+    text = "net (float[3, 3] h) => (next, y) { next = Transpose(h)\n y = MatMul(next, h) }"
+    run, h = tuner.compile(tuner.load_onnx(parsed(text))), np.arange(9, dtype="f").reshape(3, 3)
+    for _ in range(3):  # Only the first call of a kind is sure to go through Python.
+        before = h.copy()
+        got = run({"h": h}, out={"next": h})
+        assert got["next"] is h
+        assert (h.tolist(), got["y"].tolist()) == (before.T.tolist(), (before.T @ before).tolist())
