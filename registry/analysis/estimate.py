@@ -51,19 +51,22 @@ def estimate_stages(summaries: Iterable[StageSummary], target: Target) -> float:
     return (_CALL + sum(_stage(stage, target, resident) for stage in stages)) / _HERTZ
 
 
-def _stage(stage: StageSummary, target: Target, resident: int) -> float:
+def work_cycles(stage: StageSummary, target: Target, resident: int) -> float:
+    """Of all threads together, without packing. `resident` bytes compete for the caches."""
     compute = sum(tile.steps * _step(stage, tile, target) for tile in stage.tiles)
     compute += _finishing(stage, target)
     memory = _fetching(stage, target, resident)
     order = _OVERLAP_IF_PREFETCHED if any(a.prefetched for a in stage.accesses) else _OVERLAP
     longer, shorter = max(compute, memory, 1), min(compute, memory)
-    cycles = longer * math.pow(1 + (shorter / longer) ** order, 1 / order)
+    return longer * math.pow(1 + (shorter / longer) ** order, 1 / order)
 
+
+def _stage(stage: StageSummary, target: Target, resident: int) -> float:
     regions, tasks, busy = stage.parallelism
     forks = next((d for d, x in enumerate(stage.levels) if x.mark == "parallel"), 0)
     overhead = regions * (_REGION + _TASK * tasks / busy) if forks >= stage.enclosing else 0
     packing = sum(_packing(stage, pack, target, forks) for pack in stage.packs if not pack.constant)
-    return cycles / busy + overhead + packing
+    return work_cycles(stage, target, resident) / busy + overhead + packing
 
 
 def _step(stage: StageSummary, tile: Tile, target: Target) -> float:

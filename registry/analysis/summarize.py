@@ -187,11 +187,12 @@ class _Summarizer:
         while last < len(self.levels) and self.levels[last].mark == "parallel":
             last += 1
         tasks = math.prod(level.extent for level in self.levels[first:last])
+        tasks *= max(self.stage.sweep.parts, 1) if self.stage.sweep else 1
         work = float(tasks)  # In units of a full task.
         for size, covered, guard in self._overshoots():
             if not guard.vars.isdisjoint(self.vars[first:last]):
                 work *= size / covered
-        rounds, left = divmod(work, self.target.threads)
+        rounds, left = divmod(work, min(self.target.threads, max(tasks // self.loops.grain, 1)))
         regions = math.prod(level.extent for level in self.levels[:first])
         return Parallelism(regions, tasks, work / (rounds + min(left, 1)) if work else 1.0)
 

@@ -34,6 +34,7 @@ from registry.rules.cpu.skip_padding import skip_padding
 from registry.rules.cpu.split_groups import split_groups
 from registry.rules.cpu.stream_blocks import stream_blocks
 from registry.rules.cpu.tensorize import tensorize, widen
+from registry.rules.cpu.threads import thread_count
 from registry.schedule import Schedule, Stage, replay
 from registry.schedule.launch import check_launches
 from registry.target import Target
@@ -64,6 +65,7 @@ _BUILT_IN = (
     pack,
     cache_read,
     prefetch,
+    thread_count,
     gpu.recompute,
     gpu.split_reduction,
     gpu.tensor_cores,

@@ -58,6 +58,7 @@ class Loops:
     tile_at: str | None = None
     packs: Mapping[int, str | None] = field(default_factory=dict)
     prefetches: tuple[Prefetch, ...] = ()
+    grain: int = 1  # The fewest turns of its parallel loops that are worth a thread
     core: TensorCore | None = None  # It runs the three innermost loops.
 
     @staticmethod

@@ -107,6 +107,10 @@ class Stage:
         """Share a spatial loop among the threads. Inside another parallel loop it runs in turn."""
         self._step("parallel", loop)
 
+    def grain(self, turns: int) -> None:
+        """Use only as many threads as can each have so many turns of the parallel loops."""
+        self._step("grain", turns)
+
     def bind(self, loop: Loop, axis: str) -> None:
         """Run a loop on a GPU's blocks or threads: `blockIdx.x`, `threadIdx.y` and so on."""
         self._step("bind", loop, axis)

@@ -13,7 +13,7 @@ from registry.schedule.primitives.step import Step
 from registry.target import Target
 
 MAX_STEPS = 10_000
-_AROUND_A_SWEEP = ("split", "fuse", "reorder", "parallel", "bind")
+_AROUND_A_SWEEP = ("split", "fuse", "reorder", "parallel", "grain", "bind")
 
 TraceStep = dict[str, Any]
 

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from registry.errors import TargetError
@@ -18,6 +18,7 @@ ROOT = Path("/")
 _ARM_FEATURES = {"dotprod": "asimddp", "i8mm": "i8mm", "bf16": "bf16"}
 AMX_FEATURES = ("amx-tile", "amx-int8", "amx-bf16")
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+_FEW_CPUS = 4
 
 
 def require_linux() -> None:
@@ -62,11 +63,40 @@ def cache_bytes() -> dict[str, int]:
 
 
 def threads() -> int:
-    """The least of what the affinity, the cgroup's quota and `OMP_NUM_THREADS` allow."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    """One for each physical core, as far as the affinity, the cgroup's quota and `OMP_NUM_THREADS`
+    allow. Two threads of one core share its arithmetic, and only wait for each other."""
+    cpus = allowed_cpus()
+    # The topology of a small virtual machine is often made up, so there all CPUs count.
+    cores = max(len(nodes_of_cores(cpus)), min(len(cpus), _FEW_CPUS))
     # That variable may list a count for each level of nesting.
     asked = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", ""))
-    return min([allowed or 1, *_quotas(ROOT), *([int(asked[1])] if asked else [])])
+    return within_quota(min(int(asked[1]), len(cpus)) if asked else cores)
+
+
+def allowed_cpus() -> Collection[int]:
+    """Hyperthreads count here."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
+
+
+def within_quota(threads: int) -> int:
+    return min([threads, *_quotas(ROOT)])
+
+
+def nodes_of_cores(cpus: Collection[int]) -> list[frozenset[int]]:
+    """For each physical core of these CPUs, node by node, those of them that share its NUMA node."""
+    places = {cpu: _place(ROOT, cpu) for cpu in cpus}
+    nodes = {node for node, _ in places.values()}
+    members = {node: frozenset(cpu for cpu in cpus if places[cpu][0] == node) for node in nodes}
+    return [members[node] for node, _ in sorted(set(places.values()))]
+
+
+@functools.cache
+def _place(root: Path, cpu: int) -> tuple[str, str]:
+    """Its node and its core."""
+    folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+    node = min((x.name for x in folder.glob("node[0-9]*")), default="")
+    return node, _read(folder / "topology/thread_siblings_list") or str(cpu)
 
 
 def free_memory() -> float:

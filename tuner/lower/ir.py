@@ -145,10 +145,11 @@ class For(NamedTuple):
 
 
 class Parallel(NamedTuple):
-    """Every combination of `vars`, in any order and on any thread."""
+    """Every combination of `vars`, in any order and on any thread. A thread is worth `grain` of them."""
 
     vars: tuple[Var, ...]
     body: Block
+    grain: int = 1
 
 
 class If(NamedTuple):

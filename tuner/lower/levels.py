@@ -43,6 +43,7 @@ class Level(NamedTuple):
     lane: Var | None = None
     steps: int = 1
     part: tuple[Index, int] | None = None
+    grain: int = 1
 
     @property
     def extent(self) -> Extent:
@@ -111,7 +112,7 @@ def nest(levels: Sequence[Level], guards: Guards, body: Body, later: Sequence[Le
         ):
             count += 1
         inner = (*levels[count - 1].head, *nest(levels[count:], guards, body, later))
-        return [Parallel(tuple(each.var for each in levels[:count]), inner)]
+        return [Parallel(tuple(each.var for each in levels[:count]), inner, level.grain)]
 
     extent = as_index(level.extent)
     if level.kind == "serial":

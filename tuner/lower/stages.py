@@ -195,7 +195,7 @@ class StageLowering:
                 levels = self._in_strips(levels, var) or levels + self._vector_levels(var)
                 continue
             if position in region and (mark == "parallel" or level.extent == 1) and not forked:
-                level = Level(var, "parallel")
+                level = Level(var, "parallel", grain=self.loops.grain)
             elif not hosts and (mark == "unroll" or level.extent == 1) and _fits(level, copies):
                 level = Level(var, "unroll")
                 copies *= level.copies

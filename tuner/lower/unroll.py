@@ -35,9 +35,9 @@ def _expand(block: Block, values: Values, lanes: Lanes | None) -> Iterator[State
             case For(var, extent, kind, body):
                 if inner := tuple(_expand(body, values, lanes)):
                     yield For(var, extent.substitute(values), kind, inner)
-            case Parallel(variables, body):
-                if inner := tuple(_expand(body, values, lanes)):
-                    yield Parallel(variables, inner)
+            case Parallel():
+                if inner := tuple(_expand(statement.body, values, lanes)):
+                    yield statement._replace(body=inner)
             case If(condition, then, otherwise):
                 condition = _fix(condition, values)
                 then = tuple(_expand(then, values, lanes)) if condition is not FALSE else ()

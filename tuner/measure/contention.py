@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -39,17 +39,20 @@ class NoiseGuard:
         return takes, True
 
 
-def _is_spoiled(before: tuple[float, float], seconds: float) -> bool:
-    waited, stolen = (now - then for now, then in zip(_lost(), before, strict=True))
-    return waited + max(stolen - _TICK, 0) > _MOST_LOST * seconds + 2e-4
+def _is_spoiled(before: tuple[Mapping[str, float], float], seconds: float) -> bool:
+    """The thread that lost most counts: all wait for it, and many short waits at once cost little."""
+    waits, stolen = _lost()
+    waited = max((wait - before[0].get(thread, 0) for thread, wait in waits.items()), default=0)
+    return waited + max(stolen - before[1] - _TICK, 0) > _MOST_LOST * seconds + 2e-4
 
 
-def _lost() -> tuple[float, float]:
-    """The seconds that our threads have waited in a run queue, and those stolen from a core."""
-    waited = stolen = 0.0
+def _lost() -> tuple[dict[str, float], float]:
+    """The seconds that each of our threads has waited in a run queue, and those stolen from a core."""
+    waits, stolen = {}, 0.0
     with contextlib.suppress(OSError, IndexError):  # A sandbox may lack these files.
         with open("/proc/stat") as file:
             stolen = int(file.readline().split()[8]) * _TICK / (os.cpu_count() or 1)
         for thread in os.listdir("/proc/self/task"):
-            waited += int(Path("/proc/self/task", thread, "schedstat").read_bytes().split()[1])
-    return waited * 1e-9, stolen
+            counts = Path("/proc/self/task", thread, "schedstat").read_bytes().split()
+            waits[thread] = int(counts[1]) * 1e-9
+    return waits, stolen

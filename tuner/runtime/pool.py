@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
 from pathlib import Path
 from string import Template
 
-from registry.target import MAX_THREADS, Target
+from registry.target import MAX_THREADS, Target, host
 from tuner.runtime import jit
 
 # Long enough to stay awake from one Python call to the next, short enough to go unnoticed.
 SPIN_NANOSECONDS = 200_000
 
 _MASK_BYTES = 1024
+_LANES = 256  # Calls in flight beyond so many run on their own thread alone.
 _MACHINES = {
     "x86_64": {"futex": 202, "pause": "call void @llvm.x86.sse2.pause()"},
     "aarch64": {"futex": 98, "pause": "call void @llvm.aarch64.isb(i32 15)"},
@@ -25,6 +27,7 @@ def source(machine: str) -> str:
     return Template(Path(__file__).with_suffix(".ll").read_text()).substitute(
         _MACHINES[machine],
         max_threads=MAX_THREADS,
+        lanes=_LANES,
         spin_nanoseconds=SPIN_NANOSECONDS,
         mask_bytes=_MASK_BYTES,
     )
@@ -32,28 +35,34 @@ def source(machine: str) -> str:
 
 class _Pool:
     def __init__(self) -> None:
-        library = jit.load_forever(source(Target.host().machine))
-        self.parallel_for = library.address("parallel_for")
-        self.reset = ctypes.PYFUNCTYPE(None)(library.address("reset"))
-        self._limit = ctypes.c_int64.from_address(library.address("limit"))
-        self._workers = ctypes.c_int64.from_address(library.address("workers"))
-        self._handles = (ctypes.c_uint64 * MAX_THREADS).from_address(library.address("handles"))
-        self.team = ctypes.c_void_p.from_address(library.address("team"))
-        self.team_size = ctypes.c_void_p.from_address(library.address("team_size"))
-        self.patience = ctypes.c_int64.from_address(library.address("patience"))
-        self._cores: set[int] = set()
+        self.address = address = jit.load_forever(source(Target.host().machine)).address
+        self.reset, self._settle = (ctypes.PYFUNCTYPE(None)(address(x)) for x in ("reset", "settle"))
+        self._limit = ctypes.c_int64.from_address(address("limit"))
+        self._homes = (ctypes.c_char_p * MAX_THREADS).from_address(address("homes"))
+        self._homes_from = ctypes.c_int64.from_address(address("homes_from"))
+        self.team = ctypes.c_void_p.from_address(address("team"))
+        self.patience = ctypes.c_int64.from_address(address("patience"))
+        self.parallel_for = address("parallel_for")
+        self._cpus: set[int] = set()
 
     def follow_affinity(self) -> None:
-        """Keep the workers to the process's cores, and to no more threads than those."""
-        cores = os.sched_getaffinity(os.getpid())
-        if cores == self._cores:
+        """Keep the workers to the process's CPUs, and to no more threads than it may keep busy."""
+        cpus = os.sched_getaffinity(os.getpid())
+        if cpus == self._cpus:
             return
-        self._cores = cores
-        self._limit.value = min(len(cores), MAX_THREADS)
-        mask = sum(1 << core for core in cores).to_bytes(_MASK_BYTES, "little")
-        move = ctypes.CDLL(None).pthread_setaffinity_np
-        for handle in self._handles[: self._workers.value]:
-            move(ctypes.c_uint64(handle), ctypes.c_size_t(_MASK_BYTES), mask)
+        self._cpus = cpus
+        self._limit.value = min(host.within_quota(len(cpus)), MAX_THREADS)
+        # A pool with a thread for each core keeps neighbouring shares on one NUMA node, and so
+        # each part of the weights. A smaller one is better left where the system finds room.
+        nodes = [_mask(node) for node in host.nodes_of_cores(cpus)]
+        self._homes[:] = [nodes[(n + 1) % len(nodes)] for n in range(MAX_THREADS)]
+        self._homes_from.value = len(nodes) if len(set(nodes)) > 1 else MAX_THREADS + 1
+        self._settle()
+
+
+@functools.cache  # Which also keeps it for as long as native code may read it
+def _mask(cpus: frozenset[int]) -> bytes:
+    return sum(1 << cpu for cpu in cpus).to_bytes(_MASK_BYTES, "little")
 
 
 _pool: _Pool | None = None
@@ -62,23 +71,32 @@ _lock = threading.Lock()
 
 def parallel_for() -> int:
     """The address of the function that `tuner.runtime.entry` describes, valid for ever."""
+    return _started().parallel_for
+
+
+def symbols() -> dict[str, int]:
+    """What other native code may call, by the names that it declares."""
+    return {f"pool.{x}": _started().address(x) for x in ("parallel_for", "arrive", "leave")}
+
+
+def _started() -> _Pool:
     global _pool
     with _lock:
         if _pool is None:
             _pool = _Pool()
         _pool.follow_affinity()
-        return _pool.parallel_for
+        return _pool
 
 
 def share_threads_with(library: str) -> None:
     """From now on, run on the OpenMP team of this shared library, if it has one. Those threads
     spin for milliseconds after each of its operators, and would fight ours for the cores."""
-    parallel_for()
-    assert _pool is not None
-    openmp = ctypes.CDLL(library)
+    pool, openmp = _started(), ctypes.CDLL(library)
     if team := getattr(openmp, "GOMP_parallel", None):
-        _pool.team_size.value = ctypes.cast(openmp.omp_get_max_threads, ctypes.c_void_p).value
-        _pool.team.value = ctypes.cast(team, ctypes.c_void_p).value
+        size, rank = openmp.omp_get_max_threads, openmp.omp_get_thread_num
+        for name, function in (("team_size", size), ("team_rank", rank), ("team", team)):
+            place = ctypes.c_void_p.from_address(pool.address(name))
+            place.value = ctypes.cast(function, ctypes.c_void_p).value
 
 
 def rest() -> None:

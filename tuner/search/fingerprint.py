@@ -44,7 +44,7 @@ def _stage(plan: Plan, stage: Definition, threaded: bool) -> object:
     return (
         stage.name,
         stage.writes.name,
-        loops.core,
+        (loops.core, loops.grain),
         [(r.source.name, [_index(i, axes) for i in r.indices]) for r in plan.flow.reads(stage)],
         (hosts, depth(0)) if depth(0) else None,
         [(var.extent, mark(loop)) for loop, var in nest.loops.items() if var in numbers],

@@ -19,7 +19,7 @@ from registry.rules.common.stages import (
 )
 from registry.rules.common.traits import Traits
 from registry.rules.cpu.matrix_tiles import BLOCK_ROWS, prefers_tiles
-from registry.rules.cpu.threads import wants_threads
+from registry.rules.cpu.threads import may_fork, wants_threads
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.launch import size_of
@@ -75,6 +75,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     # AMX waits for its weights, so threads do better to share those out than a few rows.
     on_tiles = any(prefers_tiles(Stage(stage.steps, member.key)) for member in everyone)
     heavy = heavy or (on_tiles and between < undivided)
+    heavy = heavy or _starves_threads(stage, group[-1].axes)
     counts = [len(group), 0] if not heavy else [0, len(group)]
     count = choose.one_of("producers", [*counts, *range(len(group) - 1, 0, -1)])
     if not count:
@@ -106,6 +107,19 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
         before = stage.steps.mark()
 
 
+def _starves_threads(stage: Stage, axes: tuple[int, ...]) -> bool:
+    """Whether even the finest cut along these axes would leave a quarter of the threads idle."""
+    own, threads = stage.definition.tensor.axes, stage.target.threads
+    blocks = math.prod(-(-extent(own[n]) // _unit(stage, n)) for n in axes)
+    return threads > 2 and may_fork(stage) and blocks / (blocks + -blocks % threads) < 0.75
+
+
+def _unit(stage: Stage, axis: int) -> int:
+    """Rows are cut into whole vectors."""
+    own = stage.definition.tensor.axes
+    return lanes(stage) * (4 if extent(own[axis]) > 64 else 1) if axis == len(own) - 1 else 1
+
+
 def _slides(flow: Flow, host: Definition, group: list[PlacedProducer]) -> bool:
     """Whether the host reduces over a window of some producer."""
     made = {member.stage.writes for member in group}
@@ -128,10 +142,8 @@ def _cut(
     fitting = next((a for a in axes if before[a] * extent(loops[a]) >= blocks), axes[-1])
     axis = choose.one_of("cut_axis", (fitting, *axes))
 
-    total, unit = extent(loops[axis]), groups.get(own[axis], 1)
-    if axis == len(own) - 1:  # Rows are cut into whole vectors.
-        unit = math.lcm(unit, lanes(stage) * (4 if total > 64 else 1))
-    elif axis == len(own) - 2:
+    total, unit = extent(loops[axis]), math.lcm(groups.get(own[axis], 1), _unit(stage, axis))
+    if axis == len(own) - 2:
         unit = math.lcm(unit, rows)
     wanted = total * before[axis] / blocks
     if axis < len(own) - 2:

@@ -15,6 +15,7 @@ from registry.schedule.rewrites import one_pass as rewrite
 from registry.workload.scalar.dtypes import is_float
 
 _SUM_ACROSS = 8  # The operations that a sum across a vector's lanes takes.
+_LEAST_KEYS = 32  # Of a part, where there are many
 
 
 @Traits(kind="cpu", visits_sweeps=True)
@@ -44,8 +45,9 @@ def _rewritten(stage: Stage, choose: Chooser) -> bool:
         queries = next((n for n in rewrite.QUERIES if n >= rows), rewrite.MOST_NARROW)
         tasks = results(definition) // (extent(forms[0].column) * min(queries, rows))
         threads = stage.target.threads
-        even = (n for n in rewrite.PARTS[1:] if -tasks * n % threads <= tasks * n // 8)
-        parts = choose.one_of("parts", (next(even, rewrite.PARTS[-1]), *rewrite.PARTS[1:]))
+        counts = [n for n in rewrite.PARTS[1:] if n <= max(extent(forms[0].key) // _LEAST_KEYS, 16)]
+        even = (n for n in counts if -tasks * n % threads <= tasks * n // 8)
+        parts = choose.one_of("parts", (next(even, counts[-1]), *counts))
         keys = choose.one_of("keys", reversed(rewrite.KEYS))
         stage.rewrite("one_pass", queries=queries, keys=keys, heads=int(by_heads), parts=parts)
         return True

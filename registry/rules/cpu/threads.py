@@ -1,13 +1,16 @@
-"""Whether some work is worth sharing among the threads."""
+"""Whether some work is worth sharing among the threads, and among how many."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from registry.analysis.footprint import extent
 from registry.analysis.operations import work
 from registry.analysis.view import fixed_depth, lanes
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import PARALLEL_FROM, is_placed
+from registry.rules.common.traits import Traits
 from registry.schedule import Stage
 from registry.schedule.flow import Definition
 
@@ -25,3 +28,23 @@ def wants_threads(stage: Stage, stages: Sequence[Definition], choose: Chooser) -
     if stage.target.threads == 1 or amount < PARALLEL_FROM / 4:
         return False
     return amount > PARALLEL_FROM * 8 or choose.whether("parallel", amount >= PARALLEL_FROM)
+
+
+@Traits(kind="cpu")
+def thread_count(stage: Stage, choose: Chooser) -> None:
+    """parallel for i  ->  the same, on fewer threads
+
+    Each thread that joins a small nest must fetch its operands from other cores' caches. The count
+    is stored as a grain, so a larger size that takes this schedule gets more threads.
+    """
+    plan = stage.steps.plan
+    tasks = math.prod(extent(loop) for loop in stage.loops if loop.mark == "parallel")
+    most = min(stage.target.threads, tasks)
+    if most <= 2 or is_placed(stage):
+        return
+    placed = (x for x in plan.flow.live if stage.handle in dict(plan.hosts(x.key)))
+    worth = 2 * work(plan.flow, [stage.definition, *placed], lanes(stage)) / PARALLEL_FROM
+    if worth < 8 * most:
+        fewer = (1 << n for n in range(1, (most - 1).bit_length()))
+        if (threads := choose.size("threads", (most, *fewer), worth)) < most:
+            stage.grain(tasks // threads)

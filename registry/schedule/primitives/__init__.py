@@ -25,6 +25,7 @@ PRIMITIVES = {
     "fuse": Primitive(nesting.fuse, {"loops": "loop*"}),
     "reorder": Primitive(nesting.reorder, {"loops": "loop*"}),
     "parallel": Primitive(nesting.parallel, {"loop": "loop"}),
+    "grain": Primitive(nesting.grain, {"turns": "value"}),
     "bind": Primitive(nesting.bind, {"loop": "loop", "axis": "value"}),
     "vectorize": Primitive(nesting.vectorize, {"loop": "loop"}),
     "unroll": Primitive(nesting.unroll, {"loop": "loop"}),

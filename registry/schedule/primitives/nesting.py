@@ -98,6 +98,12 @@ def parallel(step: Step, loop: str) -> Outcome:
     return _mark(step, loop, "parallel")
 
 
+def grain(step: Step, turns: int) -> Outcome:
+    """parallel for i in 64  ->  the same, on at most 64 // turns threads"""
+    require_count("a grain", turns)
+    return Outcome(step.with_loops(grain=turns))
+
+
 def bind(step: Step, loop: str, axis: str) -> Outcome:
     """for i in 128  ->  i = threadIdx.x, in a block of 128 threads
 

@@ -38,7 +38,7 @@ from registry.workload.scalar.ranges import lowest
 
 QUERIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 KEYS = (16, 32, 64, 128, 256, 512)
-PARTS = (0, 1, 2, 3, 4, 6, 8, 12, 16)
+PARTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 MOST_NARROW = 8  # Queries
 
 

@@ -132,3 +132,25 @@ def test_cpus_go_by_llvms_names(name, isa, extensions):
 def test_an_unknown_cpu_is_refused():
     with pytest.raises(TargetError, match="unknown CPU 'abacus'"):
         Target.parse("cpu -mcpu=abacus")
+
+
+def two_sockets():
+    """Eight cores. The second hyperthread of each has the number of the first plus 8."""
+    files = {}
+    for cpu in range(16):
+        folder = f"sys/devices/system/cpu/cpu{cpu}"
+        files[f"{folder}/topology/thread_siblings_list"] = f"{cpu % 8},{cpu % 8 + 8}"
+        files[f"{folder}/node{cpu % 2}/cpulist"] = ""
+    return files
+
+
+def test_hyperthreads_do_not_count_unless_they_are_asked_for(system, monkeypatch):
+    system(two_sockets())
+    assert host.threads() == 8
+    monkeypatch.setenv("OMP_NUM_THREADS", "12")
+    assert host.threads() == 12
+
+
+def test_cores_are_listed_node_by_node(system):
+    system(two_sockets())
+    assert host.nodes_of_cores({0, 1, 2, 8, 9}) == [{0, 2, 8}, {0, 2, 8}, {1, 9}]

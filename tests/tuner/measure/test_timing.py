@@ -65,7 +65,7 @@ def test_a_measurement_is_taken_again_while_it_is_disturbed(monkeypatch):
     monkeypatch.delenv("TUNEBOOK_ASSUME_QUIET")
     machine = Machine(lambda now: 3.0 if now > 1 else 1.0)
     lost = [0.0]
-    monkeypatch.setattr(contention, "_lost", lambda: (lost[0], 0.0))
+    monkeypatch.setattr(contention, "_lost", lambda: ({"main": lost[0]}, 0.0))
     rival, candidate, takes = machine.kernel(1e-3), machine.kernel(0.9e-3), []
 
     def take(preempted):
@@ -80,3 +80,9 @@ def test_a_measurement_is_taken_again_while_it_is_disturbed(monkeypatch):
     takes.clear()
     machine.now = 1.01  # The rival's own time triples.
     assert not machine.timer.retake_if_disturbed(lambda: take(0))[0].disturbed and takes[0].unsteady
+
+
+@pytest.mark.parametrize(("waits", "is_spoiled"), [([0.05] * 64, False), ([0] * 63 + [0.2], True)])
+def test_many_threads_are_judged_by_the_one_that_waited_longest(monkeypatch, waits, is_spoiled):
+    monkeypatch.setattr(contention, "_lost", lambda: (dict(enumerate(waits)), 0.0))
+    assert contention._is_spoiled(({}, 0.0), 1.0) == is_spoiled

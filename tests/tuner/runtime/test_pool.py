@@ -26,6 +26,7 @@ def many_cores(monkeypatch):
     cores = os.sched_getaffinity(0) | set(range(8))
     with monkeypatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda pid: cores)
+        patch.setattr(pool.host, "within_quota", lambda threads: min(threads, 8))
         pool.parallel_for()
         patch.setattr(pool._pool.team, "value", None)  # An earlier test may have used PyTorch's.
         yield
@@ -66,10 +67,35 @@ def test_each_worker_wakes_and_starts_on_its_own_share(many_cores):
         time.sleep(0.02)
 
 
-def test_a_region_inside_a_region_runs_alone(many_cores):
+def test_a_region_inside_a_region_covers_its_range(many_cores):
     inner = []
-    region(lambda *_: region(lambda *chunk: inner.append(chunk), 10, 4), 2, 2)
-    assert inner == [(0, 10, 0)] * 2
+    region(lambda *_: region(lambda a, b, _: inner.extend(range(a, b)), 10, 4), 2, 2)
+    assert sorted(inner) == sorted([*range(10)] * 2)
+
+
+@pytest.mark.parametrize(("callers", "shares"), [(2, [4, 4]), (3, [2, 3, 3]), (8, [1] * 8)])
+def test_calls_in_flight_divide_the_cores(many_cores, callers, shares):
+    arrive = ctypes.CFUNCTYPE(INT)(pool.symbols()["pool.arrive"])
+    leave = ctypes.CFUNCTYPE(None, INT)(pool.symbols()["pool.leave"])
+    arrived, all_at_work = (threading.Barrier(n, timeout=30) for n in (callers, 8))
+
+    def call(_):
+        lane, threads = arrive(), {}
+        arrived.wait()
+
+        def task(begin, end, worker):
+            if worker not in threads:
+                threads[worker] = threading.get_ident()
+                all_at_work.wait()
+
+        region(task, 800, 8)
+        leave(lane)
+        return threads
+
+    with ThreadPoolExecutor(callers) as clients:
+        teams = list(clients.map(call, range(callers)))
+    assert sorted(map(len, teams)) == shares
+    assert len({thread for team in teams for thread in team.values()}) == 8
 
 
 def test_eight_callers_with_different_thread_counts_lose_nothing(many_cores):
@@ -154,4 +180,41 @@ os.sched_setaffinity(0, cores)
 assert right(counter()) and len(workers()) == min(4, len(cores)) - 1
 os.sched_setaffinity(0, {max(cores)})
 assert right(counter()) and all(os.sched_getaffinity(w) == {max(cores)} for w in workers())
+""")
+
+
+def test_results_are_right_on_64_threads():
+    run_script("""
+import tuner
+from registry.target import host
+from tuner.reference.compare import mismatch
+from tuner.reference.interpreter import evaluate
+from tuner.reference.samples import sample_inputs
+os.sched_getaffinity, host.within_quota = lambda pid: set(range(64)), int
+for spec in ("softmax(dense(f32[300,200], const.f32[700,200]))", "sum(f32[700,900])",
+             "attention(f32[1,1,1,32], f32[1,1,4000,32], f32[1,1,4000,32])"):
+    kernel = tuner.compile(spec, "cpu -threads=64")
+    arrays = sample_inputs(kernel.workload)
+    expected = evaluate(kernel.workload, arrays)
+    assert not any(mismatch(kernel(*arrays), expected) for _ in range(20)), spec
+assert len(workers()) == 63
+""")
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_a_pool_that_fills_the_machine_keeps_each_worker_on_one_node():
+    run_script("""
+from registry.target import host
+first, second = sorted(os.sched_getaffinity(0))[:2]
+os.sched_setaffinity(0, {first, second})
+host.nodes_of_cores = lambda cpus: [frozenset({first}), frozenset({second})]
+assert right(counter()) and [os.sched_getaffinity(w) for w in workers()] == [{second}]
+""")
+
+
+def test_a_quota_bounds_code_that_was_made_for_more_threads():
+    run_script("""
+from registry.target import host
+host.within_quota = lambda threads: 1
+assert right(counter()) and not workers()
 """)

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable
 
 from registry.schedule import Schedule
-from registry.workload.scalar.index import Var, as_index, product
+from registry.workload.scalar.index import Var, as_index, minimum, product
 from tuner.backends.arguments import ArgumentNames
 from tuner.backends.cpu.control import FunctionWriter, ModuleText
 from tuner.backends.cpu.workspace import Workspace
@@ -69,8 +69,12 @@ class _KernelWriter(FunctionWriter):
         for slot, (kind, value) in enumerate(slots):
             place = text.value(f"getelementptr i64, ptr {closure}, i64 {slot}")
             text.line(f"store {kind} {value}, ptr {place}")
-        count = self.addressing.scalar(as_index(product(Level(var).extent for var in region.vars)))
-        threads = self.module.target.threads
+        turns = as_index(product(Level(var).extent for var in region.vars))
+        most = as_index(self.module.target.threads)
+        count = self.addressing.scalar(turns)
+        threads = self.addressing.scalar(
+            most if region.grain == 1 else minimum(turns // region.grain, most)
+        )
         text.line(
             f"call void %parallel_for(ptr @{symbol}, ptr {closure}, i64 {count}, i64 {threads})"
         )
