@@ -36,7 +36,9 @@ def source(machine: str) -> str:
 class _Pool:
     def __init__(self) -> None:
         self.address = address = jit.load_forever(source(Target.host().machine)).address
-        self.reset, self._settle = (ctypes.PYFUNCTYPE(None)(address(x)) for x in ("reset", "settle"))
+        self.reset, self._settle = (
+            ctypes.PYFUNCTYPE(None)(address(x)) for x in ("reset", "settle")
+        )
         self._limit = ctypes.c_int64.from_address(address("limit"))
         self._homes = (ctypes.c_char_p * MAX_THREADS).from_address(address("homes"))
         self._homes_from = ctypes.c_int64.from_address(address("homes_from"))
