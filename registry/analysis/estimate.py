@@ -48,7 +48,7 @@ def estimate_stages(summaries: Iterable[StageSummary], target: Target) -> float:
     stages = [s for s in summaries if not s.constant and s.outputs]
     touched = {a.name: a.walk.bytes[0] for s in stages for a in s.accesses if not a.local}
     resident = sum(touched.values())
-    return (_CALL + sum(_stage(stage, target, resident) for stage in stages)) / _HERTZ
+    return (_CALL + sum(s.steps * _stage(s, target, resident) for s in stages)) / _HERTZ
 
 
 def work_cycles(stage: StageSummary, target: Target, resident: int) -> float:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from registry.analysis.operations import iterations
 from registry.schedule import Schedule
 from registry.schedule.flow import Definition, Flow, is_regular
+from registry.schedule.launch import size_of
 from registry.target import Target
 from registry.target.cpu import VECTOR_PORTS
 from registry.target.instructions import DOTS, TILE_SIDE, tile_product
@@ -42,7 +43,7 @@ class Roofline(NamedTuple):
         longer. Its weights come from wherever `footprint` bytes fit."""
         flow, workload = schedule.plan.flow, schedule.workload
         running = (stage for stage in flow.live if not stage.writes.constant)
-        slots = sum(_slots(flow, stage, schedule.target) for stage in running)
+        slots = sum(_slots(flow, x, schedule.target) * size_of(flow.runs(x)) for x in running)
         tables = {
             read.source
             for stage in workload.stages

@@ -110,6 +110,7 @@ class _Summarizer:
             parallelism=self._parallelism(),
             accesses=tuple(accesses),
             packs=tuple(packs),
+            steps=self.host.steps if self.host else size_of(flow.runs(stage)),
         )
 
     def _is_constant(self) -> bool:
@@ -117,7 +118,10 @@ class _Summarizer:
             return self.host.constant
         flow = self.plan.flow
         reads = flow.reads(self.stage)
-        return not flow.is_output(self.stage) and all(read.source.constant for read in reads)
+        is_repeated = flow.scan_around(self.stage.writes) is not None
+        return not (flow.is_output(self.stage) or is_repeated) and all(
+            read.source.constant for read in reads
+        )
 
     def _lanes(self) -> int:
         if len(self.levels) == self.enclosing or self.levels[-1].mark != "vectorize":

@@ -111,6 +111,7 @@ class StageSummary:
     parallelism: Parallelism
     accesses: tuple[Access, ...]
     packs: tuple[Pack, ...]
+    steps: int = 1  # How often the scans around it run all of that.
 
     @property
     def vectors(self) -> float:

@@ -78,6 +78,6 @@ def _operations(workload: Workload) -> Counter[str]:
         # Conditions come and go with a padding's size, and would only be noise.
         nodes = (node for node in walk(stage.body) if isinstance(node, Op))
         found.update(node.op for node in nodes if node.dtype != "bool" and node.op != "where")
-        if stage.reducer:
+        if stage.reducer and not stage.is_sequential:
             found[f"a {stage.reducer} reduction"] += 1
     return found

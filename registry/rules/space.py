@@ -35,6 +35,7 @@ from registry.rules.cpu.split_groups import split_groups
 from registry.rules.cpu.stream_blocks import stream_blocks
 from registry.rules.cpu.tensorize import tensorize, widen
 from registry.rules.cpu.threads import thread_count
+from registry.rules.cpu.updates import updates
 from registry.schedule import Schedule, Stage, replay
 from registry.schedule.launch import check_launches
 from registry.target import Target
@@ -55,6 +56,7 @@ _BUILT_IN = (
     widen,
     rfactor,
     inline,
+    updates,
     compute_location,
     split_groups,
     coalesce,
@@ -223,6 +225,8 @@ def _apply(rule: Rule, stage: Stage, chooser: Chooser) -> None:
     if not definition.live or not all(type(e) is int and e for e in definition.tensor.extents):
         return
     if definition.sweep and not traits(rule).visits_sweeps:
+        return
+    if definition.is_update and not traits(rule).visits_updates:
         return
     # What depends only on constants runs once, so the search has nothing to gain there.
     once = definition.writes.constant and not steps.plan.flow.is_output(definition)

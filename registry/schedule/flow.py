@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from registry.errors import ScheduleError
+from registry.schedule.sequential import Sequential, in_running_order, update_loops
 from registry.target import Target
 from registry.workload import Tensor, Workload
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import (
+    UPDATES,
     Expr,
     Load,
     Op,
@@ -21,7 +23,9 @@ from registry.workload.scalar.expr import (
     swapped,
     transform,
 )
-from registry.workload.scalar.index import Index, Var
+from registry.workload.scalar.index import Extent, Index, Var, as_index, product
+from registry.workload.scans import Scan
+from registry.workload.updates import Update
 
 _NONE: frozenset[str] = frozenset()
 
@@ -92,6 +96,9 @@ class Definition:
     guards and the epilogue may then name its row and column.
 
     A `repair` runs after the stage, as one of its own that is computed `only_if` it is needed.
+
+    In an update, `body` says all that happens. `tensor` has its loops: those along which no two
+    changes meet are spatial, and the others keep their order. `store` has 0 for a place from data.
     """
 
     key: str
@@ -117,6 +124,22 @@ class Definition:
         assert tensor.body is not None
         store = tuple(axis.index for axis in tensor.axes)
         return Definition(key, key, tensor.name, tensor, tensor.body, tensor, store)
+
+    @staticmethod
+    def in_sequence(stage: Tensor, key: str, sequential: Sequential) -> Definition:
+        """Of a stage of a workload that has scans or updates."""
+        if stage.reducer == "scan" or stage in sequential.counters:
+            return replace(Definition.of(stage, key), merged_into=key)
+        tensor = sequential.counted(update_loops(stage) if stage.reducer == "update" else stage)
+        own = replace(Definition.of(tensor, key), writes=stage)
+        if not own.is_update:
+            return own
+        places = Update.of(own.body).target.indices
+        return replace(own, store=tuple(x if isinstance(x, Index) else as_index(0) for x in places))
+
+    @property
+    def is_update(self) -> bool:
+        return isinstance(self.body, Op) and self.body.op in UPDATES
 
     @property
     def live(self) -> bool:
@@ -151,7 +174,7 @@ class Definition:
     @cached_property
     def stores_in_place(self) -> bool:
         """Whether the axes are the written tensor's own."""
-        if self.sweep or self.repair or self.writes.shape != self.tensor.shape:
+        if self.sweep or self.repair or self.is_update or self.writes.shape != self.tensor.shape:
             return False
         return all(
             place == axis.index or axis.extent == 1
@@ -162,8 +185,10 @@ class Definition:
 class Flow:
     """The stages in running order. Immutable, so that what is derived from it can be kept."""
 
-    def __init__(self, workload: Workload, stages: dict[str, Definition]) -> None:
-        self.workload, self.stages = workload, stages
+    def __init__(
+        self, workload: Workload, stages: dict[str, Definition], sequential: Sequential
+    ) -> None:
+        self.workload, self.stages, self.sequential = workload, stages, sequential
         self.producers: dict[Tensor, Definition] = {}
         self._expanded: dict[Expr, Expr] = {}
         self._reads: dict[str, list[Load]] = {}
@@ -172,8 +197,12 @@ class Flow:
     @staticmethod
     def of(workload: Workload, stages: Sequence[Definition] = ()) -> Flow:
         """Of these stages, or else of the workload's own."""
-        stages = stages or [Definition.of(t, f"s{i}") for i, t in enumerate(workload.stages)]
-        flow = Flow(workload, {stage.key: stage for stage in stages})
+        sequential, keys = Sequential(workload), {t: f"s{n}" for n, t in enumerate(workload.stages)}
+        if sequential and not stages:
+            order = in_running_order(workload.stages)
+            stages = [Definition.in_sequence(t, keys[t], sequential) for t in order]
+        stages = stages or [Definition.of(t, key) for t, key in keys.items()]
+        flow = Flow(workload, {stage.key: stage for stage in stages}, sequential)
         flow._exchange([], stages)
         return flow
 
@@ -186,7 +215,7 @@ class Flow:
         for key in sorted(changes, key=self.positions.__getitem__, reverse=True):
             place = slice(self.positions[key], self.positions[key] + 1)
             keys[place], stages[place] = [stage.key for stage in changes[key]], changes[key]
-        flow = Flow(self.workload, dict(zip(keys, stages, strict=True)))
+        flow = Flow(self.workload, dict(zip(keys, stages, strict=True)), self.sequential)
         flow.producers, flow._expanded = self.producers.copy(), self._expanded.copy()
         flow._reads, flow._readers = self._reads.copy(), self._readers.copy()
         new = [stage for group in changes.values() for stage in group]
@@ -214,7 +243,46 @@ class Flow:
         return [stage for stage in self.stages.values() if stage.live]
 
     def is_output(self, stage: Definition) -> bool:
-        return stage.writes in self.workload.outputs
+        """Whether it must be stored whole and in turn: for the caller, a scan or an update."""
+        return stage.writes in self.workload.outputs or stage.writes in self.sequential.stored
+
+    @cached_property
+    def _changing(self) -> dict[Tensor, frozenset[Scan]]:
+        """The scans from one of whose steps to the next each tensor changes."""
+        found: dict[Tensor, frozenset[Scan]] = {}
+        for stage in self.stages.values() if self.sequential.steps else ():
+            if stage.writes.reducer == "scan":
+                found[stage.writes] = self._scans_of(stage.body, found) - {Scan.of(stage.writes)}
+            elif stage.live:
+                parts = (self.expand(x) for x in (stage.body, stage.epilogue) if x is not None)
+                own = filter(None, [self.sequential.scans.get(stage.writes)])
+                found[stage.writes] = frozenset(own).union(
+                    *(self._scans_of(x, found) for x in parts)
+                )
+        return found
+
+    def _scans_of(self, expr: Expr, known: Mapping[Tensor, frozenset[Scan]]) -> frozenset[Scan]:
+        counted = frozenset(x for x, var in self.sequential.steps.items() if var in expr.vars)
+        return counted.union(*(known.get(read.source, ()) for read in loads(expr)))
+
+    def scan_around(self, what: Tensor | Expr) -> Scan | None:
+        """The innermost scan in whose step a stored tensor, or an expression, changes."""
+        if not self.sequential.steps:
+            return None
+        if isinstance(what, Tensor):
+            found = self._changing.get(what, frozenset())
+        else:
+            found = self._scans_of(self.expand(what), self._changing)
+        return next((scan for scan in self.sequential.steps if scan in found), None)
+
+    def scans_around(self, tensor: Tensor) -> list[Scan]:
+        """Innermost first."""
+        scan = self.scan_around(tensor)
+        return [scan, *self.scans_around(self.sequential.results[scan])] if scan else []
+
+    def runs(self, stage: Definition) -> Extent:
+        """How often the scans around it make it run."""
+        return product(x.length for x in self.scans_around(stage.writes)[stage.writes.is_state :])
 
     def fresh_name(self, name: str) -> str:
         numbered = (f"{name}_{n}" for n in itertools.count(2))

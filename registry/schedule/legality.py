@@ -10,6 +10,8 @@ from registry.schedule.plan import Plan
 from registry.workload.scalar.expr import loads
 
 MAX_FACTOR = 1 << 40
+_NESTING, _MARKING = ("split", "fuse", "reorder"), ("parallel", "vectorize", "unroll")
+_IN_ORDER = "two of its turns may change one element, so they keep their order."
 
 
 def refusal(plan: Plan, stage: Definition, verb: str, loop: str, why: str) -> ScheduleError:
@@ -49,6 +51,24 @@ def require_unplaced(plan: Plan, stage: Definition, action: str) -> None:
         )
 
 
+def require_update_step(plan: Plan, stage: Definition, op: str, loop: str | None) -> None:
+    if op not in (*_NESTING, *_MARKING):
+        raise ScheduleError(
+            f"cannot {op} in stage {stage.name!r}: it is an update.\n"
+            f"Use {', '.join((*_NESTING, *_MARKING))}."
+        )
+    if op in _MARKING and loop and plan.loops[stage.key].reduces(loop):
+        raise refusal(plan, stage, f"apply {op} to", loop, _IN_ORDER)
+
+
+def check_update_order(plan: Plan, stage: Definition) -> None:
+    loops = plan.loops[stage.key]
+    given, written = (filter(loops.reduces, x) for x in (loops.order, loops.by_significance()))
+    for loop, expected in zip(given, written, strict=True):
+        if loop != expected:
+            raise refusal(plan, stage, "reorder", loop, _IN_ORDER)
+
+
 def check_vector_loop(plan: Plan, stage: Definition) -> None:
     """A vector loop is innermost, and nothing is placed inside it."""
     loops = plan.loops[stage.key]
@@ -83,7 +103,7 @@ def check_placements(plan: Plan, keys: Iterable[str] | None = None) -> None:
 def _misplacement(plan: Plan, stage: Definition, host: str, depth: int) -> str | None:
     flow, host_loops = plan.flow, plan.loops[host]
     if flow.is_output(stage):
-        return "it is an output, so all of it is needed."
+        return "it is an output, or a scan or an update has it, so all of it is needed."
     if flow.stages[host].sweep:
         return "that stage's rewrite has fixed all that is inside its loops."
     if not stage.stores_in_place:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from registry.schedule.arrangement import Arrangement, Copy, Item, Repeat
 from registry.schedule.flow import Definition
 from registry.schedule.plan import Nest, Plan
 from registry.workload.scalar.decide import decide
@@ -17,8 +18,19 @@ _LONGEST = 160
 
 
 def loop_nest(plan: Plan) -> str:
-    roots = [stage for stage in plan.flow.live if plan.loops[stage.key].attach is None]
-    return "\n".join(line for stage in roots for line in _stage(plan, stage, 0, {}))
+    return "\n".join(_items(plan, Arrangement(plan).items, 0))
+
+
+def _items(plan: Plan, items: Sequence[Item], indent: int) -> Iterator[str]:
+    for item in items:
+        match item:
+            case Repeat(step, body):
+                yield f"{'  ' * indent}scan {step} in {step.extent}:"
+                yield from _items(plan, body, indent + 1)
+            case Copy(source, target):
+                yield f"{'  ' * indent}{target.name} = copy of {source.name}"
+            case _:
+                yield from _stage(plan, item, indent, {})
 
 
 def _stage(plan: Plan, stage: Definition, indent: int, around: dict[Var, Var]) -> Iterator[str]:
@@ -65,6 +77,9 @@ def _stage(plan: Plan, stage: Definition, indent: int, around: dict[Var, Var]) -
         score = text(sweep.score).replace(format_expr(sweep.product), "dot")
         yield line(depth + 1, f"dot = sum({' * '.join(map(text, sweep.factors))})")
         yield line(depth + 1, f"acc += softmax({score}) * {text(sweep.value)}")
+    elif stage.is_update:
+        yield line(depth, text(stage.body))
+        return
     elif stage.tensor.reducer is None:
         yield line(depth, f"{target} = {text(stage.epilogue_for(stage.body, {}))}")
         return

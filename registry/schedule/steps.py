@@ -7,6 +7,7 @@ from typing import Any
 from registry.errors import ScheduleError
 from registry.schedule.flow import Definition
 from registry.schedule.launch import for_target
+from registry.schedule.legality import check_update_order, require_update_step
 from registry.schedule.plan import Plan
 from registry.schedule.primitives import PRIMITIVES
 from registry.schedule.primitives.step import Step
@@ -51,9 +52,13 @@ class Steps:
                 args[param] = [self._decode(op, stage, kind[:-1], item) for item in value]
             else:
                 raise ScheduleError(f"the {param} of a {op} step must be a list.")
+        if stage.is_update:
+            require_update_step(self.plan, stage, op, args.get("loop"))
         plan, made = primitive.apply(
             Step(self.plan, stage, f"r{len(self.trace)}", self.target), **args
         )
+        if stage.is_update:
+            check_update_order(plan, stage)
         self.plan = for_target(plan, op, stage.key, self.target)
         self.trace.append(step)
         return made

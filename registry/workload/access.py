@@ -9,7 +9,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from registry.errors import WorkloadError
-from registry.workload.scalar.expr import COMPARISONS, Expr, Load, Op, children, loads, walk
+from registry.workload.scalar.expr import (
+    COMPARISONS,
+    UPDATES,
+    Expr,
+    Load,
+    Op,
+    children,
+    loads,
+    walk,
+)
 from registry.workload.scalar.index import Extent, Index, Var, as_index, evaluate, product
 from registry.workload.scalar.printing import format_expr
 from registry.workload.scalar.prove import Either, Fact, proves
@@ -54,7 +63,7 @@ def _domain_facts(stage: TensorBase) -> Facts:
     for source in stage.producers:
         dynamic = [size for size in source.shape if isinstance(size, Index)]
         # A tensor with as many elements as the stage, as in a reshape, is not empty either.
-        is_filled = bool(dynamic) and product(source.shape) == product(stage.shape)
+        is_filled = bool(dynamic and stage.axes) and product(source.shape) == product(stage.shape)
         facts += [size - int(is_filled) for size in dynamic]
     return tuple(dict.fromkeys(facts))
 
@@ -90,6 +99,10 @@ def _guarded(stage: TensorBase, wanted: set[Load]) -> Iterator[tuple[Load, Facts
             stack.append((otherwise, _both(facts, _implied(condition, False))))
             stack.append((then, _both(facts, _implied(condition, True))))
             stack.append((condition, facts))
+        elif isinstance(node, Op) and node.op in UPDATES:
+            *parts, when = node.args
+            stack.extend((part, _both(facts, _implied(when, True))) for part in parts)
+            stack.append((when, facts))
         else:
             stack.extend((child, facts) for child in reversed(children(node)))
 

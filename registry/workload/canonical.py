@@ -9,6 +9,7 @@ from registry.errors import WorkloadError
 from registry.workload.keys import digest, input_key, sort_stage
 from registry.workload.scalar.expr import Expr, Load, load, loads, transform
 from registry.workload.scalar.index import Extent, Index, Var
+from registry.workload.scans import scans_by_state
 from registry.workload.tensor import Tensor, define, make_stage
 from registry.workload.validate import MAX_NAME, MAX_TENSORS, valid_extent
 
@@ -24,13 +25,15 @@ class Canonical:
             for position, tensor in enumerate(outputs)
         ]
         reachable = producers_first(inputs, outputs, lambda stage: stage.producers)
+        _check_scans(reachable, outputs)
         dims = _ordered_dims(inputs, reachable)
         dim_names = {var: f"d{position}" for position, var in enumerate(dims)}
 
         keys = {tensor: input_key(tensor, n, dim_names) for n, tensor in enumerate(inputs)}
         bodies: dict[Tensor, Expr] = {}
+        states = {x: n for n, x in enumerate(stage for stage in reachable if stage.is_state)}
         for stage in reachable:
-            bodies[stage], keys[stage] = sort_stage(stage, keys, dim_names)
+            bodies[stage], keys[stage] = sort_stage(stage, keys, dim_names, states.get(stage))
         reads = {stage: [node.source for node in loads(body)] for stage, body in bodies.items()}
         stages = producers_first(inputs, outputs, reads.__getitem__)
 
@@ -39,7 +42,7 @@ class Canonical:
         positions = {tensor: position for position, tensor in enumerate(tensors)}
         groups = (*(reads[stage] for stage in stages), outputs)
         wiring = str([[positions[tensor] for tensor in group] for group in groups])
-        reductions = [stage for stage in stages if stage.reducer]
+        reductions = [stage for stage in stages if stage.reducer and not stage.is_sequential]
         anchor = max(reductions, key=lambda stage: len(stage.extents), default=outputs[0])
 
         renamed = _renamed(inputs, stages, bodies)
@@ -80,6 +83,16 @@ def rebuilt(
 
 def bound_extent(extent: Extent, sizes: Mapping[Var, int]) -> Extent:
     return extent if isinstance(extent, int) else valid_extent(extent.substitute(sizes))
+
+
+def _check_scans(stages: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    scans_by_state(stages)
+    for output in outputs:
+        for state in output.states:
+            raise WorkloadError(
+                f"the output '{output!r}' reads '{state!r}' outside its scan; only what the scan "
+                "returns has a value there"
+            )
 
 
 def _hash(*parts: str) -> str:

@@ -46,12 +46,16 @@ def input_key(tensor: Tensor, position: int, dims: Mapping[Var, str]) -> Key:
 
 
 def sort_stage(
-    stage: Tensor, producers: Mapping[Tensor, Key], dims: Mapping[Var, str]
+    stage: Tensor, producers: Mapping[Tensor, Key], dims: Mapping[Var, str], state: int | None
 ) -> tuple[Expr, Key]:
-    """The stage's body with commutative operands in order, and the stage's key."""
+    """The stage's body with commutative operands in order, and the stage's key.
+
+    A `state` has its number in the key, since two that start alike go on to differ.
+    """
     assert stage.body is not None
     body, key = _Sorter(stage, producers, dims).visit(stage.body)
     head = f"{len(stage.axes)} {len(stage.reduce_axes)} {stage.dtype} {stage.reducer}"
+    head += "" if state is None else f" state {state}"
     family = digest(f"{head} {key.family}")
     exact = digest(f"{head} {_extents_text(stage.extents, dims)} {key.exact}")
     return body, Key((), f"{head} {key.opaque}", family, key.inputs, exact)

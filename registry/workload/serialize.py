@@ -7,6 +7,7 @@ to earlier tensors (inputs first), by position:
 
 An index is an integer or `[constant, [coefficient, term], ...]`. A term is an axis's position
 (reduction axes last), a dimension's name, or `[operation, *indices]`.
+A scan's result loads whole tensors, without indices.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from typing import Any, TypeVar
 
 from registry.errors import WorkloadError
 from registry.workload.scalar import expr, index
-from registry.workload.scalar.dtypes import is_float, is_half, is_integer, limits
+from registry.workload.scalar.dtypes import BITS, is_float, is_half, is_integer, limits
 from registry.workload.scalar.expr import (
     BITWISE,
     COMPARISONS,
     TRANSCENDENTAL,
+    UPDATES,
     Const,
     Expr,
     Load,
@@ -29,7 +31,9 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import Extent, Index, Kind, Term, Var, as_index
 from registry.workload.scalar.reducers import REDUCERS
+from registry.workload.scans import MAX_STATES, scan_stage
 from registry.workload.tensor import Tensor, check_stage, make_stage
+from registry.workload.updates import update_stage
 from registry.workload.validate import (
     MAX_INDEX_DEPTH,
     MAX_INDEX_TERMS,
@@ -51,13 +55,14 @@ _T = TypeVar("_T")
 
 _FLOAT_ONLY = TRANSCENDENTAL | {"div", "sqrt", "floor", "round", "tf32"}
 _LOGIC = {"and", "or", "not"}
-_UNARY = (*TRANSCENDENTAL, "sqrt", "floor", "round", "tf32", "neg", "abs", "not", "cast")
+_UNARY = (*TRANSCENDENTAL, "sqrt", "floor", "round", "tf32", "neg", "abs", "not", "cast", "bits")
 _ARITY = {
     **dict.fromkeys(_UNARY, 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "floordiv", "mod", "max", "min", *BITWISE), 2),
     **dict.fromkeys((*COMPARISONS, "and", "or", "checked"), 2),
     "where": 3,
 }
+_OUTERMOST = {"state": 1, **dict.fromkeys(UPDATES, 3)}
 
 
 def encode(
@@ -148,16 +153,32 @@ def _decode_stage(item: Mapping[str, Any], tensors: Sequence[Tensor]) -> Tensor:
     axes = _decode_axes(item.get("axes"), "spatial")
     reduce_axes = _decode_axes(item.get("reduce_axes"), "reduce")
     reducer = item.get("reducer")
-    if reducer not in (tuple(REDUCERS) if reduce_axes else (None,)):
+    items = _list(item.get("body"), "a body", MAX_NODES, least=1)
+    if reducer == "scan" and not axes and len(reduce_axes) == 1:
+        return scan_stage(name, reduce_axes[0], _decode_listed(items, tensors))
+    is_update = reducer == "update" and not axes
+    if not is_update and reducer not in (tuple(REDUCERS) if reduce_axes else (None,)):
         raise WorkloadError(f"stage '{name}' cannot have the reducer {reducer!r:.40}")
+    outermost = UPDATES if is_update else () if reducer else ("state",)
     nodes: list[Expr] = []
-    for node in _list(item.get("body"), "a body", MAX_NODES, least=1):
-        nodes.append(_decode_node(node, nodes, (*axes, *reduce_axes), tensors))
+    for position, node in enumerate(items, 1):
+        arity = _ARITY | {x: _OUTERMOST[x] for x in outermost} if position == len(items) else _ARITY
+        nodes.append(_decode_node(node, nodes, (*axes, *reduce_axes), tensors, arity))
     body = nodes[-1]
+    check_size(body, name)
+    if is_update:
+        return update_stage(name, reduce_axes, body)
     if _is_checked(body) or (reducer and (body.dtype == "bool" or is_half(body.dtype))):
         raise WorkloadError(f"the result of stage '{name}' has the wrong type")
-    check_size(body, name)
     return check_stage(make_stage(name, axes, body, reducer, reduce_axes))
+
+
+def _decode_listed(items: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+    reads = [_list(node, "a node of a scan", 2, least=2) for node in items[:-1]]
+    kind, _, *listed = _list(items[-1], "a scan", 4 + 2 * MAX_STATES, least=2)
+    if kind != "scan" or any(read[0] != "load" for read in reads):
+        raise WorkloadError("the body of a scan's result must list whole tensors")
+    return [_pick(tensors, _pick(reads, position, "node")[1], "tensor") for position in listed]
 
 
 def _decode_axes(data: Any, kind: Kind) -> tuple[Var, ...]:
@@ -169,7 +190,11 @@ def _decode_axes(data: Any, kind: Kind) -> tuple[Var, ...]:
 
 
 def _decode_node(
-    data: Any, nodes: Sequence[Expr], axes: Sequence[Var], tensors: Sequence[Tensor]
+    data: Any,
+    nodes: Sequence[Expr],
+    axes: Sequence[Var],
+    tensors: Sequence[Tensor],
+    arity: Mapping[str, int],
 ) -> Expr:
     kind, head, *rest = _list(data, "a node", 2 + MAX_RANK, least=2)
     if kind == "index" and not rest:
@@ -183,7 +208,7 @@ def _decode_node(
             raise WorkloadError(f"a load has the wrong indices for '{source!r}'")
         return expr.load(source, tuple(args))
     dtype = _decode_dtype(head)
-    if _ARITY.get(_typed(kind, str, "an operation")) != len(args):
+    if arity.get(_typed(kind, str, "an operation")) != len(args):
         raise WorkloadError(f"there is no operation {kind!r:.40} of {len(args)} arguments")
     types = [arg.dtype for arg in args]
     if not _well_typed(kind, types, dtype) or any(map(_is_checked, args)):
@@ -194,6 +219,10 @@ def _decode_node(
 def _well_typed(name: str, types: list[str], result: str) -> bool:
     if name == "where":
         return types == ["bool", result, result]
+    if name in _OUTERMOST:
+        return types[0] == result
+    if name == "bits":
+        return BITS.get(types[0]) == result
     if any(map(is_half, (*types, result))):
         return name == "cast" and "float32" in (*types, result)
     if name == "cast":

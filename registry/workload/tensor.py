@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from registry.errors import WorkloadError
@@ -78,15 +78,37 @@ def make_stage(
 ) -> Tensor:
     """A stage whose shape, type and constness follow from its axes and body. Not checked."""
     shape = tuple(axis.extent for axis in axes if axis.extent is not None)
-    read = loads(body)
-    # What varies with a dimension cannot be computed once, ahead of the calls.
-    constant = (
-        bool(read)
-        and all(node.source.constant for node in read)
-        and all(isinstance(axis.extent, int) for axis in (*axes, *reduce_axes))
-        and all(var.kind != "dim" for var in body.vars)
-    )
-    return Tensor(name, shape, body.dtype, constant, axes, reduce_axes, reducer, body)
+    stage = Tensor(name, shape, body.dtype, False, axes, reduce_axes, reducer, body)
+    if stage.is_sequential:
+        stage = replace(stage, shape=stage.producers[0].shape)
+    stage = replace(stage, constant=True) if _is_constant(stage) else stage
+    _ = stage.states  # Known now, so that no later question goes down a long chain of stages.
+    return stage
+
+
+def _is_constant(stage: Tensor) -> bool:
+    """Whether it can be computed once, ahead of the calls: not if it varies with a dimension."""
+    if stage.reducer == "scan":
+        inside = [*step_of(stage), stage]
+        outside = {source for each in inside for source in each.producers if not source.states}
+        read = [x for x in outside if x.body is None or x.producers or x.dims]
+    else:
+        inside, read = [stage], list(stage.producers)
+    fixed = bool(read) and all(x.constant for x in read) and not any(x.dims for x in inside)
+    return fixed and not stage.states
+
+
+def step_of(result: Tensor) -> list[Tensor]:
+    """The states and the stages that a scan's result takes, producers first."""
+    found: dict[Tensor, None] = {}
+    stack = [(source, False) for source in reversed(result.producers)]
+    while stack:
+        stage, is_ready = stack.pop()
+        if is_ready:
+            found[stage] = None
+        elif stage.states and stage not in found:
+            stack += [(stage, True), *((x, False) for x in reversed(stage.producers))]
+    return list(found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +155,7 @@ def define(
     check_size(body, name)
     if isinstance(body, Load) and isinstance(body.source, _Reduction):
         return _reduction_stage(name, axes, body.source, body.source.body)
-    return check_stage(make_stage(name, axes, _split_off(name, body)))
+    return check_stage(make_stage(name, axes, split_off(name, body)))
 
 
 def check_stage(stage: Tensor) -> Tensor:
@@ -180,10 +202,10 @@ def stretched(
 
 
 def _reduction_stage(name: str, axes: tuple[Var, ...], source: _Reduction, body: Expr) -> Tensor:
-    return check_stage(make_stage(name, axes, _split_off(name, body), source.name, source.axes))
+    return check_stage(make_stage(name, axes, split_off(name, body), source.name, source.axes))
 
 
-def _split_off(name: str, body: Expr) -> Expr:
+def split_off(name: str, body: Expr) -> Expr:
     """Replace each reduction inside `body` with a load from a stage of its own."""
     done: dict[tuple[Expr, Expr], Expr] = {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from registry.workload.scalar.expr import Expr, loads
+from registry.workload.scalar.expr import Expr, Load, Op, children, loads
 from registry.workload.scalar.index import Extent, Var
 from registry.workload.scalar.printing import format_expr, format_type
 
@@ -16,7 +16,7 @@ class TensorBase:
     """An input, or a stage that computes each of its elements from other tensors.
 
     `body` is None for an input. In a reduction it is the expression being reduced, and
-    `reducer` is a name in `REDUCERS`.
+    `reducer` is a name in `REDUCERS`. It is `update` or `scan` for a stage that `is_sequential`.
     """
 
     name: str
@@ -36,13 +36,38 @@ class TensorBase:
 
     @property
     def extents(self) -> tuple[Extent, ...]:
-        """The shape, then the extents of the reduction axes."""
-        return (*self.shape, *(a.extent for a in self.reduce_axes if a.extent is not None))
+        """Of its loops: the shape, then the extents of the reduction axes."""
+        spatial = () if self.is_sequential else self.shape
+        return (*spatial, *(a.extent for a in self.reduce_axes if a.extent is not None))
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether it is an update or a scan's result, whose elements no expression gives."""
+        return self.reducer in ("update", "scan")
+
+    @property
+    def is_state(self) -> bool:
+        return isinstance(self.body, Op) and self.body.op == "state"
+
+    @property
+    def listed(self) -> list[Self]:
+        """The tensors in the body of a scan's result."""
+        assert self.body is not None
+        return [node.source for node in children(self.body) if isinstance(node, Load)]
+
+    @cached_property
+    def states(self) -> frozenset[Self]:
+        """The states with which it changes. If there are any, it is part of a scan's step."""
+        found = frozenset[Self]().union(*(source.states for source in self.producers))
+        if self.reducer == "scan":
+            return found.difference(self.listed[: 1 + len(self.listed) // 2])
+        return found | {self} if self.is_state else found
 
     @cached_property
     def dims(self) -> frozenset[Var]:
         """The dimensions in its extents and its body."""
-        parts = [e for e in (*self.extents, self.body) if e is not None and not isinstance(e, int)]
+        every = (*self.shape, *self.extents, self.body)
+        parts = [e for e in every if e is not None and not isinstance(e, int)]
         return frozenset(var for part in parts for var in part.vars if var.kind == "dim")
 
     @property
@@ -57,8 +82,14 @@ class TensorBase:
     def __str__(self) -> str:
         if self.body is None:
             return repr(self)
+        if self.reducer == "scan":
+            final, counter, *rest = (x.name for x in self.listed)
+            changes = ", ".join(map(" <- ".join, zip(rest, rest[len(rest) // 2 :], strict=False)))
+            return f"{self!r} = {final} after ({changes}) for {counter} < {self.extents[0]}"
         body = format_expr(self.body)
+        over = ", ".join(f"{axis} < {axis.extent}" for axis in self.reduce_axes)
+        if self.reducer == "update":
+            return f"{self!r} = {body}" + (over and f" for {over}")
         if self.reducer:
-            over = ", ".join(f"{axis} < {axis.extent}" for axis in self.reduce_axes)
             body = f"{self.reducer}({body} for {over})"
         return f"{self!r} = [{', '.join(axis.name for axis in self.axes)}] -> {body}"

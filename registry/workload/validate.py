@@ -114,13 +114,15 @@ def check_domain(stage: TensorBase) -> None:
             )
         if var.kind == "spatial":
             raise WorkloadError(f"stage '{stage.name}' uses '{var}', an axis of another stage")
-    picks = stage.reducer is not None and REDUCERS[stage.reducer].picks
+    picks = stage.reducer in REDUCERS and REDUCERS[stage.reducer].picks
     if picks and 0 in stage.extents and 0 not in stage.shape:
         raise WorkloadError(
             f"stage '{stage.name}' takes the {stage.reducer} over an axis of extent 0, "
             "which has no value"
         )
-    for node in loads(stage.body) if 0 not in stage.extents else ():
+    # A scan's step may never be taken.
+    may_idle = 0 in stage.extents or stage.states or stage.reducer == "scan"
+    for node in () if may_idle else loads(stage.body):
         for index, size in zip(node.indices, node.source.shape, strict=True):
             if size == 0 and not isinstance(index, Index):
                 raise WorkloadError(f"stage '{stage.name}' picks elements from an empty axis")

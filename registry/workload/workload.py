@@ -16,12 +16,14 @@ from registry.workload.canonical import Canonical, bound_extent, rebuilt
 from registry.workload.scalar import index
 from registry.workload.scalar.expr import Op, walk
 from registry.workload.scalar.index import Extent
+from registry.workload.scans import scans_by_state
 from registry.workload.spec import bind_spec, parse_spec
 from registry.workload.tensor import Tensor
+from registry.workload.updates import updated_input
 from registry.workload.validate import MAX_NAME, check_domain, check_size, valid_name, valid_shape
 
 MAX_JSON_LENGTH = 4_000_000
-_NOT_ARITHMETIC = frozenset({"cast", "where", "checked"})
+_NOT_ARITHMETIC = frozenset({"cast", "where", "checked", "bits", "state", "scan", "set_at"})
 
 
 class Workload(Canonical):
@@ -113,7 +115,21 @@ class Workload(Canonical):
     @cached_property
     def flops(self) -> int:
         """Arithmetic operations on elements, each counted as one: 2·M·N·K for a matmul."""
-        return sum(math.prod(self._static(s.extents)) * _operations(s) for s in self.stages)
+        scans, total = scans_by_state(self.stages), 0
+        for stage in self.stages:
+            steps = (scan.length for scan in {scans[state] for state in stage.states})
+            total += math.prod(self._static((*steps, *stage.extents))) * _operations(stage)
+        return total
+
+    @cached_property
+    def in_place(self) -> dict[Tensor, Tensor]:
+        """The outputs that are an input with some elements changed, each with that input.
+
+        Its code may be given one array for both, and then touches only what changes.
+        """
+        found = {output: updated_input(output, self.stages) for output in self.outputs}
+        sole = [x for x in found.values() if x and not x.constant]
+        return {output: x for output, x in found.items() if x and sole.count(x) == 1}
 
     def _static(self, extents: Iterable[Extent]) -> tuple[int, ...]:
         if self.dims:
@@ -172,7 +188,7 @@ def _operations(stage: Tensor) -> int:
     assert stage.body is not None
     nodes = [node for node in walk(stage.body) if isinstance(node, Op)]
     count = sum(node.dtype != "bool" and node.op not in _NOT_ARITHMETIC for node in nodes)
-    return count + (stage.reducer is not None)
+    return count + (stage.reducer is not None and not stage.is_sequential)
 
 
 def _json_object(data: object) -> Mapping[str, Any]:

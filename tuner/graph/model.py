@@ -39,6 +39,13 @@ class Layer:
         return tuple(source for source in self.sources if not isinstance(source, Weight))
 
     @property
+    def updates(self) -> Tensor | None:
+        """The argument that its result is, but for some elements. If its kernel is given one array
+        for both, it touches only those. No other of its arguments may lie in that array."""
+        own = self.workload.in_place.get(self.workload.outputs[0])
+        return own and self.sources[self.workload.inputs.index(own)]
+
+    @property
     def key(self) -> LayerKey:
         """Equal for layers that one kernel serves."""
         return self.workload, self.workload.dims

@@ -21,10 +21,13 @@ class Pattern(Enum):
     WINDOW = auto()  # padded[2 * i + k]
     MATRIX_PRODUCT = auto()  # x[..., i, k] * w[k, j], or any product with a constant
     BATCHED_PRODUCT = auto()  # x[b, i, k] * y[b, k, j]
+    SEQUENTIAL = auto()  # An update, or a scan's result
 
 
 def pattern_of(stage: Tensor) -> Pattern:
     reads = [] if stage.body is None else loads(stage.body)
+    if stage.is_sequential:
+        return Pattern.SEQUENTIAL
     if stage.reducer:
         return _reduction(reads)
     if any(is_float(node.dtype) for read in reads for node in walk(*read.indices)):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from registry.workload import Workload
 from registry.workload.scalar.expr import loads
 from registry.workload.scalar.index import Extent, Index, Var, as_index, dim, product
+from registry.workload.scalar.reducers import REDUCERS
 from registry.workload.validate import atoms
 from tuner.kernel.sizes import evaluate
 from tuner.runtime.program import Sizes
@@ -16,6 +17,7 @@ from tuner.runtime.selector import Selector
 
 _LARGE, _LARGE_STEPS = 256, 1 << 22
 _USUAL_SIDES, _USUAL_STEPS = (7, 56), 1 << 25
+_SCAN_STEP = 1 << 14  # More of a scan's steps need no other schedule, and are slow to check.
 _MINOR, _TIE_BREAK = 0.3, 0.05  # Beside the 1 of a product's side.
 
 
@@ -57,7 +59,8 @@ def typical_sizes(workload: Workload) -> list[Sizes]:
         return all(evaluate(extent, sizes) > 0 for extent in extents)
 
     def steps(sizes: Sizes) -> int:
-        return sum(math.prod(evaluate(e, sizes) for e in s.extents) for s in workload.stages)
+        weights = ((s, _SCAN_STEP if s.reducer == "scan" else 1) for s in workload.stages)
+        return sum(n * math.prod(evaluate(e, sizes) for e in s.extents) for s, n in weights)
 
     is_batch = is_batch and is_filled(at(1 << 19))
     small = next((1 << n for n in range(20) if is_filled(at(1 << n))), 1)
@@ -83,7 +86,7 @@ def typical_sizes(workload: Workload) -> list[Sizes]:
 def _image_sides(workload: Workload) -> set[str]:
     """The dimensions that a window slides along, or that a stride has divided."""
     found: set[Var] = set()
-    for stage in workload.stages:
+    for stage in (stage for stage in workload.stages if not stage.is_sequential):
         assert stage.body is not None
         indices = (i for read in loads(stage.body) for i in read.indices)
         sliding = {
@@ -123,7 +126,7 @@ def _sides(workload: Workload) -> list[tuple[Index, ...]]:
     kept = {size for x in workload.outputs for size in x.shape}
     passing = set(_depths(workload)) - kept
     found: list[tuple[Index, ...]] = []
-    for stage in (stage for stage in workload.stages if stage.reducer):
+    for stage in (stage for stage in workload.stages if stage.reducer in REDUCERS):
         assert stage.body is not None
         roles = defaultdict(list)
         for axis, extent in zip(stage.axes, stage.shape, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 from registry.workload.scalar.expr import Expr, loads
@@ -15,11 +16,13 @@ def separate_constants(whole: Function, names: set[str]) -> tuple[Function, Func
     known = dict.fromkeys(given)
     once: list[Block] = []
     always: list[Block] = []
+    writers = Counter(buffer for nest in whole.nests for buffer in _written(nest))
     for nest in whole.nests:
-        written = {s.target.source: None for s in leaves(nest) if not isinstance(s, Hint)}
+        written = _written(nest)
         fixed = all(buffer in known or buffer in written for buffer in touched([nest]))
         if (
             fixed
+            and all(writers[buffer] == 1 for buffer in written)  # Or each call updates it.
             and not _is_dynamic(nest)
             and all(isinstance(buffer.size, int) for buffer in written)
             and not any(buffer in written for buffer in whole.outputs)
@@ -34,6 +37,10 @@ def separate_constants(whole: Function, names: set[str]) -> tuple[Function, Func
     run = Function(free, whole.outputs, bound, tuple(always), whole.dims)
     made = tuple(buffer for buffer in bound if buffer not in given)
     return run, Function(tuple(given), made, (), tuple(once)) if made else None
+
+
+def _written(nest: Block) -> dict[Buffer, None]:
+    return {s.target.source: None for s in leaves(nest) if not isinstance(s, Hint)}
 
 
 def _is_dynamic(block: Block) -> bool:

@@ -8,10 +8,10 @@ from registry.schedule import Schedule
 from tuner.lower.constants import separate_constants
 from tuner.lower.ir import Block, Function, Module, Within, dims_of
 from tuner.lower.repair import roots_with_repairs
+from tuner.lower.sequential import sequential_nests
 from tuner.lower.slide import slide
-from tuner.lower.stages import StageLowering, buffer_for, buffer_of
+from tuner.lower.stages import buffer_of, lower_root
 from tuner.lower.unroll import unroll
-from tuner.lower.words import word_view
 
 
 def lower(
@@ -30,15 +30,12 @@ def lower(
     buffers = {t: buffer_of(t, within.get(t.name, t.shape), "argument") for t in arguments}
 
     nests: list[Block] = []
-    for plan, stage in roots_with_repairs(schedule, buffers):
-        if words := word_view(plan, stage, buffers):
-            buffers[stage.writes] = words
-            continue
-        if stage.writes not in buffers:
-            buffers[stage.writes] = buffer_for(plan, stage, "shared")
-        lowering = StageLowering(plan, stage, schedule.target, buffers)
-        block = lowering.build()
-        nests += [*lowering.before, block]
+    if schedule.plan.flow.sequential:
+        nests = sequential_nests(schedule.plan, schedule.target, buffers)
+    else:
+        for plan, stage in roots_with_repairs(schedule, buffers):
+            packs, block = lower_root(plan, stage, schedule.target, buffers)
+            nests += [*packs.values(), *filter(None, [block])]
 
     inputs, outputs = (
         tuple(buffers[t] for t in side) for side in (workload.inputs, workload.outputs)

@@ -28,10 +28,11 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import Extent, Index, Var, as_index, ceil_div
 from registry.workload.scalar.ranges import bounds
+from registry.workload.updates import Update
 from tuner.lower.accumulate import identity
 from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
-from tuner.lower.ir import Block, Buffer, Hint, If, Scope, Statement
+from tuner.lower.ir import Block, Buffer, Hint, If, Scope, Statement, Store
 from tuner.lower.levels import Guards, Level, holds, is_dynamic, nest, only_if, vector_level, when
 from tuner.lower.matrix_tiles import on_tiles
 from tuner.lower.overwrite import overwritten
@@ -40,6 +41,8 @@ from tuner.lower.sweep.narrow import NarrowSweep
 from tuner.lower.sweep.paired import wide_sweep
 from tuner.lower.sweep.softmax import SweepContext
 from tuner.lower.unblock import PackLayout, unblocked
+from tuner.lower.update import guarded_change, update_nest
+from tuner.lower.words import word_view
 
 _MOST_VECTORS = 32
 _MOST_HINTS = 8
@@ -69,10 +72,25 @@ def buffer_of(
     return Buffer(tensor.name, shape, tensor.dtype, scope, origin, skewed)
 
 
+def lower_root(
+    plan: Plan, stage: Definition, target: Target, buffers: dict[Tensor, Buffer]
+) -> tuple[dict[Load, Block], Block]:
+    """The packs that precede a stage which is placed in no other, and its own nest."""
+    if words := word_view(plan, stage, buffers):
+        buffers[stage.writes] = words
+        return {}, ()
+    if stage.writes not in buffers:
+        buffers[stage.writes] = buffer_for(plan, stage, "shared")
+    lowering = StageLowering(plan, stage, target, buffers)
+    block = lowering.build()
+    return lowering.before, block
+
+
 class StageLowering:
     """One stage, with everything that is computed inside it.
 
-    `buffers` says where each tensor lives. `before` collects the packs that precede the stage.
+    `buffers` says where each tensor lives. `before` collects the packs that precede the stage, by
+    their operands.
     """
 
     def __init__(
@@ -90,7 +108,7 @@ class StageLowering:
         self.guards, self.term_guards = geometry.guards, geometry.term_guards
         self.vars = geometry.loops
         self.forked = forked
-        self.before: list[Block] = []
+        self.before: dict[Load, Block] = {}
         self.packed: dict[Expr, Expr] = {}
         self.filled: set[Buffer] = set()  # Packs that have zeros beyond a dynamic edge
 
@@ -105,6 +123,8 @@ class StageLowering:
         if stage.sweep:
             return self._around_sweep(stage.sweep)
         self._place_buffers()
+        if stage.is_update:
+            return self._update(Update.of(stage.body))
         body = transform(stage.body, lambda x: x, self.packed.get) if self.packed else stage.body
         term = self._flat(body)
         target = self._flat(load(stage.writes, stage.store), expand=False)
@@ -141,6 +161,17 @@ class StageLowering:
             return block
         spatial = [level for level in self.levels if not level.reduces]
         return [If(switch, block, elementwise(spatial, self.guards, (), target, finish(nothing)))]
+
+    def _update(self, update: Update) -> Block:
+        target, value, checks = guarded_change(update, self.stage.writes)
+        place = self._flat(target)
+        assert isinstance(place, Load)
+        return update_nest(
+            self.levels,
+            (*self.guards, *self.term_guards),
+            Store(place, self._flat(value), self._flat(update.when)),
+            [self._flat(check) for check in checks],
+        )
 
     def _skips(self) -> Guards:
         """Guards that fail only where the stage's own do for a whole register tile."""
@@ -281,11 +312,14 @@ class StageLowering:
                     self.plan, producer, self.target, self.buffers, self._is_forked(depth)
                 )
                 block = inner.build()
-                head += [*(statement for pack in inner.before for statement in pack), *block]
+                head += [
+                    *(statement for pack in inner.before.values() for statement in pack),
+                    *block,
+                ]
             for slot in (slot for slot, at in self.loops.packs.items() if at == loop):
                 fill = self._pack(self.stage.operands[slot], depth)
                 if loop is None:
-                    self.before.append(fill)
+                    self.before[self.stage.operands[slot]] = fill
                 else:
                     head += fill
             if head:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from registry.errors import ArgumentError
 from registry.workload import Tensor, Workload
-from registry.workload.scalar.dtypes import is_float, is_half, limits
+from registry.workload.scalar.dtypes import BITS, is_float, is_half, limits
 from registry.workload.scalar.expr import (
     COMPARISONS,
     TRUE,
@@ -37,6 +37,8 @@ from registry.workload.scalar.expr import (
 from registry.workload.scalar.index import Atom, Index, Var, as_index
 from registry.workload.scalar.ranges import simplify
 from registry.workload.scalar.reducers import REDUCERS
+from registry.workload.updates import Update
+from tuner.reference.order import in_order
 
 Array: TypeAlias = NDArray[Any]
 Block: TypeAlias = Mapping[Var, range]
@@ -74,6 +76,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "round": np.rint,
     "tf32": tf32,
+    "state": np.asarray,
     "exp": np.exp,
     "log": np.log,
     "sqrt": np.sqrt,
@@ -104,16 +107,6 @@ def evaluate(workload: Workload, inputs: Sequence[Array]) -> list[Array]:
     return [arrays[tensor] for tensor in workload.outputs]
 
 
-def in_order(workload: Workload, *tables: dict[Tensor, Array]) -> Iterator[Tensor]:
-    """The stages. After each, the tables lose what no later stage reads."""
-    last_reader = {tensor: stage for stage in workload.stages for tensor in stage.producers}
-    for stage in workload.stages:
-        yield stage
-        for tensor, table in itertools.product(stage.producers, tables):
-            if last_reader[tensor] is stage and tensor not in workload.outputs:
-                table.pop(tensor, None)
-
-
 def _check_inputs(workload: Workload, inputs: Sequence[Array]) -> None:
     if workload.dims:
         raise ArgumentError(f"bind the dimensions of '{workload.name}' before evaluating it")
@@ -130,10 +123,35 @@ def _check_inputs(workload: Workload, inputs: Sequence[Array]) -> None:
 
 
 def stage_values(stage: Tensor, arrays: Mapping[Tensor, Array], ends: bool = False) -> Array:
+    if stage.reducer == "update":
+        return _updated(stage, arrays)
+
     def terms(block: Block, factors: list[Expr]) -> list[list[Array]]:
         return [list(map(Interpreter(block, arrays).value, factors))]
 
     return over_blocks(stage, stage.reducer, stage.dtype, terms, 0 if ends else None)
+
+
+def _updated(stage: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
+    update = Update.of(stage.body)
+    result = arrays[update.base]
+    # A state that is only ever its own update is not copied at every step.
+    if arrays.get(stage) is not result:
+        result = np.array(result, _working(stage.dtype), order="C")
+    for block in update_blocks(stage):
+        interpreter = Interpreter(block, arrays)
+        places, values = interpreter.changes(update, interpreter.value(update.value, update.when))
+        if update.how == "set":
+            result.reshape(-1)[places] = values  # The last of equal places wins.
+        else:
+            combine: Any = _FUNCTIONS[update.how]
+            combine.at(result.reshape(-1), places, values)
+    return result
+
+
+def update_blocks(stage: Tensor) -> Iterator[Block]:
+    whole = {axis: range(_extent(axis)) for axis in stage.reduce_axes}
+    return _blocks(whole, [frozenset(whole)], _BLOCK) if 0 not in stage.extents else iter(())
 
 
 def over_blocks(
@@ -181,6 +199,7 @@ def over_blocks(
     return result.reshape(shape)
 
 
+@functools.lru_cache(maxsize=256)  # A scan asks at every step.
 def _linearised(stage: Tensor) -> tuple[list[Var], Expr]:
     """Split each axis that is divided by a factor of its extent, as a grouped convolution's is.
 
@@ -278,6 +297,17 @@ class Interpreter:
             self.done[key] = np.asarray(result, _working(node.dtype))
         return self.done[key]
 
+    def changes(self, update: Update, values: Array) -> tuple[Array, Array]:
+        """The flat places that an update changes, in turn, and those of `values` that go there."""
+        flat = self._scalar(0, "int64")
+        for index, size in zip(update.target.indices, update.base.shape, strict=True):
+            flat = flat * size + self.value(index, update.when)
+        lengths = [len(span) for span in self.block.values()]
+        taken, places, values = (
+            np.broadcast_to(x, lengths) for x in (self.value(update.when), flat, values)
+        )
+        return places[taken], values[taken]
+
     def _scalar(self, value: float, dtype: str) -> Array:
         return np.full([1] * len(self.block), value, _working(dtype))
 
@@ -343,6 +373,8 @@ class Interpreter:
         args = [self.value(arg, taken) for arg in node.args]
         if node.op == "checked":
             return self._checked(args[0], args[1].item(), taken)
+        if node.op == "bits":
+            return args[0].astype(node.args[0].dtype).view(BITS[node.args[0].dtype])
         to_integer = node.op == "cast" and not is_float(node.dtype)
         if node.args[0].dtype == "float32" and (node.op in _STEPS or to_integer):
             args = [arg.astype(np.float32) for arg in args]

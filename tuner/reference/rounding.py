@@ -28,20 +28,22 @@ from registry.workload.scalar.expr import (
 )
 from registry.workload.scalar.index import as_index
 from registry.workload.scalar.reducers import REDUCERS
+from registry.workload.updates import Update
 from tuner.reference.interpreter import (
     Array,
     Block,
     Interpreter,
     evaluate,
     has_checks,
-    in_order,
     over_blocks,
     stage_values,
     tf32,
+    update_blocks,
 )
+from tuner.reference.order import in_order
 
 _EXACT = np.zeros(())
-_NO_ROUNDING = frozenset({"neg", "abs", "max", "min", "floor", "round", "tf32"})
+_NO_ROUNDING = frozenset({"neg", "abs", "max", "min", "floor", "round", "tf32", "state"})
 _FUNCTION_ROUNDINGS = 5  # The kernels' own functions are within four.
 _STEEPEST = 2 / math.sqrt(math.pi)  # The greatest slope of erf, and more than that of tanh.
 
@@ -53,7 +55,7 @@ def evaluate_with_bounds(
 
     With `ends`, large reductions are computed only in part, and what needs the rest has no bound.
     """
-    ends &= not any(has_checks(stage.body) for stage in workload.stages)
+    ends &= not any(has_checks(stage.body) or stage.is_sequential for stage in workload.stages)
     arrays = dict(zip(workload.inputs, inputs, strict=True))
     errors: dict[Tensor, Array] = {}
     with np.errstate(all="ignore"):
@@ -61,6 +63,8 @@ def evaluate_with_bounds(
             arrays[stage] = stage_values(stage, arrays, ends)
             if (error := _stage_errors(stage, arrays, errors, ends)).any():
                 errors[stage] = error
+            else:
+                errors.pop(stage, None)  # That of a scan's step before
     outputs = [arrays[tensor] for tensor in workload.outputs]
     bounds = [errors.get(t, np.zeros(arrays[t].shape)) for t in workload.outputs]
     if ends and any(bound.size and bound.min() == np.inf for bound in bounds):
@@ -106,6 +110,8 @@ def _is_computed(node: Expr) -> bool:
 def _stage_errors(
     stage: Tensor, arrays: Mapping[Tensor, Array], errors: Mapping[Tensor, Array], ends: bool
 ) -> Array:
+    if stage.reducer == "update":
+        return _update_errors(stage, arrays, errors)
     sums = stage.reducer == "sum" and is_float(stage.dtype)
     count = math.prod(as_index(axis.extent or 0).const for axis in stage.reduce_axes)
 
@@ -127,6 +133,26 @@ def _stage_errors(
     if sums:
         error += count * finfo(stage.dtype).smallest_subnormal
     return _settled(error, stage.dtype)
+
+
+def _update_errors(
+    stage: Tensor, arrays: Mapping[Tensor, Array], errors: Mapping[Tensor, Array]
+) -> Array:
+    """An element that is picked keeps the worst error of those it is picked from. One that is
+    summed or multiplied into has no bound, and none has if a place might be another."""
+    update = Update.of(stage.body)
+    error = errors.get(update.base)
+    if error is None or errors.get(stage) is not error:
+        error = np.zeros(arrays[stage].shape) if error is None else error.copy()
+    rounds = update.how in ("add", "mul") and is_float(stage.dtype)
+    for block in update_blocks(stage):
+        tracker = _Tracker(block, arrays, errors)
+        moves = [tracker.error(index, update.when) for index in update.target.indices]
+        if _total([tracker.error(update.when), *moves]).any():
+            return np.full(error.shape, np.inf)
+        own = np.array(np.inf) if rounds else tracker.error(update.value, update.when)
+        np.maximum.at(error.reshape(-1), *tracker.changes(update, own))
+    return error
 
 
 def _roundings(terms: int) -> float:
@@ -152,7 +178,7 @@ class _Tracker:
         self, block: Block, arrays: Mapping[Tensor, Array], errors: Mapping[Tensor, Array]
     ) -> None:
         self._interpreter, self._errors = Interpreter(block, arrays), errors
-        self.value = self._interpreter.value
+        self.value, self.changes = self._interpreter.value, self._interpreter.changes
         self._done: dict[tuple[Expr, Expr], Array] = {}
 
     def error(self, node: Expr, taken: Expr = TRUE) -> Array:
@@ -223,6 +249,8 @@ def _passed_on(node: Op, result: Array, values: list[Array], errors: list[Array]
             low, high = (x.astype(np.float32).astype(node.dtype) for x in (a - da, a + da))
             moved = np.where(da == 0, 0, high.astype(np.float64) - low.astype(np.float64))
             moved = np.where(np.isnan(moved), np.inf, moved)
+        case "bits":
+            moved = np.where(da == 0, 0, np.inf)
         case "tf32":
             moved = np.nan_to_num(np.where(da == 0, 0, tf32(a + da) - tf32(a - da)), nan=np.inf)
         case "floor" | "round" | "cast" if node.op != "cast" or not is_float(node.dtype):

@@ -10,6 +10,7 @@ from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import feeds_tensor_cores, is_placed, is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
+from registry.schedule.launch import size_of
 from registry.schedule.primitives.placement import can_merge
 from registry.workload.scalar.expr import BY_LANES, Expr, Load, loads, walk
 from registry.workload.scalar.index import Index, Var
@@ -35,7 +36,8 @@ def inline(stage: Stage, choose: Chooser) -> None:
         consumer.writes.constant == definition.writes.constant for consumer in consumers
     )
     movable = movable and keeps_indices_small(stage)
-    repeats = sum(iterations(*reader) for reader in readers) / iterations(definition)
+    made = iterations(definition) * max(size_of(flow.runs(definition)), 1)
+    repeats = sum(iterations(c, read) * size_of(flow.runs(c)) for c, read in readers) / made
     is_view = isinstance(value, Load) and len(loads(value)) == 1
     if movable and is_view and len(readers) <= len(consumers):
         stage.inline()

@@ -18,6 +18,7 @@ class Traits:
     producers_first: bool = False
     visits_scheduled: bool = False  # It also sees the stages that were scheduled by hand.
     visits_sweeps: bool = False  # It also sees attention that has been rewritten into one pass.
+    visits_updates: bool = False
     layout_decisions: tuple[str, ...] = ()  # The decisions that shape a packed constant.
 
     def __call__(self, rule: Rule) -> Rule:

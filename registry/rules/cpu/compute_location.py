@@ -182,6 +182,8 @@ def _group(stage: Stage) -> list[PlacedProducer]:
             continue
         if producer.writes.constant or not producer.stores_in_place or producer.term_guards:
             continue
+        if flow.scan_around(producer.writes) != flow.scan_around(host.writes):
+            continue  # Every step would compute it again.
         reads = [(c, r) for c in consumers for r in flow.reads(c) if r.source is producer.writes]
         if operations(flow.expand(producer.body)) > _CHEAP and any(
             var.kind == "reduce" and len(index.vars) > 1

@@ -100,6 +100,8 @@ def _placing(flow: Flow, stage: Definition, producer: Definition) -> dict[Var, I
     """The axes of `stage` in those of `producer`, or why there is no such map."""
     if not producer.live or flow.is_output(producer):
         return "that stage is inlined, or an output"
+    if flow.scan_around(producer.writes) != flow.scan_around(stage.writes):
+        return "a scan repeats only one of them"
     if flow.consumers(producer) != [stage]:
         return "it is not the only reader of that stage"
     reads = [read for read in loads(flow.expand(stage.body)) if read.source is producer.writes]

@@ -66,6 +66,9 @@ def rewrite(step: Step, name: str, params: dict[str, int]) -> Outcome:
     replacement = known.build(plan.flow, stage, **params)
     if replacement and replacement.sweep and step.target.is_gpu and replacement.sweep.parts:
         raise ScheduleError(f"cannot rewrite stage {stage.name!r} by {name}: parts are for CPUs.")
+    if replacement and (replacement.sweep or replacement.repair) and plan.flow.sequential:
+        why = "its workload has a scan or an update"
+        raise ScheduleError(f"cannot rewrite stage {stage.name!r} by {name}: {why}.")
     if replacement is None:
         raise ScheduleError(
             f"cannot rewrite stage {stage.name!r} by {name}: it needs {known.needs}."

@@ -70,6 +70,7 @@ SMALL_TYPES = {
 ITEM_BYTES = {name: dtype.bytes for name, dtype in DTYPES.items()} | dict.fromkeys(SMALL_TYPES, 1)
 SHORT_NAMES = {name: dtype.short for name, dtype in DTYPES.items()}
 LONG_NAMES = {given: name for name, dtype in DTYPES.items() for given in (dtype.short, name)}
+BITS = {"float32": "int32", "float64": "int64"}  # The integer that holds a float's bits
 
 
 def is_float(dtype: str) -> bool:

@@ -13,8 +13,10 @@ An `Op`'s arguments already have the right types: promotion is the business of `
 | lt le eq ne, and or not | give `bool` |
 | where | reads only the branch that it takes |
 | cast | floats go to integers toward zero, saturating, and NaN goes to 0 |
+| bits | a `float32` or `float64` as the signed integer that has its bits |
 | checked(i, n) | an `int64` read from data, as an index into n elements |
 | fma(a, b, c) | `a * b + c`, with the product rounded or not; never in a workload |
+| state, scan, and `UPDATES` | only as the whole body of a stage: see `scans.py` and `updates.py` |
 
 A `checked` index counts from the end if it is negative, and out of range is an error at run time.
 """
@@ -36,6 +38,7 @@ BITWISE = frozenset({"bitand", "bitor", "bitxor", "shl", "shr"})
 COMMUTATIVE = {"add", "mul", "max", "min", "eq", "ne", "and", "or"} | BITWISE - {"shl", "shr"}
 TRANSCENDENTAL = frozenset({"exp", "log", "tanh", "erf", "sin", "cos"})
 BY_LANES = frozenset({"floordiv", "mod"})  # No CPU has these for vectors.
+UPDATES = {f"{how}_at": how for how in ("set", "add", "mul", "min", "max")}
 
 
 class Source(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half, is_signed, limits
+from registry.workload.scalar.dtypes import BITS, ITEM_BYTES, is_float, is_half, is_signed, limits
 from registry.workload.scalar.expr import COMPARISONS, TRANSCENDENTAL
 from tuner.backends.cpu import halves, maths
 from tuner.backends.cpu.text import FunctionText, literal, suffix_of, type_of
@@ -36,6 +36,9 @@ class Arithmetic:
             return divide(*args)[name == "mod"]
         if name in TRANSCENDENTAL:
             return maths.emit(name, args[0], self.dtype, self.lanes, self.text)
+        if name == "bits":
+            whole = type_of(BITS[self.dtype], self.lanes)
+            return self.text.value(f"bitcast {self.type} {args[0]} to {whole}")
         if name == "tf32":
             return halves.tf32(self.text, args[0], self.lanes)
         if not is_float(self.dtype):

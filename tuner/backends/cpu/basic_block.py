@@ -150,6 +150,9 @@ class BasicBlock:
             return self._all_nonnegative(signs, width)
         if node.op == "checked":
             return self._checked(node, mask, width)
+        if node.op == "apart":
+            pointers = (self.addressing.pointer(x.source, Index({})) for x in loads(node))
+            return self.text.value(f"icmp ne ptr {', '.join(pointers)}")
         if node.op == "word":
             return self._word(node, mask, width)
         if dots := dots_in(node, self.text.target):
@@ -255,14 +258,18 @@ class BasicBlock:
             value = memory.load_strided(start, stride, self.lanes.active)
         elif start is not None and mask is TRUE and (row := self._from_block(node, memory)):
             value = row
-        elif width > 1 and (first := self._row_from_data(offset)) is not None:
-            base = self.addressing.pointer(buffer, Index({}))
-            pointer = self.addressing.advance(base, buffer, self.value(first, mask))
+        elif width > 1 and (pointer := self._row_pointer(node, mask)):
             value = memory.load(pointer, self._mask(mask, width))
         else:
             access = memory.load if width == 1 else memory.gather
             value = access(self._pointers(node, mask), self._mask(mask, width))
         return Arithmetic(self.text, memory.dtype, width).cast(value, buffer.dtype)
+
+    def _row_pointer(self, node: Load, mask: Expr) -> str | None:
+        if (first := self._row_from_data(node.indices[0])) is None:
+            return None
+        base = self.addressing.pointer(node.source, Index({}))
+        return self.addressing.advance(base, node.source, self.value(first, mask))
 
     def _row_from_data(self, offset: Expr) -> Expr | None:
         """The first lane's offset, if data picks a row and the lanes run along it."""
@@ -356,7 +363,11 @@ class BasicBlock:
         memory = BufferAccess(self.addressing, buffer, width)
         value = math.cast(value, memory.dtype)
         start, stride = self._along_lanes(store.target.indices[0])
-        if start is None or (store.mask is not TRUE and stride != 1):
+        if start is None and width == 1:
+            memory.store(self._pointers(store.target, TRUE), value)
+        elif start is None and (pointer := self._row_pointer(store.target, store.mask)):
+            memory.store(pointer, value, self._mask(store.mask, width))
+        elif start is None or (store.mask is not TRUE and stride != 1):
             pointers = self._pointers(store.target, store.mask)
             memory.scatter(pointers, value, self._mask(store.mask, width))
         elif self.lanes is None or store.mask is not TRUE:

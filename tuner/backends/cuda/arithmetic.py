@@ -149,6 +149,8 @@ def operation(name: str, args: Sequence[str], dtype: str) -> str:
         return f"!{args[0]}"
     if name == "tf32":
         return f"tb_tf32({listed})"
+    if name == "bits":
+        return f"{'__float_as_int' if dtype == 'float32' else '__double_as_longlong'}({listed})"
     if name == "word":
         return packed(args, dtype)
     if name in DOTS:

@@ -3,7 +3,8 @@
 A stage's *origin* is the last reduction that it depends on. A convolution, a pool or a product
 with weights takes the stages of its own origin, which the compiler puts in its write-back. Other
 reductions share leading axes with their neighbours and are computed block by block, so any run of
-them is one group: a normalisation, or attention with its mask.
+them is one group: a normalisation, or attention with its mask. A scan's result counts as one stage,
+which reads all that its step reads.
 """
 
 from __future__ import annotations
@@ -13,23 +14,30 @@ from collections.abc import Mapping, Sequence
 
 from registry.workload import Tensor
 from registry.workload.scalar.dtypes import is_float
+from registry.workload.tensor import step_of
 from tuner.graph.patterns import Pattern, pattern_of, widens
 from tuner.graph.tensors import Alias, producers_first, storage
 
 # Each starts a kernel, and shares it with no other origin.
-_ALONE = (Pattern.WINDOW, Pattern.MATRIX_PRODUCT, Pattern.JOIN, Pattern.RESAMPLE)
+_ALONE = (
+    Pattern.WINDOW,
+    Pattern.MATRIX_PRODUCT,
+    Pattern.JOIN,
+    Pattern.RESAMPLE,
+    Pattern.SEQUENTIAL,
+)
 _MOST_STAGES = 48
 _MOST_READS = 256  # With the stages, within what a workload may hold.
 
 
 def partition(outputs: Sequence[Tensor]) -> list[list[Tensor]]:
     """The groups in an order in which they can run. Each ends with its output."""
-    tensors = producers_first(outputs)
+    tensors = [tensor for tensor in producers_first(outputs) if not tensor.states]
     stages = [tensor for tensor in tensors if tensor.body is not None]
     stored = {storage(tensor) for tensor in tensors if isinstance(tensor, Alias)}
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
     for stage in stages:
-        for producer in stage.producers:
+        for producer in _sources(stage):
             readers[producer].append(stage)
     patterns = {tensor: pattern_of(tensor) for tensor in tensors}
     origins = _origins(patterns)
@@ -76,7 +84,19 @@ def partition(outputs: Sequence[Tensor]) -> list[list[Tensor]]:
             roots.update(dict.fromkeys(members, reader))
             sizes[reader] += len(members)
             reads[reader] += reads[root]
-    return list(_groups(stages, roots).values())
+    groups = _groups(stages, roots).values()
+    return [
+        list(dict.fromkeys(x for stage in group for x in _with_step(stage))) for group in groups
+    ]
+
+
+def _with_step(stage: Tensor) -> list[Tensor]:
+    return [*step_of(stage), stage]
+
+
+def _sources(stage: Tensor) -> list[Tensor]:
+    read = (x for each in _with_step(stage) for x in each.producers if not x.states)
+    return list(dict.fromkeys(read))
 
 
 def _groups(stages: Sequence[Tensor], roots: dict[Tensor, Tensor]) -> dict[Tensor, list[Tensor]]:
@@ -90,9 +110,9 @@ def _origins(patterns: Mapping[Tensor, Pattern]) -> dict[Tensor, Tensor | None]:
     origins: dict[Tensor, Tensor | None] = {}
     depths: dict[Tensor, int] = {}
     for tensor, pattern in patterns.items():
-        reads = (tensor.of,) if isinstance(tensor, Alias) else tensor.producers
+        reads = (tensor.of,) if isinstance(tensor, Alias) else _sources(tensor)
         depths[tensor] = 1 + max((depths[read] for read in reads), default=0)
-        before = [origin for read in tensor.producers if (origin := origins[read])]
+        before = [origin for read in _sources(tensor) if (origin := origins[read])]
         own = tensor.reducer or pattern in _ALONE
         origins[tensor] = tensor if own else max(before, key=depths.__getitem__, default=None)
     return origins

@@ -29,6 +29,10 @@ def single_rows(roots: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     bodies = {}
     for stage in reversed(stages):
         assert stage.body is not None
+        if stage.is_sequential or stage.states:
+            wanted |= {storage(x): {} for x in (stage, *stage.producers)}
+            bodies[stage] = stage.body
+            continue
         asked = wanted.get(stage, {})
         keys = zip(axis_keys(stage.shape), stage.axes, strict=True)
         axes = {key: var for key, var in keys if key in asked and _only_picks(var, stage)}
@@ -77,7 +81,7 @@ class _Rewriter:
         def read(node: Expr) -> Expr:
             return self._read(node, bool(own)) if isinstance(node, Load) else node
 
-        keys = zip(axis_keys(stage.shape), stage.axes, strict=True)
+        keys = zip(axis_keys(stage.shape), stage.axes, strict=False)
         axes = tuple(Var(var.name, 1) if key in own else var for key, var in keys)
         body = transform(body, read)
         self.changed[stage] = make_stage(stage.name, axes, body, stage.reducer, stage.reduce_axes)
@@ -93,7 +97,9 @@ class _Rewriter:
         inside = as_value(True)
         for key, place in _positions(node).items() if is_new else ():
             inside &= key in gone or (as_value(place) >= 0) & (as_value(place) < key[1])
-        indices = (as_index(0) if k in gone else i for k, i in zip(keys, node.indices, strict=True))
+        indices = (
+            as_index(0) if k in gone else i for k, i in zip(keys, node.indices, strict=False)
+        )
         return te.where(inside, Value(load(source, tuple(indices))), te.cast(0, node.dtype)).expr
 
 

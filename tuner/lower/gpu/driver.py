@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from registry.errors import ScheduleError
 from registry.schedule import Schedule
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches, geometry, size_of
@@ -59,6 +60,11 @@ def lower_for_gpu(
 ) -> tuple[Routine, Routine | None]:
     """What runs at each call, and what runs once on the inputs named in `constants`."""
     workload, within = schedule.workload, within or {}
+    if schedule.plan.flow.sequential:
+        raise ScheduleError(
+            f"'{workload.name}' has a scan or an update at indices from data, which run only on a "
+            "CPU. Compile it for the target 'cpu'."
+        )
     check_launches(schedule.plan, schedule.target.limits)
     places = {t: _whole(t, "argument", within) for t in (*workload.inputs, *workload.outputs)}
     launches = []

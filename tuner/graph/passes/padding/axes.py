@@ -30,6 +30,8 @@ class Axes:
     def __init__(self, layers: Sequence[Layer]) -> None:
         self._layers, self._parents = layers, dict[Hashable, Hashable]()
         for n, layer in enumerate(layers):
+            if any(stage.is_sequential for stage in layer.workload.stages):
+                continue
             for stage in (x for x in layer.workload.stages if not x.constant):
                 assert stage.body is not None
                 whole = [(stage, [axis.index for axis in stage.axes])]

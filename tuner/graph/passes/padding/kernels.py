@@ -43,6 +43,8 @@ class Usage:
 
 def usage_of(workload: Workload, roles: Roles, sides: Collection[Tensor]) -> Usage | None:
     """None if it mixes sequences, or moves along one. Of `sides` it may also see whole axes."""
+    if any(stage.is_sequential for stage in workload.stages):
+        return None
     usage, last = Usage(), as_index(roles.tokens.length) - 1
     stages = [stage for stage in workload.stages if not stage.constant]
     bodies = [without_broadcasts(stage.body) for stage in stages if stage.body is not None]
