@@ -9,7 +9,7 @@ from registry.workload import te
 from registry.workload.canonical import rebuilt
 from tuner.graph import assume
 from tuner.graph.data import as_view
-from tuner.graph.operators import indexing, products, reductions, resizing, windows
+from tuner.graph.operators import indexing, products, reductions, resizing, scatters, windows
 from tuner.graph.operators.weighted import Conv
 from tuner.graph.passes.partition import partition
 from tuner.graph.patterns import Pattern, pattern_of
@@ -41,6 +41,7 @@ CASES = {
     ],
     Pattern.MATRIX_PRODUCT: [lambda: products.matmul(X, View.of(te.placeholder((6, 3))))],
     Pattern.BATCHED_PRODUCT: [lambda: products.matmul(X, X)],
+    Pattern.SEQUENTIAL: [lambda: scatters.updated(X, X, lambda at: at)],
 }
 
 

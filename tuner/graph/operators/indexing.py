@@ -32,7 +32,7 @@ from tuner.graph.operators.base import Numbers, Operator, Typed
 from tuner.graph.pointwise import MOST_OPERANDS, cast
 from tuner.graph.quantized import Quantized, real
 from tuner.graph.sizes import axis_in, fixed
-from tuner.graph.tensors import derived, require_proportion
+from tuner.graph.tensors import derived
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 
@@ -93,7 +93,7 @@ def _joined(parts: Sequence[View], axis: int) -> View:
 IndexCheck: TypeAlias = Literal["none", "in range", "not negative"]
 
 
-def _check(indices: Data, size: Extent, how: IndexCheck) -> None:
+def check_indices(indices: Data, size: Extent, how: IndexCheck) -> None:
     if how != "none":
         wraps, node = how == "in range", assume.current().node
         message = f"an index of {node!r} is out of range" + " or negative" * (not wraps)
@@ -108,7 +108,7 @@ class Take(Operator):
     moves = True
 
     def define(self, x: Data, indices: Data) -> Data:
-        _check(indices, x.shape[axis := axis_in(self.axis, x.ndim)], self.check)
+        check_indices(indices, x.shape[axis := axis_in(self.axis, x.ndim)], self.check)
         return _take(x, indices, axis)
 
 
@@ -131,7 +131,7 @@ def _take(x: Data, indices: Data, axis: int) -> Data:
 
 class TakeAlongAxis(Take):
     def define(self, source: View, indices: View) -> View:  # type: ignore[override]
-        _check(indices, source.shape[axis := axis_in(self.axis, source.ndim)], self.check)
+        check_indices(indices, source.shape[axis := axis_in(self.axis, source.ndim)], self.check)
         x, indices = source.tensor(), indices.simple()
 
         def element(at: list[Value]) -> Value:
@@ -170,7 +170,7 @@ class Pick(Operator):
 
     def define(self, source: View, *indices: View) -> View:
         for axis, index, how in zip(self.axes, indices, self.checks, strict=True):
-            _check(index, source.shape[axis], how)
+            check_indices(index, source.shape[axis], how)
         x, axes = source.tensor(), self.axes
         shape = assume.broadcast(*(index.shape for index in indices))
         places = {a: index.simple().expand(shape) for a, index in zip(axes, indices, strict=True)}
@@ -206,28 +206,6 @@ class OneHot(Operator):
             return te.where(is_hot, values[[1]], values[[0]])
 
         return compute([*indices.shape[:axis], depth, *indices.shape[axis:]], element, "one_hot")
-
-
-class Scatter(Operator):
-    """Assignment to a slice. Its indices are inverted here, so that the kernel only gathers."""
-
-    picks = True
-
-    def define(self, x: View, indices: Array, values: View) -> View:
-        x, depth = x.simple(), indices.shape[-1]
-        if not len(rows := indices.reshape(-1, depth)):
-            return x
-        require_proportion(16 * math.prod(fixed(x.shape[:depth])), [])
-        sources = np.full(fixed(x.shape[:depth]), -1, "int32")
-        places = np.array(fixed(rows.ravel().tolist())).reshape(rows.shape)
-        sources[tuple(places.T)] = range(len(rows))
-        written, source = as_view(sources >= 0), as_view(np.maximum(sources, 0))
-        updates = values.reshape([len(rows), *x.shape[depth:]]).tensor()
-
-        def element(at: list[Value]) -> Value:
-            return te.where(written[at[:depth]], updates[source[at[:depth]], *at[depth:]], x[at])
-
-        return compute(x.shape, element, "scatter", x.order)
 
 
 def padded(x: View, pads: Sequence[Sequence[Extent]], fill: Operand, order: Sequence[int]) -> View:

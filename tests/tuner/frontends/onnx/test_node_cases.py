@@ -30,7 +30,6 @@ _LIMITS = {
     "QuantizeLinear": "to four bits",
     "Resize": "antialias|tf_crop_and_resize|keep_aspect_ratio_policy",
     "RoiAlign": "mode",
-    "ScatterND": "reduction",
 }
 # It counts as padding the cells that ceil_mode adds. ONNX Runtime and PyTorch do not, nor do we.
 _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

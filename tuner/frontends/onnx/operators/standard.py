@@ -69,11 +69,6 @@ def _with_axes(operator: Operator) -> Converter:
     return lambda call: call.emit(operator, call.input(0), call.numbers(1, "axes"))
 
 
-def _scatter(call: Call) -> str:
-    call.only("reduction", "none")
-    return call.apply(indexing.Scatter())
-
-
 def _like_first(call: Call, position: int, attribute: str) -> str:
     """An optional scalar of the first input's type, which older opsets give as an attribute."""
     given = call.numbers(position, attribute, "float32")
@@ -138,7 +133,6 @@ CONVERTERS: dict[str, Converter] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": lambda call: call.apply(movement.Reshape(not call.attribute("allowzero", 0))),
-    "ScatterND": _scatter,
     "Sign": lambda call: call.apply(elementwise.Sign()),
     "Slice": _slice,
     "Softplus": lambda call: call.apply(elementwise.Softplus()),
