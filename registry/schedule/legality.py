@@ -10,7 +10,7 @@ from registry.schedule.plan import Plan
 from registry.workload.scalar.expr import loads
 
 MAX_FACTOR = 1 << 40
-_NESTING, _MARKING = ("split", "fuse", "reorder"), ("parallel", "vectorize", "unroll")
+_NESTING, _MARKING = ("split", "fuse", "reorder", "grain"), ("parallel", "vectorize", "unroll")
 _IN_ORDER = "two of its turns may change one element, so they keep their order."
 
 

@@ -30,7 +30,7 @@ def wants_threads(stage: Stage, stages: Sequence[Definition], choose: Chooser) -
     return amount > PARALLEL_FROM * 8 or choose.whether("parallel", amount >= PARALLEL_FROM)
 
 
-@Traits(kind="cpu")
+@Traits(kind="cpu", visits_updates=True)
 def thread_count(stage: Stage, choose: Chooser) -> None:
     """parallel for i  ->  the same, on fewer threads
 
