@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from registry.errors import ModelError
 from registry.target import Target
 from registry.workload.scalar.index import Extent, product
 from tuner.backends.choice import backend_for
@@ -14,7 +15,7 @@ from tuner.build.compiled import CompiledModel
 from tuner.build.compilers import Compilers
 from tuner.build.growth import GrowingArrays
 from tuner.build.kernels import Kernels
-from tuner.build.origin import Origin, require_layers_defined
+from tuner.build.origin import Origin, early_keys, require_layers_defined
 from tuner.build.packings import open_packings
 from tuner.build.plans import unplanned
 from tuner.build.served import ServedPlan
@@ -23,6 +24,7 @@ from tuner.graph.model import LayerKey, Model
 from tuner.graph.passes.padding.trim import Part, trimming
 from tuner.kernel.selection import Selection
 from tuner.serving.blueprint import Blueprint, Growth, Padding
+from tuner.serving.controls import with_buffers
 from tuner.serving.executor import Executor, Weights
 
 
@@ -33,8 +35,13 @@ def build(
     plan: Callable[[], ServedPlan] | None = None,
 ) -> CompiledModel:
     """The open dispatch blocks are asked about each task whose selection is not `known`."""
-    device, growing = backend_for(target), GrowingArrays(model)
-    trimmed = trimming(model) if device.is_native and not growing.joinings else None
+    device, growing, routine = backend_for(target), GrowingArrays(model), model.wiring.routine
+    if routine and not device.is_native:
+        raise ModelError(
+            f"{model.name} cannot run on '{target}', since its data decides a size, a branch or a "
+            "loop, which only a CPU can follow. With fallback=True, another runtime takes those."
+        )
+    trimmed = trimming(model) if device.is_native and not (growing.joinings or routine) else None
     parts = trimmed.parts if trimmed else [Part(x, n) for n, x in enumerate(model.layers)]
     program = replace(model, layers=tuple(part.layer for part in parts))
     places, packings = numbered(program), open_packings.get()
@@ -54,13 +61,17 @@ def build(
     selectors = tuple(selection.selector for selection in kernels.chosen)
     head = repr(model)[1:-1], buffers, requirements_of(model), selectors, calls, growths
     by_key = {key: x for x, key in kernels.keys.items()}
+    routine = with_buffers(routine, places.__getitem__)
+    blueprint = Blueprint(
+        *head, growing.extents, *_guards(model), padding, routine=routine, late=model.late
+    )
     watched = [x for x in kernels.selections.values() if x.misses]
     counted = any(x.misses and x.misses.counters for x in watched)
     executor = Executor(
-        *(Blueprint(*head, growing.extents, *_guards(model), padding), target, device, codes),
+        *(blueprint, target, device, codes),
         Weights(lambda key: by_key[key].read(), {}, packings.arrays if packings else None),
         functools.partial(require_layers_defined, model),
-        lambda sizes: [selection.choose(sizes) for selection in watched],
+        lambda sizes: [x.choose(sizes) for x in watched if sizes.keys() >= {*x.dims}],
         "all" if counted else "doublings" if watched else "none",
     )
     special = SpecialCases(model, functools.partial(build, target=target))
@@ -69,8 +80,8 @@ def build(
 
 
 def _guards(model: Model) -> tuple[tuple[Extent, ...], tuple[Extent, ...]]:
-    """The dynamic extents of the layers' tensors, and the largest products of a tensor's."""
-    workloads = (task.workload for task in model.tasks if task.workload.dims)
+    """The dynamic extents of the early layers' tensors, and the largest products of a tensor's."""
+    workloads = (workload for workload, dims in early_keys(model) if dims)
     spaces = dict.fromkeys(x.extents for w in workloads for x in (*w.inputs, *w.stages))
     extents = dict.fromkeys(n for space in spaces for n in space if not isinstance(n, int))
     return tuple(extents), undominated(map(product, spaces))

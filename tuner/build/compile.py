@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, overload
 
 from registry.errors import ArgumentError
 from registry.schedule import Schedule, Task
 from registry.target import Target
 from registry.workload import Workload
+from tuner.backends.choice import backend_for
 from tuner.build.alternating import AlternatingModel
 from tuner.build.build import build
 from tuner.build.compiled import CompiledModel
@@ -16,6 +18,7 @@ from tuner.build.mistakes import refuse_unloaded
 from tuner.build.packings import Packings, open_packings
 from tuner.build.phased import CompiledPhases
 from tuner.build.plans import served
+from tuner.graph.assemble import model_of
 from tuner.graph.model import Model
 from tuner.graph.phases import PhasedModel
 from tuner.graph.split import SplitModel
@@ -64,6 +67,9 @@ def compile(
         )
         return CompiledPhases(first, later, workload.signature)
     model, plan = served(workload, machine := Target.parse(target))
+    source = workload.source
+    if model.wiring.routine and not backend_for(machine).is_native and source and source.fallback:
+        model, plan = served(model_of(replace(source, is_straight=True, memo={})), machine)
     if isinstance(model, SplitModel):
         return AlternatingModel(model, machine, plan)
     return build(model, machine, plan=plan)

@@ -50,6 +50,14 @@ def require_runs(runs: object) -> None:
         raise ArgumentError(f"runs must be a whole number from 1 up, not {runs!r}")
 
 
+def _resolution(selection: Selection, sizes: Mapping[str, int]) -> Resolution:
+    """A layer that did not run may have no definition at these sizes."""
+    try:
+        return selection.resolution_for(sizes)
+    except ArgumentError:
+        return selection.variants[0].origin.resolution
+
+
 class CompiledModel:
     """Maps a dict of named inputs to a dict of named outputs. Many threads may call it at once."""
 
@@ -124,14 +132,19 @@ class CompiledModel:
 
         save(path, self.contents)
 
+    def sizes_for(self, inputs: Mapping[str, object]) -> dict[str, int]:
+        """Of every dimension, those that come from data included. That takes a call."""
+        model, frame, given = self._sized(inputs)
+        model._entry.run(frame, given)
+        return model._executor.sizes_in(frame)
+
     def profile(self, inputs: Mapping[str, object], /, *, runs: int = 10) -> list[LayerTime]:
         """Each layer's median time: on a CPU within whole runs, on a GPU repeated alone."""
         require_runs(runs)
         model, frame, given = self._sized(inputs)
         times = np.median(model._entry.times(frame, given, runs), axis=0).tolist()
-        origin, dims = model._origin(), model._executor.plan.dims
-        sizes = {name: int(frame[register]) for name, register in dims.items()}
-        answers = {key: each.resolution_for(sizes) for key, each in origin.selections.items()}
+        origin, sizes = model._origin(), model._executor.sizes_in(frame)
+        answers = {key: _resolution(each, sizes) for key, each in origin.selections.items()}
         return [
             LayerTime(layer.name, seconds, answers[layer.key])
             for layer, seconds in zip(origin.model.layers, times, strict=True)

@@ -79,7 +79,11 @@ def _joinings(model: Model) -> Iterator[Joining]:
     outputs = {storage(x): name for name, x in model.wiring.outputs.items()}
     for position, layer in enumerate(model.layers):
         (result,), present = layer.workload.outputs, outputs.get(layer.result)
-        if present is None or model.outputs[present].shape != result.shape:
+        if (
+            present is None
+            or position in model.late
+            or model.outputs[present].shape != result.shape
+        ):
             continue
         sources = dict(zip(layer.workload.inputs, layer.sources, strict=True))
         for x, source in _read(layer):

@@ -23,6 +23,7 @@ from tuner.runtime.memory import Array
 from tuner.runtime.program import Argument, Sizes
 from tuner.serving import image
 from tuner.serving.blueprint import Requirement
+from tuner.serving.controls import with_buffers
 
 
 class Origin(NamedTuple):
@@ -36,8 +37,13 @@ def weight_keys(model: Model) -> dict[Weight, str]:
     return {x: f"w{n}" for n, x in enumerate(dict.fromkeys(weights))}
 
 
+def early_keys(model: Model) -> list[LayerKey]:
+    """Those of the layers whose sizes are known as a call starts."""
+    return list(dict.fromkeys(x.key for n, x in enumerate(model.layers) if n not in model.late))
+
+
 def require_layers_defined(model: Model, sizes: Sizes) -> None:
-    for workload, dims in dict.fromkeys(layer.key for layer in model.layers):
+    for workload, dims in early_keys(model):
         if dims:
             require_defined(workload, {name: sizes[name] for name in dims})
 
@@ -62,6 +68,7 @@ def described(origin: Origin, keys: dict[Weight, str]) -> dict[str, Any]:
         "inputs": encoded(arguments_of(model.inputs)),
         "outputs": encoded(arguments_of(model.outputs)),
         "requirements": encoded(requirements_of(model)),
+        "routine": encoded(with_buffers(model.wiring.routine, places.__getitem__)),
         "plan": origin.plan()._asdict() | {"record": None},
         "graph": model.graph and graph_to_data(model.graph, key_of),
         "tasks": [
@@ -110,7 +117,9 @@ def origin_from(
         layers.append(
             Layer(layer["name"], workload, sources, tensor(layer["result"], workload.outputs[0]))
         )
-    wiring = Wiring(inputs, outputs, {}, decoded(data["requirements"], image.CLASSES))
+    needs, routine = (decoded(data.get(x, ()), image.CLASSES) for x in ("requirements", "routine"))
+    routine = with_buffers(routine, lambda place: tensor(place, Tensor("", (), "uint8")))
+    wiring = Wiring(inputs, outputs, {}, needs, routine)
     graph = data["graph"] and graph_from_data(data["graph"], read)
     selections = {
         (workload, workload.dims): found

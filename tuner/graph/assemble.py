@@ -11,17 +11,16 @@ from registry.errors import ArgumentError, ModelError, WorkloadError
 from registry.workload import Tensor, Workload
 from registry.workload.scalar import index
 from registry.workload.scalar.index import as_index
-from registry.workload.tensor import define as define_stage
 from tuner.graph.data import as_view
 from tuner.graph.define import Definition, Step, as_declared, define, new_stages
 from tuner.graph.external import ExternalStep
 from tuner.graph.graph import External, Graph
 from tuner.graph.model import Layer, LayerKey, Model, Wiring
 from tuner.graph.passes.order import run_passes
-from tuner.graph.passes.partition import partition
-from tuner.graph.passes.single_rows import following, single_rows
+from tuner.graph.passes.single_rows import following
 from tuner.graph.passes.sizes import unify_sizes
 from tuner.graph.quantized import elements
+from tuner.graph.routine import Cut
 from tuner.graph.sizes import Sizes
 from tuner.graph.split import split
 from tuner.graph.tensors import (
@@ -29,6 +28,7 @@ from tuner.graph.tensors import (
     Weight,
     alias,
     byte_size,
+    copy_of,
     extract,
     require_proportion,
     storage,
@@ -98,7 +98,8 @@ def checked_sizes(dims: Mapping[str, int], spellings: Mapping[str, str]) -> dict
 
 
 def _bound_last(graph: Graph) -> Model | None:
-    """None if the fixed sizes are not what the dynamic model takes for granted."""
+    """None if the fixed sizes are not what the dynamic model takes for granted, or if they may tell
+    what that has to find out in mid-call."""
     sizes, defined = dict(graph.fixed), define(graph)
     for dropped, kept in graph.settled.items():
         if (size := sizes.pop(dropped.name, None)) is not None and (var := as_index(kept).var):
@@ -106,7 +107,7 @@ def _bound_last(graph: Graph) -> Model | None:
     tied = ((graph.fixed.get(var.name), kept) for var, kept in graph.settled.items())
     agree = all(size is None or bound(kept, sizes) == size for size, kept in tied)
     hold = all(need.holds(sizes) for x in defined.steps for need in x.assumed.requirements)
-    if agree and hold and not defined.problems and not defined.fault:
+    if agree and hold and not (defined.problems or defined.fault or defined.controls):
         with contextlib.suppress(WorkloadError):  # Such as the largest of no elements
             return _assembled(graph, sizes)
     return None
@@ -117,21 +118,22 @@ def _assembled(graph: Graph, sizes: Sizes | None = None) -> Model:
     defined, sizes = define(graph), sizes or {}
     if defined.fault or defined.problems:
         raise defined.fault or UnsupportedError(defined.problems)
-    labels = {stage: step.node.name for step in defined.steps for stage in step.stages}
+    labels = {stage: step.node.name for step in defined.all_steps for stage in step.stages}
     steps = [_external(x, op) for x in defined.steps if isinstance(op := x.node.operator, External)]
     checks = {stage: text for x in defined.steps for stage, text in x.assumed.checks.items()}
-    for stage, message in checks.items():
-        new_stages(View.of(stage), labels, CHECK + message)
-    outputs, passed = _outputs(graph, defined, steps, labels)
+    for step in defined.all_steps:
+        for stage, message in step.assumed.checks.items():
+            new_stages(View.of(stage), labels, CHECK + message)
+    outputs, passed = _outputs(graph, defined, labels)
     read = (x for step in steps for x in step.reads.values() if isinstance(x, Tensor))
     roots = [*checks, *(x for x in read if not x.constant), *outputs.values()]
-    changed = single_rows(roots)
+    changed = (cut := Cut(defined.controls, roots, defined.scope.late)).changed
     labels |= {new: labels[old] for old, new in changed.items() if old in labels}
     outputs = {name: following(x, changed) for name, x in outputs.items()}
     steps = [_reading(step, changed) for step in steps]
-    layers = _layers(printable(graph.name), [following(x, changed) for x in roots], labels, sizes)
+    layers = _layers(printable(graph.name), cut, labels, sizes)
     needs = dict.fromkeys(need for x in defined.steps for need in x.assumed.requirements)
-    wiring = Wiring(defined.inputs, outputs, sizes, tuple(needs))
+    wiring = Wiring(defined.inputs, outputs, sizes, tuple(needs), cut.routine)
     model = Model(graph.name, layers, wiring, graph)
     return split(model, steps, passed) if steps else model
 
@@ -154,12 +156,11 @@ def _reading(step: ExternalStep, changed: Mapping[Tensor, Tensor]) -> ExternalSt
 
 
 def _outputs(
-    graph: Graph, defined: Definition, steps: Sequence[ExternalStep], labels: dict[Tensor, str]
+    graph: Graph, defined: Definition, labels: dict[Tensor, str]
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Each in memory of its own, and apart from those, the ones that no tensor can describe."""
     outputs: dict[str, Tensor] = {}
     passed: dict[str, str] = {}
-    written = {x for step in steps for x in step.writes.values()}
     for name, source in graph.outputs.items():
         if source not in defined.values:
             raise ModelError(f"no node computes its output {name!r}")
@@ -169,22 +170,17 @@ def _outputs(
         view = as_view(as_declared(value))
         new_stages(view, labels, name)
         stage = storage(view.stored())
-        if (stage.body is None and stage not in written) or stage in map(storage, outputs.values()):
-            stage = _copy(stage)
+        is_given = stage.constant or stage in defined.inputs.values()
+        if (stage.body is None and is_given) or stage in map(storage, outputs.values()):
+            stage = copy_of(stage)
         outputs[name] = Alias("", view.shape, view.dtype, of=stage)
     return outputs, passed
 
 
-def _copy(x: Tensor) -> Tensor:
-    return define_stage(x.shape, lambda *at: x[at], "copy")
-
-
-def _layers(
-    name: str, roots: Sequence[Tensor], labels: Mapping[Tensor, str], sizes: Sizes
-) -> tuple[Layer, ...]:
+def _layers(name: str, cut: Cut, labels: Mapping[Tensor, str], sizes: Sizes) -> tuple[Layer, ...]:
     layers = []
     distinct: dict[LayerKey, Workload] = {}
-    for stages in partition(roots):
+    for stages in cut.groups:
         workload, sources = extract(stages)
         reductions = (stage for stage in stages if stage.reducer and workload.anchor.reducer)
         main = max(reductions, key=lambda stage: len(stage.extents), default=stages[-1])
@@ -192,7 +188,9 @@ def _layers(
         if (key := (workload, workload.dims)) not in distinct:
             own = workload.bind(**{dim: sizes[dim] for dim in workload.dims if dim in sizes})
             distinct[key] = Workload(own.inputs, own.outputs, f"{name}:{label}")
-        layers.append(Layer(label, distinct[key], tuple(sources), stages[-1]))
+        layers.append(
+            Layer(label, distinct[key], tuple(map(cut.at_home, sources)), cut.home(stages[-1]))
+        )
     _require_room(layers)
     return tuple(layers)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner.graph.data import Data
@@ -25,11 +26,14 @@ class Builder:
         given = list(inputs)
         while given and not given[-1]:
             given.pop()
-        self._nodes.append(Node(operator, tuple(given), tuple(outputs), self.name))
+        self.emit_all(outputs, operator, *given)
         return outputs
 
     def emit_as(self, result: str, operator: Operator, *inputs: str) -> None:
-        self._nodes.append(Node(operator, inputs, (result,), self.name))
+        self.emit_all([result], operator, *inputs)
+
+    def emit_all(self, results: Sequence[str], operator: Operator, *inputs: str) -> None:
+        self._nodes.append(Node(operator, inputs, tuple(results), self.name))
 
     def constant(self, data: Data) -> str:
         self.constants[name := f"{self.prefix}\0#{len(self.constants)}"] = data

@@ -93,10 +93,10 @@ def reshaped(x: Data, shape: Sequence[Any]) -> Data:
     return x.reshape(shape)
 
 
-def sliced(x: Data, axis: int, start: Extent, count: Extent, step: int = 1) -> Data:
-    if isinstance(x, View) or not (isinstance(start, int) and isinstance(count, int)):
+def sliced(x: Data, axis: int, start: Extent, count: Extent, step: Extent = 1) -> Data:
+    if isinstance(x, View) or not all(isinstance(n, int) for n in (start, count, step)):
         return as_view(x).slice(axis, start, count, step)
-    return x.take(start + step * np.arange(count), axis)
+    return x.take(np.arange(*fixed([count])) * step + start, axis)
 
 
 def expanded(x: Data, shape: Sequence[Extent]) -> Data:

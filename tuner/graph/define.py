@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import is_
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from registry.errors import ModelError, WorkloadError
 from registry.workload import Tensor
 from registry.workload.scalar.dtypes import SMALL_TYPES, is_half
 from registry.workload.scalar.index import Extent, Var
-from tuner.graph import assume
-from tuner.graph.assume import Assumptions
+from tuner.graph import assume, regions
+from tuner.graph.assume import Assumptions, Scope
 from tuner.graph.data import Data, as_view, dtype_of, folded, size_array
-from tuner.graph.graph import External, Graph, If, Node, Refused, Source
-from tuner.graph.operators.base import OperandError, Typed, numbers
+from tuner.graph.exact import known_values
+from tuner.graph.graph import External, Graph, If, Loop, Node, Refused, Region, Source
+from tuner.graph.operators.base import OperandError, Typed
 from tuner.graph.operators.indexing import Concat
 from tuner.graph.pointwise import cast
 from tuner.graph.quantized import Held, Quantized, real, shape_of
 from tuner.graph.rounding import rounding_of
+from tuner.graph.routine import read_by
 from tuner.graph.sizes import dims_in
 from tuner.graph.small_types import codes_of, from_bytes, reinterpreted
-from tuner.graph.tensors import storage
+from tuner.graph.tensors import Captured, storage
 from tuner.graph.view import View
 
 # None is a value that only another runtime understands.
@@ -36,6 +38,7 @@ class Step(NamedTuple):
     """What came of one node, from these `operands`. `stages` are those that it added.
 
     If it is external, `reads` has its operands in the types that the other runtime expects.
+    `visible` has the values that it could read, and `inner` the steps in its regions.
     """
 
     node: Node
@@ -45,6 +48,8 @@ class Step(NamedTuple):
     stages: Sequence[Tensor]
     reads: Mapping[str, Data | None]
     problem: str | None
+    visible: Values
+    inner: Sequence[Step]
 
 
 @dataclass
@@ -61,10 +66,25 @@ class Definition:
     problems: dict[str, list[str]] = field(default_factory=dict)
     tie: tuple[Var, Extent] | None = None
     fault: ModelError | None = None
+    scope: Scope = field(default_factory=Scope)
+
+    @property
+    def all_steps(self) -> list[Step]:
+        """Those in regions too."""
+        return list(_steps_in(self.steps))
+
+    @property
+    def controls(self) -> list[object]:
+        return [control for step in self.steps for control in step.assumed.controls]
 
     @property
     def has_stopped(self) -> bool:
         return self.tie is not None or self.fault is not None
+
+
+def _steps_in(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield from (*_steps_in(step.inner), step)
 
 
 def define(graph: Graph) -> Definition:
@@ -108,6 +128,9 @@ class _Walk:
         values = {name: Typed(x, graph.dtypes.get(name, dtype_of(x))) for name, x in given.items()}
         values |= {name: Typed(from_bytes(x), x.dtype) for name, x in views.items()}
         self.done = Definition({name: x.base for name, x in views.items()}, dict(values))
+        early = dims_in(n for x in graph.inputs.values() for n in x.shape)
+        scope = Scope(None if graph.is_straight else frozenset(early))
+        self.done.scope = graph.memo.setdefault(("scope", scope.early), scope)
 
     def take(self, node: Node) -> None:
         done, fallback = self.done, self.graph.fallback
@@ -116,7 +139,7 @@ class _Walk:
         missing = any(name and name not in done.values for name in node.inputs)
         if missing and done.problems and not isinstance(node.operator, Refused):
             return  # What it reads could not be defined, and that is reported already.
-        step = self._reused(node) or self._step(node)
+        step = self._reused(node) or self._step(node, done.values, done.scope)
         if done.fault:
             return
         self.taken[node] = step
@@ -125,6 +148,7 @@ class _Walk:
         elif step.problem is None:
             done.steps.append(step)
             done.values.update(step.results)
+            done.scope = step.assumed.scope
         elif fallback and node.sources and not missing and not isinstance(node.operator, External):
             self._hand_over(node.sources, step.problem)
         else:
@@ -155,43 +179,69 @@ class _Walk:
 
     def _reused(self, node: Node) -> Step | None:
         """Only up to the first change, since a layout follows the newest of the operands."""
-        step, operands = self._earlier.get(node), self._operands(node)
+        step, operands = (
+            self._earlier.get(node),
+            self._operands(node, self.done.values, self.done.scope),
+        )
         if step and not step.assumed.tie and all(map(is_, step.operands, operands)):
             sizes = (n for x in step.results.values() if x for n in shape_of(x.held))
             if not self.graph.settled or dims_in(sizes).isdisjoint(map(str, self.graph.settled)):
-                self._stages.update(dict.fromkeys(step.stages, node.name))
+                self._stages |= {
+                    x: each.node.name for each in _steps_in([step]) for x in each.stages
+                }
                 return step
         self._earlier = {}
         return None
 
-    def _operands(self, node: Node) -> list[object]:
+    def _operands(self, node: Node, values: Values, scope: Scope) -> list[object]:
         """All that its step depends on."""
-        given = map(self.done.values.get, node.inputs)
+        given = map(values.get, node.inputs)
         flags = (name in names for name in node.outputs for names in self.rounding)
-        return [*(x and x.held for x in given), *flags]
+        return [*(x and x.held for x in given), *flags, scope]
 
-    def _step(self, node: Node) -> Step:
+    def _step(self, node: Node, values: Values, scope: Scope) -> Step:
+        """Where late sizes meet, it is taken again with operands that have just one of them."""
+        operands, equal = self._operands(node, values, scope), list[tuple[Extent, Extent]]()
+        while True:
+            step = self._attempt(node, values, scope, equal)._replace(operands=operands)
+            if (pair := step.assumed.mismatch) is None or step.assumed.tie:
+                return step
+            given = ((name, values[name]) for name in node.inputs if name)
+            resized = {name: new for name, x in given if x and (new := _resized(x, *pair))}
+            if not resized:
+                return step._replace(problem=f"the sizes {pair[0]} and {pair[1]} may differ")
+            values, equal = ChainMap[str, Typed | None](resized, values), [*equal, pair]
+
+    def _attempt(
+        self, node: Node, values: Values, scope: Scope, equal: Sequence[tuple[Extent, Extent]]
+    ) -> Step:
         results: Values = {}
         reads: dict[str, Data | None] = {}
-        problem = None
-        with assume.recording(node.name) as assumed:
+        problem, inner = None, dict[Region, list[Step]]()
+        with assume.recording(node.name, scope) as assumed:
             try:
+                for a, b in equal:
+                    assume.equal(a, b)
                 if isinstance(node.operator, External):
                     reads, results = self._external(node)
                 else:
-                    results = self._results(node, self.done.values)
+                    results = self._results(node, values, inner)
             except (ModelError, WorkloadError) as error:
                 problem = _in_sources_terms(node, error)
             except MALFORMED as error:
-                if not assumed.tie:  # With one, the operator went on with sizes that differ.
+                # With either, the operator went on with sizes that differ.
+                if not (assumed.tie or assumed.mismatch):
                     label = node.sources[0].label if node.sources else node.operator
                     self.done.fault = malformed(node.name, label, error)
         made = [*(x.held for x in results.values() if x), *reads.values()]
-        parts = (x.values if isinstance(x, Quantized) else x for x in made if x is not None)
+        parts = [x.values if isinstance(x, Quantized) else x for x in made if x is not None]
+        parts += (View.of(x) for control in assumed.controls for x in read_by(control))
         stages = [stage for x in parts for stage in new_stages(x, self._stages, node.name)]
-        return Step(node, self._operands(node), results, assumed, stages, reads, problem)
+        steps = [step for each in inner.values() for step in each]
+        return Step(node, (), results, assumed, stages, reads, problem, values, steps)
 
-    def _results(self, node: Node, values: Values) -> Values:
+    def _results(self, node: Node, values: Values, inner: dict[Region, list[Step]]) -> Values:
+        """`inner` gains the steps in its regions."""
         operator = node.operator
         if isinstance(operator, Refused):
             raise ModelError(operator.reason)
@@ -201,8 +251,9 @@ class _Walk:
             if values[name] is None:
                 raise ModelError("it reads a value whose type is unknown or not supported")
         operands = [values[name] if name else None for name in node.inputs]
-        if isinstance(operator, If):
-            return self._branch_taken(node, operator, values)
+        if isinstance(operator, If | Loop):
+            found = self._controlled(node, operator, values, inner)
+            return {name: x for name, x in zip(node.outputs, found, strict=False) if name}
         if isinstance(operator, Concat) and node.outputs[0] in self.rounding.exposed:
             operator = replace(operator, stays_narrow=True)
         is_rounded = operator.quantises or any(x and x.is_rounded for x in operands)
@@ -220,19 +271,45 @@ class _Walk:
             return Typed(x._replace(values=as_view(folded(x.values))), dtype, is_rounded)
         return Typed(folded(x) if folds else x, dtype, is_rounded)
 
-    def _branch_taken(self, node: Node, operator: If, outside: Values) -> Values:
-        condition = outside[node.inputs[0]]
-        assert condition is not None
-        branch = operator.then if numbers(real(condition.held), 0)[0] else operator.otherwise
-        own: Values = {name: Typed(x, dtype_of(x)) for name, x in branch.constants.items()}
-        values = ChainMap(own, outside)
-        for inner in branch.nodes:
-            try:
-                values.update(self._results(inner, values))
-            except ModelError as error:
-                label = inner.sources[0].label if inner.sources else inner.operator
-                raise ModelError(f"in its branch, {label}: {error}") from None
-        return {a: values[b] for a, b in zip(node.outputs, branch.outputs, strict=False) if a}
+    def _controlled(
+        self, node: Node, operator: If | Loop, values: Values, inner: dict[Region, list[Step]]
+    ) -> list[Typed]:
+        def enter(region: Region, given: Sequence[Data]) -> list[Data]:
+            own: Values = {name: _captured(_typed_in(values, name)) for name in region.captured}
+            own |= {a: Typed(x, dtype_of(x)) for a, x in zip(region.inputs, given, strict=True)}
+            return list(map(as_declared, self._inside(region, own, inner)))
+
+        def operand(position: int) -> Data:
+            return as_declared(_typed_in(values, node.inputs[position]))
+
+        if isinstance(operator, Loop):
+            trips, starts = (operand(n) if node.inputs[n] else None for n in (0, 1))
+            initial = [operand(2 + n) for n in range(operator.carried)]
+            found = regions.loop(operator, trips, starts, initial, enter)
+        elif (known := known_values(operand(0))) is not None and known.dtype != object:
+            return self._inside(
+                operator.then if known.item() else operator.otherwise, values, inner
+            )
+        else:
+            found = regions.branches(operator, operand(0), enter)
+        return [Typed(x, x.dtype) for x in found]
+
+    def _inside(
+        self, region: Region, outside: Values, inner: dict[Region, list[Step]]
+    ) -> list[Typed]:
+        """Its outputs. What its nodes assume is added to the current assumptions."""
+        dtypes, constants = self.graph.dtypes, region.constants.items()
+        own: Values = {name: Typed(x, dtypes.get(name, dtype_of(x))) for name, x in constants}
+        values, assumed, inner[region] = ChainMap(own, outside), assume.current(), []
+        for node in region.nodes:
+            step = self._step(node, values, assumed.scope)
+            assumed.add(step.assumed)
+            if step.problem or assumed.tie or self.done.fault:
+                label = node.sources[0].label if node.sources else node.operator
+                raise ModelError(f"inside it, {label}: {step.problem}")
+            inner[region].append(step)
+            values.update(step.results)
+        return [_typed_in(values, name) for name in region.outputs]
 
     def _external(self, node: Node) -> tuple[dict[str, Data | None], Values]:
         assert self.graph.fallback is not None
@@ -259,6 +336,42 @@ class _Walk:
         sizes = tuple(map(self.graph.size, x.flat))
         found: Data = self.graph.memo.setdefault(("sizes", name, sizes), size_array(sizes, x.shape))
         return x if sizes == tuple(x.flat) else found
+
+
+def _typed_in(values: Values, name: str) -> Typed:
+    if (value := values.get(name)) is None:
+        raise ModelError(f"no earlier node computes {name!r}")
+    return value
+
+
+def _captured(value: Typed) -> Typed:
+    """As a region sees it: in a new view, since views keep the copies that are made of them."""
+
+    def inside(x: Any) -> Any:
+        if not isinstance(x, View):
+            return x
+        base = x.base
+        return replace(
+            x, base=base if base.constant else Captured("", base.shape, base.dtype, outer=base)
+        )
+
+    held = value.held
+    return value._replace(
+        held=held._make(map(inside, held)) if isinstance(held, Quantized) else inside(held)
+    )
+
+
+def _resized(value: Typed, old: Extent, new: Extent) -> Typed | None:
+    """With another expression for a size. None if it does not have that size."""
+    x = value.held
+    if not isinstance(x, View | Quantized) and x.dtype == object and old in (sizes := list(x.flat)):
+        return value._replace(held=size_array([new if n == old else n for n in sizes], x.shape))
+    if not (axes := [axis for axis, size in enumerate(shape_of(x)) if size == old]):
+        return None
+    view = as_view(real(x) if isinstance(x, Quantized) else x)
+    for axis in axes:
+        view = view.slice(axis, 0, new)
+    return value._replace(held=view)
 
 
 def _in_sources_terms(node: Node, error: Exception) -> str:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from registry.workload import Tensor
+import numpy as np
+
+from registry.workload import Tensor, te
 from registry.workload.scalar import index
+from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import COMPARISONS, Const, Expr, Load, Op, substitute
-from registry.workload.scalar.index import Extent, Index, as_extent, as_index
+from registry.workload.scalar.index import Extent, Index, as_extent
 from registry.workload.scalar.ranges import bounds
+from registry.workload.scalar.value import Value
 from tuner.graph import assume
 from tuner.graph.data import (
     Data,
@@ -20,7 +24,7 @@ from tuner.graph.data import (
     size_array,
 )
 from tuner.graph.sizes import fixed, greatest, least, truncated, typical
-from tuner.graph.tensors import Alias, Weight, producers_first
+from tuner.graph.tensors import Alias, Weight
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
 
@@ -53,56 +57,101 @@ def exact_sizes(view: View, guesses: bool = False) -> list[Extent] | None:
 
     If it `guesses`, a comparison that the sizes leave open is taken to go as at a typical size.
     """
-    count = index.product(view.shape)
-    if not isinstance(count, int) or count > _MOST_ELEMENTS:
+    if not _is_short(view.shape):
         return None
-    stored = view.stored()
-    for tensor in producers_first([stored]):
-        is_input = tensor.body is None and not isinstance(tensor, Alias | Weight)
-        count = index.product(tensor.shape)
-        if is_input or tensor.reducer or not isinstance(count, int) or count > _MOST_ELEMENTS:
-            return None
+    elements, stored = _Elements(guesses), view.stored()
+    try:
+        return [elements.size(stored, n) for n in range(math.prod(fixed(view.shape)))]
+    except Inexact:
+        return None
 
-    @functools.cache
-    def element(tensor: Tensor, position: int) -> _Ratio:
-        if isinstance(tensor, Alias):
-            if tensor.dtype != tensor.of.dtype:
-                raise Inexact
-            return element(tensor.of, position)
-        if isinstance(tensor, Weight):
-            return _number(tensor.read().item(position))
-        assert tensor.body is not None
-        places = {}
-        for axis, size in reversed(list(zip(tensor.axes, fixed(tensor.shape), strict=True))):
-            position, place = divmod(position, size)
-            places[axis] = as_index(place)
-        return value(substitute(tensor.body, places))
 
-    def value(node: Expr) -> _Ratio:
+def scalars(x: Data) -> list[Any]:
+    """Its elements in row-major order: each a number or a size, or else the `Value` that reads it
+    where it was computed. So two lists that have an element in common show that."""
+    if not isinstance(x, View) or x.base.constant:
+        return [as_extent(n) if isinstance(n, Index) else n for n in as_array(x).ravel().tolist()]
+    elements, stored = _Elements(guesses=False), x.stored()
+
+    def scalar(position: int) -> Extent | Value:
+        try:
+            return elements.size(stored, position)
+        except Inexact:
+            return te.cast(_first_read(stored, position), x.dtype)
+
+    return list(map(scalar, range(math.prod(fixed(x.shape)))))
+
+
+def _is_short(shape: Sequence[Extent]) -> bool:
+    return isinstance(count := index.product(shape), int) and count <= _MOST_ELEMENTS
+
+
+def _places(tensor: Tensor, position: int) -> list[int]:
+    return [int(n) for n in np.unravel_index(position, fixed(tensor.shape))]
+
+
+def _body_at(stage: Tensor, position: int) -> Expr:
+    if stage.body is None or stage.reducer:
+        raise Inexact
+    return substitute(stage.body, dict(zip(stage.axes, _places(stage, position), strict=True)))
+
+
+def _position_of(read: Load) -> int:
+    places = [x.const for x in read.indices if isinstance(x, Index) and x.is_const]
+    if len(places) < len(read.indices) or not _is_short(read.source.shape):
+        raise Inexact
+    return int(np.ravel_multi_index(places, fixed(read.source.shape))) if places else 0
+
+
+def _first_read(tensor: Tensor, position: int) -> Value:
+    """An element, followed back through the stages that only copy it."""
+    if isinstance(tensor, Alias) and tensor.dtype == tensor.of.dtype and _is_short(tensor.of.shape):
+        return _first_read(tensor.of, position)
+    with contextlib.suppress(Inexact):
+        if isinstance(read := decide(_body_at(tensor, position)), Load):
+            return _first_read(read.source, _position_of(read))
+    return tensor[tuple(_places(tensor, position))]
+
+
+class _Elements:
+    def __init__(self, guesses: bool) -> None:
+        self._guesses, self._known = guesses, dict[tuple[Tensor, int], _Ratio]()
+
+    def size(self, tensor: Tensor, position: int) -> Extent:
+        try:
+            found = self._element(tensor, position)
+        except RecursionError:
+            raise Inexact from None
+        if found.under != 1:
+            raise Inexact
+        return found.over
+
+    def _element(self, tensor: Tensor, position: int) -> _Ratio:
+        if not _is_short(tensor.shape):
+            raise Inexact
+        if isinstance(tensor, Alias) and tensor.dtype == tensor.of.dtype:
+            return self._element(tensor.of, position)
+        if (key := (tensor, position)) not in self._known:
+            if isinstance(tensor, Weight):
+                self._known[key] = _number(tensor.read().item(position))
+            else:
+                self._known[key] = self._value(_body_at(tensor, position))
+        return self._known[key]
+
+    def _value(self, node: Expr) -> _Ratio:
         match node:
             case Index():
                 return _Ratio(as_extent(node))
             case Const():
                 return _number(node.value)
-            case Load(source, indices):
-                position = 0
-                for place, size in zip(indices, fixed(source.shape), strict=True):
-                    if not isinstance(place, Index) or not place.is_const:
-                        raise Inexact
-                    position = position * size + place.const
-                return element(source, position)
+            case Load():
+                return self._element(node.source, _position_of(node))
             case Op("where", (condition, then, otherwise)):
-                return value(then if value(condition).over else otherwise)
+                return self._value(then if self._value(condition).over else otherwise)
             case Op("and" | "or", (first, second)):
-                known = value(first)
-                return known if bool(known.over) == (node.op == "or") else value(second)
-        return _applied(node, [value(arg) for arg in node.args], guesses)
-
-    try:
-        found = [element(stored, n) for n in range(math.prod(fixed(stored.shape)))]
-    except (Inexact, RecursionError):
-        return None
-    return [x.over for x in found] if all(x.under == 1 for x in found) else None
+                known = self._value(first)
+                return known if bool(known.over) == (node.op == "or") else self._value(second)
+        return _applied(node, [self._value(arg) for arg in node.args], self._guesses)
 
 
 def _number(value: float) -> _Ratio:
@@ -115,7 +164,7 @@ def compared(test: Callable[..., bool], a: Extent, b: Extent, guesses: bool = Fa
     low, high = bounds(a - b)
     if len(answers := {test(n, 0) for n in (low, high, min(max(low, 0), high))}) == 1:
         return bool(answers.pop())
-    if not guesses:
+    if not guesses or assume.is_late(a, b):
         raise Inexact
     usual = typical(as_extent(a - b))
     answer = bool(test(usual, 0))

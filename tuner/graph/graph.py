@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 from registry.workload import Tensor
@@ -42,24 +43,80 @@ class Node:
         """Its inputs, and what another runtime would read in its place."""
         return [x for x in (*self.inputs, *(x for each in self.sources for x in each.inputs)) if x]
 
+    @property
+    def regions(self) -> dict[str, Region]:
+        """By their names among its operator's settings."""
+        return {name: x for name, x in vars(self.operator).items() if isinstance(x, Region)}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Region:
-    """Nodes inside another node. They may read whatever that one reads."""
+    """Nodes inside another node. What they read from outside comes last in that one's inputs."""
 
     constants: Mapping[str, Data]
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
+
+    @cached_property
+    def captured(self) -> list[str]:
+        own = {"", *self.inputs, *self.constants, *(x for node in self.nodes for x in node.outputs)}
+        read = (*(name for node in self.nodes for name in node.inputs), *self.outputs)
+        return [name for name in dict.fromkeys(read) if name not in own]
 
     def __repr__(self) -> str:
         return f"({', '.join(repr(node.operator) for node in self.nodes)})"
 
 
 class If(Operator):
-    """Constants and sizes must decide its condition, as where exporters write one for `squeeze`."""
+    """Where constants and the inputs' shapes decide its condition, only that branch is compiled."""
 
     then: Region
     otherwise: Region
+
+
+class Loop(Operator):
+    """Its operands are the most turns and a first condition, each optional, and carried values.
+
+    The body takes the number of the turn, the condition and those values. It gives the next
+    condition, the next values, and pieces. The results are the last values, and then the pieces of
+    all turns, joined along their first axis.
+    """
+
+    body: Region
+
+    @property
+    def carried(self) -> int:
+        return len(self.body.inputs) - 2
+
+
+def with_regions(node: Node, regions: Mapping[str, Region]) -> Node:
+    """With these in the place of its own, and with the inputs that they then need."""
+    operator = replace(node.operator, **regions)  # type: ignore[type-var]
+    count = len(operator.body.inputs) if isinstance(operator, Loop) else 1
+    captured = dict.fromkeys(name for region in regions.values() for name in region.captured)
+    return replace(node, operator=operator, inputs=(*node.inputs[:count], *captured))
+
+
+def nodes_in(nodes: Sequence[Node]) -> Iterator[Node]:
+    """These, and those in their regions."""
+    for node in nodes:
+        yield node
+        for region in node.regions.values():
+            yield from nodes_in(region.nodes)
+
+
+def _replacing(nodes: Sequence[Node], replaced: Mapping[Node, Sequence[Node]]) -> tuple[Node, ...]:
+    def changed(node: Node) -> Node:
+        if replaced.keys().isdisjoint(nodes_in([node])):
+            return node
+        own = node.regions.items()
+        return with_regions(
+            node, {a: replace(b, nodes=_replacing(b.nodes, replaced)) for a, b in own}
+        )
+
+    each = (replaced[node] if node in replaced else [changed(node)] for node in nodes)
+    return tuple(new for own in each for new in own)
 
 
 class Refused(Operator):
@@ -97,7 +154,7 @@ class Graph:
 
     `dtypes` has the types of constants that are held in wider ones. `precision`, `skip_padding`,
     `max_error` and `fixed` are the user's wishes. `settled` has the dimensions that another size
-    has replaced.
+    has replaced. If it `is_straight`, data may decide neither a size nor which nodes run.
     """
 
     name: str
@@ -112,6 +169,7 @@ class Graph:
     fixed: Mapping[str, int] = field(default_factory=dict)
     settled: Mapping[Var, Extent] = field(default_factory=dict)
     fallback: Fallback | None = None
+    is_straight: bool = False
     # What `define` has worked out for this graph and those that it was made from.
     memo: dict[object, Any] = field(default_factory=dict, repr=False)
 
@@ -120,6 +178,6 @@ class Graph:
         return as_extent(as_index(extent).substitute(self.settled))
 
     def replacing(self, replaced: Mapping[Node, Sequence[Node]], **constants: Data) -> Graph:
-        """With other nodes in the place of some, and with more constants."""
-        nodes = tuple(new for node in self.nodes for new in replaced.get(node, [node]))
+        """With other nodes in the place of some, in regions too, and with more constants."""
+        nodes = _replacing(self.nodes, replaced)
         return replace(self, nodes=nodes, constants={**self.constants, **constants})

@@ -10,7 +10,7 @@ import numpy as np
 
 from registry.workload.scalar.dtypes import is_float
 from tuner.graph.data import Data, dtype_of
-from tuner.graph.graph import Graph, Node, Region
+from tuner.graph.graph import Graph, Node
 from tuner.graph.tensors import as_weight
 from tuner.graph.view import View
 
@@ -46,7 +46,9 @@ class _Walk:
         for node in nodes:
             reads = [self._value(x, constants) for x in node.inputs]
             yield f"{node.operator!r} {reads}"
-            for region in (x for x in vars(node.operator).values() if isinstance(x, Region)):
+            for region in node.regions.values():
+                self._shown = {a: b for a, b in self._shown.items() if a not in region.constants}
+                self._shown |= {name: f"%{next(self._numbers)}" for name in region.inputs}
                 yield from self._nodes(region.nodes, own := {**constants, **region.constants})
                 yield str([self._value(x, own) for x in region.outputs])
             self._shown |= {name: f"%{next(self._numbers)}" for name in node.outputs if name}

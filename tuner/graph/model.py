@@ -18,6 +18,7 @@ from tuner.graph.graph import Graph
 from tuner.graph.printing import printed
 from tuner.graph.tensors import Weight, byte_size
 from tuner.serving.blueprint import Requirement, bound
+from tuner.serving.controls import Routine, items_in, late_dims
 
 LayerKey = tuple[Workload, tuple[str, ...]]
 
@@ -59,6 +60,7 @@ class Wiring:
     outputs: Mapping[str, Tensor]
     sizes: Mapping[str, int]
     requirements: tuple[Requirement, ...]
+    routine: Routine = ()  # Without one, the layers run once each.
 
     def bound(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
@@ -106,6 +108,15 @@ class Model:
         """The dimensions that were left dynamic."""
         found = (var.name for x in self.inputs.values() for var in sorted(x.dims, key=str))
         return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def late(self) -> frozenset[int]:
+        """The positions of the layers whose sizes are worked out in mid-call: those that have late
+        dimensions, and the dynamic ones that may not run."""
+        routine = self.wiring.routine
+        dims, certain = {*late_dims(routine)}, {x for x in routine if isinstance(x, int)}
+        own = ((n, self.layers[n].workload.dims) for n in items_in(routine) if isinstance(n, int))
+        return frozenset(n for n, x in own if x and not (n in certain and dims.isdisjoint(x)))
 
     @cached_property
     def tasks(self) -> list[Task]:

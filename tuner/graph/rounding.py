@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from registry.workload.scalar.dtypes import is_half
-from tuner.graph.graph import External, Graph, If, Node
+from tuner.graph.graph import External, Graph, If, Loop, Node
 from tuner.graph.operators.elementwise import BitCast, Cast
 from tuner.graph.operators.movement import Identity, ShapeOf, SizeOf
 
@@ -41,8 +41,12 @@ def rounding_of(graph: Graph) -> Rounding:
 
 
 def _flattened(nodes: Iterable[Node]) -> Iterator[Node]:
-    """With the nodes of both branches in the place of each `If`."""
+    """With the nodes of both branches in the place of each `If`. What a loop carries is stored."""
     for node in nodes:
+        if isinstance(node.operator, Loop):
+            yield from _flattened((body := node.operator.body).nodes)
+            yield Node(External("", ""), (*node.inputs[: len(body.inputs)], *body.outputs), (), "")
+            continue
         if not isinstance(node.operator, If):
             yield node
             continue

@@ -15,6 +15,7 @@ from registry.workload.canonical import rebuilt
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, transform
 from registry.workload.scalar.index import Atom, Extent, Index, as_index, product
+from registry.workload.tensor import define
 from registry.workload.validate import valid_dtype, valid_shape
 from tuner.graph.sizes import fixed
 from tuner.runtime.memory import Array
@@ -50,6 +51,13 @@ class Alias(Tensor):
     """The memory of `of` in another shape. That is free between kernels, so none spans it."""
 
     of: Tensor = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Captured(Tensor):
+    """Inside a region, it stands for the `outer` tensor, which is computed before that runs."""
+
+    outer: Tensor = field(kw_only=True)
 
 
 def weight(shape: Sequence[Extent], dtype: object, read: Callable[[], Array]) -> Weight:
@@ -108,6 +116,10 @@ def alias(tensor: Tensor, shape: Sequence[Extent]) -> Tensor:
     if tensor.constant:
         return derived(shape, tensor.dtype, [tensor], lambda array: array.reshape(fixed(shape)))
     return Alias("", valid_shape(shape), tensor.dtype, of=storage(tensor))
+
+
+def copy_of(x: Tensor) -> Tensor:
+    return define(x.shape, lambda *at: x[at], "copy")
 
 
 def storage(tensor: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class View:
             axes.append(digits if own == size else (Digit(size, None),))
         return replace(self, axes=tuple(axes))
 
-    def slice(self, axis: int, start: Extent, count: Extent, step: int = 1) -> View:
+    def slice(self, axis: int, start: Extent, count: Extent, step: Extent = 1) -> View:
         if (start, count, step) == (0, self.shape[axis], 1):
             return self
         view = self if len(self.axes[axis]) <= 1 else self.simple()
@@ -95,7 +95,7 @@ class View:
             offsets[along] = as_extent(offsets[along] + start * stride)
             if not all(isinstance(n, int) for n in (start, count, size)):
                 assumed |= {along}
-        digits = (Digit(count, along, stride * step),)
+        digits = (Digit(count, along, as_extent(stride * step)),)
         axes = (*view.axes[:axis], digits, *view.axes[axis + 1 :])
         return View(view.base, axes, tuple(offsets), assumed)
 

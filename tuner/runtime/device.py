@@ -16,7 +16,7 @@ from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.program import Argument, Code, Sizes
 
 # The first registers of a model's frame, which native code knows by their numbers.
-ARENA, ARENA_BYTES, KEY, WORKSPACE, TURN = range(5)
+ARENA, ARENA_BYTES, KEY, WORKSPACE, TURN, HOST = range(6)
 
 
 class Buffer(Protocol):
@@ -58,6 +58,7 @@ class Step(NamedTuple):
 
     A native pipeline also runs the tape `first`, and then makes the call as often as the register
     `repeats` says: each time after the tape `each`, with the count so far in the register `TURN`.
+    A `jump` has a register and a position: unless that is positive, the step there comes next.
     """
 
     variants: Sequence[tuple[Module, Sequence[int]]]
@@ -66,6 +67,7 @@ class Step(NamedTuple):
     repeats: int
     first: Array | None = None
     each: Array | None = None
+    jump: tuple[int, int] | None = None
 
 
 class Pipeline(Protocol):
@@ -76,7 +78,8 @@ class Pipeline(Protocol):
     native: tuple[int, int] | None
 
     def run(self, frame: Array) -> int | None:
-        """Returns the position of the first step that met an index out of range, if any did."""
+        """Returns the position of the step that failed, if any did. A kernel fails on an index out
+        of range."""
 
     def times(self, frame: Array) -> Sequence[float]:
         """The seconds of each step."""

@@ -109,11 +109,15 @@ def builtin(symbol: str, words: Sequence[int], *objects: object) -> Callable[...
     return function
 
 
+def address(symbol: str) -> int:
+    """That of a function in the entry's IR."""
+    return _library().address(symbol)
+
+
 def source() -> str:
     """The entry's IR, which is the same in every process."""
-    parts = (
-        Path(__file__).with_name(f"{name}.ll").read_text() for name in ("entry", "model_entry")
-    )
+    names = "entry.ll", "model_entry.ll", "host.ll"
+    parts = (Path(__file__).with_name(name).read_text() for name in names)
     return Template("".join(parts)).substitute(
         type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
         readable=_CONTIGUOUS | _ALIGNED,
@@ -162,8 +166,6 @@ def _library() -> jit.Library:
 
 @functools.cache
 def _method(symbol: str) -> _MethodDef:
-    method = _MethodDef(
-        b"kernel", _library().address(symbol), _METH_FASTCALL | _METH_KEYWORDS, None
-    )
+    method = _MethodDef(b"kernel", address(symbol), _METH_FASTCALL | _METH_KEYWORDS, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # Builtins point at it until exit.
     return method

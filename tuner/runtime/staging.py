@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tuner.runtime.device import Buffer, Device
+from tuner.runtime.heap import Heap
 from tuner.runtime.memory import Operand
 
 
@@ -12,6 +13,7 @@ class Staging:
     def __init__(self, backend: Device) -> None:
         self._backend = backend
         self._buffers: dict[object, tuple[Buffer, int]] = {}
+        self.heap: Heap | None = None
 
     def reserve(self, slot: object, size: int) -> int:
         """The address of so many bytes. Sizes that creep up do not allocate each time."""

@@ -6,12 +6,13 @@ adds instructions to their tape.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any, TypeAlias
@@ -33,7 +34,8 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "less": lambda a, b: int(a < b),
     "log": lambda a, scale: int(math.log(a) * scale),
 }
-_CODES = {name: code for code, name in enumerate((*_OPERATIONS, "at_least", "load"), 1)}
+_EFFECTS = ("at_least", "load", "reserve", "poll")
+_CODES = {name: code for code, name in enumerate((*_OPERATIONS, *_EFFECTS), 1)}
 _LARGEST = 1 << 62  # Constants are cut to this, which no allocation reaches.
 
 
@@ -93,9 +95,27 @@ class Tape:
 
     def result(self, operation: str, a: Number, b: Number) -> Register:
         if (key := (_CODES[operation], self.number(a), self.number(b))) not in self._known:
-            self._known[key] = self.register()
-            self._instructions.append((key[0], self._known[key].number, *key[1:]))
+            self._known[key] = self.effect(operation, a, b)
         return self._known[key]
+
+    def effect(self, operation: str, a: Number, b: Number) -> Register:
+        """As `result`, but it is worked out here even if it has been before."""
+        result = self.register()
+        self._instructions.append((_CODES[operation], result.number, *map(self.number, (a, b))))
+        return result
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether there are instructions since the last cut."""
+        return bool(self._instructions)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Around instructions that may be skipped, or whose operands change afterwards. No later
+        ones use their results."""
+        known = dict(self._known)
+        yield
+        self._known = known
 
     def require(self, small: Number, large: Number) -> None:
         """The tape fails unless the first is at most the second."""
@@ -108,8 +128,9 @@ class Tape:
     def cut(self, lasting: bool = True) -> Array:
         """The instructions since the last cut, for `run`. Later ones may use their results only if
         they are `lasting`."""
-        made = set() if lasting else {into for _, into, _, _ in self._instructions}
-        self._known = {key: x for key, x in self._known.items() if x.number not in made}
+        if not lasting:
+            made = {into for _, into, _, _ in self._instructions}
+            self._known = {key: x for key, x in self._known.items() if x.number not in made}
         code, self._instructions = [*self._instructions, (0, 0, 0, 0)], []
         return np.array(code, np.int32)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from registry.workload.scalar.index import Extent, as_extent, dim
 from tuner.runtime.program import Argument, Sizes
@@ -27,11 +27,12 @@ def bound(size: Extent, sizes: Sizes) -> Extent:
 
 @dataclass(frozen=True)
 class Requirement:
-    """A node took it for granted that `small` is at most `large`."""
+    """A node took it for granted that `small` is at most `large`. The `wish` may say why."""
 
     small: Extent
     large: Extent
     node: str
+    wish: str = ""
 
     def holds(self, sizes: Sizes) -> bool:
         """Unless these sizes rule it out."""
@@ -44,13 +45,15 @@ class Buffers:
     """They are numbered from the inputs, through the outputs, to the other layers' results.
 
     The arena is a row of `slots`, each as large as the largest of its sizes in bytes. `homes` has
-    each buffer's slot, and its offset in that.
+    each buffer's slot, and its offset in that. Those whose sizes show only in mid-call lie
+    elsewhere, each in the one of the heap's `blocks` that has its number.
     """
 
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
     slots: tuple[tuple[Extent, ...], ...]
     homes: tuple[tuple[int, int], ...]
+    blocks: Mapping[int, int]
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,9 @@ class Blueprint:
 
     `overwrites` has the outputs that the kernels can write in place, each with the input whose
     memory it may then have.
+
+    Without a `routine`, which `controls.py` describes, the calls run once each. The `late` layers
+    are those whose sizes are worked out only when their turn comes.
     """
 
     title: str
@@ -123,3 +129,5 @@ class Blueprint:
     counts: tuple[Extent, ...]
     padding: Padding | None
     overwrites: Mapping[str, str] = field(default_factory=dict)
+    routine: tuple[Any, ...] = field(default=(), kw_only=True)
+    late: frozenset[int] = field(default=frozenset(), kw_only=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,16 @@ import numpy as np
 from registry.errors import ArgumentError
 from tuner.runtime import tape
 from tuner.runtime.arguments import plain
-from tuner.runtime.device import ARENA, ARENA_BYTES
+from tuner.runtime.device import ARENA, ARENA_BYTES, HOST
 from tuner.runtime.entry import builtin
+from tuner.runtime.heap import Heap
 from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.outputs import allocator, new_output
-from tuner.runtime.program import BAD_INDEX_ADVICE, Argument
+from tuner.runtime.program import Argument
 from tuner.runtime.staging import Staging
-from tuner.serving.blueprint import CHECK, Growth
+from tuner.serving.blueprint import Growth
 from tuner.serving.executor import Executor
-from tuner.serving.inputs import checked_outputs, lying_at
+from tuner.serving.inputs import among, checked_outputs, lying_at
 
 
 class Entry:
@@ -34,7 +36,8 @@ class Entry:
         self._inputs = {name: x for name, x in plan.inputs.items() if name not in pasts}
         self._outputs = {name: x for name, x in plan.outputs.items() if name not in presents}
         self.inputs = {name: x.argument for name, x in self._inputs.items()}
-        self._native = self._bound(*native) if (native := executor.pipeline.native) else None
+        native = None if executor.blueprint.routine else executor.pipeline.native
+        self._native = self._bound(*native) if native else None
 
     def quickly(self, inputs: object, out: object) -> dict[str, Any] | None:
         """A whole call in native code. None unless it is plainly right, and of a known kind."""
@@ -50,37 +53,45 @@ class Entry:
     ) -> dict[str, Any]:
         """`frame` is sized for these inputs. If one is on a device, new outputs are too, and unless
         it `waits` the call may not have ended there."""
-        executor = self.executor
-        shapes = [
-            Argument(name, tuple(frame[x.shape].tolist()), x.argument.dtype)
-            for name, x in self._outputs.items()
-        ]
-        views = {} if out is None else checked_outputs(shapes, out, inputs, executor.device)
-        outputs = self._arrays(shapes, inputs, views)
+        executor, given = self.executor, {} if out is None else among(self._outputs, out)
+
+        def prepared(is_late: bool) -> tuple[dict[str, Operand], dict[str, Operand]]:
+            ports = (x for x in self._outputs.values() if x.is_late == is_late)
+            shapes = [replace(x.argument, shape=tuple(frame[x.shape].tolist())) for x in ports]
+            own = {x.name: given[x.name] for x in shapes if x.name in given}
+            views = checked_outputs(shapes, own, inputs, executor.device) if own else {}
+            return views, self._arrays(shapes, inputs, views)
+
+        views, outputs = prepared(is_late=False)
         with self._placed(frame, inputs, outputs, waits) as staging:
-            failed = executor.pipeline.run(frame)
+            if (failed := executor.pipeline.run(frame)) is not None:
+                raise executor.failure(failed, frame)
             for name, array in outputs.items():
                 staging.fetch(self._outputs[name].address, array)
-        if failed is not None:
-            name = executor.blueprint.calls[failed].name
-            if name.startswith(CHECK):
-                raise ArgumentError(name.removeprefix(CHECK))
-            raise ArgumentError(f"in layer {name!r}, {BAD_INDEX_ADVICE}")
+            if staging.heap:
+                late_views, late = prepared(is_late=True)
+                for name, array in late.items():
+                    staging.heap.read(int(frame[self._outputs[name].address]), np.asarray(array))
+                views, outputs = views | late_views, {x: (outputs | late)[x] for x in self._outputs}
         for name, array in views.items():
             if not isinstance(array, DeviceArray) and not np.may_share_memory(array, outputs[name]):
                 array[...] = outputs[name]
         if self._has_state:
             tape.run(executor.plan.advancing, frame)
             self.frame[:] = frame
-        return for_user(outputs) | {name: out[name] for name in views}  # type: ignore[index]
+        return for_user(outputs) | {name: given[name] for name in views}
 
     def times(self, frame: Array, inputs: Mapping[str, Operand], runs: int) -> list[Array]:
         """The seconds of each layer, in each run."""
         device, results = self.executor.device, self.run(frame, inputs)
-        outputs = {name: device.device_array(x, name) or x for name, x in results.items()}
+        early = ((name, x) for name, x in results.items() if not self._outputs[name].is_late)
+        outputs = {name: device.device_array(x, name) or x for name, x in early}
         with self._placed(frame, inputs, outputs, waits=True):
             each = [self.executor.pipeline.times(frame) for _ in range(runs)]
-        return [np.bincount([x.layer for x in self.executor.blueprint.calls], t) for t in each]
+        calls, course = self.executor.blueprint.calls, self.executor.plan.course
+        # The pauses, which are no layer's, are counted first and left out.
+        layers = [1 + calls[step].layer if isinstance(step, int) else 0 for step in course]
+        return [np.bincount(layers, seconds)[1:] for seconds in each]
 
     def _arrays(
         self,
@@ -120,8 +131,14 @@ class Entry:
                     for name, array in arrays.items():
                         at = ports[name].address
                         frame[at] = staging.place(at, array, copy=arrays is inputs)
+                if executor.blueprint.routine:
+                    staging.heap = staging.heap or Heap(1 + len(executor.blueprint.buffers.blocks))
+                    frame[HOST] = staging.heap.address
                 tape.run(executor.plan.placing, frame)
                 yield staging
+            except BaseException:
+                staging.heap = None  # A loop that did not end may have filled all memory.
+                raise
             finally:
                 executor.stagings.give_back(key, staging)
 
@@ -138,7 +155,7 @@ class Entry:
         overwritten = [executor.blueprint.overwrites.get(name) for name in self._outputs]
         others = [None] * len(self._inputs) + overwritten
         numbers: dict[str | None, int] = {name: n for n, name in enumerate(self._inputs)}
-        for n, (x, shape, size, address) in enumerate(ports):
+        for n, (x, shape, size, address, _) in enumerate(ports):
             words += [id(x.name), id(dtypes[n]), len(x.shape), shape.start, size, address]
             words.append(numbers.get(others[n], n))
         return builtin("call_model", words, executor, self.frame, objects, dtypes)

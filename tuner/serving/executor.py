@@ -12,9 +12,10 @@ from tuner.runtime import tape
 from tuner.runtime.constants import Constants
 from tuner.runtime.device import KEY, Device, Module
 from tuner.runtime.memory import Array
-from tuner.runtime.program import Code, Sizes, sized_shape
+from tuner.runtime.program import BAD_INDEX_ADVICE, Code, Sizes, sized_shape
 from tuner.runtime.staging import Stagings
-from tuner.serving.blueprint import Blueprint, Call
+from tuner.serving.blueprint import CHECK, Blueprint, Call
+from tuner.serving.course import Pause, failure_of
 from tuner.serving.inputs import named_sizes, read_sizes, require_met
 from tuner.serving.plan import Plan, Shown
 
@@ -79,7 +80,9 @@ class Executor:
             steps.append(step._replace(variants=own))
         if shared is not None:
             shared.update(held)
-        self.pipeline = device.pipeline(steps)
+        self.pipeline = device.pipeline(
+            [steps[x] if isinstance(x, int) else x.step for x in plan.course]
+        )
         self.stagings, self.known = Stagings(device), set[int]()
 
     def sized(self, start: Array, shapes: Mapping[str, tuple[int, ...]]) -> Array:
@@ -97,6 +100,18 @@ class Executor:
         self._notice(sizes)
         self.known.add(int(frame[KEY]))
         return frame
+
+    def sizes_in(self, frame: Array) -> dict[str, int]:
+        """After a call, the late dimensions have the sizes that they had last."""
+        return {name: int(frame[register]) for name, register in self.plan.dims.items()}
+
+    def failure(self, position: int, frame: Array) -> ArgumentError:
+        """Why that step of the pipeline failed."""
+        if isinstance(step := self.plan.course[position], Pause):
+            return failure_of(step.item, self.sizes_in(frame))
+        if (name := self.blueprint.calls[step].name).startswith(CHECK):
+            return ArgumentError(name.removeprefix(CHECK))
+        return ArgumentError(f"in layer {name!r}, {BAD_INDEX_ADVICE}")
 
     def _checked(self, shapes: Mapping[str, tuple[int, ...]], fits: bool) -> Sizes:
         """The sizes of the dimensions. Unless the tape says that it `fits`, an error says why."""

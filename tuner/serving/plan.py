@@ -12,10 +12,11 @@ import numpy as np
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.index import Extent, product
 from registry.workload.validate import MAX_ELEMENTS
-from tuner.runtime.device import ARENA, ARENA_BYTES, KEY, TURN, WORKSPACE, Step
+from tuner.runtime.device import ARENA, ARENA_BYTES, HOST, KEY, TURN, WORKSPACE, Step
 from tuner.runtime.program import DEVICE_ALIGNMENT, Argument, Function, sized_shape
 from tuner.runtime.tape import Number, Tape, apply, less, maximum, minimum, pick
 from tuner.serving.blueprint import BEFORE, LENGTH, SEQUENCE, START, Blueprint, Call, Padding
+from tuner.serving.course import Course, Needs, Pause
 from tuner.serving.inputs import named_sizes
 
 _PRIME, _MIX = 2**40 - 87, 1_000_003
@@ -26,12 +27,16 @@ _Functions: TypeAlias = Sequence[Sequence[Function]]
 
 
 class Port(NamedTuple):
-    """An input or an output, with the registers of its shape, its bytes and its address."""
+    """An input or an output, with the registers of its shape, its bytes and its address.
+
+    If it is late, the steps fill those in, and it lies in the heap.
+    """
 
     argument: Argument
     shape: slice
     bytes: int
     address: int
+    is_late: bool = False
 
 
 class Plan:
@@ -41,6 +46,7 @@ class Plan:
     shapes, the choices of variants, the arena's size and a key. Calls with one key are alike in
     all that Python looks at. From the arena's address, `placing` gives each buffer's, in `places`.
     `steps` has each call's registers for its buffers, and its step without the variants.
+    `course` has the positions of the calls in their order, with the pauses between them.
 
     If the register `room` is not 0, what grows does so in place, in arrays of that length.
     `advancing` then makes the shapes of those inputs what the outputs' have come to be.
@@ -49,20 +55,18 @@ class Plan:
     def __init__(self, blueprint: Blueprint, functions: _Functions, shown: Shown) -> None:
         self._blueprint, self._tape = blueprint, Tape()
         buffers, tape = blueprint.buffers, self._tape
-        *_, self.room = (tape.register().number for _ in range(TURN + 2))
+        *_, self.room = (tape.register().number for _ in range(HOST + 2))
         shapes = [[tape.register() for _ in x.shape] for x in (*buffers.inputs, *buffers.outputs)]
         given = named_sizes(buffers.inputs, shapes[: len(buffers.inputs)])
         self._dims = dims = defaultdict[str, Number](int, given)
         self._check_sizes(shapes)
-        self.inputs = self._ports(buffers.inputs, shapes)
-        self.outputs = self._ports(buffers.outputs, shapes[len(buffers.inputs) :])
-        for port in self.outputs.values():
-            for register, size in enumerate(self._sized(*port.argument.shape), port.shape.start):
-                tape.copy(size, register)
+        self.inputs = self._ports(buffers.inputs, shapes, 0)
+        self.outputs = self._ports(buffers.outputs, shapes, len(buffers.inputs))
+        self._size_ports([x for x in self.outputs.values() if not x.is_late])
         whole = {
             x.kernel
             for x in (*blueprint.calls, *(y.append for y in blueprint.growths))
-            if not x.sizes
+            if not x.sizes and x.layer not in blueprint.late
         }
         chosen = {n: blueprint.selectors[n].nearest(dims) for n in sorted(whole)}
         choices = self._choices(chosen, functions)
@@ -87,6 +91,9 @@ class Plan:
         ]
         if blueprint.padding:
             self._trim(blueprint.padding, functions)
+        self.course: list[int | Pause] = list(range(len(self.steps)))
+        if blueprint.routine:
+            self._follow_routine(functions)
         self.frame = np.array(tape.frame, np.int64)
 
     def _check_sizes(self, shapes: Sequence[Sequence[Number]]) -> None:
@@ -133,11 +140,13 @@ class Plan:
     def _places(self, starts: Sequence[Number]) -> list[int]:
         """After the buffers comes, for each input that grows, the place where it ends."""
         tape, ports = self._tape, (*self.inputs.values(), *self.outputs.values())
-        homes = self._blueprint.buffers.homes[len(ports) :]
+        buffers = self._blueprint.buffers
         places = [tape.at(x.address) for x in ports]
-        places += [tape.at(ARENA) + starts[slot] + offset for slot, offset in homes]
+        for n, (slot, offset) in enumerate(buffers.homes[len(ports) :], len(ports)):
+            is_late = n in buffers.blocks
+            places.append(tape.register() if is_late else tape.at(ARENA) + starts[slot] + offset)
         for growth in self._blueprint.growths:
-            x, _, _, address = self.inputs[growth.past]
+            x, _, _, address, _ = self.inputs[growth.past]
             places.append(
                 tape.at(address) + self._sized(_bytes(x.shape[growth.axis :], x.dtype))[0]
             )
@@ -147,14 +156,45 @@ class Plan:
         return sized_shape(extents, self._dims)
 
     def _ports(
-        self, arguments: Sequence[Argument], shapes: Sequence[Sequence[Number]]
+        self, arguments: Sequence[Argument], shapes: Sequence[Sequence[Number]], place: int
     ) -> dict[str, Port]:
+        """The first is the buffer at that `place`."""
         ports, tape = {}, self._tape
-        for x, shape in zip(arguments, shapes, strict=False):
-            first = tape.number(shape[0]) if shape else 0
-            size = tape.number(*self._sized(_bytes(x.shape, x.dtype)))
-            ports[x.name] = Port(x, slice(first, first + len(shape)), size, tape.register().number)
+        for n, x in enumerate(arguments, place):
+            first = tape.number(shapes[n][0]) if x.shape else 0
+            is_late = n in self._blueprint.buffers.blocks
+            size = tape.register() if is_late else self._sized(_bytes(x.shape, x.dtype))[0]
+            registers = slice(first, first + len(x.shape)), tape.number(size)
+            ports[x.name] = Port(x, *registers, tape.register().number, is_late)
         return ports
+
+    def _size_ports(self, outputs: Sequence[Port]) -> None:
+        for x, shape, size, _, is_late in outputs:
+            for register, extent in enumerate(self._sized(*x.shape), shape.start):
+                self._tape.copy(extent, register)
+            if is_late:
+                self._tape.copy(self._sized(_bytes(x.shape, x.dtype))[0], size)
+
+    def _follow_routine(self, functions: _Functions) -> None:
+        blueprint, tape = self._blueprint, self._tape
+
+        def prepare(n: int) -> Needs:
+            call, (places, step) = blueprint.calls[n], self.steps[n]
+            (result,) = (variants := functions[call.kernel])[0].outputs
+            need: Number | None = None
+            if call.layer in blueprint.late:
+                choice = blueprint.selectors[call.kernel].nearest(self._dims)
+                self.steps[n] = places, step._replace(choice=tape.number(choice))
+                need = pick(choice, [self._workspace(x, self._dims) for x in variants])
+                # The calls after it keep this workspace, so it must do for those too.
+                need = None if need == 0 else maximum(need, self._reserved)
+            return Needs(_bytes(result.shape, result.dtype), need)
+
+        course = Course(tape, blueprint, self._dims, self.places, prepare)
+        self._size_ports([x for x in self.outputs.values() if x.is_late])
+        course.pause()
+        self.course = course.steps
+        self.dims.update({name: tape.number(size) for name, size in self._dims.items()})
 
     def _trim(self, padding: Padding, functions: _Functions) -> None:
         """The steps after the table of spans follow from what it holds."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.cpu.pipeline import native
+from tuner.backends.cpu.pipeline import repeat
 from tuner.backends.protocol import Misbehaved
 from tuner.runtime import jit, outputs, pool
 from tuner.runtime.constants import Constants
@@ -105,7 +105,7 @@ class CpuStopwatch:
     def _repeat(self, args: int, calls: int) -> float:
         nanoseconds = ctypes.c_int64()
         taken = ctypes.byref(nanoseconds)
-        if status := native("repeat")(self._function, args, *self._call, calls, taken):
+        if status := repeat()(self._function, args, *self._call, calls, taken):
             cause = "an index out of range" if status == BAD_INDEX else f"status {status}"
             raise Misbehaved(f"it reported {cause} on valid data")
         return nanoseconds.value * 1e-9

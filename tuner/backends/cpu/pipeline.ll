@@ -4,28 +4,29 @@
 ; register of each buffer's address; each constant's address; the register of each dimension.
 
 ; A `Step`: where the addresses of its variants' records are, the registers of its choice and of its
-; repeats, and its tapes `first` and `each`, which may be null.
-%Step = type { ptr, i64, i64, ptr, ptr }
+; repeats, its tapes `first` and `each`, which may be null, and the register and target of its jump.
+; A step that has no jump has the next one as its target.
+%Step = type { ptr, i64, i64, ptr, ptr, i64, i64 }
 %Table = type { i64, ptr, ptr, [0 x %Step] } ; How many steps, the pool's function and the tapes'
 
 declare i32 @clock_gettime(i32, ptr)
 
-; Runs the steps in order. Returns the position of the first that fails, or -1. %times may be null.
+; Runs the steps. Returns the position of the one that fails, or -1. Unless %times is null, each
+; step adds its nanoseconds there.
 define i64 @steps(ptr %table, ptr %frame, ptr %times) nounwind {
 entry:
   %count = load i64, ptr %table
   %untimed = icmp eq ptr %times, null
   br label %next
 next:
-  %i = phi i64 [0, %entry], [%i.next, %run], [%i.next, %stop]
-  %i.next = add i64 %i, 1
+  %i = phi i64 [0, %entry], [%i.next, %advance]
   %more = icmp ult i64 %i, %count
   br i1 %more, label %choose, label %finished
 choose:
   br i1 %untimed, label %run, label %start
 run:
   %fine = call i1 @turns(ptr %table, i64 %i, ptr %frame)
-  br i1 %fine, label %next, label %failed
+  br i1 %fine, label %advance, label %failed
 start:
   %before = call i64 @now()
   %well = call i1 @turns(ptr %table, i64 %i, ptr %frame)
@@ -34,7 +35,20 @@ stop:
   %after = call i64 @now()
   %taken = sub i64 %after, %before
   %time.at = getelementptr i64, ptr %times, i64 %i
-  store i64 %taken, ptr %time.at
+  %earlier = load i64, ptr %time.at
+  %total = add i64 %earlier, %taken
+  store i64 %total, ptr %time.at
+  br label %advance
+advance:
+  %step.at = getelementptr %Table, ptr %table, i64 0, i32 3, i64 %i
+  %step = load %Step, ptr %step.at
+  %condition.register = extractvalue %Step %step, 5
+  %target = extractvalue %Step %step, 6
+  %condition.at = getelementptr i64, ptr %frame, i64 %condition.register
+  %condition = load i64, ptr %condition.at
+  %stays = icmp sgt i64 %condition, 0
+  %following = add i64 %i, 1
+  %i.next = select i1 %stays, i64 %following, i64 %target
   br label %next
 failed:
   ret i64 %i

@@ -11,17 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from tuner.runtime import jit, pool, tape
+from tuner.runtime import entry, jit, pool, tape
 from tuner.runtime.device import Step
 from tuner.runtime.memory import Array
 
 
 @functools.cache
-def native(symbol: str) -> Callable[..., int]:
-    """A function of pipeline.ll. All take only words, and run without the GIL."""
-    function = ctypes.CFUNCTYPE(ctypes.c_int64)(_library().address(symbol))
-    function.argtypes = [ctypes.c_void_p] * {"repeat": 6, "steps": 3}[symbol]
-    return function
+def repeat() -> Callable[..., int]:
+    """That of pipeline.ll. It takes only words, and runs without the GIL."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 6)(_library().address("repeat"))
+
+
+@functools.cache
+def _steps() -> Callable[..., int]:
+    released = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(entry.address("released"))
+    return functools.partial(released, _library().address("steps"))
 
 
 @functools.cache
@@ -48,20 +52,20 @@ class CpuPipeline:
         self._records = self._words.ctypes.data + 8 * _starts(records)
         firsts = self._records.ctypes.data + 8 * _starts([step.variants for step in steps])
         table = [len(steps), pool.parallel_for(), tape.address()]
-        for step, first in zip(steps, firsts.tolist(), strict=True):
+        for n, (step, first) in enumerate(zip(steps, firsts.tolist(), strict=True)):
             tapes = (0 if x is None else x.ctypes.data for x in (step.first, step.each))
-            table += [first, step.choice, step.repeats, *tapes]
+            table += [first, step.choice, step.repeats, *tapes, *(step.jump or (0, n + 1))]
         self._table = np.array(table, np.int64)
         self.native: tuple[int, int] | None = _library().address("steps"), self._table.ctypes.data
 
     def run(self, frame: Array) -> int | None:
-        failed = native("steps")(self._table.ctypes.data, frame.ctypes.data, None)
+        failed = _steps()(self._table.ctypes.data, frame.ctypes.data, None)
         return None if failed < 0 else failed
 
     def times(self, frame: Array) -> list[float]:
         """Within one whole run, so with the caches as a call leaves them."""
         nanoseconds = np.zeros(self._table[0], np.int64)
-        native("steps")(self._table.ctypes.data, frame.ctypes.data, nanoseconds.ctypes.data)
+        _steps()(self._table.ctypes.data, frame.ctypes.data, nanoseconds.ctypes.data)
         return [int(each) * 1e-9 for each in nanoseconds]
 
 

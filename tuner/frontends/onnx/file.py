@@ -167,7 +167,8 @@ def _contents(
 def _branch(graph: onnx.GraphProto, reader: _Reader) -> Branch:
     tensors, nodes = _contents(graph, reader)
     constants = {name: reader.inline(tensor) for name, tensor in tensors.items()}
-    return Branch(constants, nodes, [output.name for output in graph.output])
+    inputs = [x.name for x in graph.input if x.name not in tensors]
+    return Branch(constants, nodes, [output.name for output in graph.output], inputs)
 
 
 def _captured(graph: onnx.GraphProto) -> list[str]:
@@ -190,7 +191,7 @@ def _node(node: onnx.NodeProto, reader: _Reader) -> OnnxNode:
                 value = reader.inline(value)
             elif attribute.type == attribute.GRAPH:
                 inputs += _captured(attribute.g)
-                value = _branch(attribute.g, reader) if node.op_type == "If" else None
+                value = _branch(attribute.g, reader)
         except ModelError as error:
             value = error  # Listed with the other problems, if the node's converter asks.
         attributes[attribute.name] = value

@@ -13,7 +13,7 @@ from tuner.frontends.onnx.node import Branch, Call, OnnxNode
 from tuner.frontends.onnx.operators import converter_for
 from tuner.graph.data import Data
 from tuner.graph.define import MALFORMED, malformed
-from tuner.graph.graph import Fallback, Graph, If, Node, Refused, Region, Source
+from tuner.graph.graph import Fallback, Graph, Node, Refused, Region, Source, nodes_in
 from tuner.graph.operators.movement import Identity
 
 if TYPE_CHECKING:
@@ -43,7 +43,10 @@ class _Importer:
         found = []
         for node in (x for x in nodes if any(x.outputs)):
             reads = tuple(x for x in node.inputs if x not in self._apart)
-            source, call = Source(node.op, reads, node), Call(node, self._network.opset)
+            source, call = (
+                Source(node.op, reads, node),
+                Call(self._with_regions(node), self._network.opset),
+            )
             try:
                 found += self._nodes(call, source)
                 constants |= call.constants
@@ -63,7 +66,7 @@ class _Importer:
             return []
         inner = network_of(body, self._network.file, {})
         nodes = _Importer(inner, False).converted(inner.nodes, own := dict(inner.constants))
-        if any(isinstance(x.operator, Refused) for x in nodes):
+        if any(isinstance(x.operator, Refused) for x in nodes_in(nodes)):
             return []
         constants |= own
         return [replace(x, name=node.name, sources=(source,)) for x in nodes]
@@ -78,7 +81,7 @@ class _Importer:
         node = call.node
         for name in (x for x in node.inputs if x in self._apart and x in self._network.refused):
             raise ModelError(self._network.refused[name])
-        made = self._if(call) if node.op == "If" else converter_for(node.op)(call)
+        made = converter_for(node.op)(call)
         results = [made] if isinstance(made, str) else made
         extra = [
             (n, x) for n, x in enumerate(node.outputs) if n >= len(results) and x in self._used
@@ -98,15 +101,15 @@ class _Importer:
 
         return [replace(x, inputs=renamed(x.inputs), outputs=renamed(x.outputs)) for x in nodes]
 
-    def _if(self, call: Call) -> list[str]:
-        def region(name: str) -> Region:
-            constants = dict((branch := call.attribute(name)).constants)
-            nodes = self.converted(branch.nodes, constants)
-            return Region(constants, tuple(nodes), tuple(branch.outputs))
+    def _with_regions(self, node: OnnxNode) -> OnnxNode:
+        """With the graphs in its attributes converted."""
 
-        operator = If(region("then_branch"), region("else_branch"))
-        inputs = map(call.input, range(len(call.node.inputs) or 1))
-        return call.emit_several(len(operator.then.outputs), operator, *inputs)
+        def region(branch: Branch) -> Region:
+            nodes = self.converted(branch.nodes, constants := dict(branch.constants))
+            return Region(constants, tuple(nodes), tuple(branch.outputs), tuple(branch.inputs))
+
+        regions = {name: region(x) for name, x in node.attributes.items() if isinstance(x, Branch)}
+        return replace(node, attributes={**node.attributes, **regions}) if regions else node
 
 
 def _read_by(nodes: Sequence[OnnxNode]) -> Iterator[str]:

@@ -65,6 +65,7 @@ class Branch:
     constants: Mapping[str, Data]
     nodes: Sequence[OnnxNode]
     outputs: Sequence[str]
+    inputs: Sequence[str]
 
 
 class Call(Builder):

@@ -7,22 +7,29 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
 
 from registry.errors import ModelError, WorkloadError
 from registry.workload import Tensor, spec
-from registry.workload.scalar.index import Index, as_extent, product
+from registry.workload.scalar.dtypes import is_integer
+from registry.workload.scalar.index import product
 from registry.workload.scalar.ranges import bounds
+from registry.workload.scalar.value import Value
 from tuner.graph import assume
 from tuner.graph.data import Data, as_view
-from tuner.graph.exact import known_values
+from tuner.graph.exact import known_values, scalars
+from tuner.graph.measured import measured, signed
 from tuner.graph.quantized import Held, Quantized, real
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
 
 _MOST_NUMBERS = 1 << 16
 
-Numbers: TypeAlias = list[Any]  # A short list that is known while defining: numbers and sizes
+# A short list of numbers and sizes. An integer from data is a late dimension, so a call fails if it
+# is negative; but in `Offsets` it may be, and in `Scalars` any element from data is its `Value`.
+Numbers: TypeAlias = list[Any]
+Offsets: TypeAlias = Annotated[Numbers, "signed"]
+Scalars: TypeAlias = Annotated[Numbers, "not measured"]
 
 # Every operator by its own name, and those that ONNX or ATen has under another.
 OPERATORS: dict[str, type[Operator]] = {}
@@ -53,7 +60,8 @@ class Operator:
 
         View, Data       in float32, if it is quantised or has 16 bits
         Held, Typed      as it lies
-        Numbers, Array   its elements, which must follow from constants and sizes
+        Array            its elements, which must follow from constants and sizes
+        Numbers          those as a list, or else sizes from data; so too Offsets and Scalars
 
     `spec`, `onnx` and `aten` name it in the front ends, which pass settings by their names.
     """
@@ -114,12 +122,23 @@ class Operator:
         parameters = _parameters(type(self).define)
         last = len(parameters) - 1
         given = [*operands, *[None] * (last + 1 - len(operands))]
-        results = self.define(
-            *(self._operand(x, n, parameters[min(n, last)]) for n, x in enumerate(given))
-        )
+        from_data: list[int] = []
+        taken = [
+            self._operand(x, n, parameters[min(n, last)], from_data) for n, x in enumerate(given)
+        ]
+        try:
+            results = self.define(*taken)
+        except (ModelError, TypeError):
+            # It needed more than a size can be, such as an axis.
+            if from_data and not assume.current().mismatch:
+                raise _unknown(from_data[-1]) from None
+            raise
         return results if isinstance(results, list) else [typing.cast("Held", results)]
 
-    def _operand(self, x: Typed | None, position: int, parameter: inspect.Parameter) -> Any:
+    def _operand(
+        self, x: Typed | None, position: int, parameter: inspect.Parameter, from_data: list[int]
+    ) -> Any:
+        """`from_data` gains the position of a list that only a call can tell."""
         if x is None and parameter.default is not None:
             raise ModelError(f"it lacks input {position}")
 
@@ -131,22 +150,35 @@ class Operator:
         if is_a(Held):
             return x.held
         data = x.held if self.moves and not isinstance(x.held, Quantized) else real(x.held)
-        if is_a(Numbers) or is_a(Array):
-            return (numbers if is_a(Numbers) else known)(data, position)
+        if is_a(Array):
+            return known(data, position)
+        for kind, form in ((Numbers, measured), (Offsets, signed), (Scalars, None)):
+            if is_a(kind):
+                items = _listed(data, position, takes_floats=form is None)
+                from_data += [position] * any(isinstance(n, Value) for n in items)
+                return [form(n) if form and isinstance(n, Value) else n for n in items]
         return data if is_a(Data) else as_view(data)
 
 
 def known(x: Data, position: int) -> Array:
     if (values := known_values(x)) is None:
-        raise OperandError(position, "must be a constant or follow from shapes")
+        raise _unknown(position)
     return values
 
 
-def numbers(x: Data, position: int) -> Numbers:
-    if bounds(product(x.shape))[0] > _MOST_NUMBERS:
+def _listed(x: Data, position: int, takes_floats: bool) -> Numbers:
+    if bounds(count := product(x.shape))[0] > _MOST_NUMBERS:
         raise OperandError(position, f"has over {_MOST_NUMBERS:,} numbers")
-    items = known(x, position).ravel().tolist()
-    return [as_extent(item) if isinstance(item, Index) else item for item in items]
+    if (values := known_values(x)) is not None:
+        return scalars(values)
+    is_allowed = assume.current().scope.early is not None and isinstance(count, int)
+    if not is_allowed or not (takes_floats or is_integer(str(x.dtype))):
+        raise _unknown(position)
+    return scalars(x)
+
+
+def _unknown(position: int) -> OperandError:
+    return OperandError(position, "must be a constant or follow from shapes")
 
 
 @functools.cache

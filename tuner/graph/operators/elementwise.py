@@ -20,6 +20,7 @@ from registry.workload.scalar.index import product
 from registry.workload.scalar.value import Operand, Value
 from tuner.graph import size_arithmetic, small_types
 from tuner.graph.data import Data, dtype_of, folded, matched
+from tuner.graph.measured import broadcast_late
 from tuner.graph.operators import formulas
 from tuner.graph.operators.base import Operator, Typed
 from tuner.graph.pointwise import MOST_OPERANDS, cast, pointwise
@@ -43,7 +44,7 @@ class Elementwise(Operator):
         if len(given) < (self.operands or 1):
             raise ModelError(f"it lacks input {len(given)}")
         known = size_arithmetic.fold(self.on_sizes, given) if self.on_sizes else None
-        return self.stages(matched(given)) if known is None else known
+        return self.stages(matched(broadcast_late(given)[0])) if known is None else known
 
     def stages(self, given: Sequence[Data]) -> View:
         return pointwise(self.element, *given, name=type(self).__name__.lower())

@@ -28,10 +28,10 @@ from tuner.graph.data import (
     sliced,
 )
 from tuner.graph.operators import checks
-from tuner.graph.operators.base import Numbers, Operator, Typed
+from tuner.graph.operators.base import Numbers, Offsets, Operator, Typed
 from tuner.graph.pointwise import MOST_OPERANDS, cast
 from tuner.graph.quantized import Quantized, real
-from tuner.graph.sizes import axis_in, fixed
+from tuner.graph.sizes import axis_in, fixed, greatest
 from tuner.graph.tensors import derived
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
@@ -116,8 +116,10 @@ def _take(x: Data, indices: Data, axis: int) -> Data:
     if not isinstance(indices, View) and indices.size == 1:
         place = size_array([indices.item()]).item()
         place = as_extent(place + x.shape[axis]) if bounds(place)[1] < 0 else place
-        assume.at_most(0, place)
+        may_wrap = assume.is_late(place) and bounds(place)[0] < 0
+        assume.at_most(-x.shape[axis] if may_wrap else 0, place)
         assume.at_most(place + 1, x.shape[axis])
+        place = as_extent(place % greatest(x.shape[axis], 1)) if may_wrap else place
         shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
         return reshaped(sliced(x, axis, place, 1), shape)
     known = isinstance(indices, np.ndarray) and indices.dtype != object
@@ -221,7 +223,7 @@ class Pad(Operator):
     picks = True
 
     def define(
-        self, x: View, amounts: Numbers, value: Data | None = None, axes: Numbers | None = None
+        self, x: View, amounts: Offsets, value: Data | None = None, axes: Numbers | None = None
     ) -> View:
         if all(n == 0 for n in amounts):
             return x
@@ -267,7 +269,7 @@ class Triangle(Operator, onnx="Trilu"):
     upper: bool = True
     picks = True
 
-    def define(self, x: View, diagonal: Numbers | None = None) -> View:
+    def define(self, x: View, diagonal: Offsets | None = None) -> View:
         x, (k,) = x.simple(), diagonal or [0]
 
         def element(at: list[Value]) -> Value:

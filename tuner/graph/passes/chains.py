@@ -20,7 +20,10 @@ _LONGEST = 3
 
 
 def chains_of(model: Model) -> list[Chain]:
-    """Runs of layers that reduce, each of which is the only reader of the one before."""
+    """Runs of layers that reduce, each of which is the only reader of the one before. A routine has
+    the layers by their positions, so a model with one has no chains."""
+    if model.wiring.routine:
+        return []
     sources = (x for layer in model.layers for x in layer.arguments)
     reads = Counter(map(storage, (*sources, *model.wiring.outputs.values())))
     reducing = [layer for layer in model.layers if layer.workload.anchor.reducer]

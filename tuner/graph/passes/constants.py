@@ -8,6 +8,7 @@ from tuner.graph.data import Data, dtype_of
 from tuner.graph.define import define
 from tuner.graph.graph import External, Graph, Node
 from tuner.graph.operators.base import Typed
+from tuner.graph.passes.unread import has_effects
 from tuner.graph.quantized import Quantized
 from tuner.graph.tensors import Weight
 from tuner.graph.view import View
@@ -18,7 +19,7 @@ def fold_constants(graph: Graph) -> Graph:
     known = {name for name, x in graph.constants.items() if x.dtype != object} | {""}
     reachable, candidates = set(known), []
     for node in graph.nodes:
-        may_fold = not (node.operator.has_effects or isinstance(node.operator, External))
+        may_fold = not (has_effects(node) or isinstance(node.operator, External))
         if may_fold and reachable.issuperset(node.inputs):
             reachable.update(node.outputs)
             candidates.append(node)

@@ -5,14 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tuner.graph.define import define
-from tuner.graph.graph import Graph
+from tuner.graph.graph import External, Graph
+from tuner.graph.passes.sizes import unify_sizes
 from tuner.graph.passes.unread import drop_unread
 
 
 def cut_out_external(graph: Graph) -> Graph:
-    """An `External` node takes the place of all that came from a source that cannot be defined."""
+    """An `External` node takes the place of all that came from a source that cannot be defined.
+
+    Such steps cut the model into parts, each of which knows its sizes as it starts. So once
+    there is one, the other runtime also takes the nodes whose data decides sizes or branches.
+    """
     if graph.fallback is None or (defined := define(graph)).problems or defined.fault:
         return graph
+    if defined.controls and any(isinstance(x.node.operator, External) for x in defined.steps):
+        return cut_out_external(unify_sizes(replace(graph, is_straight=True)))
     nodes, constants = (
         tuple(x.node for x in defined.steps),
         {**graph.constants, **defined.constants},

@@ -10,7 +10,7 @@ from tuner.graph.builder import Builder
 from tuner.graph.channels import Channels
 from tuner.graph.data import Data, as_view
 from tuner.graph.define import Values, define
-from tuner.graph.graph import Graph, Node
+from tuner.graph.graph import Graph, Node, nodes_in
 from tuner.graph.operators.attention import Attention
 from tuner.graph.operators.base import Operator
 from tuner.graph.operators.elementwise import Add
@@ -48,14 +48,15 @@ def lower_precision(graph: Graph) -> Graph:
     """
     if graph.precision is None:
         return graph
-    return narrowed(graph, dict.fromkeys(graph.nodes, Narrowing(graph.precision)))
+    return narrowed(graph, dict.fromkeys(nodes_in(graph.nodes), Narrowing(graph.precision)))
 
 
 def narrowed(graph: Graph, chosen: Mapping[Node, Narrowing]) -> Graph:
     replaced, constants, defined = {}, dict[str, Data](), define(graph)
-    for node in (step.node for step in defined.steps if step.node in chosen):
-        made = Builder(node.name, f"{node.outputs[0] if node.outputs else ''}\0narrow")
-        operator, inputs = _narrowed(node, chosen[node], defined.values, made)
+    for n, step in enumerate(step for step in defined.all_steps if step.node in chosen):
+        node = step.node  # Those in different regions may have results of one name.
+        made = Builder(node.name, f"{node.outputs[0] if node.outputs else ''}\0narrow {n}")
+        operator, inputs = _narrowed(node, chosen[node], step.visible, made)
         if operator is not node.operator:
             own = replace(node, operator=operator, inputs=tuple(inputs))
             replaced[node] = [*made.nodes(), own]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from registry.errors import ModelError
-from tuner.graph.graph import External, Graph, Node
+from tuner.graph.graph import External, Graph, Node, nodes_in
 from tuner.graph.operators.movement import Identity
 
 
@@ -18,7 +18,7 @@ def drop_unread(graph: Graph, by_sources: bool = True) -> Graph:
     wanted, kept = set(graph.outputs.values()), []
     for node in reversed(_in_order(graph.nodes)):
         is_needed = isinstance(node.operator, External) and node.operator.is_needed
-        if is_needed or node.operator.has_effects or not wanted.isdisjoint(node.outputs):
+        if is_needed or has_effects(node) or not wanted.isdisjoint(node.outputs):
             wanted.update(node.needs if by_sources else node.inputs)
             kept.append(node)
     nodes, constants = [], dict(graph.constants)
@@ -29,6 +29,10 @@ def drop_unread(graph: Graph, by_sources: bool = True) -> Graph:
         else:
             nodes.append(node)
     return replace(graph, nodes=tuple(nodes), constants=constants)
+
+
+def has_effects(node: Node) -> bool:
+    return any(each.operator.has_effects for each in nodes_in([node]))
 
 
 def _in_order(nodes: Sequence[Node]) -> list[Node]:

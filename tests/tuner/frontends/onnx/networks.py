@@ -5,6 +5,8 @@ import onnx
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
 
+import tuner
+
 
 def save(path, text, *, opset=18, weights=None, **options):
     """`weights` maps names to arrays, or to shapes for random ones."""
@@ -22,6 +24,26 @@ def assert_right(run, path, inputs):
     assert list(results) == reference.output_names
     for result, expected in zip(results.values(), reference.run(None, inputs), strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4, strict=True)
+
+
+def agreeing(path):
+    """A function that checks a call against ONNX Runtime's. Its `run` is the compiled model."""
+    import onnxruntime
+
+    run, peer = tuner.compile(tuner.load_onnx(path)), onnxruntime.InferenceSession(path)
+
+    def check(**inputs):
+        for result, expected in zip(run(inputs).values(), peer.run(None, inputs), strict=True):
+            pairs = (
+                zip(result, expected, strict=True)
+                if isinstance(result, list)
+                else [(result, expected)]
+            )
+            for ours, theirs in pairs:
+                np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, strict=True)
+
+    check.run = run
+    return check
 
 
 def floats(*shape):

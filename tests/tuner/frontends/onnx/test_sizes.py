@@ -34,11 +34,10 @@ def test_dynamic_sizes_computed_in_floats(tmp_path):
         assert_right(run, path, {"x": floats(size)})
 
 
-def test_sizes_that_floats_round_must_be_fixed(tmp_path):
+def test_sizes_that_floats_round_are_computed_in_each_call(tmp_path):
     path = _in_floats(tmp_path, "n", "three")
-    with pytest.raises(TunebookError, match="Pad: input 1 must be a constant"):
-        tuner.load_onnx(path)
-    assert_right(tuner.compile(tuner.load_onnx(path, {"n": 7})), path, {"x": floats(7)})
+    assert_right(tuner.compile(tuner.load_onnx(path)), path, {"x": floats(7)})
+    assert not tuner.load_onnx(path, {"n": 7}).wiring.routine
 
 
 def test_a_difference_of_sizes_is_divided_toward_zero(tmp_path):

@@ -13,6 +13,7 @@ from registry.workload.scalar.dtypes import held
 from tuner.frontends.onnx.node import Call, Converter
 from tuner.frontends.onnx.operators import (
     attention,
+    control,
     fused,
     quantized,
     reductions,
@@ -26,6 +27,7 @@ from tuner.graph.operators.base import IN_ONNX, Operator
 
 CONVERTERS: dict[str, Converter] = {
     **attention.CONVERTERS,
+    **control.CONVERTERS,
     **fused.CONVERTERS,
     **quantized.CONVERTERS,
     **reductions.CONVERTERS,
@@ -38,7 +40,6 @@ CONVERTERS: dict[str, Converter] = {
 
 _REFUSED = {
     "a model is a fixed sequence of kernels, so recurrent layers are": "GRU LSTM RNN",
-    "a model is a fixed sequence of kernels, so loops are": "Loop Scan",
     "a result whose shape depends on data is": "Compress NonMaxSuppression NonZero Unique",
 }
 

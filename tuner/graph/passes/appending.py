@@ -1,0 +1,66 @@
+"""Lets a loop append to a value, where it would copy all of that at each turn."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tuner.graph.builder import Builder
+from tuner.graph.data import Data
+from tuner.graph.graph import Graph, Loop, Node, with_regions
+from tuner.graph.operators.indexing import Concat
+from tuner.graph.operators.movement import Slice
+
+
+def append_in_loops(graph: Graph) -> Graph:
+    """loop(y = first): y = concat(y, x)  ->  concat(first, loop: x is a piece)
+
+    That is how exporters collect results, and it takes time in the square of their number.
+    """
+    replaced, constants = {}, dict[str, Data]()
+    for loop in (x for x in graph.nodes if isinstance(x.operator, Loop)):
+        assert isinstance(loop.operator, Loop)
+        before, after, node = list[Node](), list[Node](), loop
+        for n in reversed(range(loop.operator.carried)):
+            if join := _only_appending(node, n):
+                made = Builder(loop.name, f"{loop.outputs[n] or join.outputs[0]}\0appended")
+                node = _with_piece(node, n, join, made)
+                cut, joined = made.nodes()
+                before, after = [*before, cut], [*after, joined]
+                constants |= made.constants
+        replaced[loop] = [*before, node, *after]
+    return graph.replacing(replaced, **constants)
+
+
+def _only_appending(node: Node, n: int) -> Node | None:
+    """The join that is all that becomes of the carried value."""
+    assert isinstance(node.operator, Loop)
+    body = node.operator.body
+    taken, given = body.inputs[2 + n], body.outputs[1 + n]
+    reads = [*body.outputs, *(name for x in body.nodes for name in x.inputs)]
+    join = next((x for x in body.nodes if x.outputs == (given,)), None)
+    if join and join.operator == Concat(0) and join.inputs[0] == taken and node.outputs[n]:
+        return join if reads.count(taken) == reads.count(given) == 1 else None
+    return None
+
+
+def _with_piece(node: Node, n: int, join: Node, made: Builder) -> Node:
+    """Each piece is joined to none of the first value's rows, which gives it their other sizes."""
+    assert isinstance(node.operator, Loop)
+    body, first, zero = node.operator.body, node.inputs[2 + n], made.constant(np.zeros(1, np.int64))
+    empty, pieces = made.emit(Slice(), first, zero, zero), f"{made.prefix}\0pieces"
+    made.emit_as(node.outputs[n], Concat(0), first, pieces)
+
+    def without(names: tuple[str, ...], position: int) -> tuple[str, ...]:
+        return names[:position] + names[position + 1 :]
+
+    piece = replace(join, inputs=(empty, *join.inputs[1:]))
+    body = replace(
+        body,
+        nodes=tuple(piece if x is join else x for x in body.nodes),
+        inputs=without(body.inputs, 2 + n),
+        outputs=(*without(body.outputs, 1 + n), *join.outputs),
+    )
+    inputs, outputs = without(node.inputs, 2 + n), (*without(node.outputs, n), pieces)
+    return with_regions(replace(node, inputs=inputs, outputs=outputs), {"body": body})

@@ -1,0 +1,51 @@
+"""Memory that a model asks for in mid-call: Python's side of the `%Host` in tape.ll."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tuner.runtime import entry
+from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, Array, aligned_empty, require_free
+
+_HEAD_WORDS = 4
+
+
+class Heap:
+    """Numbered blocks, which keep their memory from one call to the next."""
+
+    def __init__(self, count: int) -> None:
+        self._blocks = blocks = _Blocks(count)
+        functions = map(entry.address, ("grow_block", "is_interrupted"))
+        blocks.host[:3] = *functions, id(blocks)
+        self.address: int = blocks.host.ctypes.data
+
+    def read(self, address: int, array: Array) -> None:
+        """Fill it from the block that starts at this address."""
+        block = next(x for x in self._blocks.arrays.values() if x.ctypes.data == address)
+        array[...] = np.ndarray(array.shape, array.dtype, block.data)
+
+
+class _Blocks:
+    def __init__(self, count: int) -> None:
+        self.host = np.zeros(_HEAD_WORDS + 2 * count, np.int64)
+        self.arrays: dict[int, Array] = {}
+
+    def __call__(self, number: int, size: int) -> None:
+        """Grow a block. It takes half as much again if it can, so that appending stays linear."""
+        old = self.arrays.get(number, np.empty(0, np.uint8))
+        try:
+            new = _allocated(max(size, old.size * 3 // 2) + ALIGNMENT)
+        except MemoryError:
+            try:
+                new = _allocated(size + ALIGNMENT)
+            except MemoryError as error:
+                raise MemoryError(f"the model's data gives a tensor no room: {error}") from None
+        new[: old.size] = old
+        self.arrays[number], start = new, _HEAD_WORDS + 2 * number
+        self.host[start : start + 2] = new.ctypes.data, new.size
+
+
+def _allocated(size: int) -> Array:
+    if size > 8 * HUGE_PAGE:
+        require_free(size)
+    return aligned_empty((size,), "uint8")
