@@ -172,6 +172,11 @@ def versions(tile: Sequence[Level], guards: Guards, body: Body, held: bool = Fal
     def choose(pending: Guards, settled: Guards, budget: int) -> Block:
         if not pending:
             return body(settled)
+        if not budget and not settled:  # However many guards it has, the full tile needs none.
+            parts = [each.partition(inner) for each in pending]
+            if all(within.vars <= inner for _, within in parts):
+                full = holds(tuple(outer + int(bounds(within)[0]) for outer, within in parts))
+                return when(full, lambda: body(()), body(pending))
         guard, rest = pending[0], pending[1:]
         outer, within = guard.partition(inner)
         if not budget or outer.is_const or not within.vars <= inner:

@@ -1,4 +1,4 @@
-"""Use Winograd's algorithm for a convolution with windows of three taps, where that is faster."""
+"""Use Winograd's algorithm for a convolution with a short window, where that is faster."""
 
 from __future__ import annotations
 
@@ -25,8 +25,10 @@ _MARGIN = 1.1
 def winograd(stage: Stage, choose: Chooser) -> None:
     """It rounds more coarsely, so only for float32 on a CPU is it ever the default."""
     flow, definition = stage.steps.plan.flow, stage.definition
-    made = {f"tile {m}": REWRITES["winograd"].build(flow, definition, m) for m in (4, 2)}
-    if not all(made.values()) or not _is_deep(stage):
+    built = {f"tile {m}": REWRITES["winograd"].build(flow, definition, m) for m in (4, 2)}
+    made = {form: each for form, each in built.items() if each}
+    # Windows of more than three taps have one form, which is offered on CPUs alone.
+    if len(made) <= stage.target.is_gpu or not _is_deep(stage):
         return
     forms = ["direct", *made]
     if definition.tensor.dtype == "float32" and not stage.target.is_gpu:

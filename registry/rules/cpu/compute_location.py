@@ -84,6 +84,9 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
 
     threaded = wants_threads(stage, [definition, *members], choose)
     room = l2 // 4 if reuses else l2 // 2 if slides else stage.target.caches.l1 // 2
+    if any(_selectors(x) for x in members) and any(_slides(flow, x, group) for x in members):
+        # Winograd's tiles overlap. Weights that stream through the cache empty it in any case.
+        room = l2 * 3 // 2 if streams else l2 * 3 // 4
     held = sum(map(_bytes, members)) + (0 if reuses else _bytes(definition))
     loops = stage.loops
     blocks = max(held / room, 2 * stage.target.threads if threaded else 1)
@@ -185,7 +188,8 @@ def _group(stage: Stage) -> list[PlacedProducer]:
         if flow.scan_around(producer.writes) != flow.scan_around(host.writes):
             continue  # Every step would compute it again.
         reads = [(c, r) for c in consumers for r in flow.reads(c) if r.source is producer.writes]
-        if operations(flow.expand(producer.body)) > _CHEAP and any(
+        cases = math.prod(map(extent, _selectors(producer)))
+        if operations(flow.expand(producer.body)) > _CHEAP * cases and any(
             var.kind == "reduce" and len(index.vars) > 1
             for _, read in reads
             for index in read.indices

@@ -22,7 +22,8 @@ class Rewrite(NamedTuple):
 REWRITES = {
     "winograd": Rewrite(
         winograd.build,
-        "a floating-point convolution with a 3-tap window, stride 1 and one group",
+        "a floating-point convolution with stride 1, one group and a window of 3 taps, "
+        "or for tiles of 4 up to 16",
         {"tile": (2, 4)},
         1e-4,
     ),

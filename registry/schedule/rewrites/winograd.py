@@ -1,9 +1,10 @@
-"""Winograd's minimal filtering F(m×m, 3×3) or F(m, 3): fewer multiplications for 3-tap windows.
+"""Winograd's minimal filtering F(m×m, 3×3) or F(m, r): fewer multiplications for short windows.
 
     Y = Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A
 
-The matrices interpolate at 0, ±1 and infinity for m = 2, and also at ±2 for m = 4. They mix the
-elements of a tile, so `winograd_guard` has those that this would spoil computed directly.
+The matrices interpolate at 0, ±1 and infinity for m = 2, and also at ±2 for m = 4, and at ±½ for
+more taps. They mix the elements of a tile, so `winograd_guard` has those that this would spoil
+computed directly.
 
 For bytes and m = 2 it is exact: with 2G in place of G, the transforms are sums that fit 16 bits,
 and the result comes out doubled along each axis.
@@ -13,12 +14,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.rewrites import winograd_guard
-from registry.schedule.rewrites.convolution import Convolution, Window
+from registry.schedule.rewrites.convolution import GROUPED_TILE, Convolution, Window
 from registry.schedule.rewrites.stages import (
     Replacement,
     factor_pairs,
@@ -28,43 +30,56 @@ from registry.schedule.rewrites.stages import (
     new_stage,
     read,
     select,
+    size,
     windows,
     zero_outside,
 )
 from registry.workload import Tensor
 from registry.workload.scalar.dtypes import is_float
 from registry.workload.scalar.expr import Expr, Load, const, op, substitute
-from registry.workload.scalar.index import Extent, Index, Var, as_index, product
+from registry.workload.scalar.index import (
+    Extent,
+    Index,
+    Kind,
+    Var,
+    as_extent,
+    as_index,
+    maximum,
+    product,
+)
 from registry.workload.scalar.ranges import bounds, simplify
 
 Matrix = Sequence[Sequence[float]]
 
-INPUT: dict[int, Matrix] = {
-    2: ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
-    4: (
-        (4, 0, -5, 0, 1, 0),
-        (0, -4, -4, 1, 1, 0),
-        (0, 4, -4, -1, 1, 0),
-        (0, -2, -1, 2, 1, 0),
-        (0, 2, -1, -2, 1, 0),
-        (0, 4, 0, -5, 0, 1),
-    ),
-}
-FILTER: dict[int, Matrix] = {
-    2: ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
-    4: (
-        (1 / 4, 0, 0),
-        (-1 / 6, -1 / 6, -1 / 6),
-        (-1 / 6, 1 / 6, -1 / 6),
-        (1 / 24, 1 / 12, 1 / 6),
-        (1 / 24, -1 / 12, 1 / 6),
-        (0, 0, 1),
-    ),
-}
-OUTPUT: dict[int, Matrix] = {
-    2: ((1, 1, 1, 0), (0, 1, -1, -1)),
-    4: ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
-}
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+_MOST_TAPS = 16
+
+
+class Transforms(NamedTuple):
+    input: Matrix
+    filter: Matrix
+    output: Matrix
+
+
+@functools.cache
+def transforms(m: int, taps: int = 3) -> Transforms:
+    """Toom and Cook's: evaluate at some points and at infinity, multiply, and interpolate."""
+    points = _POINTS[: m + taps - 2]
+
+    def vanishing(roots: Sequence[float]) -> list[float]:
+        """The coefficients of the polynomial with these roots, from the constant on."""
+        terms = [1.0, *[0.0] * len(points)]
+        for root in roots:
+            terms = [lower - root * own for lower, own in zip([0, *terms], terms, strict=False)]
+        return terms
+
+    others = {p: [q for q in points if q != p] for p in points}
+    filters = [[p**n / math.prod(p - q for q in others[p]) for n in range(taps)] for p in points]
+    return Transforms(
+        [*map(vanishing, (*others.values(), points))],
+        [*filters, [0] * (taps - 1) + [1]],
+        [[*(p**n for p in points), int(n == m - 1)] for n in range(m)],
+    )
 
 
 def build(flow: Flow, stage: Definition, tile: int = 4) -> Replacement | None:
@@ -85,6 +100,8 @@ def _build(stage: Definition, name: str, m: int, in_integers: bool) -> Replaceme
             for d, (position, tap) in windows(data, dilated=True, dynamic=True).items()
         ]
         transformed = [window for window in slides if window.tap.extent == 3][-2:]
+        if not transformed and m == GROUPED_TILE:
+            transformed = [window for window in slides if 3 < size(window.tap) <= _MOST_TAPS][-1:]
         channels = [a for a in stage.tensor.reduce_axes if all(a is not w.tap for w in slides)]
         filters = [a for a in stage.tensor.axes if a in weight.vars]
         plain = len(channels) == len(filters) == 1 and filters[0] not in data.vars
@@ -119,17 +136,30 @@ def _transformed_weights(conv: Convolution, name: str, m: int) -> list[Tensor]:
     body = substitute(conv.weight, {axis: var.index for axis, var in own.items()})
     taps = new_stage(f"{name}_taps", list(own.values()), body := _widened(body, "int16"))
     scale = 1 if is_float(body.dtype) else 2
-    row, column = Var("a", m + 2), Var("r", 3)
-    entries = [select(column, [const(v * scale, body.dtype) for v in line]) for line in FILTER[m]]
+    matrix, last = transforms(m, conv.transformed[-1].width).filter, conv.transformed[-1]
+    row, column = Var("a", len(matrix)), Var("r", last.width)
+    entries = [select(column, [const(v * scale, body.dtype) for v in line]) for line in matrix]
     table = new_stage(f"{name}_table", (row, column), select(row, entries))
 
-    sides, rest = _sides(conv, m + 2), list(map(like, kept))
+    sides, rest, groups = _sides(conv, len(matrix)), list(map(like, kept)), _groups(last)
+
+    def tap(at: Sequence[int]) -> Expr:
+        if not groups:
+            return read(taps, *at, *rest)
+        place = groups[0].index * last.width + at[0]
+        return zero_outside(read(taps, place, *rest), (place, size(last.tap)))
+
     terms = [
-        fold("mul", [*map(read, itertools.repeat(table), sides, at), read(taps, *at, *rest)])
-        for at in itertools.product(range(3), repeat=len(sides))
+        fold("mul", [*map(read, itertools.repeat(table), sides, at), tap(at)])
+        for at in itertools.product(range(last.width), repeat=len(sides))
     ]
     total = fold("add", terms)
-    return [taps, table, new_stage(f"{name}_weights", (*sides, *rest), total)]
+    return [taps, table, new_stage(f"{name}_weights", (*sides, *groups, *rest), total)]
+
+
+def _groups(window: Window, kind: Kind = "spatial") -> list[Var]:
+    """The axis of its groups of taps, if it has several."""
+    return [Var("g", window.groups, kind)] * (window.groups > 1)
 
 
 def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replacement:
@@ -139,8 +169,12 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
     written = [axis.extent or 0 for axis in conv.images]
     needed = [n + halos.get(axis, 0) for axis, n in zip(conv.images, written, strict=True)]
 
-    def tile_axes(planes: list[Extent], side: int, last: Var) -> list[Var]:
-        return [Var("p", product((*planes, *grid))), *_sides(conv, side), like(last)]
+    matrices, spare = transforms(m, slides[-1].width), slides[-1].spare
+
+    def tile_axes(planes: list[Extent], side: int, last: Var, fewer: int = 0) -> list[Var]:
+        count = as_index(product((*planes, *grid)) - fewer)
+        count = count if bounds(count)[0] >= 0 or not fewer else maximum(count, 0)
+        return [Var("p", as_extent(count)), *_sides(conv, side), like(last)]
 
     def places(p: Var, within: Sequence[Index | int]) -> list[Index]:
         """The plane, and the position along each window."""
@@ -152,7 +186,7 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
         return [plane, *(s + i * w.step for s, i, w in zip(starts, within, slides, strict=True))]
 
     n, k = Var("n", product(needed)), like(conv.channel)
-    along = [Var(x, t * m + w.halo) for x, t, w in zip("hw", grid, slides, strict=False)]
+    along = [Var(x, w.covered(m)) for x, w in zip("hw", slides, strict=False)]
     values = dict(zip(conv.images, _digits(n.index, needed), strict=False))
     values |= {window.tap: as_index(0) for window in (*slides, *conv.others)}
     values |= {w.position: x.index for w, x in zip(slides, along, strict=True)}
@@ -160,26 +194,28 @@ def _convolve(stage: Definition, conv: Convolution, name: str, m: int) -> Replac
     pixel = zero_outside(substitute(conv.data, {**values, conv.channel: k.index}), *edges)
     image = new_stage(f"{name}_image", (n, *along, k), pixel)
 
-    p, *sides, k = axes = tile_axes(needed, m + 2, conv.channel)
+    p, *sides, k = axes = tile_axes(needed, len(matrices.input), conv.channel)
     body = transformed_tile(
-        INPUT[m], sides, lambda at: _widened(read(image, *places(p, at), k), "int16")
+        matrices.input, sides, lambda at: _widened(read(image, *places(p, at), k), "int16")
     )
     tiles = new_stage(f"{name}_tiles", axes, body)
 
     weights = _transformed_weights(conv, name, m)
-    p, *sides, f = axes = tile_axes(written, m + 2, conv.filter)
+    p, *sides, f = axes = tile_axes(written, len(matrices.input), conv.filter, spare)
     *taps, k = summed = [
         Var(axis.name, axis.extent, "reduce")
         for axis in (*(window.tap for window in conv.others), conv.channel)
     ]
     shifts = {w.position: tap.index * w.step for w, tap in zip(conv.others, taps, strict=True)}
     source = _moved(p.index, conv.images, written, needed, product(grid), shifts)
+    for group in _groups(slides[-1], "reduce"):
+        source, summed = source + group.index * slides[-1].step, [group, *summed]
     factors = read(tiles, source, *sides, k), read(weights[-1], *sides, *summed, f)
     body = op("mul", *(_widened(x, "int32") for x in factors))
     products = new_stage(f"{name}_products", axes, body, summed, "sum")
 
-    p, *sides, f = axes = tile_axes(written, m, conv.filter)
-    body = transformed_tile(OUTPUT[m], sides, lambda at: read(products, p, *at, f))
+    p, *sides, f = axes = tile_axes(written, m, conv.filter, spare)
+    body = transformed_tile(matrices.output, sides, lambda at: read(products, p, *at, f))
     plane, *positions = places(p, [side.index for side in sides])
     old = dict(zip(conv.images, _digits(plane, written), strict=False)) | {conv.filter: f.index}
     old |= {w.position: at for w, at in zip(slides, positions, strict=True)}

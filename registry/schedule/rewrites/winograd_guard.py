@@ -27,8 +27,8 @@ from registry.workload import Tensor
 from registry.workload.scalar.expr import Expr, all_of, const, op, substitute
 from registry.workload.scalar.index import Index, Var, as_index
 
-# The least share of a tile's energy for a window, which ordinarily has a quarter. The error of a
-# result is then at most that of data 16 times as large as what it reads.
+# The least share of a tile's energy for a window, which ordinarily has a quarter or more. The
+# error of a result is then at most that of data 16 times as large as what it reads.
 _WINDOW_SHARE = 2.0**-10
 # The same for a tap of a filter. It is laxer, since one filter that fails has every tile repaired.
 _TAP_SHARE = 2.0**-16
@@ -71,7 +71,7 @@ def _gains(conv: Convolution, name: str, filters: Tensor) -> Tensor:
 
     f, zero = like(conv.filter), const(0, dtype)
     dead, vast = (const(energy, dtype) for energy in _FILTER_ENERGIES)
-    each = [read(by_tap, *tap, f) for tap in itertools.product(range(3), repeat=count)]
+    each = [read(by_tap, *tap, f) for tap in itertools.product(*map(range, map(size, axes[:-1])))]
     total = fold("add", each)
     fair = op("mul", total, const(_TAP_SHARE, dtype))
     even = all_of([op("or", op("eq", tap, zero), op("le", fair, tap)) for tap in each])
@@ -90,7 +90,7 @@ def _gains(conv: Convolution, name: str, filters: Tensor) -> Tensor:
 def _energy(conv: Convolution, name: str, m: int, gains: Tensor) -> Tensor:
     """At each place that a tile reads: over the channels, and the windows that stay sums."""
     images = {axis: like(axis) for axis in conv.images}
-    along = {w: Var(w.position.name, w.tiles(m) * m + w.halo) for w in conv.transformed}
+    along = {w: Var(w.position.name, w.covered(m)) for w in conv.transformed}
     values = {axis: var.index for axis, var in images.items()}
     values |= {window.tap: as_index(0) for window in along}
     values |= {window.position: var.index for window, var in along.items()}
@@ -116,11 +116,12 @@ def _is_sound(
             return read(energy, *(old[axis] for axis in conv.images), *positions(done))
         return fold("add", [summed(corner[1:], side, (*done, corner[0] + n)) for n in range(side)])
 
-    total = summed([0] * len(sides), m + 2)
+    last = windows[-1]
+    total = summed([0] * len(sides), m + last.groups * last.width - 1)
     fair = op("mul", total, const(_WINDOW_SHARE, total.dtype))
     tests = [op("lt", total, const(math.inf, total.dtype))]
     for at in itertools.product(range(m), repeat=len(sides)):
         ends = zip(windows, positions(at), strict=True)
         beyond = [op("le", as_index(length(w.position)), position) for w, position in ends]
-        tests.append(fold("or", [*beyond, op("le", fair, summed(at, 3))]))
+        tests.append(fold("or", [*beyond, op("le", fair, summed(at, size(last.tap)))]))
     return all_of(tests)

@@ -76,6 +76,25 @@ def test_winograd_is_right_with_ragged_tiles_and_an_epilogue(spec, form):
     check(workload, schedule=schedule)
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "conv1d(f32[2,37,8], const.f32[9,8,11], padding=15, dilation=3, layout='NWC')",
+        "conv1d(f32[1,8,30], const.f32[17,8,5], padding=2)",
+        "conv2d(f32[2,8,9,13], const.f32[8,8,2,7], padding=1)",
+    ],
+)
+def test_winograd_cuts_long_windows_into_groups(spec):
+    workload = Workload.parse(spec)
+    schedule = derive(workload, TARGET, {"s1.winograd": "tile 4"})
+    assert "winograd" in str(schedule)
+    check(workload, schedule=schedule)
+    x, w = (normal(*tensor.shape) for tensor in workload.inputs)
+    x.flat[x.size // 3], x.flat[-1] = np.nan, 1e9  # Each may reach only the windows that hold it.
+    run = tuner.compile(workload, schedule=schedule, constants={workload.inputs[1].name: w})
+    np.testing.assert_allclose(run(x), evaluate(workload, [x, w])[0], 1e-4, 1e-4)
+
+
 def test_zero_sizes_give_an_empty_result_or_zeros():
     empty = tuner.compile(Workload.parse("matmul(f32[0,5], f32[5,7])"))
     assert empty(normal(0, 5), normal(5, 7)).shape == (0, 7)

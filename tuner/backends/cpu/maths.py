@@ -1,4 +1,4 @@
-"""The transcendental functions as inline, branch-free LLVM IR, for scalars and vectors.
+"""The transcendental functions as inline LLVM IR, for scalars and vectors.
 
 The float32 coefficients minimise the greatest relative error (Lawson's iteration); the float64
 ones are a Chebyshev fit. Each list starts with its constant term.
@@ -10,22 +10,8 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from registry.target import Target
-
-
-class Builder(Protocol):
-    """The function being written."""
-
-    @property
-    def target(self) -> Target: ...
-
-    def value(self, text: str, /) -> str:
-        """Append `%n = text` and return `%n`."""
-
-    def declare(self, line: str, /) -> None:
-        """Put `line` at the top level of the module, once however often it is asked for."""
+from tuner.backends.cpu.text import FunctionText
 
 
 @dataclass(frozen=True)
@@ -80,11 +66,14 @@ _LOG = (
 _SQRT_HALF_BITS = 0x3F3504F3
 # 1 / π, 28 bits at a time: a float32 times any of them is exact in float64.
 _INVERSE_PI = (0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A, 0x6EE06DB, 0x14ACC9E, 0x21C820F)
+# π, in parts that a float32 multiplies exactly by up to 2¹² halves, and then the rest.
+_PI = (3.140625, 0.0009675025939941406, 1.5099067240953445e-07, 5.126688136514179e-12)
+_NEAR = 6000.0  # The largest angle for which that is enough
 
 _Operand = str | float
 
 
-def emit(name: str, x: str, dtype: str, lanes: int, builder: Builder) -> str:
+def emit(name: str, x: str, dtype: str, lanes: int, builder: FunctionText) -> str:
     """Append `name(x)` to `builder` and return its operand. One lane means a scalar."""
     ops = _Ops(builder, dtype, lanes)
     if name == "exp":
@@ -101,7 +90,7 @@ def emit(name: str, x: str, dtype: str, lanes: int, builder: Builder) -> str:
 class _Ops:
     """Instructions on one floating-point type, and on the integers of its width."""
 
-    def __init__(self, builder: Builder, dtype: str, lanes: int) -> None:
+    def __init__(self, builder: FunctionText, dtype: str, lanes: int) -> None:
         self.builder, self.dtype, self.lanes = builder, dtype, lanes
         self.value = builder.value
         self.bits, self.fraction_bits, self._element = {
@@ -226,8 +215,46 @@ def _sigmoid(ops: _Ops, x: str, fit: _Sigmoid) -> str:
     return ops.at_least(ops.at_most(ops.arithmetic("fmul", x, ratio), 1.0), -1.0)
 
 
-def _sine(narrow: _Ops, x: str, lead: float) -> str:
-    """sin(x + lead π) for float32. Whole turns are taken off exactly, however many there are."""
+def _sine(ops: _Ops, x: str, lead: float) -> str:
+    """sin(x + lead π) for float32. The rare vector with a large angle takes a detour."""
+    text, shifter = ops.builder, 1.5 * 2.0**23  # Adding that leaves an integer in the low bits.
+    shifted = ops.arithmetic("fadd", ops.fma(x, 1 / math.pi, lead), shifter)
+    halves = ops.arithmetic("fsub", shifted, shifter)
+    halves, rest = ops.arithmetic("fsub", halves, lead) if lead else halves, x
+    for part in _PI:
+        rest = ops.fma(halves, -part, rest)
+    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+    size = ops.arithmetic("fmul", ops.polynomial(ops.arithmetic("fmul", rest, rest), terms), rest)
+    bits = ops.to_bits(ops.at_least(ops.at_most(size, 1.0), -1.0))
+    near = ops.from_bits(ops.integer("xor", bits, ops.integer("shl", ops.to_bits(shifted), 31)))
+
+    is_far = any_far = ops.compare("ogt", ops.arithmetic("fmul", x, x), _NEAR**2)
+    if ops.lanes > 1:
+        any_far = text.call("i1", f"llvm.vector.reduce.or.v{ops.lanes}i1", (ops.mask, is_far))
+    detour, direct, join = (text.name(label) for label in ("far", "near", "sine"))
+    text.line(f"br i1 {any_far}, label %{detour}, label %{direct}")
+    text.label(detour)
+    far = ops.value(f"call {ops.real} @{_far_sine_function(ops, lead)}({ops.real} {x})")
+    mixed = ops.select(is_far, far, near)  # So that no result depends on its neighbours
+    text.line(f"br label %{join}")
+    text.label(direct)
+    text.line(f"br label %{join}")
+    text.label(join)
+    return ops.value(f"phi {ops.real} [{mixed}, %{detour}], [{near}, %{direct}]")
+
+
+def _far_sine_function(ops: _Ops, lead: float) -> str:
+    """Its symbol."""
+    symbol = f"far.{'cos' if lead else 'sin'}.{ops.suffix}"
+    body = FunctionText(ops.builder.target, ops.builder.declarations)
+    body.line(f"ret {ops.real} {_far_sine(_Ops(body, ops.dtype, ops.lanes), '%x', lead)}")
+    head = f"define internal {ops.real} @{symbol}({ops.real} %x) cold noinline nounwind {{"
+    body.declare("\n".join([head, *body.scope.lines, "}"]))
+    return symbol
+
+
+def _far_sine(narrow: _Ops, x: str, lead: float) -> str:
+    """Whole turns are taken off exactly, however many there are."""
     ops = _Ops(narrow.builder, "float64", narrow.lanes)
     angle = ops.value(f"fpext {narrow.real} {x} to {ops.real}")
 
@@ -252,8 +279,7 @@ def _sine(narrow: _Ops, x: str, lead: float) -> str:
         ops.compare("oeq", within_a_turn(halves), 0.0), rest, ops.arithmetic("fmul", rest, -1.0)
     )
     wide = ops.arithmetic("fmul", series, signed)
-    result = ops.value(f"fptrunc {ops.real} {wide} to {narrow.real}")
-    return result if lead else narrow.select(narrow.compare("oeq", x, 0.0), x, result)
+    return ops.value(f"fptrunc {ops.real} {wide} to {narrow.real}")
 
 
 def _from_libm(ops: _Ops, name: str, x: str) -> str:

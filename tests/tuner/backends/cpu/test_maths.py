@@ -8,6 +8,7 @@ import pytest
 
 from registry.target import Target
 from tuner.backends.cpu import maths
+from tuner.backends.cpu.text import FunctionText
 from tuner.runtime import jit
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
@@ -15,32 +16,21 @@ EXACT |= {"sin": np.sin, "cos": np.cos}
 TARGETS = ["cpu -mcpu=x86-64-v4", "cpu -mcpu=haswell", "cpu -mcpu=x86-64", "cpu -mcpu=neoverse-n1"]
 
 
-class Function:
-    def __init__(self, target):
-        self.target, self.lines, self.declarations = target, [], set()
-
-    def value(self, text):
-        self.lines.append(f"%v{len(self.lines)} = {text}")
-        return f"%v{len(self.lines) - 1}"
-
-    def declare(self, line):
-        self.declarations.add(line)
-
-
 def mapping(name, dtype, lanes, target):
     """IR that applies the function in place to a count of vectors."""
     element = {"float32": "float", "float64": "double"}[dtype]
     vector = f"<{lanes} x {element}>" if lanes > 1 else element
-    function = Function(target)
+    function = FunctionText(target, {})
+    function.scope.block = "loop"
     result = maths.emit(name, "%x", dtype, lanes, function)
     return "\n".join(
         [
             *function.declarations,
             "define void @map(ptr %data, i64 %count) {\nentry:\nbr label %loop\nloop:",
-            "%i = phi i64 [0, %entry], [%next, %loop]",
+            f"%i = phi i64 [0, %entry], [%next, %{function.scope.block}]",
             f"%at = getelementptr [{lanes} x {element}], ptr %data, i64 %i",
             f"%x = load {vector}, ptr %at, align 4",
-            *function.lines,
+            *function.scope.lines,
             f"store {vector} {result}, ptr %at, align 4",
             "%next = add i64 %i, 1\n%more = icmp ult i64 %next, %count",
             "br i1 %more, label %loop, label %done\ndone:\nret void\n}",
@@ -55,6 +45,7 @@ def samples(dtype):
     special = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.min, info.tiny]
     special += [info.smallest_subnormal, overflow - 1e-3, overflow + 1e-3]
     spans = [rng.uniform(-span, span, 6000) for span in (1, 4, 10, 1.25 * overflow)]
+    spans.append(np.arange(-4200, 4200) * np.pi / 2)  # Where a sine or a cosine cancels
     values = np.concatenate([np.array(part, dtype) for part in (special, every_exponent, *spans)])
     return values[: len(values) // 96 * 96]
 

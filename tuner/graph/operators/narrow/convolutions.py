@@ -107,13 +107,13 @@ class TiledConv(Operator):
 
         tiles = [batch * down * across, _SIDE, _SIDE]
         norms = indexing.padded(by_norms.norms(x), pads, 0, range(3))
-        absolute = np.abs(winograd.INPUT[_TILE]).tolist()
+        absolute = np.abs(winograd.transforms(_TILE).input).tolist()
         bounds = compute(tiles, lambda at: _tile(absolute, at[1:], pixels(norms, at[0])), "bound")
         steps, factors = by_norms.steps(bounds)
         image = indexing.padded(x, [*pads, (0, 0)], 0, range(4))
 
         def code(at: list[Value]) -> Value:
-            value = _tile(winograd.INPUT[_TILE], at[1:3], pixels(image, at[0], at[3]))
+            value = _tile(winograd.transforms(_TILE).input, at[1:3], pixels(image, at[0], at[3]))
             return by_norms.code(value, factors[[*at[:3], 0]])
 
         rows, k = compute([*tiles, channels], code, "quantize"), te.reduce_axis(channels)
@@ -134,7 +134,9 @@ class TiledConv(Operator):
         )
         squares = compute(
             [tiles[0], _TILE, _TILE, outputs],
-            lambda at: _tile(winograd.OUTPUT[_TILE], at[1:3], lambda i: real[[at[0], *i, at[3]]]),
+            lambda at: _tile(
+                winograd.transforms(_TILE).output, at[1:3], lambda i: real[[at[0], *i, at[3]]]
+            ),
             "conv",
         )
 
@@ -154,7 +156,7 @@ def takes_tiles(moves: Sequence[Window]) -> bool:
 
 def as_tiles(w: View) -> View:
     outputs, channels = fixed(w.shape[:2])
-    matrix = np.kron(*[np.array(winograd.FILTER[_TILE], np.float32)] * 2)
+    matrix = np.kron(*[np.array(winograd.transforms(_TILE).filter, np.float32)] * 2)
 
     def transformed(array: Array) -> Array:
         taps = array.reshape(outputs, channels, 9).transpose(2, 1, 0).reshape(9, -1)
