@@ -91,6 +91,10 @@ class CompiledModel:
         return self._executor.blueprint.overwrites
 
     @property
+    def executor(self) -> Executor:
+        return self._executor
+
+    @property
     def model(self) -> Model:
         return self._origin().model
 

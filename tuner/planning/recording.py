@@ -35,6 +35,10 @@ def recorded(function: Callable[[], object]) -> dict[Model, list[Feeds]]:
     return calls
 
 
+def is_recording() -> bool:
+    return _calls.get() is not None
+
+
 def record(model: Model, feeds: Mapping[str, Any]) -> None:
     """Arrays are copied, since their owners may write to them again."""
     if (calls := _calls.get()) is not None and len(calls[model]) < _MOST_CALLS:

@@ -15,7 +15,7 @@ import stat
 import tempfile
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import llvmlite
@@ -59,11 +59,11 @@ def find(name: str) -> bytes | None:
 
 def store(name: str, made: bytes) -> bytes:
     with contextlib.suppress(OSError):
-        if (limit := _limit()) and not _edited_since_start():
+        if (limit := size_limit()) and not _edited_since_start():
             entries = folder("code")
             _room[entries] = _room.get(entries, 0) - _write(entries / name, made)
             if _room[entries] < 0:
-                _trim(entries, limit - limit // _SLACK)
+                trim(entries, limit - limit // _SLACK)
                 _room[entries] = limit // _SLACK
     return made
 
@@ -79,7 +79,7 @@ def location() -> Path:
 def folder(name: str) -> Path:
     """What is in it is trusted, so nobody else may be able to write there. Raises `OSError` if
     there is no such place, or if the cache is turned off."""
-    if not _limit():
+    if not size_limit():
         raise FileNotFoundError
     for each in (root := location(), inner := root / name):
         each.mkdir(0o700, parents=True, exist_ok=True)
@@ -87,12 +87,12 @@ def folder(name: str) -> Path:
     return inner
 
 
-def _limit() -> int:
-    text = os.environ.get("TUNEBOOK_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
+def size_limit(variable: str = "TUNEBOOK_CACHE_MB", default: int = DEFAULT_MEGABYTES) -> int:
+    """In bytes, from a variable of the environment that gives it in megabytes."""
+    text = os.environ.get(variable, "").strip() or str(default)
     if not re.fullmatch(r"[0-9]{1,12}", text):
         raise ArgumentError(
-            f"TUNEBOOK_CACHE_MB must be a whole number of megabytes, not {text!r}; "
-            "0 turns the cache off"
+            f"{variable} must be a whole number of megabytes, not {text!r}; 0 turns the cache off"
         )
     return int(text) << 20
 
@@ -119,24 +119,26 @@ def _read(path: Path) -> bytes | None:
     return zlib.decompress(body)
 
 
-def _write(path: Path, content: bytes) -> int:
-    """Racing writers store the same bytes. A crash needs no fsync: the checksum finds its harm."""
-    body = zlib.compress(content, 1)
+@contextlib.contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """Where to write what then takes its place. Racing writers store the same bytes. A crash needs
+    no fsync: a checksum finds its harm."""
     with (
-        contextlib.suppress(
-            FileNotFoundError
-        ),  # Once the draft is renamed, it is not to be removed.
-        tempfile.NamedTemporaryFile(
-            dir=path.parent, prefix=f"{path.name}.", suffix=".tmp"
-        ) as draft,
+        contextlib.suppress(FileNotFoundError),  # A draft that is renamed is not to be removed.
+        tempfile.NamedTemporaryFile(dir=path.parent, prefix=f"{path.name}.", suffix=".tmp") as file,
     ):
-        draft.write(_checksum(path.name, body) + body)
-        draft.flush()
-        os.replace(draft.name, path)
+        yield Path(file.name)
+        os.replace(file.name, path)
+
+
+def _write(path: Path, content: bytes) -> int:
+    body = zlib.compress(content, 1)
+    with draft_of(path) as draft:
+        draft.write_bytes(_checksum(path.name, body) + body)
     return _CHECKSUM_BYTES + len(body)
 
 
-def _trim(folder: Path, limit: int) -> None:
+def trim(folder: Path, limit: int) -> None:
     """Keep what was used last. Drafts that a killed writer left age out like any entry."""
     entries = []
     for name in filter(_OURS.fullmatch, os.listdir(folder)):

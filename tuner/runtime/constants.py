@@ -22,10 +22,15 @@ class Constants(Mapping[str, Array]):
     def of(arrays: Mapping[str, Array]) -> Constants:
         return Constants({name: name for name in arrays}, arrays.__getitem__)
 
-    def by_content(self) -> Constants:
-        """The same arrays, with keys that hold in every model. This reads them all."""
-        keys = {name: _digest(array) for name, array in self.items()}
-        return Constants(keys, {keys[name]: array for name, array in self.items()}.__getitem__)
+    def by_content(self, known: dict[str, str]) -> Constants:
+        """The same arrays, with keys that hold in every model. `known` has the new key for each
+        old one. It gains those that it lacks, for which the arrays are read."""
+        for name, key in self.keys_by_name.items():
+            if key not in known:
+                known[key] = content_key(self[name])
+        keys = {name: known[key] for name, key in self.keys_by_name.items()}
+        names = {key: name for name, key in keys.items()}
+        return Constants(keys, lambda key: self[names[key]])
 
     def keys_for(self, program: Program) -> dict[str, str]:
         """With a key for each layout that the program makes of them."""
@@ -46,6 +51,6 @@ class Constants(Mapping[str, Array]):
         return len(self.keys_by_name)
 
 
-def _digest(array: Array) -> str:
+def content_key(array: Array) -> str:
     digest = hashlib.sha256(plain(array).reshape(-1).view("uint8").data)
     return f"{array.dtype.name}{array.shape}{digest.hexdigest()}"

@@ -28,18 +28,21 @@ class SizeError(ArgumentError):
 
 class Weights(NamedTuple):
     """`read` gives a weight by its key, unless `held` has what the kernels make of it. `shared` has
-    what other models have made of any weights, and gains what this one makes."""
+    what other models have made of any weights, and gains what this one makes. There a weight goes
+    by its content, and `contents` has that key for those whose bytes need not be read for it."""
 
     read: Callable[[str], Array]
     held: dict[Any, Any]
     shared: MutableMapping[Any, Any] | None = None
+    contents: Mapping[str, str] = {}
 
 
 class Executor:
     """`codes` has the variants of each kernel. `require_defined` judges sizes at which some tensor
     is empty or vast, and `notice` is told of those that are `shown`.
 
-    `known` has the keys of the calls that Python has nothing more to say about.
+    `known` has the keys of the calls that Python has nothing more to say about. `shared` has
+    the arrays that it uses of those that models share.
     """
 
     def __init__(
@@ -60,16 +63,18 @@ class Executor:
         shared = weights.shared if device.packs_constants else None
         held = weights.held if shared is None else dict(shared.items())
 
+        self.contents, self.shared = dict(weights.contents), dict[str, Array]()
         loaded: dict[object, list[Module]] = {}
 
         def variants(call: Call, places: Sequence[int]) -> list[tuple[Module, Sequence[int]]]:
             if (key := (call.kernel, *call.constants.items())) not in loaded:
                 own = Constants(call.constants, weights.read)  # One layer's at a time
-                constants = own if shared is None else own.by_content()
+                constants = own if shared is None else own.by_content(self.contents)
                 loaded[key] = [device.load(x, target, constants, held) for x in codes[call.kernel]]
                 for program in (x.program for x in codes[call.kernel] if shared is not None):
                     ours, theirs = own.keys_for(program), constants.keys_for(program)
                     self.held |= {ours[x.name]: held[theirs[x.name]] for x in program.run.bound}
+                    self.shared |= {theirs[x.name]: held[theirs[x.name]] for x in program.run.bound}
             return [(module, places) for module in loaded[key]]
 
         steps, appends = [], {x.position: x.append for x in blueprint.growths}

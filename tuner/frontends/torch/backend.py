@@ -5,25 +5,33 @@ A graph is compiled at its first call, since only that shows the weights and the
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._guards import TracingContext
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._guards import CompileContext, TracingContext, tracing
+from torch._subclasses import FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
-from registry.dispatch import Context, dispatch
+from registry.dispatch import Context, context, dispatch
 from registry.errors import ArgumentError, FallbackWarning
-from tuner.frontends.torch.bound import BoundGraph, with_own_errors
-from tuner.frontends.torch.importer import without_ours
+from tuner.frontends.torch import stored
+from tuner.frontends.torch.blocks import trace_by_blocks
+from tuner.frontends.torch.bound import BoundGraph, Captured
+from tuner.frontends.torch.keys import example, graph_key, shape_env, weights_of
+from tuner.frontends.torch.site import like
+from tuner.frontends.torch.stored import Facts
 from tuner.frontends.torch.threads import follow_thread_count
+from tuner.frontends.torch.tracing import trace, without_gaps
+from tuner.frontends.torch.values import picker
 from tuner.frontends.torch.weights import Held, worth_holding
 from tuner.graph.wishes import Wishes
 
@@ -79,17 +87,91 @@ def backend(
         )
         return module.forward
 
-    def for_inference(graph: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
-        facts: Any = TracingContext.get().fw_metadata
-        static = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
-        return CompiledGraph(graph, static, checked)
+    key = graph_key(module, example_inputs, checked.wishes, checked.freeze)
+    inputs = without_gaps(module, example_inputs) if key else example_inputs
+    # A dispatch block is to be told of every layer, so under one the graph is traced anyway.
+    found = stored.recall(key) if key and not context.open_blocks() else None
+    if found is None:
+        return _traced(module, inputs, key, checked)
+    again = functools.cache(functools.partial(_traced_later, module, shape_env()))
+    return _alone(Captured(again, _forward(module), found.facts, _function(), found), checked)
 
-    compiler: Callable[..., Callable[..., Any]] = aot_autograd(
-        fw_compiler=lambda graph, _: make_boxed_func(graph.forward),
-        inference_compiler=for_inference,
-        decompositions=without_ours(core_aten_decompositions()),
+
+def _traced(
+    source: fx.GraphModule, inputs: Sequence[Any], key: str | None, options: _Options
+) -> Callable[..., Any]:
+    def between_steps(module: fx.GraphModule, weights: Sequence[int]) -> CompiledGraph:
+        facts = _facts(module, weights, (), options)
+        return CompiledGraph(Captured(lambda: module, _forward(module), facts), options)
+
+    guards = len(shape_env().guards)
+    try:
+        traced = (key and trace_by_blocks(source, inputs)) or trace(source, inputs, between_steps)
+    except TensorifyScalarRestartAnalysis:
+        if key:
+            stored.note_restart(key)
+        raise
+    if (module := traced.module) is None or not traced.stands_alone:
+        return _with_own_errors(traced.wrapped, _forward(source))
+    facts = _facts(module, weights_of(source), traced.written, options)
+    added = [guard.expr for guard in shape_env().guards[guards:]]
+    entry = stored.traced_now(key, facts, added) if key else None
+    return _alone(Captured(lambda: module, _forward(source), facts, _function(), entry), options)
+
+
+def _traced_later(source: fx.GraphModule, known: Any) -> fx.GraphModule:
+    """After Dynamo has finished. The guards that it needs came from the cache, so it adds none
+    to what is `known` of sizes."""
+    inputs = list(map(example, source.graph.find_nodes(op="placeholder")))
+    with compile_lock, tracing(TracingContext(FakeTensorMode(shape_env=known))):
+        module = (trace_by_blocks(source, inputs) or trace(source, inputs)).module
+    assert module is not None
+    return module
+
+
+def _facts(
+    module: fx.GraphModule, weights: Sequence[int], written: Sequence[int], options: _Options
+) -> Facts:
+    given = enumerate(module.graph.find_nodes(op="placeholder"))
+    integers = [n for n, node in given if isinstance(like(node), torch.SymInt)]
+    return Facts(
+        worth_holding(module.graph, {*weights} - {*written}, options.freeze), integers, written
     )
-    return with_own_errors(compiler(module, example_inputs), module)
+
+
+def _function() -> object:
+    """It is the same for all the graphs that Dynamo makes of one stretch of the user's code."""
+    return getattr(CompileContext.current_compile_id(), "frame_id", None)
+
+
+def _alone(graph: Captured, options: _Options) -> Callable[..., Any]:
+    compiled = CompiledGraph(graph, options)
+    return lambda *args: compiled(args)
+
+
+def _forward(module: fx.GraphModule) -> Callable[..., Any]:
+    """Calling the module itself would print its code at an error."""
+
+    def call(*args: Any) -> Any:
+        _LazyGraphModule.force_recompile(module)
+        return module.forward(*args)
+
+    return call
+
+
+def _with_own_errors(compiled: Callable[..., Any], whole: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator that PyTorch has taken apart fails in other words than it does whole. So a call
+    that fails is repeated with the graph as it was before that."""
+
+    def call(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except (RuntimeError, IndexError) as error:
+            failure = error
+        whole(*args)
+        raise failure
+
+    return call
 
 
 class CompiledGraph:
@@ -97,23 +179,22 @@ class CompiledGraph:
 
     _boxed_call = True  # It takes its arguments as one list.
 
-    def __init__(self, module: fx.GraphModule, static: Collection[int], options: _Options) -> None:
-        self._module, self._options = module, options
-        self._held = worth_holding(module.graph, static, options.freeze)
-        self._parameters: list[int] = []  # Those of `_held` that tell one module from another
+    def __init__(self, graph: Captured, options: _Options) -> None:
+        self._graph, self._options, self._held = graph, options, list(graph.facts.held)
+        self._parameters = picker([])  # Of `_held`, those that tell one module from another
         self._bound: dict[tuple[int, ...], tuple[Held, BoundGraph]] = {}
         self._changes, self._lock = Counter[int](), threading.Lock()
 
-    def __call__(self, args: list[Any]) -> Any:
+    def __call__(self, args: Sequence[Any]) -> Any:
         follow_thread_count()
         found = self._bound.get(self._key(args))
         held, bound = self._bind(args) if found is None or found[0].changed(args) else found
-        return held.packings.around(bound, args) if held.tensors else bound(args)
+        return held.packings.around(bound, args)
 
-    def _key(self, args: list[Any]) -> tuple[int, ...]:
-        return tuple([args[n].data_ptr() for n in self._parameters])
+    def _key(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(map(torch.Tensor.data_ptr, self._parameters(args)))
 
-    def _bind(self, args: list[Any]) -> tuple[Held, BoundGraph]:
+    def _bind(self, args: Sequence[Any]) -> tuple[Held, BoundGraph]:
         with self._lock:
             if found := self._bound.get(key := self._key(args)):
                 if not (changed := found[0].changed(args)):
@@ -129,14 +210,14 @@ class CompiledGraph:
 
             block, wishes, freeze = self._options
             held = Held({n: args[n] for n in self._held}, freeze, on_freed)
-            made = known[key] = held, BoundGraph(self._module, held.tensors, block, wishes)
+            made = known[key] = held, BoundGraph(self._graph, held.tensors, block, wishes)
             return made
 
-    def _let_go_of_restless(self, args: list[Any]) -> None:
+    def _let_go_of_restless(self, args: Sequence[Any]) -> None:
         """Only a constant has its precision lowered, so with a precision parameters stay."""
         parameters = {n for n in self._held if isinstance(args[n], torch.nn.Parameter)}
         staying = parameters if self._options.wishes.is_lossy else set()
         kept = [n for n in self._held if self._changes[n] <= _MOST_CHANGES or n in staying]
         if kept != self._held:
             self._bound.clear()
-        self._held, self._parameters = kept, [n for n in kept if n in parameters]
+        self._held, self._parameters = kept, picker([n for n in kept if n in parameters])

@@ -1,71 +1,66 @@
-"""Calls one of `torch.compile`'s graphs as a model."""
+"""One of `torch.compile`'s graphs with one set of weights: from the cache, or else translated."""
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import fx
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from registry.dispatch import Context
+from registry.dispatch import Context, context
 from registry.dispatch.recompiler import Recompiler
+from registry.dispatch.sources import StoredSource
 from registry.errors import ArgumentError, FallbackWarning, ModelError, WorkloadError
+from registry.target import Target
+from tuner.backends.choice import backend_for
 from tuner.backends.trust import is_trusted
 from tuner.build.compile import compile
+from tuner.build.compiled import CompiledModel
 from tuner.frontends.torch import trial
-from tuner.frontends.torch.fallback import for_pytorch
+from tuner.frontends.torch.caller import Caller
+from tuner.frontends.torch.convention import convention_of, signature_of
 from tuner.frontends.torch.importer import imported
-from tuner.frontends.torch.site import like
+from tuner.frontends.torch.stored import Facts, StoredGraph
 from tuner.frontends.torch.threads import share_threads
-from tuner.frontends.torch.translate import Boundary, Signature, has_effects
-from tuner.frontends.torch.values import Order, new_array, to_array
-from tuner.frontends.torch.views import computed_results, reads_storage, views_behind
+from tuner.frontends.torch.weights import digest_of
 from tuner.graph.wishes import Wishes
-from tuner.planning.recording import record
-from tuner.runtime.outputs import allocator
-from tuner.serving.external import SIZE_OF
+from tuner.planning.recording import is_recording, record
+from tuner.serving.executor import SizeError
 
 
-def with_own_errors(compiled: Callable[..., Any], source: fx.GraphModule) -> Callable[..., Any]:
-    """An operator that PyTorch has taken apart fails in other words than it does whole. So a call
-    that fails is repeated with the graph as it was before that."""
+class Captured(NamedTuple):
+    """A graph that PyTorch has captured from the user's `function`.
 
-    def call(*args: Any) -> Any:
-        try:
-            return compiled(*args)
-        except (RuntimeError, IndexError) as error:
-            failure = error
-        _call(source, args)
-        raise failure
+    `functional` gives it in ATen's operators, which may take a trace. `in_pytorch` does all that a
+    call does. Without `stored`, it cannot be kept in the cache.
+    """
 
-    return call
+    functional: Callable[[], fx.GraphModule]
+    in_pytorch: Callable[..., Any]
+    facts: Facts
+    function: object = None
+    stored: StoredGraph | None = None
 
 
 class BoundGraph:
-    """A graph with one set of weights.
-
-    A dimension is never negative, but an integer argument may be. So there is a model for each set
-    of negative arguments, which nearly always is the empty one.
-    """
+    """A dimension is never negative, but an integer argument may be. So there is a model for each
+    set of negative arguments, which nearly always is the empty one."""
 
     def __init__(
         self,
-        module: fx.GraphModule,
+        graph: Captured,
         constants: Mapping[int, torch.Tensor],
         block: Context | None,
         wishes: Wishes,
     ) -> None:
         """`constants` has some of the graph's arguments by position. All others are inputs."""
-        self._settings = module, constants, block, wishes
-        given = enumerate(module.graph.find_nodes(op="placeholder"))
-        self._integers = [n for n, node in given if isinstance(like(node), torch.SymInt)]
+        self._settings, self._integers = (graph, constants, block, wishes), graph.facts.integers
         self._models: dict[tuple[int, ...], _Model] = {}
 
-    def __call__(self, args: list[Any]) -> Any:
+    def __call__(self, args: Sequence[Any]) -> Any:
         negative = tuple([n for n in self._integers if args[n] < 0])
         if (model := self._models.get(negative)) is None:
             model = self._models.setdefault(negative, _Model(*self._settings, negative))
@@ -73,107 +68,127 @@ class BoundGraph:
 
 
 class _Model:
-    """PyTorch takes the views that depend on the caller's storage first, and the outputs that must
-    be views last."""
+    """What comes from the cache has no layers to tell a dispatch block of, and no graph to adapt to
+    unusual sizes. The first call that needs either translates the graph after all."""
 
     def __init__(
         self,
-        module: fx.GraphModule,
+        graph: Captured,
         constants: Mapping[int, torch.Tensor],
         block: Context | None,
         wishes: Wishes,
         negative: Sequence[int],
     ) -> None:
-        self._module, self._block, self._precision = module, block, wishes.precision
-        self._precision = self._precision or ("int8" if wishes.max_error else None)
-        given = module.graph.find_nodes(op="placeholder")
-        self._positions = {node: n for n, node in enumerate(given)}
-        self._results = module.graph.output_node().args[0]
-        self._computed = {f"output_{n}": x for n, x in enumerate(computed_results(module.graph))}
-        held = {node: constants[n] for node, n in self._positions.items() if n in constants}
-        held |= dict.fromkeys(filter(_is_token, given), torch.empty(0))
-        strided = (node for node in module.graph.nodes if _views_storage_of(node, self._positions))
-        inputs = {node.name: node for node in (*given, *strided) if node not in held}
-        signature = Signature(
-            inputs, held, self._computed, {}, True, frozenset(given[n] for n in negative)
-        )
-        self._recompiler: Recompiler[Any] | None = None
-        self._has_warned = False
-        try:
-            model, boundaries, self._outputs, target = imported("graph", module, signature, wishes)
-        except (ModelError, WorkloadError) as error:
-            self._warn(f"a graph runs in PyTorch, since {error}")
-            return
-        if not model.layers:
-            return
-        share_threads()
-        self._model = model
-        self._recompiler = Recompiler(lambda: compile(model, target))
-        self._is_trusted, self._compared = is_trusted(target), None
-        fixed = {n: x for n, x in boundaries.items() if inputs[n].op == "placeholder" and _stays(x)}
-        self._fixed = _FixedInputs(
-            [(name, self._positions[inputs[name]], x.order or ()) for name, x in fixed.items()]
-        )
-        self._varying = [
-            (n, inputs[n], x.order or ()) for n, x in boundaries.items() if n not in fixed
-        ]
-        told = (name for name in model.inputs if name.startswith(SIZE_OF))
-        self._sizes = [(name, self._positions[inputs[name.removeprefix(SIZE_OF)]]) for name in told]
+        self._graph, self._constants, self._block, self._wishes = graph, constants, block, wishes
+        self._negative, self._has_warned = negative, False
+        self._caller: Caller | None = None
+        self._recompiler: Recompiler[Caller] | None = None
+        self._is_translated, self._is_trusted, self._compared = False, True, None
+        self._sought = None if _is_watched() else self._circumstances()
+        if graph.stored and self._sought and (found := graph.stored.find(self._sought)):
+            share_threads()
+            self._caller = Caller(*found, graph.function)
 
-    def __call__(self, args: list[Any]) -> Any:
-        if (recompiler := self._recompiler) is None:
-            return _call(self._module, args)
-        run = recompiler.current(self._block)
-        on_trial = not self._is_trusted and run is not self._compared
-        expected = trial.expected_of(self._module, args) if on_trial else None
+    def __call__(self, args: Sequence[Any]) -> Any:
+        if not self._is_translated and (self._caller is None or _is_watched()):
+            self._translate()
+        recompiler = self._recompiler
+        if (caller := recompiler.current(self._block) if recompiler else self._caller) is None:
+            return self._graph.in_pytorch(*args)
+        if not self._is_trusted and caller is not self._compared:
+            return self._on_trial(caller, args)
         try:
-            results = self._run(run, args)
-        except ArgumentError as error:
-            reason = str(error)
+            results = caller(args, self._record if is_recording() else None)
+        except (ArgumentError, RuntimeError, IndexError) as error:
+            failure = error
         else:
-            recompiler.log_answers()
-            return self._judged(run, results, expected) if on_trial else results
-        results = _call(self._module, args)  # If the arguments are wrong, it says how.
+            if recompiler:
+                recompiler.log_answers()
+            return results
+        return self._after(failure, caller, args)
+
+    def _after(self, failure: Exception, caller: Caller, args: Sequence[Any]) -> Any:
+        """If the arguments are wrong, PyTorch says how."""
+        is_unusual = isinstance(failure, SizeError)
+        if is_unusual and not self._is_translated:
+            self._translate()
+            return self(args)
+        results = self._graph.in_pytorch(*args)
+        # After a write in place, PyTorch has not had the caller's arguments.
+        if not isinstance(failure, ArgumentError) or (caller.overwritten and not is_unusual):
+            raise failure
         if not self._has_warned:
-            self._warn(f"a call of a graph runs in PyTorch, since {reason}")
+            self._warn(f"a call of a graph runs in PyTorch, since {failure}")
         return results
 
-    def _run(self, run: Callable[..., Any], args: list[Any]) -> Any:
-        known: dict[fx.Node, Any] = {}
-        feeds = self._fixed.arrays(args)
-        for name, node, order in self._varying:
-            feeds[name] = to_array(self._value(node, args, known), order)
-        for name, n in self._sizes:
-            feeds[name] = np.empty((0, max(args[n], -1 - args[n])), bool)
-        record(self._model, feeds)
-        token = allocator.set(new_array)
+    def _translate(self) -> None:
+        graph, module = self._graph, self._graph.functional()
+        signature = signature_of(module.graph, self._constants, self._negative)
         try:
-            results = run(feeds)
-        finally:
-            allocator.reset(token)
-        for name, boundary in self._outputs.items():
-            known[self._computed[name]] = for_pytorch(results[name], boundary)
-        return fx.map_arg(self._results, lambda node: self._value(node, args, known))
+            made = imported("graph", module, signature, self._wishes)
+        except (ModelError, WorkloadError) as error:
+            self._warn(f"a graph runs in PyTorch, since {error}")
+        else:
+            if made.model.layers:
+                share_threads()
+                convention = convention_of(module.graph, signature, made, graph.facts.written)
 
-    def _value(self, node: fx.Node, args: list[Any], known: dict[fx.Node, Any]) -> Any:
-        if node in self._positions:
-            return args[self._positions[node]]
-        if node not in known:
-            given, keywords = fx.map_arg(
-                (node.args, node.kwargs), lambda source: self._value(source, args, known)
-            )
-            known[node] = node.target(*given, **keywords)  # type: ignore[operator]
-        return known[node]
+                def make() -> Caller:
+                    return Caller(convention, compile(made.model, made.target), graph.function)
 
-    def _judged(self, run: Any, results: Any, expected: Any) -> Any:
-        if trial.agrees(self._module, self._precision, results, expected):
-            self._compared = run
-            return results
-        self._recompiler = None
-        self._warn(
-            "a graph runs in PyTorch, since its first result on this GPU differed from PyTorch's. "
-            "Please run scripts/gpu-check, and report what it finds"
+                self._record = functools.partial(record, made.model)
+                self._is_trusted, self._recompiler = is_trusted(made.target), Recompiler(make)
+                if self._sought and not _is_watched():
+                    self._store(self._recompiler.current(self._block))
+        self._is_translated, self._caller = True, None
+
+    def _circumstances(self) -> object:
+        """What its program depends on, beside the graph. None if that cannot be told."""
+        sources: Sequence[object] = ()
+        if self._block:
+            with self._block:
+                sources = scope.sources if (scope := context.open_scope()) else ()
+        stores = [x.registry for x in sources if isinstance(x, StoredSource)]
+        if self._graph.stored is None or len(stores) < len(sources):
+            return None
+        return (
+            (str(target := Target.host()), backend_for(target).toolchain(target)),
+            [(x.location, x.last_change()) for x in stores],
+            self._negative,
+            digest_of(self._constants),
         )
+
+    def _store(self, caller: Caller) -> None:
+        """Not if something has changed while it was compiled. Nor if it lacks the plan that it was
+        to have, since each process should be told that."""
+        run, stored = caller.run, self._graph.stored
+        if stored and isinstance(run, CompiledModel) and self._is_trusted:
+            lacks_plan = self._wishes.max_error is not None and run.plan.kind == "default"
+            if not lacks_plan and self._circumstances() == self._sought:
+                stored.store(caller.convention, run, self._sought)
+
+    def _on_trial(self, caller: Caller, args: Sequence[Any]) -> Any:
+        """Our kernels get copies of what the graph writes to, and PyTorch has the last word."""
+        graph, wishes = self._graph, self._wishes
+        copies = [x.clone() if n in graph.facts.written else x for n, x in enumerate(args)]
+        try:
+            results = trial.repeatably(caller, copies)
+        except ArgumentError as error:
+            return self._after(error, caller, args)
+        expected = graph.in_pytorch(*args)
+        pairs = (
+            (results, [copies[n] for n in graph.facts.written]),
+            (expected, [args[n] for n in graph.facts.written]),
+        )
+        precision = wishes.precision or ("int8" if wishes.max_error else None)
+        if trial.agrees(graph.functional(), precision, *pairs):
+            self._compared = caller
+        else:
+            self._recompiler = None
+            self._warn(
+                "a graph runs in PyTorch, since its first result on this GPU differed from "
+                "PyTorch's. Please run scripts/gpu-check, and report what it finds"
+            )
         return expected
 
     def _warn(self, message: str) -> None:
@@ -181,46 +196,6 @@ class _Model:
         warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
-class _FixedInputs:
-    """The arguments whose shapes and strides PyTorch guards, such as a model's hundreds of weights.
-
-    Only the address of each can change, so its array is made again only then. The arrays keep no
-    tensor alive, and are read only while a caller has one at that address.
-    """
-
-    def __init__(self, inputs: Sequence[tuple[str, int, Order]]) -> None:
-        self._inputs, self._positions = inputs, [n for _, n, _ in inputs]
-        self._last: tuple[list[int], dict[str, Any]] = [-1] * len(inputs), {}
-
-    def arrays(self, args: list[Any]) -> dict[str, Any]:
-        addresses, (before, arrays) = [args[n].data_ptr() for n in self._positions], self._last
-        if addresses != before:
-            arrays = arrays | {
-                name: to_array(args[n], order, borrowed=True)
-                for (name, n, order), now, then in zip(self._inputs, addresses, before, strict=True)
-                if now != then
-            }
-            self._last = addresses, arrays
-        return arrays.copy()
-
-
-def _call(module: fx.GraphModule, args: Sequence[Any]) -> Any:
-    """Calling the module itself would print its code at an error."""
-    _LazyGraphModule.force_recompile(module)
-    return module.forward(*args)
-
-
-def _is_token(node: fx.Node) -> bool:
-    """Such an argument only orders the operators that have effects. A call gives None for it."""
-    return any(has_effects(user) and user.args[0] is node for user in node.users)
-
-
-def _stays(boundary: Boundary) -> bool:
-    """Whether one array stands for every tensor that a call can have at some address."""
-    x = boundary.like
-    return x.is_cpu and not x.is_neg() and all(type(n) is int for n in (*x.shape, *x.stride()))
-
-
-def _views_storage_of(node: fx.Node, arguments: Mapping[fx.Node, int]) -> bool:
-    is_scatter = node.target is torch.ops.aten.as_strided_scatter.default
-    return reads_storage(node) and not is_scatter and views_behind(node)[0] in arguments
+def _is_watched() -> bool:
+    """Whether a dispatch block or a search for a plan is to be told of this call."""
+    return bool(context.open_blocks()) or is_recording()

@@ -69,7 +69,7 @@ class PyTorch:
             given = (
                 for_pytorch(values.get(name, constants.get(name)), x) for name, x in reads.items()
             )
-            with torch.no_grad():
+            with torch.no_grad(), torch._C._DisableAutocast():  # The graph has its casts.
                 found = function(*given, *held.values())
             return {
                 name: for_kernels(x, writes[name]) for name, x in zip(results, found, strict=True)

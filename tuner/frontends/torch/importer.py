@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._decomp import core_aten_decompositions
 from torch.utils import _pytree as pytree
 
 from registry.errors import ArgumentError
@@ -46,6 +47,12 @@ def without_ours(decompositions: Mapping[Any, Any]) -> dict[Any, Any]:
         for op, how in decompositions.items()
         if op.overloadpacket.__name__ not in _KEPT_WHOLE
     }
+
+
+@functools.cache
+def decompositions() -> dict[Any, Any]:
+    """Those that `torch.compile`'s graphs are traced with."""
+    return without_ours(core_aten_decompositions())
 
 
 def imported(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,11 @@ from tuner.frontends.torch.site import like
 _FLOAT32, _HALF, _LOWERED = 0.01, 0.05, 0.25
 
 
-def expected_of(module: fx.GraphModule, args: Sequence[Any]) -> Any:
-    """PyTorch's result. The random numbers that it draws are there to be drawn again."""
+def repeatably(call: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
+    """The random numbers that it draws are there to be drawn again."""
     devices = {x.device for x in args if isinstance(x, torch.Tensor) and x.is_cuda}
     with torch.random.fork_rng(list(devices)):
-        return module(*args)
+        return call(args)
 
 
 def agrees(module: fx.GraphModule, precision: str | None, got: Any, expected: Any) -> bool:

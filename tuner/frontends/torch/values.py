@@ -22,6 +22,11 @@ from tuner.runtime.memory import Array
 
 Order = tuple[int, ...]  # A tensor's axes as they lie in memory, the outermost first.
 
+# For reading. Asking for `data_ptr` copies a tensor that shares its memory until it is written.
+address_of: Callable[[torch.Tensor], int] = getattr(
+    torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
+)
+
 _NAMES = {getattr(torch, name): name for name in DTYPES}
 _ARRAY_TYPES = {dtype: np.dtype(name) for dtype, name in _NAMES.items()}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -127,7 +132,7 @@ def to_array(tensor: torch.Tensor, order: Order = (), borrowed: bool = False) ->
         return tensor.detach().contiguous()
     tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
     dtype, shape = _ARRAY_TYPES[tensor.dtype], tuple(tensor.shape)
-    if not (address := tensor.data_ptr()):
+    if not (address := address_of(tensor)):
         return np.zeros(shape, dtype)
     steps = None if tensor.is_contiguous() else tuple(n * dtype.itemsize for n in tensor.stride())
     layout = {"version": 3, "data": (address, False), "shape": shape, "strides": steps}
@@ -140,7 +145,9 @@ def new_array(shape: tuple[int, ...], dtype: str) -> Array:
     return np.asarray(to_array(torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")))
 
 
-def to_tensor(array: Array | torch.Tensor, order: Order, device: torch.device) -> torch.Tensor:
+def to_tensor(
+    array: Array | torch.Tensor, order: Order, device: torch.device | str
+) -> torch.Tensor:
     """What `to_array` was given."""
     tensor = _tensor_of(array).to(device) if isinstance(array, np.ndarray) else array
     return tensor if is_usual(order) else tensor.permute(inverse_of(order))
@@ -169,6 +176,13 @@ def _tensor_of(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A quick way to take the values at these places out of a list."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda values: [values[n] for n in places]
+
+
 @functools.cache
 def is_usual(order: Order) -> bool:
     return order == tuple(sorted(order))
@@ -180,5 +194,7 @@ def inverse_of(order: Order) -> Order:
 
 
 def _typical(size: Any) -> int:
+    if isinstance(size, torch.SymInt) and size.node.has_hint():
+        return int(size.node.hint)
     expr = expression(size)
     return int(expr.xreplace(dict.fromkeys(expr.free_symbols, sympy.Integer(64))))

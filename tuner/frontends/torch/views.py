@@ -37,7 +37,7 @@ def fills_storage(value: torch.Tensor) -> bool:
 def shares_memory(value: Any, node: fx.Node) -> bool:
     """Whether this result of the node lies in the storage of one of its operands."""
     operands = pytree.tree_leaves([like(source) for source in node.all_input_nodes])
-    return _memory(value) in {_memory(x) for x in operands if _has_storage(x)}
+    return memory_of(value) in {memory_of(x) for x in operands if _has_storage(x)}
 
 
 def computed_results(graph: fx.Graph) -> list[fx.Node]:
@@ -47,7 +47,7 @@ def computed_results(graph: fx.Graph) -> list[fx.Node]:
     """
     outputs = graph.output_node().all_input_nodes
     values = map(like, {*graph.find_nodes(op="placeholder"), *outputs})
-    sharing = Counter(_memory(value) for value in values if _has_storage(value))
+    sharing = Counter(memory_of(value) for value in values if _has_storage(value))
     found: dict[fx.Node, None] = {}
 
     def visit(node: fx.Node, as_view: bool) -> None:
@@ -61,7 +61,7 @@ def computed_results(graph: fx.Graph) -> list[fx.Node]:
         has_storage = _has_storage(value := like(node))
         visit(
             node,
-            has_storage and (sharing[_memory(value)] > 1 or not is_dense(value, order_of(value))),
+            has_storage and (sharing[memory_of(value)] > 1 or not is_dense(value, order_of(value))),
         )
     return list(found)
 
@@ -76,5 +76,5 @@ def _has_storage(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
-def _memory(value: torch.Tensor) -> int:
+def memory_of(value: torch.Tensor) -> int:
     return int(value.untyped_storage()._cdata)

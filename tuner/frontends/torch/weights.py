@@ -5,20 +5,26 @@ Every other weight is an input, which kernels read where it lies, and so is neve
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import fx
 
+from registry.target import host
 from tuner.build.packings import Packings
 from tuner.frontends.torch.fingerprint import fingerprinter
 from tuner.frontends.torch.site import like
-from tuner.frontends.torch.values import is_dense, is_plain, order_of
+from tuner.frontends.torch.values import is_dense, is_plain, order_of, picker, to_array
+from tuner.runtime.constants import content_key
 
 # Folding a norm into a convolution, and Winograd's transform, save more than a check costs.
 _PREPARED = (torch.ops.aten.convolution, torch.ops.aten._native_batch_norm_legit_no_training)
 
+_version_of = operator.attrgetter("_version")
 _packings: weakref.WeakKeyDictionary[torch.UntypedStorage, Packings] = weakref.WeakKeyDictionary()
 
 
@@ -64,16 +70,35 @@ class Held:
         }
         self._fingerprints = {n: read() for n, read in self._readers.items()}
         self._marks = {n: _mark(weight) for n, weight in weights.items()}
+        self._pick = picker(list(weights))
+        self._pick_counted = picker([n for n, x in weights.items() if not x.is_inference()])
+        self._all_marks = self._marks_in(weights)
 
     def changed(self, args: Sequence[torch.Tensor]) -> list[int]:
         """Their positions. Unless they are frozen, every byte is looked at."""
-        moved = [n for n, mark in self._marks.items() if _mark(args[n]) != mark]
-        return moved or [n for n, read in self._readers.items() if read() != self._fingerprints[n]]
+        if self._marks_in(args) != self._all_marks:
+            return [n for n, mark in self._marks.items() if _mark(args[n]) != mark]
+        return [n for n, read in self._readers.items() if read() != self._fingerprints[n]]
+
+    def _marks_in(self, args: Any) -> object:
+        """As `_mark` of each, without a call of Python's for each."""
+        addresses = list(map(torch.Tensor.data_ptr, self._pick(args)))
+        try:
+            return addresses, list(map(_version_of, self._pick_counted(args)))
+        except RuntimeError:  # One has been replaced by a tensor that has no version.
+            return None
 
 
 def _mark(weight: torch.Tensor) -> tuple[int, int]:
     """What PyTorch itself knows of a change."""
     return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
+def digest_of(weights: Mapping[int, torch.Tensor]) -> list[tuple[int, str]]:
+    """Of every byte of each, as it is now."""
+    arrays = [to_array(x, order_of(x)) for x in weights.values()]
+    with ThreadPoolExecutor(host.threads()) as pool:
+        return list(zip(weights, pool.map(content_key, arrays), strict=True))
 
 
 def _unowned(weight: torch.Tensor) -> torch.Tensor:

@@ -13,12 +13,12 @@ import warnings
 import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
-from torch._decomp import core_aten_decompositions  # noqa: E402
 from torch._functorch.aot_autograd import aot_function  # noqa: E402
 from torch.utils import _pytree as pytree  # noqa: E402
 
-from tuner.frontends.torch.bound import BoundGraph  # noqa: E402
-from tuner.frontends.torch.importer import without_ours  # noqa: E402
+from tuner.frontends.torch.bound import BoundGraph, Captured  # noqa: E402
+from tuner.frontends.torch.importer import decompositions  # noqa: E402
+from tuner.frontends.torch.stored import Facts  # noqa: E402
 from tuner.graph.wishes import Wishes  # noqa: E402
 
 SLICES = 16
@@ -64,11 +64,6 @@ def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
     return [op for op in op_db if not op.has_nondeterministic_output and not OPEN.search(op.name)]
-
-
-@functools.cache
-def decompositions():
-    return without_ours(core_aten_decompositions())
 
 
 def samples_of(op, variant, rng):
@@ -119,7 +114,8 @@ def compiled_results(op, samples):
         return [op(*args, **keywords) for args, keywords in calls]
 
     def compiler(graph, _):
-        graphs.append(BoundGraph(graph, {}, None, Wishes()))
+        captured = Captured(lambda: graph, graph.forward, Facts((), (), ()))
+        graphs.append(BoundGraph(captured, {}, None, Wishes()))
         run = functools.partial(graphs[0])
         run._boxed_call = True
         return run
