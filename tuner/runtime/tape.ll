@@ -34,7 +34,7 @@ next:
     i32 $add, label %add  i32 $mul, label %mul  i32 $div, label %divisor  i32 $mod, label %divisor
     i32 $min, label %min  i32 $max, label %max  i32 $less, label %less  i32 $log, label %log
     i32 $at_least, label %at_least  i32 $load, label %load
-    i32 $reserve, label %reserve  i32 $poll, label %poll
+    i32 $reserve, label %reserve  i32 $poll, label %poll  i32 $count, label %count
   ]
 add:
   %sum = call { i64, i1 } @llvm.sadd.with.overflow.i64(i64 %a, i64 %b)
@@ -94,10 +94,14 @@ reserve:
 poll:
   %stops = call i1 @poll(ptr %frame)
   br i1 %stops, label %failed, label %keep
+count:                                      ; Adds b to the word at address a, and gives what it was.
+  %counter = inttoptr i64 %a to ptr
+  %counted = atomicrmw add ptr %counter, i64 %b monotonic
+  br label %keep
 keep:
   %result = phi i64 [%exact, %inspect], [%divided, %divide], [%least, %min], [%most, %max],
                     [%flag, %less], [%steps, %log], [%a, %at_least], [%word, %load],
-                    [%address, %reserve], [0, %poll]
+                    [%address, %reserve], [0, %poll], [%counted, %count]
   %result.at = getelementptr i64, ptr %frame, i32 %into
   store i64 %result, ptr %result.at
   br label %next

@@ -34,7 +34,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "less": lambda a, b: int(a < b),
     "log": lambda a, scale: int(math.log(a) * scale),
 }
-_EFFECTS = ("at_least", "load", "reserve", "poll")
+_EFFECTS = ("at_least", "load", "reserve", "poll", "count")
 _CODES = {name: code for code, name in enumerate((*_OPERATIONS, *_EFFECTS), 1)}
 _LARGEST = 1 << 62  # Constants are cut to this, which no allocation reaches.
 

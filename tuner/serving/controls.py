@@ -32,6 +32,15 @@ class Assign:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """The dimension becomes another number each time: a count that starts at the `seed`, or else at
+    random, when the model is compiled or loaded."""
+
+    dim: str
+    seed: int | None
+
+
+@dataclass(frozen=True)
 class Swap:
     """Two buffers trade their memory."""
 
@@ -64,10 +73,10 @@ class Repeat:
     routines: tuple[tuple[Any, ...], ...]
 
 
-Item: TypeAlias = int | Requirement | Measure | Assign | Swap | Inside | Choice | Repeat
+Item: TypeAlias = int | Requirement | Measure | Assign | Draw | Swap | Inside | Choice | Repeat
 Routine: TypeAlias = tuple[Item, ...]
 
-CONTROLS = (Measure, Assign, Swap, Inside, Choice, Repeat)
+CONTROLS = (Measure, Assign, Draw, Swap, Inside, Choice, Repeat)
 
 
 def items_in(routine: Routine) -> Iterator[Item]:
@@ -81,7 +90,7 @@ def items_in(routine: Routine) -> Iterator[Item]:
 def late_dims(routine: Routine) -> list[str]:
     found: list[str] = []
     for item in items_in(routine):
-        found += [item.dim] if isinstance(item, Measure) else []
+        found += [item.dim] if isinstance(item, Measure | Draw) else []
         found += item.sizes if isinstance(item, Assign) else []
     return list(dict.fromkeys(found))
 

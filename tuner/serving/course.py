@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from registry.errors import ArgumentError
 from registry.workload.scalar.index import Extent, as_index
 from registry.workload.validate import MAX_ELEMENTS
 from tuner.runtime.device import WORKSPACE, Step
+from tuner.runtime.memory import Array
 from tuner.runtime.program import Sizes, sized_shape
 from tuner.runtime.tape import Number, Tape
 from tuner.serving.blueprint import Blueprint, Requirement
 from tuner.serving.controls import (
     Assign,
     Choice,
+    Draw,
     Inside,
     Item,
     Measure,
@@ -25,6 +30,7 @@ from tuner.serving.controls import (
 )
 
 _WORKSPACE_BLOCK = 0
+_DRAWS = 1 << 31  # Their count is a size, so it wraps here.
 
 
 class Needs(NamedTuple):
@@ -65,6 +71,7 @@ class Course:
         self._blocks = {x: tape.register(1 + n) for x, n in blueprint.buffers.blocks.items()}
         self._inside: dict[int, Inside] = {}
         self.steps: list[int | Pause] = []
+        self.counters: list[Array] = []  # The tapes have their addresses.
         self._record(blueprint.routine)
 
     def pause(self, item: Item | None = None) -> int:
@@ -115,6 +122,11 @@ class Course:
             case Assign():
                 sizes = item.sizes.items()
                 self._assign({tape.number(self._dims[x]): self._sized(n) for x, n in sizes})
+            case Draw():
+                start = int.from_bytes(os.urandom(4)) if item.seed is None else item.seed
+                self.counters.append(counter := np.array([start], np.int64))
+                count = tape.effect("count", counter.ctypes.data, 1)
+                tape.copy(tape.effect("mod", count, _DRAWS), tape.number(self._dims[item.dim]))
             case Swap():
                 pair = item.buffer, item.other
                 places, blocks = [self._places[x] for x in pair], [self._blocks[x] for x in pair]

@@ -193,7 +193,7 @@ class Plan:
         course = Course(tape, blueprint, self._dims, self.places, prepare)
         self._size_ports([x for x in self.outputs.values() if x.is_late])
         course.pause()
-        self.course = course.steps
+        self.course, self._counters = course.steps, course.counters
         self.dims.update({name: tape.number(size) for name, size in self._dims.items()})
 
     def _trim(self, padding: Padding, functions: _Functions) -> None:

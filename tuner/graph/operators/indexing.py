@@ -187,11 +187,10 @@ class Pick(Operator):
         return compute([*kept[:first], *shape, *kept[first:]], element, "gather")
 
 
-class OneHot(Operator):
-    """`values` has the cold one, then the hot one. A negative index `wraps`, or else is cold."""
+class OneHot(Operator, onnx="OneHot"):
+    """`values` has the cold one, then the hot one."""
 
     axis: int = -1
-    wraps: bool = True
     typed_by = (2,)
 
     def define(self, indices: View, depths: Numbers, values: View) -> View:
@@ -204,8 +203,7 @@ class OneHot(Operator):
 
         def element(at: list[Value]) -> Value:
             hot = te.cast(indices[[*at[:axis], *at[axis + 1 :]]], "int64")
-            is_hot = (hot == at[axis]) | (hot == at[axis] - depth) & self.wraps
-            return te.where(is_hot, values[[1]], values[[0]])
+            return te.where((hot == at[axis]) | (hot == at[axis] - depth), values[[1]], values[[0]])
 
         return compute([*indices.shape[:axis], depth, *indices.shape[axis:]], element, "one_hot")
 

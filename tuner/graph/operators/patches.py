@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from registry.errors import ModelError
 from registry.workload import te
-from registry.workload.scalar.index import product
+from registry.workload.scalar.index import as_extent, product
 from registry.workload.scalar.value import Value, as_value
 from tuner.graph import assume
 from tuner.graph.data import Data, sized
 from tuner.graph.operators.base import Numbers, Operator
+from tuner.graph.operators.indexing import check_indices
 from tuner.graph.operators.sampling import GridSample
+from tuner.graph.operators.scatters import updated
 from tuner.graph.operators.windows import Sliding, channels_last, fitted, plus_bias, positions
 from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute
@@ -38,6 +40,22 @@ class SumOfPatches(Operator):
             return te.cast(te.sum(term, taps), x.dtype)
 
         return compute(shape, element, "patches")
+
+
+class Unpool(Operator):
+    """Zeros, but for each element of `x` at its place in all of the result."""
+
+    window: Sliding
+
+    def define(self, x: View, places: View, shape: Numbers | None = None) -> View:
+        pairs = zip(
+            self.window.as_given(x.shape, self.window.kernel or ()), x.shape[2:], strict=True
+        )
+        sizes = (as_extent((n - 1) * w.stride + w.span - w.before - w.after) for w, n in pairs)
+        shape, places = shape or [*x.shape[:2], *sizes], places.expand(x.shape).readable()
+        check_indices(places, product(shape), "not negative")
+        zeros = compute([product(shape)], lambda _: te.cast(0, x.dtype), "zeros")
+        return updated(zeros, x, lambda at: [places[at]]).reshape(shape)
 
 
 class DeformableConv(Operator):

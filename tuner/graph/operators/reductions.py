@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
-from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.ops.reductions import place_if_equal
 from registry.workload.scalar.dtypes import is_float, limits
@@ -16,6 +15,7 @@ from registry.workload.scalar.value import Operand, Value
 from tuner.graph import size_arithmetic
 from tuner.graph.data import (
     Data,
+    as_view,
     dtype_of,
 )
 from tuner.graph.operators.base import Numbers, Operator
@@ -162,12 +162,24 @@ class SumOfSquares(Reduce):
     reduce = _sum_of_squares
 
 
-class ProductOfSizes(Reduce):
+def _product(x: View, axes: Sequence[int]) -> View:
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    shape, count = [x.shape[axis] for axis in kept], product(x.shape[axis] for axis in axes)
+    rows = x.transpose([*kept, *axes]).reshape([*shape, count]).tensor()
+    (result,) = te.reduce(
+        shape, count, lambda *at: [rows[at]], lambda a, b: [a[0] * b[0]], [1], lanes=8, name="prod"
+    )
+    return View.of(result).reshape([1 if a in axes else n for a, n in enumerate(x.shape)])
+
+
+class Product(Reduce):
+    reduce = _product
+
     def define(self, x: Data, given: Numbers | None = None) -> Data:
         dtype = dtype_of(x)
         sizes = size_arithmetic.known(x) if dtype in ("int32", "int64") else None
         if sizes is None or sizes.ndim != 1 or (self.none_is_nothing and not given):
-            raise ModelError("this operator is not supported")
+            return super().define(as_view(x), given)
         return size_arithmetic.typed([product(sizes.tolist())], [1] * self.keeps_axes, dtype)
 
 

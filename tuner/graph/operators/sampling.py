@@ -11,7 +11,12 @@ from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Operand, Value
 from tuner.graph import assume
+from tuner.graph.measured import size_from
+from tuner.graph.operators import reductions
 from tuner.graph.operators.base import Numbers, Operator
+from tuner.graph.operators.indexing import padded
+from tuner.graph.pointwise import cast
+from tuner.graph.sizes import greatest
 from tuner.graph.view import View, compute
 
 _MOST_UNROLLED = 4
@@ -108,29 +113,51 @@ class RoiAlign(Operator):
     largest: bool = False
 
     def define(self, x: View, boxes: View, images: View, bins: Numbers) -> View:
-        if self.samples < 1:
+        if self.samples < 0:
             raise ModelError(f"sampling_ratio={self.samples} is not supported")
         boxes, images, order = boxes.simple(), images.simple(), [0, 2, 3, 1]
         source, real = x.transpose(order).tensor(), functools.partial(te.cast, dtype=x.dtype)
         assume.same(boxes.shape[0], images.shape[0], "the numbers of boxes")
 
+        def start_and_step(box: Value, axis: int) -> tuple[Value, Value]:
+            start, end = (
+                boxes[[box, side - axis]] * self.scale - 0.5 * self.aligned for side in (1, 3)
+            )
+            length = end - start if self.aligned else te.maximum(end - start, 1)
+            return start, length / real(bins[axis])
+
+        def count_of(box: Value, axis: int) -> Value | int:
+            return self.samples or -te.floor(-start_and_step(box, axis)[1])
+
+        def most(axis: int) -> Extent:
+            """Samples along the axis, in any box."""
+            if self.samples:
+                return self.samples
+            counts = compute(boxes.shape[:1], lambda at: count_of(at[0], axis), "samples")
+            counts = padded(cast(counts, "int64"), [(0, 1)], 1, [0])
+            return greatest(size_from(reductions.largest(counts, [0])), 1)
+
         def taps(at: list[Value], axis: int, n: Operand) -> Iterator[tuple[Value, Value]]:
             """The two elements around sample `n` along the axis, with their weights."""
-            size, count = x.shape[2 + axis], self.samples
-            start, end = (
-                boxes[[at[0], side - axis]] * self.scale - 0.5 * self.aligned for side in (1, 3)
-            )
-            step = (end - start if self.aligned else te.maximum(end - start, 1)) / real(bins[axis])
+            size, count = x.shape[2 + axis], count_of(at[0], axis)
+            start, step = start_and_step(at[0], axis)
+            is_taken: Operand = True
+            if isinstance(
+                count, Value
+            ):  # A surplus sample repeats the last, which moves no maximum.
+                is_taken = (count > 0) if self.largest else (real(n) < count)
+                count = te.maximum(count, 1)
+                n = te.minimum(real(n), count - 1)
             place = start + real(at[2 + axis]) * step + step * ((n + 0.5) / count)
             share = real(1 if self.largest else 1 / count)
-            share = te.where((place >= -1) & (place <= real(size)), share, 0)
+            share = te.where((place >= -1) & (place <= real(size)) & is_taken, share, 0)
             place = te.minimum(te.maximum(place, 0), real(size) - 1)
             below = te.floor(place)
             for whole, weight in ((below, below + 1 - place), (below + 1, place - below)):
                 yield te.minimum(te.maximum(te.cast(whole, "int64"), 0), size - 1), weight * share
 
-        is_few = self.samples <= _MOST_UNROLLED
-        ks = [] if is_few else [te.reduce_axis(self.samples, name) for name in ("ry", "rx")]
+        is_few = 0 < self.samples <= _MOST_UNROLLED
+        ks = [] if is_few else [te.reduce_axis(most(axis), f"r{axis}") for axis in (0, 1)]
         join, reduce = (te.maximum, te.max) if self.largest else (operator.add, te.sum)
 
         def element(at: list[Value]) -> Value:

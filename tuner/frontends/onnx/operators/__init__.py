@@ -45,8 +45,8 @@ _REFUSED = {
 
 
 def supported() -> list[str]:
-    """For tensors. Shapes may also be multiplied out."""
-    return sorted({*CONVERTERS, *IN_ONNX} - {"ReduceProd"})
+    """Others may load too, by the bodies that ONNX gives them."""
+    return sorted({*CONVERTERS, *IN_ONNX})
 
 
 def converter_for(op: str) -> Converter:

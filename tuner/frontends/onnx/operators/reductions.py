@@ -77,7 +77,7 @@ CONVERTERS: dict[str, Converter] = {
     "ReduceMax": _reduction(reductions.Largest),
     "ReduceMean": _reduction(reductions.Mean),
     "ReduceMin": _reduction(reductions.Smallest),
-    "ReduceProd": _reduction(reductions.ProductOfSizes),
+    "ReduceProd": _reduction(reductions.Product),
     "ReduceSum": _reduction(reductions.Sum),
     "ReduceSumSquare": _reduction(reductions.SumOfSquares),
     "SimplifiedLayerNormalization": _layer_norm,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+
 import numpy as np
 
 from registry.errors import ModelError
@@ -10,6 +12,7 @@ from tuner.graph.operators import (
     elementwise,
     indexing,
     movement,
+    noise,
     products,
     weighted,
 )
@@ -46,6 +49,22 @@ def _constant_of_shape(call: Call) -> str:
 def _eye_like(call: Call) -> str:
     code = call.attribute("dtype", None)
     return call.apply(movement.EyeLike(call.attribute("k", 0), dtype_named(code) if code else None))
+
+
+def _random(call: Call) -> str:
+    is_normal, is_like = "Normal" in call.node.op, call.node.op.endswith("Like")
+    first, second = ("mean", "scale") if is_normal else ("low", "high")
+    code, seed = call.attribute("dtype", None if is_like else 1), call.attribute("seed", None)
+    operator = noise.Noise(
+        is_normal,
+        (call.attribute(first, 0.0), call.attribute(second, 1.0)),
+        code and dtype_named(code),
+        None if seed is None else zlib.crc32(np.float32(seed).tobytes()),
+    )
+    if is_like:
+        return call.apply(operator)
+    shape = call.constant(np.array(call.attribute("shape"), np.int64))
+    return call.emit(operator, call.emit(movement.Expand(), call.constant(np.array(False)), shape))
 
 
 def _range(call: Call) -> str:
@@ -93,10 +112,6 @@ def _slice(call: Call) -> str:
     return call.emit(movement.Slice(), call.input(0), *given, call.optional(4))
 
 
-def _one_hot(call: Call) -> str:
-    return call.apply(indexing.OneHot(call.attribute("axis", -1), wraps=call.opset >= 11))
-
-
 def gemm(call: Call, a: str, b: str, bias: str, beta: float) -> str:
     a, b = (
         call.emit(movement.SwapLastAxes(), x) if call.attribute(flag, 0) else x
@@ -129,8 +144,11 @@ CONVERTERS: dict[str, Converter] = {
         call, call.input(0), call.input(1), call.optional(2), call.attribute("beta", 1.0)
     ),
     "MatMul": lambda call: call.emit(weighted.MatMul(), call.input(0), call.input(1)),
-    "OneHot": _one_hot,
     "Pad": _pad,
+    "RandomNormal": _random,
+    "RandomNormalLike": _random,
+    "RandomUniform": _random,
+    "RandomUniformLike": _random,
     "Range": _range,
     "Reshape": lambda call: call.apply(movement.Reshape(not call.attribute("allowzero", 0))),
     "Sign": lambda call: call.apply(elementwise.Sign()),

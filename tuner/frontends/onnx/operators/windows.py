@@ -95,4 +95,5 @@ CONVERTERS: dict[str, Converter] = {
     "GlobalLpPool": _lp_pool,
     "LpPool": _lp_pool,
     "MaxPool": _max_pool,
+    "MaxUnpool": lambda call: call.apply(patches.Unpool(sliding(call))),
 }
