@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from registry.errors import ModelError
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent, Index, as_extent, as_index, product
 from registry.workload.scalar.value import Value, as_value
@@ -118,6 +119,16 @@ def sized(x: View, axis: int, size: Extent) -> View:
         assume.same(size, x.shape[axis], "the sizes of an axis")
     assume.equal(size, x.shape[axis])
     return x.slice(axis, 0, size)
+
+
+def of_shape(x: View, shape: Sequence[Extent]) -> View:
+    """Sizes that are written in two ways are taken to be equal."""
+    if x.ndim != len(shape):
+        raise ModelError(f"it needs an operand of the shape {list(shape)}, not {list(x.shape)}")
+    for axis, size in enumerate(shape):
+        assume.equal(size, x.shape[axis])
+        x = x.slice(axis, 0, size)
+    return x
 
 
 def matched(operands: Sequence[Data], but: int | None = None) -> list[Data]:

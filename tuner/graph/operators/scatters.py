@@ -11,11 +11,11 @@ import numpy as np
 from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.scalar.dtypes import is_float, is_half
-from registry.workload.scalar.index import Extent, maximum
+from registry.workload.scalar.index import maximum
 from registry.workload.scalar.value import Operand, Value, as_value
 from registry.workload.updates import Change, define_update
 from tuner.graph import assume
-from tuner.graph.data import Data, as_array, as_view, folded
+from tuner.graph.data import Data, as_array, as_view, folded, of_shape
 from tuner.graph.operators.base import Operator, Typed
 from tuner.graph.operators.indexing import IndexCheck, check_indices
 from tuner.graph.pointwise import cast, pointwise
@@ -104,7 +104,7 @@ class Scatter(Scattering):
         outer, (depth,) = indices.shape[:-1], fixed(indices.shape[-1:])
         if depth > x.ndim:
             raise ModelError(f"its indices have {depth} parts, and its data {x.ndim} axes")
-        values = _of_shape(values, [*outer, *x.shape[depth:]])
+        values = of_shape(values, [*outer, *x.shape[depth:]])
         sizes = x.shape[:depth]
         is_known = indices.base.constant if isinstance(indices, View) else indices.dtype != object
         is_small = all(type(n) is int for n in sizes) and math.prod(fixed(sizes)) <= _MOST_INVERTED
@@ -195,8 +195,8 @@ class WriteAlongAxis(Scattering):
                 "it needs an axis after the batch, in a cache and an update of one rank"
             )
         assume.at_most(values.shape[axis], x.shape[axis])
-        values = _of_shape(values, [*x.shape[:axis], values.shape[axis], *x.shape[axis + 1 :]])
-        firsts = None if starts is None else _of_shape(as_view(starts), x.shape[:1]).readable()
+        values = of_shape(values, [*x.shape[:axis], values.shape[axis], *x.shape[axis + 1 :]])
+        firsts = None if starts is None else of_shape(as_view(starts), x.shape[:1]).readable()
 
         def place(at: list[Value]) -> list[Value]:
             position = at[axis] if firsts is None else firsts[at[:1]] + at[axis]
@@ -205,13 +205,3 @@ class WriteAlongAxis(Scattering):
             return [*at[:axis], position, *at[axis + 1 :]]
 
         return updated(x, values, place, self.how)
-
-
-def _of_shape(x: View, shape: Sequence[Extent]) -> View:
-    """Sizes that are written in two ways are taken to be equal."""
-    if x.ndim != len(shape):
-        raise ModelError(f"it needs an operand of the shape {list(shape)}, not {list(x.shape)}")
-    for axis, size in enumerate(shape):
-        assume.equal(size, x.shape[axis])
-        x = x.slice(axis, 0, size)
-    return x

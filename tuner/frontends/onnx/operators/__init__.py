@@ -38,11 +38,6 @@ CONVERTERS: dict[str, Converter] = {
     **windows.CONVERTERS,
 }
 
-_REFUSED = {
-    "a model is a fixed sequence of kernels, so recurrent layers are": "GRU LSTM RNN",
-    "a result whose shape depends on data is": "Compress NonMaxSuppression NonZero Unique",
-}
-
 
 def supported() -> list[str]:
     """Others may load too, by the bodies that ONNX gives them."""
@@ -52,8 +47,7 @@ def supported() -> list[str]:
 def converter_for(op: str) -> Converter:
     if op in CONVERTERS or op in IN_ONNX:
         return CONVERTERS.get(op) or functools.partial(_as_it_is, IN_ONNX[op])
-    found = (cause for cause, names in _REFUSED.items() if op in names.split())
-    raise ModelError(f"{next(found, 'this operator is')} not supported")
+    raise ModelError("this operator is not supported")
 
 
 def _as_it_is(kind: type[Operator], call: Call) -> str:
