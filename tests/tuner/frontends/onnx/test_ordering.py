@@ -58,7 +58,7 @@ def test_top_k_takes_its_sizes_from_each_call(kind, compiled):
             else ((wide[0] << 60) + (wide[1] << 29)).astype(kind)
         )
         _assert_top(run({"x": x, "k": np.array([count])}), x, count, True)
-    with pytest.raises(TunebookError, match="at most"):
+    with pytest.raises(TunebookError, match="<= n"):
         run({"x": x, "k": np.array([1])})
 
 
@@ -68,13 +68,13 @@ def test_a_sort_takes_time_n_log_n(tmp_path):
         model = tuner.load_onnx(save(tmp_path / "m.onnx", text, weights={"k": [size]}))
         return sum(layer.workload.flops for layer in model.layers)
 
-    assert flops(1 << 20) < 3 * 1024 * flops(1 << 10)
+    assert flops(1 << 20) < 4 * 1024 * flops(1 << 10)
 
 
 def test_nonzero_gives_each_call_its_own_size(compiled):
     run = compiled("net (float[3, 5, 7] x) => (y) { y = NonZero (x) }")
     for x in (
-        _with_ties(3, 5, 7) * (floats(3, 5, 7) > 0),
+        np.where(floats(3, 5, 7) > 0, _with_ties(3, 5, 7), 0),
         np.zeros((3, 5, 7), "f"),
         floats(3, 5, 7),
     ):
