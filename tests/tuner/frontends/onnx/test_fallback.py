@@ -12,6 +12,8 @@ from registry.errors import FallbackWarning
 from tests.tuner.frontends.onnx.networks import floats, save
 from tuner.cli import main
 from tuner.cli.commands.bench_model import onnx_runtime
+from tuner.frontends.onnx.operators import CONVERTERS
+from tuner.graph.operators.base import IN_ONNX
 
 pytestmark = pytest.mark.filterwarnings("error::registry.errors.FallbackWarning")
 
@@ -66,6 +68,13 @@ BODIES = {
         {"flat": np.array([1, -1]), "step": np.array(6), "wide": np.array([-1, 8])},
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def without_some_operators(monkeypatch):
+    """These stand for the operators that we lack."""
+    for op in ("GRU", "LSTM", "NonZero", "TopK"):
+        monkeypatch.delitem(CONVERTERS if op in CONVERTERS else IN_ONNX, op)
 
 
 def written(folder, name):

@@ -62,6 +62,12 @@ def test_top_k_takes_its_sizes_from_each_call(kind, compiled):
         run({"x": x, "k": np.array([1])})
 
 
+def test_an_old_top_k_has_its_count_as_an_attribute(tmp_path):
+    text = "net (float[2, 9] x) => (y, at) { y, at = TopK <k = 3> (x) }"
+    run, x = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text, opset=9))), floats(2, 9)
+    _assert_top(run({"x": x}), x, 3, True)
+
+
 def test_a_sort_takes_time_n_log_n(tmp_path):
     def flops(size):
         text = f"net (float[{size}] x) => (y, at) {{ y, at = TopK (x, k) }}"

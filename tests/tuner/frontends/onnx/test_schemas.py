@@ -38,6 +38,7 @@ ELSEWHERE = {
     "ConvTranspose": "B",
     "Dropout": "training_mode",
     "QLinearConv": "B",
+    "TopK": "k",
     "com.microsoft.GroupQueryAttention": "q_norm_weight k_norm_weight",
 }
 ANY_INPUTS = (
