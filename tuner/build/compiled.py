@@ -11,6 +11,7 @@ import numpy as np
 from registry.errors import ArgumentError
 from tuner.runtime.device import Device
 from tuner.runtime.memory import Array, Operand
+from tuner.serving.containers import put_together, taken_apart
 from tuner.serving.entry import Entry
 from tuner.serving.executor import Executor, SizeError
 from tuner.serving.inputs import Shapes, checked_inputs
@@ -168,10 +169,11 @@ class CompiledModel:
 
     def _run(self, inputs: object, out: object, waits: bool) -> dict[str, Any]:
         model, frame, given = self._sized(inputs)
-        return model._entry.run(frame, given, out, waits)
+        return put_together(model._entry.run(frame, given, out, waits))
 
     def _sized(self, inputs: object) -> tuple[CompiledModel, Array, dict[str, Operand]]:
         """What runs these inputs, which may be another model in this one's place, and its frame."""
+        inputs = taken_apart(self._entry.inputs, inputs)
         given = checked_inputs(self._entry.inputs, inputs, self._executor.device)
         shapes = {name: array.shape for name, array in given.items()}
         try:

@@ -12,7 +12,7 @@ from registry.workload import Tensor, Workload
 from registry.workload.scalar import index
 from registry.workload.scalar.index import as_index
 from tuner.graph.data import as_view
-from tuner.graph.define import Definition, Step, as_declared, define, new_stages
+from tuner.graph.define import Definition, Step, define, new_stages
 from tuner.graph.external import ExternalStep
 from tuner.graph.graph import External, Graph
 from tuner.graph.model import Layer, LayerKey, Model, Wiring
@@ -33,6 +33,7 @@ from tuner.graph.tensors import (
     require_proportion,
     storage,
 )
+from tuner.graph.values import parts_of
 from tuner.graph.view import View
 from tuner.serving.blueprint import CHECK, bound
 
@@ -167,13 +168,13 @@ def _outputs(
         if (value := defined.values[source]) is None:
             passed[name] = source
             continue
-        view = as_view(as_declared(value))
-        new_stages(view, labels, name)
-        stage = storage(view.stored())
-        is_given = stage.constant or stage in defined.inputs.values()
-        if (stage.body is None and is_given) or stage in map(storage, outputs.values()):
-            stage = copy_of(stage)
-        outputs[name] = Alias("", view.shape, view.dtype, of=stage)
+        for suffix, x in parts_of(value).items():
+            new_stages(view := as_view(x), labels, name)
+            stage = storage(view.stored())
+            is_given = stage.body is None and (stage.constant or stage in defined.inputs.values())
+            if is_given or stage in map(storage, outputs.values()):
+                stage = copy_of(stage)
+            outputs[name + suffix] = Alias("", view.shape, view.dtype, of=stage)
     return outputs, passed
 
 

@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import is_
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from registry.errors import ModelError, WorkloadError
 from registry.workload import Tensor
@@ -18,18 +18,28 @@ from tuner.graph.data import Data, as_view, dtype_of, folded, size_array
 from tuner.graph.exact import known_values
 from tuner.graph.graph import External, Graph, If, Loop, Node, Refused, Region, Source
 from tuner.graph.operators.base import OperandError, Typed
+from tuner.graph.operators.containers import OnContainers
 from tuner.graph.operators.indexing import Concat
+from tuner.graph.operators.movement import Identity
 from tuner.graph.pointwise import cast
 from tuner.graph.quantized import Held, Quantized, real, shape_of
 from tuner.graph.rounding import rounding_of
 from tuner.graph.routine import read_by
 from tuner.graph.sizes import dims_in
-from tuner.graph.small_types import codes_of, from_bytes, reinterpreted
-from tuner.graph.tensors import Captured, storage
+from tuner.graph.small_types import from_bytes
+from tuner.graph.tensors import storage
+from tuner.graph.values import (
+    Parts,
+    Values,
+    as_declared,
+    captured,
+    from_parts,
+    parts_of,
+    resized,
+    typed_in,
+)
 from tuner.graph.view import View
-
-# None is a value that only another runtime understands.
-Values: TypeAlias = MutableMapping[str, Typed | None]
+from tuner.serving.containers import PRESENT, SHAPES, containers_among
 
 MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError, AttributeError, AssertionError)
 
@@ -97,14 +107,6 @@ def define(graph: Graph) -> Definition:
     return walk.done
 
 
-def as_declared(value: Typed) -> Data:
-    """In the model's own type, as it leaves our kernels."""
-    if value.dtype in SMALL_TYPES:
-        return reinterpreted(codes_of(real(value.held), value.dtype), value.dtype)
-    x = real(value.held) if isinstance(value.held, Quantized) else value.held
-    return x if dtype_of(x) == value.dtype else folded(cast(x, value.dtype))
-
-
 def new_stages(x: Data, known: MutableMapping[Tensor, str], name: str) -> list[Tensor]:
     """The stages behind `x` that are not yet `known`, where they then have this name."""
     stack, found = [storage(x.base)] if isinstance(x, View) else [], []
@@ -127,6 +129,9 @@ class _Walk:
         given = {name: self._constant(name, x) for name, x in graph.constants.items()}
         values = {name: Typed(x, graph.dtypes.get(name, dtype_of(x))) for name, x in given.items()}
         values |= {name: Typed(from_bytes(x), x.dtype) for name, x in views.items()}
+        for name in containers_among(views):
+            parts = ((x, views[name + x]) for x in (SHAPES, PRESENT) if name + x in views)
+            values[name] = values[name]._replace(parts=tuple(parts))
         self.done = Definition({name: x.base for name, x in views.items()}, dict(values))
         early = dims_in(n for x in graph.inputs.values() for n in x.shape)
         scope = Scope(None if graph.is_straight else frozenset(early))
@@ -207,10 +212,10 @@ class _Walk:
             if (pair := step.assumed.mismatch) is None or step.assumed.tie:
                 return step
             given = ((name, values[name]) for name in node.inputs if name)
-            resized = {name: new for name, x in given if x and (new := _resized(x, *pair))}
-            if not resized:
+            changed = {name: new for name, x in given if x and (new := resized(x, *pair))}
+            if not changed:
                 return step._replace(problem=f"the sizes {pair[0]} and {pair[1]} may differ")
-            values, equal = ChainMap[str, Typed | None](resized, values), [*equal, pair]
+            values, equal = ChainMap[str, Typed | None](changed, values), [*equal, pair]
 
     def _attempt(
         self, node: Node, values: Values, scope: Scope, equal: Sequence[tuple[Extent, Extent]]
@@ -235,6 +240,7 @@ class _Walk:
                     self.done.fault = malformed(node.name, label, error)
         made = [*(x.held for x in results.values() if x), *reads.values()]
         parts = [x.values if isinstance(x, Quantized) else x for x in made if x is not None]
+        parts += (x for value in results.values() if value for _, x in value.parts)
         parts += (View.of(x) for control in assumed.controls for x in read_by(control))
         stages = [stage for x in parts for stage in new_stages(x, self._stages, node.name)]
         steps = [step for each in inner.values() for step in each]
@@ -254,6 +260,12 @@ class _Walk:
         if isinstance(operator, If | Loop):
             found = self._controlled(node, operator, values, inner)
             return {name: x for name, x in zip(node.outputs, found, strict=False) if name}
+        if isinstance(operator, OnContainers):
+            return {node.outputs[0]: operator.whole(operands)}
+        if isinstance(operator, Identity) and operands and operands[0] and operands[0].parts:
+            return {node.outputs[0]: operands[0]}
+        if any(x and SHAPES in dict(x.parts) for x in operands):
+            raise ModelError("it needs a tensor in place of a sequence")
         if isinstance(operator, Concat) and node.outputs[0] in self.rounding.exposed:
             operator = replace(operator, stays_narrow=True)
         is_rounded = operator.quantises or any(x and x.is_rounded for x in operands)
@@ -274,25 +286,21 @@ class _Walk:
     def _controlled(
         self, node: Node, operator: If | Loop, values: Values, inner: dict[Region, list[Step]]
     ) -> list[Typed]:
-        def enter(region: Region, given: Sequence[Data]) -> list[Data]:
-            own: Values = {name: _captured(_typed_in(values, name)) for name in region.captured}
-            own |= {a: Typed(x, dtype_of(x)) for a, x in zip(region.inputs, given, strict=True)}
-            return list(map(as_declared, self._inside(region, own, inner)))
+        def enter(region: Region, given: Sequence[Parts]) -> list[Parts]:
+            own: Values = {name: captured(typed_in(values, name)) for name in region.captured}
+            own |= zip(region.inputs, map(from_parts, given), strict=True)
+            return list(map(parts_of, self._inside(region, own, inner)))
 
         def operand(position: int) -> Data:
-            return as_declared(_typed_in(values, node.inputs[position]))
+            return as_declared(typed_in(values, node.inputs[position]))
 
         if isinstance(operator, Loop):
             trips, starts = (operand(n) if node.inputs[n] else None for n in (0, 1))
-            initial = [operand(2 + n) for n in range(operator.carried)]
-            found = regions.loop(operator, trips, starts, initial, enter)
-        elif (known := known_values(operand(0))) is not None and known.dtype != object:
-            return self._inside(
-                operator.then if known.item() else operator.otherwise, values, inner
-            )
-        else:
-            found = regions.branches(operator, operand(0), enter)
-        return [Typed(x, x.dtype) for x in found]
+            initial = [parts_of(typed_in(values, x)) for x in node.inputs[2:][: operator.carried]]
+            return list(map(from_parts, regions.loop(operator, trips, starts, initial, enter)))
+        if (known := known_values(operand(0))) is None or known.dtype == object:
+            return list(map(from_parts, regions.branches(operator, operand(0), enter)))
+        return self._inside(operator.then if known.item() else operator.otherwise, values, inner)
 
     def _inside(
         self, region: Region, outside: Values, inner: dict[Region, list[Step]]
@@ -309,12 +317,14 @@ class _Walk:
                 raise ModelError(f"inside it, {label}: {step.problem}")
             inner[region].append(step)
             values.update(step.results)
-        return [_typed_in(values, name) for name in region.outputs]
+        return [typed_in(values, name) for name in region.outputs]
 
     def _external(self, node: Node) -> tuple[dict[str, Data | None], Values]:
         assert self.graph.fallback is not None
         given = ((name, self.done.values[name]) for name in node.inputs if name)
         reads = {name: x and as_declared(x) for name, x in given}
+        for name in (name for name in reads if (x := self.done.values[name]) and x.parts):
+            raise ModelError(f"handing over the sequence or optional {name!r} is not supported")
         for name in (a for a, x in reads.items() if x is not None and dtype_of(x) in SMALL_TYPES):
             raise ModelError(f"handing over {name!r}, which has so few bits, is not supported")
         results: Values = {}
@@ -336,42 +346,6 @@ class _Walk:
         sizes = tuple(map(self.graph.size, x.flat))
         found: Data = self.graph.memo.setdefault(("sizes", name, sizes), size_array(sizes, x.shape))
         return x if sizes == tuple(x.flat) else found
-
-
-def _typed_in(values: Values, name: str) -> Typed:
-    if (value := values.get(name)) is None:
-        raise ModelError(f"no earlier node computes {name!r}")
-    return value
-
-
-def _captured(value: Typed) -> Typed:
-    """As a region sees it: in a new view, since views keep the copies that are made of them."""
-
-    def inside(x: Any) -> Any:
-        if not isinstance(x, View):
-            return x
-        base = x.base
-        return replace(
-            x, base=base if base.constant else Captured("", base.shape, base.dtype, outer=base)
-        )
-
-    held = value.held
-    return value._replace(
-        held=held._make(map(inside, held)) if isinstance(held, Quantized) else inside(held)
-    )
-
-
-def _resized(value: Typed, old: Extent, new: Extent) -> Typed | None:
-    """With another expression for a size. None if it does not have that size."""
-    x = value.held
-    if not isinstance(x, View | Quantized) and x.dtype == object and old in (sizes := list(x.flat)):
-        return value._replace(held=size_array([new if n == old else n for n in sizes], x.shape))
-    if not (axes := [axis for axis, size in enumerate(shape_of(x)) if size == old]):
-        return None
-    view = as_view(real(x) if isinstance(x, Quantized) else x)
-    for axis in axes:
-        view = view.slice(axis, 0, new)
-    return value._replace(held=view)
 
 
 def _in_sources_terms(node: Node, error: Exception) -> str:

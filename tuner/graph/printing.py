@@ -8,12 +8,14 @@ from typing import TypeAlias
 
 from registry.workload.scalar.printing import format_type
 from tuner.graph.data import Data, dtype_of
-from tuner.graph.define import Values, define
+from tuner.graph.define import define
 from tuner.graph.graph import Graph, Node
 from tuner.graph.hashes import structural_hash
 from tuner.graph.operators.base import Typed
 from tuner.graph.quantized import Quantized, shape_of
+from tuner.graph.values import Values
 from tuner.graph.view import View
+from tuner.serving.containers import PRESENT, SHAPES
 
 _MOST_SHOWN = 8  # Elements of a constant
 
@@ -67,4 +69,6 @@ def _type_of(value: Typed | None) -> str:
     if value is None:
         return "?"
     stored = f" as {x.values.dtype}" if isinstance(x := value.held, Quantized) else ""
-    return format_type(value.dtype, shape_of(x)) + stored
+    parts, own = dict(value.parts), format_type(value.dtype, shape_of(x)) + stored
+    own = f"sequence of {parts[SHAPES].shape[0]} in {own}" if SHAPES in parts else own
+    return "optional " * (PRESENT in parts) + own

@@ -24,11 +24,13 @@ from tuner.graph.measured import at_least_zero, measured
 from tuner.graph.routine import Write
 from tuner.graph.sizes import Shape, dims_in, least
 from tuner.graph.tensors import copy_of, storage
+from tuner.graph.values import Parts
 from tuner.graph.view import View
+from tuner.serving.containers import PRESENT
 from tuner.serving.controls import Assign, Choice, Inside, Repeat, Swap
 
 # Defines a region's nodes under the current assumptions, from its inputs. It gives its outputs.
-Enter: TypeAlias = Callable[[Region, Sequence[Data]], list[Data]]
+Enter: TypeAlias = Callable[[Region, Sequence[Parts]], list[Parts]]
 
 
 def truth(condition: Data) -> Extent:
@@ -39,13 +41,15 @@ def truth(condition: Data) -> Extent:
     return measured(te.cast(value, "bool"))
 
 
-def branches(operator: If, condition: Data, enter: Enter) -> list[View]:
+def branches(operator: If, condition: Data, enter: Enter) -> list[Parts]:
     """Both branches write into the same buffers. Where their sizes differ, each sets a new one."""
     chosen, own = truth(condition), assume.current()
-    outside, sides = own.scope.late, []
+    outside, entered = own.scope.late, []
     for region in (operator.then, operator.otherwise):
         with _region() as inner:
-            sides.append((inner, enter(region, [])))
+            entered.append((inner, enter(region, [])))
+    forms = [{**a, **b} for a, b in zip(*(results for _, results in entered), strict=True)]
+    sides = [(inner, _flattened(results, forms)) for inner, results in entered]
     inside, new = own.scope.late - outside, dict[tuple[Extent, ...], Extent]()
 
     def common(*sizes: Extent) -> Extent:
@@ -62,7 +66,7 @@ def branches(operator: If, condition: Data, enter: Enter) -> list[View]:
             _write(inner, x, buffer)
         inner.controls.append(Assign({str(size): sizes[side] for sizes, size in new.items()}))
     own.controls.append(Choice(chosen, tuple(tuple(inner.controls) for inner, _ in sides)))
-    return list(map(View.of, buffers))
+    return _regrouped(buffers, forms)
 
 
 class _Turn(NamedTuple):
@@ -73,13 +77,13 @@ class _Turn(NamedTuple):
     goes_on: Extent
     buffers: list[Tensor]
     carried: list[Data]
-    pieces: list[Data]
+    pieces: list[Parts]
     sizes: dict[Extent, tuple[Extent, Extent]]
 
 
 def loop(
-    operator: Loop, trips: Data | None, starts: Data | None, initial: Sequence[Data], enter: Enter
-) -> list[View]:
+    operator: Loop, trips: Data | None, starts: Data | None, initial: Sequence[Parts], enter: Enter
+) -> list[Parts]:
     """Each carried value has two buffers, which trade places after each turn. The pieces of the
     other results are written one behind the other."""
     own, most = assume.current(), _most_turns(trips)
@@ -93,14 +97,16 @@ def loop(
         sizes[goes_on := assume.new_dim()] = begins, turn.goes_on
 
     swaps = []
-    for first, buffer, x in zip(initial, turn.buffers, turn.carried, strict=True):
+    for first, buffer, x in zip(
+        _flattened(initial, initial), turn.buffers, turn.carried, strict=True
+    ):
         own.controls.append(Write(copy_of(as_view(first).stored()), buffer))
         if not isinstance(x, View) or x != View.of(buffer):
             _write(inner, x, following := replace(buffer))
             swaps.append(Swap(buffer, following))
 
     wholes = []
-    for x in turn.pieces:
+    for x in _flattened(turn.pieces, turn.pieces):
         (rows, *shape), dtype = x.shape, dtype_of(x)
         is_regular = turn.goes_on == 1 and inside.isdisjoint(dims_in([rows]))
         filled = count * rows if is_regular else assume.new_dim()
@@ -121,7 +127,7 @@ def loop(
     before, after = (Assign({str(x): pair[n] for x, pair in sizes.items()}) for n in (0, 1))
     body = (*inner.controls, *swaps, after)
     own.controls += [before, Repeat(least(most - count, goes_on), (body,))]
-    return [View.of(x) for x in (*turn.buffers, *wholes)]
+    return _regrouped([*turn.buffers, *wholes], [*initial, *turn.pieces])
 
 
 def _most_turns(trips: Data | None) -> Extent:
@@ -132,18 +138,23 @@ def _most_turns(trips: Data | None) -> Extent:
     return at_least_zero(min(value, MAX_ELEMENTS) if isinstance(value, int) else value)
 
 
-def _settled(body: Region, count: Extent, initial: Sequence[Data], enter: Enter) -> _Turn:
+def _settled(body: Region, count: Extent, forms: Sequence[Parts], enter: Enter) -> _Turn:
     """The body is defined again with a dimension for each size that it changes, until none does."""
     own, first = assume.current(), dict[Extent, Extent]()
+    initial = _flattened(forms, forms)
     shapes = [list(x.shape) for x in initial]
     while True:
         buffers = [Tensor("", tuple(s), dtype_of(x)) for s, x in zip(shapes, initial, strict=True)]
         scope = own.scope
         with _region() as inner:
-            given = [size_array([count], ()), np.array(True), *map(View.of, buffers)]
+            given = [
+                {"": size_array([count], ())},
+                {"": np.array(True)},
+                *_regrouped(buffers, forms),
+            ]
             condition, *results = enter(body, given)
-            goes_on = truth(condition)
-        carried, pieces = results[: len(buffers)], results[len(buffers) :]
+            goes_on = truth(condition[""])
+        carried, pieces = _flattened(results[: len(forms)], forms), results[len(forms) :]
         after: dict[Extent, Extent] = {}
         changes: dict[tuple[Extent, Extent], list[tuple[int, int]]] = {}
         for n, (buffer, x) in enumerate(zip(buffers, carried, strict=True)):
@@ -160,6 +171,21 @@ def _settled(body: Region, count: Extent, initial: Sequence[Data], enter: Enter)
             first[changing := assume.new_dim()] = first.get(size, size)
             for n, axis in places:
                 shapes[n][axis] = changing
+
+
+def _flattened(values: Sequence[Parts], forms: Sequence[Parts]) -> list[Data]:
+    """Their tensors, as the `forms` have theirs. Any value may stand for an optional one."""
+    found = []
+    for value, form in zip(values, forms, strict=True):
+        if not value.keys() <= form.keys() <= {*value, PRESENT}:
+            raise ModelError("one value is a tensor here, and a sequence or an optional there")
+        found += [value.get(suffix, np.array(True)) for suffix in form]
+    return found
+
+
+def _regrouped(buffers: Sequence[Tensor], forms: Sequence[Parts]) -> list[Parts]:
+    views = map(View.of, buffers)
+    return [{suffix: next(views) for suffix in form} for form in forms]
 
 
 def _of_one_rank(a: Data, b: Data, what: str) -> tuple[Shape, Shape]:

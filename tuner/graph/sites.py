@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tuner.graph.data import as_view, dtype_of
-from tuner.graph.define import Values, define
+from tuner.graph.define import define
 from tuner.graph.graph import Graph, Node
 from tuner.graph.operators.attention import Attention
 from tuner.graph.operators.movement import ShapeOf
@@ -18,6 +18,7 @@ from tuner.graph.operators.weighted import Conv, MatMul, Weighted
 from tuner.graph.passes.precision import BYTES
 from tuner.graph.quantized import Quantized
 from tuner.graph.sizes import fixed
+from tuner.graph.values import Values
 
 _IN_ATTENTION = ("int16", "bfloat16")
 _MOST_BETWEEN = 12  # Nodes from the scores of attention to their product with the values

@@ -19,6 +19,10 @@ class Heap:
         blocks.host[:3] = *functions, id(blocks)
         self.address: int = blocks.host.ctypes.data
 
+    def clear(self) -> None:
+        self._blocks.host[_HEAD_WORDS:] = 0
+        self._blocks.arrays.clear()
+
     def read(self, address: int, array: Array) -> None:
         """Fill it from the block that starts at this address."""
         block = next(x for x in self._blocks.arrays.values() if x.ctypes.data == address)

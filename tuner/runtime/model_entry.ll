@@ -1,11 +1,12 @@
 ; The Python entry of every model. It is compiled with entry.ll, whose functions it uses.
 ;
 ; Registers 0, 1 and 2 of a frame hold the arena's address, its size, and the key of the call's kind.
+; Register 5 holds the host's address.
 
-%Port = type { ptr, ptr, i64, i64, i64, i64, i64 }
+%Port = type { ptr, ptr, i64, i64, i64, i64, i64, i64 }
                                             ; name, dtype, rank; the registers of its shape, its
                                             ; bytes and its address; the port that it may
-                                            ; overwrite, or else its own number
+                                            ; overwrite, or else its own number; whether it is late
 %Model = type { ptr, i64, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, [0 x %Port] }
                                             ; as serving/entry.py lists them
 
@@ -80,11 +81,12 @@ connect:
   %port = getelementptr %Port, ptr %ports, i64 %n
   %is.input = icmp ult i64 %n, %inputs
   %connected = call i1 @connect_port(ptr %port, i1 %is.input, ptr %args, ptr %results, ptr %frame,
-                                     ptr %specs, ptr %data, i64 %n)
+                                     ptr %specs, ptr %data, i64 %n, i1 false)
   %n.next = add i64 %n, 1
   br i1 %connected, label %next_port, label %decline
 launch:
-  %succeeded = call i1 @run_steps(ptr %model, ptr %frame)
+  %succeeded = call i1 @run_steps(ptr %model, ptr %frame, ptr %args, ptr %results, ptr %specs,
+                                  ptr %data)
   br i1 %succeeded, label %inspect, label %decline
 inspect:
   %has.state = icmp ne ptr %advancing, null
@@ -135,11 +137,26 @@ no:
   ret i1 false
 }
 
-; Puts the address of argument %n into the frame. An output that is not given is made.
+; Puts the address of argument %n into the frame. An output that is not given is made. One that
+; is late only takes its place among the results, until the steps have run.
 define internal i1 @connect_port(ptr %port.at, i1 %is.input, ptr %args, ptr %results, ptr %frame,
-                                 ptr %specs, ptr %data, i64 %n) nounwind {
+                                 ptr %specs, ptr %data, i64 %n, i1 %has.run) nounwind {
 entry:
   %port = load %Port, ptr %port.at
+  %late.word = extractvalue %Port %port, 7
+  %is.late = icmp ne i64 %late.word, 0
+  %waits = xor i1 %is.late, %has.run
+  br i1 %waits, label %wait, label %describe
+wait:
+  %late.name = extractvalue %Port %port, 0
+  %nowhere = getelementptr ptr, ptr %data, i64 %n
+  %no.bytes = getelementptr %Argument, ptr %specs, i64 %n, i32 2
+  store ptr null, ptr %nowhere
+  store i64 0, ptr %no.bytes
+  %refusal = call i32 @PyDict_SetItem(ptr %results, ptr %late.name, ptr @python.none)
+  %has.place = icmp eq i32 %refusal, 0
+  ret i1 %has.place
+describe:
   %name = extractvalue %Port %port, 0
   %dtype = extractvalue %Port %port, 1
   %rank = extractvalue %Port %port, 2
@@ -231,8 +248,10 @@ done:
   ret void
 }
 
-; Runs them without the GIL, in an arena that it borrows from Python.
-define internal i1 @run_steps(ptr %model, ptr %frame) nounwind {
+; Runs them without the GIL, in an arena that it borrows from Python. A call that raises an
+; exception does not give that back, since it may have filled all memory.
+define internal i1 @run_steps(ptr %model, ptr %frame, ptr %args, ptr %results, ptr %specs,
+                              ptr %data) nounwind {
 entry:
   %head = load %Model, ptr %model
   %placing = extractvalue %Model %head, 3
@@ -250,18 +269,76 @@ launch:
   %owner = call ptr @PyTuple_GetItem(ptr %lease, i64 1)
   %arena = call i64 @PyLong_AsLongLong(ptr %arena.object)
   store i64 %arena, ptr %frame
+  %host.object = call ptr @PyTuple_GetItem(ptr %lease, i64 2)
+  %host = call i64 @PyLong_AsLongLong(ptr %host.object)
+  %host.at = getelementptr i64, ptr %frame, i64 5
+  store i64 %host, ptr %host.at
   %thread = call ptr @PyEval_SaveThread()
   call i64 @tape.run(ptr %placing, ptr %frame)
   %failed = call i64 %steps(ptr %table, ptr %frame, ptr null)
   call void @PyEval_RestoreThread(ptr %thread)
+  %all.ran = icmp slt i64 %failed, 0
+  %has.heap = icmp ne i64 %host, 0
+  %may.fetch = and i1 %all.ran, %has.heap
+  br i1 %may.fetch, label %fetch, label %inspect
+fetch:
+  %fetched = call i1 @fetch_late(ptr %model, ptr %frame, ptr %args, ptr %results, ptr %specs,
+                                 ptr %data)
+  br label %inspect
+inspect:
+  %is.whole = phi i1 [%all.ran, %launch], [%fetched, %fetch]
+  %error = call ptr @PyErr_Occurred()
+  %is.quiet = icmp eq ptr %error, null
+  br i1 %is.quiet, label %return, label %drop
+drop:
+  call void @Py_DecRef(ptr %lease)
+  br label %no
+return:
   %answer = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %give.back, ptr @pair_format,
                                                             ptr @python.none, ptr %owner)
   call void @Py_DecRef(ptr %answer)
   call void @Py_DecRef(ptr %lease)
   %is.back = icmp ne ptr %answer, null
-  %all.ran = icmp slt i64 %failed, 0
-  %fine = and i1 %is.back, %all.ran
+  %fine = and i1 %is.back, %is.whole
   ret i1 %fine
 no:
   ret i1 false
+}
+
+; Copies the late outputs out of the heap.
+define internal i1 @fetch_late(ptr %model, ptr %frame, ptr %args, ptr %results, ptr %specs,
+                               ptr %data) nounwind {
+entry:
+  %head = load %Model, ptr %model
+  %inputs = extractvalue %Model %head, 10
+  %total = extractvalue %Model %head, 11
+  br label %next
+next:
+  %n = phi i64 [%inputs, %entry], [%n.next, %look], [%n.next, %copy]
+  %n.next = add i64 %n, 1
+  %more = icmp ult i64 %n, %total
+  br i1 %more, label %look, label %done
+look:
+  %port.at = getelementptr %Model, ptr %model, i64 0, i32 12, i64 %n
+  %port = load %Port, ptr %port.at
+  %late.word = extractvalue %Port %port, 7
+  %is.late = icmp ne i64 %late.word, 0
+  br i1 %is.late, label %connect, label %next
+connect:
+  %bytes.register = extractvalue %Port %port, 4
+  %address.register = extractvalue %Port %port, 5
+  %bytes.at = getelementptr i64, ptr %frame, i64 %bytes.register
+  %address.at = getelementptr i64, ptr %frame, i64 %address.register
+  %source = load ptr, ptr %address.at
+  %connected = call i1 @connect_port(ptr %port.at, i1 false, ptr %args, ptr %results, ptr %frame,
+                                     ptr %specs, ptr %data, i64 %n, i1 true)
+  br i1 %connected, label %copy, label %done
+copy:
+  %target = load ptr, ptr %address.at
+  %bytes = load i64, ptr %bytes.at
+  call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %bytes, i1 false)
+  br label %next
+done:
+  %fine = phi i1 [true, %next], [false, %connect]
+  ret i1 %fine
 }

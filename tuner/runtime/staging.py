@@ -8,12 +8,14 @@ from tuner.runtime.memory import Operand
 
 
 class Staging:
-    """Each `slot` keeps its memory from one array to the next."""
+    """Each `slot` keeps its memory from one array to the next. So does the heap, if it has any
+    `blocks`. `host` is that one's address."""
 
-    def __init__(self, backend: Device) -> None:
+    def __init__(self, backend: Device, blocks: int = 0) -> None:
         self._backend = backend
         self._buffers: dict[object, tuple[Buffer, int]] = {}
-        self.heap: Heap | None = None
+        self.heap = Heap(blocks) if blocks else None
+        self.host = self.heap.address if self.heap else 0
 
     def reserve(self, slot: object, size: int) -> int:
         """The address of so many bytes. Sizes that creep up do not allocate each time."""
@@ -42,20 +44,20 @@ class Stagings:
     """What each call under way has to itself. Only a call with the same key, from the back end's
     `queue`, may have it next: another might start before the device has finished."""
 
-    def __init__(self, backend: Device) -> None:
-        self._backend = backend
+    def __init__(self, backend: Device, blocks: int = 0) -> None:
+        self._backend, self._blocks = backend, blocks
         self._idle: dict[object, list[Staging]] = {}
 
     def take(self, key: object) -> Staging:
         try:
             return self._idle[key].pop()  # Atomic, as is giving it back: no lock is held in a fork.
         except LookupError:
-            return Staging(self._backend)
+            return Staging(self._backend, self._blocks)
 
     def give_back(self, key: object, staging: Staging) -> None:
         self._idle.setdefault(key, []).append(staging)
 
-    def lease(self, size: int) -> tuple[int, Staging]:
-        """For a native call: the address of an arena, and what it then gives back."""
+    def lease(self, size: int) -> tuple[int, Staging, int]:
+        """For a native call: the address of an arena, what it then gives back, and the host."""
         staging = self.take(None)
-        return staging.reserve("arena", size), staging
+        return staging.reserve("arena", size), staging, staging.host

@@ -15,12 +15,12 @@ from tuner.runtime import tape
 from tuner.runtime.arguments import plain
 from tuner.runtime.device import ARENA, ARENA_BYTES, HOST
 from tuner.runtime.entry import builtin
-from tuner.runtime.heap import Heap
 from tuner.runtime.memory import Array, DeviceArray, Operand
 from tuner.runtime.outputs import allocator, new_output
 from tuner.runtime.program import Argument
 from tuner.runtime.staging import Staging
 from tuner.serving.blueprint import Growth
+from tuner.serving.containers import containers_among
 from tuner.serving.executor import Executor
 from tuner.serving.inputs import among, checked_outputs, lying_at
 
@@ -36,7 +36,7 @@ class Entry:
         self._inputs = {name: x for name, x in plan.inputs.items() if name not in pasts}
         self._outputs = {name: x for name, x in plan.outputs.items() if name not in presents}
         self.inputs = {name: x.argument for name, x in self._inputs.items()}
-        native = None if executor.blueprint.routine else executor.pipeline.native
+        native = None if containers_among(plan.outputs) else executor.pipeline.native
         self._native = self._bound(*native) if native else None
 
     def quickly(self, inputs: object, out: object) -> dict[str, Any] | None:
@@ -131,13 +131,12 @@ class Entry:
                     for name, array in arrays.items():
                         at = ports[name].address
                         frame[at] = staging.place(at, array, copy=arrays is inputs)
-                if executor.blueprint.routine:
-                    staging.heap = staging.heap or Heap(1 + len(executor.blueprint.buffers.blocks))
-                    frame[HOST] = staging.heap.address
+                frame[HOST] = staging.host
                 tape.run(executor.plan.placing, frame)
                 yield staging
             except BaseException:
-                staging.heap = None  # A loop that did not end may have filled all memory.
+                if staging.heap:  # A loop that did not end may have filled all memory.
+                    staging.heap.clear()
                 raise
             finally:
                 executor.stagings.give_back(key, staging)
@@ -155,9 +154,9 @@ class Entry:
         overwritten = [executor.blueprint.overwrites.get(name) for name in self._outputs]
         others = [None] * len(self._inputs) + overwritten
         numbers: dict[str | None, int] = {name: n for n, name in enumerate(self._inputs)}
-        for n, (x, shape, size, address, _) in enumerate(ports):
+        for n, (x, shape, size, address, is_late) in enumerate(ports):
             words += [id(x.name), id(dtypes[n]), len(x.shape), shape.start, size, address]
-            words.append(numbers.get(others[n], n))
+            words += [numbers.get(others[n], n), is_late]
         return builtin("call_model", words, executor, self.frame, objects, dtypes)
 
 

@@ -88,7 +88,8 @@ class Executor:
         self.pipeline = device.pipeline(
             [steps[x] if isinstance(x, int) else x.step for x in plan.course]
         )
-        self.stagings, self.known = Stagings(device), set[int]()
+        blocks = 1 + len(blueprint.buffers.blocks) if blueprint.routine else 0
+        self.stagings, self.known = Stagings(device, blocks), set[int]()
 
     def sized(self, start: Array, shapes: Mapping[str, tuple[int, ...]]) -> Array:
         """A copy of a frame, with all that follows from these shapes of all inputs."""

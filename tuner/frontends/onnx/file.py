@@ -27,6 +27,7 @@ from tuner.graph.small_types import values_of
 from tuner.graph.tensors import derived, weight
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
+from tuner.serving.containers import PRESENT, SHAPES
 
 if TYPE_CHECKING:
     import onnx
@@ -100,7 +101,7 @@ def network_of(model: onnx.ModelProto, file: WeightFile, placed: Mapping[str, Sp
     for value in graph.input:
         try:
             if value.name not in tensors:
-                network.inputs[value.name] = _input(value, network.dims)
+                network.inputs.update(_parts(value.name, value.type, network.dims))
         except ModelError as error:
             network.refused[value.name] = str(error)
     return network
@@ -137,14 +138,27 @@ def _dim(text: str, known: dict[str, str]) -> Extent:
     return te.dim(known[text])
 
 
-def _input(value: onnx.ValueInfoProto, dims: dict[str, str]) -> Tensor:
-    kind = value.type.tensor_type
+def _parts(name: str, kind: onnx.TypeProto, dims: dict[str, str]) -> dict[str, Tensor]:
+    """The tensors of an input, of which a sequence or an optional has several."""
+    if kind.HasField("optional_type"):
+        flag = Tensor("", (), "bool")
+        return _parts(name, kind.optional_type.elem_type, dims) | {name + PRESENT: flag}
+    if not (items := kind.sequence_type.elem_type).HasField("tensor_type"):
+        return {name: _input(name, kind.tensor_type, dims)}
+    count, length = (_dim(f"{name}_{size}", dims) for size in ("elements", "length"))
+    has_rank = items.tensor_type.HasField("shape")
+    rank = len(items.tensor_type.shape.dim) if has_rank else _dim(f"{name}_rank", dims)
+    flat = Tensor("", (count,), dtype_named(items.tensor_type.elem_type))
+    return {name: flat, name + SHAPES: Tensor("", (length, rank), "int64")}
+
+
+def _input(name: str, kind: onnx.TypeProto.Tensor, dims: dict[str, str]) -> Tensor:
     if not kind.HasField("shape"):
         raise ModelError("an input must be a tensor with a known number of axes")
     shape: list[Extent] = [
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else _dim(str(size.dim_param).strip("?") or f"{value.name}_{axis}", dims)
+        else _dim(str(size.dim_param).strip("?") or f"{name}_{axis}", dims)
         for axis, size in enumerate(kind.shape.dim)
     ]
     return Tensor("", valid_shape(shape), any_dtype_named(kind.elem_type))

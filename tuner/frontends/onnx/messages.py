@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _SCHEMA = "onnx.onnx_ml_pb2"
 # The field that holds an attribute's value, by AttributeProto.AttributeType.
-_SINGLE = {1: "f", 2: "i", 3: "s", 4: "t"}
+_SINGLE = {1: "f", 2: "i", 3: "s", 4: "t", 13: "tp"}
 _REPEATED = {6: "floats", 7: "ints", 8: "strings"}
 # The field that holds a tensor's elements if they are not raw. Smaller integers are in int32_data.
 _ELEMENTS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
@@ -53,7 +53,7 @@ def _schema() -> Any:
 
 
 def attribute_value(attribute: AttributeProto) -> Any:
-    """None for a kind other than numbers, strings and a tensor."""
+    """None for a kind other than numbers, strings, a tensor and a type."""
     if attribute.type in _REPEATED:
         return list(getattr(attribute, _REPEATED[attribute.type]))
     value = getattr(attribute, _SINGLE[attribute.type]) if attribute.type in _SINGLE else None

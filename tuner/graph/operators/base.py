@@ -50,6 +50,7 @@ class Typed(NamedTuple):
     held: Held
     dtype: str
     is_rounded: bool = False  # Whether it comes from something quantised
+    parts: tuple[tuple[str, Data], ...] = ()  # The further ones of a sequence or an optional
 
 
 @typing.dataclass_transform(frozen_default=True)

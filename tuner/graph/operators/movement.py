@@ -71,7 +71,7 @@ class Reshape(Operator):
                 shape[axis] = x.shape[axis] if size == 0 else size
             elif axis < x.ndim:
                 shape[axis] = te.where(size == 0, x.shape[axis], size)
-        return _reshape(x, _sizes_from_data(shape, product(x.shape)))
+        return in_shape(x, _sizes_from_data(shape, product(x.shape)))
 
 
 def _sizes_from_data(shape: Scalars, count: Extent) -> list[Extent]:
@@ -83,7 +83,7 @@ def _sizes_from_data(shape: Scalars, count: Extent) -> list[Extent]:
     return [measured(te.where(n == -1, rest, n)) if isinstance(n, Value) else n for n in shape]
 
 
-def _reshape(x: Data, shape: Sequence[Extent]) -> Data:
+def in_shape(x: Data, shape: Sequence[Extent]) -> Data:
     """A dynamic size may be spelled otherwise than `x` spells it."""
     count, is_late = product(x.shape), assume.is_late(*x.shape, *shape)
     shape = _in_terms_of(x, shape) if isinstance(x, View) and not is_late else list(shape)

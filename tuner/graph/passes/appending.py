@@ -9,6 +9,7 @@ import numpy as np
 from tuner.graph.builder import Builder
 from tuner.graph.data import Data
 from tuner.graph.graph import Graph, Loop, Node, with_regions
+from tuner.graph.operators.containers import JoinSequences, SequenceInsert, SequenceOf
 from tuner.graph.operators.indexing import Concat
 from tuner.graph.operators.movement import Slice
 
@@ -26,8 +27,8 @@ def append_in_loops(graph: Graph) -> Graph:
             if join := _only_appending(node, n):
                 made = Builder(loop.name, f"{loop.outputs[n] or join.outputs[0]}\0appended")
                 node = _with_piece(node, n, join, made)
-                cut, joined = made.nodes()
-                before, after = [*before, cut], [*after, joined]
+                *first, joined = made.nodes()
+                before, after = before + first, [*after, joined]
                 constants |= made.constants
         replaced[loop] = [*before, node, *after]
     return graph.replacing(replaced, **constants)
@@ -40,22 +41,27 @@ def _only_appending(node: Node, n: int) -> Node | None:
     taken, given = body.inputs[2 + n], body.outputs[1 + n]
     reads = [*body.outputs, *(name for x in body.nodes for name in x.inputs)]
     join = next((x for x in body.nodes if x.outputs == (given,)), None)
-    if join and join.operator == Concat(0) and join.inputs[0] == taken and node.outputs[n]:
-        return join if reads.count(taken) == reads.count(given) == 1 else None
-    return None
+    if not join or join.inputs[:1] != (taken,) or not node.outputs[n]:
+        return None
+    inserts = isinstance(join.operator, SequenceInsert) and len(join.inputs) == 2
+    is_alone = reads.count(taken) == reads.count(given) == 1
+    return join if is_alone and (inserts or join.operator == Concat(0)) else None
 
 
 def _with_piece(node: Node, n: int, join: Node, made: Builder) -> Node:
-    """Each piece is joined to none of the first value's rows, which gives it their other sizes."""
     assert isinstance(node.operator, Loop)
-    body, first, zero = node.operator.body, node.inputs[2 + n], made.constant(np.zeros(1, np.int64))
-    empty, pieces = made.emit(Slice(), first, zero, zero), f"{made.prefix}\0pieces"
-    made.emit_as(node.outputs[n], Concat(0), first, pieces)
+    body, first, pieces = node.operator.body, node.inputs[2 + n], f"{made.prefix}\0pieces"
+    if isinstance(join.operator, SequenceInsert):
+        piece = replace(join, operator=SequenceOf(), inputs=join.inputs[1:])
+        made.emit_as(node.outputs[n], JoinSequences(), first, pieces)
+    else:  # Joined to none of the first value's rows, a piece gets their other sizes.
+        zero = made.constant(np.zeros(1, np.int64))
+        piece = replace(join, inputs=(made.emit(Slice(), first, zero, zero), *join.inputs[1:]))
+        made.emit_as(node.outputs[n], Concat(0), first, pieces)
 
     def without(names: tuple[str, ...], position: int) -> tuple[str, ...]:
         return names[:position] + names[position + 1 :]
 
-    piece = replace(join, inputs=(empty, *join.inputs[1:]))
     body = replace(
         body,
         nodes=tuple(piece if x is join else x for x in body.nodes),

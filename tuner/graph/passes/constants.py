@@ -37,7 +37,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _plain(value: Typed | None) -> Data | None:
     """Weights that are quantised or narrow are better widened by the kernel that reads them."""
-    if value is None or value.is_rounded or isinstance(x := value.held, Quantized):
+    if value is None or value.is_rounded or value.parts or isinstance(x := value.held, Quantized):
         return None
     is_stored = not isinstance(x, View) or isinstance(x.base, Weight)
     return x if is_stored and dtype_of(x) == value.dtype else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tuner.graph.define import define
 from tuner.graph.graph import External, Graph
+from tuner.graph.operators.containers import OnContainers
 from tuner.graph.passes.sizes import unify_sizes
 from tuner.graph.passes.unread import drop_unread
 
@@ -13,13 +14,19 @@ from tuner.graph.passes.unread import drop_unread
 def cut_out_external(graph: Graph) -> Graph:
     """An `External` node takes the place of all that came from a source that cannot be defined.
 
-    Such steps cut the model into parts, each of which knows its sizes as it starts. So once
-    there is one, the other runtime also takes the nodes whose data decides sizes or branches.
+    Such steps cut the model into parts, which pass tensors whose sizes are known as each starts. So
+    once there is one, the other runtime also takes all sequences, and what data controls.
     """
-    if graph.fallback is None or (defined := define(graph)).problems or defined.fault:
+    if graph.fallback is None or (defined := define(graph)).fault:
         return graph
-    if defined.controls and any(isinstance(x.node.operator, External) for x in defined.steps):
+    is_split = defined.problems or any(isinstance(x.node.operator, External) for x in defined.steps)
+    if is_split and (
+        defined.controls
+        or any(isinstance(x.node.operator, OnContainers) for x in defined.all_steps)
+    ):
         return cut_out_external(unify_sizes(replace(graph, is_straight=True)))
+    if defined.problems:
+        return graph
     nodes, constants = (
         tuple(x.node for x in defined.steps),
         {**graph.constants, **defined.constants},

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from tuner.graph.builder import Builder
 from tuner.graph.channels import Channels
 from tuner.graph.data import Data, as_view
-from tuner.graph.define import Values, define
+from tuner.graph.define import define
 from tuner.graph.graph import Graph, Node, nodes_in
 from tuner.graph.operators.attention import Attention
 from tuner.graph.operators.base import Operator
@@ -22,6 +22,7 @@ from tuner.graph.operators.weighted import Conv, MatMul, Weighted, in_half
 from tuner.graph.operators.windows import Sliding
 from tuner.graph.quantized import Quantized, shape_of
 from tuner.graph.sizes import Shape, fixed
+from tuner.graph.values import Values
 from tuner.graph.view import View
 
 BLOCK = 32

@@ -13,6 +13,7 @@ from registry.workload.scalar.dtypes import held
 from tuner.frontends.onnx.node import Call, Converter
 from tuner.frontends.onnx.operators import (
     attention,
+    containers,
     control,
     fused,
     quantized,
@@ -27,6 +28,7 @@ from tuner.graph.operators.base import IN_ONNX, Operator
 
 CONVERTERS: dict[str, Converter] = {
     **attention.CONVERTERS,
+    **containers.CONVERTERS,
     **control.CONVERTERS,
     **fused.CONVERTERS,
     **quantized.CONVERTERS,
