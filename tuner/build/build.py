@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 
 from registry.errors import ModelError
@@ -22,6 +22,7 @@ from tuner.build.served import ServedPlan
 from tuner.build.special import SpecialCases
 from tuner.graph.model import LayerKey, Model
 from tuner.graph.passes.padding.trim import Part, trimming
+from tuner.graph.sizes import Sizes, fixed
 from tuner.kernel.selection import Selection
 from tuner.serving.blueprint import Blueprint, Growth, Padding
 from tuner.serving.controls import with_buffers
@@ -71,12 +72,21 @@ def build(
         *(blueprint, target, device, codes),
         Weights(lambda key: by_key[key].read(), {}, packings.arrays if packings else None),
         functools.partial(require_layers_defined, model),
-        lambda sizes: [x.choose(sizes) for x in watched if sizes.keys() >= {*x.dims}],
+        functools.partial(_notice, watched, set(early_keys(model))),
         "all" if counted else "doublings" if watched else "none",
     )
     special = SpecialCases(model, functools.partial(build, target=target))
     origin = Origin(model, kernels.selections, functools.cache(plan or unplanned(model)))
     return CompiledModel(executor, lambda: origin, special.find)
+
+
+def _notice(watched: Sequence[Selection], early: Set[LayerKey], sizes: Sizes) -> None:
+    """Tell dispatch of a call's sizes. A late layer may have had nothing to do, or not have run."""
+    for each in (x for x in watched if sizes.keys() >= {*x.dims}):
+        workload = each.task.workload
+        extents = [n for stage in workload.stages for n in stage.extents]
+        if (workload, each.dims) in early or min(fixed([*extents, 1], sizes)) > 0:
+            each.choose(sizes)
 
 
 def _guards(model: Model) -> tuple[tuple[Extent, ...], tuple[Extent, ...]]:

@@ -41,11 +41,13 @@ def inputs(run: CompiledModel, sizes: Mapping[str, int]) -> dict[str, Array]:
     return feeds
 
 
-def all_sizes(model: Model, sizes: Mapping[str, int], target: Target) -> Mapping[str, int]:
-    """With those that come from data, which only a run can tell."""
+def all_sizes(
+    model: Model, sizes: Mapping[str, int], target: Target, feeds: Mapping[str, Array] | None = None
+) -> Mapping[str, int]:
+    """With those that come from data, which only a run can tell: on these `feeds`, or made up."""
     from tuner.build.compile import compile
 
     if all(name in sizes for task in model.tasks for name in task.workload.dims):
         return sizes
     run: Any = compile(dataclasses.replace(model, source=None), target)  # It needs no plan.
-    return {**run.sizes_for(inputs(run, sizes)), **sizes}
+    return {**run.sizes_for(feeds or inputs(run, sizes)), **sizes}

@@ -21,6 +21,7 @@ from tuner.build import made_up
 from tuner.build.compiled import CompiledModel
 from tuner.graph.model import Model
 from tuner.graph.sites import precisions_in, sites_of
+from tuner.graph.sizes import fixed
 from tuner.planning.chains import choose_chains
 from tuner.planning.earlier import earlier_work
 from tuner.planning.errors import Accept
@@ -32,7 +33,7 @@ from tuner.planning.times import Shares, total
 from tuner.search.progress import duration, lines
 from tuner.search.result import TuneResult
 from tuner.search.settings import Settings
-from tuner.search.tasks import suffix
+from tuner.search.tasks import Dims, suffix
 from tuner.search.tune import TuningWarning, search
 
 _MOST_SHARE = 0.25  # Models are not raced if that would take more of the time limit.
@@ -97,15 +98,17 @@ class ModelTuning:
                 self._choose_chains(subject, search)
         return [x._replace(model=self._served[x.model]) for x in self._subjects]
 
-    def search(self, workloads: object) -> tuple[list[TuneResult], list[ModelTime]]:
-        """A time limit may leave no time to race the models."""
+    def search(
+        self, workloads: object, dims: Dims | None = None
+    ) -> tuple[list[TuneResult], list[ModelTime]]:
+        """A time limit may leave no time to race the models. `dims` are those left to sweep."""
         raced, left = [x for x in self._subjects if x.sizes], self._end - time.monotonic()
         reserve = sum(map(self._seconds_to_race, raced))
         try:
             before = [self._compiled(x) for x in raced if 2 * reserve <= _MOST_SHARE * left]
         except TunebookError:  # The search says what is wrong, task by task.
             before = []
-        settings = self._settings
+        settings = dataclasses.replace(self._settings, dims=dims)
         if settings.seconds is not None:
             left = self._end - time.monotonic() - reserve * bool(before)
             settings = dataclasses.replace(settings, seconds=max(left, 1e-3))
@@ -197,24 +200,28 @@ def needs_planning(subjects: Sequence[Subject], settings: Settings) -> bool:
     return bool(subjects) and settings.ray is None
 
 
-def tasks_at(model: Model, sizes: Mapping[str, int], target: Target) -> list[Task]:
-    """Each at these sizes, which its name then shows."""
-    samples = made_up.all_sizes(model, sizes, target)
-    return [
-        Task(
-            SampledWorkload(x.workload, samples) if x.workload.dims else x.workload,
-            target,
-            name=x.name + suffix(sizes),
-            weight=x.weight,
-            footprint=x.footprint,
-        )
-        for x in model.tasks
-    ]
+def tasks_at(
+    model: Model, sizes: Mapping[str, int], target: Target, samples: Samples | None = None
+) -> list[Task]:
+    """Each at these sizes, which its name then shows. The sample that has them, or else a made-up
+    one, tells the sizes from data. A task that those give nothing to do is left out."""
+    given = _given(samples, sizes)
+    known, tasks = made_up.all_sizes(model, sizes, target, given and given.feeds), []
+    for x in model.tasks:
+        extents = (n for stage in x.workload.stages for n in stage.extents)
+        if sizes.keys() >= {*x.workload.dims} or min(fixed([*extents, 1], known)) > 0:
+            workload = SampledWorkload(x.workload, known) if x.workload.dims else x.workload
+            name = x.name + suffix(sizes)
+            tasks.append(Task(workload, target, name=name, weight=x.weight, footprint=x.footprint))
+    return tasks
+
+
+def _given(samples: Samples | None, sizes: Mapping[str, int]) -> Sample | None:
+    return next((x for x in (samples.usual if samples else []) if x.sizes == sizes), None)
 
 
 def _sample(subject: Subject, sizes: Mapping[str, int], run: CompiledModel) -> Sample:
-    given = subject.samples.usual if subject.samples else []
-    return next((x for x in given if x.sizes == sizes), None) or _made_up(run, sizes)
+    return _given(subject.samples, sizes) or _made_up(run, sizes)
 
 
 def _made_up(run: CompiledModel, sizes: Mapping[str, int]) -> Sample:

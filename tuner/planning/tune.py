@@ -17,6 +17,7 @@ from registry.store import Registry
 from registry.store.connection.location import Address
 from registry.target import Target
 from registry.workload import Workload
+from tuner.build import made_up
 from tuner.build.arena import requirements_of
 from tuner.build.mistakes import refuse_unloaded
 from tuner.graph.model import Model
@@ -127,7 +128,7 @@ def tune(
                 for x in given
                 for y in (_tasks(planned[x], settings) if isinstance(x, Model) else [x])
             ]
-        results, times = tuning.search(whole)
+        results, times = tuning.search(whole, _swept(list(planned.values()), settings))
     for each in times:
         lines(progress, is_timed=False)(str(each))
     return results
@@ -169,11 +170,21 @@ def _sizes(model: Model, dims: Dims | None) -> list[Mapping[str, int]]:
     return list(itertools.islice(fitting, _MOST_SIZES))
 
 
+def _swept(subjects: Sequence[Subject], settings: Settings) -> Dims | None:
+    """The sizes that were given, and beside them those that data gives at the first of these."""
+    if not settings.dims:
+        return None
+    dims = checked_dims(settings.dims)
+    for model, sizes, _ in subjects:
+        missing = {name for x in model.tasks for name in x.workload.dims} - dims.keys()
+        if missing and sizes:
+            found = made_up.all_sizes(model, sizes[0], Target.parse(settings.target))
+            dims |= {name: [max(found[name], 1)] for name in missing}
+    return dims
+
+
 def _tasks(subject: Subject, settings: Settings) -> list[object]:
-    if settings.dims or not subject.sizes or not subject.model.dims:
-        return [subject.model]
-    return [
-        x
-        for sizes in subject.sizes
-        for x in tasks_at(subject.model, sizes, Target.parse(settings.target))
-    ]
+    model, target = subject.model, Target.parse(settings.target)
+    if settings.dims or not subject.sizes or not any(x.workload.dims for x in model.tasks):
+        return [model]
+    return [x for sizes in subject.sizes for x in tasks_at(model, sizes, target, subject.samples)]

@@ -36,8 +36,9 @@ class Entry:
         self._inputs = {name: x for name, x in plan.inputs.items() if name not in pasts}
         self._outputs = {name: x for name, x in plan.outputs.items() if name not in presents}
         self.inputs = {name: x.argument for name, x in self._inputs.items()}
-        native = None if containers_among(plan.outputs) else executor.pipeline.native
-        self._native = self._bound(*native) if native else None
+        native, has_lists = executor.pipeline.native, containers_among(plan.outputs)
+        is_plain = not (has_lists or executor.watches_late)
+        self._native = self._bound(*native) if native and is_plain else None
 
     def quickly(self, inputs: object, out: object) -> dict[str, Any] | None:
         """A whole call in native code. None unless it is plainly right, and of a known kind."""
@@ -76,6 +77,8 @@ class Entry:
         for name, array in views.items():
             if not isinstance(array, DeviceArray) and not np.may_share_memory(array, outputs[name]):
                 array[...] = outputs[name]
+        if executor.watches_late:
+            executor.notice_late(frame)
         if self._has_state:
             tape.run(executor.plan.advancing, frame)
             self.frame[:] = frame

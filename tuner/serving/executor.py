@@ -57,7 +57,8 @@ class Executor:
         shown: Shown = "none",
     ) -> None:
         self.blueprint, self.target, self.device, self.codes = blueprint, target, device, codes
-        self._require_defined, self._notice = require_defined, notice
+        self._require_defined, self._notice, self._shown = require_defined, notice, shown
+        self.watches_late = bool(blueprint.late) and shown != "none"
         self.plan = plan = Plan(blueprint, [[x.program.run for x in each] for each in codes], shown)
         self.held = weights.held if device.packs_constants else {}
         shared = weights.shared if device.packs_constants else None
@@ -100,12 +101,21 @@ class Executor:
         fits = fits and tape.run(plan.sizing, frame)
         if fits and frame[KEY] in self.known:
             return frame
-        sizes = self._checked(shapes, fits)
+        self._tell(int(frame[KEY]), self._checked(shapes, fits))
+        return frame
+
+    def notice_late(self, frame: Array) -> None:
+        """After a call, if it `watches_late` dimensions."""
+        sizes = self.sizes_in(frame)
+        told = (n if self._shown == "all" else n.bit_length() for n in sizes.values())
+        if (key := hash(tuple(told))) not in self.known:
+            self._tell(key, sizes)
+
+    def _tell(self, key: int, sizes: Sizes) -> None:
         if len(self.known) >= _MOST_KEYS:
             self.known.clear()
         self._notice(sizes)
-        self.known.add(int(frame[KEY]))
-        return frame
+        self.known.add(key)
 
     def sizes_in(self, frame: Array) -> dict[str, int]:
         """After a call, the late dimensions have the sizes that they had last."""

@@ -134,9 +134,11 @@ def _search(
         planned = dict(zip((x.model for x in subjects), tuning.plan(), strict=True))
         if read:
             return tuning.search(read.tasks(lambda model: planned[model].model) + others)
-        points = [(x.model, sizes) for x in planned.values() for sizes in x.sizes]
         target = Target.parse(settings.target)
-        return tuning.search([x for point in points for x in tasks_at(*point, target)] + others)
+        each = (
+            tasks_at(x.model, at, target, x.samples) for x in planned.values() for at in x.sizes
+        )
+        return tuning.search([task for tasks in each for task in tasks] + others)
 
 
 def _wanted(db: str, target: str, anywhere: bool) -> list[Task]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from tuner.graph.graph import Graph, Region, with_regions
 def through_regions(each: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
     """To the pass, a region is a graph that also has the constants around it."""
 
+    @functools.wraps(each)
     def run(graph: Graph) -> Graph:
         graph = each(graph)
         return graph.replacing(

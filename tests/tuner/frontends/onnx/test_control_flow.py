@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tuner
+from registry import Registry, dispatch
 from registry.errors import ArgumentError, ModelError
 from tests.tuner.frontends.onnx.networks import agreeing, floats, save
 from tuner.graph.hashes import structural_hash
@@ -75,6 +76,22 @@ def test_passes_hashes_and_tasks_see_inside(nested, tmp_path):
     other = save(tmp_path / "m.onnx", NESTED.replace("Tanh", "Relu"), weights=WEIGHTS)
     assert structural_hash(tuner.load_onnx(other).source) != structural_hash(model.source)
     assert "MatMul[precision='int8']" in str(tuner.load_onnx(nested, precision="int8"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["samples", "dims", "block"])
+def test_layers_in_regions_are_tuned_at_the_sizes_that_data_gives(nested, way):
+    model, given = tuner.load_onnx(nested), {"x": floats(3, 8), "turns": np.array(1)}
+    with Registry(":memory:") as db:
+        if way == "block":
+            with dispatch(db) as block:
+                tuner.compile(model)(given)
+            tuner.tune(block, db, trials=1)
+        else:
+            tuner.tune(model, db, trials=1, **{way: [given] if way == "samples" else {"n": [3]}})
+        with dispatch(db):
+            rows = tuner.compile(model).profile(given, runs=1)
+    assert {row.name: row.resolution.kind for row in rows}["product"] == "exact"
 
 
 def test_a_gpu_refuses_it_or_leaves_it_to_the_other_runtime(nested, monkeypatch):
