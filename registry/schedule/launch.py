@@ -10,7 +10,7 @@ import math
 from typing import Any, NamedTuple
 
 from registry.errors import ScheduleError
-from registry.schedule.flow import Definition
+from registry.schedule.flow import Definition, Flow
 from registry.schedule.legality import check_placements, refusal
 from registry.schedule.loops import BLOCK_AXES, THREAD_AXES
 from registry.schedule.plan import Plan
@@ -49,6 +49,11 @@ def for_target(plan: Plan, op: str, key: str, target: Target) -> Plan:
                 "Use parallel(loop), or schedule for the target 'cuda'."
             )
         return plan
+    if op != "inline" and is_dealt(plan.flow, root := plan.flow.stages[plan.launch_of(key)[0]]):
+        raise ScheduleError(
+            f"cannot {op} in stage {root.name!r} for '{target}': on a GPU, updates and the stages "
+            "of a scan take no schedule."
+        )
     if op in _PLACING:
         for host in filter(plan.placed_in.get, plan.launch_of(key)):
             plan = _with_threads_inside(plan, plan.flow.stages[host])
@@ -57,6 +62,11 @@ def for_target(plan: Plan, op: str, key: str, target: Target) -> Plan:
         for root in dict.fromkeys(plan.launch_of(k)[0] for k in keys):
             check_steps(plan, plan.flow.stages[root], target.limits)
     return plan
+
+
+def is_dealt(flow: Flow, stage: Definition) -> bool:
+    """Whether the compiler deals its elements to a GPU's threads, with no steps to say how."""
+    return stage.is_update or flow.scan_around(stage.writes) is not None
 
 
 def _with_threads_inside(plan: Plan, host: Definition) -> Plan:

@@ -36,7 +36,8 @@ class Sequential:
         # What reads the old elements must stay ahead of their update.
         readers = (x for x in stages if not bases.isdisjoint(x.producers))
         nexts = (x for scan in self.steps for x in scan.nexts)
-        self.stored = frozenset((*self.scans, *nexts, *bases, *readers))
+        results = (x for x in stages if x.reducer == "scan")
+        self.stored = frozenset((*self.scans, *nexts, *results, *bases, *readers))
 
     def __bool__(self) -> bool:
         return bool(self.stored)

@@ -19,11 +19,8 @@ from tuner.lower.stages import buffer_of, lower_root
 def sequential_nests(plan: Plan, target: Target, buffers: dict[Tensor, Buffer]) -> list[Block]:
     """`buffers` has the arguments, and gains the rest."""
     flow, arrangement = plan.flow, Arrangement(plan)
-    sharing = [*arrangement.owners, *arrangement.owners.values()]
-    homes = {arrangement.owner(x): buffers[x] for x in flow.workload.outputs}
-    for tensor in (*sharing, *(x for x in flow.sequential.stored if x.body is not None)):
-        owner = arrangement.owner(tensor)
-        buffers[tensor] = homes.get(owner) or buffer_of(owner, owner.shape, "shared")
+    for tensor, home in arrangement.homes.items():
+        buffers[tensor] = buffers.setdefault(home, buffer_of(home, home.shape, "shared"))
     nests: list[Block] = []
 
     def lowered(item: Item, is_repeated: bool) -> list[Block]:

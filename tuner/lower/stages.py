@@ -409,9 +409,16 @@ class StageLowering:
         return self._flatten(opened, self.axes)
 
     def _flatten(self, expr: Expr, axes: Mapping[Var, Index], clip: bool = False) -> Expr:
-        tensors = dict.fromkeys(x.source for x in loads(expr) if x.source in self.buffers)
-        buffers = tuple((tensor, self.buffers[tensor]) for tensor in tensors)
-        return _flattened(expr, tuple(axes.items()), buffers, clip)
+        return flattened(expr, axes, self.buffers, clip)
+
+
+def flattened(
+    expr: Expr, axes: Mapping[Var, Index], buffers: Mapping[Tensor, Buffer], clip: bool = False
+) -> Expr:
+    """`expr` in the loops' variables, reading buffers. With `clip`, 0 outside a buffer's box."""
+    tensors = dict.fromkeys(x.source for x in loads(expr) if x.source in buffers)
+    read = tuple((tensor, buffers[tensor]) for tensor in tensors)
+    return _flattened(expr, tuple(axes.items()), read, clip)
 
 
 @functools.lru_cache(maxsize=256)
@@ -421,7 +428,6 @@ def _flattened(
     buffers: tuple[tuple[Tensor, Buffer], ...],
     clip: bool,
 ) -> Expr:
-    """`expr` in the loops' variables, reading buffers. With `clip`, 0 outside a buffer's box."""
     buffer_by_tensor = dict(buffers)
 
     def visit(node: Expr) -> Expr:

@@ -21,6 +21,7 @@ from tuner.graph.view import View, compute
 
 _RUN_BITS = 5
 _RUN = 1 << _RUN_BITS  # Elements that are ranked by counting, and that one lane merges in a pass
+_SMALL_GROUP = 4
 _LAST_WORD, _LAST_CODE = 2**31 - 1, 2**63 - 1
 
 
@@ -50,35 +51,41 @@ def _key(x: Value) -> Value:
 
 def first_in_order(words: View, count: Extent) -> View:
     """For each row, the positions of its `count` least keys, in order."""
-    depth, rows, size = words.shape
+    depth, _, size = words.shape
     assume.at_most(size, _LAST_WORD)
     if depth != 1:
         order = View.of(_by_words(words.in_memory().tensor()))
-    elif (group := _group_size(size, count)) > 1:
-        order = _by_groups(words, count, group)
     else:
-        order = _by_codes(rows, size, lambda r, i: _code(words[[0, r, i]], i))
+        order = _by_groups(words, count, _group_size(size, count))
     return order.slice(1, 0, count)
 
 
 def _group_size(size: Extent, count: Extent) -> int:
-    """One that leaves about as many groups to sort as candidates, or 1 if that gains little."""
-    if isinstance(size, int) and isinstance(count, int):
-        ratio = size / max(count, 1)
-        return 1 << round(math.log2(ratio) / 2) if ratio >= 8 and size > 2 * _RUN and count else 1
-    return 1 if count == size else 64 if bounds(count)[1] <= 64 else 16
+    """1 if groups gain little. Large ones leave about as many groups to sort as candidates. Small
+    ones leave fewer of both, but are narrowed down again, which pays only for a long sort."""
+    if not (isinstance(size, int) and isinstance(count, int)):
+        return 1 if count == size else 64 if bounds(count)[1] <= 64 else 16
+    if not count or size < max(8 * count, 2 * _RUN + 1):
+        return 1
+    return _SMALL_GROUP if count >= 8 * _RUN else 1 << round(math.log2(size / count) / 2)
 
 
 def _by_groups(words: View, count: Extent, group: int) -> View:
     """The least keys lie in the groups of neighbours whose own least keys come first."""
     (_, rows, size), k = words.shape, te.reduce_axis(group)
+    if group == 1:
+        return _by_codes(rows, size, lambda r, i: _code(words[[0, r, i]], i))
     groups, words = as_extent(ceil_div(size, group)), words.in_memory()
 
     def key(r: Value, i: Value) -> Value:
         return te.where(i < size, words[[0, r, i]], _LAST_WORD)
 
-    leaders = _by_codes(rows, groups, lambda r, g: _code(te.min(key(r, g * group + k), k), g))
-    chosen = leaders.slice(1, 0, taken := least(count, groups))
+    leaders = compute(
+        [1, rows, groups], lambda at: te.min(key(at[1], at[2] * group + k), k), "least"
+    )
+    taken = least(count, groups)
+    again = _group_size(groups, taken) if group == _SMALL_GROUP else 1
+    chosen = _by_groups(leaders, taken, again).slice(1, 0, taken)
 
     def candidate(r: Value, i: Value) -> Value:
         position = chosen[[r, i // group]] * group + i % group

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
 from registry.workload import te
 from registry.workload.ops.reductions import place_if_equal
 from registry.workload.scalar.dtypes import is_float, limits
-from registry.workload.scalar.index import ceil_div, product
-from registry.workload.scalar.value import Operand, Value
+from registry.workload.scalar.index import product
+from registry.workload.scalar.value import Value
 from tuner.graph import size_arithmetic
 from tuner.graph.data import (
     Data,
@@ -25,8 +24,6 @@ from tuner.graph.view import View, compute
 
 Reducer = Callable[[Value, Sequence[Value]], Value]
 Reduction = Callable[[View, Sequence[int]], View]
-
-_SCAN_BLOCK = 32
 
 
 def _reduced(
@@ -221,42 +218,3 @@ class Position(Operator):
         )
         found = (largest if self.last else smallest)(hits, [axis])
         return _without(found, () if self.keeps_axis else [axis])
-
-
-class CumulativeSum(Operator, onnx="CumSum"):
-    reverse: bool = False
-    exclusive: bool = False
-
-    def define(self, x: View, axis: Numbers) -> View:
-        return _cumulative_sum(x, axis_in(axis[0], x.ndim), self.reverse, int(self.exclusive))
-
-
-def _cumulative_sum(x: View, axis: int, reverse: int, exclusive: int, levels: int = 2) -> View:
-    """Each element sums those before it in its block, and adds the total of the earlier blocks.
-
-    That takes time in proportion to the length, where summing all before it takes its square.
-    """
-    x, size = x.simple(), x.shape[axis]
-    is_short = size <= _SCAN_BLOCK**2 // 4 if isinstance(size, int) else not levels
-    k = te.reduce_axis(size if is_short else _SCAN_BLOCK)
-
-    def term(at: list[Value], place: Value, counted: Operand = True) -> Value:
-        value = x[[*at[:axis], place, *at[axis + 1 :]]]
-        inside = counted if is_short else (place < size) & counted
-        return te.cast(te.sum(te.where(inside, value, te.cast(0, x.dtype)), k), x.dtype)
-
-    def within(at: list[Value]) -> Value:
-        place = k if is_short else at[axis] // _SCAN_BLOCK * _SCAN_BLOCK + k
-        return term(at, place, (place - at[axis] if reverse else at[axis] - place) >= exclusive)
-
-    if is_short:
-        return compute(x.shape, within, "cumsum", x.order)
-    shape = [*x.shape[:axis], ceil_div(size, _SCAN_BLOCK), *x.shape[axis + 1 :]]
-    totals = compute(shape, lambda at: term(at, at[axis] * _SCAN_BLOCK + k), "sum", x.order)
-    earlier = _cumulative_sum(totals, axis, reverse, 1, levels - 1)
-    earlier = replace(earlier, assumed=frozenset(range(x.ndim)))
-
-    def element(at: list[Value]) -> Value:
-        return within(at) + earlier[[*at[:axis], at[axis] // _SCAN_BLOCK, *at[axis + 1 :]]]
-
-    return compute(x.shape, element, "cumsum", x.order)

@@ -9,11 +9,12 @@ from registry.workload.scans import zeros
 from tuner.graph.data import Data
 from tuner.graph.measured import size_from
 from tuner.graph.operators.base import Operator
-from tuner.graph.operators.cumulative import running
+from tuner.graph.operators.cumulative import CumulativeSum
 from tuner.graph.operators.indexing import Take, TakeAlongAxis
 from tuner.graph.operators.ordering import first_in_order, words_of
 from tuner.graph.operators.scatters import updated
 from tuner.graph.operators.selection import places_of
+from tuner.graph.pointwise import cast
 from tuner.graph.sizes import axis_in
 from tuner.graph.view import View, compute, inverse
 
@@ -63,7 +64,7 @@ class Unique(Operator):
             return te.where(at[0] + 1 < count, starts[[at[0] + 1]], size) - starts[at]
 
         firsts, counts = _picked(order, starts), compute([count], length, "counts")
-        seen = running(compute([size], lambda at: te.cast(news[at], "int64"), "news"), 0, "add")
+        seen = CumulativeSum().define(cast(news, "int64"), [0])
         which = _placed(compute([size], lambda at: seen[at] - 1, "which"), order)
         if not self.in_order:
             turns = _first_row(first_in_order(words_of(firsts.reshape([1, count])), count))

@@ -12,7 +12,7 @@ from registry.workload.scalar.index import Extent, as_extent, ceil_div, maximum
 from registry.workload.scalar.value import Value
 from registry.workload.scans import zeros
 from registry.workload.updates import Change
-from tuner.graph.data import Data, as_view, of_shape
+from tuner.graph.data import Data, as_view, folded, of_shape
 from tuner.graph.measured import size_from
 from tuner.graph.operators.base import Operator
 from tuner.graph.operators.ordering import first_in_order, words_of
@@ -48,7 +48,11 @@ class Suppress(Operator):
         boxes = of_shape(boxes, [images, size, 4])
         order, is_open = _candidates(scores.reshape([images * classes, size]), least_score)
         shape = [images * classes, as_extent(ceil_div(order.shape[1], _BLOCK)), _BLOCK]
-        limits = _scalar(most, np.int64(0)), _scalar(most_overlap, np.float32(0))
+        limit = pointwise(_as_count, np.zeros((), "int64") if most is None else most, name="most")
+        limits = (
+            _scalar(limit),
+            _scalar(np.zeros((), "float32") if most_overlap is None else most_overlap),
+        )
 
         def opened(at: list[Value]) -> Value:
             place = at[1] * _BLOCK + at[2]
@@ -88,8 +92,13 @@ class Suppress(Operator):
         return compute([5, *shape], element, "sides")
 
 
-def _scalar(x: Data | None, default: np.generic) -> Value:
-    return as_view(np.asarray(default) if x is None else x).reshape([]).simple().in_memory()[[]]
+def _as_count(most: Value) -> Value:
+    """As narrow as the boxes, so that vectors hold as many of both."""
+    return te.cast(te.minimum(te.maximum(te.cast(most, "int64"), 0), 2**31 - 1), "int32")
+
+
+def _scalar(x: Data) -> Value:
+    return as_view(folded(x)).reshape([]).simple().in_memory()[[]]
 
 
 def _candidates(scores: View, least: Data | None) -> tuple[View, View]:
@@ -133,4 +142,4 @@ def _survivors(sides: Tensor, alive: Tensor, count: Extent, most: Value, overlap
 
         return total, te.update(alive, alive.shape, strike, "min", "strike")
 
-    return te.fold(count, step, (zeros(rows, "int64"), alive), name="survivors")[1]
+    return te.fold(count, step, (zeros(rows, "int32"), alive), name="survivors")[1]

@@ -3,13 +3,13 @@ barriers go in."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from registry.errors import ScheduleError
 from registry.schedule import Schedule
+from registry.schedule.arrangement import Arrangement
 from registry.schedule.flow import Definition
-from registry.schedule.launch import check_launches, geometry, size_of
+from registry.schedule.launch import check_launches, geometry, is_dealt, size_of
 from registry.schedule.loops import BLOCK_AXES
 from registry.schedule.plan import Plan
 from registry.schedule.warp_tile import padded
@@ -20,6 +20,7 @@ from registry.workload.scalar.index import Extent, Var
 from tuner.lower.constants import separate_constants, touched
 from tuner.lower.gpu.barriers import with_barriers
 from tuner.lower.gpu.places import IN_BLOCK, Place, alignment_of
+from tuner.lower.gpu.sequential import THREADS, dealt
 from tuner.lower.gpu.stages import LaunchContext, ThreadProgram
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, Function, Scope, Within, dims_of
@@ -60,21 +61,15 @@ def lower_for_gpu(
 ) -> tuple[Routine, Routine | None]:
     """What runs at each call, and what runs once on the inputs named in `constants`."""
     workload, within = schedule.workload, within or {}
-    if schedule.plan.flow.sequential:
-        raise ScheduleError(
-            f"'{workload.name}' has a scan or an update at indices from data, which run only on a "
-            "CPU. Compile it for the target 'cpu'."
-        )
     check_launches(schedule.plan, schedule.target.limits)
     places = {t: _whole(t, "argument", within) for t in (*workload.inputs, *workload.outputs)}
-    launches = []
-    for plan, root in roots_with_repairs(schedule, places):
-        if words := word_view(plan, root, {t: place.buffer for t, place in places.items()}):
-            places[root.writes] = Place(words, tuple(range(len(words.shape))))
-            continue
-        places.setdefault(root.writes, _whole(root.writes, "shared", {}))
-        if 0 not in root.tensor.shape:
-            launches.append(_fitted(plan, schedule.target, root, places))
+    if schedule.plan.flow.sequential:
+        launches = list(_in_sequence(schedule.plan, schedule.target, places))
+    else:
+        roots = roots_with_repairs(schedule, places)
+        launches = [
+            x for plan, root in roots for x in _of_root(plan, schedule.target, root, places)
+        ]
 
     inputs, outputs = (
         tuple(places[t].buffer for t in side) for side in (workload.inputs, workload.outputs)
@@ -88,6 +83,30 @@ def lower_for_gpu(
         return Routine(function, [x._replace(body=with_barriers(x.body)) for x in own])
 
     return routine(run), prepare and routine(prepare)
+
+
+def _of_root(
+    plan: Plan, target: Target, root: Definition, places: dict[Tensor, Place]
+) -> list[Launch]:
+    if words := word_view(plan, root, {t: place.buffer for t, place in places.items()}):
+        places[root.writes] = Place(words, tuple(range(len(words.shape))))
+        return []
+    places.setdefault(root.writes, _whole(root.writes, "shared", {}))
+    return [] if 0 in root.tensor.shape else [_fitted(plan, target, root, places)]
+
+
+def _in_sequence(plan: Plan, target: Target, places: dict[Tensor, Place]) -> Iterator[Launch]:
+    flow, arrangement = plan.flow, Arrangement(plan)
+    homes = {x.writes: x.writes for x in flow.live if is_dealt(flow, x)} | arrangement.homes
+    for tensor, home in homes.items():
+        places[tensor] = places.setdefault(home, _whole(home, "shared", {}))
+    for item in arrangement.items:
+        if isinstance(item, Definition) and not is_dealt(flow, item):
+            yield from _of_root(plan, target, item, places)
+        elif found := dealt(flow, item, {x: place.buffer for x, place in places.items()}):
+            name, block, body = found
+            grid, blocks = (block.extent or 0, 1, 1), {block: BLOCK_AXES[0]}
+            yield Launch(name, grid, blocks, THREADS, touched([body]), body)
 
 
 def _fitted(plan: Plan, target: Target, root: Definition, places: dict[Tensor, Place]) -> Launch:

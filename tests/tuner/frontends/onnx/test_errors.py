@@ -86,15 +86,14 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
     text = """net (float[4, 4] x, string[4] wide) => (y, z, w) {
         d = Det (x)
         r = Relu (d)
-        y = NonZero (r)
+        y = vendor.Other (r)
         z = vendor.Fancy (x)
         w = Neg (wide)
     }"""
     with pytest.raises(TunebookError) as caught:
         tuner.load_onnx(save(tmp_path / "m.onnx", text))
-    for name in ("Det", "NonZero", "vendor.Fancy", "string"):
+    for name in ("Det", "vendor.Other", "vendor.Fancy", "string"):
         assert name in str(caught.value)
-    assert "NonZero: a result whose shape depends on data" in str(caught.value)
     assert "Relu" not in str(caught.value)
 
 

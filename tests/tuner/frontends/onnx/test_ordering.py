@@ -32,7 +32,10 @@ def _assert_top(results, x, count, largest):
     np.testing.assert_array_equal(results["y"], np.take_along_axis(x, places, 1), strict=True)
 
 
-@pytest.mark.parametrize(("size", "count", "largest"), [(1003, 70, 1), (333, 333, 0)])
+@pytest.mark.parametrize(
+    ("size", "count", "largest"),
+    [(1003, 70, 1), (333, 333, 0), pytest.param(9001, 256, 1, marks=pytest.mark.slow)],
+)
 def test_top_k_is_stable_and_takes_nan_for_the_largest(size, count, largest, compiled):
     text = f"net (float[2, {size}] x) => (y, at) {{ y, at = TopK <largest = {largest}> (x, k) }}"
     x = _with_ties(2, size)
