@@ -12,7 +12,7 @@ import re
 from registry.errors import WorkloadError
 from registry.workload import ops, te
 from registry.workload.canonical import producers_first, rebuilt
-from registry.workload.ops.attending import attention_weights, scaled
+from registry.workload.ops.attending import attention_weights, masked_scores, scaled
 from registry.workload.ops.builder import TENSORS, Rows
 from registry.workload.ops.pointwise import as_float
 from registry.workload.scalar.expr import Const, Expr, Load, Op, walk
@@ -69,7 +69,8 @@ def _weights(last: Tensor, old: Workload) -> tuple[Tensor, list[Tensor]]:
         raise ValueError
     causal = bool([matches(False), matches(True)].index(True))
     given, axis = Rows(masks[0]) if masks else None, len(scores.shape) - 1
-    today = attention_weights(TENSORS, scaled(TENSORS, Rows(products), scale), axis, given, causal)
+    masked = masked_scores(TENSORS, scaled(TENSORS, Rows(products), scale), given, causal)
+    today = attention_weights(TENSORS, masked, axis, given is not None)
     return today.tensor, [products, *masks]
 
 

@@ -14,6 +14,7 @@ from tuner.build.arena import buffers_of, numbered, requirements_of, undominated
 from tuner.build.compiled import CompiledModel
 from tuner.build.compilers import Compilers
 from tuner.build.growth import GrowingArrays
+from tuner.build.in_place import overwrites_in, updating_in_place
 from tuner.build.kernels import Kernels
 from tuner.build.origin import Origin, early_keys, require_layers_defined
 from tuner.build.packings import open_packings
@@ -36,21 +37,22 @@ def build(
     plan: Callable[[], ServedPlan] | None = None,
 ) -> CompiledModel:
     """The open dispatch blocks are asked about each task whose selection is not `known`."""
-    device, growing, routine = backend_for(target), GrowingArrays(model), model.wiring.routine
+    device, routine, lean = backend_for(target), model.wiring.routine, updating_in_place(model)
+    growing = GrowingArrays(lean)
     if routine and not device.is_native:
         raise ModelError(
             f"{model.name} cannot run on '{target}', since its data decides a size, a branch or a "
             "loop, which only a CPU can follow. With fallback=True, another runtime takes those."
         )
     trimmed = trimming(model) if device.is_native and not (growing.joinings or routine) else None
-    parts = trimmed.parts if trimmed else [Part(x, n) for n, x in enumerate(model.layers)]
+    parts = trimmed.parts if trimmed else [Part(x, n) for n, x in enumerate(lean.layers)]
     program = replace(model, layers=tuple(part.layer for part in parts))
     places, packings = numbered(program), open_packings.get()
     with Compilers(target, len(model.tasks)) as compilers:
         kernels = Kernels(model, target, known or {}, places, compilers, packings)
         calls = tuple(x for part in parts for x in kernels.calls(part, growing.within(part.layer)))
         growths = tuple(
-            Growth(x.past, x.present, x.axis, x.position, kernels.append(x, n, growing))
+            Growth(*x[:4], kernels.append(x, n, growing), x.is_rewritten)
             for n, x in enumerate(growing.joinings, len(places))
         )
         buffers, padding = buffers_of(program, trimmed and trimmed.table), None
@@ -64,7 +66,13 @@ def build(
     by_key = {key: x for x, key in kernels.keys.items()}
     routine = with_buffers(routine, places.__getitem__)
     blueprint = Blueprint(
-        *head, growing.extents, *_guards(model), padding, routine=routine, late=model.late
+        *head,
+        growing.extents,
+        *_guards(model),
+        padding,
+        overwrites_in(model if trimmed else lean),
+        routine=routine,
+        late=model.late,
     )
     watched = [x for x in kernels.selections.values() if x.misses]
     counted = any(x.misses and x.misses.counters for x in watched)

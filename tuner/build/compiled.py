@@ -89,7 +89,7 @@ class CompiledModel:
     def overwrites(self) -> Mapping[str, str]:
         """For each output that is an input updated at some indices, and can be written in that
         input's own array: the input's name."""
-        return self._executor.blueprint.overwrites
+        return self._executor.overwrites
 
     @property
     def executor(self) -> Executor:

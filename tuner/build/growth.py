@@ -21,7 +21,7 @@ from tuner.graph.tensors import Weight, producers_first, storage
 class Joining(NamedTuple):
     """The layer at `position` makes the output `present` of the input `past` and more along `axis`.
 
-    `append` is a layer that computes only what is new.
+    `append` is a layer that computes only what is new. It `is_rewritten` if a later one updates it.
     """
 
     past: str
@@ -29,6 +29,7 @@ class Joining(NamedTuple):
     axis: int
     position: int
     append: Layer
+    is_rewritten: bool
 
 
 class GrowingArrays:
@@ -92,7 +93,8 @@ def _joinings(model: Model) -> Iterator[Joining]:
             if found := _appending(result, x, layer.workload.name):
                 axis, workload, taken = found
                 append = Layer(layer.name, workload, tuple(sources[t] for t in taken), layer.result)
-                yield Joining(inputs[source], present, axis, position, append)
+                later = any(x.result is layer.result for x in model.layers[position + 1 :])
+                yield Joining(inputs[source], present, axis, position, append, later)
 
 
 @functools.lru_cache(maxsize=16)  # Every layer of a decoder has the same two.

@@ -92,7 +92,8 @@ class Growth:
     """The output named `present` is the input named `past`, and more of it along `axis`.
 
     If the two lie in one array, `append` does the work of the call at `position`. Its result
-    has a place of its own, whose address is where the past ends.
+    has a place of its own, whose address is where the past ends. If it `is_rewritten`, a later call
+    may then change any of it.
     """
 
     past: str
@@ -100,6 +101,16 @@ class Growth:
     axis: int
     position: int
     append: Call
+    is_rewritten: bool = False
+
+
+@dataclass(frozen=True)
+class Overwrite:
+    """An output is the input named `past` with some elements changed, and can be written in its
+    memory. If data chooses their places along just one axis, that is `axis`."""
+
+    past: str
+    axis: int | None
 
 
 @dataclass(frozen=True)
@@ -111,8 +122,7 @@ class Blueprint:
 
     The layers are certain to be defined while all `extents` are positive, and no `counts` vast.
 
-    `overwrites` has the outputs that the kernels can write in place, each with the input whose
-    memory it may then have.
+    `overwrites` has the outputs that the kernels can write in place, by name.
 
     Without a `routine`, which `controls.py` describes, the calls run once each. The `late` layers
     are those whose sizes are worked out only when their turn comes.
@@ -128,6 +138,6 @@ class Blueprint:
     extents: tuple[Extent, ...]
     counts: tuple[Extent, ...]
     padding: Padding | None
-    overwrites: Mapping[str, str] = field(default_factory=dict)
+    overwrites: Mapping[str, Overwrite] = field(default_factory=dict)
     routine: tuple[Any, ...] = field(default=(), kw_only=True)
     late: frozenset[int] = field(default=frozenset(), kw_only=True)

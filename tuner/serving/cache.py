@@ -99,6 +99,7 @@ class _Stack:
         self._dtype, size = first.dtype, math.prod(self.shape) * first.itemsize
         self.step = size + -size % DEVICE_ALIGNMENT
         self._shared: Array | None = None
+        self._is_rewritten = any(x.is_rewritten for x in members)
 
     def within(self, block: Array) -> Array:
         """With a new first axis, for the members."""
@@ -113,4 +114,4 @@ class _Stack:
         starts = [int(shared[x]) if x[0] < len(shared) else 0 for x in enumerate(order)]
         rows = np.moveaxis(self.within(block), (1, 1 + self.axis), (0, 1))
         move_rows(order, lambda row, new: rows[row, starts[new] : length])
-        self._shared = shared[np.ix_(order, order)]
+        self._shared = shared[np.ix_(order, order)] * (not self._is_rewritten)

@@ -107,7 +107,7 @@ class Entry:
         new = functools.partial(self.executor.device.empty_like, model) if model else new_output
         given = {name: x if isinstance(x, DeviceArray) else plain(x) for name, x in views.items()}
         for name, view in views.items():
-            if lying_at(view, inputs) not in ([], [self.executor.blueprint.overwrites.get(name)]):
+            if lying_at(view, inputs) not in ([], [self.executor.overwrites.get(name)]):
                 if isinstance(view, DeviceArray):
                     raise ArgumentError(
                         f"on a GPU, output {name!r} cannot overwrite an input: "
@@ -154,7 +154,7 @@ class Entry:
         words += [plan.sizing.ctypes.data, plan.placing.ctypes.data]
         words += [plan.advancing.ctypes.data * self._has_state, steps, table]
         words += [*map(id, objects), len(self._inputs), len(ports)]
-        overwritten = [executor.blueprint.overwrites.get(name) for name in self._outputs]
+        overwritten = [executor.overwrites.get(name) for name in self._outputs]
         others = [None] * len(self._inputs) + overwritten
         numbers: dict[str | None, int] = {name: n for n, name in enumerate(self._inputs)}
         for n, (x, shape, size, address, is_late) in enumerate(ports):

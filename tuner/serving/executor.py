@@ -57,6 +57,7 @@ class Executor:
         shown: Shown = "none",
     ) -> None:
         self.blueprint, self.target, self.device, self.codes = blueprint, target, device, codes
+        self.overwrites = {name: x.past for name, x in blueprint.overwrites.items()}
         self._require_defined, self._notice, self._shown = require_defined, notice, shown
         self.watches_late = bool(blueprint.late) and shown != "none"
         self.plan = plan = Plan(blueprint, [[x.program.run for x in each] for each in codes], shown)

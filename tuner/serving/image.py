@@ -8,14 +8,22 @@ from dataclasses import dataclass
 from tuner.runtime import encoding
 from tuner.runtime.program import Program
 from tuner.runtime.selector import Selector
-from tuner.serving.blueprint import Blueprint, Buffers, Call, Growth, Padding, Requirement
+from tuner.serving.blueprint import (
+    Blueprint,
+    Buffers,
+    Call,
+    Growth,
+    Overwrite,
+    Padding,
+    Requirement,
+)
 from tuner.serving.controls import CONTROLS
 from tuner.serving.phases import Signature
 
 # Raise it when these classes change, or what machine code expects of its caller and of the pool,
 # or when older code gives results that are now wrong.
 # Files with another number are rebuilt from their first part.
-VERSION = 4
+VERSION = 5
 
 
 @dataclass(frozen=True)
@@ -29,5 +37,16 @@ class Image:
     held: Mapping[str, str]
 
 
-_OWN = (Image, Blueprint, Buffers, Call, Growth, Padding, Requirement, Selector, Signature)
+_OWN = (
+    Image,
+    Blueprint,
+    Buffers,
+    Call,
+    Growth,
+    Overwrite,
+    Padding,
+    Requirement,
+    Selector,
+    Signature,
+)
 CLASSES = encoding.CLASSES | {each.__name__: each for each in (*_OWN, *CONTROLS)}

@@ -238,6 +238,7 @@ class Session:
         # An output that feeds two inputs is one array, which must not be reordered twice.
         is_own = state.present is None or list(self._fed.values()).count(state.present) == 1
         if state.kind in ("is kept", "is updated") and is_own:
-            self._arrays[name] = reordered(array, axis, order)
+            used = (*[slice(None)] * state.places, slice(length)) if state.places else ()
+            self._arrays[name] = reordered(array, axis, order, used)
         else:
             self._arrays[name] = np.take(array, order, axis)

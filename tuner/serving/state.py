@@ -38,13 +38,14 @@ class State(NamedTuple):
         is replaced  by a new array
         is kept      as the first call made it, or as it was given if there is no `present`
 
-    `rows` is the axis of the batch, if it has one.
+    `rows` is the axis of the batch, if it has one, and `places` that along which it is updated.
     """
 
     past: Argument
     present: str | None
     kind: Literal["grows", "is updated", "is replaced", "is kept"]
     rows: int | None
+    places: int | None = None
 
 
 def states_of(later: Phase, first: Phase | None, state: object) -> dict[str, State]:
@@ -59,10 +60,8 @@ def states_of(later: Phase, first: Phase | None, state: object) -> dict[str, Sta
     # All that grows is compiled with the same room, so either all or none of it stays in place.
     growths = blueprint.growths if blueprint else ()
     stays = all(pairs.get(x.past) == x.present and fed.count(x.present) == 1 for x in growths)
-    growing, overwrites = (
-        {x.past for x in growths if stays},
-        blueprint.overwrites if blueprint else {},
-    )
+    growing = {x.past for x in growths if stays}
+    overwrites = blueprint.overwrites if blueprint else {}
     changing = [later.inputs[name] for name, x in pairs.items() if x in later.outputs]
     taken = [x for name, x in later.inputs.items() if name not in (*pairs, BEAMS_INPUT)]
     batch = _batch(changing, taken)
@@ -72,8 +71,8 @@ def states_of(later: Phase, first: Phase | None, state: object) -> dict[str, Sta
         rows = outer.index(batch) if batch in outer else None
         if present is None or present not in later.outputs:
             return State(past, present, "is kept", rows)
-        if overwrites.get(present) == past.name and fed.count(present) == 1:
-            return State(past, present, "is updated", rows)
+        if (own := overwrites.get(present)) and own.past == past.name and fed.count(present) == 1:
+            return State(past, present, "is updated", rows, own.axis)
         return State(past, present, "grows" if past.name in growing else "is replaced", rows)
 
     return {name: described(x, pairs[name]) for name, x in later.inputs.items() if name in pairs}
@@ -90,7 +89,7 @@ def initial(states: Collection[State], phase: Phase, sizes: Sizes) -> dict[str, 
         return size if is_told or isinstance(size, int) else 0
 
     arrays = {}
-    for x, present, _, _ in states:
+    for x, present, *_ in states:
         if present is not None:
             shape = tuple(map(first, x.shape, (phase.outputs.get(present) or x).shape))
             arrays[x.name] = np.zeros(sized_shape(shape, sizes), x.dtype)

@@ -49,8 +49,8 @@ def attention(
         shape, lambda *at: te.sum(q[*at[:-1], d] * k[*shared(at), at[-1], d], d), "products"
     )
     given = None if mask is None else Rows(mask)
-    scores = scaled(TENSORS, Rows(products), scale)
-    weights = attention_weights(TENSORS, scores, len(shape) - 1, given, causal).tensor
+    scores = masked_scores(TENSORS, scaled(TENSORS, Rows(products), scale), given, causal)
+    weights = attention_weights(TENSORS, scores, len(shape) - 1, given is not None).tensor
     return define(
         (*q.shape[:-1], v.shape[-1]),
         lambda *at: te.sum(weights[*at[:-1], j] * v[*shared(at), j, at[-1]], j),
@@ -67,14 +67,8 @@ def scaled(build: Builder[T], products: T, scale: float, cap: float = 0.0) -> T:
     )
 
 
-def attention_weights(
-    build: Builder[T],
-    scores: T,
-    last_axis: int,
-    mask: T | None,
-    causal: bool,
-    past: Extent = 0,
-    window: int = 0,
+def masked_scores(
+    build: Builder[T], scores: T, mask: T | None, causal: bool, past: Extent = 0, window: int = 0
 ) -> T:
     """If `causal`, the first query follows `past` keys, and each sees at most `window` of them."""
 
@@ -88,11 +82,14 @@ def attention_weights(
 
     if mask is not None:
         scores = build.pointwise(masked, scores, mask, name="add")
-    if causal:
-        scores = build.by_position(if_earlier, scores, "causal")
-    if mask is None:
-        return build.softmax(scores, last_axis)
-    return masked_softmax(build, scores, last_axis)
+    return build.by_position(if_earlier, scores, "causal") if causal else scores
+
+
+def attention_weights(build: Builder[T], scores: T, last_axis: int, has_mask: bool) -> T:
+    """Only a mask can hide all keys from a query."""
+    return (
+        masked_softmax(build, scores, last_axis) if has_mask else build.softmax(scores, last_axis)
+    )
 
 
 def masked_softmax(build: Builder[T], x: T, axis: int) -> T:

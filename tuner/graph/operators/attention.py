@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
+from typing import Literal, TypeAlias
 
 from registry.workload import te
-from registry.workload.ops.attending import attention_weights, scaled
+from registry.workload.ops.attending import attention_weights, masked_scores, scaled
 from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Value
 from tuner.graph.data import as_view
@@ -17,6 +18,8 @@ from tuner.graph.pointwise import pointwise
 from tuner.graph.quantized import real
 from tuner.graph.sizes import fixed
 from tuner.graph.view import View, compute
+
+Until: TypeAlias = Literal["scores", "masked", "weights", "result"]
 
 
 def attention(
@@ -31,10 +34,12 @@ def attention(
     past: Extent = 0,
     window: int = 0,
     precision: str | None = None,
+    until: Until = "result",
 ) -> View:
     """Operands and result are [batch, heads, length, depth]. `cap` bounds the scores softly.
 
     If `causal`, the first query comes after `past` keys, and each sees at most `window` of them.
+    `until` may ask for an earlier value, which has the keys in the place of the depth.
     """
 
     def multiplied(a: View, b: View, *narrow: str) -> View:
@@ -58,8 +63,11 @@ def attention(
             zero = te.cast(0, q.dtype)
             mask = pointwise(lambda on: te.where(on, zero, -math.inf), mask, name="mask")
         mask = mask.expand([batch, heads, *scores.shape[-2:]]).reshape(scores.shape)
-    weights = attention_weights(norms.VIEWS, scores, scores.ndim - 1, mask, causal, past, window)
-    return multiplied(weights, v, "bfloat16").reshape([batch, heads, length, v.shape[-1]])
+    masked = masked_scores(norms.VIEWS, scores, mask, causal, past, window)
+    weights = attention_weights(norms.VIEWS, masked, scores.ndim - 1, mask is not None)
+    earlier = {"scores": scores, "masked": masked, "weights": weights}
+    value = multiplied(weights, v, "bfloat16") if until == "result" else earlier[until]
+    return value.reshape([batch, heads, length, value.shape[-1]])
 
 
 class Attention(Operator):
@@ -72,6 +80,7 @@ class Attention(Operator):
     window: int = 0
     last_sees_all: bool = False
     precision: str | None = None
+    until: Until = "result"
 
     def define(
         self, q: View, k: View, v: View, mask: View | None = None, earlier: Numbers | None = None
@@ -93,4 +102,5 @@ class Attention(Operator):
             past=past,
             window=self.window,
             precision=self.precision,
+            until=self.until,
         )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable, Sequence
 
 from registry.errors import ModelError
 from registry.workload import ops, te
@@ -15,9 +16,10 @@ from registry.workload.scalar.index import Extent
 from registry.workload.scalar.value import Value, as_value
 from tuner.graph import assume
 from tuner.graph.data import Data, as_view, size_array
-from tuner.graph.operators import indexing, reductions
+from tuner.graph.operators import checks, indexing, reductions
 from tuner.graph.operators.base import Numbers, Operator, Typed
 from tuner.graph.operators.narrow.scaling import as_stored
+from tuner.graph.operators.scatters import updated
 from tuner.graph.pointwise import cast, pointwise
 from tuner.graph.quantized import Held, Quantized, quantize, shape_of
 from tuner.graph.sizes import fixed
@@ -68,21 +70,61 @@ class AddBiases(Operator):
 
 class Append(Operator):
     """New keys or values after those of a cache, in its type. With a `scale`, for the tensor or
-    for each channel, that is `int8`, and a second result has the values that it stands for."""
+    for each channel, that is `int8`, and a second result has the values that it stands for.
+
+    With `starts`, each row's go where its own keys end, over its padding."""
 
     by_channel: bool = False
     picks, typed_by = True, (0, 1)
 
-    def define(self, past: Typed, new: View, scale: View | None = None) -> list[Held]:
+    def define(
+        self, past: Typed, new: View, scale: View | None = None, starts: View | None = None
+    ) -> list[Held]:
         if not (is_float(past.dtype) if scale is None else past.dtype == "int8"):
             given = "without" if scale is None else "with"
             raise ModelError(f"a cache of {past.dtype} {given} scales is not supported")
         stored = as_view(as_stored(past.held))
         if scale is None:
-            return [as_view(indexing.concat([stored, cast(new, stored.dtype)], 2))]
+            return [_appended(stored, cast(new, stored.dtype), starts)]
         scale = scale.reshape([1, new.shape[1], 1, new.shape[3]] if self.by_channel else [])
-        whole = as_view(indexing.concat([stored, quantize(new, Quantized(new, scale), "int8")], 2))
+        whole = _appended(stored, as_view(quantize(new, Quantized(new, scale), "int8")), starts)
         return [whole, Quantized(whole, scale)]
+
+
+def _appended(past: View, new: View, starts: View | None) -> View:
+    """It is joined first in any case, so that a session can do both in place."""
+    whole = as_view(indexing.concat([past, new], 2))
+    if starts is None or 0 in (past.shape[2], new.shape[2]) or past.shape[0] == 1:
+        return whole
+    firsts = starts.simple()
+    return updated(whole.in_memory(), new, lambda at: [*at[:2], firsts[at[:1]] + at[2], at[3]])
+
+
+class RowStarts(Operator):
+    """Where each row's new keys go, from the position of its last and the `total` of the longest.
+    As in ONNX Runtime, a first call starts at 0, and rows may later differ only for one token."""
+
+    may_differ: bool
+    typed_by = (None,)
+
+    def define(self, lasts: View, total: View, q: Held, earlier: Numbers) -> View:
+        (batch, _, length, _), (past,) = shape_of(q), earlier
+        given, longest = lasts.reshape([batch]).simple(), total.reshape([]).simple()
+
+        def start(at: list[Value]) -> Value:
+            own = te.cast(given[at], "int64") + 1 - length
+            is_short = (as_value(length) == 1) & (own >= 0) & (own < past) & self.may_differ
+            # A cache that is longer than the longest row would not grow, but be overwritten.
+            fits = (own == past) | (is_short & (longest[[]] == past + length))
+            return te.where(as_value(past) == 0, 0, te.where(fits, own, -1))
+
+        starts = compute([batch], start, "starts").in_memory()
+        message = (
+            f"in {assume.current().node!r}, the rows' lengths do not fit the cache: after the "
+            "first call the longest fills it, and they differ only for one token without a window"
+        )
+        checks.require_all(message, lambda own: own >= 0, starts)
+        return starts
 
 
 class KeysBefore(Operator):
@@ -99,14 +141,14 @@ class KeysBefore(Operator):
 
 
 class Positions(Operator):
-    """Those of each query, after so many earlier ones, unless they are `given`."""
+    """Those of each query, from its row's start on, unless they are `given`."""
 
     typed_by = (None,)
 
-    def define(self, x: Held, earlier: Numbers, given: View | None = None) -> View:
-        (batch, _, length, _), (past,) = shape_of(x), earlier
+    def define(self, x: Held, starts: View, earlier: Numbers, given: View | None = None) -> View:
+        (batch, _, length, _), (past,), firsts = shape_of(x), earlier, starts.simple()
         if given is None or length == 0:
-            return compute([1, length], lambda at: at[1] + past, "positions")
+            return compute([batch, length], lambda at: firsts[at[:1]] + at[1], "positions")
         own = given.simple().expand([batch, length])
 
         # A first call counts on from the first position alone.
@@ -200,17 +242,50 @@ class LengthMask(Operator):
 
     typed_by = (None,)
 
-    def define(self, given: View, k: Held, earlier: Numbers) -> View:
-        (batch, _, keys, _), (past,) = shape_of(k), earlier
+    def define(self, given: View, k: Held) -> View:
+        batch, _, keys, _ = shape_of(k)
         lasts = given.reshape([batch]).simple()
+        return _mask([batch, 1, 1, keys], lambda at: at[3] <= lasts[at[:1]])
 
-        def shown(at: list[Value]) -> Value:
-            # Only a first call may have padding. In a later one, this reads out of range.
-            whole = (lasts[at[:1]] + 1 == keys) | (as_value(past) == 0)
-            last = lasts.tensor()[te.where(whole, at[0], as_value(batch))]
-            return te.where(at[3] <= last, te.cast(0, "float32"), -math.inf)
 
-        return compute([batch, 1, 1, keys], shown, "mask")
+class BandMask(Operator):
+    """What to add to the scores, so that a query sees at most so many keys `before` and `after`
+    its own place. The queries follow some `earlier` keys, or end at each row's number of keys."""
+
+    before: int | None
+    after: int | None
+    typed_by = (None,)
+
+    def define(
+        self, q: Held, k: Held, earlier: Numbers | None = None, counts: View | None = None
+    ) -> View:
+        (batch, _, length, _), (past,) = shape_of(q), earlier or [0]
+        ends = counts and counts.reshape([batch]).simple()
+
+        def is_seen(at: list[Value]) -> Value:
+            ahead = at[3] - at[2] - (ends[at[:1]] - length if ends else past)
+            seen = at[3] < ends[at[:1]] if ends else as_value(True)
+            seen = seen if self.after is None else seen & (ahead <= self.after)
+            return seen if self.before is None else seen & (ahead >= -self.before)
+
+        return _mask([batch if ends else 1, 1, length, shape_of(k)[2]], is_seen)
+
+
+class BothMasks(Operator):
+    """A mask of booleans or of numbers, and one of numbers, as one."""
+
+    typed_by = (None,)
+
+    def define(self, first: View, second: View) -> View:
+        def both(own: Value, added: Value) -> Value:
+            return te.where(own, added, -math.inf) if first.dtype == "bool" else own + added
+
+        return pointwise(both, first, second, name="mask")
+
+
+def _mask(shape: Sequence[Extent], is_seen: Callable[[list[Value]], Value]) -> View:
+    zero = te.cast(0, "float32")
+    return compute(shape, lambda at: te.where(is_seen(at), zero, -math.inf), "mask")
 
 
 class CountOnes(Operator):

@@ -22,7 +22,6 @@ from tuner.frontends.onnx.operators import supported
 # The forms that docs/models.md lists as refused. Any other refusal fails.
 _ANYWHERE = "the element type .* is not supported|an input must be a tensor"
 _LIMITS = {
-    "Attention": "cache with padding|window_size|its output \\d",
     "BatchNormalization": "training_mode",
     "Dropout": "training mode",
     "GridSample": "cubic|reflection",

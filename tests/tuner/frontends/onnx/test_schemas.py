@@ -24,7 +24,6 @@ from tuner.graph.operators.base import IN_ONNX
 
 # What no converter reads, so that a node which has it is refused.
 REFUSED = {
-    "Attention": "nonpad_kv_seqlen",
     "Constant": "sparse_value value_string value_strings",
     "com.microsoft.Attention": "past past_sequence_length",
     "com.microsoft.GroupQueryAttention": "head_sink query_seqlens",

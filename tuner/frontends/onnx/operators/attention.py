@@ -15,19 +15,22 @@ from tuner.graph.operators import (
     norms,
     weighted,
 )
-from tuner.graph.operators.attention import Attention
+from tuner.graph.operators.attention import Attention, Until
 
 # The places of GroupQueryAttention's inputs. That for values, or for keys, follows that for keys,
 # or for queries.
 _PAST, _LASTS, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS, _SINK, _SCALE, _NORM = 3, *range(5, 13), 14
+# For each `qk_matmul_output_mode`. The first is before the cap.
+_SCORES: tuple[Until, ...] = ("scores", "scores", "masked", "weights")
 
 
 def _in_heads(call: Call, given: Sequence[str], counts: Sequence[int | None]) -> list[str]:
     return [call.emit(heads.SplitHeads(n), x) for x, n in zip(given, counts, strict=True)]
 
 
-def _cached(call: Call, position: int, new: str) -> str:
-    return call.emit(heads.Append(), call.input(position), new) if call.has(position) else new
+def _cached(call: Call, position: int, new: str, starts: str = "") -> str:
+    past = call.optional(position)
+    return call.emit(heads.Append(), past, new, "", starts) if past else new
 
 
 def _length(call: Call, position: int) -> str:
@@ -40,19 +43,32 @@ def _cap(call: Call) -> float:
 
 
 def _attention(call: Call) -> list[str]:
-    if call.has(6):
-        raise ModelError("a cache with padding (nonpad_kv_seqlen) is not supported")
-    call.only("left_window_size", -1)
-    call.only("right_window_size", -1)
+    if call.has(6) and call.has(4):
+        raise ModelError("it has both a past and a cache with padding (nonpad_kv_seqlen)")
     call.only("softmax_precision", *map(dtype_code, ("float32", "float16", "bfloat16")))
-    call.ignore("qk_matmul_output_mode")  # The output that it describes is refused.
     counts = [call.attribute(f"{name}_num_heads", None) for name in ("q", "kv", "kv")]
     q, k, v = _in_heads(call, [*map(call.input, range(3))], counts)
     k, v = _cached(call, 4, k), _cached(call, 5, v)
     mask = call.optional(3) and call.emit(heads.PadMask(call.opset < 24), call.input(3), k)
     causal, scale = bool(call.attribute("is_causal", 0)), call.attribute("scale", None)
-    result = call.emit(Attention(causal, scale, _cap(call)), q, k, v, mask, _length(call, 4))
-    return [call.emit(heads.MergeHeads(), result, call.input(0)), k, v]
+    sides = [call.attribute(f"{side}_window_size", -1) for side in ("left", "right")]
+    if min(sides) < -1:
+        raise ModelError(f"a window's size is -1 or more, not {min(sides)}")
+    if call.has(6) or max(sides) >= 0:
+        before, after = (None if size < 0 else size for size in sides)
+        operands = q, k, _length(call, 4), call.optional(6)
+        band = call.emit(heads.BandMask(before, 0 if causal else after), *operands)
+        mask, causal = call.emit(heads.BothMasks(), mask, band) if mask else band, False
+
+    def attended(until: Until, cap: float) -> str:
+        return call.emit(
+            Attention(causal, scale, cap, until=until), q, k, v, mask, _length(call, 4)
+        )
+
+    result = call.emit(heads.MergeHeads(), attended("result", _cap(call)), call.input(0))
+    mode = call.only("qk_matmul_output_mode", 0, 1, 2, 3)
+    wanted = any(call.node.outputs[3:])
+    return [result, k, v, *([attended(_SCORES[mode], _cap(call) * (mode > 0))] if wanted else [])]
 
 
 def _rotary_embedding(call: Call) -> str:
@@ -109,7 +125,6 @@ def _group_query_attention(call: Call) -> list[str]:
         raise ModelError("a smooth softmax, or a sink, is not supported")
     call.only("sliding_window_cache", 0)
     call.only("qk_output", 0)
-    call.ignore(_TOTAL)  # It is the greatest of the rows' lengths, which the mask checks.
     causal, window = call.only("causal", 1, 0), call.attribute("local_window_size", -1)
     if window != -1 and (window < 1 or not causal):
         raise ModelError(f"local_window_size={window} with causal={causal} is not supported")
@@ -120,11 +135,11 @@ def _group_query_attention(call: Call) -> list[str]:
         given = call.emit_several(3, movement.Split(-1, shares=counts), call.input(0))
     q, k, v = _in_heads(call, given, counts)
     past = call.emit(heads.KeysBefore(), q, k, call.optional(_PAST))
-    q, k = (_turned(call, _normalised(call, x, n), past) for n, x in enumerate((q, k)))
-    (present_k, k), (present_v, v) = _stored(call, k, 0), _stored(call, v, 1)
-    mask = total(
-        call, call.emit(heads.LengthMask(), call.input(_LASTS), k, past), call.optional(_BIAS)
-    )
+    lengths = call.input(_LASTS), call.input(_TOTAL)
+    starts = call.emit(heads.RowStarts(may_differ=window == -1), *lengths, q, past)
+    q, k = (_turned(call, _normalised(call, x, n), starts, past) for n, x in enumerate((q, k)))
+    (present_k, k), (present_v, v) = _stored(call, k, 0, starts), _stored(call, v, 1, starts)
+    mask = total(call, call.emit(heads.LengthMask(), lengths[0], k), call.optional(_BIAS))
     scale = call.attribute("scale", 0.0) or None
     result = call.emit(
         Attention(bool(causal), scale, _cap(call), max(window, 0)), q, k, v, mask, past
@@ -140,23 +155,23 @@ def _normalised(call: Call, x: str, which: int) -> str:
     return call.emit(norms.LayerNorm(3, epsilon, centre=False), x, call.input(_NORM + which))
 
 
-def _turned(call: Call, x: str, past: str) -> str:
+def _turned(call: Call, x: str, starts: str, past: str) -> str:
     """By its rotary embedding."""
     rotary = heads.Rotary(None, bool(call.attribute("rotary_interleaved", 0)))
     if not call.attribute("do_rotary", 0):
         call.ignore(_COS, _SIN, _POSITIONS)
         return x
-    places = call.emit(heads.Positions(), x, past, call.optional(_POSITIONS))
+    places = call.emit(heads.Positions(), x, starts, past, call.optional(_POSITIONS))
     return call.emit(rotary, x, call.input(_COS), call.input(_SIN), places)
 
 
-def _stored(call: Call, new: str, which: int) -> Sequence[str]:
+def _stored(call: Call, new: str, which: int, starts: str) -> Sequence[str]:
     """All the keys, or all the values: as the cache holds them, and as attention reads them."""
     call.only("kv_cache_bit_width", 8, 0)
     kind = call.only(f"{'kv'[which]}_quant_type", "NONE", "PER_TENSOR", "PER_CHANNEL")
     if kind == "NONE":
-        return [_cached(call, _PAST + which, new)] * 2
-    operands = call.input(_PAST + which), new, call.input(_SCALE + which)
+        return [_cached(call, _PAST + which, new, starts)] * 2
+    operands = call.input(_PAST + which), new, call.input(_SCALE + which), starts
     return call.emit_several(2, heads.Append(kind == "PER_CHANNEL"), *operands)
 
 
