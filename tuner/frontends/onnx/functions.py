@@ -27,7 +27,7 @@ class Functions:
         try:
             schema = defs.get_schema(node.op_type, self._opsets.get(domain, 0), domain)
             function = self._function(node, schema) if _fits(node, schema) else None
-        except _NO_BODY:
+        except (*_NO_BODY, TypeError):  # A name that is not text comes as bytes.
             return None
         if function is None or not function.node:
             return None

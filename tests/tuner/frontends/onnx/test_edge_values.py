@@ -73,17 +73,26 @@ def single(value):
 # On floats, the definition. On integers the same, unless there is a second; None is undefined.
 ELEMENTWISE = {
     "Abs": [abs],
+    "Acos": [np.arccos],
+    "Acosh": [np.arccosh],
     "Add": [lambda a, b: a + b],
     "And": [np.logical_and],
+    "Asin": [np.arcsin],
+    "Asinh": [np.arcsinh],
+    "Atan": [np.arctan],
+    "Atanh": [np.arctanh],
+    "BitShift left": [lambda a, b: a << b if 0 <= b < 64 else 0],
     "Ceil": [np.ceil],
     "Celu": [lambda x: np.where(x < 0, np.expm1(x), x)],
     "Clip": [lambda x, a, b: np.minimum(np.maximum(x, a), b), lambda x, a, b: min(max(x, a), b)],
     "Cos": [np.cos],
+    "Cosh": [np.cosh],
     "Div": [np.divide, lambda a, b: truncated(a, b) if b else None],
     "Elu": [lambda x: np.where(x < 0, np.expm1(x), x)],
     "Equal": [np.equal],
     "Erf": [erf],
     "Exp": [np.exp],
+    "Expm1": [np.expm1],
     "Floor": [np.floor],
     "Gelu": [lambda x: x * 0.5 * (1 + erf(x / math.sqrt(2)))],
     "Gelu tanh": [lambda x: x * 0.5 * (1 + np.tanh((x + 0.044715 * x**3) * (2 / math.pi) ** 0.5))],
@@ -97,6 +106,7 @@ ELEMENTWISE = {
     "Less": [np.less],
     "LessOrEqual": [np.less_equal],
     "Log": [np.log],
+    "Log1p": [np.log1p],
     "Max": [np.maximum, max],
     "Mean": [lambda a, b: (a + b) / 2],
     "Min": [np.minimum, min],
@@ -116,16 +126,18 @@ ELEMENTWISE = {
     "Sigmoid": [sigmoid],
     "Sign": [np.sign],
     "Sin": [np.sin],
+    "Sinh": [np.sinh],
     "Softplus": [lambda x: np.logaddexp(0, x)],
     "Softsign": [lambda x: x / (1 + abs(x))],
     "Sqrt": [np.sqrt],
     "Sub": [lambda a, b: a - b],
     "Sum": [lambda a, b: a + b],
     "Swish": [lambda x: x * sigmoid(x)],
+    "Tan": [np.tan],
     "Tanh": [np.tanh],
     "Xor": [np.logical_xor],
 }
-ATTRIBUTES = {"tanh": {"approximate": "tanh"}, "fmod": {"fmod": 1}}
+ATTRIBUTES = {"tanh": {"approximate": "tanh"}, "fmod": {"fmod": 1}, "left": {"direction": "LEFT"}}
 # Their definitions subtract nearly equal numbers, so these hold only relative to 1.
 CANCELLING = {"Gelu", "HardSigmoid", "HardSwish", "LogSoftmax", "ReduceLogSumExp"}
 
@@ -245,7 +257,8 @@ def _quiet():
 def test_no_operator_is_left_out():
     elementwise = {op for op, kind in IN_ONNX.items() if issubclass(kind, Elementwise)}
     assert {name.split()[0] for name in ELEMENTWISE} >= elementwise - {"Where"}
-    composed = {op for op in reductions.CONVERTERS if "Normalization" in op or op == "ReduceProd"}
+    composed = {op for op in reductions.CONVERTERS if "Normalization" in op}
+    composed |= {"Hardmax", "ReduceLogSum", "ReduceProd"}
     assert REDUCING.keys() >= reductions.CONVERTERS.keys() - composed
 
 

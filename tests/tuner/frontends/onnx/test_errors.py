@@ -11,6 +11,7 @@ import tuner
 from registry import TunebookError
 from registry.errors import FallbackWarning
 from tests.tuner.frontends.onnx.networks import encoder, floats, residual, save, sentence
+from tuner.graph.operators.base import IN_ONNX
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +99,8 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
 
 
 def test_an_old_opset(tmp_path):
-    path = save(tmp_path / "m.onnx", "net (float[4] x) => (y) { y = Relu (x) }", opset=9)
-    with pytest.raises(TunebookError, match="opset 9, and the oldest supported is 11"):
+    path = save(tmp_path / "m.onnx", "net (float[4] x) => (y) { y = Relu (x) }", opset=6)
+    with pytest.raises(TunebookError, match="opset 6, and the oldest supported is 7"):
         tuner.load_onnx(path)
 
 
@@ -155,7 +156,8 @@ def test_a_file_that_is_overwritten_with_its_old_time(tmp_path):
         tuner.compile(model)
 
 
-def test_onnx_runtime_does_not_follow_changes_to_external_data(tmp_path):
+def test_onnx_runtime_does_not_follow_changes_to_external_data(tmp_path, monkeypatch):
+    monkeypatch.delitem(IN_ONNX, "Acos")
     text = """net (float[n, 64] x, float[n, 64] other) => (y) {
         a = MatMul (x, w)  b = Add (a, bias)  y = Acos (b) }"""
     weights = {"w": floats(64, 64) / 100, "bias": floats(1100, 1, 1) / 100}

@@ -21,6 +21,7 @@ WEIGHTS = {
     "grid": floats(2, 4, 5, 2) * 1.5,
     "boxes": BOXES,
     "images": [0, 1, 1, 0],
+    "least": np.float32(0.2),
     "hop": 5,
     "window": np.hanning(20).astype("float32"),
     "w": (4, 3, 2, 3),
@@ -84,7 +85,7 @@ def test_forms_of_operators(opset, body, file):
         ("2, 3, n, 4", "y = MeanVarianceNormalization (x)", [(2, 3, 5, 4)]),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.slow
 def test_dynamic_sizes(shape, body, sizes, file):
     assert_as_onnx_runtime(file(f"(float[{shape}] x) => (y) {{ {body} }}"), *sizes)
 
@@ -108,7 +109,9 @@ def test_bodies_of_one_operator_share_no_values(file):
 
 
 def test_random_numbers_are_new_in_each_call_and_follow_their_seed(file, tmp_path):
-    path = file("""(float[n, 100] x) => (normal, uniform) {
+    path = file("""(float[n, 100] x) => (normal, uniform, hits) {
+        chances = Clip (x, least, least)
+        hits = Bernoulli (chances)
         normal = RandomNormalLike <mean = 3.0, scale = 2.0> (x)
         uniform = RandomUniform <shape = [20000], low = -1.0, seed = 7.0> ()
     }""")
@@ -118,8 +121,9 @@ def test_random_numbers_are_new_in_each_call_and_follow_their_seed(file, tmp_pat
     np.testing.assert_array_equal(other["uniform"], first["uniform"])
     normal, uniform = first["normal"].ravel(), first["uniform"]
     draws = [x.ravel() for x in (*first.values(), *second.values(), other["normal"])]
-    assert abs(np.corrcoef([*draws, np.roll(normal, 1)]) - np.eye(6)).max() < 0.06
+    assert abs(np.corrcoef([*draws, np.roll(normal, 1)]) - np.eye(8)).max() < 0.06
     np.testing.assert_allclose(np.quantile(normal, [0.1587, 0.5, 0.8413]), [1, 3, 5], atol=0.15)
+    assert 0.18 < first["hits"].mean() < 0.22
     np.testing.assert_allclose(np.quantile(uniform, [0, 0.25, 1]), [-1, -0.5, 1], atol=0.03)
 
 

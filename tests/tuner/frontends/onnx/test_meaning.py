@@ -62,8 +62,7 @@ def test_patterns_and_folding_swallow_no_attribute(body, file):
 
 def test_a_product_of_sizes_over_no_axes_is_not_folded(file):
     body = "a = Shape (x)  y = ReduceProd <noop_with_empty_axes = 1> (a)"
-    with pytest.warns(FallbackWarning):
-        found = results(file(f"(float[2, 3] x) => (y) {{ {body} }}"), {"x": f(2, 3)}, fallback=True)
+    found = results(file(f"(float[2, 3] x) => (y) {{ {body} }}"), {"x": f(2, 3)})
     assert found["y"].tolist() == [2, 3]
 
 
@@ -127,17 +126,13 @@ def test_embeddings_of_16_bits_keep_their_type():
     assert [each.dtype for each in model.outputs.values()] == ["float16", "int32", "float16"]
 
 
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("(y) { a = CastLike (x, w)  y = Cast <to = 1> (a) }", "int4 is not supported"),
-        ("(y) { y = Transpose (w) }", "'y', which has four bits"),
-        ("(double[4] y) { y = Relu (x) }", "declares its output 'y' as float64"),
-    ],
-)
-def test_a_result_never_has_another_type_than_the_files(text, words, file):
-    with pytest.raises(ModelError, match=words):
-        tuner.load_onnx(file(f"(float[4] x) => {text}", weights={"w": NIBBLES}))
+def test_a_result_never_has_another_type_than_the_files(file):
+    text = "(y, z) { a = CastLike (x, w)  y = Cast <to = 1> (a)  z = Transpose (w) }"
+    model = file(f"(float[4] x) => {text}", weights={"w": NIBBLES})
+    y, z = results(model, {"x": np.float32([1.5, -8, 9, 0])}).values()
+    assert (y.tolist(), z.dtype, z.tolist()) == ([1, -8, -7, 0], NIBBLES.dtype, NIBBLES.T.tolist())
+    with pytest.raises(ModelError, match="declares its output 'y' as float64"):
+        tuner.load_onnx(file("(float[4] x) => (double[4] y) { y = Relu (x) }"))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,25 @@ ELSEWHERE = {
     "TopK": "k",
     "com.microsoft.GroupQueryAttention": "q_norm_weight k_norm_weight",
 }
+# For operators that have no node case of their own. `s` is a sequence, and `x` a tensor.
+SAMPLES = {
+    "Bernoulli": "Bernoulli (x)",
+    "ConcatFromSequence": "ConcatFromSequence <axis = 0> (s)",
+    "Constant": "Constant <value_floats = [1.0]> ()",
+    "Optional": "Optional (x)",
+    **{f"Random{kind}": f"Random{kind} <shape = [2]> ()" for kind in ("Normal", "Uniform")},
+    **{f"Random{kind}Like": f"Random{kind}Like (x)" for kind in ("Normal", "Uniform")},
+    "SequenceAt": "SequenceAt (s, place)",
+    "SequenceConstruct": "SequenceConstruct (x, x)",
+    "SequenceEmpty": "SequenceEmpty ()",
+    "SequenceErase": "SequenceErase (s, place)",
+    "SequenceLength": "SequenceLength (s)",
+}
+RESHUFFLED = ("Clip", "DFT", "Pad", "Resize", "Scan")  # Their inputs changed.
 ANY_INPUTS = (
+    "Loop",
+    "Scan",
+    "SequenceConstruct",
     "Concat",
     "Einsum",
     "Max",
@@ -94,8 +112,8 @@ def samples(op):
     for case in test_node_cases.cases().get(op, []):
         with contextlib.suppress(ModelError):
             yield test_node_cases.loaded(case)[0]
-    if op == "Constant":
-        text = "g () => (y) { y = Constant <value_floats = [1.0]> () }"
+    if op in SAMPLES:
+        text = f"g (seq(float[2]) s, float[2] x, int64 place) => (y) {{ y = {SAMPLES[op]} }}"
         yield onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
 
 
@@ -129,6 +147,8 @@ def test_each_input_and_attribute_is_read_or_refused_on_purpose(op, monkeypatch)
 def test_writing_out_the_defaults_changes_nothing(op):
     file = next(samples(op))
     for schema in {repr(x.defaults): x for x in schemas()[op]}.values():
+        if op in RESHUFFLED and schema is not schemas()[op][-1]:
+            continue  # The sample has inputs that mean something else there.
         file.opset_import[0].version = max(schema.version, OLDEST_OPSET)
         spelt, given = copy.deepcopy(file), {x.name for x in file.graph.node[0].attribute}
         spelt.graph.node[0].attribute.extend(
@@ -156,6 +176,8 @@ def test_what_no_schema_has_is_refused_by_name(op):
 
 def test_each_result_takes_its_type_from_where_the_schema_says():
     for op, kind in IN_ONNX.items():
+        if "Sequence" in op or "Optional" in op:  # Their letters stand for containers.
+            continue
         schema = schemas()[op][-1]
         if (position := kind.typed_by[0]) is not None and op not in ("And", "Or", "Xor"):
             assert schema.inputs[position][1] == schema.outputs[0][1], op

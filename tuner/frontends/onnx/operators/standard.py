@@ -51,15 +51,28 @@ def _eye_like(call: Call) -> str:
     return call.apply(movement.EyeLike(call.attribute("k", 0), dtype_named(code) if code else None))
 
 
+def _seed(call: Call) -> int | None:
+    seed = call.attribute("seed", None)
+    return None if seed is None else zlib.crc32(np.float32(seed).tobytes())
+
+
+def _bernoulli(call: Call) -> str:
+    """The body that ONNX gives it has 1 where its definition says 0."""
+    chances, code = call.input(0), call.attribute("dtype", None)
+    draws = call.emit(noise.Noise(False, (0.0, 1.0), "float64", _seed(call)), chances)
+    hits = call.emit(elementwise.Less(), draws, chances)
+    return call.emit(elementwise.Cast(code and dtype_named(code)), hits, chances)
+
+
 def _random(call: Call) -> str:
     is_normal, is_like = "Normal" in call.node.op, call.node.op.endswith("Like")
     first, second = ("mean", "scale") if is_normal else ("low", "high")
-    code, seed = call.attribute("dtype", None if is_like else 1), call.attribute("seed", None)
+    code = call.attribute("dtype", None if is_like else 1)
     operator = noise.Noise(
         is_normal,
         (call.attribute(first, 0.0), call.attribute(second, 1.0)),
         code and dtype_named(code),
-        None if seed is None else zlib.crc32(np.float32(seed).tobytes()),
+        _seed(call),
     )
     if is_like:
         return call.apply(operator)
@@ -123,6 +136,7 @@ def gemm(call: Call, a: str, b: str, bias: str, beta: float) -> str:
 
 
 CONVERTERS: dict[str, Converter] = {
+    "Bernoulli": _bernoulli,
     "BitCast": lambda call: call.apply(elementwise.BitCast(dtype_named(call.attribute("to")))),
     "BitwiseAnd": lambda call: call.apply(elementwise.And()),
     "BitwiseNot": lambda call: call.apply(elementwise.Invert()),
