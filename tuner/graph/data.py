@@ -53,8 +53,8 @@ def folded(data: Data) -> Data:
     base = data.base
     if not base.constant:
         return data
-    count = product(data.shape)
-    if isinstance(count, int) and count <= SMALL and not data.assumed:
+    is_fixed = all(isinstance(size, int) for size in data.shape)
+    if is_fixed and math.prod(fixed(data.shape)) <= SMALL and not data.assumed:
         return as_array(data)
     return data if _widens(base) else replace(data, base=as_weight(base))
 

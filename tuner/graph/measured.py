@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from registry.workload import Tensor, te
@@ -15,7 +15,8 @@ from tuner.graph import assume
 from tuner.graph.data import Data, as_array, as_view
 from tuner.graph.exact import scalars
 from tuner.graph.sizes import Shape, dims_in, greatest, least
-from tuner.graph.view import View
+from tuner.graph.view import View, inverse
+from tuner.graph.tensors import alias
 from tuner.serving.controls import Assign, Measure
 
 
@@ -69,6 +70,24 @@ def signed(value: Operand) -> Extent:
     return as_extent(at_least_zero(value) - at_least_zero(-te.cast(value, "int64")))
 
 
+def with_plain_sizes(x: View, dims: Set[str]) -> View:
+    """With a dimension of its own for each size that is made of several of these. All the sizes
+    that follow from it are then simpler, and known not to be negative."""
+    shape = [_named(n) if len(dims_in([n]) & dims) > 1 else n for n in x.shape]
+    if tuple(shape) == x.shape:
+        return x
+    order = x.order
+    lying = alias(x.transpose(order).stored(), [shape[axis] for axis in order])
+    return View.of(lying).transpose(inverse(order))
+
+
+def _named(size: Extent) -> Extent:
+    assume.at_most(0, size)
+    new = assume.new_dim()
+    assume.current().controls.append(Assign({str(new): size}))
+    return new
+
+
 def broadcast_late(operands: Sequence[Data], *shapes: Shape) -> tuple[list[Data], list[Shape]]:
     """The operands and further shapes, with one size wherever unrelated late sizes meet.
 
@@ -94,8 +113,7 @@ def _common(sizes: Sequence[Extent], axis: int) -> Extent:
         chosen = sizes[0]
         for size in sizes[1:]:
             chosen = as_extent(chosen + (size - chosen) * _moves(size))
-        common = assume.new_dim()
-        assume.current().controls.append(Assign({str(common): chosen}))
+        common = _named(chosen)
     for size in sizes:
         wish = f"sizes of axis {axis} that broadcast, such as {size} and {common}"
         assume.equal(as_extent((size - common) * _moves(size)), 0, wish)

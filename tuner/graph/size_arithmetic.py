@@ -13,9 +13,10 @@ from registry.workload import te
 from registry.workload.scalar.dtypes import held
 from registry.workload.scalar.index import Extent
 from registry.workload.scalar.ranges import bounds
+from tuner.graph import assume
 from tuner.graph.data import SMALL, Data, as_view, dtype_of, size_array
 from tuner.graph.exact import Inexact, compared, exact_sizes
-from tuner.graph.sizes import fixed, greatest, least, quotient, truncated
+from tuner.graph.sizes import fixed, greatest, least, quotient, truncated, typical
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 
@@ -59,15 +60,22 @@ def typed(items: Sequence[Extent], shape: Sequence[int], dtype: str) -> Data:
 def _divide(a: Extent, b: Extent) -> Extent:
     if (exact := quotient(a, b)) is not None:
         return exact
-    if bounds(b)[0] < 1:
+    return truncated(a, _positive(b))
+
+
+def _positive(divisor: Extent) -> Extent:
+    """A size that divides is taken not to be 0, as an image's is after its strides."""
+    if typical(divisor) < 1:
         raise Inexact
-    return truncated(a, b)
+    assume.at_most(1, divisor)
+    return greatest(divisor, 1)
 
 
 def _remainder(a: Extent, b: Extent) -> Extent:
-    if bounds(a)[0] < 0 or bounds(b)[0] < 1:
+    if bounds(a)[0] < 0:
         raise Inexact
-    return 0 if quotient(a, b) is not None else a % b
+    divisor = _positive(b)
+    return 0 if quotient(a, b) is not None else a % divisor
 
 
 _COMPARISONS = ("eq", "ge", "gt", "le", "lt")

@@ -18,7 +18,7 @@ from registry.workload.scalar.value import Value
 from tuner.graph import assume
 from tuner.graph.data import Data, as_view
 from tuner.graph.exact import known_values, scalars
-from tuner.graph.measured import measured, signed
+from tuner.graph.measured import measured, signed, with_plain_sizes
 from tuner.graph.quantized import Held, Quantized, real
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
@@ -123,7 +123,7 @@ class Operator:
         parameters = _parameters(type(self).define)
         last = len(parameters) - 1
         given = [*operands, *[None] * (last + 1 - len(operands))]
-        from_data: list[int] = []
+        from_data, earlier = list[int](), assume.current().scope.late
         taken = [
             self._operand(x, n, parameters[min(n, last)], from_data) for n, x in enumerate(given)
         ]
@@ -134,7 +134,11 @@ class Operator:
             if from_data and not assume.current().mismatch:
                 raise _unknown(from_data[-1]) from None
             raise
-        return results if isinstance(results, list) else [typing.cast("Held", results)]
+        found = results if isinstance(results, list) else [typing.cast("Held", results)]
+        if from_data:
+            new = assume.current().scope.late - earlier
+            found = [with_plain_sizes(x, new) if isinstance(x, View) else x for x in found]
+        return found
 
     def _operand(
         self, x: Typed | None, position: int, parameter: inspect.Parameter, from_data: list[int]
