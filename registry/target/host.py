@@ -84,7 +84,7 @@ def within_quota(threads: int) -> int:
 
 
 def nodes_of_cores(cpus: Collection[int]) -> list[frozenset[int]]:
-    """For each physical core of these CPUs, node by node, those of them that share its NUMA node."""
+    """For each physical core of these CPUs, node by node, those of them on its NUMA node."""
     places = {cpu: _place(ROOT, cpu) for cpu in cpus}
     nodes = {node for node, _ in places.values()}
     members = {node: frozenset(cpu for cpu in cpus if places[cpu][0] == node) for node in nodes}

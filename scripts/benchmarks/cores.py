@@ -38,7 +38,7 @@ _PAST = 128
 
 
 class Network(NamedTuple):
-    """A decoder's `sizes` are those of one step. It is timed in a session, with only `batch` fixed."""
+    """A decoder's `sizes` are those of one step. Its session fixes only the batch."""
 
     file: Callable[[], Path]
     sizes: dict[str, int]
@@ -139,8 +139,8 @@ def _clients(runs: dict[int, Any], feeds: Feeds, args: argparse.Namespace) -> No
         rates = {name: statistics.median(x) for name, x in take_turns(turns, 3).items()}
     ours = rates.pop("shared")
     print(
-        f"  {args.clients} clients: {ours:.1f} a second, {ours / max(rates.values()):.2f}× the best "
-        f"fixed split ({', '.join(f'{name}: {rate:.1f}' for name, rate in rates.items())})"
+        f"  {args.clients} clients: {ours:.1f} a second, {ours / max(rates.values()):.2f}× the "
+        f"best fixed split ({', '.join(f'{name}: {rate:.1f}' for name, rate in rates.items())})"
     )
 
 

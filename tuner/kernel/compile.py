@@ -38,6 +38,8 @@ def compile(
             task = Task.of(task, schedule.target)
         own = adopt(task, _for_every_size(task.workload, schedule), "the schedule")
         given = Resolution("manual", task, own, source="the caller of compile")
+    if (backend := backend_for(task.target)).is_native:  # Only a model can be saved for elsewhere.
+        backend.require_measurable(task.target)
     arrays = checked_constants(task.workload, task.target, constants)
     selection = select(task, arrays.keys_by_name, given)
     if not task.workload.dims:

@@ -145,7 +145,7 @@ class For(NamedTuple):
 
 
 class Parallel(NamedTuple):
-    """Every combination of `vars`, in any order and on any thread. A thread is worth `grain` of them."""
+    """Every combination of `vars`, in any order and on any thread, `grain` or more for each."""
 
     vars: tuple[Var, ...]
     body: Block

@@ -40,14 +40,14 @@ class NoiseGuard:
 
 
 def _is_spoiled(before: tuple[Mapping[str, float], float], seconds: float) -> bool:
-    """The thread that lost most counts: all wait for it, and many short waits at once cost little."""
+    """The thread that lost most counts: all wait for it, and short waits at once cost little."""
     waits, stolen = _lost()
     waited = max((wait - before[0].get(thread, 0) for thread, wait in waits.items()), default=0)
     return waited + max(stolen - before[1] - _TICK, 0) > _MOST_LOST * seconds + 2e-4
 
 
 def _lost() -> tuple[dict[str, float], float]:
-    """The seconds that each of our threads has waited in a run queue, and those stolen from a core."""
+    """The seconds that each thread has waited in a run queue, and those stolen from a core."""
     waits, stolen = {}, 0.0
     with contextlib.suppress(OSError, IndexError):  # A sandbox may lack these files.
         with open("/proc/stat") as file:

@@ -38,7 +38,12 @@ _BASE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
 _V2 = (*_BASE, "cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
-_LEVELS = {"sse2": _V2, "avx2": _V3, "avx512": _V4}
+_LEVELS = {"sse2": _V2, "avx2": _V3, "avx512": _V4, "neon": ()}
+# What every machine of an architecture can run
+PLAINEST = {
+    "x86_64": Target("cpu", "x86-64", "sse2", 1),
+    "aarch64": Target("cpu", "generic", "neon", 1),
+}
 _INTRINSICS = {
     "x86.avx512": {"avx512"},
     "x86.avx": {"avx512", "avx2"},
@@ -51,8 +56,9 @@ _INTRINSICS = {
 _NO_STUBS = '\n!llvm.module.flags = !{!999999}\n!999999 = !{i32 7, !"RtLibUseGOT", i32 1}\n'
 
 # On x86 the large model would spend a register on the address of each constant.
+_POSITION_INDEPENDENT = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 _OPTIONS = {
-    "x86_64": {"opt": 2, "reloc": "pic", "codemodel": "small"},
+    "x86_64": _POSITION_INDEPENDENT,
     "aarch64": {"opt": 2, "reloc": "static", "codemodel": "large"},
 }
 
@@ -82,10 +88,19 @@ class Library:
             return int(self._engine.get_global_value_address(symbol))
 
 
-def compile_object(source: str, target: Target) -> bytes:
-    """An ELF object for `target`, which need not be this machine. No IR pass is run."""
-    with _module(source, target) as (machine, module):
+def compile_object(source: str, target: Target, *, to_link: bool = False) -> bytes:
+    """An ELF object for `target`, which need not be this machine. No IR pass is run.
+
+    One `to_link` into a shared library uses only the `portable_features`, even for this machine.
+    """
+    with _module(source, target, to_link) as (machine, module):
         return bytes(machine.emit_object(module))
+
+
+def cached_object(source: str, target: Target, *, to_link: bool = False) -> bytes:
+    """As `compile_object`, through the disk cache."""
+    key = cache.plain_key("object", source, machine_key(target), to_link, _OPTIONS, _NO_STUBS)
+    return cache.fetch(key, lambda: compile_object(source, target, to_link=to_link))
 
 
 def assembly(source: str, target: Target) -> str:
@@ -96,7 +111,7 @@ def assembly(source: str, target: Target) -> str:
 
 def machine_key(target: Target) -> tuple[str, str, str]:
     """All that `compile_object` takes from a target, with the features that it has here."""
-    return target.machine, target.name, _features(target)
+    return target.machine, target.name, _features(target, target.is_host)
 
 
 def load(
@@ -116,7 +131,7 @@ def load(
         # The engine takes the machine over, so each needs its own. Its memory manager keeps code
         # and data together, as the small code model requires.
         empty = llvm.parse_assembly("")
-        engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
+        engine = llvm.create_mcjit_compiler(empty, _machine(target, False), use_lmm=True)
         engine.remove_module(empty)
         empty.close()
         for each in objects:
@@ -128,8 +143,7 @@ def load(
 def load_forever(source: str, addresses: Mapping[str, int] | None = None) -> Library:
     """Compile for this machine and never unload: for code that threads may be in at exit."""
     here = Target.host()
-    key = cache.plain_key("runtime", source, machine_key(here), _OPTIONS, _NO_STUBS)
-    library = load(cache.fetch(key, lambda: compile_object(source, here)), here, addresses)
+    library = load(cached_object(source, here), here, addresses)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
 
@@ -167,20 +181,20 @@ def _libc() -> ctypes.CDLL:
 
 
 def features_used(target: Target) -> list[str]:
-    """Which of this machine's features `compile_object` may draw on for a target that runs here."""
-    own = {*ISAS[target.isa].features, *target.extensions}
-    if level := _level(target):
-        return sorted(own.union(level))
-    beyond = _BEYOND.get(target.isa, "$")
+    """The features that `compile_object` may draw on. For this very CPU, those are all it has."""
+    if not target.is_host:
+        return portable_features(target)
+    own, beyond = {*ISAS[target.isa].features, *target.extensions}, _BEYOND.get(target.isa, "$")
     has = (name for name, has in host.features().items() if has)
     return sorted(own.union(x for x in has if not re.match(f"{_NEVER_EMITTED}|{beyond}", x)))
 
 
-def _level(target: Target) -> tuple[str, ...]:
-    """Empty for this very CPU and for Arm's, whose code may use whatever this machine has."""
-    if target.name == "x86-64" and target.isa == "sse2":
-        return _BASE
-    return () if target.is_host else _LEVELS.get(target.isa, ())
+def portable_features(target: Target) -> list[str]:
+    """The level of its instruction set, and its dot products."""
+    level = _BASE if (target.name, target.isa) == ("x86-64", "sse2") else _LEVELS[target.isa]
+    if can_run(target):  # A hypervisor may withhold some.
+        level = tuple(name for name in level if host.features().get(name))
+    return sorted({*level, *ISAS[target.isa].features, *target.extensions})
 
 
 @functools.cache
@@ -193,20 +207,12 @@ def _missing(target: Target) -> tuple[str, ...]:
 
 
 @functools.cache
-def _features(target: Target) -> str:
+def _features(target: Target, is_native: bool) -> str:
     """In LLVM's syntax, where a later entry overrides an earlier one."""
-    features = []
-    if target.is_host:
-        features += [f"+{name}" for name, has in host.features().items() if has]
-    if can_run(target):
-        # A CPU's name implies extensions that this machine, or its hypervisor, may not offer.
-        features += [f"-{name}" for name, has in host.features().items() if not has]
-    if (level := _level(target)) and Target.host().machine == target.machine:
-        # A CPU's name implies more than its level, and LLVM does not say what. Some versions of
-        # LLVM list "evex512", which only says that AVX-512 has its full width.
-        others = (name for name in host.features() if name not in (*level, "evex512"))
-        features += [f"-{name}" for name in others if not re.match(_NEVER_EMITTED, name)]
-    features += [f"+{name}" for name in (*ISAS[target.isa].features, *sorted(target.extensions))]
+    # A CPU's name implies extensions that this machine's hypervisor may not offer.
+    own = sorted(host.features().items(), key=lambda pair: not pair[1]) if is_native else ()
+    features = [f"{'+' if has else '-'}{name}" for name, has in own]
+    features += [f"+{name}" for name in portable_features(target)]
     if target.isa in _WIDER:
         features.append(f"-{_WIDER[target.isa]}")
     if target.machine == "x86_64":
@@ -223,9 +229,14 @@ def _backend(machine: str) -> Any:
     return llvm.Target.from_triple(f"{machine}-unknown-linux-gnu")
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: Target, to_link: bool) -> Any:
+    """A CPU's name implies more than its level, and LLVM does not say what. So for another CPU,
+    the name only tunes the code."""
+    is_native = target.is_host and not to_link
     return _backend(target.machine).create_target_machine(
-        cpu=target.name, features=_features(target), **_OPTIONS[target.machine]
+        cpu=target.name if is_native else PLAINEST[target.machine].name,
+        features=_features(target, is_native),
+        **(_POSITION_INDEPENDENT if to_link else _OPTIONS[target.machine]),
     )
 
 
@@ -233,13 +244,15 @@ _compiling_machine = functools.lru_cache(maxsize=8)(_machine)
 
 
 @contextlib.contextmanager
-def _module(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
+def _module(source: str, target: Target, to_link: bool = False) -> Iterator[tuple[Any, Any]]:
     for name in set(re.findall(r"@llvm\.((?:x86|aarch64)\.[\w.]*)", source)):
         if not _has_intrinsic(target, name):
             raise CompileError(f"'{target}' does not have @llvm.{name}")
+    if to_link or not target.is_host:
+        source = re.sub(r"(?m)^(define .*) {$", rf'\1 "tune-cpu"="{target.name}" {{', source)
     # A context keeps every constant and type that it has seen, so each module gets its own.
     with _lock, llvm.create_context() as context:
-        machine, x86 = _compiling_machine(target), target.machine == "x86_64"
+        machine, x86 = _compiling_machine(target, to_link), target.machine == "x86_64"
         try:
             module = llvm.parse_assembly(source + _NO_STUBS if x86 else source, context)
         except RuntimeError as error:

@@ -138,6 +138,8 @@ class Program:
     prepare: Function | None
     # For each output of `prepare`, a digest of how it is made, then the inputs that it is made of.
     layouts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # If the machine that made it cannot run it, the source of `prepare`, written for that machine.
+    packer: str = ""
 
 
 class Code(NamedTuple):

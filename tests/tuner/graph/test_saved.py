@@ -156,11 +156,13 @@ def test_a_file_for_another_cpu_needs_its_level_and_nothing_of_the_builders(name
         pytest.skip("this machine is that CPU, or no x86")
     has = host.features() | {"sse4a": True, "gfni": True}
     monkeypatch.setattr(host, "features", lambda: has)
-    needs, features = jit.features_used(target), jit._features.__wrapped__(target).split(",")
+    needs = jit.features_used(target)
     assert {"avx2", "bmi2", "fma", "movbe"} < set(needs) and not {"sse4a", "gfni", "adx"} & set(
         needs
     )
-    assert {"-sse4a", "-gfni", "-adx"} < set(features) and "-bmi2" not in features
+    # With AMD's SSE4a, which its name implies, this would be one `movntsd`.
+    source = "define void @f(ptr %p, double %x) {\nstore double %x, ptr %p, !nontemporal !0\n"
+    assert "movntsd" not in jit.assembly(source + "ret void\n}\n!0 = !{i32 1}", target)
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,12 @@ class CpuBackend(Backend):
         return codegen.generate(schedule, constants, within)
 
     def toolchain(self, target: Target) -> object:
+        host.require_linux()
+        packer = None if jit.can_run(target) else str(Target.host())
+        return jit.machine_key(target), dataclasses.astuple(target.caches), packer
+
+    def require_measurable(self, target: Target) -> None:
         jit.require_runnable(target)
-        return jit.machine_key(target), dataclasses.astuple(target.caches)
 
     def build(self, program: Program, target: Target) -> Sequence[bytes]:
         if self._is_worker:  # Most candidates differ from an earlier one in a single nest.
@@ -69,7 +73,9 @@ class CpuBackend(Backend):
     ) -> CpuModule:
         load: Callable[..., jit.Library] = jit.load if self._is_worker else _library
         empty = poisoned if self._is_worker else aligned_empty
-        return CpuModule(code, load(code.objects, target), constants, held, empty)
+        library = functools.partial(load, code.objects, target)
+        packer = None if jit.can_run(target) else functools.partial(_packer, code.program.packer)
+        return CpuModule(code, library, packer, constants, held, empty)
 
     def allocate(self, size: int) -> HostBuffer:
         return HostBuffer(size)
@@ -108,6 +114,11 @@ class CpuBackend(Backend):
 @functools.lru_cache(maxsize=64)
 def _library(objects: tuple[bytes, ...], target: Target) -> jit.Library:
     return jit.load(objects, target)
+
+
+@functools.lru_cache(maxsize=64)
+def _packer(source: str) -> jit.Library:
+    return jit.load(jit.cached_object(source, here := Target.host()), here)
 
 
 @functools.lru_cache(maxsize=512)

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterable
 
 from registry.schedule import Schedule
+from registry.target import Target
 from registry.workload.scalar.index import Var, as_index, minimum, product
 from tuner.backends.arguments import ArgumentNames
 from tuner.backends.cpu.control import FunctionWriter, ModuleText
@@ -17,6 +18,7 @@ from tuner.backends.cpu.workspace import Workspace
 from tuner.lower import ir, lower
 from tuner.lower.layouts import layouts
 from tuner.lower.levels import Level
+from tuner.runtime import jit
 from tuner.runtime.program import Function, Program
 
 
@@ -28,10 +30,13 @@ def generate(
     module = ModuleText(schedule.target)
     names = ArgumentNames(schedule.workload)
     run = _define(module, "run", lowered.run, names)
-    prepare = _define(module, "prepare", lowered.prepare, names) if lowered.prepare else None
-    source = "\n".join([*module.definitions, *module.declarations, ""])
-    packed = layouts(lowered.prepare) if lowered.prepare else {}
-    return Program(source, run, prepare, {names.of(b): layout for b, layout in packed.items()})
+    if not lowered.prepare:
+        return Program(module.source, run, None)
+    # Loops of any vector width can be written for any CPU, so this one packs for the others.
+    packer = module if jit.can_run(schedule.target) else ModuleText(Target.host())
+    prepare = _define(packer, "prepare", lowered.prepare, names)
+    packed = {names.of(buffer): layout for buffer, layout in layouts(lowered.prepare).items()}
+    return Program(module.source, run, prepare, packed, "" if packer is module else packer.source)
 
 
 def _define(

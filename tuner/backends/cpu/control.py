@@ -36,6 +36,10 @@ class ModuleText:
     definitions: dict[str, None] = field(default_factory=dict)
     declarations: dict[str, None] = field(default_factory=dict)
 
+    @property
+    def source(self) -> str:
+        return "\n".join([*self.definitions, *self.declarations, ""])
+
 
 class FunctionWriter:
     """One LLVM function. `base` gives a buffer's address; those in `slack` may be read past."""

@@ -23,17 +23,21 @@ _LEAST_COLD = 16 << 10  # Bytes. Fewer arrive within a microsecond from anywhere
 
 class CpuModule:
     """Packs the constants, and copies those that the kernel reads as they are, into arrays from
-    `empty`. `held` has what other modules already keep, and gains what this one adds."""
+    `empty`. `held` has what other modules already keep, and gains what this one adds.
+
+    `load` gives its library, or raises if that is for another CPU. `packer` then gives one to pack.
+    """
 
     def __init__(
         self,
         code: Code,
-        library: jit.Library,
+        load: Callable[[], jit.Library],
+        packer: Callable[[], jit.Library] | None,
         constants: Constants,
         held: dict[str, Array],
         empty: Callable[[tuple[int, ...], str], Array],
     ) -> None:
-        self.code, self.library = code, library
+        self.code, self._load, self.is_runnable = code, load, packer is None
         program, prepare = code.program, code.program.prepare
         keys = constants.keys_for(program)
         if prepare:
@@ -41,6 +45,7 @@ class CpuModule:
             if any(keys[argument.name] not in held for argument in made):
                 packed = tuple(empty(out.shape, out.dtype) for out in made)
                 inputs = [constants[argument.name] for argument in prepare.inputs]
+                library = packer() if packer else self.library
                 as_callable(library, prepare, ())(*inputs, out=packed)
                 for argument, array in zip(made, packed, strict=True):
                     held.setdefault(keys[argument.name], array)
@@ -49,6 +54,10 @@ class CpuModule:
                 held[key] = empty(argument.shape, argument.dtype)
                 held[key][...] = constants[argument.name]
         self.bound = [held[keys[argument.name]] for argument in program.run.bound]
+
+    @functools.cached_property
+    def library(self) -> jit.Library:
+        return self._load()
 
     def entry(self, sizes: Sizes) -> Callable[..., Any]:
         return as_callable(self.library, self.code.program.run.at(sizes), self._bound_at(sizes))
