@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tuner.build.loading import load
     from tuner.custom.triton_adapter import triton_autotune
     from tuner.custom.tunable import tunable
+    from tuner.frontends.onnx.inference_session import InferenceSession
     from tuner.frontends.onnx.load import load_onnx
     from tuner.frontends.torch.export import from_torch
     from tuner.measure.verify import verify
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from tuner.search.on_miss import tune_on_miss
 
 __all__ = [
+    "InferenceSession",
     "compile",
     "from_torch",
     "load",
@@ -35,6 +37,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "InferenceSession": "frontends.onnx.inference_session",
     "compile": "build.compile",
     "from_torch": "frontends.torch.export",
     "load": "build.loading",

@@ -54,7 +54,9 @@ class AlternatingModel:
     def __init__(self, model: SplitModel, target: Target, plan: Callable[[], ServedPlan]) -> None:
         self.model, self._backend, self._plan = model, backend_for(target), plan
         self._inputs = {x.name: x for x in arguments_of(model.graph.inputs)}
-        self._sized = arguments_of(model.inputs)
+        self._sized, self.target = arguments_of(model.inputs), target
+        untyped = (Argument(name, (), "undefined") for name in model.passed)
+        self.arguments = tuple(self._inputs.values()), (*arguments_of(model.outputs), *untyped)
         self._failures, self._skips, self._warned = 0, 0, False
         self._calls, self._light = itertools.count(), -1
         known: dict[LayerKey, Selection] = {}
@@ -103,7 +105,7 @@ class AlternatingModel:
         phase = Phase(lambda x, out: self(x, out=out), {x.name: x for x in self._sized}, outputs)
         return Session(self._backend, phase, None, state, dims)
 
-    def save(self, path: str | os.PathLike[str]) -> NoReturn:
+    def save(self, path: str | os.PathLike[str], **options: object) -> NoReturn:
         steps = ", ".join(dict.fromkeys(step.operator for step in self.model.external_steps))
         raise ModelError(
             f"this model cannot be saved, since {self.model.runtime.name} runs some of it: {steps}"

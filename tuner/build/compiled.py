@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
 from registry.errors import ArgumentError
+from registry.target import Target
+from tuner.build.contents import Arguments, Contents
 from tuner.runtime.device import Device
 from tuner.runtime.memory import Array, Operand
 from tuner.serving.containers import put_together, taken_apart
@@ -110,8 +112,7 @@ class CompiledModel:
     @property
     def phase(self) -> Phase:
         """What a session needs of it."""
-        buffers = self._executor.blueprint.buffers
-        inputs, outputs = ({x.name: x for x in side} for side in (buffers.inputs, buffers.outputs))
+        inputs, outputs = ({x.name: x for x in side} for side in self.arguments)
         return Phase(self._waiting, inputs, outputs, self._executor)
 
     @property
@@ -119,9 +120,20 @@ class CompiledModel:
         return self._executor.device
 
     @property
-    def contents(self) -> tuple[Executor, Origin]:
-        """What a saved file holds of it."""
-        return self._executor, self._origin()
+    def target(self) -> Target:
+        return self._executor.target
+
+    @property
+    def arguments(self) -> Arguments:
+        return self._executor.blueprint.buffers.inputs, self._executor.blueprint.buffers.outputs
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(((self._executor, self._origin()),), self.arguments)
+
+    def limit_threads(self, count: int) -> None:
+        """Let each call use at most so many, even if it was compiled for more."""
+        self._executor.pipeline.limit_threads(count)
 
     def session(
         self, state: Mapping[str, str] | None = None, *, dims: Mapping[str, int] | None = None
@@ -131,11 +143,14 @@ class CompiledModel:
         that no input tells, such as the length of a cache that does not grow."""
         return Session(self.device, self.phase, None, state, dims)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, from which `tuner.load` makes this function again."""
+    def save(
+        self, path: str | os.PathLike[str], *, also: Sequence[Any] = (), format: str = "tunebook"
+    ) -> None:
+        """Write one file, from which `tuner.load` makes this function again; or in the format "c",
+        a folder with a shared library. `also` has the same model, compiled for other targets."""
         from tuner.build.saving import save  # A loaded model is spared the compiler.
 
-        save(path, self.contents)
+        save(path, self.contents, also, format)
 
     def sizes_for(self, inputs: Mapping[str, object]) -> dict[str, int]:
         """Of every dimension, those that come from data included. That takes a call."""

@@ -40,8 +40,8 @@ def load(path: str | os.PathLike[str]) -> CompiledModel:
     The file holds machine code: trust it as you would a shared library.
     """
     host.require_linux()
-    archive = Archive(path_of(path))
-    made_for = archive.json("made for")
+    parts = [(x, x.json("made for")) for x in Archive(path_of(path)).by_target()]
+    archive, made_for = max(parts, key=lambda part: _fitness(part[1]) if parts[1:] else ())
     # After the model come only weights that no kernel reads as they are.
     snapshot = Snapshot(archive, archive.names[: archive.names.index("model") + 1])
     target = Target.parse(made_for["target"])
@@ -67,6 +67,15 @@ def load(path: str | os.PathLike[str]) -> CompiledModel:
         stacklevel=2,
     )
     return run
+
+
+def _fitness(made_for: Mapping[str, Any]) -> tuple[int, ...]:
+    """The best runs here, is for this very CPU, and has the most instructions and the nearest
+    thread count."""
+    target = Target.parse(made_for["target"])
+    runs = not backend_for(target).lacks(target, made_for["needs"])
+    threads = -abs(target.threads - host.threads())
+    return runs, target.is_host, len(made_for["needs"]), threads
 
 
 def _whole(made_for: Mapping[str, Any], phase: Callable[[str], CompiledModel]) -> CompiledModel:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tuner.build.compiled import CompiledModel, LayerTime
+from tuner.build.contents import Contents
 from tuner.runtime.program import sized_shape
 from tuner.serving.phases import Signature
 from tuner.serving.session import Session
@@ -24,6 +24,7 @@ class CompiledPhases:
 
     def __init__(self, first: CompiledModel, later: CompiledModel, signature: Signature) -> None:
         self.first, self.later, self.signature = first, later, signature
+        self.target, self.arguments = later.target, (signature.inputs, signature.outputs)
         self._taken = {run: run.phase.inputs for run in (first, later)}
 
     def __call__(
@@ -54,10 +55,16 @@ class CompiledPhases:
     ) -> Session:
         return Session(self.later.device, self.later.phase, self.first.phase, state, dims)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        from tuner.build.saving import save
+    @property
+    def contents(self) -> Contents:
+        phases = self.later.contents.phases + self.first.contents.phases
+        return Contents(phases, self.arguments, self.signature)
 
-        save(path, self.later.contents, self.first.contents, self.signature)
+    def limit_threads(self, count: int) -> None:
+        for run in (self.first, self.later):
+            run.limit_threads(count)
+
+    save = CompiledModel.save
 
     def profile(self, inputs: Mapping[str, object], /, *, runs: int = 10) -> list[LayerTime]:
         run, given = self._chosen(inputs)

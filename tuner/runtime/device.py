@@ -84,6 +84,9 @@ class Pipeline(Protocol):
     def times(self, frame: Array) -> Sequence[float]:
         """The seconds of each step."""
 
+    def limit_threads(self, count: int) -> None:
+        """Use at most so many of the host's from now on."""
+
 
 class Device(Protocol):
     is_native: bool = False  # Whether its pipelines are.

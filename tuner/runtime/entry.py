@@ -143,7 +143,7 @@ def _addresses() -> dict[str, int]:
         "python.uint8": id(np.dtype("uint8")),
         "numpy.new_from_descr": api[_NEW_FROM_DESCR],
         "numpy.set_base_object": api[_SET_BASE_OBJECT],
-        "pool.parallel_for": pool.parallel_for(),
+        **pool.symbols(),
         "tape.run": tape.address(),
     }
 

@@ -19,6 +19,10 @@ class Heap:
         blocks.host[:3] = *functions, id(blocks)
         self.address: int = blocks.host.ctypes.data
 
+    @property
+    def held(self) -> int:
+        return sum(x.size for x in self._blocks.arrays.values())
+
     def clear(self) -> None:
         self._blocks.host[_HEAD_WORDS:] = 0
         self._blocks.arrays.clear()

@@ -11,8 +11,9 @@
 
 ; serial (0 while it is written), task, closure, shares, count, grain, threads, first worker
 %Job = type { i64, ptr, ptr, ptr, i64, i64, i64, i64 }
-; The job, and apart from it what only the caller reads: last serial, shares, whether it is in use
-%Lane = type { %Job, [64 x i8], i64, ptr, i64, [104 x i8] }
+; The job, and apart from it what only the caller reads: the last serial, the shares, whether it is
+; in use, and the most threads that the call wants
+%Lane = type { %Job, [64 x i8], i64, ptr, i64, i64, [96 x i8] }
 %Share = type { i64, i64, [112 x i8] }      ; its word, and whether its thread has work in hand
 %Bed = type { i32, [124 x i8] }             ; 1 while its worker sleeps: a futex
 
@@ -48,7 +49,7 @@ declare i32 @pthread_setname_np(i64, ptr)
 
 ; Counts this thread as a caller until it gives the result to `leave`. That is its lane, or -1.
 ; A call of many loops does so once, so that its core is spoken for between them too.
-define i64 @arrive() nounwind {
+define i64 @arrive(i64 %most) nounwind {
 entry:
   %self = call i64 @pthread_self()
   br label %look
@@ -67,6 +68,8 @@ next:
   %more = icmp ult i64 %n.next, $lanes
   br i1 %more, label %look, label %none
 taken:
+  %most.at = getelementptr %Lane, ptr @lanes, i64 %n, i32 5
+  store i64 %most, ptr %most.at, align 8
   %used = load atomic i64, ptr @lanes_used monotonic, align 8
   %is_new = icmp uge i64 %n, %used
   br i1 %is_new, label %widen, label %done
@@ -105,7 +108,7 @@ count_callers:
   %known = icmp sge i64 %lane, 0
   br i1 %known, label %divide, label %join
 join:
-  %new = call i64 @arrive()
+  %new = call i64 @arrive(i64 %wanted)
   %joined = icmp sge i64 %new, 0
   br i1 %joined, label %count_callers, label %alone
 divide:                                     ; The caller is one of the threads on its cores.
@@ -117,7 +120,10 @@ divide:                                     ; The caller is one of the threads o
   %high = udiv i64 %through, %callers
   %cores = sub i64 %high, %low
   %first = sub i64 %low, %rank
-  %threads = call i64 @llvm.smin.i64(i64 %wanted, i64 %cores)
+  %most.at = getelementptr %Lane, ptr @lanes, i64 %lane, i32 5
+  %most = load i64, ptr %most.at, align 8
+  %welcome = call i64 @llvm.smin.i64(i64 %wanted, i64 %most)
+  %threads = call i64 @llvm.smin.i64(i64 %welcome, i64 %cores)
   %only = icmp eq i64 %callers, 1
   %crowded = icmp uge i64 %callers, %limit
   %offered = select i1 %crowded, i64 1, i64 %threads

@@ -143,8 +143,11 @@ def run(code: Array, frame: Array) -> bool:
 @functools.cache
 def address() -> int:
     """That of `run` in tape.ll."""
-    source = Template(Path(__file__).with_suffix(".ll").read_text()).substitute(_CODES)
-    return jit.load_forever(source).address("run")
+    return jit.load_forever(source()).address("run")
+
+
+def source() -> str:
+    return Template(Path(__file__).with_suffix(".ll").read_text()).substitute(_CODES)
 
 
 @functools.cache

@@ -6,8 +6,10 @@ The header has a mark, the format, the index's offset, length and CRC-32, and it
 
 from __future__ import annotations
 
+import copy
 import json
 import os
+import re
 import struct
 import weakref
 import zlib
@@ -34,6 +36,11 @@ def path_of(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"a saved model is given by its path, not by a {type(path).__name__}")
     return Path(path)
+
+
+def prefix_of(position: int) -> str:
+    """What starts the names of one target's blocks, in a file for several."""
+    return f"target {position}: " if position else ""
 
 
 def is_archive(path: Path) -> bool:
@@ -105,7 +112,23 @@ class Archive:
             raise self._damaged("its index is damaged")
         self._index: dict[str, list[int]] = json.loads(text)
         self.names = list(self._index)
+        self._whole: Archive | None = None
+        self.identity: tuple[object, ...]
         self.identity = status.st_dev, status.st_ino, status.st_ctime_ns, text.decode()
+
+    def by_target(self) -> list[Archive]:
+        """For each target that the file serves, an archive with only its blocks."""
+        indices = defaultdict[str, dict[str, list[int]]](dict)
+        for name, entry in self._index.items():
+            prefix, own = re.findall(r"(?s)^(target \d+: |)(.*)", name)[0]
+            indices[prefix][own] = entry
+        return [self._part(prefix, index) for prefix, index in indices.items()]
+
+    def _part(self, prefix: str, index: dict[str, list[int]]) -> Archive:
+        part = copy.copy(self)
+        part._index, part.names, part.identity = index, list(index), (*self.identity, prefix)
+        part._whole = self  # Whose end closes the file
+        return part
 
     def span(self, name: str) -> tuple[int, int]:
         """A block's offset and length."""

@@ -177,16 +177,17 @@ class Course:
         return sized_shape((extent,), self._dims)[0]
 
 
-def failure_of(item: Item | None, sizes: Sizes) -> ArgumentError:
-    """Why the pause for this item failed, with the dimensions at these sizes."""
+def failure_of(item: Item | None, sizes: Sizes | None) -> ArgumentError:
+    """Why the pause for this item failed, with the dimensions at these sizes if they are known."""
     match item:
         case Requirement(small, large, node, wish):
             names = sorted(var.name for var in as_index(large - small).vars)
-            values = ", ".join(f"{name} = {sizes[name]}" for name in names)
+            values = ", ".join(f"{x} = {sizes[x]}" for x in names) if sizes else "it is not so"
             wish = wish or f"{small} <= {large}"
             cause = f"its node {node!r} needs {wish}, but with this data {values}"
         case Measure():
-            cause = f"this data gives its node {item.node!r} a size of {sizes[item.dim]:,}"
+            size = f"a size of {sizes[item.dim]:,}" if sizes else "a negative or vast size"
+            cause = f"this data gives its node {item.node!r} {size}"
         case _:
             cause = "at the sizes that this data gives, it needs more memory than can be addressed"
     return ArgumentError(f"the model cannot run: {cause}")

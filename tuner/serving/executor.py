@@ -60,6 +60,7 @@ class Executor:
         self.overwrites = {name: x.past for name, x in blueprint.overwrites.items()}
         self._require_defined, self._notice, self._shown = require_defined, notice, shown
         self.watches_late = bool(blueprint.late) and shown != "none"
+        self._read = weights.read
         self.plan = plan = Plan(blueprint, [[x.program.run for x in each] for each in codes], shown)
         self.held = weights.held if device.packs_constants else {}
         shared = weights.shared if device.packs_constants else None
@@ -93,6 +94,12 @@ class Executor:
         blocks = 1 + len(blueprint.buffers.blocks) if blueprint.routine else 0
         self.stagings, self.known = Stagings(device, blocks), set[int]()
 
+    def unwatched(self) -> Executor:
+        """The same program and weights, as a saved file has them: no sizes are shown."""
+        weights = Weights(self._read, self.held)
+        parts = self.blueprint, self.target, self.device, self.codes
+        return Executor(*parts, weights, self._require_defined)
+
     def sized(self, start: Array, shapes: Mapping[str, tuple[int, ...]]) -> Array:
         """A copy of a frame, with all that follows from these shapes of all inputs."""
         plan, frame = self.plan, start.copy()
@@ -122,10 +129,10 @@ class Executor:
         """After a call, the late dimensions have the sizes that they had last."""
         return {name: int(frame[register]) for name, register in self.plan.dims.items()}
 
-    def failure(self, position: int, frame: Array) -> ArgumentError:
-        """Why that step of the pipeline failed."""
+    def failure(self, position: int, frame: Array | None) -> ArgumentError:
+        """Why that step of the pipeline failed; without a frame, why it would."""
         if isinstance(step := self.plan.course[position], Pause):
-            return failure_of(step.item, self.sizes_in(frame))
+            return failure_of(step.item, None if frame is None else self.sizes_in(frame))
         if (name := self.blueprint.calls[step].name).startswith(CHECK):
             return ArgumentError(name.removeprefix(CHECK))
         return ArgumentError(f"in layer {name!r}, {BAD_INDEX_ADVICE}")

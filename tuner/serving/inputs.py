@@ -27,12 +27,12 @@ def checked_inputs(
     """The arrays, in the order of `inputs`, each of the right dtype and in plain layout."""
     if not isinstance(given, Mapping):
         raise ArgumentError(
-            f"pass a dict of named inputs, not a {type(given).__name__}: {_takes(taker, inputs)}"
+            f"pass a dict of named inputs, not a {type(given).__name__}: {takes(taker, inputs)}"
         )
     if given.keys() != inputs.keys():
         mistakes = [f"input {name!r} is missing" for name in inputs if name not in given]
         mistakes += [f"there is no input {name!r}" for name in given if name not in inputs]
-        raise ArgumentError(f"{'; '.join(mistakes)}: {_takes(taker, inputs)}")
+        raise ArgumentError(f"{'; '.join(mistakes)}: {takes(taker, inputs)}")
     arrays: dict[str, Operand] = {}
     for name, argument in inputs.items():
         value = given[name]
@@ -124,6 +124,6 @@ def _dims(argument: Argument) -> set[str]:
     return {var.name for size in argument.shape for var in as_index(size).vars}
 
 
-def _takes(taker: str, inputs: Mapping[str, Argument]) -> str:
+def takes(taker: str, inputs: Mapping[str, Argument]) -> str:
     listed = (f"{name}: {format_type(x.dtype, x.shape)}" for name, x in inputs.items())
     return f"the {taker} takes ({', '.join(listed)})"

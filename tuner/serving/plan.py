@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -71,8 +71,7 @@ class Plan:
         chosen = {n: blueprint.selectors[n].nearest(dims) for n in sorted(whole)}
         choices = self._choices(chosen, functions)
         starts = self._arena(chosen, functions)
-        parts = self._telling(shown, chosen)
-        tape.copy(functools.reduce(lambda a, b: apply("mod", a * _MIX + b, _PRIME), parts, 0), KEY)
+        tape.copy(_key(self._telling(shown, chosen)), KEY)
         self.sizing = tape.cut()
 
         self.places = self._places(starts)
@@ -95,6 +94,12 @@ class Plan:
         if blueprint.routine:
             self._follow_routine(functions)
         self.frame = np.array(tape.frame, np.int64)
+
+    @property
+    def usual_key(self) -> int:
+        """If no sizes are shown, that of each call in which no tensor is empty or vast."""
+        extents, counts = self._blueprint.extents, self._blueprint.counts
+        return cast("int", _key([1] * len(extents) + [0] * len(counts)))
 
     def _check_sizes(self, shapes: Sequence[Sequence[Number]]) -> None:
         """It adds the rooms to the dimensions."""
@@ -259,6 +264,10 @@ class Plan:
                     x[name] for x in samples if name in x
                 }  # Dispatch may have answers for these.
                 yield sum(less(n, size) + less(size, n) for n in own)
+
+
+def _key(parts: Iterable[Number]) -> Number:
+    return functools.reduce(lambda a, b: apply("mod", a * _MIX + b, _PRIME), parts, 0)
 
 
 def _doublings(size: Number) -> Number:

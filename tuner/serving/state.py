@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from registry.errors import ArgumentError
-from registry.workload.scalar.index import Extent, as_index
+from registry.workload.scalar.index import Extent, Var, as_index
 from registry.workload.scalar.printing import format_type
 from tuner.runtime.memory import Array
 from tuner.runtime.program import Argument, Sizes, sized_shape
@@ -79,21 +79,28 @@ def states_of(later: Phase, first: Phase | None, state: object) -> dict[str, Sta
 
 
 def initial(states: Collection[State], phase: Phase, sizes: Sizes) -> dict[str, Array]:
-    """An axis is empty if its length changes with each call, or if `sizes` do not tell it."""
-    declared = {var for x in phase.inputs.values() for n in x.shape for var in as_index(n).vars}
+    return {
+        x.past.name: np.zeros(sized_shape(first_shape(x, phase, sizes), sizes), x.past.dtype)
+        for x in states
+        if x.present is not None
+    }
+
+
+def first_shape(state: State, phase: Phase, told: Collection[str]) -> tuple[Extent, ...]:
+    """An axis is empty if its length changes with each call, or has a dimension not `told`."""
 
     def first(size: Extent, then: Extent) -> Extent:
         # An external step gives its results new dimensions, which say nothing of a change.
-        changes = size != then and declared.issuperset(as_index(then).vars)
-        is_told = not changes and all(var.name in sizes for var in as_index(size).vars)
+        changes = size != then and all(_has(phase, var) for var in as_index(then).vars)
+        is_told = not changes and all(var.name in told for var in as_index(size).vars)
         return size if is_told or isinstance(size, int) else 0
 
-    arrays = {}
-    for x, present, *_ in states:
-        if present is not None:
-            shape = tuple(map(first, x.shape, (phase.outputs.get(present) or x).shape))
-            arrays[x.name] = np.zeros(sized_shape(shape, sizes), x.dtype)
-    return arrays
+    then = phase.outputs.get(state.present or "") or state.past
+    return tuple(map(first, state.past.shape, then.shape))
+
+
+def _has(phase: Phase, dimension: Var) -> bool:
+    return any(dimension in as_index(n).vars for x in phase.inputs.values() for n in x.shape)
 
 
 def checked_dims(dims: object, states: Collection[State]) -> dict[str, int]:

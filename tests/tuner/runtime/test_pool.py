@@ -75,12 +75,12 @@ def test_a_region_inside_a_region_covers_its_range(many_cores):
 
 @pytest.mark.parametrize(("callers", "shares"), [(2, [4, 4]), (3, [2, 3, 3]), (8, [1] * 8)])
 def test_calls_in_flight_divide_the_cores(many_cores, callers, shares):
-    arrive = ctypes.CFUNCTYPE(INT)(pool.symbols()["pool.arrive"])
+    arrive = ctypes.CFUNCTYPE(INT, INT)(pool.symbols()["pool.arrive"])
     leave = ctypes.CFUNCTYPE(None, INT)(pool.symbols()["pool.leave"])
     arrived, all_at_work = (threading.Barrier(n, timeout=30) for n in (callers, 8))
 
     def call(_):
-        lane, threads = arrive(), {}
+        lane, threads = arrive(8), {}
         arrived.wait()
 
         def task(begin, end, worker):

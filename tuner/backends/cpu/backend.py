@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from registry.target import Target, host
 from tuner.backends.cpu.module import CpuModule, CpuStopwatch, poisoned
+from tuner.backends.cpu.parts import functions_of, module_of
 from tuner.backends.cpu.pipeline import CpuPipeline
 from tuner.backends.protocol import Backend
 from tuner.runtime import jit
@@ -62,7 +62,8 @@ class CpuBackend(Backend):
 
     def build(self, program: Program, target: Target) -> Sequence[bytes]:
         if self._is_worker:  # Most candidates differ from an earlier one in a single nest.
-            return [_object(part, target) for part in _parts(program.source)]
+            functions = functions_of(program.source)
+            return [_object(module_of(functions, [x]), target) for x in functions.definitions]
         return [jit.compile_object(program.source, target)]
 
     def assembly(self, program: Program, target: Target) -> str:
@@ -124,15 +125,3 @@ def _packer(source: str) -> jit.Library:
 @functools.lru_cache(maxsize=512)
 def _object(source: str, target: Target) -> bytes:
     return jit.compile_object(source, target)
-
-
-def _parts(source: str) -> Iterator[str]:
-    """A module for each function, which declares what the function names. Nothing is inlined, so
-    the machine code is that of the whole."""
-    definitions = re.findall(r"(?ms)^define .*?^}\n", source)
-    heads = [f"declare {text[7 : text.index(' {')]}".replace("hidden ", "") for text in definitions]
-    heads += re.findall(r"(?m)^(?:declare |@).*", source)
-    declarations = {re.findall(r"@[\w.]+", head)[0]: head for head in heads}
-    for text in definitions:
-        _, *named = dict.fromkeys(re.findall(r"@[\w.]+", text))
-        yield "\n".join([text, *(declarations[name] for name in named if name in declarations)])

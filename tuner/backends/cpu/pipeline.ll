@@ -7,13 +7,25 @@
 ; repeats, its tapes `first` and `each`, which may be null, and the register and target of its jump.
 ; A step that has no jump has the next one as its target.
 %Step = type { ptr, i64, i64, ptr, ptr, i64, i64 }
-%Table = type { i64, ptr, ptr, [0 x %Step] } ; How many steps, the pool's function and the tapes'
+; How many steps there are, the pool's function, the tapes', and the most threads to use
+%Table = type { i64, ptr, ptr, i64, [0 x %Step] }
 
 declare i32 @clock_gettime(i32, ptr)
+declare i64 @pool.arrive(i64)
+declare void @pool.leave(i64)
 
 ; Runs the steps. Returns the position of the one that fails, or -1. Unless %times is null, each
 ; step adds its nanoseconds there.
 define i64 @steps(ptr %table, ptr %frame, ptr %times) nounwind {
+  %head = load %Table, ptr %table
+  %threads = extractvalue %Table %head, 3
+  %lane = call i64 @pool.arrive(i64 %threads)
+  %failed = call i64 @follow(ptr %table, ptr %frame, ptr %times)
+  call void @pool.leave(i64 %lane)
+  ret i64 %failed
+}
+
+define internal i64 @follow(ptr %table, ptr %frame, ptr %times) nounwind {
 entry:
   %count = load i64, ptr %table
   %untimed = icmp eq ptr %times, null
@@ -40,7 +52,7 @@ stop:
   store i64 %total, ptr %time.at
   br label %advance
 advance:
-  %step.at = getelementptr %Table, ptr %table, i64 0, i32 3, i64 %i
+  %step.at = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %i
   %step = load %Step, ptr %step.at
   %condition.register = extractvalue %Step %step, 5
   %target = extractvalue %Step %step, 6
@@ -62,7 +74,7 @@ entry:
   %head = load %Table, ptr %table
   %parallel_for = extractvalue %Table %head, 1
   %run.tape = extractvalue %Table %head, 2
-  %step.at = getelementptr %Table, ptr %table, i64 0, i32 3, i64 %i
+  %step.at = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %i
   %step = load %Step, ptr %step.at
   %records = extractvalue %Step %step, 0
   %choice.register = extractvalue %Step %step, 1

@@ -124,6 +124,9 @@ class CudaPipeline:
         legs, sizes = self._launcher(frame).route.legs, self._sizes(frame)
         return [CudaStopwatch(gpu, leg, sizes, frame.tolist()).run(1) for leg in legs]
 
+    def limit_threads(self, count: int) -> None:
+        """It uses only the caller's."""
+
     def _sizes(self, frame: Array) -> Sizes:
         return {name: int(frame[register]) for name, register in self._dims.items()}
 

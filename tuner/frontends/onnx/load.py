@@ -99,7 +99,7 @@ class OnnxFile:
             lowered = wishes.is_lossy
             runtime = _onnx_runtime(network, opened, lowered) if wishes.fallback else None
             self._graph = wishes.of(graph_of(self._name, network, runtime))
-        self.spellings = network.dims
+        self.spellings, self.header = network.dims, network.header
         self.dims = sorted({var.name for x in network.inputs.values() for var in x.dims})
 
     def graph(self, dims: Mapping[str, int]) -> Graph:
