@@ -129,13 +129,12 @@ def test_a_session_follows_a_merged_decoder(tmp_path):
     assert_follows(Library(tmp_path).session(), model)
 
 
-def test_empty_tensors_are_taken_where_python_takes_them(tmp_path):
+def test_an_empty_tensor_is_taken_only_where_every_layer_is_defined(tmp_path):
     text = "net (float[n, m] x) => (y) { y = ArgMax<axis = 1>(x) }"
     run, library = exported(decoders.parsed(text), tmp_path), Library(tmp_path)
     assert_same(library(no_rows := {"x": np.zeros((0, 4), "f")}), run(no_rows))
-    for call, error in ((library, CError), (run, ArgumentError)):
-        with pytest.raises(error):
-            call({"x": np.zeros((4, 0), "f")})
+    with pytest.raises(CError, match=r"1: the shapes \[4,0\]"):
+        library({"x": np.zeros((4, 0), "f")})
 
 
 def test_sizes_from_data_and_names_that_look_like_code(tmp_path):

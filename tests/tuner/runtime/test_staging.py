@@ -9,7 +9,7 @@ SMALL, LARGE = 1 << 20, 200 << 20
 
 
 def call(stagings, size):
-    _, staging = stagings.lease(size)
+    staging = stagings.lease(size)[1]
     stagings.give_back(None, staging)
     return weakref.ref(staging)
 

@@ -32,11 +32,11 @@ def generate(
     run = _define(module, "run", lowered.run, names)
     if not lowered.prepare:
         return Program(module.source, run, None)
-    # Loops of any vector width can be written for any CPU, so this one packs for the others.
-    packer = module if jit.can_run(schedule.target) else ModuleText(Target.host())
-    prepare = _define(packer, "prepare", lowered.prepare, names)
+    prepare, packer = _define(module, "prepare", lowered.prepare, names), ModuleText(Target.host())
+    if not jit.can_run(schedule.target):  # Loops of any vector width can be written for any CPU.
+        _define(packer, "prepare", lowered.prepare, names)
     packed = {names.of(buffer): layout for buffer, layout in layouts(lowered.prepare).items()}
-    return Program(module.source, run, prepare, packed, "" if packer is module else packer.source)
+    return Program(module.source, run, prepare, packed, packer.source)
 
 
 def _define(
