@@ -119,11 +119,9 @@ def _summary(size: int) -> Any:
 class Generator:
     """From the encoder's inputs to tokens, which follow those of `start` and stop before `end`."""
 
-    def __init__(self, folder: Path, start: Sequence[int], end: int, precision: str | None) -> None:
+    def __init__(self, models: Sequence[Any], start: Sequence[int], end: int) -> None:
         self._start, self._end = start, end
-        self.encoder, self.decoder = (
-            tuner.compile(model) for model in models_in(folder, precision)
-        )
+        self.encoder, self.decoder = map(tuner.compile, models)
         self._session = self.decoder.session()
 
     def first_inputs(self, inputs: Arrays) -> Arrays:
@@ -140,11 +138,11 @@ class Generator:
         return greedy(*given) if beams == 1 else beam_search(*given, beams)
 
 
-def models_in(folder: Path, precision: str | None) -> list[Any]:
-    """The encoder and the decoder."""
+def models_in(folder: Path, **options: Any) -> list[Any]:
+    """The encoder and the decoder. The options are those of `load_onnx`."""
     return [
-        tuner.load_onnx(folder / "encoder_model.onnx", precision=precision, skip_padding=True),
-        tuner.load_onnx(folder / "decoder_model_merged.onnx", precision=precision),
+        tuner.load_onnx(folder / "encoder_model.onnx", skip_padding=True, **options),
+        tuner.load_onnx(folder / "decoder_model_merged.onnx", **options),
     ]
 
 
@@ -176,7 +174,8 @@ def main() -> None:
     else:
         inputs = tokenizer(args.inputs, padding=True, return_tensors="np")
         start = [config["decoder_start_token_id"]]
-    generate = Generator(args.folder, start, tokenizer.eos_token_id, args.precision)
+    models = models_in(args.folder, precision=args.precision)
+    generate = Generator(models, start, tokenizer.eos_token_id)
     for tokens in generate(dict(inputs), args.beams, args.tokens):
         print(tokenizer.decode(tokens, skip_special_tokens=True).strip())
 

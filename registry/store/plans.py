@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -27,10 +27,11 @@ _MOST_CHARACTERS, _MOST_VALUES = 7_000_000, 240_000
 class Plannable(Protocol):
     """A model, as `Registry.commit_plan` needs it. The registry cannot import the tuner's."""
 
-    def manual_plan(
+    def manual_plans(
         self, precisions: Mapping[str, str], samples: Any, target: Target
-    ) -> tuple[ModelKey, ModelPlan, float | None]:
-        """Its key, the plan with these precisions, and its seconds with that plan if known."""
+    ) -> Sequence[tuple[ModelKey, ModelPlan, float | None]]:
+        """For each of its graphs, the main one first: its key, the plan with these precisions, and
+        its seconds with that plan if known."""
 
 
 class Plans:

@@ -145,11 +145,14 @@ class Registry(Browsing):
 
         Its error is measured on `samples`, if there are any."""
         self._database.require_writable()
-        if not hasattr(model, "manual_plan"):
+        if not hasattr(model, "manual_plans"):
             raise ArgumentError(f"commit_plan takes a model, not a {type(model).__name__}")
         machine = Target.parse(target)
-        key, plan, seconds = model.manual_plan(precisions, samples, machine)
-        return self.plans.commit(key, machine, plan, seconds, manual=True, note=note)
+        main, *_ = (
+            self.plans.commit(key, machine, plan, seconds, manual=True, note=note)
+            for key, plan, seconds in model.manual_plans(precisions, samples, machine)
+        )
+        return main
 
     def pin(self, record: Record | str, *, note: str | None = None) -> Record:
         """Serve this record, or the one with this id, ahead of any faster one."""

@@ -16,7 +16,8 @@ import functools
 import itertools
 import statistics
 import timeit
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,18 +30,23 @@ import tuner
 from examples import encoder_decoder
 from examples.encoder_decoder import Arrays, Tokens
 from registry import Registry, Target, dispatch
+from registry.dispatch.context import MissWarning
 from scripts.benchmarks import padding
 from scripts.benchmarks.models_networks import CACHE
 from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.plans_networks import spoken
 from scripts.benchmarks.race import describe_machine, speedup
+from tuner.build.plans import resolved, served
 from tuner.cli.output import duration
+from tuner.graph.phases import with_sources
 from tuner.measure.race import take_turns, wait_for_idle_threads
 
 CHECKPOINTS = {"whisper-tiny": "openai/whisper-tiny", "flan-t5-small": "google/flan-t5-small"}
 PEER = "CTranslate2"
 BATCH, BEAMS, MOST_TOKENS = 4, 5, 48
 _MOST_FLOAT_ERROR = 1e-4
+_CALIBRATING = 6
+_ANY_ERROR = 0.9  # A budget lets a pinned plan be served. Its error is judged here.
 
 
 class Job:
@@ -51,14 +57,15 @@ class Job:
         self.is_speech = "whisper" in name
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
         self.end = self.tokenizer.eos_token_id
-        texts = [x for x in padding.sentences(64) if 60 < len(x) < 160][:BATCH]
+        texts = [x for x in padding.sentences(64) if 60 < len(x) < 160][: BATCH + _CALIBRATING]
         if self.is_speech:
             self._extract = transformers.WhisperFeatureExtractor()
             self.start = self.tokenizer.convert_tokens_to_ids(encoder_decoder.WHISPER_START)
-            self.items = [spoken(text, "en-us") for text in texts]
+            items = [spoken(text, "en-us") for text in texts]
         else:
             self.start = [self.tokenizer.pad_token_id]
-            self.items = [f"Translate to German: {text}" for text in texts]
+            items = [f"Translate to German: {text}" for text in texts]
+        self.items, self.others = items[:BATCH], items[BATCH:]
 
     def prepared(self, items: Sequence[Any]) -> Arrays:
         if self.is_speech:
@@ -79,17 +86,29 @@ class Way(NamedTuple):
 
 
 def in_session(job: Job, precision: str | None, db: Registry, seconds: float) -> Way:
+    """A lower precision is a pinned plan, which is calibrated on other inputs, once for `db`."""
+    models = encoder_decoder.models_in(job.folder, max_error=precision and _ANY_ERROR)
+    encoder, decoder = models
+    if precision and not all(_is_planned(x, db) for x in (encoder, decoder.first, decoder.later)):
+        exact = encoder_decoder.Generator(encoder_decoder.models_in(job.folder), job.start, job.end)
+        heard = [job.prepared([item]) for item in job.others]
+        # Only Whisper's encoder has attention that is long enough to gain from integers.
+        attention = {"*attn/MatMul_1": "int16"} if job.is_speech else {}
+        db.commit_plan(encoder, attention | {"*": precision}, samples=heard)
+        steps = [x for inputs in heard for x in _samples(exact, inputs)]
+        db.commit_plan(decoder, {"*": precision}, samples=steps)
     if seconds:
         inputs = job.prepared(job.items)
-        length = 1500 if job.is_speech else inputs["input_ids"].shape[1]
-        encoder, decoder = encoder_decoder.models_in(job.folder, precision)
-        tuner.tune(encoder, db, seconds=seconds / 3, samples=[inputs])
         sizes = {"batch_size": [1, BEAMS, BATCH * BEAMS], "beams": [1, BEAMS]}
         sizes |= {"decoder_sequence_length": [1], "past_decoder_sequence_length": [16]}
-        sizes |= {"encoder_sequence_length": [length]}
-        tuner.tune(decoder, db, seconds=seconds * 2 / 3, dims=sizes)
+        length = 1500 if job.is_speech else inputs["input_ids"].shape[1]
+        with dispatch(db):
+            planned = [served(x, Target.host())[0] for x in (encoder, decoder.later)]
+        sizes = with_sources(decoder.later, sizes | {"encoder_sequence_length": [length]})
+        tuner.tune(planned[0], db, seconds=seconds / 3, samples=[inputs])
+        tuner.tune(planned[1], db, seconds=seconds * 2 / 3, dims=sizes)
     with dispatch(db):
-        generator = encoder_decoder.Generator(job.folder, job.start, job.end, precision)
+        generator = encoder_decoder.Generator(models, job.start, job.end)
 
     def logits(inputs: Arrays, text: Sequence[int]) -> np.ndarray:
         session = generator.decoder.session()
@@ -100,6 +119,20 @@ def in_session(job: Job, precision: str | None, db: Registry, seconds: float) ->
         return np.stack([session(step)["logits"][0, -1] for step in steps])
 
     return Way(functools.partial(generator, most=MOST_TOKENS), logits)
+
+
+def _is_planned(model: Any, db: Registry) -> bool:
+    with dispatch(db), warnings.catch_warnings(action="ignore", category=MissWarning):
+        return resolved(model, Target.host()).kind == "manual"
+
+
+def _samples(generator: encoder_decoder.Generator, inputs: Arrays) -> Iterator[Arrays]:
+    """The decoder's inputs at some steps of a greedy search."""
+    session, step = generator.decoder.session(), generator.first_inputs(inputs)
+    for n in range(12):
+        if n % 2 or not n:
+            yield session.sample(step)
+        step = {"input_ids": session(step)["logits"][:, -1:].argmax(-1)}
 
 
 def in_ctranslate2(job: Job, precision: str | None) -> Way:

@@ -86,8 +86,8 @@ class Model:
     # `Registry.commit_plan` calls this, since the registry knows nothing of compiling.
     planner: Callable[..., Any] | None = field(default=None, kw_only=True)
 
-    def manual_plan(self, precisions: Mapping[str, str], samples: Any, target: Target) -> Any:
-        if self.planner is None or self.source is None:
+    def manual_plans(self, precisions: Mapping[str, str], samples: Any, target: Target) -> Any:
+        if self.planner is None:
             raise ArgumentError("a plan needs the model that load_onnx or from_torch returned")
         return self.planner(self, precisions, samples, target)
 

@@ -9,13 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from registry.errors import ArgumentError, ModelError
+from registry.errors import ModelError
 from registry.schedule import Task
-from registry.target import Target
 from registry.workload import Tensor
 from tuner.graph.data import dtype_of
 from tuner.graph.define import define
@@ -50,9 +48,6 @@ class PhasedModel(Model):
     @property
     def max_error(self) -> float | None:
         return self.later.max_error
-
-    def manual_plan(self, precisions: Mapping[str, str], samples: Any, target: Target) -> Any:
-        raise ArgumentError("each phase has its own plan: give model.first, or model.later")
 
     @cached_property
     def tasks(self) -> list[Task]:

@@ -18,6 +18,7 @@ from tuner.runtime.selector import Selector
 _LARGE, _LARGE_STEPS = 256, 1 << 22
 _USUAL_SIDES, _USUAL_STEPS = (7, 56), 1 << 25
 _SCAN_STEP = 1 << 14  # More of a scan's steps need no other schedule, and are slow to check.
+_FEW_QUERIES = 5
 _MINOR, _TIE_BREAK = 0.3, 0.05  # Beside the 1 of a product's side.
 
 
@@ -80,7 +81,10 @@ def typical_sizes(workload: Workload) -> list[Sizes]:
     rows_of = [{var.name: small for var in _vars(side)} for side in _sides(workload)]
     are_two = len(rows_of) == 2 and not rows_of[0].keys() & rows_of[1].keys()
     thin = [large | side for side in rows_of if are_two]
-    return [least, middle, large, *thin]
+    # Beams, or a short prompt, bring a few queries to many keys, which should then be read once.
+    attends = bool(deep) and len(rows_of) == 1 and any(x.reducer == "max" for x in workload.stages)
+    few = [least | {min(rows_of[0]): _FEW_QUERIES * small}] if attends else []
+    return [least, *few, middle, large, *thin]
 
 
 def _image_sides(workload: Workload) -> set[str]:

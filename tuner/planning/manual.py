@@ -16,22 +16,33 @@ from tuner.build.compiled import CompiledModel
 from tuner.build.plans import OWN, Assignment
 from tuner.graph.assemble import remade
 from tuner.graph.model import Model
+from tuner.graph.phases import phases_of
 from tuner.graph.sites import Site, sites_of
 from tuner.planning import probes
 from tuner.planning.arithmetics import CALIBRATED, bytes_on
 from tuner.planning.errors import Judge
-from tuner.planning.samples import checked_samples
+from tuner.planning.samples import LEAST, Samples, samples_by_phase
 from tuner.planning.times import timed, total
 
 _MOST_SHOWN = 5
 
 
 def plannable(model: Model) -> Model:
-    return replace(model, planner=_manual_plan)
+    return replace(model, planner=_manual_plans)
+
+
+def _manual_plans(
+    model: Model, precisions: Mapping[str, str], given: object, target: Target
+) -> list[tuple[ModelKey, ModelPlan, float | None]]:
+    """One for each phase. One that has no samples gets a plan without."""
+    if any(phase.source is None for phase in phases_of(model)):
+        raise ArgumentError("a plan needs the model that load_onnx or from_torch returned")
+    samples = {} if given is None else samples_by_phase(model, given, LEAST)
+    return [_manual_plan(x, precisions, samples.get(x), target) for x in phases_of(model)]
 
 
 def _manual_plan(
-    model: Model, precisions: Mapping[str, str], given: object, target: Target
+    model: Model, precisions: Mapping[str, str], samples: Samples | None, target: Target
 ) -> tuple[ModelKey, ModelPlan, float | None]:
     """Without samples it is neither calibrated nor measured."""
     graph = model.graph
@@ -42,7 +53,7 @@ def _manual_plan(
         )
     sites, key = sites_of(graph), plans.key_of(model)
     assignment = _matched(sites, precisions)
-    if given is None:
+    if samples is None:
         plan = plans.plan_of(sites, assignment, None)
         return key, plan if plan.is_lossy else replace(plan, error=0.0), None
     assignment = tuple(bytes_on(target) if x == "int8" else x for x in assignment)
@@ -50,7 +61,7 @@ def _manual_plan(
     def compiled(each: Model) -> CompiledModel:
         return compile(replace(each, source=None), target)
 
-    samples, own = checked_samples(model, given), compiled(model)
+    own = compiled(model)
     judge = Judge(own, samples.held_out)
     narrow = [site for site, x in zip(sites, assignment, strict=True) if x in CALIBRATED]
     statistics = probes.observed(

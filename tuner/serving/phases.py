@@ -48,16 +48,15 @@ class Signature:
     echoed: Mapping[str, str]
 
     def is_later(self, inputs: object) -> bool:
-        """Without a flag, a call that brings a cache is a later one."""
+        """Without the flag, a call that brings a cache is a later one."""
         if not isinstance(inputs, Mapping):
             return False
-        if all(x.name != FLAG for x in self.inputs):
+        if FLAG not in inputs:
             return any(isinstance(name, str) and name.startswith(PAST) for name in inputs)
-        flag = np.asarray(inputs.get(FLAG))
+        flag = np.asarray(inputs[FLAG])
         if (flag.dtype, flag.size) != (np.bool_, 1):
             raise ArgumentError(
-                f"input {FLAG!r} must be one bool on the host, which says whether there is a "
-                "cache yet. A session supplies it"
+                f"input {FLAG!r} must be one bool on the host, which says whether there is a cache"
             )
         return bool(flag.item())
 

@@ -53,7 +53,7 @@ class Session:
         }
         grows = later.executor and any(x.kind == "grows" for x in states.values())
         self._growths = later.executor.blueprint.growths if later.executor and grows else ()
-        both = {**(first.inputs if first else {}), **later.inputs}
+        self._inputs = both = {**(first.inputs if first else {}), **later.inputs}
         self._taken = {name: x for name, x in both.items() if name not in (*self._fed, BEAMS_INPUT)}
         kept = {name: x.past for name, x in states.items() if x.kind == "is kept"}
         self._positions = Positions.of(self._taken, kept)
@@ -75,8 +75,7 @@ class Session:
         self, inputs: Mapping[str, object], /, *, out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         with self._lock:
-            phase = self._later if self._has_started else self._first or self._later
-            given, mask = self._completed(phase, inputs)
+            given, mask = self._completed(phase := self._phase, inputs)
             if out is not None:
                 among([name for name in phase.outputs if name not in self._fed.values()], out)
             results = (
@@ -108,11 +107,27 @@ class Session:
             if self._mask is not None and len(self._mask):
                 self._mask = self._mask[order]
 
+    def sample(self, inputs: Mapping[str, object], /) -> dict[str, Array]:
+        """A copy of all that the model would get if the session were now called with these: one of
+        the `samples` for tuning."""
+        with self._lock:
+            given = self._checked(self._phase, self._completed(self._phase, inputs)[0])
+            state = self._arrays if self._has_started else self._initial(given)
+            whole = state | (self._cache.arrays() if self._cache else {}) | given
+            found = {name: np.array(self._on_host(name, x)) for name, x in whole.items()}
+            for name in (x for x in self._arrays if is_shared(self._later.inputs[x])):
+                found[name] = np.repeat(found[name], self._beams, 0)
+            return {name: x for name, x in found.items() if name != BEAMS_INPUT}
+
     def __repr__(self) -> str:
         return f"<Session of {len(self._fed)} states, which takes {', '.join(self._taken)}>"
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("a session belongs to its process and cannot be pickled or copied")
+
+    @property
+    def _phase(self) -> Phase:
+        return self._later if self._has_started else self._first or self._later
 
     def _completed(self, phase: Phase, inputs: object) -> tuple[_Values, Array | None]:
         """The caller's inputs that the phase reads, with masks and positions; and the new mask."""
@@ -130,13 +145,17 @@ class Session:
         taken = {name: phase.inputs[name] for name in wanted if name in self._taken}
         return for_user(checked_inputs(taken, given, self._device, "session"))
 
+    def _initial(self, given: _Values) -> _Values:
+        if self._first:
+            return {}
+        shapes = [tuple(x.shape) for x in given.values()]
+        sizes = named_sizes([self._later.inputs[name] for name in given], shapes) | self._dims
+        return initial(self._states.values(), self._later, sizes)
+
     def _start(self, phase: Phase, given: _Values, out: Mapping[str, Any] | None) -> _Values:
-        given, state = self._checked(phase, given), dict[str, Any]()
+        given = self._checked(phase, given)
         if phase is self._later:
-            shapes = [tuple(x.shape) for x in given.values()]
-            sizes = named_sizes([phase.inputs[name] for name in given], shapes) | self._dims
-            state |= initial(self._states.values(), phase, sizes)
-            results = self._advance(given, state, out)
+            results = self._advance(given, self._initial(given), out)
         else:
             results = self._unstated(phase.run(given, out))
         for name in self._states.keys() - self._fed.keys():
@@ -194,7 +213,7 @@ class Session:
         return entry.run(executor.sized(entry.frame, shapes), taken, out, waits=True), cache
 
     def _on_host(self, name: str, value: Any) -> Array:
-        argument = Argument(name, tuple(value.shape), self._later.inputs[name].dtype)
+        argument = Argument(name, tuple(value.shape), self._inputs[name].dtype)
         return np.asarray(self._device.on_host(value, argument))
 
     def _count_rows(self) -> int:

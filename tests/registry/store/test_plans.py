@@ -140,7 +140,7 @@ def test_a_run_that_replaces_plans_shows_in_a_diff_and_can_be_reverted(memory):
 
 def test_a_manual_plan_is_pinned_once_and_at_every_thread_count(memory):
     model = SimpleNamespace(
-        manual_plan=lambda given, *_: (ENCODER, ModelPlan(given, error=None), None)
+        manual_plans=lambda given, *_: [(ENCODER, ModelPlan(given, error=None), None)]
     )
     record, again = (memory.commit_plan(model, {"ffn": "int8"}, target=AVX2) for _ in range(2))
     assert (record.origin, record.seconds, again.id) == ("manual", None, record.id)

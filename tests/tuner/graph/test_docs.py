@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.tuner.frontends.onnx.networks import residual
-from tests.tuner.graph.decoders import decoder
+from tests.tuner.graph.decoders import decoder, merged_decoder
 from tuner.frontends.onnx.operators import supported
 
 MANUAL = (Path(__file__).parents[3] / "docs/models.md").read_text()
@@ -53,9 +53,10 @@ def test_the_page_on_serving_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     residual(tmp_path / "model.onnx")
     (tmp_path / "decoder.onnx").write_bytes(decoder().SerializeToString())
+    (tmp_path / "decoder_model_merged.onnx").write_bytes(merged_decoder().SerializeToString())
     page = (Path(__file__).parents[3] / "docs/serving.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
-    assert (names["logits"].shape, len(names["tokens"])) == ((4, 5), 8)
+    assert (names["logits"].shape, len(names["tokens"])) == ((3, 1, 50), 8)
 
 
 def test_the_recipe_for_an_operator_runs():

@@ -74,7 +74,7 @@ def test_the_file_can_be_called_as_it_is(run):
         assert list(got) == list(expected)
         for name, array in expected.items():
             np.testing.assert_allclose(got[name], array, rtol=1e-4, atol=1e-4, strict=True)
-    del feeds["use_cache_branch"]
+    feeds["use_cache_branch"] = np.array([1])
     with pytest.raises(ArgumentError, match="'use_cache_branch' must be one bool"):
         run(feeds)
 
@@ -183,3 +183,29 @@ def test_both_phases_are_tuned(way, tmp_path):
             run = tuner.compile(model)
     assert {x.kind for x in block.resolutions} <= {"exact", "shared"}
     assert_follows(run.session(), merged_decoder())
+
+
+def test_a_sample_is_what_the_file_would_get(run):
+    session = run.session()
+    for order, feeds, _ in calls(merged_decoder(), ORDERS[:2]):
+        if order:
+            session.reorder(order)
+        sample = session.sample(given := {"input_ids": feeds["input_ids"]} if order else prompt())
+        assert len(sample) == (6 if order else 3)
+        for name, array in sample.items():
+            np.testing.assert_allclose(array, feeds[name], atol=1e-4, strict=True)
+        np.testing.assert_allclose(run(sample)["logits"], session(given)["logits"], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_each_phase_gets_a_plan_of_its_own(run, tmp_path):
+    model, samples = tuner.load_onnx(merged_decoder(), max_error=0.01), []
+    for rows in (1, 2, 3):
+        session = run.session()
+        for given in (prompt(rows), {"input_ids": np.ones((rows, 1), int)}):
+            samples.append(session.sample(given))
+            session(given)
+    with Registry(tmp_path / "all.db") as db, dispatch(db):
+        assert 0 < db.commit_plan(model, {"*": "int16"}, samples=samples).plan.error < 0.01
+        planned = tuner.compile(model)
+    assert [x.plan.kind for x in (planned.first, planned.later)] == ["manual"] * 2

@@ -70,7 +70,7 @@ def _of_pair(sources: Sequence[OnnxSource], wishes: Wishes, dims: Mapping[str, i
     sizes = checked_sizes(dims, first.spellings | later.spellings)
     graphs = (replace(x.graph({}), fixed=sizes) for x in (first, later))
     with later.naming_the_file():
-        return phased(*graphs, _plannable_model)
+        return plannable(phased(*graphs, _plannable_model))
 
 
 def _plannable_model(graph: Graph) -> Model:
@@ -111,7 +111,7 @@ class OnnxFile:
         with self.naming_the_file():
             try:
                 two = branches(graph)
-                model = phased(*two, _plannable_model) if two else _plannable_model(graph)
+                model = plannable(phased(*two, _plannable_model) if two else model_of(graph))
             except UnsupportedError as error:
                 raise ModelError("\n".join([str(error), *self._advice(graph, error)])) from None
             self._require_declared_types(model)
