@@ -147,7 +147,7 @@ def _check_torch_compile() -> None:
     layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval().cuda()
 
     def network(x: torch.Tensor) -> torch.Tensor:
-        return layer.linear1(layer(x).sort(1).values)  # The sort stays with PyTorch.
+        return layer.linear1(layer(x).cummax(1).values)  # That stays with PyTorch.
 
     compiled = torch.compile(network, backend=backend)
     for dtype, length in ((None, 9), (None, 33), (torch.float16, 33)):

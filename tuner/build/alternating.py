@@ -102,7 +102,13 @@ class AlternatingModel:
     ) -> Session:
         outputs: dict[str, Argument | None] = dict.fromkeys(self.model.passed)
         outputs |= {x.name: x for x in arguments_of(self.model.outputs)}
-        phase = Phase(lambda x, out: self(x, out=out), {x.name: x for x in self._sized}, outputs)
+        phase = Phase(
+            lambda x, out: self(x, out=out),
+            {x.name: x for x in self._sized},
+            outputs,
+            None,
+            self.model.graph.initial,
+        )
         return Session(self._backend, phase, None, state, dims)
 
     def save(self, path: str | os.PathLike[str], **options: object) -> NoReturn:

@@ -71,6 +71,7 @@ def build(
         *_guards(model),
         padding,
         overwrites_in(model if trimmed else lean),
+        initial=model.graph.initial if model.graph else {},
         routine=routine,
         late=model.late,
     )

@@ -113,7 +113,9 @@ class CompiledModel:
     def phase(self) -> Phase:
         """What a session needs of it."""
         inputs, outputs = ({x.name: x for x in side} for side in self.arguments)
-        return Phase(self._waiting, inputs, outputs, self._executor)
+        return Phase(
+            self._waiting, inputs, outputs, self._executor, self._executor.blueprint.initial
+        )
 
     @property
     def device(self) -> Device:

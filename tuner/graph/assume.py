@@ -78,7 +78,7 @@ def current() -> Assumptions:
     return _current.get()
 
 
-def new_dim(stem: str = "") -> Index:
+def new_dim(stem: str = "", name: str | None = None) -> Index:
     """A late dimension. By default it is named after the node."""
     own = current()
     if own.scope.early is None:
@@ -88,7 +88,7 @@ def new_dim(stem: str = "") -> Index:
         )
     stem = stem or (re.findall("[a-z]+", own.node.lower()) or ["size"])[-1]
     taken, names = own.scope.early | own.scope.late, (f"{stem}_{n}" for n in itertools.count(1))
-    name = next(x for x in names if x not in taken)
+    name = name or next(x for x in names if x not in taken)
     own.scope = replace(own.scope, late=own.scope.late | {name})
     return dim(name).index
 

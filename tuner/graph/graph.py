@@ -155,6 +155,7 @@ class Graph:
     `dtypes` has the types of constants that are held in wider ones. `precision`, `skip_padding`,
     `max_error` and `fixed` are the user's wishes. `settled` has the dimensions that another size
     has replaced. If it `is_straight`, data may decide neither a size nor which nodes run.
+    `initial` has the bytes, as text, of the state that a session does not start from zeros.
     """
 
     name: str
@@ -170,6 +171,7 @@ class Graph:
     settled: Mapping[Var, Extent] = field(default_factory=dict)
     fallback: Fallback | None = None
     is_straight: bool = False
+    initial: Mapping[str, str] = field(default_factory=dict)
     # What `define` has worked out for this graph and those that it was made from.
     memo: dict[object, Any] = field(default_factory=dict, repr=False)
 

@@ -122,7 +122,8 @@ class Blueprint:
 
     The layers are certain to be defined while all `extents` are positive, and no `counts` vast.
 
-    `overwrites` has the outputs that the kernels can write in place, by name.
+    `overwrites` has the outputs that the kernels can write in place, by name. `initial` is as in
+    the model's graph.
 
     Without a `routine`, which `controls.py` describes, the calls run once each. The `late` layers
     are those whose sizes are worked out only when their turn comes.
@@ -139,5 +140,6 @@ class Blueprint:
     counts: tuple[Extent, ...]
     padding: Padding | None
     overwrites: Mapping[str, Overwrite] = field(default_factory=dict)
+    initial: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     routine: tuple[Any, ...] = field(default=(), kw_only=True)
     late: frozenset[int] = field(default=frozenset(), kw_only=True)

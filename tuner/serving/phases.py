@@ -16,13 +16,15 @@ from tuner.serving.external import SIZE_OF
 
 # What Optimum calls a cache on its way in and out, and the input that chooses a branch.
 PAST, PRESENT, FLAG = "past_key_values.", "present.", "use_cache_branch"
+STATE, NEW_STATE = "state.", "new_state."  # The same of a buffer that a PyTorch module changes
 # An input that has a row for each source serves so many neighbouring rows of the batch.
 SOURCES, BEAMS = dim("sources"), dim("beams")
 BEAMS_INPUT = SIZE_OF + BEAMS.name
 
 
 def present_of(past: str) -> str | None:
-    return PRESENT + past.removeprefix(PAST) if past.startswith(PAST) else None
+    pairs = (PAST, PRESENT), (STATE, NEW_STATE)
+    return next((b + past.removeprefix(a) for a, b in pairs if past.startswith(a)), None)
 
 
 def is_shared(x: Argument) -> bool:

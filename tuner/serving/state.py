@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import numbers
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
@@ -22,12 +23,13 @@ _ENCODERS = "encoder_"  # Starts the names of the inputs that hold for a whole s
 class Phase(NamedTuple):
     """`run` takes all inputs and `out`, and waits for the device, since the next call may come on
     another stream. An output that is None has no known type. Without an `executor`, all state is
-    copied."""
+    copied. `initial` has the state that does not start from zeros, each `as_text`."""
 
     run: Callable[[dict[str, Any], Any], dict[str, Any]]
     inputs: Mapping[str, Argument]
     outputs: Mapping[str, Argument | None]
     executor: Executor | None = None
+    initial: Mapping[str, str] = {}
 
 
 class State(NamedTuple):
@@ -79,11 +81,14 @@ def states_of(later: Phase, first: Phase | None, state: object) -> dict[str, Sta
 
 
 def initial(states: Collection[State], phase: Phase, sizes: Sizes) -> dict[str, Array]:
-    return {
+    arrays = {
         x.past.name: np.zeros(sized_shape(first_shape(x, phase, sizes), sizes), x.past.dtype)
         for x in states
         if x.present is not None
     }
+    for name in arrays.keys() & phase.initial.keys():
+        arrays[name].flat = np.frombuffer(base64.b64decode(phase.initial[name]), arrays[name].dtype)
+    return arrays
 
 
 def first_shape(state: State, phase: Phase, told: Collection[str]) -> tuple[Extent, ...]:
@@ -101,6 +106,10 @@ def first_shape(state: State, phase: Phase, told: Collection[str]) -> tuple[Exte
 
 def _has(phase: Phase, dimension: Var) -> bool:
     return any(dimension in as_index(n).vars for x in phase.inputs.values() for n in x.shape)
+
+
+def as_text(array: Array) -> str:
+    return base64.b64encode(array.tobytes()).decode()
 
 
 def checked_dims(dims: object, states: Collection[State]) -> dict[str, int]:

@@ -28,6 +28,10 @@ class Constants:
     def __contains__(self, node: object) -> bool:
         return node in self._known
 
+    def add(self, given: Mapping[fx.Node, Any]) -> None:
+        self._given |= given
+        self._known.update(given)
+
     def admit(self, node: fx.Node) -> bool:
         """Take in a node that reads only constants, unless it is random or makes them larger."""
         sources, target = node.all_input_nodes, node.target

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTInput
 
 from tuner.frontends.torch.importer import Imported
 from tuner.frontends.torch.site import like
-from tuner.frontends.torch.translate import Signature, has_effects
+from tuner.frontends.torch.translate import Signature
 from tuner.frontends.torch.values import Order, expression, is_dense, is_usual
 from tuner.frontends.torch.views import computed_results, reads_storage, views_behind
 from tuner.runtime.encoding import decoded, encoded
@@ -211,7 +212,7 @@ def _dynamic_axes(value: Any) -> list[int]:
 
 def _is_token(node: fx.Node) -> bool:
     """Such an argument only orders the operators that have effects. A call gives None for it."""
-    return any(has_effects(user) and user.args[0] is node for user in node.users)
+    return isinstance(node.meta.get("desc"), ForwardTokenAOTInput)
 
 
 def _views_callers_storage(node: fx.Node) -> bool:

@@ -24,7 +24,8 @@ from tuner.graph.wishes import Wishes
 _KEPT_WHOLE = (
     # Taken apart, these would be slower, or other workloads than an ONNX file gives.
     "_safe_softmax _scaled_dot_product_flash_attention_for_cpu _unsafe_index elu hardsigmoid "  # noqa: SIM905
-    "hardswish hardtanh leaky_relu mish silu softplus upsample_bilinear2d upsample_nearest2d "
+    "hardswish hardtanh leaky_relu mish select_scatter silu softplus upsample_bilinear2d "
+    "upsample_nearest2d "
     # These would no longer check their operands, or would give other values.
     "binary_cross_entropy index_add index_copy index_fill max_unpool2d max_unpool3d mvlgamma "
     "upsample_linear1d upsample_trilinear3d".split()
@@ -70,6 +71,7 @@ def imported(
         dict(translation.data),
         tuple(translation.nodes),
         {name: x.name for name, x in translation.outputs.items()},
+        initial=signature.initial,
         fallback=PyTorch(translation, functools.partial(_whole, module, translation)),
     )
     return Imported(model_of(wishes.of(graph)), translation.inputs, translation.outputs, target)

@@ -13,10 +13,11 @@ from torch import fx
 from registry.errors import ModelError
 from registry.workload.scalar.dtypes import is_half, is_integer, limits
 from registry.workload.scalar.index import Extent
-from tuner.frontends.torch.values import dtype_name
+from tuner.frontends.torch.values import dtype_name, is_plain
 from tuner.graph.builder import Builder
 from tuner.graph.data import size_array
-from tuner.graph.operators.checks import CheckSize
+from tuner.graph.graph import Region
+from tuner.graph.operators.checks import CheckSize, OfSize
 from tuner.graph.operators.elementwise import Cast
 from tuner.graph.operators.movement import Reshape
 from tuner.runtime.memory import Array
@@ -34,6 +35,15 @@ class Values(Protocol):
     def name_of(self, node: fx.Node) -> str: ...
 
     def extent(self, size: Any) -> Extent: ...
+
+    def slack(self, holds: Any) -> Extent:
+        """A size that is negative just where this condition on sizes fails."""
+
+    def new_dim(self, node: fx.Node, size: Any) -> str | None:
+        """The name of a size that first shows in the node's results. None for any other."""
+
+    def region(self, node: fx.Node, graph: fx.Node, operands: Sequence[Any]) -> Region:
+        """One of the node's graphs, on operands that are nodes or the names of values."""
 
 
 class Site(Builder):
@@ -93,6 +103,14 @@ class Site(Builder):
         if not is_half(name := dtype_name(dtype)):
             return self.tensor(x, name)
         return self.cast(self.tensor(x, None if isinstance(x, fx.Node) else "float32"), name)
+
+    def measured(self, name: str, value: Any) -> str:
+        """A result whose sizes come from data, with those that PyTorch has for it."""
+        require(is_plain(value), "a result of this type")
+        for axis, size in enumerate(value.shape):
+            new = self.values.new_dim(self.node, size)
+            name = self.emit(OfSize(axis, new), name, "" if new else self.sizes([size]))
+        return name
 
     def cast(self, name: str, dtype: str) -> str:
         return self.emit(Cast(dtype), name)

@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensor
 
 from tuner.frontends.torch.importer import decompositions
 from tuner.frontends.torch.keys import example
+from tuner.frontends.torch.recurrence import KINDS, whole_layers
 from tuner.frontends.torch.site import like, operator_name
 from tuner.frontends.torch.values import is_dense, is_plain, is_usual, order_of
 
@@ -58,9 +59,12 @@ def trace(
         static = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
         return compiler(module, sorted(static))
 
-    wrapped: Callable[..., Any] = aot_autograd(
-        fw_compiler=_in_pytorch, inference_compiler=for_inference, decompositions=decompositions()
-    )(source, inputs)
+    with whole_layers(any(node.target in KINDS for node in source.graph.nodes)):
+        wrapped: Callable[..., Any] = aot_autograd(
+            fw_compiler=_in_pytorch,
+            inference_compiler=for_inference,
+            decompositions=decompositions(),
+        )(source, inputs)
     if not found:
         return Traced(None, (), False, wrapped)
     module, facts = found[0]

@@ -8,18 +8,21 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from sympy import sympify
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import _get_qualified_name as qualified_name
+from torch.utils import _pytree as pytree
 
 from registry.errors import ModelError
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent, Index
 from tuner.frontends.torch.constants import Constants
-from tuner.frontends.torch.operators import translator_for
+from tuner.frontends.torch.operators import may_measure, translator_for
 from tuner.frontends.torch.site import Site, like, operator_name, require
 from tuner.frontends.torch.values import (
     Order,
@@ -45,7 +48,8 @@ _MEASURES = ("sym_numel", "sym_size", "sym_storage_offset", "sym_stride")
 class Signature(NamedTuple):
     """`inputs` and `outputs` are by the names that callers use. Unless `in_memory_order`, callers
     give and take them with their axes in the usual order. `dims` names some symbols.
-    The input of an integer that is `negative` tells how far that lies below -1."""
+    The input of an integer that is `negative` tells how far that lies below -1.
+    `initial` is as in a `Graph`."""
 
     inputs: Mapping[str, fx.Node]
     weights: Mapping[fx.Node, Any]
@@ -53,6 +57,7 @@ class Signature(NamedTuple):
     dims: Mapping[Any, str]
     in_memory_order: bool
     negative: frozenset[fx.Node] = frozenset()
+    initial: Mapping[str, str] = {}
 
 
 class Boundary(NamedTuple):
@@ -79,9 +84,7 @@ class Translation:
 
     def __init__(self, module: fx.GraphModule, signature: Signature, device: str) -> None:
         self.signature, self._device = signature, device
-        attributes = module.graph.find_nodes(op="get_attr")
-        held = {node: operator.attrgetter(str(node.target))(module) for node in attributes}
-        self.constants = Constants({**signature.weights, **held})
+        self.constants = Constants({**signature.weights, **_attributes(module.graph, module)})
         self.types: dict[str, Tensor] = {}
         self.data: dict[str, Data] = {}
         self.nodes: list[Node] = []
@@ -93,13 +96,11 @@ class Translation:
         self._arrived: dict[fx.Node, Boundary] = {}
         self._left: dict[fx.Node, Boundary] = {}
         self._theirs: set[fx.Node] = set()  # Results of steps, but for those that sizes tell
+        self._measuring: set[fx.Node] = set()  # Those in whose results a size first shows
         self._serial = itertools.count()
 
         self._take_inputs()
-        for node in module.graph.nodes:
-            is_work = node.op == "call_function" and node not in self._arrived
-            if is_work and not self.constants.admit(node):
-                self._translate(node)
+        self._translate_all(module.graph)
         self.outputs = {name: self._given_out(node) for name, node in signature.outputs.items()}
 
     def in_pytorch(self, node: fx.Node, reason: str) -> Region:
@@ -122,6 +123,48 @@ class Translation:
             return size
         require(isinstance(size, torch.SymInt), "a number that comes from data")
         return extent_of(expression(size), self.dims)
+
+    def slack(self, holds: Any) -> Extent:
+        require(holds not in self._theirs, "a condition on a number from data")
+        value = like(holds)
+        return slack_of(
+            value.node.expr if isinstance(value, torch.SymBool) else sympify(value), self.dims
+        )
+
+    def new_dim(self, node: fx.Node, size: Any) -> str | None:
+        if not free_unbacked_symbols(expression(size)):
+            return None
+        if name := self._name_dim(size, f"{node.name}_size{len(self.dims)}"):
+            self._measuring.add(node)
+        return name
+
+    def region(self, node: fx.Node, graph: fx.Node, operands: Sequence[Any]) -> Region:
+        module, own, copies = self.constants.value(graph), fx.Graph(), dict[fx.Node, fx.Node]()
+        results: Any = own.graph_copy(module.graph, copies)
+        for each in own.nodes:
+            each.name = f"{node.name}_{next(self._serial)}_{each.name}"
+        self.constants.add(_attributes(own, module))
+        for given, operand in zip(own.find_nodes(op="placeholder"), operands, strict=True):
+            if isinstance(operand, str):
+                self._names[given] = operand
+            elif operand in self.constants:
+                self.constants.add({given: self.constants.value(operand)})
+            elif isinstance(like(operand), torch.Tensor):
+                self._names[given] = self.name_of(operand)
+        outside, self.nodes = (self.nodes, dict(self.dims)), []
+        try:
+            self._translate_all(own)
+            names = tuple(map(self.name_of, pytree.tree_leaves(results)))
+            nodes = [replace(x, sources=()) for x in self.nodes]
+            read = {*names, *(name for x in nodes for name in x.inputs)}
+            for each in list(nodes):  # Conditions on sizes are such steps, which nothing reads.
+                if isinstance(step := each.operator, External):
+                    is_idle = not step.is_needed and read.isdisjoint(each.outputs)
+                    require(is_idle, f"{step.label} in a branch or a loop")
+                    nodes.remove(each)
+            return Region({}, tuple(nodes), names)
+        finally:
+            self.nodes, self.dims = outside
 
     def name_of(self, node: fx.Node) -> str:
         if node not in self._names:
@@ -209,6 +252,12 @@ class Translation:
             return self._leaves(node, as_it_lies)
         return boundary
 
+    def _translate_all(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            is_work = node.op == "call_function" and node not in self._arrived
+            if is_work and not self.constants.admit(node):
+                self._translate(node)
+
     def _translate(self, node: fx.Node) -> None:
         if node.target is operator.getitem and node.args[0] in self._parts:
             part = self._parts[node.args[0]][node.args[1]]  # type: ignore[index]
@@ -241,15 +290,12 @@ class Translation:
         if "guard" in node.meta:
             condition, symbols = node.meta["guard"]
             dims = dict(zip(symbols, map(self.extent, node.args), strict=True))
-            name = "torch.export"
+            slack, name = slack_of(condition, dims), "torch.export"
         else:
-            holds = like(node.args[0])
-            require(node.args[0] not in self._theirs, "an assertion on a number from data")
-            condition = holds.node.expr if isinstance(holds, torch.SymBool) else sympify(holds)
-            dims, name = self.dims, str(node.args[1])
+            slack, name = self.slack(node.args[0]), str(node.args[1])
         site = Site(node, self)
         site.name = name
-        site.emit(CheckSize(), site.sizes([slack_of(condition, dims)]))
+        site.emit(CheckSize(), site.sizes([slack]))
         self._keep(site, self._source(node))
 
     def _compile(self, node: fx.Node) -> None:
@@ -258,7 +304,7 @@ class Translation:
         if site.result is not None:
             require(is_plain(site.result), "a result of this type")
             require(site.result.device.type == self._device, "a value on another device")
-            _ = site.shape
+            _ = may_measure(node) or site.shape
         results = translate(site, **given)
         results = [results] if isinstance(results, str) else results
         if isinstance(like(node), torch.Tensor):
@@ -323,8 +369,9 @@ class Translation:
             writes.append(Boundary(name, order, part))
         reads = {source: self._arrived.get(source) or self._left[source] for source in sources}
         step = Step(node, views, reads, writes, types)
+        finds_sizes = len(self.dims) > dims or node in self._measuring
         # It runs even if nothing reads it: for its effects, or to tell the sizes that it finds.
-        is_needed = value is None or node.is_impure() or len(self.dims) > dims or has_effects(node)
+        is_needed = value is None or node.is_impure() or finds_sizes or has_effects(node)
         external, inputs = (
             External(_label(node), reason, is_needed),
             [x.name for x in reads.values()],
@@ -336,6 +383,11 @@ class Translation:
     def _keep(self, site: Site, source: Source | None = None) -> None:
         self.nodes += site.nodes(source)
         self.data |= site.constants
+
+
+def _attributes(graph: fx.Graph, module: fx.GraphModule) -> dict[fx.Node, Any]:
+    nodes = graph.find_nodes(op="get_attr")
+    return {node: operator.attrgetter(str(node.target))(module) for node in nodes}
 
 
 def _as_usual(site: Site, boundary: Boundary) -> str:

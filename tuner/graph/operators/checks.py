@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from registry.errors import ModelError
 from registry.workload import te
-from registry.workload.scalar.index import Index, as_extent, as_index
+from registry.workload.scalar.index import Extent, Index, as_extent, as_index
 from registry.workload.scalar.value import Operand, Value
 from registry.workload.tensor import define
 from tuner.graph import assume
@@ -21,6 +21,7 @@ from tuner.graph.operators.base import Numbers, Operator
 from tuner.graph.sizes import least
 from tuner.graph.tensors import alias
 from tuner.graph.view import View, compute
+from tuner.serving.controls import Assign
 
 
 class Check(Operator):
@@ -44,6 +45,24 @@ class CheckSize(Operator):
         gains = Index({term: n for term, n in size.terms.items() if n > 0}, max(size.const, 0))
         assume.at_most(as_extent(gains - size), as_extent(gains))
         return []
+
+
+class OfSize(Operator):
+    """A call fails unless an axis has this size. Or else it gives the axis's size a new `name`, by
+    which later nodes know it."""
+
+    axis: int
+    name: str | None = None
+    has_effects = moves = True
+
+    def define(self, x: View, sizes: Numbers | None = None) -> View:
+        own = x.shape[self.axis]
+        if sizes is None:
+            size: Extent = assume.new_dim(name=self.name)
+            assume.current().controls.append(Assign({str(size): own}))
+        else:
+            assume.equal(own, size := sizes[0])
+        return x if size == own else x.slice(self.axis, 0, size)
 
 
 def require_all(message: str, holds: Callable[[Value], Operand], x: Data) -> None:

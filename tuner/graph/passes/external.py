@@ -19,16 +19,15 @@ def cut_out_external(graph: Graph) -> Graph:
     """
     if graph.fallback is None or (defined := define(graph)).fault:
         return graph
-    is_split = defined.problems or any(isinstance(x.node.operator, External) for x in defined.steps)
+    nodes, constants = (
+        tuple(x.node for x in defined.steps),
+        {**graph.constants, **defined.constants},
+    )
+    cut = drop_unread(replace(graph, nodes=nodes, constants=constants), by_sources=False)
+    is_split = defined.problems or any(isinstance(x.operator, External) for x in cut.nodes)
     if is_split and (
         defined.controls
         or any(isinstance(x.node.operator, OnContainers) for x in defined.all_steps)
     ):
         return cut_out_external(unify_sizes(replace(graph, is_straight=True)))
-    if defined.problems:
-        return graph
-    nodes, constants = (
-        tuple(x.node for x in defined.steps),
-        {**graph.constants, **defined.constants},
-    )
-    return drop_unread(replace(graph, nodes=nodes, constants=constants), by_sources=False)
+    return graph if defined.problems else cut

@@ -69,7 +69,7 @@ assert "torch" not in sys.modules"""
 def test_what_cannot_be_compiled_runs_in_pytorch():
     class Picker(nn.Linear):
         def forward(self, x, least, scale=2):
-            return super().forward(x[x[:, 0] > least]) * scale, x.topk(2).indices
+            return super().forward(x[x[:, 0] > least]) * scale, x.kthvalue(2).indices
 
     module, x = Picker(8, 4), torch.randn(6, 8)
     run = tuner.compile(tuner.from_torch(module, {"x": x, "least": torch.tensor(0.0), "scale": 3}))

@@ -72,7 +72,23 @@ def windows(x, n):
     )
 
 
-@pytest.mark.parametrize("f", [elementwise, integers, movement, reductions, products, windows])
+def updates(x, n):
+    rows, places, y = x[0, 0], n % 5, x.clone()
+    y[:, n[0] % 4, 1], y[..., ::2], y[x > 1] = 3, x[..., 3:], 0
+    return (
+        *(
+            y,
+            rows.scatter_add(0, places, rows),
+            rows.scatter_reduce(0, places, rows, "amax", include_self=False),
+        ),
+        *(rows.index_add(1, n[0] % 6, rows, alpha=2), rows.index_fill(0, places[0] - 5, 7)),
+        *(*n.sort(descending=True, stable=True), *x.topk(2, 2)),
+    )
+
+
+@pytest.mark.parametrize(
+    "f", [elementwise, integers, movement, reductions, products, windows, updates]
+)
 def test_all_of_these_are_compiled(f):
     x, n = torch.randn(2, 4, 5, 6), torch.randint(-8, 9, (3, 6))
     compiled = torch.compile(f, backend="tunebook", fullgraph=True)

@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+import tuner
+
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
 from tuner.frontends.torch.values import address_of  # noqa: E402
 
@@ -48,3 +50,48 @@ def test_a_result_that_does_not_come_back_has_no_gaps():
     x = torch.randn(2, 3, 5)
     for _ in range(3):
         assert (x := fast(x.index_select(0, torch.tensor([1, 0])), x)).is_contiguous()
+
+
+class Remembering(torch.nn.Module):
+    def __init__(self, dtype=torch.float32):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(2, 9, 4, dtype=dtype))
+        self.register_buffer("values", torch.ones(2, 9, 4, dtype=dtype))
+        self.register_buffer("length", torch.tensor([2]))
+
+    def forward(self, x):
+        self.keys.index_copy_(1, self.length, x)
+        self.values[:, self.length] = x * 2
+        self.length += 1
+        return (self.keys * self.values).sum(1)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
+def test_a_cache_of_fixed_length_is_written_where_it_lies(dtype):
+    module, twin = Remembering(dtype), Remembering(dtype)
+    fast = torch.compile(module, backend="tunebook", options={"freeze": True})
+    shared, version = module.values._lazy_clone(), module.keys._version
+    for x in torch.randint(-4, 4, (6, 2, 1, 4)).to(dtype):
+        torch.testing.assert_close(fast(x), twin(x))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fast(x)
+    twin(x)
+    torch.testing.assert_close(module.state_dict(), twin.state_dict())
+    assert [e.input_shapes[0] for e in profile.events() if e.name == "aten::copy_"] == [[1]]
+    assert module.keys._version > version and (shared == 1).all()
+    with pytest.raises(IndexError):
+        fast(x)
+
+
+def test_a_module_that_changes_its_buffers_is_a_model_with_state(tmp_path):
+    module, steps = Remembering(), torch.randn(3, 2, 1, 4)
+    tuner.compile(tuner.from_torch(module, steps[0], outputs=["output"])).save(tmp_path / "m")
+    run = tuner.load(tmp_path / "m")
+    assert run.overwrites == {f"new_state.{x}": f"state.{x}" for x in ("keys", "values")}
+    session = run.session()
+    for twin in (module, Remembering()):
+        for x in steps:
+            torch.testing.assert_close(torch.from_numpy(session({"x": x})["output"]), twin(x))
+        session.reset()

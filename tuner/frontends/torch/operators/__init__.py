@@ -14,21 +14,35 @@ from typing import Any
 
 from torch import fx
 
-from tuner.frontends.torch.operators import movement, pointwise, products, reductions, windows
-from tuner.frontends.torch.site import Site, Translator, arguments, operator_name, require
+from tuner.frontends.torch.operators import (
+    control,
+    movement,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    scatters,
+    selection,
+    windows,
+)
+from tuner.frontends.torch.site import Site, Translator, arguments, like, operator_name, require
 from tuner.graph.operators.base import IN_ATEN, Operator
 
 OPERATORS: dict[str, Translator] = {
     **movement.OPERATORS,
     **pointwise.OPERATORS,
     **products.OPERATORS,
+    **recurrent.OPERATORS,
     **reductions.OPERATORS,
+    **scatters.OPERATORS,
+    **selection.OPERATORS,
     **windows.OPERATORS,
 }
 
 _ATTENTION = {f"_scaled_dot_product_{x}_attention" for x in ("cudnn", "efficient", "flash")}
 _NEW = {"arange", "empty", "empty_permuted", "empty_strided", "full", "full_like", "scalar_tensor"}
-_REDUCTIONS = {"_safe_softmax", "cumsum", "linalg_vector_norm", "mean", "sum"}
+_REDUCTIONS = {"_safe_softmax", "cumprod", "cumsum", "linalg_vector_norm", "mean", "sum"}
+_MEASURING = ("masked_select", "nonzero")
 # Each argument that no translator takes, with the operators that have it.
 _UNREAD = {
     # The result's shape, type, device and strides, which the graph records, say all that these do.
@@ -57,11 +71,23 @@ _UNREAD = {
     "non_blocking": {"_to_copy", "copy"},
     "pin_memory": {*_NEW, "_to_copy"},
     "return_debug_mask": _ATTENTION,
+    "sorted": {"topk"},
+    "stable": {"sort"},
 }
+
+
+def may_measure(node: fx.Node) -> bool:
+    """Whether its translator can tell sizes of its results that come from data."""
+    is_masked = operator_name(node) == "index" and any(
+        like(x).element_size() == 1 for x in node.all_input_nodes[1:]
+    )
+    return is_masked or node.target in control.OPERATORS or operator_name(node) in _MEASURING
 
 
 def translator_for(node: fx.Node) -> tuple[Translator, dict[str, Any]]:
     """With the arguments that it takes after the site."""
+    if regions := control.OPERATORS.get(node.target):
+        return lambda site: regions(site, *node.args), {}
     require((name := operator_name(node)) in OPERATORS or name in IN_ATEN, "this operator")
     given = arguments(node)
     taken = taken_by(name, given)

@@ -12,8 +12,9 @@ from tuner.frontends.torch.site import Site, Translator, like, operator_name, re
 from tuner.frontends.torch.values import dtype_name, expression
 from tuner.graph.operators.indexing import Concat, IndexCheck, Pad, Pick, Take, TakeAlongAxis
 from tuner.graph.operators.movement import Expand, Range, Slice, Split, Tile, Transpose
+from tuner.graph.operators.selection import NonZero
 
-_END = sys.maxsize
+END = sys.maxsize
 _MOST_STEPS = 16
 
 
@@ -59,31 +60,20 @@ def _filled(site: Site, value: Any) -> str:
     return _expanded(site, name if dtype == site.dtype else site.cast(name, dtype))
 
 
-def _sliced(site: Site, name: str, dim: int, start: Any, end: Any, step: Any = 1) -> str:
-    ends = (0 if start is None else start), (_END if end is None else end)
+def sliced(site: Site, name: str, dim: int, start: Any, end: Any, step: Any = 1) -> str:
+    ends = (0 if start is None else start), (END if end is None else end)
     return site.emit(Slice(), name, *(site.sizes([n]) for n in (*ends, dim, step)))
 
 
 def _slice(site: Site, x: Any, dim: int, start: Any, end: Any, step: Any) -> str:
     same = site.shape_of(x) == site.shape and step == 1
-    return site.tensor(x) if same else _sliced(site, site.tensor(x), dim, start, end, step)
-
-
-def _slice_scatter(site: Site, x: Any, src: Any, dim: int, start: Any, end: Any, step: Any) -> str:
-    require(step == 1 and site.shape_of(src)[dim] != 0, "assigning to an empty or strided slice")
-    require(0 not in site.shape, "assigning to a tensor without elements")
-    if site.shape_of(src) == site.shape:
-        return site.typed(src)
-    whole, at_end = site.tensor(x), end is None or (type(end) is int and end >= _END)
-    parts = [_sliced(site, whole, dim, 0, start)] if start else []
-    parts += [site.typed(src), *([] if at_end else [_sliced(site, whole, dim, end, None)])]
-    return site.emit(Concat(dim), *parts)
+    return site.tensor(x) if same else sliced(site, site.tensor(x), dim, start, end, step)
 
 
 def _flip(site: Site, x: Any, dims: list[int]) -> str:
     name = site.tensor(x)
     for dim in dims:
-        name = _sliced(site, name, dim, -1, -_END, -1)
+        name = sliced(site, name, dim, -1, -END, -1)
     return name
 
 
@@ -122,7 +112,7 @@ def _select(site: Site, x: Any, dim: int, index: Any) -> str:
     return site.emit(Take(dim), site.tensor(x), site.tensor(index, "int64"))
 
 
-def _places(site: Site, x: Any, index: Any) -> str:
+def places_in(site: Site, x: Any, index: Any) -> str:
     require(like(x).ndim, "indexing a tensor without axes")
     require(dtype_name(like(index).dtype) in ("int32", "int64"), "a mask")
     return site.tensor(index)
@@ -140,31 +130,49 @@ def _follows_from_sizes(x: fx.Node) -> bool:
 
 
 def _index_select(site: Site, x: Any, dim: int, index: Any) -> str:
-    places = _places(site, x, index)
+    places = places_in(site, x, index)
     places = places if like(index).ndim else site.reshaped(places, [1])
     return site.emit(Take(dim, "not negative"), site.tensor(x), places)
 
 
 def _embedding(site: Site, weight: Any, indices: Any) -> str:
-    return site.emit(Take(0, "not negative"), site.tensor(weight), _places(site, weight, indices))
+    return site.emit(Take(0, "not negative"), site.tensor(weight), places_in(site, weight, indices))
 
 
 def _gather(site: Site, x: Any, dim: int, index: Any) -> str:
     require(like(x).ndim == like(index).ndim, "indices of another rank")
-    return site.emit(TakeAlongAxis(dim, "not negative"), site.tensor(x), _places(site, x, index))
+    return site.emit(TakeAlongAxis(dim, "not negative"), site.tensor(x), places_in(site, x, index))
+
+
+def index_operands(
+    site: Site, x: Any, indices: list[Any]
+) -> tuple[tuple[int, ...], tuple[IndexCheck, ...], list[str]]:
+    """The axes that are indexed, each with its check and its positions. A mask stands for the
+    positions of its flags, on as many axes as it has."""
+    found: list[tuple[IndexCheck, str] | None] = []
+    is_checked = not operator_name(site.node).startswith("_unsafe")
+    for index in indices:
+        if index is None:
+            found.append(None)
+        elif like(index).dtype in (torch.bool, torch.uint8):
+            shape = site.shape_of(index)
+            require(shape and shape == site.shape_of(x)[len(found) :][: len(shape)], "this mask")
+            rows = site.emit(NonZero(), site.tensor(index))
+            parts = (site.emit(Take(0), rows, site.tensor(n, "int64")) for n in range(len(shape)))
+            found += [("none", part) for part in parts]
+        else:  # Attention's masks are full of ranges, which are safe.
+            is_safe = not is_checked or _follows_from_sizes(index)
+            found.append(("none" if is_safe else "in range", places_in(site, x, index)))
+    given = {axis: each for axis, each in enumerate(found) if each}
+    return tuple(given), tuple(x[0] for x in given.values()), [x[1] for x in given.values()]
 
 
 def _index(site: Site, x: Any, indices: list[Any]) -> str:
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    is_checked = operator_name(site.node) == "index"
-
-    def check(index: fx.Node) -> IndexCheck:
-        """Masks are full of ranges, which are safe."""
-        return "in range" if is_checked and not _follows_from_sizes(index) else "none"
-
-    axes, checks = tuple(given), tuple(map(check, given.values()))
+    axes, checks, places = index_operands(site, x, indices)
     operator = Pick(axes, checks) if len(axes) > 1 else Take(axes[0], checks[0])
-    return site.emit(operator, site.tensor(x), *(_places(site, x, i) for i in given.values()))
+    name = site.emit(operator, site.tensor(x), *places)
+    has_mask = any(like(each).element_size() == 1 for each in indices if each is not None)
+    return site.measured(name, site.result) if has_mask else name
 
 
 OPERATORS: dict[str, Translator] = {
@@ -189,6 +197,5 @@ OPERATORS: dict[str, Translator] = {
     "scalar_tensor": lambda site, s: _filled(site, s),
     "select": _select,
     "slice": _slice,
-    "slice_scatter": _slice_scatter,
     "split_with_sizes": _split,
 }

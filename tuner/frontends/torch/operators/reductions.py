@@ -9,7 +9,7 @@ import numpy as np
 from registry.workload.scalar.index import product
 from tuner.frontends.torch.site import Site, Translator, like, require
 from tuner.graph.operators import norms, reductions as ops
-from tuner.graph.operators.cumulative import CumulativeSum
+from tuner.graph.operators.cumulative import CumulativeProduct, CumulativeSum
 from tuner.graph.operators.elementwise import Div, Sub
 from tuner.graph.sizes import fixed, greatest
 
@@ -140,6 +140,9 @@ OPERATORS: dict[str, Translator] = {
     "any": _any,
     "argmax": _position(of_largest=True),
     "argmin": _position(of_largest=False),
+    "cumprod": lambda site, x, dim: site.emit(
+        CumulativeProduct(), site.typed(x), site.sizes([dim])
+    ),
     "cumsum": lambda site, x, dim: site.emit(CumulativeSum(), site.typed(x), site.sizes([dim])),
     "linalg_vector_norm": _norm,
     "max": _extreme(ops.Largest),
