@@ -31,7 +31,7 @@ from examples import encoder_decoder
 from examples.encoder_decoder import Arrays, Tokens
 from registry import Registry, Target, dispatch
 from registry.dispatch.context import MissWarning
-from scripts.benchmarks import padding
+from scripts.benchmarks import generate_start, padding
 from scripts.benchmarks.models_networks import CACHE
 from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
 from scripts.benchmarks.plans_networks import spoken
@@ -73,8 +73,7 @@ class Job:
         return dict(self.tokenizer(items, padding=True, return_tensors="np"))
 
     def network(self) -> Any:
-        kind = "AutoModelForSpeechSeq2Seq" if self.is_speech else "AutoModelForSeq2SeqLM"
-        return getattr(transformers, kind).from_pretrained(self.checkpoint, dtype="float32").eval()
+        return generate_start.network_of(self.checkpoint)
 
 
 class Way(NamedTuple):
@@ -135,6 +134,29 @@ def _samples(generator: encoder_decoder.Generator, inputs: Arrays) -> Iterator[A
         step = {"input_ids": session(step)["logits"][:, -1:].argmax(-1)}
 
 
+def in_generate(job: Job, precision: str | None, db: Registry, seconds: float) -> Way:
+    """The library's own `generate`, under `torch.compile`. It runs default schedules."""
+    torch.compiler.reset()
+    network = generate_start.compiled(job.network(), precision)
+
+    def generate(inputs: Arrays, beams: int) -> Tokens:
+        rows = generate_start.generated(network, inputs, beams, MOST_TOKENS).tolist()
+        texts = (x[len(job.start) :] if x[: len(job.start)] == job.start else x for x in rows)
+        return [[*itertools.takewhile(job.end.__ne__, x)] for x in texts]
+
+    def logits(inputs: Arrays, text: Sequence[int]) -> np.ndarray:
+        wishes = {"output_logits": True, "return_dict_in_generate": True}
+        found = generate_start.generated(network, inputs, 1, len(text), **wishes).logits
+        return _while_agreeing(torch.cat(found).numpy(), text)
+
+    return Way(generate, logits)
+
+
+def _while_agreeing(logits: np.ndarray, text: Sequence[int]) -> np.ndarray:
+    """A search that cannot be given a text has logits for it only as far as its own is the same."""
+    return logits[: 1 + np.cumprod(logits.argmax(1) == text[: len(logits)]).sum()]
+
+
 def in_ctranslate2(job: Job, precision: str | None) -> Way:
     if not (folder := CACHE / f"{job.name}-ctranslate2").exists():
         ctranslate2.converters.TransformersConverter(job.checkpoint).convert(str(folder))
@@ -169,20 +191,22 @@ def in_ctranslate2(job: Job, precision: str | None) -> Way:
         return [job.tokenizer.convert_tokens_to_ids(x.hypotheses[0]) for x in results]
 
     def logits(inputs: Arrays, text: Sequence[int]) -> np.ndarray:
-        """Only as far as its own text agrees, since it cannot be given one."""
         options = {"beam_size": 1, "return_logits_vocab": True}
         if job.is_speech:
             (result,) = hear(inputs, job.start, len(text), **options)
         else:
             (result,) = read(inputs, max_decoding_length=len(text), **options)
         found = np.stack([np.array(x).ravel() for x in result.logits[0]])[: len(text)]
-        return found[: 1 + np.cumprod(found.argmax(1) == text[: len(found)]).sum()]
+        return _while_agreeing(found, text)
 
     return Way(generate, logits)
 
 
 # Each makes a way from a job, a precision, a registry, and the seconds that it may tune for.
-WAYS: dict[str, Callable[[Job, str | None, Registry, float], Way]] = {"session": in_session}
+WAYS: dict[str, Callable[[Job, str | None, Registry, float], Way]] = {
+    "session": in_session,
+    "generate": in_generate,
+}
 
 
 def main() -> None:
@@ -199,6 +223,11 @@ def main() -> None:
                 _check(job, ways, truth, is_exact=own is None)
                 for batch, beams in ((1, 1), (BATCH, 1), (1, BEAMS), (BATCH, BEAMS)):
                     _race(job, ways, batch, beams, args.rounds)
+                if "generate" in ways:
+                    inputs = job.prepared(job.items[:1])
+                    print(
+                        f"  {generate_start.first_call(job.checkpoint, inputs, own, MOST_TOKENS)}"
+                    )
 
 
 def _truth(job: Job) -> list[tuple[list[int], np.ndarray]]:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
@@ -68,8 +69,19 @@ def trace(
     if not found:
         return Traced(None, (), False, wrapped)
     module, facts = found[0]
-    written = tuple(facts.mutated_inp_runtime_indices)
-    return Traced(module, written, stands_alone(module, facts), wrapped)
+    if is_alone := stands_alone(module, facts):
+        _return_arguments(module.graph, facts)
+    return Traced(module, tuple(facts.mutated_inp_runtime_indices), is_alone, wrapped)
+
+
+def _return_arguments(graph: fx.Graph, facts: Any) -> None:
+    """Where the graph returns an argument that it has written to, as after `self.count += 1`."""
+    given, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    results = list(output.args[0])  # type: ignore[arg-type]
+    for n, x in enumerate(facts.output_info, len(facts.mutated_inp_runtime_indices)):
+        if x.output_type is OutputType.is_input:
+            results[n] = given[x.base_idx]
+    output.args = (tuple(results),)
 
 
 def without_gaps(source: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -110,6 +122,7 @@ def _needs_no_steps(module: fx.GraphModule, facts: Any, count: int) -> bool:
         *(descriptors.InputMutationAOTOutput(descriptors.PlainAOTInput(n)) for n in written),
         *map(descriptors.PlainAOTOutput, range(len(facts.output_info))),
     ]
+    views = (x for x in facts.output_info if x.output_type is not OutputType.is_input)
     return (
         given == plain
         and list(module.graph.output_node().meta.get("desc", ())) == results
@@ -117,5 +130,5 @@ def _needs_no_steps(module: fx.GraphModule, facts: Any, count: int) -> bool:
         and not any(
             x.mutates_metadata or x.mutation_inductor_storage_resize for x in facts.input_info
         )
-        and not any(x.base_idx in written for x in facts.output_info)
+        and not any(x.base_idx in written for x in views)
     )

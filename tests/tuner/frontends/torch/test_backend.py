@@ -116,7 +116,7 @@ def test_sizes_from_data_are_dimensions_of_the_kernels_after_them():
     module = mlp()
 
     def f(x):
-        best = x[x[:, 0] > 0].cummax(1).values
+        best = x[x[:, 0] > 0].sort(1).values
         return module(best), torch.fft.rfft(x).abs() + 1
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), dispatch() as block:

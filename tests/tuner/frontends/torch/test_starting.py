@@ -20,8 +20,8 @@ def work(monkeypatch):
     taken = []
 
     def count(module, name):
-        function = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args: (taken.append(name), function(*args))[1])
+        function, step = getattr(module, name), f"{module.__name__.rpartition('.')[2]}.{name}"
+        monkeypatch.setattr(module, name, lambda *args: (taken.append(step), function(*args))[1])
 
     count(backend, "trace"), count(blocks, "trace"), count(bound, "imported")
     return taken
@@ -120,7 +120,7 @@ class Block(nn.Module):
     def forward(self, x):
         for _ in range(3):
             x = x + self.dense(x).tanh() * self.gain
-        self.seen += x.sum(0)
+        self.seen.add_(x.sum(0))
         return x * torch.tensor([2.0])
 
 
@@ -129,4 +129,4 @@ def test_identical_blocks_are_traced_once_and_keep_their_own_weights(work):
     twin, x = copy.deepcopy(module), torch.randn(3, 8)
     torch.testing.assert_close(torch.compile(module, backend="tunebook")(x), twin(x))
     torch.testing.assert_close(module.state_dict(), twin.state_dict())
-    assert work == ["trace", "trace", "imported"]  # One block, and the rest
+    assert work == ["blocks.trace", "blocks.trace", "bound.imported"]  # One block, and the rest
