@@ -227,6 +227,7 @@ class _Summarizer:
         operand = self.stage.operands[slot]
         tensor: Tensor = operand.source
         depth = self.enclosing + self.loops.depth(self.loops.packs[slot])
+        depth = 0 if self.plan.packs_ahead(self.stage.key, slot) else depth
         indices, item = self._placed(operand.indices), ITEM_BYTES[tensor.dtype]
         used = frozenset[Var]().union(*(index.vars for index in indices))
         path = dense_walk(used, item, self.vars, depth)

@@ -28,6 +28,7 @@ from registry.rules.cpu.matrix_tiles import matrix_tiles
 from registry.rules.cpu.one_pass import one_pass
 from registry.rules.cpu.pack import pack
 from registry.rules.cpu.prefetch import prefetch
+from registry.rules.cpu.recurrence import recurrence
 from registry.rules.cpu.register_tile import register_tile
 from registry.rules.cpu.rfactor import rfactor
 from registry.rules.cpu.skip_padding import skip_padding
@@ -57,6 +58,7 @@ _BUILT_IN = (
     rfactor,
     inline,
     updates,
+    recurrence,
     compute_location,
     split_groups,
     coalesce,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from registry.schedule.box import Box, corners, cover
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.loops import Fuse, Loops, Split, ravel, unravel
-from registry.workload.scalar.expr import Expr
+from registry.workload.scalar.expr import Expr, loads
 from registry.workload.scalar.index import Extent, Index, Kind, Var, product
 from registry.workload.scalar.ranges import bounds, lowest, simplify
 
@@ -101,6 +101,18 @@ class Plan:
         for host, loop in self.hosts(key):
             found[:0] = list(self.nest(host).loops.values())[: self.loops[host].depth(loop)]
         return found
+
+    def packs_ahead(self, key: str, slot: int) -> bool:
+        """Whether an operand is packed once for all the steps of a scan, though its stage may be
+        computed in parts. The copy then spans the loops around that stage too."""
+        stage, flow = self.flow.stages[key], self.flow
+        if self.loops[key].packs[slot] is not None or not flow.scan_around(stage.writes):
+            return False
+        operand = stage.operands[slot]
+        sources = (flow.producers.get(read.source) for read in loads(flow.expand(operand)))
+        return not flow.scan_around(operand) and not any(
+            x and self.loops[x.key].attach for x in sources
+        )
 
     def extents(self, key: str) -> dict[str, Extent]:
         if key not in self._extents:

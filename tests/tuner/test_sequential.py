@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tuner
-from registry import Workload, te
+from registry import Registry, Workload, dispatch, te
 from registry.errors import ScheduleError, TunebookError, WorkloadError
 from registry.rules import complete, default_schedule, sample
 from registry.schedule import Schedule, replay
@@ -82,6 +82,20 @@ def test_a_scan_packs_its_weights_once_and_records_its_steps_in_place():
     assert generate(schedule, ["x1"]).prepare is not None
     assert "scan step in 50:" in str(schedule)
     assert "copy of scan_record" not in str(schedule) and "scan_record = copy" not in str(schedule)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["recurrence_with_a_product", "rows_add"])
+def test_they_are_tuned_stored_and_served(name, tmp_path):
+    workload, in_numpy = CASES[name](40)
+    with Registry(tmp_path / "schedules.db") as db:
+        tuner.tune(workload, db, trials=5, seed=0)
+        assert {record.status for record in db.find(workload=workload)} == {"ok"}
+        with dispatch(db):
+            kernel, other = tuner.compile(workload), tuner.compile(CASES[name](48)[0])
+    assert (kernel.resolution.kind, other.resolution.kind) == ("exact", "shared")
+    inputs = sample_inputs(workload)
+    assert mismatch(kernel(*inputs), in_numpy(*inputs), 1e-4) is None
 
 
 def test_a_bad_index_is_reported_and_changes_nothing():

@@ -34,8 +34,7 @@ def lower(
         nests = sequential_nests(schedule.plan, schedule.target, buffers)
     else:
         for plan, stage in roots_with_repairs(schedule, buffers):
-            packs, block = lower_root(plan, stage, schedule.target, buffers)
-            nests += [*packs.values(), *filter(None, [block])]
+            nests += lower_root(plan, stage, schedule.target, buffers)[1]
 
     inputs, outputs = (
         tuple(buffers[t] for t in side) for side in (workload.inputs, workload.outputs)

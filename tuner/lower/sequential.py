@@ -18,26 +18,24 @@ from tuner.lower.stages import buffer_of, lower_root
 
 def sequential_nests(plan: Plan, target: Target, buffers: dict[Tensor, Buffer]) -> list[Block]:
     """`buffers` has the arguments, and gains the rest."""
-    flow, arrangement = plan.flow, Arrangement(plan)
+    arrangement = Arrangement(plan)
     for tensor, home in arrangement.homes.items():
         buffers[tensor] = buffers.setdefault(home, buffer_of(home, home.shape, "shared"))
     nests: list[Block] = []
 
-    def lowered(item: Item, is_repeated: bool) -> list[Block]:
+    def lowered(item: Item) -> list[Block]:
         match item:
             case Repeat(step, body):
-                inside = [nest for each in body for nest in lowered(each, True) if step.extent != 0]
+                inside = [nest for each in body for nest in lowered(each) if step.extent != 0]
                 return [[For(step, as_index(step.extent or 0), "serial", _in_turn(inside))]]
             case Copy(source, result):
                 return [_copy(source, result, buffers, target)]
-        packs, block = lower_root(plan, item, target, buffers)
-        # Weights are packed once, and not at every step.
-        once = [x for x in packs if is_repeated and not flow.scan_around(x)]
-        nests.extend(map(packs.pop, once))
-        return [*packs.values(), block]
+        ahead, own = lower_root(plan, item, target, buffers)
+        nests.extend(ahead)
+        return own
 
     for item in arrangement.items:
-        nests += filter(None, lowered(item, False))
+        nests += filter(None, lowered(item))
     return nests
 
 

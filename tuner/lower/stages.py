@@ -74,23 +74,24 @@ def buffer_of(
 
 def lower_root(
     plan: Plan, stage: Definition, target: Target, buffers: dict[Tensor, Buffer]
-) -> tuple[dict[Load, Block], Block]:
-    """The packs that precede a stage which is placed in no other, and its own nest."""
+) -> tuple[list[Block], list[Block]]:
+    """For a stage that is placed in no other: the nests that precede all scans around it, and then
+    its packs and its own."""
     if words := word_view(plan, stage, buffers):
         buffers[stage.writes] = words
-        return {}, ()
+        return [], []
     if stage.writes not in buffers:
         buffers[stage.writes] = buffer_for(plan, stage, "shared")
     lowering = StageLowering(plan, stage, target, buffers)
     block = lowering.build()
-    return lowering.before, block
+    return lowering.ahead, [*lowering.before, block]
 
 
 class StageLowering:
     """One stage, with everything that is computed inside it.
 
-    `buffers` says where each tensor lives. `before` collects the packs that precede the stage, by
-    their operands.
+    `buffers` says where each tensor lives. `before` collects the packs that precede the stage, and
+    `ahead` those that precede the scans around it.
     """
 
     def __init__(
@@ -108,7 +109,8 @@ class StageLowering:
         self.guards, self.term_guards = geometry.guards, geometry.term_guards
         self.vars = geometry.loops
         self.forked = forked
-        self.before: dict[Load, Block] = {}
+        self.before: list[Block] = []
+        self.ahead: list[Block] = []
         self.packed: dict[Expr, Expr] = {}
         self.filled: set[Buffer] = set()  # Packs that have zeros beyond a dynamic edge
 
@@ -312,27 +314,31 @@ class StageLowering:
                     self.plan, producer, self.target, self.buffers, self._is_forked(depth)
                 )
                 block = inner.build()
-                head += [
-                    *(statement for pack in inner.before.values() for statement in pack),
-                    *block,
-                ]
+                head += [*(statement for pack in inner.before for statement in pack), *block]
+                self.ahead += inner.ahead
             for slot in (slot for slot, at in self.loops.packs.items() if at == loop):
-                fill = self._pack(self.stage.operands[slot], depth)
+                is_ahead = self.plan.packs_ahead(self.stage.key, slot)
+                fill = self._pack(self.stage.operands[slot], depth, is_ahead)
                 if loop is None:
-                    self.before[self.stage.operands[slot]] = fill
+                    (self.ahead if is_ahead else self.before).append(fill)
                 else:
                     head += fill
             if head:
                 self.levels[depth - 1] = self.levels[depth - 1]._replace(head=head)
 
-    def _pack(self, operand: Load, depth: int) -> Block:
+    def _pack(self, operand: Load, depth: int, is_ahead: bool) -> Block:
         """The loops round up, so the copy is guarded by the operand's own edges."""
         tensor: Tensor = operand.source
         placed = substitute(operand, self.axes)
         assert isinstance(placed, Load)
         indices = [decide(index) for index in placed.indices]
         used = frozenset().union(*(index.vars for index in indices))
-        layout = self._layout(tensor, [x for x in self.levels[depth:] if x.var in used], depth)
+        around = map(Level, self.plan.enclosing(self.stage.key) if is_ahead else ())
+        levels = [x for x in (*around, *self.levels[depth:]) if x.var in used]
+        layout, scope = (
+            self._layout(tensor, levels, depth),
+            "shared" if is_ahead else self._scope(depth),
+        )
         if layout.back:
             indices = [decide(substitute(index, layout.back)) for index in indices]
 
@@ -342,7 +348,7 @@ class StageLowering:
         edges = _edges(indices, tensor.shape)
 
         shape = tuple(Level(var).extent for var in layout.loops)
-        buffer = Buffer(f"{tensor.name}_packed", shape, tensor.dtype, self._scope(depth))
+        buffer = Buffer(f"{tensor.name}_packed", shape, tensor.dtype, scope)
         self.packed[operand] = buffer.at(layout.place)
         value, last = self._flatten(element, positions, clip=True), self.levels[-1]
         ragged = tuple(x for x in edges if last.var in x.vars and is_dynamic(x))
@@ -357,7 +363,7 @@ class StageLowering:
             value,
             edges,
             self.lanes,
-            self.target.threads > 1 and not self._is_forked(depth),
+            self.target.threads > 1 and scope == "shared",
         )
 
     def _layout(self, tensor: Tensor, levels: list[Level], depth: int) -> PackLayout:

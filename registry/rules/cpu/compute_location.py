@@ -54,7 +54,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     if is_placed(stage) or not is_unscheduled(stage):
         return
     flow, definition = stage.steps.plan.flow, stage.definition
-    group = _group(stage)
+    group = movable_producers(stage)
     if not group:
         return
     everyone = [definition, *(member.stage for member in group)]
@@ -167,7 +167,7 @@ def _cut(
     return outer, before[axis] * total / size
 
 
-def _group(stage: Stage) -> list[PlacedProducer]:
+def movable_producers(stage: Stage) -> list[PlacedProducer]:
     """The producers that can move in, nearest first."""
     flow, host = stage.steps.plan.flow, stage.definition
     axes = {

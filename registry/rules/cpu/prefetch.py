@@ -40,6 +40,9 @@ def prefetch(stage: Stage, choose: Chooser) -> None:
         if read.strides[-1] == 0:
             continue
         worthwhile = whole and panel is None and size > caches.l2 and seen.is_reused(read)
+        # Each step of a scan streams its weights again, and has too little else to hide the wait.
+        is_repeated = whole and stage.steps.plan.packs_ahead(stage.handle, slot)
+        worthwhile |= is_repeated and panel is None and size > caches.l2 // 2
         ahead = choose.one_of(
             f"prefetch{slot}", (2048, 0, 4096, 1024, 8192) if worthwhile else (0, 2048, 1024, 4096)
         )
