@@ -42,6 +42,7 @@ RUNS = {
     "precisions": ("--network resnet18 --seconds 0 --rounds 1", r"int8\n.*\nGeometric mean"),
     "relatives": ("--trials 4 --seeds 1", r"× geometric mean"),
     "search": ("--trials 4 --seeds 1 --only dense", r"MB"),
+    "sequences": ("--case top-5-of-50000 --rounds 1", "× ONNX Runtime"),
     "sharing": ("--layers dense --tuned 1 --asked 2 --trials 1 --rounds 1", r"Least: \d"),
     "speech": ("tone.wav", r"int8: error at most 0.0\d+, 1 of 1"),
     "startup": ("--rounds 1 --network resnet18", r"ONNX Runtime: one process holds"),

@@ -88,8 +88,8 @@ def make_stage(
 
 def _is_constant(stage: Tensor) -> bool:
     """Whether it can be computed once, ahead of the calls: not if it varies with a dimension."""
-    if stage.reducer == "scan":
-        inside = [*step_of(stage), stage]
+    if stage.is_sequential:  # It may start from a stage that reads nothing, such as zeros.
+        inside = [*(step_of(stage) if stage.reducer == "scan" else ()), stage]
         outside = {source for each in inside for source in each.producers if not source.states}
         read = [x for x in outside if x.body is None or x.producers or x.dims]
     else:

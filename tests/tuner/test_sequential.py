@@ -110,6 +110,16 @@ def test_a_bad_index_is_reported_and_changes_nothing():
             evaluate(workload, [x, np.array([bad, -1]), new])
 
 
+def test_an_update_of_an_input_is_made_in_the_callers_array():
+    kernel, x = tuner.compile(CASES["rows_add"](2)[0]), np.zeros((10, 21), "f")
+    rows, new = np.array([3, 3]), np.ones((2, 21), "f")
+    assert kernel(x[:9], rows, new, out=x[:9]).base is x
+    np.testing.assert_array_equal(x.sum(1), 42 * (np.arange(10) == 3))
+    for out, values in [(x[1:], new), (x[:9], x[:2])]:
+        with pytest.raises(TunebookError, match="overlaps"):
+            kernel(x[:9], rows, values, out=out)
+
+
 def test_changes_that_may_meet_keep_their_order():
     (stage,) = Schedule(CASES["rows_set"](8)[0]).stages
     column, row = stage.loops

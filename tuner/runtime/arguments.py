@@ -33,11 +33,15 @@ def convert_and_call(
     given = given_outputs(function, out)
     written: list[Array] = []
     seen = dict(read)
-    for argument, value in zip(function.outputs, given, strict=True):
+    updated = {output: list(read)[position] for output, position in function.in_place}
+    for position, (argument, value) in enumerate(zip(function.outputs, given, strict=True)):
         if value is None:
             written.append(new_output(argument.shape, argument.dtype))
         else:
-            written.append(as_host_output(value, argument, seen))
+            own = updated.get(position)
+            is_own = own and _is_same(as_array(value, argument, "output"), read[own])
+            others = {name: x for name, x in seen.items() if not (is_own and name == own)}
+            written.append(as_host_output(value, argument, others))
             seen[f"output {argument.name!r}"] = written[-1]
 
     buffers = tuple(plain(array) for array in written)
@@ -172,6 +176,10 @@ def as_host_output(value: object, argument: Argument, others: Mapping[str, Array
         if _overlap(array, other):
             raise _in_place(argument, name)
     return array
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
 
 
 def _in_place(output: Argument, other: str) -> ArgumentError:

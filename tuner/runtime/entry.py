@@ -3,7 +3,7 @@
 Each function is `i32 @symbol(ptr %args, ptr %workspace, ptr %parallel_for)`:
 
 - `args` holds its pointers. Arrays are C-contiguous and aligned to their element, and no written
-  one overlaps another.
+  one overlaps another, unless the two are one array and a pair of `in_place`.
 - `workspace` is 64-byte aligned, holds anything, and belongs to this call alone.
 - `parallel_for` is `void (ptr task, ptr closure, i64 count, i64 threads)`. It covers `0..count`
   with calls of `void task(ptr closure, i64 begin, i64 end, i64 worker)`, where `worker` is below
@@ -66,7 +66,7 @@ def as_callable(
 ) -> Callable[..., Any]:
     """The native entry of `function`, with the Python conversions behind it."""
     # Two entries, so that nothing refers to itself and constants are freed with their kernel.
-    converted = _bind(library, function, bound, _declined)
+    converted = _bind(library, function, bound, _declined, [n for _, n in function.in_place])
     return _bind(library, function, bound, functools.partial(convert_and_call, function, converted))
 
 
@@ -81,12 +81,16 @@ def _failed(status: int) -> NoReturn:
 
 
 def _bind(
-    library: jit.Library, function: Function, bound: Sequence[Array], fallback: Callable[..., Any]
+    library: jit.Library,
+    function: Function,
+    bound: Sequence[Array],
+    fallback: Callable[..., Any],
+    updated: Sequence[int] = (),
 ) -> Callable[..., Any]:
     """`function` as `f(*inputs, out=...)`, which keeps `library` and `bound` alive.
 
     It runs on plain, aligned, C-contiguous NumPy arrays of the right dtype and shape. Any other
-    call goes to `fallback` with nothing touched.
+    call goes to `fallback` with nothing touched. Outputs may overlap the `updated` inputs.
     """
     pool.parallel_for()  # Lets the pool catch up with the process's affinity.
     passed = (*function.inputs, *function.outputs)
@@ -94,8 +98,8 @@ def _bind(
     shapes = [np.array(argument.shape, np.int64) for argument in passed]
     plan = [library.address(function.symbol), len(function.inputs), len(function.outputs)]
     plan += [len(bound), min(function.workspace_bytes, _LARGEST)]
-    for argument, dtype, shape in zip(passed, dtypes, shapes, strict=True):
-        size = min(math.prod(argument.shape) * dtype.itemsize, _LARGEST)
+    for n, (argument, dtype, shape) in enumerate(zip(passed, dtypes, shapes, strict=True)):
+        size = 0 if n in updated else min(math.prod(argument.shape) * dtype.itemsize, _LARGEST)
         plan += [id(dtype), len(shape), size, shape.ctypes.data]
     for array in bound:
         plan += [0, 0, 0, array.ctypes.data]

@@ -111,6 +111,7 @@ class Function:
     scratch: tuple[Argument, ...] = ()
     launches: tuple[Launch, ...] = ()
     checks_indices: bool = False
+    in_place: tuple[tuple[int, int], ...] = ()  # Outputs, each with the input whose array it may be
 
     def at(self, sizes: Sizes) -> Function:
         """The description at these sizes. A launch with nothing to do is left out."""
@@ -121,7 +122,7 @@ class Function:
         (workspace,) = sized_shape((self.workspace_bytes,), sizes)
         sized = (replace(x, grid=sized_shape(x.grid, sizes)) for x in self.launches)
         launches = tuple(launch for launch in sized if min(launch.grid) > 0)
-        rest = (workspace, self.dims, scratch, launches, self.checks_indices)
+        rest = (workspace, self.dims, scratch, launches, self.checks_indices, self.in_place)
         return Function(self.symbol, inputs, outputs, bound, *rest)
 
 

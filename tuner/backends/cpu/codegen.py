@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 
 from registry.schedule import Schedule
 from registry.target import Target
+from registry.workload import Workload
 from registry.workload.scalar.index import Var, as_index, minimum, product
 from tuner.backends.arguments import ArgumentNames
 from tuner.backends.cpu.control import FunctionWriter, ModuleText
@@ -30,6 +32,7 @@ def generate(
     module = ModuleText(schedule.target)
     names = ArgumentNames(schedule.workload)
     run = _define(module, "run", lowered.run, names)
+    run = replace(run, in_place=_in_place(schedule.workload, lowered.run))
     if not lowered.prepare:
         return Program(module.source, run, None)
     prepare, packer = _define(module, "prepare", lowered.prepare, names), ModuleText(Target.host())
@@ -37,6 +40,11 @@ def generate(
         _define(packer, "prepare", lowered.prepare, names)
     packed = {names.of(buffer): layout for buffer, layout in layouts(lowered.prepare).items()}
     return Program(module.source, run, prepare, packed, packer.source)
+
+
+def _in_place(workload: Workload, run: ir.Function) -> tuple[tuple[int, int], ...]:
+    passed, pairs = [buffer.name for buffer in run.inputs], workload.in_place.items()
+    return tuple((workload.outputs.index(output), passed.index(x.name)) for output, x in pairs)
 
 
 def _define(

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from registry.workload import Tensor, te
-from registry.workload.scalar.index import maximum, product
+from registry.workload.scalar.index import as_extent, ceil_div, maximum, product
 from registry.workload.scalar.value import Value
 from registry.workload.scans import zeros
+from registry.workload.updates import Change
 from tuner.graph.data import Data, as_array, as_view, folded
 from tuner.graph.measured import size_from
 from tuner.graph.operators.base import Operator
@@ -16,25 +17,41 @@ from tuner.graph.operators.reductions import total_of
 from tuner.graph.pointwise import cast
 from tuner.graph.view import View, compute
 
+_BLOCK = 16  # The elements that one step takes
+
 
 def places_of(x: View) -> View:
     """The row-major positions of the elements that are not 0."""
     size = product(x.shape)
+    if size == 0:
+        return as_view(np.zeros(0, "int64"))
     if x.base.constant and isinstance(size, int):
         return as_view(np.flatnonzero(as_array(x)))
     flags = cast(x, "bool").reshape([size]).simple().in_memory()
-    source = flags.tensor()
+    blocks, k = as_extent(ceil_div(size, _BLOCK)), te.reduce_axis(_BLOCK)
 
-    def step(t: Value, count: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-        # One that is not kept is overwritten by the next, which costs less than a branch.
-        return (
-            te.compute((), lambda: count[()] + source[t], "count"),
-            te.update(places, (), lambda: (count[()], t), name="keep"),
+    def padded(block: Value, i: Value) -> Value:
+        return te.cast(
+            te.where(block * _BLOCK + i < size, flags[[block * _BLOCK + i]], False), "int32"
         )
 
-    _, places = te.fold(size, step, (zeros((), "int64"), zeros((size,), "int64")), name="places")
-    count = total_of(lambda flag: te.cast(flag, "int64"), flags, [0], "count")
-    return View.of(places).in_memory().slice(0, 0, size_from(count.reshape([]), size))
+    def step(t: Value, count: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        own = te.compute([_BLOCK], lambda i: rows[t, i], "flags")
+        seen = te.compute([_BLOCK], lambda i: te.sum(te.where(k <= i, own[k], 0), k), "seen")
+
+        def keep(i: Value) -> Change:
+            # Those that are not kept all go to a spare element, which costs less than a branch.
+            return te.where(own[i] != 0, count[()] + seen[i] - 1, size), t * _BLOCK + i
+
+        total = te.compute((), lambda: count[()] + seen[_BLOCK - 1], "count")
+        return total, te.update(places, [_BLOCK], keep, name="keep")
+
+    rows = te.compute([blocks, _BLOCK], padded, "blocks")
+    _, places = te.fold(
+        blocks, step, (zeros((), "int64"), zeros([size + 1], "int64")), name="places"
+    )
+    count = size_from(total_of(lambda x: te.cast(x, "int64"), flags, [0], "count"), size)
+    return View.of(places).in_memory().slice(0, 0, count)
 
 
 class NonZero(Operator, onnx="NonZero"):

@@ -80,6 +80,16 @@ def test_a_sort_takes_time_n_log_n(tmp_path):
     assert flops(1 << 20) < 4 * 1024 * flops(1 << 10)
 
 
+def test_constants_are_sorted_while_loading_and_nothing_is_no_error(tmp_path):
+    text = """net (float[3] x, float[0, 2] none) => (y, z) {
+        best, at = TopK (c, k)  y = Add (x, best)  z = Unique (none) }"""
+    weights = {"c": floats(70), "k": [3]}
+    model = tuner.load_onnx(save(tmp_path / "m.onnx", text, weights=weights))
+    assert not any(stage.is_sequential for x in model.layers for stage in x.workload.stages)
+    y, z = tuner.compile(model)({"x": np.zeros(3, "f"), "none": floats(0, 2)}).values()
+    assert y.tolist() == sorted(floats(70).tolist())[:-4:-1] and z.shape == (0,)
+
+
 def test_nonzero_gives_each_call_its_own_size(compiled):
     run = compiled("net (float[3, 5, 7] x) => (y) { y = NonZero (x) }")
     for x in (
