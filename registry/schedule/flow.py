@@ -173,8 +173,10 @@ class Definition:
 
     @cached_property
     def stores_in_place(self) -> bool:
-        """Whether the axes are the written tensor's own."""
-        if self.sweep or self.repair or self.is_update or self.writes.shape != self.tensor.shape:
+        """Whether the axes are the written tensor's own, and the body says what that holds."""
+        if self.is_update or self.writes.is_state:
+            return False
+        if self.sweep or self.repair or self.writes.shape != self.tensor.shape:
             return False
         return all(
             place == axis.index or axis.extent == 1

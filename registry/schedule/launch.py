@@ -49,9 +49,9 @@ def for_target(plan: Plan, op: str, key: str, target: Target) -> Plan:
                 "Use parallel(loop), or schedule for the target 'cuda'."
             )
         return plan
-    if op != "inline" and is_dealt(plan.flow, root := plan.flow.stages[plan.launch_of(key)[0]]):
+    if op != "inline" and is_dealt(plan.flow, outer := plan.flow.stages[plan.launch_of(key)[0]]):
         raise ScheduleError(
-            f"cannot {op} in stage {root.name!r} for '{target}': on a GPU, updates and the stages "
+            f"cannot {op} in stage {outer.name!r} for '{target}': on a GPU, updates and the stages "
             "of a scan take no schedule."
         )
     if op in _PLACING:

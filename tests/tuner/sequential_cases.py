@@ -1,6 +1,7 @@
 """Workloads with updates and scans. Each comes with the same computation in plain NumPy."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from registry import Workload, te
 
@@ -93,6 +94,28 @@ def recurrence_with_a_product(n):
         return [steps, np.cumsum(steps.max(2), 0)]
 
     return Workload([x, w, first], te.scan(n, step, (first, _filled((3,), 0)))), in_numpy
+
+
+@case
+def padded_window_in_a_step(n):
+    x, w = te.placeholder((n, 2, 6)), te.placeholder((2, 2, 5), constant=True)
+    c, k = te.reduce_axis(2), te.reduce_axis(5)
+
+    def step(t, h):
+        def padded(c, i):
+            return te.where((i >= 2) & (i < 8), h[c, i - 2] + x[t, c, i - 2], 0)
+
+        wide = te.compute((2, 10), padded)
+        return te.compute((2, 6), lambda o, i: te.sum(wide[c, i + k] * w[o, c, k], [c, k]) / 4)
+
+    def in_numpy(x, w):
+        h = np.zeros((2, 6))
+        for row in x:
+            windows = sliding_window_view(np.pad(h + row, [(0, 0), (2, 2)]), 5, 1)
+            h = np.einsum("cik,ock->oi", windows, w) / 4
+        return [h]
+
+    return Workload([x, w], [te.fold(n, step, _filled((2, 6), 0))]), in_numpy
 
 
 @case

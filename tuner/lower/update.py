@@ -51,7 +51,7 @@ def update_nest(
     deepest = max((depth for depth, _ in tests), default=max(fixed, default=0))
     tests += sorted(((depth_of(x, deepest), x) for x in checks), key=lambda pair: pair[0])
     by_lanes = [test for depth, test in tests if is_vector and depth == len(levels)]
-    mask = functools.reduce(_and_then, by_lanes, TRUE)
+    mask = functools.reduce(_and_then, by_lanes) if by_lanes else TRUE
     branches = tests[: len(tests) - len(by_lanes)]
 
     def inside(start: int, left: Guards, branches: Sequence[tuple[int, Expr]]) -> Block:
