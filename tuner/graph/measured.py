@@ -15,8 +15,8 @@ from tuner.graph import assume
 from tuner.graph.data import Data, as_array, as_view
 from tuner.graph.exact import scalars
 from tuner.graph.sizes import Shape, dims_in, greatest, least
-from tuner.graph.view import View, inverse
 from tuner.graph.tensors import alias
+from tuner.graph.view import View, inverse
 from tuner.serving.controls import Assign, Measure
 
 

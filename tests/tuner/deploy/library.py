@@ -62,6 +62,9 @@ class Session:
         self.library, self.handle = library, c_void_p()
         library.call("session_open", library.model, byref(self.handle))
 
+    def __del__(self):
+        self.library.c.tunebook_session_close(self.handle)
+
     def __call__(self, inputs):
         return self.library({x: np.ascontiguousarray(y) for x, y in inputs.items()}, self.handle)
 
