@@ -27,7 +27,6 @@ RUNS = {
     "decoding": (f"{TEXT} --far 8", r"8 tokens: [\d.]+× ONNX Runtime"),
     "detection": ("--size 64 --seconds 0 --rounds 1 --no-inductor", r"× eager"),
     "dispatch": ("--layers dense --sizes 3 --requests 1 --rounds 1", r"speed/NumPy"),
-    "fallback": ("--model topk --rounds 1", r"topk: .*× ONNX Runtime"),
     "fleet": ("--trials 2 --sizes 1 --only small", r"\d  dense"),
     "four_bits": (TEXT, r"8 tokens: .*× ONNX Runtime"),
     "heads": ("--heads transposed --seconds 0 --asked 1 --rounds 1", r"means: transposed \d"),
@@ -40,6 +39,7 @@ RUNS = {
     "perplexity": ("--length 8 --chunks 1", r"4 bits: perplexity \d"),
     "plans": ("--network resnet50 --seconds 5 --budgets 0.03 --rounds 1 --control", r"At 0.03: \d"),
     "precisions": ("--network resnet18 --seconds 0 --rounds 1", r"int8\n.*\nGeometric mean"),
+    "programs": ("--model loop --rounds 1", r"loop: .*× ONNX Runtime"),
     "relatives": ("--trials 4 --seeds 1", r"× geometric mean"),
     "search": ("--trials 4 --seeds 1 --only dense", r"MB"),
     "sequences": ("--case top-5-of-50000 --rounds 1", "× ONNX Runtime"),
@@ -172,7 +172,7 @@ def stand_ins(tmp_path_factory):
 
 def test_every_benchmark_is_listed():
     scripts = {x.stem for x in FOLDER.glob("*.py") if "\nif __name__" in x.read_text("utf-8")}
-    assert scripts - {"store_tvm"} == RUNS.keys()  # `store` runs that one.
+    assert scripts - {"store_tvm", "mask_rcnn_export"} == RUNS.keys()  # They serve others.
 
 
 @pytest.mark.filterwarnings("ignore")

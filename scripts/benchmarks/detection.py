@@ -71,7 +71,7 @@ def _cases(
     return cases
 
 
-def _difference(ours: list[Any], theirs: list[Any]) -> str | None:
+def difference(ours: list[Any], theirs: list[Any]) -> str | None:
     """Scores that differ only by rounding come in either order, so detections are paired by box and
     label. Random weights give a mask logits in the hundreds, and its sigmoid their rounding.
     A mask is pasted at whole pixels, so a few of them may lie one pixel apart."""
@@ -121,7 +121,7 @@ def main() -> None:
     results = {who: _detect(call, module, raced) for who, call in engines.items()}
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
     for start in range(0, len(results["eager"]), 4):
-        if fault := _difference(*(found[start : start + 4] for found in results.values())):
+        if fault := difference(*(found[start : start + 4] for found in results.values())):
             raise SystemExit(f"error: the detections differ from PyTorch's: {fault}")
     print(f"The same detections: {[len(x) for x in results['tunebook'][::4]]}")
     print(f"Graphs compiled after the warm-up: {graphs}", flush=True)

@@ -146,8 +146,9 @@ def test_each_input_and_attribute_is_read_or_refused_on_purpose(op, monkeypatch)
 @pytest.mark.parametrize("op", supported())
 def test_writing_out_the_defaults_changes_nothing(op):
     file = next(samples(op))
+    own = [x for x in schemas()[op] if x.version <= file.opset_import[0].version][-1:]
     for schema in {repr(x.defaults): x for x in schemas()[op]}.values():
-        if op in RESHUFFLED and schema is not schemas()[op][-1]:
+        if op in RESHUFFLED and schema not in own:
             continue  # The sample has inputs that mean something else there.
         file.opset_import[0].version = max(schema.version, OLDEST_OPSET)
         spelt, given = copy.deepcopy(file), {x.name for x in file.graph.node[0].attribute}
