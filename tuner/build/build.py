@@ -37,8 +37,8 @@ def build(
     plan: Callable[[], ServedPlan] | None = None,
 ) -> CompiledModel:
     """The open dispatch blocks are asked about each task whose selection is not `known`."""
-    device, routine, lean = backend_for(target), model.wiring.routine, updating_in_place(model)
-    growing = GrowingArrays(lean)
+    device, lean = backend_for(target), updating_in_place(model)
+    growing, routine = GrowingArrays(lean), lean.wiring.routine
     if routine and not device.is_native:
         raise ModelError(
             f"{model.name} cannot run on '{target}', since its data decides a size, a branch or a "
@@ -46,7 +46,7 @@ def build(
         )
     trimmed = trimming(model) if device.is_native and not (growing.joinings or routine) else None
     parts = trimmed.parts if trimmed else [Part(x, n) for n, x in enumerate(lean.layers)]
-    program = replace(model, layers=tuple(part.layer for part in parts))
+    program = replace(lean, layers=tuple(part.layer for part in parts))
     places, packings = numbered(program), open_packings.get()
     with Compilers(target, len(model.tasks)) as compilers:
         kernels = Kernels(model, target, known or {}, places, compilers, packings)

@@ -186,7 +186,13 @@ class CompiledModel:
 
     def _run(self, inputs: object, out: object, waits: bool) -> dict[str, Any]:
         model, frame, given = self._sized(inputs)
-        return put_together(model._entry.run(frame, given, out, waits))
+        try:
+            return put_together(model._entry.run(frame, given, out, waits))
+        except SizeError:  # A region took for granted what these shapes do not bear out.
+            other = self._special(tuple(x.shape for x in given.values()))
+            if other is None or other is model or self.overwrites:
+                raise
+        return other._run(inputs, out, waits)
 
     def _sized(self, inputs: object) -> tuple[CompiledModel, Array, dict[str, Operand]]:
         """What runs these inputs, which may be another model in this one's place, and its frame."""

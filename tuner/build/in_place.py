@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from registry.workload import Tensor
@@ -11,7 +12,7 @@ from registry.workload.updates import Update
 from tuner.graph.model import Layer, Model
 from tuner.graph.tensors import Alias, storage
 from tuner.serving.blueprint import Overwrite
-from tuner.serving.controls import buffers_in, items_in
+from tuner.serving.controls import Choice, Repeat, Routine, Swap, buffers_in, items_in
 
 
 def updating_in_place(model: Model) -> Model:
@@ -20,16 +21,52 @@ def updating_in_place(model: Model) -> Model:
     for position, layer in enumerate(model.layers):
         writers[layer.result].append(position)
     homes: dict[Tensor, Tensor] = {}
-    once, updates = _run_once(model), _last_updates(model)
-    for position, old in reversed(updates.items()):
+    routines = list(_routines_in(model.wiring.routine or tuple(range(len(model.layers)))))
+    swapped = {x for each in routines for item in each for x in buffers_in(item)}
+    peers = {x: n for n, routine in enumerate(routines) for x in routine if isinstance(x, int)}
+    for position, old in reversed(_last_updates(model, range(len(model.layers))).items()):
         new = model.layers[position].result
-        if (
-            old not in given
-            and len(writers[old]) == len(writers[new]) == 1
-            and writers[old][0] in once
-        ):
+        is_own = (
+            old not in given and old not in swapped and len(writers[old]) == len(writers[new]) == 1
+        )
+        # Or else a loop would update it again, or a branch leave it as it was.
+        if is_own and peers[writers[old][0]] == peers[position]:
             homes[old] = homes.get(new, new)
+    model = _moved(model, homes)
+    kept = {x for routine in routines for x in _needless_swaps(model, routine)}
+    routine = _without(model.wiring.routine, kept)
+    model = _moved(model, {swap.other: swap.buffer for swap in kept})
+    return replace(model, wiring=replace(model.wiring, routine=routine)) if kept else model
 
+
+def _needless_swaps(model: Model, body: Routine) -> Iterator[Swap]:
+    """Those of the values that a turn of a loop only updates, which then need one buffer."""
+    if swaps := [item for item in body if isinstance(item, Swap)]:
+        inside = [item for item in items_in(body) if isinstance(item, int)]
+        updates = _last_updates(model, inside)
+        for swap in swaps:
+            first = next(n for n in inside if model.layers[n].result is swap.other)
+            if updates.get(first) is swap.buffer:
+                yield swap
+
+
+def _routines_in(routine: Routine) -> Iterator[Routine]:
+    yield routine
+    regions = (item for item in items_in(routine) if isinstance(item, Choice | Repeat))
+    yield from (inner for item in regions for inner in item.routines)
+
+
+def _without(routine: Routine, swaps: Set[Swap]) -> Routine:
+    return tuple(
+        replace(item, routines=tuple(_without(inner, swaps) for inner in item.routines))
+        if isinstance(item, Choice | Repeat)
+        else item
+        for item in routine
+        if not (isinstance(item, Swap) and item in swaps)
+    )
+
+
+def _moved(model: Model, homes: Mapping[Tensor, Tensor]) -> Model:
     def moved(layer: Layer) -> Layer:
         sources = (
             Alias("", x.shape, x.dtype, of=homes[storage(x)]) if storage(x) in homes else x
@@ -43,10 +80,10 @@ def updating_in_place(model: Model) -> Model:
 def overwrites_in(model: Model) -> dict[str, Overwrite]:
     inputs = {x: name for name, x in model.wiring.inputs.items()}
     outputs = {storage(x): name for name, x in model.wiring.outputs.items()}
-    found = {}
-    for position, old in _last_updates(model).items():
+    found, once = {}, _run_once(model)
+    for position, old in _last_updates(model, range(len(model.layers))).items():
         result = model.layers[position].result
-        if old in inputs and result in outputs:
+        if old in inputs and result in outputs and once >= _users(model, old, result):
             past, present = model.inputs[inputs[old]], model.outputs[outputs[result]]
             axes = {_axis(x, past) for x in model.layers if x.result is result}
             if past.shape == present.shape:
@@ -56,22 +93,27 @@ def overwrites_in(model: Model) -> dict[str, Overwrite]:
     return found
 
 
-def _last_updates(model: Model) -> dict[int, Tensor]:
-    """The layers that update a buffer which nothing reads beside or after that, by position."""
+def _last_updates(model: Model, positions: Sequence[int]) -> dict[int, Tensor]:
+    """Which of these layers update a buffer that none of them reads beside or after that."""
     reads = defaultdict(list)
-    for position, layer in enumerate(model.layers):
-        for x in layer.arguments:
+    for position in positions:
+        for x in model.layers[position].arguments:
             reads[storage(x)].append(position)
-    # A branch or a loop may move these, or look at them at any time.
-    controlled = {x for item in items_in(model.wiring.routine) for x in buffers_in(item)}
-    once, found = _run_once(model), {}
-    for position, layer in enumerate(model.layers):
-        if position in once and (updated := layer.updates) is not None:
+    # A control may look at these at any time, or has their place only when they are written.
+    controls = (item for item in items_in(model.wiring.routine) if not isinstance(item, Swap))
+    controlled, found = {x for item in controls for x in buffers_in(item)}, {}
+    for position in positions:
+        if (updated := (layer := model.layers[position]).updates) is not None:
             readers = reads[old := storage(updated)]
             is_last = readers[-1] == position and readers.count(position) == 1
-            if is_last and once.issuperset(readers) and controlled.isdisjoint((old, layer.result)):
+            if is_last and controlled.isdisjoint((old, layer.result)):
                 found[position] = old
     return found
+
+
+def _users(model: Model, *buffers: Tensor) -> set[int]:
+    used = ({layer.result, *map(storage, layer.arguments)} for layer in model.layers)
+    return {position for position, own in enumerate(used) if not own.isdisjoint(buffers)}
 
 
 def _run_once(model: Model) -> set[int]:

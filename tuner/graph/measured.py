@@ -43,6 +43,8 @@ def at_least_zero(value: Operand) -> Extent:
 
 def measured(value: Operand) -> Extent:
     """The size that an integer expression without axes has. A call fails if it is negative."""
+    if isinstance(value, int):
+        return int(value)
     expr, own = te.cast(as_value(value), "int64").expr, assume.current()
     if isinstance(expr, Index | Const):
         return as_extent(expr) if isinstance(expr, Index) else int(expr.value)

@@ -38,7 +38,7 @@ def truth(condition: Data) -> Extent:
     if product(condition.shape) != 1:
         raise ModelError(f"a condition has one element, not {list(condition.shape)}")
     (value,) = scalars(condition)
-    return measured(te.cast(value, "bool"))
+    return int(value != 0) if isinstance(value, int | float) else measured(te.cast(value, "bool"))
 
 
 def branches(operator: If, condition: Data, enter: Enter) -> list[Parts]:

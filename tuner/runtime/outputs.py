@@ -15,7 +15,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from tuner.runtime.memory import HUGE_PAGE, Array, huge_pages
+from tuner.runtime.memory import HUGE_PAGE, Array, huge_pages, require_free
 
 RECYCLED_FROM_BYTES = 16 << 20
 MOST_IDLE_BYTES = 256 << 20
@@ -42,7 +42,9 @@ def reallocate(x: Array) -> Array:
 
 def lend(size: int) -> Array:
     """This many aligned bytes, which are taken back when the last view of them is gone."""
-    pages = _take(size) or huge_pages(size)
+    if (pages := _take(size)) is None:
+        require_free(size)
+        pages = huge_pages(size)
     whole = np.frombuffer(pages, np.uint8)  # NumPy makes this the base of every view.
     weakref.finalize(whole, _give_back, pages).atexit = False
     start = -whole.ctypes.data % HUGE_PAGE

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from registry.errors import ArgumentError
 from registry.target import Target
+from registry.workload.scalar.index import as_index
 from registry.workload.validate import MAX_ELEMENTS
 from tuner.runtime import tape
 from tuner.runtime.constants import Constants
@@ -14,7 +15,8 @@ from tuner.runtime.device import KEY, Device, Module
 from tuner.runtime.memory import Array
 from tuner.runtime.program import BAD_INDEX_ADVICE, Code, Sizes, sized_shape
 from tuner.runtime.staging import Stagings
-from tuner.serving.blueprint import CHECK, Blueprint, Call
+from tuner.serving.blueprint import CHECK, Blueprint, Call, Requirement
+from tuner.serving.controls import late_dims
 from tuner.serving.course import Pause, failure_of
 from tuner.serving.inputs import named_sizes, read_sizes, require_met
 from tuner.serving.plan import Plan, Shown
@@ -132,7 +134,11 @@ class Executor:
     def failure(self, position: int, frame: Array | None) -> ArgumentError:
         """Why that step of the pipeline failed; without a frame, why it would."""
         if isinstance(step := self.plan.course[position], Pause):
-            return failure_of(step.item, None if frame is None else self.sizes_in(frame))
+            cause = failure_of(step.item, None if frame is None else self.sizes_in(frame))
+            gap = step.item.large - step.item.small if isinstance(step.item, Requirement) else None
+            late = late_dims(self.blueprint.routine)
+            is_of_shapes = gap is not None and all(x.name not in late for x in as_index(gap).vars)
+            return SizeError(*cause.args) if is_of_shapes else cause
         if (name := self.blueprint.calls[step].name).startswith(CHECK):
             return ArgumentError(name.removeprefix(CHECK))
         return ArgumentError(f"in layer {name!r}, {BAD_INDEX_ADVICE}")

@@ -15,7 +15,7 @@ from tuner.backends.protocol import Misbehaved
 from tuner.runtime import jit, outputs, pool
 from tuner.runtime.constants import Constants
 from tuner.runtime.entry import as_callable
-from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty, require_free
+from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty
 from tuner.runtime.program import BAD_INDEX, Argument, Code, Sizes
 
 _LEAST_COLD = 16 << 10  # Bytes. Fewer arrive within a microsecond from anywhere.
@@ -138,7 +138,6 @@ def poisoned(shape: tuple[int, ...], dtype: str) -> Array:
     if size < HUGE_PAGE // 2:
         block = aligned_empty((size,), "uint8")
     else:
-        require_free(size)
         block = outputs.lend(size)
     block.fill(POISON)
     return block.view(dtype).reshape(shape)

@@ -14,7 +14,9 @@ import tuner
 from registry import Registry, dispatch
 from registry.errors import ArgumentError, ModelError
 from tests.tuner.frontends.onnx.networks import agreeing, floats, save
+from tuner.build.in_place import updating_in_place
 from tuner.graph.hashes import structural_hash
+from tuner.serving.controls import Swap, items_in
 
 NESTED = """net (float[n, 8] x, int64 turns) => (float[m, 8] y, float[t, 8] sums) {
     doubled = Add (x, x)
@@ -141,6 +143,42 @@ def test_a_loop_that_joins_to_its_value_appends_in_place(tmp_path):
     assert "body(%3: i64[()], %4: bool[()]):" in str(check.run.model)
 
 
+def test_a_loop_updates_what_it_carries_in_place(tmp_path):
+    text = """net (float[n, 3] x) => (y, z) {
+        shape = Shape (x)
+        turns = Gather (shape, zero)
+        y, z = Loop (turns, , x, x) <body = each (int64 i, bool on, float[n, 3] a, float[n, 3] c)
+                => (bool go, b, d) {
+            go = Identity (on)
+            place = Unsqueeze (i, both)
+            row = ReduceSum (a, first)
+            b = ScatterND (a, place, row)
+            changed = ScatterND (c, place, row)
+            d = Sub (changed, c)
+        }>
+    }"""
+    check = agreeing(
+        save(tmp_path / "m.onnx", text, weights={"zero": 0, "first": [0], "both": [0, 1]})
+    )
+    for rows in (4, 1):
+        check(x=floats(rows, 3))
+    routine = updating_in_place(check.run.model).wiring.routine
+    assert sum(isinstance(item, Swap) for item in items_in(routine)) == 1
+
+
+@pytest.mark.slow
+def test_sizes_that_a_branch_took_for_equal_may_broadcast(tmp_path):
+    text = """net (bool c, float[n] x, float[m] z) => (y) {
+        y = If (c) <then_branch = a () => (u) { u = Add (x, z) },
+            else_branch = b () => (v) { v = Neg (x) }>
+    }"""
+    check = agreeing(save(tmp_path / "m.onnx", text))
+    for c, n, m in ((True, 3, 3), (False, 3, 2), (True, 3, 1), (True, 1, 4)):
+        check(c=np.array(c), x=floats(n), z=floats(m))
+    with pytest.raises(ArgumentError, match="'u' needs m to equal n"):
+        check.run({"c": np.array(True), "x": floats(3), "z": floats(2)})
+
+
 def test_a_scan_goes_along_any_axis_in_either_direction(tmp_path):
     text = """net (float[2] h, float[2, n] x, float[m, 2] z) => (float[2] last, float[2, n] ys) {
         last, ys = Scan (h, x, z) <num_scan_inputs = 2, scan_input_axes = [-1, 0],
@@ -151,6 +189,7 @@ def test_a_scan_goes_along_any_axis_in_either_direction(tmp_path):
             }>
     }"""
     check = agreeing(save(tmp_path / "m.onnx", text))
+    assert repr(check.run.model.outputs["ys"]) == "f32[2,n]"
     for length in (1, 6):
         check(h=floats(2), x=floats(2, length), z=floats(length, 2))
     with pytest.raises(ArgumentError, match="m <= n"):
