@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from registry.errors import ModelError
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent
-from registry.workload.scalar.value import Operand, Value
+from registry.workload.scalar.value import Operand, Value, as_value
 from tuner.graph import assume
 from tuner.graph.measured import size_from
 from tuner.graph.operators import reductions
@@ -116,58 +117,22 @@ class RoiAlign(Operator):
         if self.samples < 0:
             raise ModelError(f"sampling_ratio={self.samples} is not supported")
         boxes, images, order = boxes.simple(), images.simple(), [0, 2, 3, 1]
-        source, real = x.transpose(order).tensor(), functools.partial(te.cast, dtype=x.dtype)
+        source = x.transpose(order).tensor()
         assume.same(boxes.shape[0], images.shape[0], "the numbers of boxes")
-
-        def start_and_step(box: Value, axis: int) -> tuple[Value, Value]:
-            start, end = (
-                boxes[[box, side - axis]] * self.scale - 0.5 * self.aligned for side in (1, 3)
-            )
-            length = end - start if self.aligned else te.maximum(end - start, 1)
-            return start, length / real(bins[axis])
-
-        def count_of(box: Value, axis: int) -> Value | int:
-            return self.samples or -te.floor(-start_and_step(box, axis)[1])
-
-        def most(axis: int) -> Extent:
-            """Samples along the axis, in any box."""
-            if self.samples:
-                return self.samples
-            counts = compute(boxes.shape[:1], lambda at: count_of(at[0], axis), "samples")
-            counts = padded(cast(counts, "int64"), [(0, 1)], 1, [0])
-            return greatest(size_from(reductions.largest(counts, [0])), 1)
-
-        def taps(at: list[Value], axis: int, n: Operand) -> Iterator[tuple[Value, Value]]:
-            """The two elements around sample `n` along the axis, with their weights."""
-            size, count = x.shape[2 + axis], count_of(at[0], axis)
-            start, step = start_and_step(at[0], axis)
-            is_taken: Operand = True
-            if isinstance(
-                count, Value
-            ):  # A surplus sample repeats the last, which moves no maximum.
-                is_taken = (count > 0) if self.largest else (real(n) < count)
-                count = te.maximum(count, 1)
-                n = te.minimum(real(n), count - 1)
-            place = start + real(at[2 + axis]) * step + step * ((n + 0.5) / count)
-            share = real(1 if self.largest else 1 / count)
-            share = te.where((place >= -1) & (place <= real(size)) & is_taken, share, 0)
-            place = te.minimum(te.maximum(place, 0), real(size) - 1)
-            below = te.floor(place)
-            for whole, weight in ((below, below + 1 - place), (below + 1, place - below)):
-                yield te.minimum(te.maximum(te.cast(whole, "int64"), 0), size - 1), weight * share
-
+        sides = [
+            _Side(self, boxes, axis, x.shape[2 + axis], bins[axis], x.dtype) for axis in (0, 1)
+        ]
         is_few = 0 < self.samples <= _MOST_UNROLLED
-        ks = [] if is_few else [te.reduce_axis(most(axis), f"r{axis}") for axis in (0, 1)]
+        most = [] if is_few else [side.most() for side in sides]
+        ks = [te.reduce_axis(count, f"r{axis}") for axis, count in enumerate(most)]
         join, reduce = (te.maximum, te.max) if self.largest else (operator.add, te.sum)
 
         def element(at: list[Value]) -> Value:
             down, across = (
-                [
-                    tap
-                    for n in ks[axis : axis + 1] or range(self.samples)
-                    for tap in taps(at, axis, n)
-                ]
-                for axis in (0, 1)
+                [tap for n in range(self.samples) for tap in side.taps(at[0], i, n)]
+                if is_few
+                else side.looked_up(at[0], i, ks[side.axis], most[side.axis])
+                for side, i in zip(sides, at[2:], strict=True)
             )
             image = te.cast(images[at[:1]], "int64")
             rows = (
@@ -177,6 +142,71 @@ class RoiAlign(Operator):
             return reduce(functools.reduce(join, rows), ks)
 
         return compute([boxes.shape[0], x.shape[1], *bins], element, "resize", order)
+
+
+class _Side(NamedTuple):
+    """The boxes along one axis of a map, which has that `size`."""
+
+    how: RoiAlign
+    boxes: View
+    axis: int
+    size: Extent
+    bins: Extent
+    dtype: str
+
+    def most(self) -> Extent:
+        """Samples in a bin, of any box."""
+        if self.how.samples:
+            return self.how.samples
+        counts = compute(self.boxes.shape[:1], lambda at: self._count(at[0]), "samples")
+        counts = padded(cast(counts, "int64"), [(0, 1)], 1, [0])  # There may be no box.
+        return greatest(size_from(reductions.largest(counts, [0])), 1)
+
+    def taps(self, box: Value, position: Value, n: Operand) -> list[tuple[Value, Value]]:
+        """The two elements around sample `n` of a bin, with their weights."""
+        real, size = functools.partial(te.cast, dtype=self.dtype), self.size
+        (start, step), count, is_taken = self._start_and_step(box), self._count(box), as_value(True)
+        if isinstance(count, Value):
+            # A surplus sample repeats the last, so it moves no maximum.
+            is_taken = count > (0 if self.how.largest else real(n))
+            count = te.maximum(count, 1)
+            n = te.minimum(real(n), count - 1)
+        place = start + real(position) * step + step * ((n + 0.5) / count)
+        share = real(1 if self.how.largest else 1 / count)
+        share = te.where((place >= -1) & (place <= real(size)) & is_taken, share, 0)
+        place = te.minimum(te.maximum(place, 0), real(size) - 1)
+        below = te.floor(place)
+        return [
+            (te.minimum(te.maximum(te.cast(whole, "int64"), 0), size - 1), weight * share)
+            for whole, weight in ((below, below + 1 - place), (below + 1, place - below))
+        ]
+
+    def looked_up(
+        self, box: Value, position: Value, n: Value, most: Extent
+    ) -> list[tuple[Value, Value]]:
+        """As `taps`, from tables. Inside a reduction, each vector would work them out again."""
+
+        def table(part: int) -> View:
+            def element(at: list[Value]) -> Value:
+                return te.where(at[3] == 0, *(tap[part] for tap in self.taps(*at[:3])))
+
+            shape = [self.boxes.shape[0], self.bins, most, 2]
+            return compute(shape, element, "taps").in_memory()
+
+        places, weights = table(0), table(1)
+        each = ([box, position, n, side] for side in (0, 1))
+        return [(te.minimum(te.maximum(places[at], 0), self.size - 1), weights[at]) for at in each]
+
+    def _start_and_step(self, box: Value) -> tuple[Value, Value]:
+        how = self.how
+        start, end = (
+            self.boxes[[box, n - self.axis]] * how.scale - 0.5 * how.aligned for n in (1, 3)
+        )
+        span = end - start if how.aligned else te.maximum(end - start, 1)
+        return start, span / te.cast(self.bins, self.dtype)
+
+    def _count(self, box: Value) -> Value | int:
+        return self.how.samples or -te.floor(-self._start_and_step(box)[1])
 
 
 def total_of(terms: Iterable[Value]) -> Value:
