@@ -13,7 +13,7 @@ from tests.tuner.sequential_cases import CASES
 from tuner.backends.cuda.codegen import generate
 from tuner.reference.samples import sample_inputs
 
-QUICK = ("recurrence_with_a_product", "histogram_of_constant_start")
+QUICK = ("recurrence_with_a_product",)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 import tuner
 from registry.errors import ModelError
-from tests.tuner.frontends.onnx.networks import floats, save
+from tests.tuner.frontends.onnx.networks import assert_right, floats, save
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 BOTH = 'direction = "bidirectional"'
@@ -41,6 +41,7 @@ def layer(path, op, attributes, sizes="length, batch"):
         ("RNN", BOTH + ', activations = ["Relu", "LeakyRelu"], activation_alpha = [0.3]', "6, 3"),
     ],
 )
+@pytest.mark.halved
 def test_layers_agree_with_onnx_runtime(op, attributes, sizes, tmp_path):
     path, sides = layer(tmp_path / "m.onnx", op, attributes, sizes)
     run, peer = tuner.compile(tuner.load_onnx(path)), onnxruntime.InferenceSession(path)
@@ -56,6 +57,15 @@ def test_a_layer_is_one_product_for_all_steps_and_a_scan(tmp_path):
     product, scan = (x.workload for x in model.layers if x.workload.anchor.reducer == "sum")
     assert not any(stage.states for stage in product.stages)
     assert scan.anchor.states and scan.anchor.extents[1:] == (4, 12, 12)
+
+
+@pytest.mark.slow
+def test_a_layer_that_is_large_enough_for_threads(tmp_path):
+    text = "net (float[3, n, 8] x) => (y) { y = LSTM <hidden_size = 200> (x, w, r) }"
+    path = save(tmp_path / "m.onnx", text, weights={"w": (1, 800, 8), "r": (1, 800, 200)})
+    run = tuner.compile(tuner.load_onnx(path), "cpu -threads=3")
+    for batch in (1, 5, 40):
+        assert_right(run, path, {"x": floats(3, batch, 8)})
 
 
 def test_an_unknown_activation_is_named(tmp_path):
