@@ -24,7 +24,7 @@ from tuner.graph.data import (
     size_array,
 )
 from tuner.graph.sizes import fixed, greatest, least, truncated, typical
-from tuner.graph.tensors import Alias, Weight
+from tuner.graph.tensors import Alias, Captured, Weight
 from tuner.graph.view import View
 from tuner.runtime.memory import Array
 
@@ -131,6 +131,8 @@ class _Elements:
             raise Inexact
         if isinstance(tensor, Alias) and tensor.dtype == tensor.of.dtype:
             return self._element(tensor.of, position)
+        if isinstance(tensor, Captured):
+            return self._element(tensor.outer, position)
         if (key := (tensor, position)) not in self._known:
             if isinstance(tensor, Weight):
                 self._known[key] = _number(tensor.read().item(position))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -17,7 +17,7 @@ from registry.workload.scalar.value import Value
 from registry.workload.validate import MAX_ELEMENTS
 from tuner.graph import assume
 from tuner.graph.assume import Assumptions
-from tuner.graph.data import Data, as_view, dtype_of, size_array
+from tuner.graph.data import Data, as_view, dtype_of, expanded, size_array
 from tuner.graph.exact import scalars
 from tuner.graph.graph import If, Loop, Region
 from tuner.graph.measured import at_least_zero, measured
@@ -66,7 +66,7 @@ def branches(operator: If, condition: Data, enter: Enter) -> list[Parts]:
             _write(inner, x, buffer)
         inner.controls.append(Assign({str(size): sizes[side] for sizes, size in new.items()}))
     own.controls.append(Choice(chosen, tuple(tuple(inner.controls) for inner, _ in sides)))
-    return _regrouped(buffers, forms)
+    return _regrouped(map(View.of, buffers), forms)
 
 
 class _Turn(NamedTuple):
@@ -105,12 +105,21 @@ def loop(
             _write(inner, x, following := replace(buffer))
             swaps.append(Swap(buffer, following))
 
-    wholes = []
+    wholes: list[Data] = []
     for x in _flattened(turn.pieces, turn.pieces):
         (rows, *shape), dtype = x.shape, dtype_of(x)
         is_regular = turn.goes_on == 1 and inside.isdisjoint(dims_in([rows]))
         filled = count * rows if is_regular else assume.new_dim()
         sizes |= {} if is_regular else {filled: (0, filled + rows)}
+        length = as_extent(turns * rows) if is_regular else filled
+        # So a sequence's table shows that all its tensors have one shape.
+        if (
+            rows == 1
+            and not isinstance(x, View)
+            and inside.isdisjoint(dims_in(x.flat if x.dtype == object else ()))
+        ):
+            wholes.append(expanded(x, [length, *shape]))
+            continue
         offset = product([filled, *shape, ITEM_BYTES[dtype]])
         for axis, size in enumerate(shape):
             if not inside.isdisjoint(dims_in([size])):
@@ -119,15 +128,15 @@ def loop(
                 with assume.resuming(inner):
                     wish = f"a result of one shape at every turn, with {size} equal to {kept}"
                     assume.equal(as_extent((size - kept) * least(count, 1)), 0, wish)
-        whole = Tensor("", (as_extent(turns * rows) if is_regular else filled, *shape), dtype)
+        whole = Tensor("", (length, *shape), dtype)
         _write(inner, x, piece := Tensor("", x.shape, dtype))
         own.controls.append(Inside(piece, whole, offset))
-        wholes.append(whole)
+        wholes.append(View.of(whole))
 
     before, after = (Assign({str(x): pair[n] for x, pair in sizes.items()}) for n in (0, 1))
     body = (*inner.controls, *swaps, after)
     own.controls += [before, Repeat(least(most - count, goes_on), (body,))]
-    return _regrouped([*turn.buffers, *wholes], [*initial, *turn.pieces])
+    return _regrouped([*map(View.of, turn.buffers), *wholes], [*initial, *turn.pieces])
 
 
 def _most_turns(trips: Data | None) -> Extent:
@@ -150,7 +159,7 @@ def _settled(body: Region, count: Extent, forms: Sequence[Parts], enter: Enter) 
             given = [
                 {"": size_array([count], ())},
                 {"": np.array(True)},
-                *_regrouped(buffers, forms),
+                *_regrouped(map(View.of, buffers), forms),
             ]
             condition, *results = enter(body, given)
             goes_on = truth(condition[""])
@@ -183,9 +192,9 @@ def _flattened(values: Sequence[Parts], forms: Sequence[Parts]) -> list[Data]:
     return found
 
 
-def _regrouped(buffers: Sequence[Tensor], forms: Sequence[Parts]) -> list[Parts]:
-    views = map(View.of, buffers)
-    return [{suffix: next(views) for suffix in form} for form in forms]
+def _regrouped(tensors: Iterable[Data], forms: Sequence[Parts]) -> list[Parts]:
+    each = iter(tensors)
+    return [{suffix: next(each) for suffix in form} for form in forms]
 
 
 def _of_one_rank(a: Data, b: Data, what: str) -> tuple[Shape, Shape]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -82,8 +83,17 @@ class _Sequence(NamedTuple):
             return None
         return [tuple(n for n in row if n != NO_AXIS) for row in self.table.tolist()]
 
+    @property
+    def common_shape(self) -> Shape | None:
+        """That of all its tensors, if it is known that they have one."""
+        if (shapes := self.shapes) is None:
+            return _repeated(self.table)
+        return shapes[0] if len(set(shapes)) == 1 else None
+
     def typed(self) -> Typed:
-        return Typed(self.flat, self.dtype, parts=((SHAPES, folded(self.table)),))
+        # Any copy into one vector is made here, and not at each turn of a loop that reads it.
+        flat = self.flat.simple() if isinstance(self.flat, View) else self.flat
+        return Typed(flat, self.dtype, parts=((SHAPES, folded(self.table)),))
 
     def position(self, given: Typed, last: Extent) -> Extent:
         """From the front. It is at most `last`."""
@@ -99,9 +109,9 @@ class _Sequence(NamedTuple):
         """How many elements lie before that tensor."""
         if position in (0, self.length):
             return 0 if position == 0 else self.flat.shape[0]
-        if (shapes := self.shapes) and len(set(shapes)) == 1:
-            return product([position, *shapes[0]])
-        if shapes and isinstance(position, int):
+        if (shape := self.common_shape) is not None:
+            return product([position, *shape])
+        if (shapes := self.shapes) and isinstance(position, int):
             return as_extent(sum(map(product, shapes[:position])))
         counts = Product.reduce(mapped(te.abs, as_view(self.table), "sizes"), [1]).simple()
         j = te.reduce_axis(self.length)
@@ -109,9 +119,9 @@ class _Sequence(NamedTuple):
         return measured(total[[]])
 
     def shape_at(self, position: Extent) -> Shape:
-        if (shapes := self.shapes) and len(set(shapes)) == 1:
-            return shapes[0]
-        if shapes and isinstance(position, int):
+        if (shape := self.common_shape) is not None:
+            return shape
+        if (shapes := self.shapes) and isinstance(position, int):
             return shapes[position]
         row = reshaped(sliced(self.table, 0, position, 1), [self.rank])
         return tuple(map(measured, scalars(row)))
@@ -120,6 +130,13 @@ class _Sequence(NamedTuple):
         start, stop = self.start_of(first), self.start_of(end)
         flat = sliced(self.flat, 0, start, as_extent(stop - start))
         return _Sequence(flat, sliced(self.table, 0, first, as_extent(end - first)), self.dtype)
+
+
+def _repeated(x: Data) -> Shape | None:
+    """The sizes in its one row, if that is only broadcast along its first axis."""
+    if not isinstance(x, View) or any(digit.axis is not None for digit in x.axes[0]):
+        return None
+    return tuple(map(measured, scalars(replace(x, axes=x.axes[1:]))))
 
 
 def _flat(x: Data) -> Data:
@@ -202,8 +219,8 @@ class SequenceErase(OnContainers, onnx="SequenceErase"):
 
 
 class SplitToSequence(OnContainers, onnx="SplitToSequence"):
-    """Into parts of the sizes in a vector, or all but the last of one size. That is by default 1,
-    and then the parts may lose the axis."""
+    """Into parts of the sizes in a vector, or all but the last of one size. That is by default 1.
+    Parts of 1 may lose the axis, unless a vector asks for them."""
 
     axis: int = 0
     keepdims: bool = True
@@ -211,23 +228,46 @@ class SplitToSequence(OnContainers, onnx="SplitToSequence"):
     def define(self, given: Typed, split: Typed | None = None) -> Typed:
         x = _tensor(given)
         size = x.shape[axis := axis_in(self.axis, x.ndim)]
-        sizes = [1] if split is None else list(map(measured, scalars(_tensor(split))))
-        if split is not None and _tensor(split).ndim:
-            return _Sequence.holding(Split(axis).define(x, sizes), given.dtype).typed()
-        assume.at_most(1, each := sizes[0])
+        sizes, keeps_axis = np.array(1) if split is None else _tensor(split), self.keepdims
+        if not sizes.ndim:
+            (each,) = map(measured, scalars(sizes))
+        elif isinstance(sizes.shape[0], int):
+            pieces = Split(axis).define(x, list(map(measured, scalars(sizes))))
+            return _Sequence.holding(pieces, given.dtype).typed()
+        elif same := _repeated(sizes):
+            (each,), keeps_axis = same, True
+            assume.equal(product([each, sizes.shape[0]]), size)
+        else:
+            return _unevenly_split(x, axis, as_view(sizes).simple(), given.dtype).typed()
+        assume.at_most(1, each)
         count = as_extent(size // greatest(each, 1))
         whole = product([count, each])
         parts = in_shape(
             sliced(x, axis, 0, whole), [*x.shape[:axis], count, each, *x.shape[axis + 1 :]]
         )
         parts = parts.transpose([axis, *(n for n in range(parts.ndim) if n != axis)])
-        shape = [n for a, n in enumerate(parts.shape[1:]) if a != axis or split or self.keepdims]
+        shape = [n for a, n in enumerate(parts.shape[1:]) if a != axis or keeps_axis or each != 1]
         table = expanded(size_array(shape, (1, len(shape))), [count, len(shape)])
         even, rest = _Sequence(_flat(parts), table, given.dtype), as_extent(size - whole)
         if rest == 0:
             return even.typed()
         last = _Sequence.holding([sliced(x, axis, whole, rest)], given.dtype)
         return _joined(even, last._replace(table=sliced(last.table, 0, 0, least(rest, 1)))).typed()
+
+
+def _unevenly_split(x: Data, axis: int, sizes: View, dtype: str) -> _Sequence:
+    if product(x.shape[:axis]) != 1:
+        raise ModelError("parts whose number is not fixed are supported only along the first axis")
+    j, node = te.reduce_axis(sizes.shape[0]), assume.current().node
+    total = measured(compute([], lambda _: te.sum(te.cast(sizes[[j]], "int64"), j), "sum")[[]])
+    assume.equal(total, x.shape[axis], f"parts whose sum {total} is the size of the axis")
+    checks.require_all(f"a part of {node!r} has a negative size", lambda n: n >= 0, sizes)
+    shape = as_view(size_array(x.shape)).simple()
+
+    def element(at: list[Value]) -> Value:
+        return te.where(at[1] == axis, te.cast(sizes[at[:1]], "int64"), shape[at[1:]])
+
+    return _Sequence(_flat(x), compute([sizes.shape[0], x.ndim], element, "shapes"), dtype)
 
 
 class ConcatFromSequence(OnContainers):
@@ -245,10 +285,10 @@ class ConcatFromSequence(OnContainers):
         def differs(at: list[Value]) -> Value:
             return (table[at] != table[[0, at[1]]]) & (at[1] != (-1 if self.is_new else axis))
 
-        if own.shapes is None or len(set(own.shapes)) > 1:
+        if own.common_shape is None:
             message = f"the tensors that {assume.current().node!r} joins differ in shape"
             checks.require_all(message, lambda x: ~x, compute(table.shape, differs, "differs"))
-        if self.is_new or (own.shapes and len(set(own.shapes)) == 1):
+        if self.is_new or own.common_shape is not None:
             stacked = in_shape(own.flat, [own.length, *shape])
             result = stacked.transpose(
                 inverse([axis, *(n for n in range(stacked.ndim) if n != axis)])

@@ -24,6 +24,30 @@ def test_a_sequence_of_known_shapes_needs_no_controls(tmp_path):
     assert not check.run.model.wiring.routine
 
 
+@pytest.mark.slow
+def test_a_loop_reads_and_stacks_tensors_of_one_known_shape(tmp_path):
+    text = """net (float[4, n] x, int64[k] sizes) => (y, seq(float) parts) {
+        columns = SplitToSequence <axis = 1, keepdims = 0> (x, one)
+        turns = SequenceLength (columns)
+        none = SequenceEmpty ()
+        all = Loop (turns, , none) <body = each (int64 i, bool on, seq(float[4]) a)
+                => (bool go, seq(float[4]) b) {
+            go = Identity (on)
+            column = SequenceAt (columns, i)
+            shares = Softmax (column)
+            b = SequenceInsert (a, shares)
+        }>
+        y = ConcatFromSequence <axis = 0, new_axis = 1> (all)
+        parts = SplitToSequence (y, sizes)
+    }"""
+    check = agreeing(save(tmp_path / "m.onnx", text, weights={"one": 1}))
+    check(x=floats(4, 5), sizes=np.array([2, 0, 3]))
+    assert repr(check.run.model.outputs["y"]) == "f32[n,4]"
+    for sizes, words in (([2, 2], "parts whose sum"), ([6, -1], "has a negative size")):
+        with pytest.raises(ArgumentError, match=words):
+            check.run({"x": floats(4, 5), "sizes": np.array(sizes)})
+
+
 def test_sequences_come_and_go_as_lists(tmp_path):
     text = """net (seq(float[2, m]) given, int64 place) => (seq(float) rest, y, joined) {
         rest = SequenceErase (given, place)
