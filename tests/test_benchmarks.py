@@ -24,7 +24,9 @@ RUNS = {
     "architectures": ("DistilBert", r"DistilBert.*100"),
     "attention": ("--length 32 --heads 1 --width 8 --rounds 1", r"causal .*× PyTorch"),
     "bulk": ("--resumed 1 --trials 1 --filled 2 --fill-trials 1", r"2 +\d+ ms"),
+    "cores": ("resnet18 --threads 1 2 --clients 2 --rounds 1", r"× the best fixed split"),
     "decoding": (f"{TEXT} --far 8", r"8 tokens: [\d.]+× ONNX Runtime"),
+    "deploy": ("minilm --rounds 1", r"the same bits.*\n.* of ONNX Runtime"),
     "detection": ("--size 64 --seconds 0 --rounds 1 --no-inductor", r"× eager"),
     "dispatch": ("--layers dense --sizes 3 --requests 1 --rounds 1", r"speed/NumPy"),
     "fleet": ("--trials 2 --sizes 1 --only small", r"\d  dense"),
@@ -55,6 +57,8 @@ RUNS = {
 }
 SLOW = (
     "bulk",
+    "cores",
+    "deploy",
     "detection",
     "heads",
     "payoff",
@@ -116,7 +120,7 @@ class Tokenizer(SimpleNamespace):
         if not padding:
             return {"input_ids": [5, 17, 3] * (1 + len(text) // 1000) + [9] * (len(text) > 1000)}
         mask = torch.ones(len(text), 5, dtype=torch.int64).tril(1).numpy()
-        return {"input_ids": mask * 7, "attention_mask": mask}
+        return {"input_ids": mask * 7, "attention_mask": mask, "token_type_ids": mask * 0}
 
     def apply_chat_template(self, *_, **__):
         return [5, 17, 3]

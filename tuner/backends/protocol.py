@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from registry.errors import ArgumentError
 from registry.target import Target
 from tuner.runtime.device import Device, Stopwatch
 from tuner.runtime.program import Program
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from registry.analysis.roofline import Roofline
     from registry.schedule import Schedule
     from tuner.lower.ir import Within
+    from tuner.serving.executor import Executor
 
 
 class Misbehaved(Exception):
@@ -50,6 +54,10 @@ class Backend(Device, Protocol):
     def lacks(self, target: Target, needs: Sequence[str]) -> list[str]:
         """What this machine is missing, to run code that another built with these `needs`."""
         return []
+
+    def export(self, folder: Path, builds: Sequence[Sequence[Executor]]) -> None:
+        """Write a library for C. Each build is for one target, and has its later phase first."""
+        raise ArgumentError(f"a library for C is for CPUs, not for '{builds[0][0].target}'")
 
     def roofline(self, target: Target) -> Roofline | None:
         """This machine's peaks, measured just now."""

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 from registry.errors import ArgumentError, ModelError
 from registry.files import replacing
 from tuner.backends.choice import backend_for
-from tuner.build.c.export import export
 from tuner.build.contents import Contents
 from tuner.build.origin import Origin, described, weight_keys
 from tuner.runtime.encoding import encoded
@@ -28,7 +27,8 @@ def save(path: object, own: Contents, others: Sequence[Any], format: str) -> Non
     destination, builds = archive.path_of(path), [own, *_contents_of(others, own)]
     try:
         if format == "c":
-            return export(destination, [[x for x, _ in each.phases] for each in builds])
+            executors = [[x for x, _ in each.phases] for each in builds]
+            return backend_for(executors[0][0].target).export(destination, executors)
         with replacing(destination) as scratch:
             blocks = (
                 (archive.prefix_of(n) + name, block)

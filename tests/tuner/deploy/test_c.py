@@ -16,7 +16,7 @@ from tests.tuner.deploy.library import CError, Library, Results, tensors
 from tests.tuner.frontends.onnx import networks
 from tests.tuner.graph import decoders
 from tests.tuner.graph.test_phases import assert_follows
-from tuner.build.c import linking
+from tuner.backends.cpu.c import linking
 from tuner.cli import main
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="cc is not installed")

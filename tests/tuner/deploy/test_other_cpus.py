@@ -1,6 +1,8 @@
 """Models that are built for a CPU that this machine is not, and files for several."""
 
 import dataclasses
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,3 +62,12 @@ def test_weights_are_packed_as_that_cpu_would_pack_them(path, precision, monkeyp
     assert ours.held.keys() == theirs.keys()
     for key, array in theirs.items():
         np.testing.assert_array_equal(ours.held[key].view("uint8"), array.view("uint8"))
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "net (float[4, 3, 8, 8] image) => (logits) { logits = MatMul(image, w) }"
+    networks.save(tmp_path / "model.onnx", text, weights={"w": (8, 5)})
+    page = (Path(__file__).parents[3] / "docs" / "deploying.md").read_text("utf-8")
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    assert names["logits"].shape == (4, 3, 8, 5)

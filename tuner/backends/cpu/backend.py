@@ -21,9 +21,12 @@ from tuner.runtime.memory import Array, Operand, aligned_empty
 from tuner.runtime.program import Code, Program
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from registry.analysis.roofline import Roofline
     from registry.schedule import Schedule
     from tuner.lower.ir import Within
+    from tuner.serving.executor import Executor
 
 
 class HostBuffer:
@@ -91,6 +94,11 @@ class CpuBackend(Backend):
         if target.machine != Target.host().machine:
             return [f"the {target.machine} architecture"]
         return [name for name in needs if not host.features().get(name)]
+
+    def export(self, folder: Path, builds: Sequence[Sequence[Executor]]) -> None:
+        from tuner.backends.cpu.c.export import export  # Most programs are spared this import.
+
+        export(folder, builds)
 
     def roofline(self, target: Target) -> Roofline:
         from tuner.backends.cpu import peaks  # A loaded model is spared the analyses.

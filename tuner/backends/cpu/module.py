@@ -135,9 +135,6 @@ def _rows(matrix: Array) -> Array:
 def poisoned(shape: tuple[int, ...], dtype: str) -> Array:
     """Memory for a trial. It is recycled, since fresh pages cost more than many a trial does."""
     size = Argument("", shape, dtype).nbytes
-    if size < HUGE_PAGE // 2:
-        block = aligned_empty((size,), "uint8")
-    else:
-        block = outputs.lend(size)
+    block = aligned_empty((size,), "uint8") if size < HUGE_PAGE // 2 else outputs.lend(size)
     block.fill(POISON)
     return block.view(dtype).reshape(shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import cast
 
 import numpy as np
@@ -12,10 +12,10 @@ import numpy as np
 from registry.errors import ArgumentError, ModelError
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.index import as_index
+from tuner.backends.cpu.c.features import needed_bits
+from tuner.backends.cpu.c.objects import Objects
+from tuner.backends.cpu.c.weights import Section
 from tuner.backends.cpu.pipeline import CpuPipeline
-from tuner.build.c.features import needed_bits
-from tuner.build.c.objects import Objects
-from tuner.build.c.weights import Section
 from tuner.runtime.device import KEY
 from tuner.runtime.program import sized_shape
 from tuner.serving.executor import Executor
@@ -83,10 +83,10 @@ class Tables:
         self._most_outputs = max(self._most_outputs, len(plan.outputs))
         keys = _valid_keys(executor)
         failures = (executor.failure(n, None) for n in range(len(plan.course)))
-        counts = map(len, (plan.inputs, plan.outputs, plan.frame, words, kinds, keys))
+        counted: list[Sized] = [plan.inputs, plan.outputs, plan.frame, words, kinds, keys]
         return _struct(
             _text(_takes(executor)),
-            *counts,
+            *map(len, counted),
             1 + len(blueprint.buffers.blocks),
             plan.room,
             self._array("port", map(_port, (*plan.inputs.values(), *plan.outputs.values()))),
@@ -138,7 +138,7 @@ def _states(later: Executor, first: Executor | None = None) -> Iterator[str]:
     if not any(name.startswith(PAST) and present_of(name) in outputs for name in later.plan.inputs):
         return
     phase = _described(later)
-    states = states_of(phase, first and _described(first), None)
+    states = states_of(phase, _described(first) if first else None, None)
     fed = {name for name, x in states.items() if x.present}
     given = [x for name, x in later.plan.inputs.items() if name not in fed]
     registers = [range(x.shape.start, x.shape.stop) for x in given]

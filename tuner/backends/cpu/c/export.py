@@ -9,10 +9,10 @@ from pathlib import Path
 
 from registry.errors import ArgumentError
 from registry.files import replacing
-from tuner.build.c.linking import c_compiler, link
-from tuner.build.c.objects import Objects
-from tuner.build.c.tables import Tables
-from tuner.build.c.weights import Section
+from tuner.backends.cpu.c.linking import c_compiler, link
+from tuner.backends.cpu.c.objects import Objects
+from tuner.backends.cpu.c.tables import Tables
+from tuner.backends.cpu.c.weights import Section
 from tuner.runtime import jit
 from tuner.serving.executor import Executor
 
@@ -21,8 +21,7 @@ _FOR_USERS = ("model.h", "example.c")
 
 
 def export(folder: Path, builds: Sequence[Sequence[Executor]]) -> None:
-    """Each build is for one CPU, and has its phases with the later one first. Nothing in the
-    folder is replaced until all has been made."""
+    """Nothing in the folder is replaced until all has been made."""
     targets = [phases[0].target for phases in builds]
     if any(x.kind != "cpu" for x in targets) or len({x.machine for x in targets}) > 1:
         named = " and ".join(f"'{x}'" for x in targets)
