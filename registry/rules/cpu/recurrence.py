@@ -56,10 +56,8 @@ def _tile(stage: Stage, choose: Chooser) -> None:
         return
     is_far = sum(seen.bytes(read) for read in seen.reads if read.constant) > target.caches.l2
     usual = LATENCY - (is_far and target.registers <= 16)
-    # With 0, the usual rule picks the tile. For a single row that is a little faster.
-    widths = (0, usual) if extent(rows[0]) == 1 else (usual, 0)
-    if not (vectors := choose.one_of("width", (*widths, LATENCY, LATENCY - 1, 2 * LATENCY - 2))):
-        return
+    if not (vectors := choose.one_of("width", (usual, 0, LATENCY, LATENCY - 1, 2 * LATENCY - 2))):
+        return  # `register_tile` then picks the tile for this very batch.
     column, vector, lane = stage.split(last, vectors, lanes(stage))
     # Beside the sums, the registers hold one side of the tile whole, and a value of the other.
     spare = target.tile_registers - 1
