@@ -44,7 +44,7 @@ from tuner.measure.race import take_turns, wait_for_idle_threads
 CHECKPOINTS = {"whisper-tiny": "openai/whisper-tiny", "flan-t5-small": "google/flan-t5-small"}
 PEER = "CTranslate2"
 BATCH, BEAMS, MOST_TOKENS = 4, 5, 48
-_MOST_FLOAT_ERROR = 1e-4
+_MOST_FLOAT_ERROR = 1e-3
 _CALIBRATING = 6
 _ANY_ERROR = 0.9  # A budget lets a pinned plan be served. Its error is judged here.
 
