@@ -30,9 +30,15 @@ def compiled(network: Any, precision: str | None, backend: Any = "tunebook") -> 
     options = {"freeze": True, "precision": precision}
     for part in (network, network.get_encoder()):
         part.forward = torch.compile(part.forward, backend=backend, options=options)
+    network._reorder_cache = _reorder_own_tokens
     settings = network.generation_config
     settings.suppress_tokens = settings.begin_suppress_tokens = None
     return network
+
+
+def _reorder_own_tokens(cache: Any, rows: torch.Tensor) -> Any:
+    cache.self_attention_cache.reorder_cache(rows)  # A source's beams have heard the same.
+    return cache
 
 
 def generated(network: Any, inputs: Mapping[str, Any], beams: int, most: int, **wishes: Any) -> Any:

@@ -27,7 +27,7 @@ class Constants(Mapping[str, Array]):
         old one. It gains those that it lacks, for which the arrays are read."""
         for name, key in self.keys_by_name.items():
             if key not in known:
-                known[key] = content_key(self[name])
+                known[key] = _digest(self[name])
         keys = {name: known[key] for name, key in self.keys_by_name.items()}
         names = {key: name for name, key in keys.items()}
         return Constants(keys, lambda key: self[names[key]])
@@ -51,6 +51,6 @@ class Constants(Mapping[str, Array]):
         return len(self.keys_by_name)
 
 
-def content_key(array: Array) -> str:
+def _digest(array: Array) -> str:
     digest = hashlib.sha256(plain(array).reshape(-1).view("uint8").data)
     return f"{array.dtype.name}{array.shape}{digest.hexdigest()}"

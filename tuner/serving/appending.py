@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,17 +12,13 @@ from tuner.serving.entry import Entry
 from tuner.serving.executor import Executor
 from tuner.serving.inputs import checked_inputs
 
-
-class Past(NamedTuple):
-    """Where such an array starts, and the shape of its filled part."""
-
-    address: int
-    shape: Sequence[int]
+_Shapes: TypeAlias = Sequence[Sequence[int]]
 
 
 class Appender:
-    """A call has a `Past` for each of the blueprint's growths, and every array has the length
-    `room` along its axis. It gives the other outputs, and the length of each past afterwards.
+    """For each of the blueprint's `growths`, a call has the address of such an array and the shape
+    of its filled part. Every array has the length `room` along its axis. The call gives the other
+    outputs, and those shapes afterwards.
 
     Many threads may call it at once.
     """
@@ -29,46 +26,44 @@ class Appender:
     def __init__(self, executor: Executor) -> None:
         self._executor, plan = executor, executor.plan
         self.growths = executor.blueprint.growths
-        ports = [(plan.inputs[x.past], plan.outputs[x.present]) for x in self.growths]
-        registers = [plan.room]
-        for past, present in ports:
-            registers += [past.address, present.address, *range(past.shape.start, past.shape.stop)]
-        self._registers = np.array(registers)
-        self._lengths = np.array(
-            [plan.outputs[x.present].shape.start + x.axis for x in self.growths]
+        pasts = [plan.inputs[x.past] for x in self.growths]
+        self._presents = [plan.outputs[x.present] for x in self.growths]
+        sizes = (n for x in pasts for n in range(x.shape.start, x.shape.stop))
+        self._registers = np.array(
+            [plan.room, *(x.address for x in pasts + self._presents), *sizes]
         )
         self._idle: list[Entry] = []
 
-    def room_needed(self, inputs: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> int:
-        """With pasts of these shapes."""
-        executor = self._executor
-        return int(
-            executor.sized(executor.plan.frame, self._shapes(inputs, shapes))[self._lengths].max()
-        )
+    def room_needed(self, inputs: Mapping[str, Any], shapes: _Shapes) -> int:
+        frame = self._executor.sized(self._executor.plan.frame, self._all_shapes(inputs, shapes))
+        pairs = zip(self.growths, self._presents, strict=True)
+        return max(int(frame[port.shape][x.axis]) for x, port in pairs)
 
     def __call__(
-        self, inputs: Mapping[str, Any], out: object, pasts: Sequence[Past], room: int
-    ) -> tuple[dict[str, Any], list[int]] | None:
+        self,
+        inputs: Mapping[str, Any],
+        out: object,
+        addresses: Sequence[int],
+        shapes: _Shapes,
+        room: int,
+    ) -> tuple[dict[str, Any], list[Any]] | None:
         """None if the room is too small."""
         try:
             entry = self._idle.pop()
         except IndexError:
             entry = Entry(self._executor, self.growths)
         try:
-            words = (word for x in pasts for word in (x.address, x.address, *x.shape))
-            entry.frame[self._registers] = [room, *words]
+            entry.frame[self._registers] = [room, *addresses, *addresses, *itertools.chain(*shapes)]
             if (results := entry.quickly(inputs, out)) is None:
-                if self.room_needed(inputs, shapes := [x.shape for x in pasts]) > room:
+                if self.room_needed(inputs, shapes) > room:
                     return None
                 arrays = checked_inputs(entry.inputs, inputs, self._executor.device)
-                frame = self._executor.sized(entry.frame, self._shapes(arrays, shapes))
+                frame = self._executor.sized(entry.frame, self._all_shapes(arrays, shapes))
                 results = entry.run(frame, arrays, out)
-            return results, entry.frame[self._lengths].tolist()
+            return results, [entry.frame[x.shape].tolist() for x in self._presents]
         finally:
             self._idle.append(entry)
 
-    def _shapes(
-        self, inputs: Mapping[str, Any], pasts: Sequence[Sequence[int]]
-    ) -> dict[str, tuple[int, ...]]:
+    def _all_shapes(self, inputs: Mapping[str, Any], pasts: _Shapes) -> dict[str, tuple[int, ...]]:
         grown = {x.past: tuple(shape) for x, shape in zip(self.growths, pasts, strict=True)}
         return {name: x.shape for name, x in inputs.items()} | grown

@@ -11,11 +11,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import CompileContext, TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -93,7 +95,8 @@ def backend(
     found = stored.recall(key) if key and not context.open_blocks() else None
     if found is None:
         return _traced(module, inputs, key, checked)
-    again = functools.cache(functools.partial(_traced_later, module, shape_env()))
+    known = shape_env(), set(TensorifyState.force_specializations)
+    again = functools.cache(functools.partial(_traced_later, module, *known))
     return _alone(Captured(again, _forward(module), found.facts, _function(), found), checked)
 
 
@@ -119,11 +122,15 @@ def _traced(
     return _alone(Captured(lambda: module, _forward(source), facts, _function(), entry), options)
 
 
-def _traced_later(source: fx.GraphModule, known: Any) -> fx.GraphModule:
+def _traced_later(source: fx.GraphModule, known: Any, floats: set[str]) -> fx.GraphModule:
     """After Dynamo has finished. The guards that it needs came from the cache, so it adds none
-    to what is `known` of sizes."""
+    to what is `known` of sizes. Dynamo has made constants of these `floats`."""
     inputs = list(map(example, source.graph.find_nodes(op="placeholder")))
-    with compile_lock, tracing(TracingContext(FakeTensorMode(shape_env=known))):
+    with (
+        compile_lock,
+        mock.patch.object(TensorifyState, "force_specializations", floats),
+        tracing(TracingContext(FakeTensorMode(shape_env=known))),
+    ):
         module = (trace_by_blocks(source, inputs) or trace(source, inputs)).module
     assert module is not None
     return module
@@ -187,7 +194,9 @@ class CompiledGraph:
 
     def __call__(self, args: Sequence[Any]) -> Any:
         follow_thread_count()
-        found = self._bound.get(self._key(args))
+        # With one set of constants, the look for changes is the only pass over them.
+        known = list(self._bound.values())
+        found = known[0] if len(known) == 1 else self._bound.get(self._key(args))
         held, bound = self._bind(args) if found is None or found[0].changed(args) else found
         return held.packings.around(bound, args)
 

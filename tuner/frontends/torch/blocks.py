@@ -71,7 +71,7 @@ def trace_by_blocks(source: fx.GraphModule, inputs: Sequence[Any]) -> Traced | N
 
 def _can_move(node: fx.Node) -> bool:
     """Sizes from data have symbols of their own, and an unknown function may set a mode."""
-    if node.op == "get_attr":
+    if node.op == "get_attr" or node.target == "storage_offset":
         return False
     if (value := example(node)) is not None:
         leaves = pytree.tree_leaves(value)
@@ -146,6 +146,8 @@ def _likeness(block: _Block) -> object:
     tensors = [x for x in operands if isinstance(x, torch.Tensor)]
     if not tensors or any(x.layout is not torch.strided for x in tensors):
         return None
+    if any(getattr(x, "constant", None) is not None for x in (*tensors, *results)):
+        return None  # Tracing may read its value, which it could not see across the block's edge.
     return (
         tuple(spelled(block.nodes, block.operands)),
         tuple(block.nodes.index(node) for node in block.results),

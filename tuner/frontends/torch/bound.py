@@ -86,7 +86,6 @@ class _Model:
         self._is_translated, self._is_trusted, self._compared = False, True, None
         self._sought = None if _is_watched() else self._circumstances()
         if graph.stored and self._sought and (found := graph.stored.find(self._sought)):
-            share_threads()
             self._caller = Caller(*found, graph.function)
 
     def __call__(self, args: Sequence[Any]) -> Any:
@@ -151,6 +150,7 @@ class _Model:
         stores = [x.registry for x in sources if isinstance(x, StoredSource)]
         if self._graph.stored is None or len(stores) < len(sources):
             return None
+        share_threads()
         return (
             (str(target := Target.host()), backend_for(target).toolchain(target)),
             [(x.location, x.last_change()) for x in stores],

@@ -9,7 +9,6 @@ first. Only the newest of them may be extended in place, so every tensor keeps i
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,21 +17,21 @@ import torch
 from tuner.build.compiled import CompiledModel
 from tuner.frontends.torch.convention import Convention, Input
 from tuner.frontends.torch.values import address_of, is_usual, to_array, to_tensor
-from tuner.serving.appending import Appender, Past
+from tuner.serving.appending import Appender
 from tuner.serving.executor import SizeError
 
 _LEAST_ROOM = 64
+# Attributes of a result's storage, which no copy of it inherits: the function that returned it,
+# and for the newest tensor of a cache, its `_Claim`.
+_MAKER, _CLAIM = "_tunebook_maker", "_tunebook_claim"
 
 
 class _Claim(NamedTuple):
-    """A tensor that `function` has returned. With a `room`, nobody sees the rest of its memory."""
+    """Nobody sees more of the memory than a tensor with this layout, which has so much room."""
 
-    function: object
-    room: int = 0
-    layout: object = None
-
-
-_claims: weakref.WeakKeyDictionary[torch.UntypedStorage, _Claim] = weakref.WeakKeyDictionary()
+    room: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 class GrowingCaches:
@@ -40,7 +39,7 @@ class GrowingCaches:
     it makes itself."""
 
     def __init__(self, convention: Convention, run: Any, function: object) -> None:
-        self._run, self._plain = run, _Claim(function)
+        self._run, self._function = run, function
         self._joins = {x.present: x for x in convention.joins if function is not None}
         usual = [x for x in convention.outputs if x.device == "cpu" and is_usual(x.order or ())]
         self._returned = [x.place for x in usual if function is not None and len(x.order or ()) > 1]
@@ -48,11 +47,8 @@ class GrowingCaches:
         growths = run.executor.blueprint.growths if isinstance(run, CompiledModel) else ()
         names = {x.name for x in usual}
         self._appender, self.pasts = None, list[Input]()
-        if (
-            self._joins
-            and growths
-            and all(x.past in inputs and x.present in names for x in growths)
-        ):
+        can_grow = all(x.past in inputs and x.present in names for x in growths)
+        if self._joins and growths and can_grow:
             self._appender, self.pasts = Appender(run.executor), [inputs[x.past] for x in growths]
         # PyTorch first compiles for one length. If that graph gives room, the next one is traced
         # for it, and no third is needed.
@@ -63,10 +59,10 @@ class GrowingCaches:
 
     def run(self, args: Sequence[Any], feeds: dict[str, Any], out: dict[str, Any]) -> Any:
         """The model's outputs, of which caches may be tensors."""
-        have_come_back = self._joins and all(
-            _claims.get(args[x.past].untyped_storage(), (None,))[0] == self._plain.function
-            for x in self._joins.values()
-        )
+        makers = {
+            getattr(args[x.past].untyped_storage(), _MAKER, ...) for x in self._joins.values()
+        }
+        have_come_back = makers == {self._function}
         if have_come_back and self._appender:
             with contextlib.suppress(SizeError):  # The model may have another program for them.
                 return self._append(self._appender, args, feeds, out)
@@ -74,55 +70,49 @@ class GrowingCaches:
         if have_come_back and self._gives_room:
             room = _room_for(max(found[name].shape[x.axis] for name, x in self._joins.items()))
             for name, x in self._joins.items():
-                present = _with_room(to_tensor(found[name], (), "cpu"), x.axis, room)
-                found[name] = self._claimed(present, room)
+                present = found[name] = _with_room(to_tensor(found[name], (), "cpu"), x.axis, room)
+                _give_room(present, _Claim(room, present.shape, present.stride()))
         return found
 
     def note(self, values: Sequence[Any]) -> None:
         """Any of a call's outputs may come back as a cache."""
         for place in self._returned:
-            _claims.setdefault(values[place].untyped_storage(), self._plain)
+            setattr(values[place].untyped_storage(), _MAKER, self._function)
 
     def _append(
         self, appender: Appender, args: Sequence[Any], feeds: dict[str, Any], out: dict[str, Any]
     ) -> dict[str, Any]:
         pasts = [args[x.place] for x in self.pasts]
-        rooms, done = list(map(_take_room, pasts)), None
+        rooms, shapes, done = list(map(_take_room, pasts)), [x.shape for x in pasts], None
         room = max(rooms)
         while done is None:
-            room = room or _room_for(appender.room_needed(feeds, [x.shape for x in pasts]))
+            room = room or _room_for(appender.room_needed(feeds, shapes))
             presents = [
                 past._lazy_clone() if own == room else _with_room(past, x.axis, room)
                 for past, own, x in zip(pasts, rooms, appender.growths, strict=True)
             ]
-            done = appender(
-                feeds, out or None, [Past(address_of(x), x.shape) for x in presents], room
-            )
-            room *= done is not None
-        found, lengths = done
-        for x, present, length in zip(appender.growths, presents, lengths, strict=True):
-            shape = list(present.shape)
-            shape[x.axis] = length
-            present.as_strided_(shape, present.stride())
-            is_cache = x.present in self._joins
-            found[x.present] = self._claimed(present, room) if is_cache else present.contiguous()
+            done = appender(feeds, out or None, list(map(address_of, presents)), shapes, room)
+            room = 0 if done is None else room
+        found, shapes = done
+        for x, present, shape in zip(appender.growths, presents, shapes, strict=True):
+            found[x.present] = present.as_strided_(shape, strides := present.stride())
+            if x.present in self._joins:
+                _give_room(present, _Claim(room, tuple(shape), strides))
+            else:
+                found[x.present] = present.contiguous()
         return found
 
-    def _claimed(self, present: torch.Tensor, room: int) -> torch.Tensor:
-        _claims[present.untyped_storage()] = _Claim(self._plain.function, room, _layout(present))
-        return present
+
+def _give_room(present: torch.Tensor, claim: _Claim) -> None:
+    setattr(present.untyped_storage(), _CLAIM, claim)
 
 
 def _take_room(past: torch.Tensor) -> int:
     """Only one call ever gets it. Memory that NumPy or another process sees cannot be cloned."""
-    claim = _claims.pop(storage := past.untyped_storage(), None)
-    if claim is None or claim.layout != _layout(past):
+    claim: _Claim | None = vars(storage := past.untyped_storage()).pop(_CLAIM, None)
+    if claim is None or claim[1:] != (past.shape, past.stride()) or past.storage_offset():
         return 0
     return claim.room if storage.resizable() and not storage.is_shared() else 0
-
-
-def _layout(x: torch.Tensor) -> object:
-    return x.shape, x.stride(), x.storage_offset(), x.dtype
 
 
 def _room_for(length: int) -> int:

@@ -32,11 +32,11 @@ def fingerprinter(address: int, size: int) -> Callable[[], bytes]:
 @functools.cache
 def _row_sums() -> Callable[[Array], Array]:
     """Each word times a random factor, summed modulo 2**64. Whatever is done to a row, the chance
-    that its sum stays the same is at most 2**-33."""
+    that its sum stays the same is at most 2**-33. Every process has the same factors."""
     x = te.placeholder((te.dim("rows"), _WORDS), "int32", name="x")
     factors = te.placeholder((_WORDS,), "int64", name="factors", constant=True)
     k = te.reduce_axis(_WORDS)
     sums = te.compute(x.shape[:1], lambda i: te.sum(te.cast(x[i, k], "int64") * factors[k], k))
-    drawn = {"factors": np.frombuffer(np.random.default_rng().bytes(8 * _WORDS), np.int64)}
+    drawn = {"factors": np.frombuffer(np.random.default_rng(0).bytes(8 * _WORDS), np.int64)}
     # An empty context has no dispatch blocks, which would list this among the user's tasks.
     return contextvars.Context().run(compile, Workload([x, factors], [sums]), constants=drawn)

@@ -29,7 +29,7 @@ _LITERALS = (bool, int, float, complex, str, bytes, types.NoneType, types.Ellips
 _SETTINGS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class UnspeakableError(Exception):
+class NoKeyError(Exception):
     """The graph depends on something that no text stands for, such as a user's function."""
 
 
@@ -46,7 +46,7 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], *options: object) -
         return None
     try:
         text = _graph(module)
-    except UnspeakableError:
+    except NoKeyError:
         return None
     first: dict[int, int] = {}
     sharing = [first.setdefault(x.untyped_storage()._cdata, n) for n, x in enumerate(tensors)]
@@ -109,6 +109,8 @@ def _has_users_operators() -> bool:
 
 def _graph(module: fx.GraphModule) -> list[str]:
     given = module.graph.find_nodes(op="placeholder")
+    if any(example(node) is None for node in given):
+        raise NoKeyError
     nodes = (node for node in module.graph.nodes if node.op != "placeholder")
     return [*(kind_of(example(node)) for node in given), *spelled(nodes, given)]
 
@@ -130,7 +132,7 @@ def _target(node: fx.Node) -> str:
         return f"Tensor.{target.__name__}"
     elif _is_pytorchs(target):
         return f"{target.__module__}.{target.__name__}"
-    raise UnspeakableError
+    raise NoKeyError
 
 
 def _is_pytorchs(function: Any) -> bool:
@@ -156,7 +158,7 @@ def _operand(x: Any, numbers: Mapping[fx.Node, int]) -> str:
     if isinstance(x, tuple | list):
         items = ", ".join(_operand(each, numbers) for each in x)
         return f"({items})" if isinstance(x, tuple) else f"[{items}]"
-    raise UnspeakableError
+    raise NoKeyError
 
 
 def _known_of_sizes() -> list[list[str]]:

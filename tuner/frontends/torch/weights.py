@@ -5,21 +5,19 @@ Every other weight is an input, which kernels read where it lies, and so is neve
 
 from __future__ import annotations
 
+import hashlib
 import operator
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import fx
 
-from registry.target import host
 from tuner.build.packings import Packings
 from tuner.frontends.torch.fingerprint import fingerprinter
 from tuner.frontends.torch.site import like
-from tuner.frontends.torch.values import is_dense, is_plain, order_of, picker, to_array
-from tuner.runtime.constants import content_key
+from tuner.frontends.torch.values import is_dense, is_plain, order_of, picker
 
 # Folding a norm into a convolution, and Winograd's transform, save more than a check costs.
 _PREPARED = (torch.ops.aten.convolution, torch.ops.aten._native_batch_norm_legit_no_training)
@@ -76,9 +74,9 @@ class Held:
 
     def changed(self, args: Sequence[torch.Tensor]) -> list[int]:
         """Their positions. Unless they are frozen, every byte is looked at."""
-        if self._marks_in(args) != self._all_marks:
-            return [n for n, mark in self._marks.items() if _mark(args[n]) != mark]
-        return [n for n, read in self._readers.items() if read() != self._fingerprints[n]]
+        marks = self._marks if self._marks_in(args) != self._all_marks else {}
+        moved = [n for n, mark in marks.items() if _mark(args[n]) != mark]
+        return moved or [n for n, read in self._readers.items() if read() != self._fingerprints[n]]
 
     def _marks_in(self, args: Any) -> object:
         """As `_mark` of each, without a call of Python's for each."""
@@ -94,11 +92,14 @@ def _mark(weight: torch.Tensor) -> tuple[int, int]:
     return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
-def digest_of(weights: Mapping[int, torch.Tensor]) -> list[tuple[int, str]]:
-    """Of every byte of each, as it is now."""
-    arrays = [to_array(x, order_of(x)) for x in weights.values()]
-    with ThreadPoolExecutor(host.threads()) as pool:
-        return list(zip(weights, pool.map(content_key, arrays), strict=True))
+def digest_of(weights: Mapping[int, torch.Tensor]) -> str:
+    """Of every byte of each, as it is now. Hashing their fingerprints takes a fraction of the time
+    that hashing them would."""
+    digest = hashlib.sha256(str(list(weights)).encode())
+    for weight in weights.values():
+        dense = weight.permute(order_of(weight)).contiguous()
+        digest.update(fingerprinter(dense.data_ptr(), dense.nbytes)())
+    return digest.hexdigest()
 
 
 def _unowned(weight: torch.Tensor) -> torch.Tensor:

@@ -84,7 +84,8 @@ def test_what_tracing_took_for_granted_is_guarded_again(work):
 
 
 def test_a_block_is_told_of_a_graph_from_the_cache_and_new_records_are_served(work, tmp_path):
-    module, x, db = nn.Linear(24, 8), torch.randn(5, 24), Registry(tmp_path / "a.db")
+    module = nn.Sequential(nn.Linear(24, 8), nn.LeakyReLU(0.3))  # That float is dynamic at first.
+    x, db = torch.randn(5, 24), Registry(tmp_path / "a.db")
     settings = {"options": {"db": db}, "dynamic": True}
     started(module, work, x, **settings)
     is_warm, fast = started(module, work, x, **settings)
