@@ -97,7 +97,8 @@ def reshaped(x: Data, shape: Sequence[Any]) -> Data:
 def sliced(x: Data, axis: int, start: Extent, count: Extent, step: Extent = 1) -> Data:
     if isinstance(x, View) or not all(isinstance(n, int) for n in (start, count, step)):
         return as_view(x).slice(axis, start, count, step)
-    return x.take(np.arange(*fixed([count])) * step + start, axis)
+    first, length, stride = fixed([start, count, step])
+    return x.take(first + stride * np.arange(length), axis)
 
 
 def expanded(x: Data, shape: Sequence[Extent]) -> Data:

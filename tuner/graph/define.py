@@ -24,7 +24,6 @@ from tuner.graph.operators.movement import Identity
 from tuner.graph.pointwise import cast
 from tuner.graph.quantized import Held, Quantized, real, shape_of
 from tuner.graph.rounding import rounding_of
-from tuner.graph.routine import read_by
 from tuner.graph.sizes import dims_in
 from tuner.graph.small_types import from_bytes
 from tuner.graph.tensors import storage
@@ -212,10 +211,10 @@ class _Walk:
             if (pair := step.assumed.mismatch) is None or step.assumed.tie:
                 return step
             given = ((name, values[name]) for name in node.inputs if name)
-            changed = {name: new for name, x in given if x and (new := resized(x, *pair))}
+            changed: Values = {name: new for name, x in given if x and (new := resized(x, *pair))}
             if not changed:
                 return step._replace(problem=f"the sizes {pair[0]} and {pair[1]} may differ")
-            values, equal = ChainMap[str, Typed | None](changed, values), [*equal, pair]
+            values, equal = ChainMap(changed, values), [*equal, pair]
 
     def _attempt(
         self, node: Node, values: Values, scope: Scope, equal: Sequence[tuple[Extent, Extent]]
@@ -241,7 +240,7 @@ class _Walk:
         made = [*(x.held for x in results.values() if x), *reads.values()]
         parts = [x.values if isinstance(x, Quantized) else x for x in made if x is not None]
         parts += (x for value in results.values() if value for _, x in value.parts)
-        parts += (View.of(x) for control in assumed.controls for x in read_by(control))
+        parts += (View.of(x) for control in assumed.controls for x in regions.read_by(control))
         stages = [stage for x in parts for stage in new_stages(x, self._stages, node.name)]
         steps = [step for each in inner.values() for step in each]
         return Step(node, (), results, assumed, stages, reads, problem, values, steps)
@@ -288,7 +287,7 @@ class _Walk:
     ) -> list[Typed]:
         def enter(region: Region, given: Sequence[Parts]) -> list[Parts]:
             own: Values = {name: captured(typed_in(values, name)) for name in region.captured}
-            own |= zip(region.inputs, map(from_parts, given), strict=True)
+            own.update(zip(region.inputs, map(from_parts, given), strict=True))
             return list(map(parts_of, self._inside(region, own, inner)))
 
         def operand(position: int) -> Data:
@@ -323,7 +322,7 @@ class _Walk:
         assert self.graph.fallback is not None
         given = ((name, self.done.values[name]) for name in node.inputs if name)
         reads = {name: x and as_declared(x) for name, x in given}
-        for name in (name for name in reads if (x := self.done.values[name]) and x.parts):
+        for name in (name for name in reads if (own := self.done.values[name]) and own.parts):
             raise ModelError(f"handing over the sequence or optional {name!r} is not supported")
         for name in (a for a, x in reads.items() if x is not None and dtype_of(x) in SMALL_TYPES):
             raise ModelError(f"handing over {name!r}, which has so few bits, is not supported")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,16 +21,33 @@ from tuner.graph.data import Data, as_view, dtype_of, expanded, size_array
 from tuner.graph.exact import scalars
 from tuner.graph.graph import If, Loop, Region
 from tuner.graph.measured import at_least_zero, measured
-from tuner.graph.routine import Write
 from tuner.graph.sizes import Shape, dims_in, least
-from tuner.graph.tensors import copy_of, storage
+from tuner.graph.tensors import Captured, copy_of, producers_first, storage
 from tuner.graph.values import Parts
 from tuner.graph.view import View
 from tuner.serving.containers import PRESENT
-from tuner.serving.controls import Assign, Choice, Inside, Repeat, Swap
+from tuner.serving.controls import Assign, Choice, Inside, Measure, Repeat, Swap
 
 # Defines a region's nodes under the current assumptions, from its inputs. It gives its outputs.
 Enter: TypeAlias = Callable[[Region, Sequence[Parts]], list[Parts]]
+
+
+@dataclass(frozen=True)
+class Write:
+    """A control that only the graph has: by now, the stage has been computed into the buffer."""
+
+    stage: Tensor
+    buffer: Tensor
+
+
+def read_by(control: Any) -> list[Tensor]:
+    """What must be computed before it."""
+    if isinstance(control, Choice | Repeat):
+        roots = (x for routine in control.routines for each in routine for x in read_by(each))
+        return [x.outer for x in producers_first(roots) if isinstance(x, Captured)]
+    if isinstance(control, Write):
+        return [control.stage]
+    return [control.buffer] if isinstance(control, Measure) else []
 
 
 def truth(condition: Data) -> Extent:
@@ -58,9 +75,9 @@ def branches(operator: If, condition: Data, enter: Enter) -> list[Parts]:
         return new.get(sizes) or new.setdefault(sizes, assume.new_dim())
 
     buffers = []
-    for n, pair in enumerate(zip(*(results for _, results in sides), strict=True)):
-        a, b = _of_one_rank(*pair, f"its branches give its result {n} as")
-        buffers.append(Tensor("", tuple(map(common, a, b)), dtype_of(pair[0])))
+    for n, (x, y) in enumerate(zip(*(results for _, results in sides), strict=True)):
+        a, b = _of_one_rank(x, y, f"its branches give its result {n} as")
+        buffers.append(Tensor("", tuple(map(common, a, b)), dtype_of(x)))
     for side, (inner, results) in enumerate(sides):
         for x, buffer in zip(results, buffers, strict=True):
             _write(inner, x, buffer)

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from registry.workload import Tensor
 from registry.workload.scalar.ranges import bounds
 from tuner.graph.passes.partition import partition
 from tuner.graph.passes.single_rows import following, single_rows
+from tuner.graph.regions import Write, read_by
 from tuner.graph.sizes import dims_in
-from tuner.graph.tensors import Alias, Captured, producers_first, storage
+from tuner.graph.tensors import Alias, Captured, storage
 from tuner.serving.blueprint import Requirement
-from tuner.serving.controls import Choice, Item, Measure, Repeat, Routine, with_buffers
-
-
-@dataclass(frozen=True)
-class Write:
-    """A control that only the graph has: by now, the stage has been computed into the buffer."""
-
-    stage: Tensor
-    buffer: Tensor
+from tuner.serving.controls import Choice, Item, Repeat, Routine, with_buffers
 
 
 class Cut:
@@ -82,13 +75,3 @@ class Cut:
         used = dims_in(extents).union(var.name for stage in group for var in stage.dims)
         is_late = is_region or not self._late.isdisjoint(used)
         return [Requirement(0, n, group[-1].name) for n in extents if is_late and bounds(n)[0] < 0]
-
-
-def read_by(control: Any) -> list[Tensor]:
-    """What must be computed before it."""
-    if isinstance(control, Choice | Repeat):
-        roots = (x for routine in control.routines for each in routine for x in read_by(each))
-        return [x.outer for x in producers_first(roots) if isinstance(x, Captured)]
-    if isinstance(control, Write):
-        return [control.stage]
-    return [control.buffer] if isinstance(control, Measure) else []

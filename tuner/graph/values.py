@@ -56,7 +56,7 @@ def captured(value: Typed) -> Typed:
         return replace(x, base=x.base if x.base.constant else own)
 
     x = value.held
-    held = x._make(map(inside, x)) if isinstance(x, Quantized) else inside(x)
+    held = Quantized(*map(inside, x)) if isinstance(x, Quantized) else inside(x)
     return value._replace(held=held, parts=tuple((a, inside(b)) for a, b in value.parts))
 
 

@@ -101,7 +101,9 @@ class Tape:
     def effect(self, operation: str, a: Number, b: Number) -> Register:
         """As `result`, but it is worked out here even if it has been before."""
         result = self.register()
-        self._instructions.append((_CODES[operation], result.number, *map(self.number, (a, b))))
+        self._instructions.append(
+            (_CODES[operation], result.number, self.number(a), self.number(b))
+        )
         return result
 
     @property

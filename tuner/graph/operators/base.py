@@ -67,7 +67,7 @@ class Operator:
     `spec`, `onnx` and `aten` name it in the front ends, which pass settings by their names.
     """
 
-    define: ClassVar[Callable[..., Held | Sequence[Held]]]
+    define: ClassVar[Callable[..., Held | Sequence[Held] | Typed]]
     # For each result, the operand whose type it has. None leaves it as `define` made it.
     typed_by: ClassVar[tuple[int | None, ...]] = (0,)
     # It only rearranges its first operand, which therefore stays as narrow as it is.

@@ -6,9 +6,9 @@ Where a sequence's table of shapes is known while defining, so are its tensors' 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -38,12 +38,13 @@ _YES, _NO_ROWS = np.array(True), np.zeros(0, np.int64)
 class OnContainers(Operator):
     """Its `define` takes and gives values whole, with their further parts."""
 
+    define: ClassVar[Callable[..., Typed]]
     picks = True
 
     def whole(self, operands: Sequence[Typed | None]) -> Typed:
         if assume.current().scope.early is None:
             raise ModelError("beside another runtime's steps, this operator is not supported")
-        result: Typed = self.define(*operands)  # type: ignore[assignment]
+        result = self.define(*operands)
         return result._replace(held=folded(real(result.held)))
 
 
