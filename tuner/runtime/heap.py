@@ -7,7 +7,7 @@ import numpy as np
 from tuner.runtime import entry
 from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, Array, aligned_empty, require_free
 
-_HEAD_WORDS = 4
+_HEAD_WORDS, _BLOCK_WORDS = 4, 3
 
 
 class Heap:
@@ -21,11 +21,17 @@ class Heap:
 
     @property
     def held(self) -> int:
-        return sum(x.size for x in self._blocks.arrays.values())
+        return self._blocks.held
+
+    def used(self) -> int:
+        """The bytes that calls have needed since this was last asked."""
+        asked = self._blocks.host[_HEAD_WORDS + 2 :: _BLOCK_WORDS]
+        total, asked[:] = sum(asked.tolist()), 0
+        return int(total)
 
     def clear(self) -> None:
         self._blocks.host[_HEAD_WORDS:] = 0
-        self._blocks.arrays.clear()
+        self._blocks.arrays, self._blocks.held = {}, 0
 
     def read(self, address: int, array: Array) -> None:
         """Fill it from the block that starts at this address."""
@@ -35,8 +41,9 @@ class Heap:
 
 class _Blocks:
     def __init__(self, count: int) -> None:
-        self.host = np.zeros(_HEAD_WORDS + 2 * count, np.int64)
+        self.host = np.zeros(_HEAD_WORDS + _BLOCK_WORDS * count, np.int64)
         self.arrays: dict[int, Array] = {}
+        self.held = 0
 
     def __call__(self, number: int, size: int) -> None:
         """Grow a block. It takes half as much again if it can, so that appending stays linear."""
@@ -49,7 +56,8 @@ class _Blocks:
             except MemoryError as error:
                 raise MemoryError(f"the model's data gives a tensor no room: {error}") from None
         new[: old.size] = old
-        self.arrays[number], start = new, _HEAD_WORDS + 2 * number
+        self.held += new.size - old.size
+        self.arrays[number], start = new, _HEAD_WORDS + _BLOCK_WORDS * number
         self.host[start : start + 2] = new.ctypes.data, new.size
 
 

@@ -23,7 +23,6 @@ class Staging:
         self.heap = Heap(blocks) if blocks else None
         self.host = self.heap.address if self.heap else 0
         self.held = self.used = 0  # The bytes of its buffers, and those that this call asked for
-        self.last_size = 0
 
     @property
     def size(self) -> int:
@@ -71,10 +70,9 @@ class Stagings:
             return Staging(self._backend, self._blocks)
 
     def give_back(self, key: object, staging: Staging) -> None:
-        used, staging.used = staging.used, 0
-        if staging.heap and staging.size > staging.last_size:
-            used = staging.size  # What a call uses of the heap shows only when that grows.
-        staging.last_size = size = staging.size
+        used, size, staging.used = staging.used, staging.size, 0
+        if staging.heap:  # A small one is kept anyway, and is not worth the time to ask.
+            used += staging.heap.used() if size > _ALWAYS_KEPT else staging.heap.held
         self._recent.append(used)
         self._idle.setdefault(key, []).append(staging)
         if self._holds_much or size > _ALWAYS_KEPT:

@@ -2,13 +2,14 @@
 ; registers of its result and of its two operands. %frame holds the registers.
 
 ; Register 5 points to this, if a tape reserves memory or polls.
-%Host = type { ptr, ptr, ptr, i64, [0 x { i64, i64 }] }
+%Host = type { ptr, ptr, ptr, i64, [0 x { i64, i64, i64 }] }
 ; - i64 grow(ptr context, i64 block, i64 bytes) gives a block more than so many bytes, aligned to 64,
 ;   with what it held at their start. It returns 0 if it cannot.
 ; - i64 is_interrupted(ptr context) returns 0 if the call may go on.
 ; - Their context.
 ; - When the next poll is due, in nanoseconds.
-; - Each block's address and size. These and the time start as zeros.
+; - Each block's address, its size, and the most that it was asked for since the host cleared that.
+;   These and the time start as zeros.
 
 declare double @log(double)
 declare i32 @clock_gettime(i32, ptr)
@@ -118,6 +119,10 @@ entry:
   %host = load ptr, ptr %host.at
   %address.at = getelementptr %Host, ptr %host, i64 0, i32 4, i64 %block, i32 0
   %size.at = getelementptr %Host, ptr %host, i64 0, i32 4, i64 %block, i32 1
+  %most.at = getelementptr %Host, ptr %host, i64 0, i32 4, i64 %block, i32 2
+  %earlier = load i64, ptr %most.at
+  %most = call i64 @llvm.smax.i64(i64 %earlier, i64 %bytes)
+  store i64 %most, ptr %most.at
   %size = load i64, ptr %size.at
   %fits = icmp slt i64 %bytes, %size
   br i1 %fits, label %done, label %ask

@@ -48,6 +48,7 @@ def test_a_loop_reads_and_stacks_tensors_of_one_known_shape(tmp_path):
             check.run({"x": floats(4, 5), "sizes": np.array(sizes)})
 
 
+@pytest.mark.slow
 def test_sequences_come_and_go_as_lists(tmp_path):
     text = """net (seq(float[2, m]) given, int64 place) => (seq(float) rest, y, joined) {
         rest = SequenceErase (given, place)

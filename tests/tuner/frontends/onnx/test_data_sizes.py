@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import tuner
 from registry.errors import ArgumentError
 from tests.tuner.frontends.onnx.networks import agreeing, floats, save
+from tuner.runtime.memory import aligned_empty
 
 
 def ints(*values):
@@ -58,6 +60,18 @@ def test_sizes_that_meet_broadcast_or_fail_and_none_exhausts_memory(tmp_path):
             check.run({"a": ints(a), "b": ints(b)})
     check(a=ints(2), b=ints(2))
     assert check.run.sizes_for({"a": ints(1), "b": ints(5)})["steps_1"] == 5
+
+
+def test_memory_for_sizes_from_data_stays_for_as_long_as_calls_need_it(tmp_path, monkeypatch):
+    text = "net (int64[1] a) => (y) { y = ConstantOfShape <value = float[1] {1}> (a) }"
+    run, sizes = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text))), []
+    monkeypatch.setattr("tuner.runtime.staging._ALWAYS_KEPT", 1 << 10)
+    monkeypatch.setattr(
+        "tuner.runtime.heap._allocated", lambda n: sizes.append(n) or aligned_empty((n,), "uint8")
+    )
+    for count in [10_000] * 40 + [10] * 40:
+        run({"a": ints(count)})
+    assert sizes.count(40_064) == sizes.count(104) == 1  # Each has 64 bytes to spare.
 
 
 def test_layers_follow_sizes_from_data_down_to_none(tmp_path):

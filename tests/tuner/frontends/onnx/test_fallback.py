@@ -40,24 +40,26 @@ BODIES = {
     "a loop that reads from outside": (
         """b = Relu (x)
         a = Loop (steps, "", x) <body = g (int64 i, bool on, float[n, 8] h) => (bool on2, h2) {
-            on2 = Identity (on)  m = MatMul (h, v)  h2 = Add (m, b) }>""",
+            on2 = Identity (on)  m, at = TopK (h, eight)  h2 = Add (m, b) }>""",
         ["Loop"],
-        {"steps": np.array(3)},
+        {"steps": np.array(3), "eight": np.array([8])},
     ),
-    "a branch on data": (
-        """total = ReduceSum <keepdims = 0> (x)  test = Greater (total, zero)
+    "a branch on data, beside another step": (
+        """b, at = TopK (x, eight)  total = ReduceSum <keepdims = 0> (b)
+        test = Greater (total, zero)
         a = If <then_branch = t () => (float[n, 8] p) { p = Relu (x) },
                 else_branch = e () => (float[n, 8] q) { q = Neg (x) }> (test)""",
-        ["If"],
-        {},
+        ["TopK", "If"],
+        {"eight": np.array([8])},
     ),
-    "a sequence": (
-        """parts = SplitToSequence (x)  a = ConcatFromSequence <axis = 0> (parts)""",
-        ["SplitToSequence", "ConcatFromSequence"],
-        {},
+    "a sequence, beside another step": (
+        """b, at = TopK (x, eight)  parts = SplitToSequence (b)
+        a = ConcatFromSequence <axis = 0> (parts)""",
+        ["TopK", "SplitToSequence", "ConcatFromSequence"],
+        {"eight": np.array([8])},
     ),
     "a type that we lack": (
-        """b = Abs (x)  c = Cast <to = 12> (b)  a = Cast <to = 1> (c)""",
+        """b = Abs (x)  c = Cast <to = 8> (b)  a = Cast <to = 1> (c)""",
         ["Cast", "Cast"],
         {},
     ),
@@ -73,7 +75,7 @@ BODIES = {
 @pytest.fixture(autouse=True)
 def without_some_operators(monkeypatch):
     """These stand for the operators that we lack."""
-    for op in ("GRU", "LSTM", "NonZero", "TopK"):
+    for op in ("GRU", "LSTM", "NonZero", "STFT", "TopK"):
         monkeypatch.delitem(CONVERTERS if op in CONVERTERS else IN_ONNX, op)
 
 
@@ -100,7 +102,7 @@ def test_the_rest_is_compiled(name, tmp_path):
     for x in (floats(5, 8), -abs(floats(3, 8)), floats(1, 8)):
         assert_as_onnx_runtime(run, path, x)
     kinds = [row.resolution.kind for row in run.profile({"x": floats(5, 8)}, runs=1)]
-    assert kinds.count("external") == 1 and kinds[-1] == "default"
+    assert kinds.count("external") == 1 + ("branch" in name) and kinds[-1] == "default"
 
 
 def test_a_size_from_data_is_tuned_as_it_came(tmp_path):

@@ -10,7 +10,7 @@
 typedef struct scratch {
   struct scratch *next;
   tunebook_tensor arena;
-  size_t block_count, heap_bytes, has_grown;
+  size_t block_count, heap_bytes;
   struct { /* The %Host of tape.ll */
     int64_t (*grow)(struct scratch *, int64_t, int64_t), (*is_interrupted)(void);
     struct scratch *context;
@@ -18,7 +18,7 @@ typedef struct scratch {
   } host;
   struct {
     void *address;
-    size_t bytes;
+    size_t bytes, asked;
   } blocks[];
 } scratch;
 
@@ -53,7 +53,7 @@ static int64_t grow(scratch *own, int64_t block, int64_t wanted) {
   if (held) memcpy(memory, own->blocks[block].address, held);
   free(own->blocks[block].address);
   own->blocks[block].address = memory, own->blocks[block].bytes = bytes;
-  own->heap_bytes += bytes - held, own->has_grown = 1;
+  own->heap_bytes += bytes - held;
   return 1;
 }
 
@@ -85,7 +85,6 @@ int take_scratch(tunebook_model *model, const phase *p, int64_t *frame, scratch 
     return TUNEBOOK_NO_MEMORY;
   }
   frame[ARENA] = (int64_t)own->arena.data, frame[HOST] = (int64_t)&own->host;
-  own->has_grown = 0;
   *taken = own;
   return TUNEBOOK_OK;
 }
@@ -93,8 +92,12 @@ int take_scratch(tunebook_model *model, const phase *p, int64_t *frame, scratch 
 /* As in runtime/staging.py, what is far more than recent calls needed, but for one, is freed. */
 void give_back(tunebook_model *model, scratch *own, size_t need) {
   size_t largest = 0, second = 0;
+  for (size_t n = 0; n < own->block_count; n++) {
+    need += own->blocks[n].asked;
+    own->blocks[n].asked = 0;
+  }
   pthread_mutex_lock(&model->lock);
-  model->needs[model->calls++ % RECENT] = need + own->has_grown * own->heap_bytes;
+  model->needs[model->calls++ % RECENT] = need;
   for (size_t *each = model->needs; each < model->needs + RECENT; each++) {
     if (*each > second) second = *each < largest ? *each : largest;
     if (*each > largest) largest = *each;
