@@ -87,7 +87,9 @@ def initial(states: Collection[State], phase: Phase, sizes: Sizes) -> dict[str, 
         if x.present is not None
     }
     for name in arrays.keys() & phase.initial.keys():
-        arrays[name].flat = np.frombuffer(base64.b64decode(phase.initial[name]), arrays[name].dtype)
+        arrays[name].flat[:] = np.frombuffer(
+            base64.b64decode(phase.initial[name]), arrays[name].dtype
+        )
     return arrays
 
 

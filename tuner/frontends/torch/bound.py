@@ -83,7 +83,8 @@ class _Model:
         self._negative, self._has_warned = negative, False
         self._caller: Caller | None = None
         self._recompiler: Recompiler[Caller] | None = None
-        self._is_translated, self._is_trusted, self._compared = False, True, None
+        self._compared: Caller | None = None
+        self._is_translated, self._is_trusted = False, True
         self._sought = None if _is_watched() else self._circumstances()
         if graph.stored and self._sought and (found := graph.stored.find(self._sought)):
             self._caller = Caller(*found, graph.function)

@@ -52,8 +52,8 @@ class Caller:
         finally:
             allocator.reset(token)
         for output in convention.outputs:
-            if (x := self.overwritten.get(output.name)) is not None:
-                values.append(args[x.place])
+            if (written := self.overwritten.get(output.name)) is not None:
+                values.append(args[written.place])
             else:
                 values.append(_for_pytorch(found[output.name], output))
         _take(convention.last, values)

@@ -120,7 +120,7 @@ def convention_of(
     steps: list[Step] = []
     count = len(slots)
 
-    def slot_of(node: fx.Node) -> Slot:
+    def slot_of(node: fx.Node) -> Any:
         nonlocal count
         if node not in slots:
             operands = fx.map_arg((node.args, node.kwargs), slot_of)
@@ -157,7 +157,7 @@ def convention_of(
     return Convention(
         *(steps[:first], inputs, sizes, outputs, steps[first:], results[len(written) :]),
         dict(zip(written, results, strict=False)),
-        {n: axes for n, node in enumerate(kept) if (axes := _dynamic_axes(like(node)))},
+        {n: found for n, node in enumerate(kept) if (found := _dynamic_axes(like(node)))},
         joins,
     )
 
@@ -189,8 +189,8 @@ def _join(name: str, node: fx.Node, slots: Mapping[fx.Node, Slot], made: Importe
     """Not along the last axis, as tokens and masks are joined: their callers expect no gaps."""
     if node.target is not _CAT:
         return None
-    parts, axis, *_ = (*node.args, 0)
-    past, rank = parts[0], like(node).ndim  # type: ignore[index]
+    operands: Any = (*node.args, 0)
+    past, axis, rank = operands[0][0], operands[1], like(node).ndim
     given = made.inputs.get(past.name)
     if given is None or past.op != "placeholder" or not like(node).is_cpu:
         return None
@@ -207,7 +207,7 @@ def _are_numbers(*sizes: Any) -> bool:
 
 def _dynamic_axes(value: Any) -> list[int]:
     shape = value.shape if isinstance(value, torch.Tensor) else ()
-    return [n for n, x in enumerate(shape) if type(x) is not int and not x.node.expr.is_Integer]
+    return [n for n, size in enumerate(shape) if not expression(size).is_Integer]
 
 
 def _is_token(node: fx.Node) -> bool:

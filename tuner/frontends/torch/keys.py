@@ -126,8 +126,8 @@ def _target(node: fx.Node) -> str:
         if str(target).partition(".")[0] in _LIBRARIES:
             return str(target)
     elif isinstance(target, torch._ops.HigherOrderOperator):
-        if target.name() in _REGIONS:
-            return str(target.name())
+        if target.__name__ in _REGIONS:
+            return str(target.__name__)
     elif getattr(target, "__objclass__", None) is torch._C.TensorBase:
         return f"Tensor.{target.__name__}"
     elif _is_pytorchs(target):
@@ -175,7 +175,7 @@ def _known_of_sizes() -> list[list[str]]:
 
 def _settings() -> list[object]:
     """Those of PyTorch that choose how an operator is taken apart."""
-    backends = torch.backends
+    backends: Any = torch.backends
     rules = decompositions().items()
     return [
         (str(torch.__version__), torch.version.git_version),

@@ -1,6 +1,8 @@
 """Caches are written in place, and every tensor that the caller holds keeps its value."""
 
 import random
+import re
+from pathlib import Path
 
 import pytest
 
@@ -95,3 +97,35 @@ def test_a_module_that_changes_its_buffers_is_a_model_with_state(tmp_path):
         for x in steps:
             torch.testing.assert_close(torch.from_numpy(session({"x": x})["output"]), twin(x))
         session.reset()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "wishes", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str
+)
+def test_the_manuals_recipe_for_generate(wishes, monkeypatch):
+    transformers = pytest.importorskip("transformers", reason="it comes with the bench extra")
+    page = (Path(__file__).parents[4] / "docs" / "pytorch.md").read_text("utf-8")
+    recipe = {"torch": torch}
+    exec("\n".join(re.findall(r"```python\n(def .*?)```", page, re.DOTALL)), recipe)
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 8)
+    sizes = {
+        "vocab_size": 50,
+        "d_model": 16,
+        "d_kv": 8,
+        "d_ff": 16,
+        "num_layers": 3,
+        "num_heads": 2,
+    }
+    config = transformers.T5Config(decoder_start_token_id=0, **sizes)
+    model, ids = (
+        transformers.T5ForConditionalGeneration(config).eval(),
+        torch.randint(2, 50, (2, 6)),
+    )
+    wishes = wishes | {"output_logits": True, "return_dict_in_generate": True}
+    want = model.generate(ids, min_new_tokens=70, max_new_tokens=70, **wishes)
+    recipe["compile_for_generate"](model, freeze=True)._reorder_cache = recipe["reorder_own_tokens"]
+    graphs = (counts := torch._dynamo.utils.counters["stats"])["unique_graphs"]
+    got = model.generate(ids, min_new_tokens=70, max_new_tokens=70, **wishes)
+    torch.testing.assert_close(got.logits, want.logits, rtol=1e-4, atol=1e-4)
+    assert 3 <= counts["unique_graphs"] - graphs <= 4
