@@ -47,6 +47,14 @@ class Pause(NamedTuple):
     item: Item | None
 
 
+class Counter(NamedTuple):
+    """A `word` that counts the draws of random numbers, and the register that has its address."""
+
+    register: int
+    seed: int | None
+    word: Array
+
+
 class Course:
     """`steps` has a call's position, or else a pause. `dims` gains the late dimensions.
 
@@ -71,7 +79,7 @@ class Course:
         self._blocks = {x: tape.register(1 + n) for x, n in blueprint.buffers.blocks.items()}
         self._inside: dict[int, Inside] = {}
         self.steps: list[int | Pause] = []
-        self.counters: list[Array] = []  # The tapes have their addresses.
+        self.counters: list[Counter] = []
         self._record(blueprint.routine)
 
     def pause(self, item: Item | None = None) -> int:
@@ -124,8 +132,9 @@ class Course:
                 self._assign({tape.number(self._dims[x]): self._sized(n) for x, n in sizes})
             case Draw():
                 start = int.from_bytes(os.urandom(4)) if item.seed is None else item.seed
-                self.counters.append(counter := np.array([start], np.int64))
-                count = tape.effect("count", counter.ctypes.data, 1)
+                address = tape.register((word := np.array([start], np.int64)).ctypes.data)
+                self.counters.append(Counter(address.number, item.seed, word))
+                count = tape.effect("count", address, 1)
                 tape.copy(tape.effect("mod", count, _DRAWS), tape.number(self._dims[item.dim]))
             case Swap():
                 pair = item.buffer, item.other

@@ -16,7 +16,7 @@ from tuner.runtime.device import ARENA, ARENA_BYTES, HOST, KEY, TURN, WORKSPACE,
 from tuner.runtime.program import DEVICE_ALIGNMENT, Argument, Function, sized_shape
 from tuner.runtime.tape import Number, Tape, apply, less, maximum, minimum, pick
 from tuner.serving.blueprint import BEFORE, LENGTH, SEQUENCE, START, Blueprint, Call, Padding
-from tuner.serving.course import Course, Needs, Pause
+from tuner.serving.course import Counter, Course, Needs, Pause
 from tuner.serving.inputs import named_sizes
 
 _PRIME, _MIX = 2**40 - 87, 1_000_003
@@ -91,6 +91,7 @@ class Plan:
         if blueprint.padding:
             self._trim(blueprint.padding, functions)
         self.course: list[int | Pause] = list(range(len(self.steps)))
+        self.counters: list[Counter] = []
         if blueprint.routine:
             self._follow_routine(functions)
         self.frame = np.array(tape.frame, np.int64)
@@ -198,7 +199,7 @@ class Plan:
         course = Course(tape, blueprint, self._dims, self.places, prepare)
         self._size_ports([x for x in self.outputs.values() if x.is_late])
         course.pause()
-        self.course, self._counters = course.steps, course.counters
+        self.course, self.counters = course.steps, course.counters
         self.dims.update({name: tape.number(size) for name, size in self._dims.items()})
 
     def _trim(self, padding: Padding, functions: _Functions) -> None:

@@ -137,6 +137,20 @@ def test_an_empty_tensor_is_taken_only_where_every_layer_is_defined(tmp_path):
         library({"x": np.zeros((4, 0), "f")})
 
 
+def test_a_loop_draws_pythons_random_numbers(tmp_path):
+    text = """net (int64 n, float[3] x) => (y, all) <bool on = {1}> {
+        y, all = Loop(n, on, x) <body = turn (int64 i, bool go, float[3] v) => (still, w, noise) {
+            noise = RandomNormalLike<seed = 7.0>(v)
+            w = Add(v, noise)
+            still = Identity(go)
+        }>
+    }"""
+    run, library = exported(decoders.parsed(text), tmp_path), Library(tmp_path)
+    for turns in (2, 0, 900):
+        inputs = {"n": np.array(turns), "x": np.ones(3, "f")}
+        assert_same(library(inputs), run(inputs))
+
+
 def test_sizes_from_data_and_names_that_look_like_code(tmp_path):
     model = decoders.parsed("net (float[n] x) => (y) { y = NonZero(x) }")
     name = model.graph.node[0].output[0] = model.graph.output[0].name = '"}; */ %n \\ é??/'

@@ -83,16 +83,21 @@ class Tables:
         self._most_outputs = max(self._most_outputs, len(plan.outputs))
         keys = _valid_keys(executor)
         failures = (executor.failure(n, None) for n in range(len(plan.course)))
-        counted: list[Sized] = [plan.inputs, plan.outputs, plan.frame, words, kinds, keys]
+        frame, counters = plan.frame.tolist(), []
+        for register, seed, _ in plan.counters:
+            frame[register] = 0  # It has an address in this process.
+            counters.append(_struct(register, int(seed is not None), seed or 0))
+        counted: list[Sized] = [plan.inputs, plan.outputs, frame, words, kinds, keys, counters]
         return _struct(
             _text(_takes(executor)),
             *map(len, counted),
             1 + len(blueprint.buffers.blocks),
             plan.room,
             self._array("port", map(_port, (*plan.inputs.values(), *plan.outputs.values()))),
-            *(self._array("int64_t", each) for each in (plan.frame.tolist(), words, keys)),
+            *(self._array("int64_t", each) for each in (frame, words, keys)),
             *(self._array("int32_t", x.ravel().tolist()) for x in (plan.sizing, plan.placing)),
             self._array("relocation", (_struct(kind, at) for at, kind in kinds.items())),
+            self._array("counter", counters),
             self._array("char *const", (_text(str(error)) for error in failures)),
         )
 

@@ -125,8 +125,11 @@ int execute(tunebook_model *model, const phase *p, const tunebook_tensor *const 
     frame[ports[n].address] = (int64_t)outputs[n]->data;
   }
   if ((code = take_scratch(model, p, frame, &scratch))) return code;
+  int64_t *table = model->tables[p - model->program->phases];
+  for (size_t n = 0; n < p->counter_count; n++)
+    frame[p->counters[n].address] = (int64_t)(table + p->words + n);
   run(p->placing, frame);
-  int64_t failed = steps(model->tables[p - model->program->phases], frame, NULL);
+  int64_t failed = steps(table, frame, NULL);
   if (failed >= 0) code = fail(TUNEBOOK_BAD_DATA, "%s", p->failures[failed]);
   for (size_t n = 0; !code && n < p->outputs; n++)
     if (ports[n].is_late && !(code = reserve(outputs[n], frame[ports[n].bytes])))

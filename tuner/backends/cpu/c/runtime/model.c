@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 /* As `checksum` in weights.py. It is as quick as reading the pages, which a call must do anyway. */
@@ -40,7 +41,7 @@ static int map_weights(tunebook_model *model, const char *path) {
 }
 
 static int64_t *relocated(const phase *p, const char *weights) {
-  int64_t *table = allocate(p->words * sizeof *table);
+  int64_t *table = allocate((p->words + p->counter_count) * sizeof *table);
   if (!table) return NULL;
   memcpy(table, p->table, p->words * sizeof *table);
   for (const relocation *r = p->relocations; r < p->relocations + p->relocation_count; r++) {
@@ -48,6 +49,12 @@ static int64_t *relocated(const phase *p, const char *weights) {
     *word = r->kind == IN_TABLE     ? (int64_t)(table + *word)
             : r->kind == IN_WEIGHTS ? (int64_t)(weights + *word)
                                     : (int64_t)functions[*word];
+  }
+  for (size_t n = 0; n < p->counter_count; n++) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint32_t chance = (now.tv_nsec ^ now.tv_sec << 20 ^ getpid()) * 2654435761u + n * 40503u;
+    table[p->words + n] = p->counters[n].is_seeded ? p->counters[n].seed : chance;
   }
   return table;
 }

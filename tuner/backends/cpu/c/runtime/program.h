@@ -20,15 +20,22 @@ typedef struct {
   uint32_t word;
 } relocation;
 
+/* Of the draws of random numbers. Its word follows the table's. */
+typedef struct {
+  int address, is_seeded;
+  int64_t seed;
+} counter;
+
 /* What serving/plan.py works out. `keys` are those of the sizes at which every layer is defined. */
 typedef struct {
   const char *takes;
-  size_t inputs, outputs, registers, words, relocation_count, key_count, blocks;
+  size_t inputs, outputs, registers, words, relocation_count, key_count, counter_count, blocks;
   int room;
   const port *ports;
   const int64_t *frame, *table, *keys;
   const int32_t *sizing, *placing;
   const relocation *relocations;
+  const counter *counters;
   const char *const *failures;
 } phase;
 
