@@ -27,8 +27,8 @@ class Cache:
         self._ports, frame = {x.past: plan.inputs[x.past] for x in growths}, self.entry.frame
         alike = defaultdict(list)
         for x in growths:
-            past, present = plan.inputs[x.past].argument, plan.outputs[x.present].argument
-            alike[past.shape, past.dtype, present.shape, x.axis].append(x)
+            old, new = plan.inputs[x.past].argument, plan.outputs[x.present].argument
+            alike[old.shape, old.dtype, new.shape, x.axis].append(x)
         self._stacks, size = list[_Stack](), 0
         for members in alike.values():
             self._stacks.append(_Stack(members, arrays[members[0].past], room, size))

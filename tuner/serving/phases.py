@@ -56,7 +56,7 @@ class Signature:
         if FLAG not in inputs:
             return any(isinstance(name, str) and name.startswith(PAST) for name in inputs)
         flag = np.asarray(inputs[FLAG])
-        if (flag.dtype, flag.size) != (np.bool_, 1):
+        if (flag.dtype.name, flag.size) != ("bool", 1):
             raise ArgumentError(
                 f"input {FLAG!r} must be one bool on the host, which says whether there is a cache"
             )

@@ -41,7 +41,7 @@ class Positions(NamedTuple):
     ) -> tuple[dict[str, Any], Array | None]:
         """The inputs to add or replace, and the mask of all tokens after this call. That is None
         once count is lost, as it is with inputs that are not plainly right or are on a device."""
-        shape = getattr(given.get(self.tokens), "shape", ())
+        shape: tuple[int, ...] = getattr(given.get(self.tokens), "shape", ())
         if seen is None or len(shape) < 2:
             return {}, None
         (rows, new), before = shape[:2], seen.shape[1]

@@ -99,7 +99,10 @@ def steps():
     ids=["masked", "counted"],
 )
 def test_a_session_keeps_the_mask_and_the_positions(text, ids):
-    session = tuner.compile(tuner.load_onnx(model_of(text))).session()
+    assert_keeps_count(tuner.compile(tuner.load_onnx(model_of(text))).session(), text, ids)
+
+
+def assert_keeps_count(session, text, ids):
     session({"input_ids": np.array(ids), "attention_mask": np.sign(ids)})
     assert len(session._growths) == 2
     for order, new, rows in steps():

@@ -68,9 +68,9 @@ def _of_pair(sources: Sequence[OnnxSource], wishes: Wishes, dims: Mapping[str, i
         raise ArgumentError("a pair of files takes neither fallback nor outputs: merge them first")
     first, later = (OnnxFile(source, wishes) for source in sources)
     sizes = checked_sizes(dims, first.spellings | later.spellings)
-    graphs = (replace(x.graph({}), fixed=sizes) for x in (first, later))
+    start, step = (replace(x.graph({}), fixed=sizes) for x in (first, later))
     with later.naming_the_file():
-        return plannable(phased(*graphs, _plannable_model))
+        return plannable(phased(start, step, _plannable_model))
 
 
 def _plannable_model(graph: Graph) -> Model:

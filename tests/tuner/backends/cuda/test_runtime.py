@@ -78,7 +78,9 @@ def test_without_a_gpu_a_dynamic_kernel_has_code(no_gpu):
     assert kernel.at(n=5).cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("cases", ["calls", "models", "tuning"])
+@pytest.mark.parametrize(
+    "cases", ["calls", "models", "tuning", pytest.param("sessions", marks=pytest.mark.slow)]
+)
 @pytest.mark.halved
 def test_through_pycuda(environment, cases):
     """In a process of its own, since a driver cannot be unloaded."""
