@@ -6,6 +6,8 @@ It needs CTranslate2, `espeak-ng`, and for each model the folder that Optimum wr
 
 Every way gets the same plain search: no token is suppressed, and a source is done once it has as
 many finished texts as beams. An error is that of the logits along the texts of PyTorch in float32.
+
+In `int8` the session has a calibrated plan, which takes minutes to make: `--db` keeps it.
 """
 
 from __future__ import annotations
