@@ -61,7 +61,10 @@ def right_results(own: Run, sample: Sample) -> Results:
 
 def error_of(want: Results, got: Results) -> float:
     """The largest over the outputs."""
-    errors = (output_error(got[name], x) for name, x in _arrays(want).items())
+    right, found = _arrays(want), _arrays(got)
+    if right.keys() != found.keys():
+        return math.inf
+    errors = (output_error(found[name], x) for name, x in right.items())
     return max((x if x == x else math.inf for x in errors), default=0.0)
 
 
@@ -76,4 +79,7 @@ def _to_expect(errors: Sequence[float]) -> float:
 
 
 def _arrays(results: Results) -> dict[str, Any]:
-    return {name: x for name, x in results.items() if isinstance(x, np.ndarray)}
+    """Each of a sequence's counts as an output."""
+    lists = ((name, x) for name, x in results.items() if isinstance(x, list))
+    items = {f"{name}[{n}]": x for name, each in lists for n, x in enumerate(each)}
+    return {name: x for name, x in {**results, **items}.items() if isinstance(x, np.ndarray)}

@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from registry.workload import Tensor, te
-from registry.workload.scalar.value import Value
+from registry.workload.scalar.index import product
+from registry.workload.scalar.value import Value, as_value
 from tuner.graph.channels import Observer
 from tuner.graph.graph import Graph, Node
 from tuner.graph.operators.base import Operator
@@ -43,7 +44,9 @@ class SomeRows(Operator):
                 te.minimum(te.cast(places[[at[0], a % _MOST_AXES]] * n, "int64"), n - 1)
                 for a, n in sizes
             )
-            return te.cast(x[[*row, at[1]]], "float32")
+            # Data may have left no rows, and those that are not finite count for nothing.
+            is_filled = as_value(product(x.shape[:-1])) > 0
+            return te.where(is_filled, te.cast(x[[*row, at[1]]], "float32"), math.nan)
 
         return compute([places.shape[0], x.shape[-1]], element, "rows")
 

@@ -49,7 +49,7 @@ def test_a_chain_is_fused_only_if_that_is_faster(saves, tmp_path, monkeypatch):
 
     monkeypatch.setattr(CompiledModel, "profile", times)
     monkeypatch.setattr(chains, "_bytes_between", lambda *_: 1 << 40)
-    monkeypatch.setattr(ModelTuning, "search", lambda self, workloads: ([], []))
+    monkeypatch.setattr(ModelTuning, "search", lambda *_: ([], []))
     with Registry(":memory:") as db, dispatch(db):
         tuner.tune(model, db, trials=1)
         run = tuner.compile(model)

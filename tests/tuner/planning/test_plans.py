@@ -55,7 +55,7 @@ def scripted(patch):
         return [row._replace(seconds=seconds(layer)) for row, layer in rows]
 
     patch.setattr(CompiledModel, "profile", times)
-    patch.setattr(models.ModelTuning, "search", lambda self, workloads: ([], []))
+    patch.setattr(models.ModelTuning, "search", lambda *_: ([], []))
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import pytest
 import tuner
 from registry.errors import ArgumentError
 from tests.tuner.frontends.onnx.networks import agreeing, floats, save
+from tuner.planning.errors import error_of
 
 
 def test_a_sequence_of_known_shapes_needs_no_controls(tmp_path):
@@ -91,3 +92,9 @@ def test_a_loop_fills_a_sequence_if_an_optional_is_there(tmp_path):
     check = agreeing(save(tmp_path / "m.onnx", text, weights={"first": [0]}))
     check(given=floats(4))
     assert check.run({"given": None}) == check.run({}) == {"all": []}
+
+
+def test_a_plans_error_covers_sequences():
+    want = {"y": [np.ones(2), np.ones(3)]}
+    assert error_of(want, {"y": [np.ones(2), np.full(3, 1.5)]}) == pytest.approx(0.5)
+    assert error_of(want, {"y": [np.ones(2)]}) == np.inf

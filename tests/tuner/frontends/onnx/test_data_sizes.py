@@ -6,6 +6,10 @@ import pytest
 import tuner
 from registry.errors import ArgumentError
 from tests.tuner.frontends.onnx.networks import agreeing, floats, save
+from tuner.graph.assemble import model_of
+from tuner.graph.sites import sites_of
+from tuner.planning.probes import observed
+from tuner.planning.samples import Sample
 from tuner.runtime.memory import aligned_empty
 
 
@@ -88,3 +92,17 @@ def test_layers_follow_sizes_from_data_down_to_none(tmp_path):
         check(x=floats(6, 8), parts=ints(first, 6 - first), pads=ints(1, -2, 0, 3))
     with pytest.raises(ArgumentError, match="parts whose sum"):
         check.run({"x": floats(6, 8), "parts": ints(1, 1), "pads": ints(0, 0, 0, 0)})
+
+
+@pytest.mark.slow
+def test_a_sample_that_leaves_a_layer_no_rows_adds_nothing_to_its_statistics(tmp_path):
+    text = """net (float[4, 8] x, int64[1] end) => (y) {
+        a = Slice (x, zero, end)
+        y = MatMul (a, w)
+    }"""
+    graph = tuner.load_onnx(
+        save(tmp_path / "m.onnx", text, weights={"zero": [0], "w": (8, 8)})
+    ).graph
+    samples = [Sample("", {"x": floats(4, 8), "end": ints(end)}, {}) for end in (0, 1)]
+    seen = observed(graph, sites_of(graph), samples, lambda x: tuner.compile(model_of(x)), False)
+    np.testing.assert_allclose(seen["y"]["mean"], floats(4, 8)[0], rtol=1e-6)
