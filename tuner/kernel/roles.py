@@ -53,8 +53,14 @@ def typical_sizes(workload: Workload) -> list[Sizes]:
     is_batch = bool(others) and first in written and dim(first) not in alone | rows
     extents = [e for stage in workload.stages for e in stage.extents if not isinstance(e, int)]
 
+    # An amount from data is one dimension less another. At equal sizes, a pad would be a copy.
+    terms = [(x, n) for extent in extents for x, n in extent.terms.items()]
+    added = {var for x, n in terms for var in Index({x: 1}).vars if n > 0 or not isinstance(x, Var)}
+    subtracted = {str(x): 0 for x, _ in terms if isinstance(x, Var) and x not in added}
+
     def at(size: int) -> dict[str, int]:
-        return dict.fromkeys(workload.dims, size) | ({first: min(size, 2)} if is_batch else {})
+        sizes = dict.fromkeys(workload.dims, size) | ({first: min(size, 2)} if is_batch else {})
+        return sizes | (subtracted if len(subtracted) < len(sizes) else {})
 
     def is_filled(sizes: Sizes) -> bool:
         return all(evaluate(extent, sizes) > 0 for extent in extents)

@@ -235,9 +235,9 @@ class Pad(Operator):
             return padded(x, pads, fill, x.order)
         # Negative amounts crop before anything is repeated.
         for axis, (first, last) in enumerate(pads):
-            before, after = (-n if isinstance(n, int) and n < 0 else 0 for n in (first, last))
-            x = x.slice(axis, before, x.shape[axis] - before - after)
-            pads[axis] = (first + before, last + after)
+            before, after = (greatest(as_extent(-n), 0) for n in (first, last))
+            x = x.slice(axis, before, as_extent(x.shape[axis] - before - after))
+            pads[axis] = (as_extent(first + before), as_extent(last + after))
             if any(n != 0 for n in pads[axis]):
                 assume.at_most(1, x.shape[axis])
         shape = joining.padded_shape(x, pads)

@@ -11,6 +11,7 @@ import tuner
 from registry.errors import ModelError
 from tests.tuner.frontends.onnx.networks import floats, save
 from tuner.frontends.onnx.node import SMALL_DTYPES
+from tuner.kernel.roles import typical_sizes
 
 IMAGE = "(float[2, 3, 7, 6] x) => (y)"
 BOXES = np.float32([[0, 0, 5, 6], [1.5, 2, 2.5, 3], [-3, -2, 20, 9], [4, 4, 4, 4]])
@@ -59,6 +60,16 @@ def assert_as_onnx_runtime(path, *shapes):
         (10, "y = Resize (x, shrinking)"),
         (11, "y = Hardmax <axis = 2> (x)"),
         (13, "y = ReduceProd <axes = [1, 3]> (x)"),
+    ],
+)
+@pytest.mark.halved
+def test_older_meanings(opset, body, file):
+    assert_as_onnx_runtime(file(f"{IMAGE} {{ {body} }}", opset), (2, 3, 7, 6))
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
         (16, 'y = GridSample <mode = "bicubic", padding_mode = "reflection"> (x, grid)'),
         (16, 'y = GridSample <mode = "bicubic", padding_mode = "border"> (x, grid)'),
         (16, 'y = GridSample <padding_mode = "reflection", align_corners = 1> (x, grid)'),
@@ -70,9 +81,9 @@ def assert_as_onnx_runtime(path, *shapes):
         (19, "y = DeformConv <offset_group = 3, strides = [1, 2]> (x, w, offsets)"),
     ],
 )
-@pytest.mark.halved
-def test_forms_of_operators(opset, body, file):
-    assert_as_onnx_runtime(file(f"{IMAGE} {{ {body} }}", opset), (2, 3, 7, 6))
+@pytest.mark.slow
+def test_rarer_forms(opset, body, file):
+    test_older_meanings(opset, body, file)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +99,13 @@ def test_forms_of_operators(opset, body, file):
 @pytest.mark.slow
 def test_dynamic_sizes(shape, body, sizes, file):
     assert_as_onnx_runtime(file(f"(float[{shape}] x) => (y) {{ {body} }}"), *sizes)
+
+
+def test_pads_from_data_are_no_copy_at_the_typical_sizes(file):
+    """A copy's schedule joins the axes, and then every lane of a pad divides by dynamic sizes."""
+    model = tuner.load_onnx(file("(float[10, 7, 3] x, int64[6] pads) => (y) { y = Pad (x, pads) }"))
+    pad = model.layers[-1].workload
+    assert all(pad.bind(**x).outputs[0].shape != (10, 7, 3) for x in typical_sizes(pad))
 
 
 def test_a_long_fourier_transform_is_factored(file):
