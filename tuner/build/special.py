@@ -14,11 +14,11 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from registry.errors import ArgumentError, ModelError, RegistryError, WorkloadError
-from registry.workload.scalar.index import as_index
+from registry.workload.scalar.index import as_index, dim
 from tuner.build.arena import arguments_of, requirements_of
 from tuner.build.origin import require_layers_defined
 from tuner.graph.assemble import specialised
-from tuner.graph.graph import Graph
+from tuner.graph.graph import Graph, If
 from tuner.graph.model import Model
 from tuner.graph.sizes import Sizes
 from tuner.serving.blueprint import bound
@@ -36,7 +36,7 @@ class SpecialCases(Generic[_Compiled]):
     def __init__(self, model: Model, build: Callable[[Model], _Compiled]) -> None:
         self._model, self._build = model, build
         self._context = contextvars.copy_context()
-        self._by_sizes: dict[frozenset[tuple[str, int]], tuple[Model, _Compiled]] = {}
+        self._by_sizes: dict[object, tuple[Model, _Compiled]] = {}
         self._by_shapes: dict[Shapes, _Compiled | None] = {}
 
     def find(self, shapes: Shapes) -> _Compiled | None:
@@ -45,6 +45,7 @@ class SpecialCases(Generic[_Compiled]):
             return known
         if (graph := self._model.graph) is None:
             return None
+        graph = _with_empty_axes_apart(graph, shapes)
         found = next(
             filter(None, (self._at(graph, x, shapes) for x in self._fixes(graph, shapes))), None
         )
@@ -59,7 +60,10 @@ class SpecialCases(Generic[_Compiled]):
             sizes = read_sizes(arguments_of(graph.inputs), shapes)
         except ArgumentError:
             return
-        if any(sizes[name] != size for name, size in graph.fixed.items()):
+        if any(sizes.get(name, size) != size for name, size in graph.fixed.items()):
+            return
+        if graph is not self._model.graph:
+            yield graph.fixed
             return
         wiring, involved = self._model.wiring, set[str]()
         for need in (need for need in wiring.requirements if not need.holds(sizes)):
@@ -74,7 +78,7 @@ class SpecialCases(Generic[_Compiled]):
                 yield {**graph.fixed, **{name: sizes[name] for name in names}}
 
     def _at(self, graph: Graph, sizes: Sizes, shapes: Shapes) -> _Compiled | None:
-        key = frozenset(sizes.items())
+        key = frozenset(sizes.items()), tuple(x.shape for x in graph.inputs.values())
         model, compiled = self._by_sizes.get(key, (None, None))
         try:
             model = model or specialised(replace(graph, fallback=None), sizes)
@@ -94,3 +98,22 @@ class SpecialCases(Generic[_Compiled]):
         with contextlib.suppress(RegistryError):  # The registry may have been closed since.
             return self._context.copy().run(self._build, model)
         return contextvars.Context().run(self._build, model)
+
+
+def _with_empty_axes_apart(graph: Graph, shapes: Shapes) -> Graph:
+    """An input that only branches read may be empty in a call that does not take those, whatever
+    its axes are called. A decoder's cache is so at first. Each such axis gets its own dimension."""
+    with contextlib.suppress(ArgumentError):
+        read_sizes(arguments_of(graph.inputs), shapes)
+        return graph
+    read = {name for node in graph.nodes for name in node.inputs}
+    read -= {x for node in graph.nodes if not isinstance(node.operator, If) for x in node.inputs}
+    inputs = dict(graph.inputs)
+    for n, ((name, x), shape) in enumerate(zip(graph.inputs.items(), shapes, strict=True)):
+        if name in read and len(shape) == len(x.shape) and 0 in shape:
+            own = (
+                size if given or isinstance(size, int) else dim(f"empty_{n}_{axis}").index
+                for axis, (size, given) in enumerate(zip(x.shape, shape, strict=True))
+            )
+            inputs[name] = replace(x, shape=tuple(own))
+    return graph if inputs == graph.inputs else replace(graph, inputs=inputs)

@@ -1,7 +1,5 @@
 """A file is computed as it is written, or refused in words that are true."""
 
-import warnings
-
 import ml_dtypes
 import numpy as np
 import onnx
@@ -177,10 +175,10 @@ def test_a_bug_in_a_converter_is_not_taken_for_a_refusal(fallback, file, monkeyp
 @pytest.mark.parametrize(
     "body",
     [
-        "y = Reshape (x, shape)",
+        "y = Unsqueeze (x, shape)",
         "y = Transpose <perm = [0, 0, 1]> (x)",
         """a = MaxPool <kernel_shape = [2], strides = [2], auto_pad = "SAME_UPPER"> (x)
-        b = Reshape (x, shape)  y = Add (a, b)""",
+        b = Unsqueeze (x, shape)  y = Add (a, b)""",
     ],
 )
 def test_fixing_dimensions_is_not_advised_where_it_cannot_help(body, file):
@@ -189,17 +187,20 @@ def test_fixing_dimensions_is_not_advised_where_it_cannot_help(body, file):
     assert "fallback=True" in str(caught.value) and "dims" not in str(caught.value)
 
 
-def test_a_merged_decoder_takes_an_empty_cache_and_says_that_nothing_is_compiled(file):
+def test_a_merged_decoder_takes_an_empty_cache_under_any_name(file):
     model = file("""(float[n, 4] states, float[n, 4] past, bool cached) => (float[n, 4] y) {
         y = If <then_branch = t () => (float[n, 4] p) { p = Identity (past) },
                 else_branch = e () => (float[n, 4] s) { s = Neg (states) }> (cached) }""")
-    with pytest.warns(FallbackWarning, match="nothing in the model is compiled.*If"):
-        run = tuner.compile(tuner.load_onnx(model, fallback=True))
+    run = tuner.compile(tuner.load_onnx(model))
     feeds = {"states": f(5, 4), "past": f(0, 4), "cached": np.array(False)}
-    with warnings.catch_warnings(action="ignore"):
-        np.testing.assert_array_equal(run(feeds)["y"], -feeds["states"])
+    np.testing.assert_array_equal(run(feeds)["y"], -feeds["states"])
     with pytest.raises(TunebookError, match=r"'past' must have shape \[n, 4\]"):
         run(feeds | {"past": f(5, 3)})
+
+
+def test_loading_says_if_nothing_is_compiled(file):
+    with pytest.warns(FallbackWarning, match="nothing in the model is compiled.*Det"):
+        tuner.load_onnx(file("(float[2, 2] x) => (y) { y = Det (x) }"), fallback=True)
 
 
 def test_a_session_grows_the_cache_of_external_attention(file):
