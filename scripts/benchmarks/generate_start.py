@@ -5,12 +5,15 @@ It imports nothing of ours until the clock runs, since that is a part of the sta
 
 from __future__ import annotations
 
+import compileall
 import contextlib
-import multiprocessing
+import json
+import subprocess
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +29,7 @@ def network_of(checkpoint: str) -> Any:
 
 def compiled(network: Any, precision: str | None, backend: Any = "tunebook") -> Any:
     """By the manual's recipe. No token is suppressed."""
+    transformers.logging.set_verbosity_error()
     torch._dynamo.config.recompile_limit = 64
     options = {"freeze": True, "precision": precision}
     for part in (network, network.get_encoder()):
@@ -51,17 +55,27 @@ def generated(network: Any, inputs: Mapping[str, Any], beams: int, most: int, **
 
 def first_call(checkpoint: str, inputs: Mapping[str, Any], precision: str | None, most: int) -> str:
     """With the caches as they are. Ours is all that runs inside the back end, kernels included."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        took = pool.submit(_timed, checkpoint, inputs, precision, most).result()
+    for package in ("registry", "tuner"):  # As installing them does
+        compileall.compile_dir(Path(__file__).parents[2] / package, quiet=2)
+    given = [checkpoint, {name: x.tolist() for name, x in inputs.items()}, precision, most]
+    command = [sys.executable, "-c", f"from {__name__} import report_times; report_times()"]
+    done = subprocess.run(command, input=json.dumps(given), capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"error: the new process failed:\n{done.stderr}")
+    took, again = json.loads(done.stdout.splitlines()[-1])
     ours = took["import"] + took["compile"] + took["call"]
     return (
         f"a new process's first generate, {took['graphs']} graphs: ours {ours:.2f} s "
-        f"(import {took['import']:.2f}, graphs {took['compile']:.2f}, loading and kernels "
-        f"{took['call']:.2f}), PyTorch's and transformers' {took['all'] - ours:.2f} s"
+        f"(import {took['import']:.2f}, finding graphs {took['compile']:.2f}, calls "
+        f"{took['call']:.2f}, which next time take {again['call']:.2f}), "
+        f"PyTorch's and transformers' {took['all'] - ours:.2f} s"
     )
 
 
-def _timed(checkpoint: str, inputs: Mapping[str, Any], precision: str | None, most: int) -> Any:
+def report_times() -> None:
+    """In the new process: the seconds of each part, in its first call and in its second."""
+    checkpoint, lists, precision, most = json.load(sys.stdin)
+    inputs = {name: torch.tensor(x).numpy() for name, x in lists.items()}
     took: Any = Counter()
 
     @contextlib.contextmanager
@@ -80,8 +94,12 @@ def _timed(checkpoint: str, inputs: Mapping[str, Any], precision: str | None, mo
         took["graphs"] += 1
         return clock("call")(function)
 
-    transformers.logging.set_verbosity_error()
-    network = network_of(checkpoint)
+    network, calls = network_of(checkpoint), []
     with clock("all"):
-        generated(compiled(network, precision, backend), inputs, 1, most)
-    return took
+        compiled(network, precision, backend)
+    for _ in range(2):
+        with clock("all"):
+            generated(network, inputs, 1, most)
+        calls.append(dict(took))
+        took.clear()
+    print(json.dumps(calls))
