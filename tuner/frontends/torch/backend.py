@@ -90,11 +90,10 @@ def backend(
         return module.forward
 
     key = graph_key(module, example_inputs, checked.wishes, checked.freeze)
-    inputs = without_gaps(module, example_inputs) if key else example_inputs
     # A dispatch block is to be told of every layer, so under one the graph is traced anyway.
     found = stored.recall(key) if key and not context.open_blocks() else None
     if found is None:
-        return _traced(module, inputs, key, checked)
+        return _traced(module, example_inputs, key, checked)
     known = shape_env(), set(TensorifyState.force_specializations)
     again = functools.cache(functools.partial(_traced_later, module, *known))
     return _alone(Captured(again, _forward(module), found.facts, _function(), found), checked)
@@ -108,6 +107,7 @@ def _traced(
         return CompiledGraph(Captured(lambda: module, _forward(module), facts), options)
 
     guards = len(shape_env().guards)
+    inputs = without_gaps(source, inputs) if key else inputs
     try:
         traced = (key and trace_by_blocks(source, inputs)) or trace(source, inputs, between_steps)
     except TensorifyScalarRestartAnalysis:
@@ -131,6 +131,7 @@ def _traced_later(source: fx.GraphModule, known: Any, floats: set[str]) -> fx.Gr
         mock.patch.object(TensorifyState, "force_specializations", floats),
         tracing(TracingContext(FakeTensorMode(shape_env=known))),
     ):
+        inputs = without_gaps(source, inputs)
         module = (trace_by_blocks(source, inputs) or trace(source, inputs)).module
     assert module is not None
     return module

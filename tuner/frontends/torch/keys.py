@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as aot_config
 from torch.fx.experimental import _config as shape_config
 
-from tuner.frontends.torch.importer import decompositions
 from tuner.graph.operators.base import IN_ATEN
 from tuner.runtime import cache
 
@@ -176,7 +176,7 @@ def _known_of_sizes() -> list[list[str]]:
 def _settings() -> list[object]:
     """Those of PyTorch that choose how an operator is taken apart."""
     backends: Any = torch.backends
-    rules = decompositions().items()
+    rules = ((op, getattr(how, "__module__", "")) for op, how in decomposition_table.items())
     return [
         (str(torch.__version__), torch.version.git_version),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
@@ -187,5 +187,5 @@ def _settings() -> list[object]:
         backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
         (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
         repr([each.save_config_portable() for each in (aot_config, shape_config)]),
-        sorted(f"{op} {getattr(how, '__module__', '')}" for op, how in rules),
+        sorted(f"{op} {module}" for op, module in rules if not module.startswith("torch.")),
     ]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tuner
+from registry import dispatch
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
 from tuner.frontends.torch.values import address_of  # noqa: E402
@@ -34,6 +35,12 @@ def test_a_growing_cache_stays_where_it_is_whatever_the_caller_does_with_older_o
 
     places = [step(*held[-1]) for _ in range(100)]
     assert len(set(places)) <= 5
+    # The same from the cache, and once a dispatch block has had the graphs traced after all.
+    torch.compiler.reset()
+    places = [step(*held[n]) for n in (0, -1, -1, -1)]
+    with dispatch():
+        places += [step(*held[-1]) for _ in range(2)]
+    assert len(set(places)) == 2
     for _ in range(60):
         pair, deed = rng.choice([*held[-3:], held[-1], rng.choice(held[3:])]), rng.random()
         if deed < 0.2:
