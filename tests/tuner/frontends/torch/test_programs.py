@@ -1,8 +1,11 @@
 """Branches, loops, recurrent layers and sizes from data compile whole, by both ways in."""
 
+import dataclasses
+
 import pytest
 
 import tuner
+from tuner.graph.assemble import model_of
 from tuner.graph.split import SplitModel
 
 torch = pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
@@ -60,7 +63,8 @@ def looping(x):
 WEIGHT = torch.eye(3).roll(1, 0) / 2
 
 
-@pytest.mark.parametrize("function", [branching, pytest.param(looping, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("function", [branching, looping])
+@pytest.mark.slow
 def test_regions_from_export(function):
     assert_whole(Calls(function), torch.randn(6, 3) + 1, -torch.ones(3, 3), torch.ones(5, 3) * 50)
 
@@ -71,6 +75,7 @@ def test_a_loop_under_torch_compile(compiled_whole):
         torch.testing.assert_close(fast(x), looping(x))
 
 
+@pytest.mark.slow
 def test_a_branch_that_cannot_be_compiled_stays_with_pytorch():
     def function(x):
         return torch.cond(x.sum() > 0, lambda: torch.linalg.inv(x).contiguous(), lambda: x * 2) + 1
@@ -80,12 +85,22 @@ def test_a_branch_that_cannot_be_compiled_stays_with_pytorch():
         torch.testing.assert_close(fast(x), function(x))
 
 
+def test_where_data_cannot_steer_the_kernels_pytorch_takes_the_branch():
+    """As on a GPU."""
+    source = tuner.from_torch(Calls(branching), x := torch.randn(4, 3) + 1).source
+    model = model_of(dataclasses.replace(source, is_straight=True, memo={}))
+    assert [step.operator for step in model.external_steps] == ["higher_order.cond"]
+    got = tuner.compile(model)({"x": x})["output"]
+    torch.testing.assert_close(torch.from_numpy(got), branching(x))
+
+
 def test_an_lstm_takes_any_length():
     module = nn.LSTM(5, 4, 2, batch_first=True, bidirectional=True).eval()
     assert_whole(module, torch.randn(2, 7, 5), torch.randn(2, 1, 5), axis=1)
 
 
-@pytest.mark.parametrize("kind", ["GRU", pytest.param("RNN", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["GRU", "RNN"])
+@pytest.mark.slow
 def test_recurrent_layers_under_torch_compile(kind, compiled_whole):
     module, args = (
         getattr(nn, kind)(5, 4, bias=kind == "GRU"),

@@ -54,6 +54,7 @@ def test_a_frozen_graph_is_found_for_its_own_weights_and_rebuilt_if_damaged(work
         assert [is_warm(), is_warm()] == [False, True]
 
 
+@pytest.mark.slow
 def test_the_key_tells_constants_layouts_and_modes_apart(work):
     def scaled(factor):
         return lambda x: (x @ x.T * factor)[1:]
@@ -83,6 +84,7 @@ def test_what_tracing_took_for_granted_is_guarded_again(work):
             fast(*operands(9, 8))
 
 
+@pytest.mark.slow
 def test_a_block_is_told_of_a_graph_from_the_cache_and_new_records_are_served(work, tmp_path):
     module = nn.Sequential(nn.Linear(24, 8), nn.LeakyReLU(0.3))  # That float is dynamic at first.
     x, db = torch.randn(5, 24), Registry(tmp_path / "a.db")

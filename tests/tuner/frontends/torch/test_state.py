@@ -54,6 +54,7 @@ def test_a_growing_cache_stays_where_it_is_whatever_the_caller_does_with_older_o
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.slow
 def test_a_result_that_does_not_come_back_has_no_gaps():
     fast = torch.compile(lambda x, y: torch.cat([x, y], 1), backend="tunebook", dynamic=True)
     x = torch.randn(2, 3, 5)
