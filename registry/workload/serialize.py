@@ -257,9 +257,9 @@ def _decode_const(dtype: str, value: Any) -> Expr:
         if type(value) is float or value in ("inf", "-inf", "nan"):
             return expr.const(float(value), dtype)
         return expr.const(_integer(value), dtype)  # Some JSON writers turn 1.0 into 1.
-    number = _typed(value, bool, "a literal") if dtype == "bool" else _integer(value)
+    number = _typed(value, bool if dtype == "bool" else int, "a literal")
     if not limits(dtype)[0] <= number <= limits(dtype)[1]:
-        raise WorkloadError(f"the literal {number} does not fit in {dtype}")
+        raise WorkloadError(f"a literal does not fit in {dtype}")
     return expr.const(number, dtype)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import onnx
 from onnx import defs, helper, shape_inference
@@ -45,7 +46,7 @@ class Functions:
         inner.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
         return helper.make_model(inner, opset_imports=function.opset_import)
 
-    def _function(self, node: onnx.NodeProto, schema: defs.OpSchema) -> onnx.FunctionProto | None:
+    def _function(self, node: onnx.NodeProto, schema: Any) -> Any:
         """The newest that the model's opset has. A body names its own opset, so any would do."""
         dependent = schema.has_context_dependent_function
         versions = (
@@ -71,7 +72,7 @@ class Functions:
 
     @functools.cached_property
     def _types(self) -> dict[str, onnx.TypeProto]:
-        model, types = self._model, {}
+        model, types = self._model, dict[str, onnx.TypeProto]()
         with contextlib.suppress(shape_inference.InferenceError, onnx.checker.ValidationError):
             model = shape_inference.infer_shapes(model)
         for graph in _graphs_in(model.graph):

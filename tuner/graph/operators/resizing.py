@@ -14,7 +14,7 @@ import numpy as np
 from registry.errors import ModelError
 from registry.workload import te
 from registry.workload.scalar.dtypes import is_float
-from registry.workload.scalar.index import Extent, as_extent, ceil_div
+from registry.workload.scalar.index import Extent, as_extent
 from registry.workload.scalar.value import Operand, Value, as_value
 from tuner.graph import assume
 from tuner.graph.operators import reductions
@@ -182,7 +182,7 @@ def _filtered_along(x: View, axis: int, count: Extent, factor: float | None, how
     assume.at_most(1, size)
     real = functools.partial(te.cast, dtype="float64")
     scale = real(factor) if factor else real(count) / real(size)
-    widened = math.ceil(radius / factor) if factor else ceil_div(size * radius, greatest(count, 1))
+    widened = math.ceil(radius / factor) if factor else size * radius // greatest(count, 1) + 1
     reach = greatest(as_extent(widened), radius)
 
     def place(i: Value) -> Value:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from registry.errors import ModelError
 from registry.workload import Tensor, te
 from registry.workload.scalar.index import Extent
-from registry.workload.scalar.value import Operand, Value, as_value
+from registry.workload.scalar.value import Value, as_value
 from tuner.graph import assume
 from tuner.graph.measured import size_from
 from tuner.graph.operators import reductions
@@ -162,7 +162,7 @@ class _Side(NamedTuple):
         counts = padded(cast(counts, "int64"), [(0, 1)], 1, [0])  # There may be no box.
         return greatest(size_from(reductions.largest(counts, [0])), 1)
 
-    def taps(self, box: Value, position: Value, n: Operand) -> list[tuple[Value, Value]]:
+    def taps(self, box: Value, position: Value, n: Value | int) -> list[tuple[Value, Value]]:
         """The two elements around sample `n` of a bin, with their weights."""
         real, size = functools.partial(te.cast, dtype=self.dtype), self.size
         (start, step), count, is_taken = self._start_and_step(box), self._count(box), as_value(True)

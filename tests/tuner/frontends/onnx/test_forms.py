@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 import tuner
+from registry import Workload
 from registry.errors import ModelError
 from tests.tuner.frontends.onnx.networks import floats, save
 from tuner.frontends.onnx.node import SMALL_DTYPES
@@ -143,6 +144,12 @@ def test_random_numbers_are_new_in_each_call_and_follow_their_seed(file, tmp_pat
     np.testing.assert_allclose(np.quantile(normal, [0.1587, 0.5, 0.8413]), [1, 3, 5], atol=0.15)
     assert 0.18 < first["hits"].mean() < 0.22
     np.testing.assert_allclose(np.quantile(uniform, [0, 0.25, 1]), [-1, -0.5, 1], atol=0.03)
+
+
+def test_the_workloads_of_random_numbers_can_be_stored(file):
+    """Their literals have all 64 bits."""
+    for task in tuner.load_onnx(file("(float[4] x) => (y) { y = RandomNormalLike (x) }")):
+        assert Workload.from_json(task.workload.to_json()) == task.workload
 
 
 def test_random_numbers_are_refused_on_a_gpu(file):
