@@ -52,7 +52,7 @@ UNFAIR = {
     "bfloat16": re.compile(r"grid_sampler"),  # Eager rounds the coordinates.
 }
 INDEXED = re.compile(r"index|gather|scatter|take|put|getitem|embedding$|nll|margin|entropy|unpool")
-TIED = ("extremes", "int64", "uint8", "bool", "bfloat16")  # `topk` may take any of equal elements.
+TIED = ("extremes", "int64", "uint8", "bool", "bfloat16")  # Equal elements may come in any order.
 TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.005}
 
 
@@ -184,7 +184,7 @@ def faults_in(op):
         for variant, dtype in VARIANTS.items()
         if dtype in op.supported_dtypes("cpu")
         and (variant != "negative" or INDEXED.search(op.name))
-        and not (variant in TIED and op.name == "topk")
+        and not (variant in TIED and op.name in ("argsort", "sort", "topk"))
         and not (variant in UNFAIR and UNFAIR[variant].search(op.full_name))
     }
     wrong = op.error_inputs("cpu") if op.error_inputs_func else ()

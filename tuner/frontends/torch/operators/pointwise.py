@@ -134,6 +134,7 @@ OPERATORS: dict[str, Translator] = {
     "remainder": lambda site, x, other: site.emit(ops.Mod(), *_divided(site, x, other)),
     "sign": lambda site, x: site.emit(ops.Sign(keeps_nan=False), site.typed(x)),
     "sub": _scaled(ops.Sub()),
+    "true_divide": _div,
     "where": lambda site, condition, x, other: site.emit(
         ops.Where(), site.tensor(condition, "bool"), site.typed(x), site.typed(other)
     ),
