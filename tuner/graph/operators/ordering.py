@@ -167,7 +167,7 @@ def _merged(runs: Tensor, level: Value, count: Extent, levels: Extent) -> Tensor
 
     def head(r: Value, place: Value, beyond: Value) -> Value:
         code = runs[r, te.minimum(place, size - 1)]
-        return te.maximum(code, te.where(place < beyond, -_LAST_CODE, _LAST_CODE))
+        return te.maximum(code, te.where(place < beyond, -_LAST_CODE - 1, _LAST_CODE))
 
     def narrowed(bit: Value, found: Tensor) -> Tensor:
         def element(r: Value, c: Value) -> Value:

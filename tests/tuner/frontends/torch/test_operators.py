@@ -73,6 +73,7 @@ def windows(x, n):
 
 
 def updates(x, n):
+    """The long sort starts with 0, which makes the least code that a merge can meet."""
     rows, places, y = x[0, 0], n % 5, x.clone()
     y[:, n[0] % 4, 1], y[..., ::2], y[x > 1] = 3, x[..., 3:], 0
     return (
@@ -82,7 +83,11 @@ def updates(x, n):
             rows.scatter_reduce(0, places, rows, "amax", include_self=False),
         ),
         *(rows.index_add(1, n[0] % 6, rows, alpha=2), rows.index_fill(0, places[0] - 5, 7)),
-        *(*n.sort(descending=True, stable=True), *x.topk(2, 2)),
+        *(
+            *n.sort(descending=True, stable=True),
+            *(n - n[0, 0]).repeat(5, 1).view(-1).sort(stable=True),
+            *x.topk(2, 2),
+        ),
     )
 
 
