@@ -22,6 +22,7 @@ from tuner.graph.view import View, compute
 _RUN_BITS = 5
 _RUN = 1 << _RUN_BITS  # Elements that are ranked by counting, and that one lane merges in a pass
 _SMALL_GROUP = 4
+_DYNAMIC_LEVELS = 3  # Of small groups, where no size says when to stop. Each compiles a sort.
 _LAST_WORD, _LAST_CODE = 2**31 - 1, 2**63 - 1
 
 
@@ -56,25 +57,29 @@ def first_in_order(words: View, count: Extent) -> View:
     if depth != 1:
         order = View.of(_by_words(words.in_memory().tensor()))
     else:
-        order = _by_groups(words, count, _group_size(size, count))
+        order = _by_groups(words, count)
     return order.slice(1, 0, count)
 
 
-def _group_size(size: Extent, count: Extent) -> int:
+def _group_size(size: Extent, count: Extent, level: int) -> int:
     """1 if groups gain little. Large ones leave about as many groups to sort as candidates. Small
     ones leave fewer of both, but are narrowed down again, which pays only for a long sort."""
     if not (isinstance(size, int) and isinstance(count, int)):
-        return 1 if count == size else 64 if bounds(count)[1] <= 64 else 16
+        if count == size or level == _DYNAMIC_LEVELS:
+            return 1
+        most = bounds(count)[1]
+        return 64 if most <= 64 else _SMALL_GROUP if 8 * _RUN <= most < _LAST_WORD else 16
     if not count or size < max(8 * count, 2 * _RUN + 1):
         return 1
     return _SMALL_GROUP if count >= 8 * _RUN else 1 << round(math.log2(size / count) / 2)
 
 
-def _by_groups(words: View, count: Extent, group: int) -> View:
+def _by_groups(words: View, count: Extent, level: int = 0) -> View:
     """The least keys lie in the groups of neighbours whose own least keys come first."""
-    (_, rows, size), k = words.shape, te.reduce_axis(group)
-    if group == 1:
-        return _by_codes(rows, size, lambda r, i: _code(words[[0, r, i]], i))
+    _, rows, size = words.shape
+    if (group := _group_size(size, count, level)) == 1:
+        return _whole(words)
+    k = te.reduce_axis(group)
     groups, words = as_extent(ceil_div(size, group)), words.in_memory()
 
     def key(r: Value, i: Value) -> Value:
@@ -84,14 +89,19 @@ def _by_groups(words: View, count: Extent, group: int) -> View:
         [1, rows, groups], lambda at: te.min(key(at[1], at[2] * group + k), k), "least"
     )
     taken = least(count, groups)
-    again = _group_size(groups, taken) if group == _SMALL_GROUP else 1
-    chosen = _by_groups(leaders, taken, again).slice(1, 0, taken)
+    order = _by_groups(leaders, taken, level + 1) if group == _SMALL_GROUP else _whole(leaders)
+    chosen = order.slice(1, 0, taken)
 
     def candidate(r: Value, i: Value) -> Value:
         position = chosen[[r, i // group]] * group + i % group
         return _code(key(r, position), position)
 
     return _by_codes(rows, taken * group, candidate)
+
+
+def _whole(words: View) -> View:
+    _, rows, size = words.shape
+    return _by_codes(rows, size, lambda r, i: _code(words[[0, r, i]], i))
 
 
 def _by_codes(rows: Extent, size: Extent, code: Callable[[Value, Value], Value]) -> View:

@@ -65,6 +65,13 @@ def test_top_k_takes_its_sizes_from_each_call(kind, compiled):
         run({"x": x, "k": np.array([1])})
 
 
+@pytest.mark.slow
+def test_top_k_narrows_down_a_dynamic_size_several_times(compiled):
+    run = compiled("net (float[2, n] x) => (y, at) { y, at = TopK (x, k) }", k=[256])
+    for size in (256, 257, 1025, 4099, 70001):
+        _assert_top(run({"x": (x := _with_ties(2, size))}), x, 256, True)
+
+
 def test_an_old_top_k_has_its_count_as_an_attribute(tmp_path):
     text = "net (float[2, 9] x) => (y, at) { y, at = TopK <k = 3> (x) }"
     run, x = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text, opset=9))), floats(2, 9)
