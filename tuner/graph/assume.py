@@ -15,7 +15,7 @@ from typing import Any
 
 from registry.errors import ModelError
 from registry.workload import Tensor
-from registry.workload.scalar.index import Extent, Index, Var, as_index, dim
+from registry.workload.scalar.index import Extent, Index, Var, as_extent, as_index, dim
 from registry.workload.scalar.ranges import bounds
 from tuner.graph.sizes import Shape, dims_in
 from tuner.serving.blueprint import Requirement
@@ -128,6 +128,13 @@ def same(a: Extent, b: Extent, what: str) -> None:
     for kept, other in ((a, b), (b, a)):
         if (dropped := as_index(other).var) and dropped not in as_index(kept).vars:
             current().tie = current().tie or (dropped, kept)
+            return
+    # As n and max(n, m) are, which is how exporters broadcast indices.
+    gap = as_index(a - b)
+    for one, another in itertools.combinations(sorted(gap.vars, key=str), 2):
+        tie = another, Index({one: 1})
+        if as_extent(gap.substitute(dict([tie]))) == 0:
+            current().tie = current().tie or tie
             return
     raise ModelError(f"{what} differ: {a} and {b}")
 

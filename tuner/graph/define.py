@@ -256,9 +256,12 @@ class _Walk:
             if values[name] is None:
                 raise ModelError("it reads a value whose type is unknown or not supported")
         operands = [values[name] if name else None for name in node.inputs]
+        leaving = set(node.outputs).intersection(self.graph.outputs.values())
         if isinstance(operator, If | Loop):
-            found = self._controlled(node, operator, values, inner)
-            return {name: x for name, x in zip(node.outputs, found, strict=False) if name}
+            found = zip(node.outputs, self._controlled(node, operator, values, inner), strict=False)
+            return {a: regions.surely_set(x) if a in leaving else x for a, x in found if a}
+        if leaving or not isinstance(operator, Identity):
+            operands = [x and regions.surely_set(x) for x in operands]
         if isinstance(operator, OnContainers):
             return {node.outputs[0]: operator.whole(operands)}
         if isinstance(operator, Identity) and operands and operands[0] and operands[0].parts:
@@ -285,20 +288,26 @@ class _Walk:
     def _controlled(
         self, node: Node, operator: If | Loop, values: Values, inner: dict[Region, list[Step]]
     ) -> list[Typed]:
+        is_loop = isinstance(operator, Loop)
+
         def enter(region: Region, given: Sequence[Parts]) -> list[Parts]:
             own: Values = {name: captured(typed_in(values, name)) for name in region.captured}
             own.update(zip(region.inputs, map(from_parts, given), strict=True))
-            return list(map(parts_of, self._inside(region, own, inner)))
+            found = self._inside(region, own, inner)
+            return [parts_of(regions.surely_set(x) if is_loop else x) for x in found]
 
         def operand(position: int) -> Data:
             return as_declared(typed_in(values, node.inputs[position]))
 
         if isinstance(operator, Loop):
             trips, starts = (operand(n) if node.inputs[n] else None for n in (0, 1))
-            initial = [parts_of(typed_in(values, x)) for x in node.inputs[2:][: operator.carried]]
+            carried = (typed_in(values, x) for x in node.inputs[2:][: operator.carried])
+            initial = [parts_of(regions.surely_set(x)) for x in carried]
             return list(map(from_parts, regions.loop(operator, trips, starts, initial, enter)))
         if (known := known_values(operand(0))) is None or known.dtype == object:
-            return list(map(from_parts, regions.branches(operator, operand(0), enter)))
+            # Another runtime can take branches whose ranks differ, even if that shows.
+            found = regions.branches(operator, operand(0), enter, self.graph.fallback is None)
+            return list(map(from_parts, found))
         return self._inside(operator.then if known.item() else operator.otherwise, values, inner)
 
     def _inside(

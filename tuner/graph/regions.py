@@ -21,6 +21,7 @@ from tuner.graph.data import Data, as_view, dtype_of, expanded, size_array
 from tuner.graph.exact import scalars
 from tuner.graph.graph import If, Loop, Region
 from tuner.graph.measured import at_least_zero, measured
+from tuner.graph.operators.base import Typed
 from tuner.graph.sizes import Shape, dims_in, least
 from tuner.graph.tensors import Captured, copy_of, producers_first, storage
 from tuner.graph.values import Parts
@@ -30,6 +31,8 @@ from tuner.serving.controls import Assign, Choice, Inside, Measure, Repeat, Swap
 
 # Defines a region's nodes under the current assumptions, from its inputs. It gives its outputs.
 Enter: TypeAlias = Callable[[Region, Sequence[Parts]], list[Parts]]
+
+IS_SET = " (is set)"  # The part of a value that some branch does not give
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,15 @@ def truth(condition: Data) -> Extent:
     return int(value != 0) if isinstance(value, int | float) else measured(te.cast(value, "bool"))
 
 
-def branches(operator: If, condition: Data, enter: Enter) -> list[Parts]:
+def branches(operator: If, condition: Data, enter: Enter, may_leave_unset: bool) -> list[Parts]:
     """Both branches write into the same buffers. Where their sizes differ, each sets a new one."""
     chosen, own = truth(condition), assume.current()
     outside, entered = own.scope.late, []
     for region in (operator.then, operator.otherwise):
         with _region() as inner:
             entered.append((inner, enter(region, [])))
+    if may_leave_unset:
+        _mark_unset(*(results for _, results in entered))
     forms = [{**a, **b} for a, b in zip(*(results for _, results in entered), strict=True)]
     sides = [(inner, _flattened(results, forms)) for inner, results in entered]
     inside, new = own.scope.late - outside, dict[tuple[Extent, ...], Extent]()
@@ -84,6 +89,29 @@ def branches(operator: If, condition: Data, enter: Enter) -> list[Parts]:
         inner.controls.append(Assign({str(size): sizes[side] for sizes, size in new.items()}))
     own.controls.append(Choice(chosen, tuple(tuple(inner.controls) for inner, _ in sides)))
     return _regrouped(map(View.of, buffers), forms)
+
+
+def _mark_unset(then: list[Parts], otherwise: list[Parts]) -> None:
+    """After `break`, `continue`, `return` or `raise`, a branch from TorchScript gives a scalar 0
+    for each value that will not be read, whatever that value's rank."""
+    for own, other in ((then, otherwise), (otherwise, then)):
+        for n, (x, y) in enumerate(zip(own, other, strict=True)):
+            if not x[""].ndim and y[""].ndim and _is_zero(x[""]):
+                own[n] = {"": np.zeros((0,) * y[""].ndim, dtype_of(y[""])), IS_SET: np.array(False)}
+
+
+def _is_zero(x: Data) -> bool:
+    (value,) = scalars(x)
+    return isinstance(value, int | float) and value == 0
+
+
+def surely_set(value: Typed) -> Typed:
+    """A call fails here if a branch has left it unset."""
+    others = dict(value.parts)
+    if (flag := others.pop(IS_SET, None)) is None:
+        return value
+    assume.at_most(1, truth(flag), "a tensor where a branch gave a scalar: a rank cannot change")
+    return value._replace(parts=tuple(others.items()))
 
 
 class _Turn(NamedTuple):
@@ -203,7 +231,7 @@ def _flattened(values: Sequence[Parts], forms: Sequence[Parts]) -> list[Data]:
     """Their tensors, as the `forms` have theirs. Any value may stand for an optional one."""
     found = []
     for value, form in zip(values, forms, strict=True):
-        if not value.keys() <= form.keys() <= {*value, PRESENT}:
+        if not value.keys() <= form.keys() <= {*value, PRESENT, IS_SET}:
             raise ModelError("one value is a tensor here, and a sequence or an optional there")
         found += [value.get(suffix, np.array(True)) for suffix in form]
     return found

@@ -147,7 +147,10 @@ class Squeeze(Operator):
         if axes is None:
             axes = [axis for axis, size in enumerate(x.shape) if size == 1]
             for size in x.shape:
-                if not isinstance(size, int):
+                if assume.is_late(size):
+                    wish = f"{size} not to be 1, since it names no axes and a rank cannot change"
+                    assume.at_most(least(size, 1) * 2, size, wish)
+                elif not isinstance(size, int):
                     assume.at_most(2, size)
         dropped = {axis_in(axis, x.ndim) for axis in axes}
         for axis in dropped:

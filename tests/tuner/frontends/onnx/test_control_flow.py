@@ -215,3 +215,20 @@ def test_results_whose_shapes_cannot_agree_are_errors(tmp_path):
     }"""
     with pytest.raises(ModelError, match=r"result 0 as float32\[2\] and float32\[2, 1\]"):
         tuner.load_onnx(save(tmp_path / "m.onnx", text))
+
+
+def test_a_value_that_a_branch_leaves_unset_may_be_passed_on_but_not_read(tmp_path):
+    text = """net (float[n, 2] x, bool leaves, bool skips) => (float[m, 2] y) {
+        rest = If (leaves) <
+            then_branch = left () => (unset) { unset = Constant <value = float {0}> () },
+            else_branch = stayed () => (longer) { longer = Concat <axis = 0> (x, x) }>
+        y = If (skips) <
+            then_branch = early () => (negated) { negated = Neg (x) },
+            else_branch = late () => (same) { same = Identity (rest) }>
+    }"""
+    run, x = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text))), floats(3, 2)
+    yes, no = np.array(True), np.array(False)
+    np.testing.assert_array_equal(run({"x": x, "leaves": yes, "skips": yes})["y"], -x)
+    np.testing.assert_array_equal(run({"x": x, "leaves": no, "skips": no})["y"], [*x, *x])
+    with pytest.raises(ArgumentError, match="a tensor where a branch gave a scalar"):
+        run({"x": x, "leaves": yes, "skips": no})

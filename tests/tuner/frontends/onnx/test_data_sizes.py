@@ -106,3 +106,22 @@ def test_a_sample_that_leaves_a_layer_no_rows_adds_nothing_to_its_statistics(tmp
     samples = [Sample("", {"x": floats(4, 8), "end": ints(end)}, {}) for end in (0, 1)]
     seen = observed(graph, sites_of(graph), samples, lambda x: tuner.compile(model_of(x)), False)
     np.testing.assert_allclose(seen["y"]["mean"], floats(4, 8)[0], rtol=1e-6)
+
+
+def test_squeezing_all_axes_takes_any_size_from_data_but_one(tmp_path):
+    text = "net (bool[n] x) => (int64[k] y) { places = NonZero (x)  y = Squeeze (places) }"
+    check = agreeing(save(tmp_path / "m.onnx", text))
+    for count in (0, 2, 3):
+        check(x=np.arange(3) < count)
+    with pytest.raises(ArgumentError, match="not to be 1, since it names no axes"):
+        check.run({"x": np.arange(3) < 1})
+
+
+def test_indices_are_broadcast_to_the_larger_of_two_shapes(tmp_path):
+    text = """net (int64[n] a, int64[m] b) => (int64[k] y) {
+        of_a = Shape (a)  of_b = Shape (b)  both = Max (of_a, of_b)
+        wide_a = Expand (a, both)  wide_b = Expand (b, both)  y = Sub (wide_a, wide_b)
+    }"""
+    check = agreeing(save(tmp_path / "m.onnx", text))
+    check(a=ints(1, 2, 3), b=ints(9, 5, 7))
+    check(a=ints(1), b=ints(9, 5, 7))
