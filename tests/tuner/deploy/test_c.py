@@ -218,3 +218,15 @@ def test_what_cannot_be_exported_leaves_nothing(encoder, tmp_path, monkeypatch):
     with pytest.raises(TargetError, match=r"install cc, or pip install 'tunebook\[c\]'"):
         run.save(out, format="c")
     assert not out.exists()
+
+
+def test_exporting_spares_the_users_own_files(encoder, tmp_path):
+    run, _ = encoder
+    for name in ("model.h", "example.c"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(ArgumentError, match=r"a model\.h that tunebook did not write"):
+        run.save(tmp_path, format="c")
+    assert [x.read_text() for x in tmp_path.iterdir()] == ["mine", "mine"]
+    shutil.copy(encoder[1] / "model.h", tmp_path)
+    run.save(tmp_path, format="c")
+    assert (tmp_path / "example.c").read_text() == "mine" and (tmp_path / "libmodel.so").exists()

@@ -73,3 +73,20 @@ for threads in (1, 2)[:len(os.sched_getaffinity(0))]:
     assert (y == 1).all() and len(workers()) == threads - 1
 assert not {{"onnx", "sqlalchemy", "tuner.lower"}} & sys.modules.keys()
 """)
+
+
+def test_it_takes_sequences_optionals_and_a_vector_for_a_scalar():
+    text = """net (seq(float[n]) rows, optional(float[2]) maybe, int64 at)
+        => (seq(float[n]) fewer, optional(float[2]) same) {
+        fewer = SequenceErase(rows, at)
+        same = Identity(maybe)
+    }"""
+    source = decoders.parsed(text).SerializeToString()
+    theirs = onnxruntime.InferenceSession(source)
+    ours = tuner.InferenceSession(source, disabled_optimizers=["ConstantFolding"])
+    for method in ("get_inputs", "get_outputs"):
+        assert described(getattr(ours, method)()) == described(getattr(theirs, method)())
+    feeds = {"rows": [networks.floats(n) for n in (1, 2, 3)], "maybe": None, "at": np.array([1])}
+    np.testing.assert_equal(ours.run(None, feeds), [feeds["rows"][::2], None])
+    with pytest.raises(ArgumentError, match="input 'maybe' is no tensor of float32"):
+        ours.run(None, feeds | {"maybe": [[1], []]})

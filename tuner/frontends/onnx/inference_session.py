@@ -14,13 +14,14 @@ import numpy as np
 from registry.errors import ArgumentError
 from registry.target import MAX_THREADS, Target
 from tuner.build.loading import load
-from tuner.runtime.memory import Array
 from tuner.runtime.program import Argument
 from tuner.serving.archive import is_archive
+from tuner.serving.containers import PRESENT, SHAPES, containers_among
 from tuner.serving.inputs import among
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _ELEMENTS = {"float32": "float", "float64": "double"}  # The others have NumPy's names.
+_RUNTIME_ONLY = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class InferenceSession:
         path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._model_path, self._sess_options = path, sess_options  # Optimum reads the first.
         self._header: Any = None
+        options = {name: x for name, x in options.items() if name not in _RUNTIME_ONLY}
         threads = min(getattr(sess_options, "intra_op_num_threads", 0), MAX_THREADS)
         with _dispatch(db):
             if path and os.path.isfile(path) and is_archive(Path(path)):
@@ -74,17 +76,23 @@ class InferenceSession:
                 self.compiled, self._header = _compiled(path_or_bytes, machine, options)
         inputs, outputs = self.compiled.arguments
         self._inputs, self._outputs = {x.name: x for x in inputs}, {x.name: x for x in outputs}
+        self._names = dict.fromkeys(_wholes(self._outputs))
+        containers = containers_among(self._inputs)
+        self._sequences = {name for name in containers if name + SHAPES in self._inputs}
+        self._scalars = [x.name for x in inputs if not x.shape]
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: object = None,
-    ) -> list[Array]:
+    ) -> list[Any]:
         """The named outputs, or else all, in that order."""
-        names = output_names or self._outputs
-        among(self._outputs, dict.fromkeys(names))
-        if isinstance(input_feed, Mapping) and list in map(type, input_feed.values()):
+        names = output_names or self._names
+        among(self._names, dict.fromkeys(names))
+        if isinstance(input_feed, Mapping) and (
+            self._scalars or list in map(type, input_feed.values())
+        ):
             input_feed = {name: self._as_array(name, x) for name, x in input_feed.items()}
         results = self.compiled(input_feed)
         return [results[name] for name in names]
@@ -106,7 +114,11 @@ class InferenceSession:
         return {name: {} for name in self.get_providers()}
 
     def get_session_options(self) -> Any:
+        """Those that it was given, if any."""
         return self._sess_options
+
+    def disable_fallback(self) -> None:
+        """It never changes its provider after a failure, so there is nothing to turn off."""
 
     def get_modelmeta(self) -> ModelMetadata:
         """A saved model has none."""
@@ -119,8 +131,15 @@ class InferenceSession:
         )
 
     def _as_array(self, name: str, value: Any) -> Any:
-        is_list = type(value) is list and name in self._inputs
-        return np.array(value, self._inputs[name].dtype) if is_list else value
+        """ONNX Runtime takes nested lists for a tensor, and a vector of one for a scalar."""
+        if type(value) is list and name in self._inputs and name not in self._sequences:
+            dtype = self._inputs[name].dtype
+            try:
+                value = np.array(value, dtype)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise ArgumentError(f"input {name!r} is no tensor of {dtype}: {error}") from None
+        is_single = name in self._scalars and getattr(value, "shape", None) == (1,)
+        return value.reshape(()) if is_single else value
 
 
 def _dispatch(db: Any) -> contextlib.AbstractContextManager[object]:
@@ -164,7 +183,9 @@ def _compiled(source: Any, target: Target, options: Mapping[str, Any]) -> tuple[
 
 def _described(arguments: Mapping[str, Argument], declared: Sequence[Any]) -> list[NodeArg]:
     """Sizes that may change have the names that the file gives them."""
-    shapes = {x.name: x.type.tensor_type.shape.dim for x in declared}
+    types = {x.name: x.type.optional_type.elem_type for x in declared}
+    types |= {x.name: x.type for x in declared if x.type.HasField("tensor_type")}
+    shapes = {name: x.tensor_type.shape.dim for name, x in types.items()}
 
     def size(x: Argument, axis: int) -> int | str | None:
         if isinstance(own := x.shape[axis], int):
@@ -172,11 +193,19 @@ def _described(arguments: Mapping[str, Argument], declared: Sequence[Any]) -> li
         dims = shapes.get(x.name, ())
         return (dims[axis].dim_param or None) if len(dims) == len(x.shape) else str(own)
 
-    return [
-        NodeArg(
-            name,
-            f"tensor({_ELEMENTS.get(x.dtype, x.dtype)})",
-            [size(x, axis) for axis in range(len(x.shape))],
+    def described(x: Argument) -> NodeArg:
+        kind = f"tensor({_ELEMENTS.get(x.dtype, x.dtype)})"
+        shape = [size(x, axis) for axis in range(len(x.shape))]
+        if x.name + SHAPES in arguments:
+            kind, shape = f"seq({kind})", []
+        return NodeArg(
+            x.name, f"optional({kind})" if x.name + PRESENT in arguments else kind, shape
         )
-        for name, x in arguments.items()
-    ]
+
+    return [described(arguments[name]) for name in _wholes(arguments)]
+
+
+def _wholes(names: Mapping[str, Argument]) -> list[str]:
+    """Without the further parts of sequences and optionals."""
+    parts = {name + suffix for name in containers_among(names) for suffix in (SHAPES, PRESENT)}
+    return [name for name in names if name not in parts]

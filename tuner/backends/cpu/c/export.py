@@ -30,6 +30,8 @@ def export(folder: Path, builds: Sequence[Sequence[Executor]]) -> None:
         raise ArgumentError(
             "a loaded model has only machine code: save tuner.compile(run.model) for C instead"
         )
+    if _is_foreign(folder / "model.h"):
+        raise ArgumentError(f"'{folder}' has a model.h that tunebook did not write: choose another")
     compiler, objects = c_compiler(targets[0].machine), Objects(targets[0].machine)
     with replacing(folder / "model.weights") as weights, tempfile.TemporaryDirectory() as work:
         tables = Tables(objects)
@@ -43,6 +45,13 @@ def export(folder: Path, builds: Sequence[Sequence[Executor]]) -> None:
             parts[-1].write_bytes(data)
         parts += (x for x in sorted(_RUNTIME.glob("*.c")) if x.name not in _FOR_USERS)
         link(compiler, parts, _RUNTIME, library := Path(work, "libmodel.so"))
-        for source in (library, *(_RUNTIME / name for name in _FOR_USERS)):
+        sources = [library, _RUNTIME / "model.h"]
+        if not (folder / "example.c").exists():  # Users make their own program of it.
+            sources.append(_RUNTIME / "example.c")
+        for source in sources:
             with replacing(folder / source.name) as copy:
                 shutil.copy(source, copy)
+
+
+def _is_foreign(header: Path) -> bool:
+    return header.is_file() and b"tunebook_open" not in header.read_bytes()
