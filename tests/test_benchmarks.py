@@ -56,7 +56,10 @@ RUNS = {
     "tvm": ("--trials 8 --only dense", r"the trials a second"),
 }
 SLOW = (
+    "architectures",
     "bulk",
+    "image_sizes",
+    "padding",
     "cores",
     "deploy",
     "detection",
@@ -176,7 +179,8 @@ def stand_ins(tmp_path_factory):
 
 def test_every_benchmark_is_listed():
     scripts = {x.stem for x in FOLDER.glob("*.py") if "\nif __name__" in x.read_text("utf-8")}
-    assert scripts - {"store_tvm", "mask_rcnn_export"} == RUNS.keys()  # They serve others.
+    # Two serve others, and the last needs CTranslate2 and files from Optimum.
+    assert scripts - {"store_tvm", "mask_rcnn_export", "encoder_decoders"} == RUNS.keys()
 
 
 @pytest.mark.filterwarnings("ignore")

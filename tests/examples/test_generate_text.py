@@ -12,6 +12,7 @@ transformers = pytest.importorskip("transformers")
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_small_llama_generates_pytorchs_tokens(tmp_path):
     torch.manual_seed(0)
     sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}

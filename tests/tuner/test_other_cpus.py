@@ -21,6 +21,7 @@ from tuner.runtime import jit
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.halved
 def test_aarch64_kernels_and_their_thread_pool_are_right_under_qemu(seed, tmp_path):
     require_qemu()
     rng = random.Random(seed)

@@ -118,7 +118,7 @@ def _inlined(sch, c, i, j, k):
         (lambda s, c, i, j, k: lambda: c.rfactor(i), "not a reduction loop"),
         (lambda s, c, i, j, k: lambda: c.inline(), "it is a reduction"),
         (lambda s, c, i, j, k: lambda: c.compute_at(i), "does not read it"),
-        (lambda s, c, i, j, k: lambda: c.rewrite("winograd"), "3-tap window"),
+        (lambda s, c, i, j, k: lambda: c.rewrite("winograd"), "a window of 3 taps"),
         (lambda s, c, i, j, k: lambda: c.rewrite("winograd", tile=3), r"tile in \(2, 4\)"),
         (lambda s, c, i, j, k: lambda: c.rewrite("strassen"), "unknown rewrite 'strassen'"),
         (lambda s, c, i, j, k: lambda: c.unroll(s.stages[1].loops[0]), "belongs to stage 'add'"),

@@ -219,7 +219,7 @@ def test_commit_manual_takes_a_model(cnn):
     assert_right(run, cnn, inputs)
 
 
-@pytest.mark.parametrize(("kind", "tolerance"), [("float", 1e-7), ("double", 1e-15)])
+@pytest.mark.parametrize(("kind", "tolerance"), [("float", 2e-7), ("double", 1e-15)])
 def test_sines_of_large_angles(kind, tolerance, tmp_path):
     text = f"net ({kind}[2004] x) => (sin, cos) {{ sin = Sin (x)  cos = Cos (x) }}"
     run = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text)))

@@ -59,8 +59,8 @@ def test_whatever_changes_the_program_changes_the_key(empty_cache, monkeypatch):
     assert is_new(Schedule(dense("wx")))
     assert is_new(split)
     assert is_new(Schedule(dense(), f"cpu -threads={Target.host().threads + 1}"))
-    features = jit._features(Target.host())
-    monkeypatch.setattr(jit, "_features", lambda target: features + ",-crc32")
+    features = jit._features(Target.host(), True)
+    monkeypatch.setattr(jit, "_features", lambda *_: features + ",-crc32")
     assert is_new(Schedule(dense()))
     jit._compiling_machine.cache_clear()
 

@@ -78,8 +78,8 @@ class CpuBackend(Backend):
         load: Callable[..., jit.Library] = jit.load if self._is_worker else _library
         empty = poisoned if self._is_worker else aligned_empty
         library = functools.partial(load, code.objects, target)
-        packer = None if jit.can_run(target) else functools.partial(_packer, code.program.packer)
-        return CpuModule(code, library, packer, constants, held, empty)
+        packer = functools.partial(_packer, code.program.packer)
+        return CpuModule(code, library, packer, jit.can_run(target), constants, held, empty)
 
     def allocate(self, size: int) -> HostBuffer:
         return HostBuffer(size)

@@ -32,21 +32,22 @@ class CpuModule:
         self,
         code: Code,
         load: Callable[[], jit.Library],
-        packer: Callable[[], jit.Library] | None,
+        packer: Callable[[], jit.Library],
+        is_runnable: bool,
         constants: Constants,
         held: dict[str, Array],
         empty: Callable[[tuple[int, ...], str], Array],
     ) -> None:
-        self.code, self._load, self.is_runnable = code, load, packer is None
+        self.code, self._load, self.is_runnable = code, load, is_runnable
         program, prepare = code.program, code.program.prepare
+        library = self.library if self.is_runnable else None  # Now, so that no call waits for it
         keys = constants.keys_for(program)
         if prepare:
             made = prepare.outputs
             if any(keys[argument.name] not in held for argument in made):
                 packed = tuple(empty(out.shape, out.dtype) for out in made)
                 inputs = [constants[argument.name] for argument in prepare.inputs]
-                library = packer() if packer else self.library
-                as_callable(library, prepare, ())(*inputs, out=packed)
+                as_callable(library or packer(), prepare, ())(*inputs, out=packed)
                 for argument, array in zip(made, packed, strict=True):
                     held.setdefault(keys[argument.name], array)
         for argument in program.run.bound:

@@ -42,7 +42,7 @@ def compile_model(
     force: options.Force = False,
     json: options.Json = False,
 ) -> None:
-    """Compile a model to deploy: into one file for `tuner.load`, or into a library for C.
+    """Compile a model into one file to deploy, or into a library for C.
 
     Its layers get the registry's schedules. Dimensions that are not fixed take any size.
     """

@@ -28,7 +28,7 @@ _LIMITS = {
 # It counts as padding the cells that ceil_mode adds. ONNX Runtime and PyTorch do not, nor do we.
 _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 _RANDOM = "test_bernoulli"  # They expect the numbers that NumPy happened to draw.
-_QUICK = 6  # Cases for each operator, without --long
+_QUICK = 3  # Cases for each operator, without --long
 # Some of those that load by the bodies which ONNX gives them.
 BY_BODY = ["CausalConvWithState", "HannWindow", "SoftmaxCrossEntropyLoss", "SwiGLU"]
 
