@@ -91,6 +91,7 @@ class Context:
         self._untuned: _Tasks = {}
         self._calls: dict[tuple[Workload, Target], tuple[Task, dict[object, Sizes]]] = {}
         self.entries = 0
+        self._exits = 0
 
     def __enter__(self) -> Self:
         self.entries += 1
@@ -99,12 +100,18 @@ class Context:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._exits += 1
         # Not a reset to the state at entry: generators can leave their blocks in any order.
         blocks = list(_open.get())
         if self in blocks:
             del blocks[len(blocks) - 1 - blocks[::-1].index(self)]
             _open.set(tuple(blocks))
             memo.set({} if blocks else None)
+
+    @property
+    def is_open(self) -> bool:
+        """In any thread."""
+        return self.entries > self._exits
 
     @property
     def resolutions(self) -> list[Resolution]:

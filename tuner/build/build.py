@@ -24,6 +24,7 @@ from tuner.build.special import SpecialCases
 from tuner.graph.model import LayerKey, Model
 from tuner.graph.passes.padding.trim import Part, trimming
 from tuner.graph.sizes import Sizes, fixed
+from tuner.kernel.samples import LateMisses
 from tuner.kernel.selection import Selection
 from tuner.serving.blueprint import Blueprint, Growth, Padding
 from tuner.serving.controls import with_buffers
@@ -83,6 +84,7 @@ def build(
         functools.partial(require_layers_defined, model),
         functools.partial(_notice, watched, set(early_keys(model))),
         "all" if counted else "doublings" if watched else "none",
+        LateMisses.heeded([x.misses for x in watched if x.misses]),
     )
     special = SpecialCases(model, functools.partial(build, target=target))
     origin = Origin(model, kernels.selections, functools.cache(plan or unplanned(model)))

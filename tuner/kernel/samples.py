@@ -6,6 +6,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from operator import call
 from typing import NamedTuple
 
 from registry.dispatch import Resolution, context
@@ -51,6 +52,13 @@ class LateMisses:
         self._policy = "default" if callable(scope.on_miss) else scope.on_miss
         self._blocks, self.whole = weakref.WeakSet(scope.listeners), whole
         self.counters = scope.counters
+
+    @staticmethod
+    def heeded(each: Sequence[LateMisses]) -> Callable[[], bool]:
+        """Tells whether one of their blocks is open, or acts on misses even when it is not."""
+        acts = any(x.counters or x._policy != "default" for x in each)
+        blocks = [weakref.ref(block) for block in {block for x in each for block in x._blocks}]
+        return lambda: acts or any(block and block.is_open for block in map(call, blocks))
 
     def note_call(self, task: Task, sizes: Sizes) -> None:
         own = {name: sizes[name] for name in task.workload.dims}

@@ -37,12 +37,14 @@ class Entry:
         self._outputs = {name: x for name, x in plan.outputs.items() if name not in presents}
         self.inputs = {name: x.argument for name, x in self._inputs.items()}
         native, has_lists = executor.pipeline.native, containers_among(plan.outputs)
-        is_plain = not (has_lists or executor.watches_late)
-        self._native = self._bound(*native) if native and is_plain else None
+        self._has_late = bool(executor.blueprint.late)
+        self._native = self._bound(*native) if native and not has_lists else None
 
     def quickly(self, inputs: object, out: object) -> dict[str, Any] | None:
         """A whole call in native code. None unless it is plainly right, and of a known kind."""
         if self._native is None or not isinstance(inputs, (dict, Mapping)):
+            return None
+        if self._has_late and self.executor.watches_late:
             return None
         if out is None:  # The copies keep the arrays alive, whatever another thread does.
             return self._native({**inputs}, {}, allocator.get())

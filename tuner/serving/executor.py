@@ -57,11 +57,12 @@ class Executor:
         require_defined: Callable[[Sizes], None],
         notice: Callable[[Sizes], object] = lambda _: None,
         shown: Shown = "none",
+        is_heeded: Callable[[], bool] = lambda: True,
     ) -> None:
         self.blueprint, self.target, self.device, self.codes = blueprint, target, device, codes
         self.overwrites = {name: x.past for name, x in blueprint.overwrites.items()}
         self._require_defined, self._notice, self._shown = require_defined, notice, shown
-        self.watches_late = bool(blueprint.late) and shown != "none"
+        self._is_heeded = is_heeded if blueprint.late and shown != "none" else None
         self._read = weights.read
         self.plan = plan = Plan(blueprint, [[x.program.run for x in each] for each in codes], shown)
         self.held = weights.held if device.packs_constants else {}
@@ -95,6 +96,11 @@ class Executor:
         )
         blocks = 1 + len(blueprint.buffers.blocks) if blueprint.routine else 0
         self.stagings, self.known = Stagings(device, blocks), set[int]()
+
+    @property
+    def watches_late(self) -> bool:
+        """While it does, no call is wholly native."""
+        return self._is_heeded is not None and self._is_heeded()
 
     def unwatched(self) -> Executor:
         """The same program and weights, as a saved file has them: no sizes are shown."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tuner
+from registry import dispatch
 from registry.errors import ArgumentError
 from tests.tuner.frontends.onnx.networks import agreeing, floats, save
 from tuner.graph.assemble import model_of
@@ -125,3 +126,12 @@ def test_indices_are_broadcast_to_the_larger_of_two_shapes(tmp_path):
     check = agreeing(save(tmp_path / "m.onnx", text))
     check(a=ints(1, 2, 3), b=ints(9, 5, 7))
     check(a=ints(1), b=ints(9, 5, 7))
+
+
+def test_calls_are_wholly_native_once_the_dispatch_block_has_ended(tmp_path):
+    path = save(tmp_path / "m.onnx", "net (bool[n] x) => (int64[1, k] y) { y = NonZero (x) }")
+    with dispatch():
+        run, given = tuner.compile(tuner.load_onnx(path)), {"x": np.arange(5) > 2}
+        run(given)
+        assert run._entry.quickly(given, None) is None
+    assert run._entry.quickly(given, None)["y"].tolist() == [[3, 4]]
