@@ -24,7 +24,7 @@ RUNS = {
     "architectures": ("DistilBert", r"DistilBert.*100"),
     "attention": ("--length 32 --heads 1 --width 8 --rounds 1", r"causal .*× PyTorch"),
     "bulk": ("--resumed 1 --trials 1 --filled 2 --fill-trials 1", r"2 +\d+ ms"),
-    "cores": ("resnet18 --threads 1 2 --clients 2 --rounds 1", r"× the best fixed split"),
+    "cores": ("resnet18 --threads 1 2 --seconds 0.1 --rounds 1", r"× the best fixed split"),
     "decoding": (f"{TEXT} --far 8", r"8 tokens: [\d.]+× ONNX Runtime"),
     "deploy": ("minilm --rounds 1", r"the same bits.*\n.* of ONNX Runtime"),
     "detection": ("--size 64 --seconds 0 --rounds 1 --no-inductor", r"× eager"),

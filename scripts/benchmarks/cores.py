@@ -12,7 +12,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -129,14 +129,15 @@ def _stepping(session: Callable[[Feeds], Feeds]) -> Callable[[], list[np.ndarray
 def _clients(runs: dict[int, Any], feeds: Feeds, args: argparse.Namespace) -> None:
     """Threads on one model, against a pinned process for each part of each fixed split."""
     cores = sorted(os.sched_getaffinity(0))[: max(runs)]
-    call = functools.partial(runs[max(runs)], feeds)
+    call = functools.partial(_busy, functools.partial(runs[max(runs)], feeds))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.clients) as clients:
-        turns = {"shared": lambda: sum(clients.map(_rate, [call] * args.clients))}
+        turns = {"shared": lambda: _rate(clients.map(call, [args.seconds] * args.clients))}
         for threads in (n for n in runs if len(cores) // n <= args.clients):
             runs[threads].save(saved := Path(folder, f"{threads}.tunebook"))
             parts = [cores[n : n + threads] for n in range(0, len(cores) - threads + 1, threads)]
-            turns[f"{len(parts)} × {threads}"] = functools.partial(_split, saved, parts, feeds)
-        rates = {name: statistics.median(x) for name, x in take_turns(turns, 3).items()}
+            split = functools.partial(_split, saved, parts, feeds, args.seconds)
+            turns[f"{len(parts)} × {threads}"] = split
+        rates = {name: statistics.median(x) for name, x in take_turns(turns, args.rounds).items()}
     ours = rates.pop("shared")
     print(
         f"  {args.clients} clients: {ours:.1f} a second, {ours / max(rates.values()):.2f}× the "
@@ -144,15 +145,21 @@ def _clients(runs: dict[int, Any], feeds: Feeds, args: argparse.Namespace) -> No
     )
 
 
-def _rate(call: Callable[[], object], seconds: float = 0.6) -> float:
-    start, count = time.perf_counter(), 0
-    while (taken := time.perf_counter() - start) < seconds:
+def _busy(call: Callable[[], object], seconds: float) -> tuple[int, float, float]:
+    """How many calls it makes, and when it starts and ends."""
+    start, count = time.monotonic(), 0
+    while (now := time.monotonic()) < start + seconds:
         call()
         count += 1
-    return count / taken
+    return count, start, now
 
 
-def _split(saved: Path, parts: Sequence[Sequence[int]], feeds: Feeds) -> float:
+def _rate(clients: Iterable[tuple[int, float, float]]) -> float:
+    counts, starts, ends = zip(*clients, strict=True)
+    return sum(counts) / (max(ends) - min(starts))
+
+
+def _split(saved: Path, parts: Sequence[Sequence[int]], feeds: Feeds, seconds: float) -> float:
     context = multiprocessing.get_context("fork")
     ready, rates = context.Barrier(len(parts)), context.SimpleQueue()
 
@@ -161,11 +168,11 @@ def _split(saved: Path, parts: Sequence[Sequence[int]], feeds: Feeds) -> float:
         call = functools.partial(tuner.load(saved), feeds)
         call()
         ready.wait()
-        rates.put(_rate(call))
+        rates.put(_busy(call, seconds))
 
     for cores in parts:
         context.Process(target=serve, args=(cores,), daemon=True).start()
-    return sum(rates.get() for _ in parts)
+    return _rate(rates.get() for _ in parts)
 
 
 def _arguments() -> argparse.Namespace:
@@ -175,6 +182,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, -(-most // 2), most}))
     parser.add_argument("--count", action="store_true", help="time nothing; any threads will do")
     parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=2, help="of the clients' each turn")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--layers", action="store_true", help="print each layer's time")
     return parser.parse_args()

@@ -20,6 +20,10 @@
 @lanes = internal global [$lanes x %Lane] zeroinitializer, align 128
 @holders = internal global [$lanes x i64] zeroinitializer, align 128 ; pthread_self, or 0
 @lanes_used = internal global i64 0, align 128
+@tickets = internal global [$lanes x i64] zeroinitializer, align 128 ; of those that wait, or 0
+@last_ticket = internal global i64 0, align 128
+@waiting = internal global i64 0
+@departures = internal global i32 0         ; a futex
 @watched = internal global [$max_threads x i8] zeroinitializer, align 128 ; each worker's lane
 @beds = internal global [$max_threads x %Bed] zeroinitializer, align 128
 @hiring = internal global i32 0, align 128
@@ -88,10 +92,83 @@ define void @leave(i64 %lane) nounwind {
   br i1 %has_one, label %free, label %done
 free:
   %holder = getelementptr i64, ptr @holders, i64 %lane
-  store atomic i64 0, ptr %holder release, align 8
+  store atomic i64 0, ptr %holder seq_cst, align 8
+  %waiting = load atomic i64, ptr @waiting seq_cst, align 8
+  %is_awaited = icmp ne i64 %waiting, 0
+  br i1 %is_awaited, label %tell, label %done
+tell:
+  atomicrmw add ptr @departures, i32 1 seq_cst
+  call i64 (i64, ...) @syscall(i64 $futex, ptr @departures, i64 129, i64 $lanes) ; WAKE_PRIVATE
   br label %done
 done:
   ret void
+}
+
+; With more calls than cores, later ones wait in turn: sharing cores, they would evict each other's
+; data. A call goes ahead once none has ended for `patience` nanoseconds, so long ones hold up none.
+define void @queue(i64 %lane, i64 %patience) nounwind {
+entry:
+  %timeout = alloca { i64, i64 }, align 8
+  %limit = load atomic i64, ptr @limit monotonic, align 8
+  %census = call { i64, i64, i64 } @census()
+  %callers = extractvalue { i64, i64, i64 } %census, 2
+  %crowded = icmp ugt i64 %callers, %limit
+  %has_lane = icmp sge i64 %lane, 0
+  %waits = and i1 %crowded, %has_lane
+  br i1 %waits, label %join, label %done
+join:
+  %seconds = udiv i64 %patience, 1000000000
+  %fraction = urem i64 %patience, 1000000000
+  %half = insertvalue { i64, i64 } poison, i64 %seconds, 0
+  %time = insertvalue { i64, i64 } %half, i64 %fraction, 1
+  store { i64, i64 } %time, ptr %timeout, align 8
+  %earlier = atomicrmw add ptr @last_ticket, i64 1 monotonic
+  %ticket = add i64 %earlier, 1
+  %ticket.at = getelementptr i64, ptr @tickets, i64 %lane
+  store atomic i64 %ticket, ptr %ticket.at seq_cst, align 8
+  atomicrmw add ptr @waiting, i64 1 seq_cst
+  br label %look
+look:
+  %departures = load atomic i32, ptr @departures seq_cst, align 4
+  %ahead = call i64 @count_ahead(i64 %ticket)
+  %is_next = icmp ult i64 %ahead, %limit
+  br i1 %is_next, label %go, label %sleep
+sleep:
+  %expected = zext i32 %departures to i64
+  call i64 (i64, ...) @syscall(i64 $futex, ptr @departures, i64 128, i64 %expected, ptr %timeout)
+  %now = load atomic i32, ptr @departures seq_cst, align 4
+  %has_moved = icmp ne i32 %now, %departures
+  br i1 %has_moved, label %look, label %go
+go:
+  store atomic i64 0, ptr %ticket.at monotonic, align 8
+  atomicrmw sub ptr @waiting, i64 1 monotonic
+  br label %done
+done:
+  ret void
+}
+
+; The calls that run, or that wait with an earlier ticket.
+define internal i64 @count_ahead(i64 %ticket) nounwind {
+entry:
+  %used = load atomic i64, ptr @lanes_used monotonic, align 8
+  br label %look
+look:
+  %n = phi i64 [0, %entry], [%n.next, %look]
+  %count = phi i64 [0, %entry], [%count.next, %look]
+  %holder = getelementptr i64, ptr @holders, i64 %n
+  %other.at = getelementptr i64, ptr @tickets, i64 %n
+  %held = load atomic i64, ptr %holder seq_cst, align 8
+  %other = load atomic i64, ptr %other.at monotonic, align 8
+  %is_held = icmp ne i64 %held, 0
+  %is_earlier = icmp ult i64 %other, %ticket
+  %both = and i1 %is_held, %is_earlier
+  %one = zext i1 %both to i64
+  %count.next = add i64 %count, %one
+  %n.next = add i64 %n, 1
+  %more = icmp ult i64 %n.next, %used
+  br i1 %more, label %look, label %done
+done:
+  ret i64 %count.next
 }
 
 define void @parallel_for(ptr %task, ptr %closure, i64 %count, i64 %asked) nounwind {
@@ -598,6 +675,9 @@ define void @reset() nounwind {
       i64 ptrtoint (ptr getelementptr (%Lane, ptr null, i64 $lanes) to i64), i1 false)
   call void @llvm.memset.p0.i64(ptr @holders, i8 0,
       i64 ptrtoint (ptr getelementptr (i64, ptr null, i64 $lanes) to i64), i1 false)
+  call void @llvm.memset.p0.i64(ptr @tickets, i8 0,
+      i64 ptrtoint (ptr getelementptr (i64, ptr null, i64 $lanes) to i64), i1 false)
+  store i64 0, ptr @waiting, align 8
   store i64 0, ptr @workers, align 8
   store ptr null, ptr @team, align 8
   store i32 0, ptr @hiring, align 4

@@ -78,7 +78,8 @@ def parallel_for() -> int:
 
 def symbols() -> dict[str, int]:
     """What other native code may call, by the names that it declares."""
-    return {f"pool.{x}": _started().address(x) for x in ("parallel_for", "arrive", "leave")}
+    names = "parallel_for", "arrive", "queue", "leave"
+    return {f"pool.{name}": _started().address(name) for name in names}
 
 
 def _started() -> _Pool:

@@ -13,6 +13,10 @@ from registry.rules.common.stages import PARALLEL_FROM, is_placed
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
 from registry.schedule.flow import Definition
+from registry.schedule.launch import size_of
+from registry.workload.scalar.dtypes import ITEM_BYTES
+
+_LEAST_SHARE = 16 << 10  # Bytes that take a thread about as long to fetch as it takes to join
 
 
 def may_fork(stage: Stage) -> bool:
@@ -43,7 +47,10 @@ def thread_count(stage: Stage, choose: Chooser) -> None:
     if most <= 2 or is_placed(stage):
         return
     placed = (x for x in plan.flow.live if stage.handle in dict(plan.hosts(x.key)))
-    worth = 2 * work(plan.flow, [stage.definition, *placed], lanes(stage)) / PARALLEL_FROM
+    stages = [stage.definition, *placed]
+    touched = {stage.definition.writes, *(x.source for s in stages for x in plan.flow.reads(s))}
+    size = sum(math.prod(map(size_of, x.shape)) * ITEM_BYTES[x.dtype] for x in touched)
+    worth = max(2 * work(plan.flow, stages, lanes(stage)) / PARALLEL_FROM, size / _LEAST_SHARE)
     if worth < 8 * most:
         fewer = (1 << n for n in range(1, (most - 1).bit_length()))
         if (threads := choose.size("threads", (most, *fewer), worth)) < most:

@@ -98,6 +98,31 @@ def test_calls_in_flight_divide_the_cores(many_cores, callers, shares):
     assert len({thread for team in teams for thread in team.values()}) == 8
 
 
+def test_calls_beyond_the_cores_wait_in_turn_but_not_for_ever(many_cores):
+    symbols = pool.symbols()
+    arrive = ctypes.CFUNCTYPE(INT, INT)(symbols["pool.arrive"])
+    queue = ctypes.CFUNCTYPE(None, INT, INT)(symbols["pool.queue"])
+    leave = ctypes.CFUNCTYPE(None, INT)(symbols["pool.leave"])
+
+    def call(patience):
+        queue(lane := arrive(1), patience)
+        return lane
+
+    running = [arrive(1) for _ in range(8)]
+    leave(call(10**6))  # Nothing ends, so it goes ahead.
+    with ThreadPoolExecutor(2) as clients:
+        waiting = []
+        for _ in range(2):
+            waiting.append(clients.submit(call, 60 * 10**9))
+            time.sleep(0.1)
+        for n, each in enumerate(waiting):
+            assert not any(x.done() for x in waiting[n:])
+            leave(running.pop(0))
+            running.append(each.result(30))
+    for lane in running:
+        leave(lane)
+
+
 def test_eight_callers_with_different_thread_counts_lose_nothing(many_cores):
     def hammer(threads):
         count = native(elementwise("run", 257, 1, COUNT, threads), "", "n", (257,))

@@ -11,10 +11,12 @@ _NAME = re.compile(r"@([\w.]+)")
 
 
 class Functions(NamedTuple):
-    """By name. `declarations` covers the `definitions` too."""
+    """By name. `declarations` covers the `definitions` too. Each module that calls one of the
+    internal `helpers` has a copy of its own."""
 
     definitions: Mapping[str, str]
     declarations: Mapping[str, str]
+    helpers: Mapping[str, str]
 
     def reached_from(self, symbol: str) -> list[str]:
         """It, and the functions that it calls or hands to the pool."""
@@ -26,17 +28,26 @@ class Functions(NamedTuple):
 
 
 def functions_of(source: str) -> Functions:
-    definitions = re.findall(r"(?ms)^define .*?^}\n", source)
+    texts = re.findall(r"(?ms)^define .*?^}$\n?", source)
+    helpers = [text for text in texts if text.startswith("define internal ")]
+    definitions = [text for text in texts if text not in helpers]
     heads = [f"declare {text[7 : text.index(' {')]}".replace("hidden ", "") for text in definitions]
     heads += re.findall(r"(?m)^(?:declare |@).*", source)
-    return Functions(*({_first_name(x): x for x in each} for each in (definitions, heads)))
+    return Functions(*({_first_name(x): x for x in each} for each in (definitions, heads, helpers)))
 
 
 def module_of(functions: Functions, names: Collection[str]) -> str:
     """It defines these, and declares what they name."""
-    texts = [functions.definitions[name] for name in names]
-    named = dict.fromkeys(x for text in texts for x in _NAME.findall(text) if x not in names)
-    return "\n".join([*texts, *filter(None, map(functions.declarations.get, named))])
+    texts, seen = [functions.definitions[name] for name in names], set(names)
+    declared = []
+    for text in texts:
+        for name in (x for x in _NAME.findall(text) if x not in seen):
+            seen.add(name)
+            if name in functions.helpers:
+                texts.append(functions.helpers[name])
+            elif name in functions.declarations:
+                declared.append(functions.declarations[name])
+    return "\n".join([*texts, *declared])
 
 
 def _first_name(text: str) -> str:

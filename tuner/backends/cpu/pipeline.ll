@@ -7,11 +7,13 @@
 ; repeats, its tapes `first` and `each`, which may be null, and the register and target of its jump.
 ; A step that has no jump has the next one as its target.
 %Step = type { ptr, i64, i64, ptr, ptr, i64, i64 }
-; How many steps there are, the pool's function, the tapes', and the most threads to use
-%Table = type { i64, ptr, ptr, i64, [0 x %Step] }
+; How many steps there are, the pool's function, the tapes', the most threads to use, and the
+; nanoseconds that the last call took
+%Table = type { i64, ptr, ptr, i64, i64, [0 x %Step] }
 
 declare i32 @clock_gettime(i32, ptr)
 declare i64 @pool.arrive(i64)
+declare void @pool.queue(i64, i64)
 declare void @pool.leave(i64)
 
 ; Runs the steps. Returns the position of the one that fails, or -1. Unless %times is null, each
@@ -20,7 +22,20 @@ define i64 @steps(ptr %table, ptr %frame, ptr %times) nounwind {
   %head = load %Table, ptr %table
   %threads = extractvalue %Table %head, 3
   %lane = call i64 @pool.arrive(i64 %threads)
+  %last.at = getelementptr %Table, ptr %table, i64 0, i32 4
+  %last = load atomic i64, ptr %last.at monotonic, align 8
+  %is.long = icmp ugt i64 %last, 2000000     ; A shorter call mostly ends within its time slice.
+  br i1 %is.long, label %wait, label %run
+wait:
+  %patience = mul i64 %last, 3
+  call void @pool.queue(i64 %lane, i64 %patience)
+  br label %run
+run:
+  %start = call i64 @now()
   %failed = call i64 @follow(ptr %table, ptr %frame, ptr %times)
+  %stop = call i64 @now()
+  %taken = sub i64 %stop, %start
+  store atomic i64 %taken, ptr %last.at monotonic, align 8
   call void @pool.leave(i64 %lane)
   ret i64 %failed
 }
@@ -52,7 +67,7 @@ stop:
   store i64 %total, ptr %time.at
   br label %advance
 advance:
-  %step.at = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %i
+  %step.at = getelementptr %Table, ptr %table, i64 0, i32 5, i64 %i
   %step = load %Step, ptr %step.at
   %condition.register = extractvalue %Step %step, 5
   %target = extractvalue %Step %step, 6
@@ -74,7 +89,7 @@ entry:
   %head = load %Table, ptr %table
   %parallel_for = extractvalue %Table %head, 1
   %run.tape = extractvalue %Table %head, 2
-  %step.at = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %i
+  %step.at = getelementptr %Table, ptr %table, i64 0, i32 5, i64 %i
   %step = load %Step, ptr %step.at
   %records = extractvalue %Step %step, 0
   %choice.register = extractvalue %Step %step, 1

@@ -48,7 +48,7 @@ class Table:
     """
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        head: list[Any] = [len(steps), PARALLEL_FOR, RUN_TAPE, MAX_THREADS]
+        head: list[Any] = [len(steps), PARALLEL_FOR, RUN_TAPE, MAX_THREADS, 0]
         for n, step in enumerate(steps):
             records = [_record(module, places, step) for module, places in step.variants]
             tapes = step.first, step.each
