@@ -64,7 +64,7 @@ def test_many_threads_get_pythons_bits_at_changing_shapes(encoder):
 
 def test_the_example_runs_on_libc_and_libm_alone(encoder):
     run, folder = encoder
-    inputs = networks.sentence(2, 9)
+    inputs = {name: np.asfortranarray(x) for name, x in networks.sentence(2, 9).items()}
     assert_same(dict(sorted(example(folder, [inputs]).items())), dict(sorted(run(inputs).items())))
     assert "give a .npy file for the input" in example(folder, [])
     names = re.findall(rb"\0(lib\w+|ld-linux[\w-]*)\.so", (folder / "libmodel.so").read_bytes())

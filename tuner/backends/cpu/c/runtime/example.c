@@ -35,6 +35,20 @@ static size_t bytes_of(const tunebook_tensor *x, const char *descr) {
   return bytes;
 }
 
+/* That is how NumPy saves a transposed array. */
+static void from_fortran_order(tunebook_tensor *x, size_t bytes, size_t item) {
+  char *ordered = malloc(bytes + 1);
+  if (!ordered) quit(x->name, " is too large");
+  for (size_t n = 0; n < bytes / item; n++) {
+    size_t place = 0, rest = n;
+    for (int axis = 0; axis < x->rank; rest /= x->shape[axis++])
+      place = place * x->shape[axis] + rest % x->shape[axis];
+    memcpy(ordered + place * item, (char *)x->data + n * item, item);
+  }
+  free(x->data);
+  x->data = ordered;
+}
+
 static tunebook_tensor read_npy(const char *path, const char *name) {
   tunebook_tensor x = {.name = name};
   unsigned char start[12] = {0};
@@ -52,12 +66,12 @@ static tunebook_tensor read_npy(const char *path, const char *name) {
   if (type == TYPE_COUNT) quit(path, " does not hold little-endian numbers");
   for (at++; x.rank < TUNEBOOK_MAX_RANK; at = end + (*end == ','), x.rank++)
     if (x.shape[x.rank] = strtoll(at, &end, 10), end == at) break;
-  if (strstr(header, "True")) quit(path, " is in Fortran's order: save np.ascontiguousarray of it");
   size_t bytes = bytes_of(&x, TYPES[type].descr);
   x.dtype = TYPES[type].dtype;
   if (!(x.data = malloc(bytes + 1)) || fread(x.data, 1, bytes, file) < bytes)
     quit(path, " is cut short");
   fclose(file);
+  if (strstr(header, "True")) from_fortran_order(&x, bytes, TYPES[type].descr[2] - '0');
   return x;
 }
 
