@@ -7,6 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = sorted((ROOT / "docs" / "reference").glob("*.md"))
 
 
 # The other pages' examples are run beside the tests of what they describe.
@@ -30,7 +31,9 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
     exec(re.sub(r"trials=\d+", "trials=4", "\n".join(examples)), {})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", PAGES + REFERENCE, ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 def test_links_lead_to_pages_and_their_headings(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
         linked = page.parent / path if path else page
