@@ -4,6 +4,7 @@ import gc
 import os
 import tempfile
 import zlib
+from collections import defaultdict
 
 import pytest
 
@@ -27,9 +28,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
-        halved = (x for x in items if x.get_closest_marker("halved"))
-        left_out = dict.fromkeys(x for x in halved if zlib.crc32(x.name.encode()) >> 16 & 1)
-        left_out |= dict.fromkeys(x for x in items if x.get_closest_marker("slow"))
+        left_out = dict.fromkeys(x for x in items if x.get_closest_marker("slow"))
+        cases = defaultdict(list)
+        for x in sorted(items, key=lambda x: zlib.crc32(x.name.encode())):
+            if x.get_closest_marker("sampled") and x not in left_out:
+                cases[x.function].append(x)
+        left_out |= {x: None for each in cases.values() for n, x in enumerate(each) if n % 4}
         items[:] = [x for x in items if x not in left_out]
         config.hook.pytest_deselected(items=list(left_out))
 

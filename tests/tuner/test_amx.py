@@ -137,7 +137,7 @@ def test_the_innermost_loop_is_four_loads_and_four_products_under_one_configurat
 
 
 @pytest.mark.parametrize("columns", [40, 300])  # The rows are packed only for many.
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_every_count_of_rows_is_right(columns):
     workload = Workload.parse(f"dense(u8[n,144], const.i8[{columns},144])")
     schedule = default_schedule(workload, RAPIDS)

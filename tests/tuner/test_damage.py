@@ -80,7 +80,7 @@ def rewritten(spec, name, rng, target="cpu"):
 
 
 @pytest.mark.parametrize(("spec", "name"), REWRITTEN)
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_a_rewrite_spreads_no_damage(spec, name, long):
     for seed in range(6 if long else 1):
         rng = random.Random(f"{spec} {seed}")

@@ -72,7 +72,7 @@ def results(schedule, inputs, folder):
 
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("case", range(len(WORKLOADS)))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_default_and_sampled_schedules(cpu, case, tmp_path):
     workload, target = WORKLOADS[case], f"cpu -mcpu={cpu} -threads=2"
     inputs = sample_inputs(workload, case)

@@ -99,7 +99,7 @@ def rewritten(workload, target="cpu", **params):
 
 
 @pytest.mark.parametrize("seed", range(80))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_every_form_is_right_and_stays_inside_its_buffers(seed):
     rng = random.Random(seed)
     group = rng.choice((1, 2, 3))

@@ -21,7 +21,7 @@ from tuner.runtime import jit
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_aarch64_kernels_and_their_thread_pool_are_right_under_qemu(seed, tmp_path):
     require_qemu()
     rng = random.Random(seed)
@@ -32,7 +32,7 @@ def test_aarch64_kernels_and_their_thread_pool_are_right_under_qemu(seed, tmp_pa
 
 
 @pytest.mark.parametrize("seed", range(1000, 1030))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_avx512_code_is_right_on_any_host(seed):
     check_seed(seed, [Target.parse("cpu -mcpu=icelake-server -threads=2")])
 

@@ -67,14 +67,14 @@ def check_seed(seed, targets=TARGETS):
 
 
 @pytest.mark.parametrize("seed", range(200))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_random_workloads_and_schedules_match_the_reference(seed):
     check_seed(seed)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("spec", ["matmul(f32[7,5], f32[5,n])", "softmax(f32[3,n])"])
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_every_dynamic_tail_along_the_vectors_is_right(spec, target):
     workload, rng = Workload.parse(spec), random.Random(0)
     schedule = replay(workload, target, default_schedule(workload.bind(n=256), target).trace)

@@ -59,7 +59,7 @@ def test_many_random_schedules_match_the_reference(name):
         check_seed(name, 100 * len(name) + seed)
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"rows_mul", "rows_min"}))
 def test_one_kernel_serves_every_size(name):
     workload, in_numpy = CASES[name](N)

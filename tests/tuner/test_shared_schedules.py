@@ -60,7 +60,7 @@ def check_seed(seed):
 
 @pytest.mark.filterwarnings("error::registry.store.DamagedRecordWarning")
 @pytest.mark.parametrize("family", range(len(FAMILIES)))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_shared_schedules_match_the_reference(family):
     borrowed = sum(check_seed(family + len(FAMILIES) * turn) for turn in range(5))
     assert borrowed > 0

@@ -54,7 +54,7 @@ def check(schedule, seed, folder):
 
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("case", range(len(SPECS) + 1))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_every_instruction_is_exact(cpu, case, tmp_path):
     seed = case + CPUS.index(cpu)
     rng, (a, b) = random.Random(seed), SIGNS[seed % len(SIGNS)]

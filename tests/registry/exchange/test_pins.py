@@ -36,7 +36,7 @@ def pin_again(db, slow, fast):
 @pytest.mark.parametrize(
     ("name", "best"), [("new.jsonl", False), ("new.db", False), ("best.jsonl", True)]
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_the_later_change_stands_in_any_order(change, name, best, tmp_path):
     source, old, new = Registry(":memory:"), tmp_path / "old.jsonl", tmp_path / name
     slow, fast = source.commit_many([(tiled(2), 2), (tiled(4), 1)])

@@ -37,7 +37,7 @@ def test_an_anchor_replay_keeps_the_anchors_steps_and_leaves_the_neighbours():
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_a_damaged_trace_replays_or_raises_schedule_error(seed):
     rng = random.Random(seed)
     workload = Workload.parse(f"relu({CONV.format(2)})")

@@ -19,6 +19,7 @@ def stored_ids(location):
     return {row[0] for row in sql(location, "SELECT id FROM records")}
 
 
+@pytest.mark.sampled
 def test_32_processes_create_one_registry_and_one_dies_in_mid_write(location, tmp_path, long):
     Registry(":memory:").close()  # Loads Alembic once, for all the children.
     schedule, commits = tiled(2), 200 if long else 12

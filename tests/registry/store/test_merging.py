@@ -41,7 +41,7 @@ def load(db, lines, tmp_path):
     return import_records(db, tmp_path / "part.jsonl")
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", list(itertools.permutations(["verify", "prune", "revert"])))
 def test_a_reverted_commit_stays_away_in_any_order(order, db, other):
     good, bad = db.commit(tiled(2), seconds=2), db.commit(tiled(4), seconds=1)
@@ -98,7 +98,7 @@ def test_a_demotion_stands_against_retimings_that_had_not_seen_it(db, other):
     assert db.records() == [cleared]
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_manual_commits_are_reverted_and_restored_in_any_order(order, db):
     first = db.pin(db.commit(tiled(2), seconds=1))
@@ -170,7 +170,7 @@ def test_so_does_a_cut_archive(db, source, tmp_path):
     assert times(db) == [4]
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 @pytest.mark.parametrize("damaged", ["", '{"type":"end","rec\n', "?\n"])
 def test_no_lost_line_lets_a_withdrawn_record_serve(damaged, source, tmp_path, monkeypatch):
     monkeypatch.setattr(native, "_END_CHARACTERS", 1)

@@ -187,6 +187,7 @@ class Team:
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+@pytest.mark.sampled
 def test_random_histories_serve_what_the_model_says(kind, long, tmp_path, monkeypatch):
     monkeypatch.setattr(importer, "BATCH_ROWS", 5)
     seeds = {"sqlite": range(80 if long else 2), "postgres": range(-10 if long else -1, 0)}

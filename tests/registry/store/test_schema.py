@@ -69,6 +69,7 @@ def test_the_stored_file_of_each_revision_upgrades_and_serves(revision, tmp_path
         assert [r.seconds for r in db.find(dialect="auto_scheduler")] == [0.25]
 
 
+@pytest.mark.sampled
 def test_the_alembic_command_works_from_the_checkout(location):
     def alembic(*arguments):
         command = [sys.executable, "-m", "alembic", *arguments]

@@ -27,7 +27,7 @@ def cli(capsys, location):
     return run
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_a_bad_run_fails_the_gate_until_it_is_reverted(cli, location, tmp_path):
     target = "--target", "cpu -threads=1"
     cli("tune", f"ffn: {SPEC}", "--trials", "1", "-q", "--note", "nightly", *target)

@@ -42,7 +42,7 @@ def run(tmp_path):
         (["report", "-o", "-"], "</html>"),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_an_ascii_locale_gets_look_alikes_and_escapes(run, arguments, expected):
     done = run(*arguments)
     assert done.returncode == 0, done.stderr
@@ -54,6 +54,7 @@ def test_json_loses_nothing_in_an_ascii_locale(run):
 
 
 @pytest.mark.parametrize("command", ["--help", "list", "list --json", "report -o -", "export -o -"])
+@pytest.mark.sampled
 def test_a_closed_pipe_ends_the_command_in_silence(run, command):
     reader, writer = os.pipe()
     os.close(reader)

@@ -45,6 +45,7 @@ def test_helpers_build_what_this_process_would_and_then_end():
 
 
 @pytest.mark.parametrize("program", ["/bin/false", "/no/such/python"])
+@pytest.mark.sampled
 def test_without_helpers_it_builds_them_itself(monkeypatch, program):
     monkeypatch.setattr(sys, "executable", program)
     with Compilers(Target.host(), len(SCHEDULES)) as compilers:

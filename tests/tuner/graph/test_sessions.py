@@ -85,7 +85,7 @@ GROWING = {
 
 
 @pytest.mark.parametrize("case", GROWING)
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_only_what_merely_grows_stays_in_place(case):
     growths, body = GROWING[case]
     model = parsed(f"""net (float[2, n, 3] x, float[2, t, 3] s) => (p, y)

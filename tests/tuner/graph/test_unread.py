@@ -110,7 +110,7 @@ def assert_as_eager(run, module, ids, mask, only=lambda x: x):
         (added, "max", "fixed"),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_padding_is_left_out_and_every_mask_gives_eagers_result(attend, pool, way, tmp_path):
     model = imported(module := Encoder(attend, pool), way)
     assert sum(bool(part.trimmed) for part in trimming(model).parts) >= 8
@@ -150,6 +150,7 @@ def test_only_what_follows_unmasked_attention_does_without_the_padding():
 
 
 @pytest.mark.parametrize("way", ["onnx", "compile"])
+@pytest.mark.sampled
 def test_skip_padding_allows_zeros_at_padded_positions(way):
     module = Encoder(added, "all")
     if way == "compile":
@@ -169,6 +170,7 @@ def test_skip_padding_allows_zeros_at_padded_positions(way):
 
 
 @pytest.mark.parametrize("pool", ["first", "last"])
+@pytest.mark.sampled
 def test_the_last_layer_computes_only_the_token_that_is_read(pool):
     model = imported(module := Encoder(unmasked, pool), "dynamic")
     shapes = [layer.workload.outputs[0].shape for layer in model.layers]

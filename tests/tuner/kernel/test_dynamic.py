@@ -100,14 +100,14 @@ def check_bounds(seed):
 
 
 @pytest.mark.parametrize("seed", range(2 * len(SPECS)))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_variants_from_random_records_match_the_reference(seed, monkeypatch, empty_cache):
     monkeypatch.setattr(variants, "SPARE_BYTES", 0)  # So that small weights need one layout too.
     check_records(seed)
 
 
 @pytest.mark.parametrize("seed", range(len(SPECS)))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_random_schedules_stay_inside_their_buffers_at_any_size(seed):
     check_bounds(seed)
 

@@ -68,7 +68,7 @@ def test_prime_sizes_are_right_vectorised_and_threaded(spec):
         "conv3d(f32[2,8,5,6,7], const.f32[9,8,3,3,3], padding=1, dilation=(2,1,1))",
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_winograd_is_right_with_ragged_tiles_and_an_epilogue(spec, form):
     workload = Workload.parse(spec)
     schedule = derive(workload, TARGET, {"s1.winograd": form})

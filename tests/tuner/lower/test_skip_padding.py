@@ -36,6 +36,7 @@ def skipping(workload):
         "conv3d(f32[1,16,2,5,6], const.f32[9,16,3,3,3], padding=(1,4,0), dilation=(1,4,1))",
     ],
 )
+@pytest.mark.sampled
 def test_every_tile_gives_the_reference(spec):
     workload, rng = Workload.parse(spec), random.Random(0)
     inputs = sample_inputs(workload, 0)

@@ -65,7 +65,7 @@ def test_schedules_are_timed_in_order(measurer):
         ("compiler crash", "crash", "cannot select"),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_a_fault_costs_one_trial(measurer, fault, status, cause):
     schedules = [good(2), marked(DENSE, fault), good(3)]
     before, bad, after = measurer.measure(schedules, incumbent=good(1))

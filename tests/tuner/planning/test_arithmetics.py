@@ -29,7 +29,7 @@ def planned(path, precision, samples):
         return tuner.compile(model)
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", CONVOLUTIONS)
 def test_a_convolution_in_int16_is_near_and_keeps_its_images_apart(form, tmp_path):
     settings, shape = CONVOLUTIONS[form]
@@ -59,7 +59,7 @@ def test_a_convolution_takes_any_size(form, precision, tmp_path):
         assert 0 < error_of(own(x), run(x)) < {"int16": 3e-3, "int8": 3e-2}[precision]
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 @pytest.mark.parametrize("channels", [512, 96, 20])
 def test_statistics_cut_the_error_of_bytes_and_rows_stay_apart(channels, tmp_path):
     text = f"net (float[40, {channels}] x) => (y) {{ y = MatMul (x, w) }}"

@@ -128,6 +128,7 @@ def test_a_repeated_search_does_nothing_again(copied, monkeypatch):
     assert db.models() == before
 
 
+@pytest.mark.slow
 def test_a_search_that_ran_out_of_time_goes_on(searched, monkeypatch):
     scripted(monkeypatch)
     path, model = searched[0], tuner.load_onnx(searched[0], max_error=0.1)

@@ -76,7 +76,7 @@ def plateau(schedule):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_luck_does_not_add_up_in_the_best_score(db, seed):
     machine = NoisyMachine(plateau, seed)
     for trials in range(24, 121, 24):

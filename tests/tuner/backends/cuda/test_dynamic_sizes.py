@@ -37,7 +37,7 @@ def check(seed):
 
 
 @pytest.mark.parametrize("seed", range(2 * len(SPECS)))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_default_and_sampled_schedules_hold_at_any_size(seed):
     require_compilers()
     check(seed)

@@ -77,7 +77,7 @@ def test_every_operator_has_a_case():
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_operators_match_the_reference(name, long):
     workload, rng = Workload.parse(OPERATORS[name]), random.Random(name)
     schedules = [
@@ -90,6 +90,7 @@ def test_operators_match_the_reference(name, long):
 
 @pytest.mark.parametrize("tile", ["tile 2", "tile 4"])
 @pytest.mark.parametrize("weights", ["const.f32", "f32"])
+@pytest.mark.sampled
 def test_winograd_matches_the_reference(tile, weights):
     spec = f"relu(conv2d(f32[2,8,9,11], {weights}[12,8,3,3], padding=1) + const.f32[12,1,1])"
     program, binary = prove(decided(spec, winograd=tile))

@@ -64,12 +64,12 @@ def check_by_hand(seed):
 
 
 @pytest.mark.parametrize("seed", range(120))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_sampled_schedules_match_the_reference(seed):
     check_sampled(seed)
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_random_steps_match_the_reference(seed):
     check_by_hand(seed)

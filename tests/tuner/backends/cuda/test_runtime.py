@@ -81,7 +81,7 @@ def test_without_a_gpu_a_dynamic_kernel_has_code(no_gpu):
 @pytest.mark.parametrize(
     "cases", ["calls", "models", "tuning", pytest.param("sessions", marks=pytest.mark.slow)]
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_through_pycuda(environment, cases):
     """In a process of its own, since a driver cannot be unloaded."""
     path = standin.HERE / f"cases_{cases}.py"
@@ -117,6 +117,7 @@ def test_gpu_check_runs_to_the_end(environment, tmp_path):
         assert len({record.workload_hash for record in db.records()}) == 3
 
 
+@pytest.mark.slow
 def test_gpu_check_goes_on_after_a_part_that_fails(environment, tmp_path):
     (tmp_path / "onnxruntime.py").write_text("import os; os.abort()")
     changed = environment | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{environment['PYTHONPATH']}"}

@@ -115,19 +115,20 @@ def check_by_hand(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_sampled_schedules_match_the_reference(seed):
     check_sampled(seed)
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_schedules_by_hand_match_the_reference(seed):
     check_by_hand(seed)
 
 
 @pytest.mark.parametrize("target", [AMPERE, TARGET], ids=str)
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.sampled
 def test_the_suite_s_defaults_stream_through_the_tensor_cores_and_do_not_spill(name, target):
     narrow = "i8" if name == "pointwise" else "bf16" if name == "bert_ffn" else "f16"
     workload = Workload.parse(SUITE[name].replace("f32", narrow))

@@ -210,6 +210,7 @@ def one_node(op, inputs, attributes, outputs):
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case[0] for case in CASES])
+@pytest.mark.sampled
 def test_against_onnx_runtime(case):
     model, feeds = one_node(*case)
     expected = onnxruntime.InferenceSession(model).run(None, feeds)

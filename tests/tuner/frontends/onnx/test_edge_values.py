@@ -263,7 +263,7 @@ def test_no_operator_is_left_out():
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_elementwise(name, long, tmp_path):
     op = name.split()[0]
     count = {"Clip": 3}.get(op, 2 if op in ("Max", "Mean", "Min", "Sum") else None)
@@ -308,7 +308,7 @@ def test_casts_and_choices(source, long, tmp_path):
 
 
 @pytest.mark.parametrize("op", REDUCING)
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_reducing(op, long, tmp_path):
     for dtype in types_of(op):
         values = edges(dtype)

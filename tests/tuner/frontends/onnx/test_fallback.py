@@ -91,7 +91,7 @@ def assert_as_onnx_runtime(run, path, x):
 
 
 @pytest.mark.parametrize("name", BODIES)
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_the_rest_is_compiled(name, tmp_path):
     path = written(tmp_path, name)
     with pytest.raises(TunebookError, match="fallback=True, or --fallback"):

@@ -63,7 +63,7 @@ def assert_as_onnx_runtime(path, *shapes):
         (13, "y = ReduceProd <axes = [1, 3]> (x)"),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_older_meanings(opset, body, file):
     assert_as_onnx_runtime(file(f"{IMAGE} {{ {body} }}", opset), (2, 3, 7, 6))
 
@@ -159,7 +159,7 @@ def test_random_numbers_are_refused_on_a_gpu(file):
 
 
 @pytest.mark.parametrize("code", [code for code, name in SMALL_DTYPES.items() if "e8" not in name])
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_small_types_round_at_every_boundary(code, tmp_path):
     dtype, is_float = SMALL_DTYPES[code], "float" in SMALL_DTYPES[code]
     bits = (ml_dtypes.finfo if is_float else ml_dtypes.iinfo)(dtype).bits

@@ -46,7 +46,7 @@ def in_integers(model):
         ("pointwise", "int16", "n"),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_damage_reaches_just_the_results_that_read_it(name, precision, batch, tmp_path):
     node, shape, filters = LAYERS[name]
     file = one_node(tmp_path, node, (batch or shape[0], *shape[1:]), {"w": filters})

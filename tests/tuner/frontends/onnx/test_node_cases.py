@@ -109,7 +109,7 @@ def _checked(case):
 
 
 @pytest.mark.parametrize("op", [*(x for x in supported() if "." not in x), *BY_BODY])
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_node_cases(op, long):
     """Operators that have none are tested in `test_contrib.py` and `test_forms.py`."""
     own, refused = cases().get(op, []), {}

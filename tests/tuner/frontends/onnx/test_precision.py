@@ -53,7 +53,7 @@ def integer_layers(model):
         ("QOperator", "QUInt8", "QUInt8", True),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_static_files_compute_in_integers(form, activations, weights, per_channel, tmp_path):
     source = residual(tmp_path / "m.onnx")
     path = static(
@@ -72,7 +72,7 @@ def test_static_files_compute_in_integers(form, activations, weights, per_channe
 
 @pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
 @pytest.mark.parametrize(("network", "feeds"), [(encoder, TEXT), (residual, IMAGES)])
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_dynamic_files(network, feeds, weights, tmp_path):
     source, path = network(tmp_path / "m.onnx"), tmp_path / "q.onnx"
     options = {"DefaultTensorType": TensorProto.FLOAT}
@@ -176,7 +176,7 @@ def test_pairs_give_what_they_would_as_written(seed, tmp_path):
         ("strides = [4], pads = [2, 2]", (9,), (8,), "int8"),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_transposed_convolutions_compute_in_integers(attributes, sizes, taps, precision, tmp_path):
     rng = np.random.default_rng(0)
     codes, scales = rng.integers(-127, 128, (9, 6, *taps), "int8"), np.arange(1, 7, dtype="f")
@@ -233,7 +233,7 @@ def test_a_float16_file(keep_io_types, tmp_path):
 
 @pytest.mark.parametrize(("precision", "most"), [("bfloat16", 0.01), ("int8", 0.04), ("int4", 0.2)])
 @pytest.mark.parametrize(("network", "feeds"), [(encoder, TEXT), (residual, IMAGES)])
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_precision_lowers_a_float32_file(network, feeds, precision, most, tmp_path):
     path = network(tmp_path / "m.onnx")
     with Registry(":memory:") as db:

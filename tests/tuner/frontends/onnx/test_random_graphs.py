@@ -87,7 +87,7 @@ def check_seed(seed, path):
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_random_graphs(batch, long, tmp_path, monkeypatch, record_property):
     monkeypatch.setenv("TUNEBOOK_CACHE_MB", "0")
     seeds = range(batch, 20_000 if long else 160, BATCHES)

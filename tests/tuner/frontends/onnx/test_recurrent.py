@@ -41,7 +41,7 @@ def layer(path, op, attributes, sizes="length, batch"):
         ("RNN", BOTH + ', activations = ["Relu", "LeakyRelu"], activation_alpha = [0.3]', "6, 3"),
     ],
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_layers_agree_with_onnx_runtime(op, attributes, sizes, tmp_path):
     path, sides = layer(tmp_path / "m.onnx", op, attributes, sizes)
     run, peer = tuner.compile(tuner.load_onnx(path)), onnxruntime.InferenceSession(path)

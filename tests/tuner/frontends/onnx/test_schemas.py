@@ -128,7 +128,7 @@ def test_the_newest_opsets_are_those_that_are_out():
 
 
 @pytest.mark.parametrize("op", supported())
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_each_input_and_attribute_is_read_or_refused_on_purpose(op, monkeypatch):
     read, unread = set(), Call.unread.fget
     monkeypatch.setattr(Call, "unread", property(lambda x: read.update(x.read) or unread(x)))
@@ -145,7 +145,7 @@ def test_each_input_and_attribute_is_read_or_refused_on_purpose(op, monkeypatch)
 
 
 @pytest.mark.parametrize("op", supported())
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_writing_out_the_defaults_changes_nothing(op):
     file = next(samples(op))
     own = [x for x in schemas()[op] if x.version <= file.opset_import[0].version][-1:]

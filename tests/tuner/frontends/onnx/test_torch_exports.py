@@ -105,7 +105,7 @@ def _words(batch, length):
     ],
     ids=lambda value: getattr(value, "__name__", None) or str(value),
 )
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_exported_network(kind, sample, options, most_layers, tmp_path):
     torch.manual_seed(0)
     network, path = kind().eval(), tmp_path / "network.onnx"

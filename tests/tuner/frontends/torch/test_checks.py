@@ -42,7 +42,7 @@ ON_DATA = {
 }
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ON_DATA)
 def test_bad_data_is_pytorchs_own_error(name):
     function, bad = ON_DATA[name]
@@ -118,7 +118,7 @@ ON_SIZES = {
 }
 
 
-@pytest.mark.halved
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ON_SIZES)
 def test_a_model_refuses_sizes_at_which_its_module_goes_another_way(name, tmp_path):
     function, traced, good, bad = ON_SIZES[name]

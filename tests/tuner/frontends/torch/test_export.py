@@ -31,6 +31,7 @@ class Network(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.sampled
 def test_a_layer_has_one_hash_from_every_front_end(precision):
     pytest.importorskip("onnxscript", reason="PyTorch's exporter needs it")
     module, x = Network().eval(), torch.randn(2, 3, 16, 16)

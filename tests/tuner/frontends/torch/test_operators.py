@@ -106,7 +106,7 @@ def test_all_of_these_are_compiled(f):
 
 
 @pytest.mark.parametrize("f", [movement, reductions])
-@pytest.mark.halved
+@pytest.mark.sampled
 def test_with_dynamic_sizes(f):
     compiled, n = torch.compile(f, backend="tunebook"), torch.randint(-8, 9, (3, 6))
     for batch, rows in ((2, 5), (3, 9)):

@@ -100,6 +100,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(24 if metafunc.config.getoption("--long") else 2))
 
 
+@pytest.mark.sampled
 def test_random_changes_are_all_followed(seed):
     rng = random.Random(seed)
     with torch.inference_mode(bool(seed % 2)), torch.no_grad():
@@ -118,6 +119,7 @@ def test_random_changes_are_all_followed(seed):
 
 
 @pytest.mark.parametrize("size", [3, 32 << 10, (64 << 10) + 6])
+@pytest.mark.sampled
 def test_a_fingerprint_covers_every_byte(size):
     from tuner.frontends.torch.fingerprint import fingerprinter
 

@@ -46,6 +46,7 @@ def test_a_run_starts_from_the_best_of_another_that_is_still_going(url):
     assert borrowed[0].trace in [schedule.trace for schedule in first.trials]
 
 
+@pytest.mark.slow
 def test_two_commands_share_one_budget(url):
     spec, trials = "dense(f32[8,32], const.f32[32,32])", 20
     command = [sys.executable, "-c", "from tuner.cli import main; exit(main())", "tune", spec, "-q"]
