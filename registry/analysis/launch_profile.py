@@ -30,7 +30,6 @@ from registry.schedule.sweep_tile import sweep_tile
 from registry.schedule.warp_tile import warp_tile
 from registry.target.gpu import VECTOR_BYTES, WARP
 from registry.target.instructions import DEPTH_BYTES
-from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, Load, load, loads
@@ -86,7 +85,7 @@ def _launch(plan: Plan, launch: Geometry) -> LaunchProfile:
         blocks=math.prod(launch.grid),
         threads=launch.threads,
         shared_bytes=shared_bytes(plan, launch),
-        distinct_bytes=sum(map(_bytes, (*read, root.writes))),
+        distinct_bytes=sum(tensor.static_bytes for tensor in (*read, root.writes)),
     )
     if plan.loops[root.key].core:
         _count_warp_tile(plan, root, totals)
@@ -263,10 +262,6 @@ class _Counter:
             known = index if isinstance(index, Index) else Index(dict.fromkeys(index.vars, 1))
             offsets = offsets * size + evaluate(known, axes)
         return offsets
-
-
-def _bytes(tensor: Tensor) -> int:
-    return math.prod(map(size_of, tensor.shape)) * ITEM_BYTES[tensor.dtype]
 
 
 def _volume(loops: Sequence[Var]) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from registry.analysis.footprint import extent
@@ -21,10 +21,11 @@ from registry.workload.scalar.expr import (
     substitute,
     walk,
 )
-from registry.workload.scalar.index import Var
+from registry.workload.scalar.index import Index, Var
 
 _DIVISIONS = frozenset({"div", "sqrt", "floordiv", "mod"})
 _MOST_CASES = 64
+LONGEST_SELECTOR = 8
 
 
 class Operations(NamedTuple):
@@ -74,6 +75,15 @@ def operations(expr: Expr) -> int:
     weights |= dict.fromkeys(BY_LANES, 100)
     weights |= {each.name: 2 for each in INSTRUCTIONS if not each.accumulates}
     return sum(weights.get(node.op, 1) for node in operations_in(expr))
+
+
+def selectors(expr: Expr, axes: Mapping[Var, Index] | None = None) -> set[Var]:
+    """The short axes that pick among expressions, as those of Winograd's transforms do. The picking
+    folds away once all of such an axis is unrolled. With `axes`, the loops that stand for them."""
+    tests = (node.args for node in operations_in(expr) if node.op == "eq")
+    tested = (side for sides in tests for side in sides if isinstance(side, Index) and side.var)
+    picking = (side.substitute(axes or {}).var for side in tested)
+    return {var for var in picking if var and extent(var) <= LONGEST_SELECTOR}
 
 
 def iterations(stage: Definition, read: Load | None = None) -> int:

@@ -51,9 +51,7 @@ class Roofline(NamedTuple):
             if isinstance(read, Load) and not is_regular(read)
         }
         sizes = {
-            x: math.prod(n for n in x.shape if isinstance(n, int)) * ITEM_BYTES[x.dtype]
-            for x in (*workload.inputs, *workload.outputs)
-            if x not in tables
+            x: x.static_bytes for x in (*workload.inputs, *workload.outputs) if x not in tables
         }
         own = sum(sizes.values())
         moving = sum(

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 
 from registry.analysis.footprint import dense_walk, extent, stride_along, walk_of
-from registry.analysis.operations import Operations, count_operations, count_unrolled
+from registry.analysis.operations import Operations, count_operations, count_unrolled, terms
 from registry.analysis.summary import Access, Level, Pack, Parallelism, Role, StageSummary, Tile
 from registry.analysis.sweep import summarize_sweep
 from registry.schedule.box import without_offsets
@@ -84,7 +84,6 @@ class _Summarizer:
         if reduces and self._is_long(lanes):
             accumulators = accumulators // tiles[0].copies[len(levels) - 1] * _VECTORS_A_STEP
         box = math.prod(map(size_of, self.plan.box(stage.key).shape))
-        terms = math.prod(extent(axis) for axis in stage.tensor.reduce_axes)
         inside = levels[self.enclosing + self.loops.tile_depth :]
         spills = any(x.reduces and x.extent > 1 for x in levels[self.enclosing : start])
         return StageSummary(
@@ -95,7 +94,7 @@ class _Summarizer:
             enclosing=self.enclosing,
             runs=self.runs,
             outputs=self.runs * box,
-            points=self.runs * box * terms,
+            points=self.runs * box * terms(stage),
             body=body,
             epilogue=epilogue,
             lanes=lanes,

@@ -10,9 +10,9 @@ from registry.schedule.flow import Definition, Flow, is_regular
 from registry.schedule.loops import THREAD_AXES
 from registry.schedule.plan import Plan
 from registry.target.instructions import DEPTH_BYTES, TensorCore
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half, limits
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, is_half
 from registry.workload.scalar.expr import Const, Expr, Load, Op, op, walk
-from registry.workload.scalar.extremes import value_range
+from registry.workload.scalar.extremes import byte_type
 from registry.workload.scalar.index import as_index, product
 from registry.workload.scalar.ranges import bounds
 
@@ -145,9 +145,7 @@ def _narrow(flow: Flow, value: Expr) -> Expr | None:
         if value.dtype == "int32" and source.dtype in ("int8", "uint8"):
             return source
     if value.dtype == "int32":
-        least, most = value_range(value)
-        fitting = (t for t in ("uint8", "int8") if limits(t)[0] <= least and most <= limits(t)[1])
-        return next((op("cast", value, dtype=dtype) for dtype in fitting), None)
+        return op("cast", value, dtype=byte) if (byte := byte_type(value)) else None
     return value if value.dtype == "float32" and _is_tf32(flow, value) else None
 
 

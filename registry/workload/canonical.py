@@ -10,7 +10,7 @@ from registry.workload.keys import digest, input_key, sort_stage
 from registry.workload.scalar.expr import Expr, Load, load, loads, transform
 from registry.workload.scalar.index import Extent, Index, Var
 from registry.workload.scans import scans_by_state
-from registry.workload.tensor import Tensor, define, make_stage
+from registry.workload.tensor import Tensor, copy_of, make_stage
 from registry.workload.validate import MAX_NAME, MAX_TENSORS, valid_extent
 
 CANONICAL_VERSION = 1
@@ -21,7 +21,9 @@ class Canonical:
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         outputs = [
-            _copy(tensor) if tensor.body is None or tensor in outputs[:position] else tensor
+            copy_of(tensor, "copy")
+            if tensor.body is None or tensor in outputs[:position]
+            else tensor
             for position, tensor in enumerate(outputs)
         ]
         reachable = producers_first(inputs, outputs, lambda stage: stage.producers)
@@ -97,10 +99,6 @@ def _check_scans(stages: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
 
 def _hash(*parts: str) -> str:
     return digest("\n".join((str(CANONICAL_VERSION), *parts)))
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return define(tensor.shape, lambda *axes: tensor[axes], "copy")
 
 
 def producers_first(

@@ -15,7 +15,7 @@ from registry.errors import WorkloadError
 from registry.workload.scalar.expr import Op, load, op
 from registry.workload.scalar.index import Extent, Var, as_index
 from registry.workload.scalar.value import Operand, Value, as_value, cast, convert, select
-from registry.workload.tensor import Tensor, define, make_stage
+from registry.workload.tensor import Tensor, copy_of, define, make_stage
 from registry.workload.updates import define_update
 from registry.workload.validate import valid_extent, valid_name
 
@@ -68,7 +68,7 @@ def fold(
     given = step(as_value(length - 1) - taken if reverse else taken, *states)
     _check_nexts(name, states, given)
     # States that change places must not overwrite each other.
-    nexts = [_copy(x, f"{name}_next") if x in states else x for x in given]
+    nexts = [copy_of(x, f"{name}_next") if x in states else x for x in given]
     steps = Var("t", length, "reduce")
     return [scan_stage(name, steps, [state, counter, *states, *nexts]) for state in states]
 
@@ -168,15 +168,11 @@ def _parts(name: str, given: object, count: int) -> Sequence[Operand]:
     return given
 
 
-def _copy(x: Tensor, name: str) -> Tensor:
-    return define(x.shape, lambda *at: x[at], name)
-
-
 def _first_lane(x: Tensor, name: str) -> Tensor:
     return define(x.shape[:-1], lambda *at: x[*at, 0], name)
 
 
 def _state(first: Tensor, name: str) -> Tensor:
-    copy = _copy(first, name)
+    copy = copy_of(first, name)
     assert copy.body is not None
     return make_stage(name, copy.axes, op("state", copy.body))

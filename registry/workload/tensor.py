@@ -158,6 +158,10 @@ def define(
     return check_stage(make_stage(name, axes, split_off(name, body)))
 
 
+def copy_of(tensor: Tensor, name: str) -> Tensor:
+    return define(tensor.shape, lambda *at: tensor[at], name)
+
+
 def check_stage(stage: Tensor) -> Tensor:
     check_domain(stage)
     check_accesses(stage)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, Load, Op, children, loads
 from registry.workload.scalar.index import Extent, Var
 from registry.workload.scalar.printing import format_expr, format_type
@@ -39,6 +41,15 @@ class TensorBase:
         """Of its loops: the shape, then the extents of the reduction axes."""
         spatial = () if self.is_sequential else self.shape
         return (*spatial, *(a.extent for a in self.reduce_axes if a.extent is not None))
+
+    @property
+    def static_elements(self) -> int:
+        """How many elements it has, if each dynamic size is taken as 1."""
+        return math.prod(size for size in self.shape if isinstance(size, int))
+
+    @property
+    def static_bytes(self) -> int:
+        return self.static_elements * ITEM_BYTES[self.dtype]
 
     @property
     def is_sequential(self) -> bool:

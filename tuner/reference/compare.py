@@ -11,8 +11,7 @@ from ml_dtypes import finfo
 
 from registry.workload import Workload
 from registry.workload.scalar.dtypes import DTYPES, is_float, is_half
-from registry.workload.scalar.expr import walk
-from tuner.reference.interpreter import Array
+from tuner.reference.interpreter import Array, nodes_of
 from tuner.reference.rounding import is_step
 
 Outputs: TypeAlias = Array | Sequence[Array]
@@ -37,8 +36,7 @@ def tolerance_for(workload: Workload) -> float:
 
     One of 16 bits counts only if something that was computed is rounded to it.
     """
-    nodes = walk(*(stage.body for stage in workload.stages if stage.body is not None))
-    rounded = (x for x in nodes if not is_half(x.dtype) or is_step(x))
+    rounded = (x for x in nodes_of(workload) if not is_half(x.dtype) or is_step(x))
     return max((TOLERANCES.get(node.dtype, 0.0) for node in rounded), default=0.0)
 
 

@@ -29,12 +29,13 @@ from registry.workload.scalar.expr import (
     Expr,
     Load,
     Op,
+    divisors,
     op,
     substitute,
     transform,
     walk,
 )
-from registry.workload.scalar.index import Atom, Index, Var, as_index
+from registry.workload.scalar.index import Index, Var, as_index
 from registry.workload.scalar.ranges import simplify
 from registry.workload.scalar.reducers import REDUCERS
 from registry.workload.updates import Update
@@ -105,6 +106,10 @@ def evaluate(workload: Workload, inputs: Sequence[Array]) -> list[Array]:
         for stage in in_order(workload, arrays):
             arrays[stage] = stage_values(stage, arrays)
     return [arrays[tensor] for tensor in workload.outputs]
+
+
+def nodes_of(workload: Workload) -> Iterator[Expr]:
+    return walk(*(stage.body for stage in workload.stages if stage.body is not None))
 
 
 def _check_inputs(workload: Workload, inputs: Sequence[Array]) -> None:
@@ -206,17 +211,11 @@ def _linearised(stage: Tensor) -> tuple[list[Var], Expr]:
     The loads are then strided views, and the groups separate matrix products.
     """
     assert stage.body is not None
-    divisors = {
-        term.args[0].var: term.args[1].const
-        for node in walk(stage.body)
-        if isinstance(node, Index)
-        for term in node.terms
-        if isinstance(term, Atom) and term.op == "div" and term.args[1].is_const
-    }
+    groups = divisors(stage.body)
     axes: list[Var] = []
     splits: dict[Var, Index] = {}
     for axis in (*stage.axes, *stage.reduce_axes):
-        divisor = divisors.get(axis, 0)
+        divisor = groups.get(axis, 0)
         if divisor > 0 and _extent(axis) % divisor == 0:
             axes += [Var(axis.name, n, axis.kind) for n in (_extent(axis) // divisor, divisor)]
             splits[axis] = axes[-2].index * divisor + axes[-1].index

@@ -24,7 +24,6 @@ from registry.workload.scalar.expr import (
     Load,
     Op,
     op,
-    walk,
 )
 from registry.workload.scalar.index import as_index
 from registry.workload.scalar.reducers import REDUCERS
@@ -35,6 +34,7 @@ from tuner.reference.interpreter import (
     Interpreter,
     evaluate,
     has_checks,
+    nodes_of,
     over_blocks,
     stage_values,
     tf32,
@@ -93,8 +93,7 @@ def is_step(node: Expr) -> bool:
 
 def quantises(workload: Workload) -> bool:
     """If so, only the bounds can tell a right result from a wrong one."""
-    nodes = walk(*(stage.body for stage in workload.stages if stage.body is not None))
-    return any(is_step(node) and not is_half(node.dtype) for node in nodes)
+    return any(is_step(node) and not is_half(node.dtype) for node in nodes_of(workload))
 
 
 def _is_computed(node: Expr) -> bool:

@@ -19,9 +19,9 @@ import numpy as np
 from registry.errors import ArgumentError, TuningError
 from registry.workload import Tensor, Workload
 from registry.workload.scalar.dtypes import ITEM_BYTES, is_float, limits, promote
-from registry.workload.scalar.expr import Expr, Load, Op, loads, walk
+from registry.workload.scalar.expr import Expr, Load, Op, loads
 from registry.workload.scalar.index import Index, as_index
-from tuner.reference.interpreter import Array, evaluate
+from tuner.reference.interpreter import Array, evaluate, nodes_of
 
 Probe: TypeAlias = Literal["realistic", "badly scaled"]
 
@@ -160,8 +160,7 @@ def _inputs_behind(node: Expr) -> set[Tensor]:
 
 
 def _operations(workload: Workload) -> Iterator[Op]:
-    bodies = [stage.body for stage in workload.stages if stage.body is not None]
-    return (node for node in walk(*bodies) if isinstance(node, Op))
+    return (node for node in nodes_of(workload) if isinstance(node, Op))
 
 
 def _finite_share(workload: Workload, outputs: list[Array]) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from registry.analysis.operations import iterations, operations, operations_in
 from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import feeds_tensor_cores, is_placed, is_unscheduled
+from registry.rules.common.stages import feeds_tensor_cores, is_unclaimed
 from registry.rules.common.traits import Traits
 from registry.schedule import Stage
 from registry.schedule.launch import size_of
@@ -27,7 +27,7 @@ def inline(stage: Stage, choose: Chooser) -> None:
     definition, flow = stage.definition, stage.steps.plan.flow
     if definition.tensor.reducer or not definition.stores_in_place:
         return
-    if not is_unscheduled(stage) or is_placed(stage) or feeds_tensor_cores(stage):
+    if not is_unclaimed(stage) or feeds_tensor_cores(stage):
         return
     value, consumers = body(stage), flow.consumers(definition)
     readers = [(c, r) for c in consumers for r in flow.reads(c) if r.source is definition.writes]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from registry.analysis.view import fixed_depth
-from registry.schedule import Stage
+from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
 
 # Below this many vector operations, waking another thread costs more than it saves.
@@ -23,6 +23,16 @@ def is_unscheduled(stage: Stage) -> bool:
 
 def is_placed(stage: Stage) -> bool:
     return stage.steps.plan.loops[stage.handle].attach is not None
+
+
+def is_unclaimed(stage: Stage) -> bool:
+    """Whether it is a nest of its own that no rule has scheduled yet."""
+    return is_unscheduled(stage) and not is_placed(stage)
+
+
+def fused(stage: Stage, loops: Sequence[Loop]) -> Loop:
+    """As `stage.fuse`, but one loop takes no step."""
+    return stage.fuse(*loops) if len(loops) > 1 else loops[0]
 
 
 def feeds_tensor_cores(stage: Stage) -> bool:

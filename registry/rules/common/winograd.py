@@ -13,7 +13,6 @@ from registry.schedule import Stage
 from registry.schedule.rewrites import REWRITES
 from registry.schedule.rewrites.stages import Replacement
 from registry.target.cpu import VECTOR_PORTS
-from registry.workload.scalar.dtypes import ITEM_BYTES
 
 _LEAST_CHANNELS = 8  # With fewer, the transforms cost more than the products that they save.
 _COLD_BYTES = 4.0  # That a core draws in a cycle. A model's weights are in no cache.
@@ -71,7 +70,7 @@ def _cycles(stage: Stage, made: Replacement | None, terms: float) -> float:
         weights = [held]
         if not held.constant:  # They would be transformed at each call.
             return math.inf
-    size = sum(math.prod(map(int, x.shape)) * ITEM_BYTES[x.dtype] for x in weights)
+    size = sum(x.static_bytes for x in weights)
     working = steps / (lanes * terms * VECTOR_PORTS)
     return (math.hypot(working, size / _COLD_BYTES) + moved / lanes * _TRANSFORM) * (
         _MARGIN if made else 1

@@ -8,9 +8,9 @@ import math
 from registry.analysis.footprint import extent
 from registry.analysis.view import AccessPattern, View, view
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import block_sizes
+from registry.rules.common.stages import block_sizes, fused
 from registry.rules.common.traits import Traits
-from registry.rules.cpu.threads import may_fork, wants_threads
+from registry.rules.cpu.threads import may_fork, parallelise_outermost, wants_threads
 from registry.schedule import Loop, Stage
 
 _LEAST_DEPTH = 256  # Steps in a block of the sum: enough to outweigh storing the registers.
@@ -30,12 +30,8 @@ def cache_blocks(stage: Stage, choose: Chooser) -> None:
     threaded = may_fork(stage) and wants_threads(stage, [stage.definition], choose)
     if operands := seen.operands:
         _block_product(stage, seen, outer, operands, threaded, choose)
-        return
-    tasks = 1
-    for n in outer if threaded else ():
-        if tasks < 16 * stage.target.threads:
-            stage.parallel(seen.loops[n])
-            tasks *= seen.extents[n]
+    elif threaded:
+        parallelise_outermost(stage, [seen.loops[n] for n in outer])
 
 
 def _block_product(
@@ -52,7 +48,7 @@ def _block_product(
     column_loops = [seen.loops[n] for n in moving if wide.strides[n] != 0 and other.strides[n] == 0]
     batch = [seen.loops[n] for n in outer if seen.loops[n] not in (*row_loops, *column_loops)]
     stage.reorder(*batch, *column_loops, *row_loops)
-    row, column = _joined(stage, row_loops), _joined(stage, column_loops)
+    row, column = (fused(stage, side) if side else None for side in (row_loops, column_loops))
     rows, columns = (extent(loop) if loop else 1 for loop in (row, column))
 
     # Bytes that one register tile reads of each operand, over the whole reduction.
@@ -107,10 +103,6 @@ def _block_product(
     # A larger tile lets a transposing write-back finish each cache line while it is at hand.
     if transposes and tiles and blocks and not slab and choose.whether("cache_write", False):
         stage.cache_write(blocks[-1])
-
-
-def _joined(stage: Stage, loops: list[Loop]) -> Loop | None:
-    return stage.fuse(*loops) if len(loops) > 1 else next(iter(loops), None)
 
 
 def _cut(

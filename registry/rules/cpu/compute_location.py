@@ -7,14 +7,20 @@ import math
 from typing import NamedTuple
 
 from registry.analysis.footprint import extent
-from registry.analysis.operations import iterations, operations, operations_in, results, scalar_work
+from registry.analysis.operations import (
+    iterations,
+    operations,
+    operations_in,
+    results,
+    scalar_work,
+    selectors,
+)
 from registry.analysis.view import lanes
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import (
     MOST_PLACED,
     block_sizes,
-    is_placed,
-    is_unscheduled,
+    is_unclaimed,
     private_producers,
 )
 from registry.rules.common.traits import Traits
@@ -25,10 +31,9 @@ from registry.schedule.flow import Definition, Flow
 from registry.schedule.launch import size_of
 from registry.target.instructions import DOTS
 from registry.workload.scalar.dtypes import ITEM_BYTES
-from registry.workload.scalar.expr import Expr, Load
+from registry.workload.scalar.expr import Expr
 from registry.workload.scalar.index import Atom, Index, Var
 
-_MOST_CASES = 8
 _CHEAP = 24  # Operations for each element.
 # What a halo may cost: the operations that staying in cache saves an element, and a share of all.
 _SAVED, _TOLERATED = 8, 0.1
@@ -51,7 +56,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     Only axes that index every producer are cut, so nothing but a window's halo is computed twice.
     Halos grow along a chain, which ends where they cost more than the cache saves.
     """
-    if is_placed(stage) or not is_unscheduled(stage):
+    if not is_unclaimed(stage):
         return
     flow, definition = stage.steps.plan.flow, stage.definition
     group = movable_producers(stage)
@@ -66,7 +71,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     # Blocks are cut along the first axis, so each reads all of a constant that lacks that.
     first = definition.tensor.axes[group[-1].axes[0]]
     constants = (x for x in flow.reads(definition) if x.source.constant and first not in x.vars)
-    if (shared := sum(map(_source_bytes, constants))) > max(undivided, l2 * 3 // 4):
+    if (shared := sum(x.source.static_bytes for x in constants)) > max(undivided, l2 * 3 // 4):
         streams, heavy = True, between < shared
     reuses = any(_is_product(flow, member) for member in everyone)
     # Small blocks under a window are mostly halo, which is copied again for each.
@@ -84,7 +89,7 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
 
     threaded = wants_threads(stage, [definition, *members], choose)
     room = l2 // 4 if reuses else l2 // 2 if slides else stage.target.caches.l1 // 2
-    if any(_selectors(x) for x in members) and any(_slides(flow, x, group) for x in members):
+    if any(selectors(x.body) for x in members) and any(_slides(flow, x, group) for x in members):
         # Winograd's tiles overlap. Weights that stream through the cache empty it in any case.
         room = l2 * 3 // 2 if streams else l2 * 3 // 4
     held = sum(map(_bytes, members)) + (0 if reuses else _bytes(definition))
@@ -170,10 +175,11 @@ def _cut(
 def movable_producers(stage: Stage) -> list[PlacedProducer]:
     """The producers that can move in, nearest first."""
     flow, host = stage.steps.plan.flow, stage.definition
+    # A block must hold all of a selector, or its picking would not fold away.
     axes = {
         n
         for n, axis in enumerate(host.tensor.axes)
-        if extent(axis) > 1 and axis not in _selectors(host)
+        if extent(axis) > 1 and axis not in selectors(host.body)
     }
     carried: dict[str, Carried] = {host.key: {host.tensor.axes[n]: frozenset((n,)) for n in axes}}
     group: list[PlacedProducer] = []
@@ -181,14 +187,14 @@ def movable_producers(stage: Stage) -> list[PlacedProducer]:
         if len(group) == MOST_PLACED:
             break
         consumers, handle = flow.consumers(producer), Stage(stage.steps, producer.key)
-        if not is_unscheduled(handle) or is_placed(handle) or flow.is_output(producer):
+        if not is_unclaimed(handle) or flow.is_output(producer):
             continue
         if producer.writes.constant or not producer.stores_in_place or producer.term_guards:
             continue
         if flow.scan_around(producer.writes) != flow.scan_around(host.writes):
             continue  # Every step would compute it again.
         reads = [(c, r) for c in consumers for r in flow.reads(c) if r.source is producer.writes]
-        cases = math.prod(map(extent, _selectors(producer)))
+        cases = math.prod(map(extent, selectors(producer.body)))
         if operations(flow.expand(producer.body)) > _CHEAP * cases and any(
             var.kind == "reduce" and len(index.vars) > 1
             for _, read in reads
@@ -201,20 +207,13 @@ def movable_producers(stage: Stage) -> list[PlacedProducer]:
                 frozenset.intersection, (_cut_by(r.indices[d], carried[c.key]) for c, r in reads)
             )
             for d, axis in enumerate(producer.tensor.axes)
-            if axis not in _selectors(producer)
+            if axis not in selectors(producer.body)
         }
         common = axes & frozenset().union(*own.values())
         if common:
             axes, carried[producer.key] = common, own
             group.append(PlacedProducer(producer, tuple(sorted(common))))
     return group
-
-
-def _selectors(stage: Definition) -> set[Var]:
-    """Short axes that pick among expressions. That folds away only if a block holds all of one."""
-    tests = (node.args for node in operations_in(stage.body) if node.op == "eq")
-    picking = (side.var for sides in tests for side in sides if isinstance(side, Index))
-    return {var for var in picking if var and extent(var) <= _MOST_CASES}
 
 
 def _cut_by(index: Expr, carried: Carried) -> frozenset[int]:
@@ -247,8 +246,4 @@ def _undivided_bytes(flow: Flow, host: Definition, group: list[PlacedProducer]) 
     cut = {host.tensor.axes[n] for n in group[-1].axes}
     whole = [read for read in flow.reads(host) if cut.isdisjoint(read.vars)]
     whole += [r for member in group for r in flow.reads(member.stage) if r.source.constant]
-    return sum(map(_source_bytes, whole))
-
-
-def _source_bytes(read: Load) -> int:
-    return int(math.prod(read.source.shape) * ITEM_BYTES[read.dtype])
+    return sum(read.source.static_bytes for read in whole)

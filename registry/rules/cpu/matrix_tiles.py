@@ -15,7 +15,6 @@ from registry.schedule import Loop, Stage
 from registry.schedule.matrix_tile import registers_for
 from registry.target.instructions import AMX, TILE_SIDE, tile_product
 from registry.workload.scalar.expr import Op
-from registry.workload.scalar.index import as_index
 
 BLOCK_ROWS = 2 * TILE_SIDE
 # AMX is the default from these sizes on. Those of the sum are in words.
@@ -159,9 +158,7 @@ def _pack(stage: Stage, seen: View, read: AccessPattern, in_rows: bool, choose: 
     operand, plan = stage.operands[read.slot], stage.steps.plan
     words = plan.flow.producers[operand.tensor].key
     host, at = plan.loops[words].attach or (None, None)
-    once = not host and seen.size(read) <= math.prod(
-        as_index(n).const for n in operand.tensor.shape
-    )
+    once = not host and seen.size(read) <= operand.tensor.static_elements
     pays = once and math.prod(seen.extents) >= _AMPLE_REUSE * seen.size(read)
     if in_rows and not read.constant and not choose.whether(f"pack_tiles{read.slot}", pays):
         return

@@ -30,7 +30,7 @@ def pack(stage: Stage, choose: Chooser) -> None:
             continue
         if operand.tensor.constant and not stage.definition.writes.constant:
             # Windows that overlap would be stored many times over.
-            if seen.size(read) > 4 * math.prod(n for n in operand.tensor.shape if type(n) is int):
+            if seen.size(read) > 4 * operand.tensor.static_elements:
                 continue
             # Rows that are read once, as they lie, make several streams, which memory may favour.
             large = seen.bytes(read) > stage.target.caches.l3

@@ -5,7 +5,7 @@ from __future__ import annotations
 from registry.analysis.footprint import extent
 from registry.analysis.view import lanes, view
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import is_placed, is_unscheduled
+from registry.rules.common.stages import is_unclaimed
 from registry.rules.common.traits import Traits
 from registry.rules.cpu.compute_location import movable_producers
 from registry.rules.cpu.threads import wants_threads
@@ -21,7 +21,7 @@ def recurrence(stage: Stage, choose: Chooser) -> None:
     the threads meet once a step.
     """
     flow, definition = stage.steps.plan.flow, stage.definition
-    if not flow.scan_around(definition.writes) or is_placed(stage) or not is_unscheduled(stage):
+    if not flow.scan_around(definition.writes) or not is_unclaimed(stage):
         return
     last = len(definition.tensor.axes) - 1
     members = [x.stage for x in movable_producers(stage) if last in x.axes]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from registry.analysis.footprint import extent
-from registry.analysis.operations import operations, operations_in
+from registry.analysis.operations import operations, operations_in, selectors
 from registry.analysis.tiles import Tile, TileProblem, may_unroll, ranked_tiles, sliding_tap
 from registry.analysis.view import View, body, lanes, view
 from registry.rules.common.chooser import Chooser
@@ -12,7 +12,6 @@ from registry.rules.cpu.threads import may_fork
 from registry.schedule import Loop, Stage
 from registry.target.instructions import SWAPPED
 from registry.workload.scalar.expr import Expr
-from registry.workload.scalar.index import Index
 
 _OPERATIONS_A_STATEMENT = 24  # A longer term counts as several.
 
@@ -26,7 +25,7 @@ def register_tile(stage: Stage, choose: Chooser) -> None:
     seen = view(stage)
     if not seen.loops or seen.marked("unroll", "vectorize"):
         return
-    fixed = _selectors(stage, seen)
+    fixed = _selecting_loops(stage, seen)
     value = body(stage)
     problem = TileProblem(
         seen.extents,
@@ -76,18 +75,11 @@ def _widens_pairs(value: Expr) -> bool:
     return any(node.op.removesuffix(SWAPPED) == "pmaddubsw" for node in operations_in(value))
 
 
-def _selectors(stage: Stage, seen: View) -> tuple[int, ...]:
-    """Short loops that pick among expressions: once they are unrolled, the picking folds away."""
+def _selecting_loops(stage: Stage, seen: View) -> tuple[int, ...]:
+    """The positions of up to two spatial loops that are worth unrolling whole."""
     nest = stage.steps.plan.nest(stage.handle)
-    tests = [n.args for n in operations_in(body(stage)) if n.op == "eq"]
-    sides = {side for args in tests for side in args if isinstance(side, Index) and side.var}
-    picking = {side.substitute(nest.axes).var for side in sides}
-    found = [
-        n
-        for n, loop in enumerate(seen.loops)
-        if nest.loops[loop.handle] in picking and loop.kind != "reduce" and seen.extents[n] <= 8
-    ]
-    return tuple(found[:2])
+    picking = {var for var in selectors(body(stage), nest.axes) if var.kind != "reduce"}
+    return tuple(n for n, loop in enumerate(seen.loops) if nest.loops[loop.handle] in picking)[:2]
 
 
 def _choose_tile(problem: TileProblem, choose: Chooser) -> Tile | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from registry.analysis.operations import iterations
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.dot_products import dot_product
@@ -36,5 +34,5 @@ def widen(stage: Stage, choose: Chooser) -> None:
 
 def _is_reused(stage: Stage) -> bool:
     sources = (x.source for x in stage.definition.operands if not x.source.constant)
-    gathered = sum(math.prod(n for n in x.shape if isinstance(n, int)) for x in sources)
+    gathered = sum(x.static_elements for x in sources)
     return iterations(stage.definition) >= _LEAST_REUSE * gathered

@@ -11,11 +11,10 @@ from registry.analysis.view import fixed_depth, lanes
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import PARALLEL_FROM, is_placed
 from registry.rules.common.traits import Traits
-from registry.schedule import Stage
+from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition
-from registry.schedule.launch import size_of
-from registry.workload.scalar.dtypes import ITEM_BYTES
 
+_TASKS_A_THREAD = 16
 _LEAST_SHARE = 16 << 10  # Bytes that take a thread about as long to fetch as it takes to join
 
 
@@ -34,6 +33,15 @@ def wants_threads(stage: Stage, stages: Sequence[Definition], choose: Chooser) -
     return amount > PARALLEL_FROM * 8 or choose.whether("parallel", amount >= PARALLEL_FROM)
 
 
+def parallelise_outermost(stage: Stage, loops: Sequence[Loop]) -> None:
+    """As many of these loops as it takes to give every thread plenty of tasks."""
+    tasks = 1
+    for loop in loops:
+        if tasks < _TASKS_A_THREAD * stage.target.threads:
+            stage.parallel(loop)
+            tasks *= extent(loop)
+
+
 @Traits(kind="cpu", visits_updates=True)
 def thread_count(stage: Stage, choose: Chooser) -> None:
     """parallel for i  ->  the same, on fewer threads
@@ -49,7 +57,7 @@ def thread_count(stage: Stage, choose: Chooser) -> None:
     placed = (x for x in plan.flow.live if stage.handle in dict(plan.hosts(x.key)))
     stages = [stage.definition, *placed]
     touched = {stage.definition.writes, *(x.source for s in stages for x in plan.flow.reads(s))}
-    size = sum(math.prod(map(size_of, x.shape)) * ITEM_BYTES[x.dtype] for x in touched)
+    size = sum(x.static_bytes for x in touched)
     worth = max(2 * work(plan.flow, stages, lanes(stage)) / PARALLEL_FROM, size / _LEAST_SHARE)
     if worth < 8 * most:
         fewer = (1 << n for n in range(1, (most - 1).bit_length()))

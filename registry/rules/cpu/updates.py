@@ -7,7 +7,7 @@ from registry.analysis.view import body, lanes
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.stages import is_unscheduled
 from registry.rules.common.traits import Traits
-from registry.rules.cpu.threads import may_fork, wants_threads
+from registry.rules.cpu.threads import may_fork, parallelise_outermost, wants_threads
 from registry.schedule import Stage
 from registry.workload.scalar.index import Index
 from registry.workload.updates import Update
@@ -43,10 +43,7 @@ def updates(stage: Stage, choose: Chooser) -> None:
         outer = [share]
     rest = [x for x in stage.loops if x not in (*outer, *ordered, *inner, *vector)]
     stage.reorder(*rest, *outer, *ordered, *inner, *vector)
-    tasks = 1
-    for loop in outer if threaded else ():
-        if tasks < 16 * stage.target.threads:
-            stage.parallel(loop)
-            tasks *= extent(loop)
+    if threaded:
+        parallelise_outermost(stage, outer)
     for loop in vector:
         stage.vectorize(loop)

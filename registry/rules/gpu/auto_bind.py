@@ -6,19 +6,18 @@ import itertools
 import math
 
 from registry.analysis.footprint import extent
-from registry.analysis.operations import operations_in
+from registry.analysis.operations import LONGEST_SELECTOR, operations_in
 from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import is_placed, is_unscheduled
+from registry.rules.common.stages import fused, is_placed, is_unscheduled
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import fused, if_it_fits, is_bound
+from registry.rules.gpu.shape import if_it_fits, is_bound
 from registry.schedule import Loop, Stage
 from registry.schedule.loops import BLOCK_AXES
 from registry.workload.scalar.index import Index
 
 _STRIDE_FROM = 256 * 1024
 _STRIDING_BLOCKS = (1024, 256, 512, 2048, 4096)
-_MOST_CASES = 8
 _MOST_UNROLLED_TERMS = 32
 
 
@@ -110,7 +109,7 @@ def _unroll_short_loops(stage: Stage) -> None:
     }
     loops = stage.loops
     axes = zip(loops, stage.definition.tensor.axes, strict=False)
-    cases = [loop for loop, axis in axes if axis in tested and extent(axis) <= _MOST_CASES][:2]
+    cases = [loop for loop, axis in axes if axis in tested and extent(axis) <= LONGEST_SELECTOR][:2]
     terms = [loop for loop in loops if loop.kind == "reduce"]
     if terms:
         cases = terms if math.prod(map(extent, terms)) <= _MOST_UNROLLED_TERMS else []

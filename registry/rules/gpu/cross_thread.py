@@ -5,7 +5,7 @@ from __future__ import annotations
 from registry.analysis.footprint import extent
 from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import is_placed, is_unscheduled
+from registry.rules.common.stages import fused, is_placed, is_unscheduled
 from registry.rules.common.traits import Traits
 from registry.rules.gpu import shape
 from registry.schedule import Stage
@@ -42,7 +42,7 @@ def cross_thread(stage: Stage, choose: Chooser) -> None:
     preferred = length / _TERMS_A_THREAD / (4 if plenty else 1)
     threads = choose.size("reducers", device.block_sizes(up_to=length), preferred)
     if spatial := shape.of_kind(stage, "spatial"):
-        block = shape.fused(stage, spatial)
+        block = fused(stage, spatial)
         options = [n for n in (1, 2, 4, 8) if n * threads <= device.threads and n <= count]
         rows = choose.size("rows", options, _BLOCK / threads if plenty else 1)
         if rows > 1:
@@ -53,7 +53,7 @@ def cross_thread(stage: Stage, choose: Chooser) -> None:
 
 
 def _reduce(stage: Stage, threads: int, contiguous: bool, choose: Chooser) -> None:
-    loop = shape.fused(stage, shape.of_kind(stage, "reduce"))
+    loop = fused(stage, shape.of_kind(stage, "reduce"))
     lanes = choose.one_of("lanes", shape.lane_counts(extent(loop), threads)) if contiguous else 1
     shape.bind_threads(stage, loop, threads, lanes)
 

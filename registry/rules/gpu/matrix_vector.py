@@ -5,14 +5,15 @@ from __future__ import annotations
 from registry.analysis.footprint import extent
 from registry.analysis.operations import terms
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import fused, is_unclaimed
 from registry.rules.common.traits import Traits
 from registry.rules.gpu import shape
 from registry.schedule import Stage
+from registry.schedule.primitives.nesting import MAX_UNROLLED
 from registry.target.gpu import WARP
 
 _BLOCK = 128
 _THREADS_A_MULTIPROCESSOR = 1024  # With a few loads each in flight, they keep memory busy.
-_MOST_COPIES = 512
 
 
 @Traits(kind="cuda", needs_fixed_sizes=True)
@@ -22,7 +23,7 @@ def matrix_vector(stage: Stage, choose: Chooser) -> None:
     A thread takes 16 bytes of a row at a time, however narrow its elements are.
     """
     definition, device = stage.definition, stage.target.limits
-    if not shape.has_reuse(definition) or not shape.is_unclaimed(stage):
+    if not shape.has_reuse(definition) or not is_unclaimed(stage):
         return
     if not shape.streams_rows(stage) or not choose.whether("matrix_vector", True):
         return
@@ -36,7 +37,7 @@ def matrix_vector(stage: Stage, choose: Chooser) -> None:
     if not (rows := [loop for loop in spatial if loop not in vectors]):
         return
     stage.reorder(*rows, *vectors)
-    row, term = shape.fused(stage, rows), shape.fused(stage, reduced)
+    row, term = fused(stage, rows), fused(stage, reduced)
 
     lanes = choose.one_of("lanes", shape.lane_counts(length, WARP // 4, item_bytes))
     wanted = _THREADS_A_MULTIPROCESSOR * device.multiprocessors / extent(row)
@@ -48,7 +49,7 @@ def matrix_vector(stage: Stage, choose: Chooser) -> None:
     block, team, own = stage.split(row, choose.size("rows", teams, _BLOCK / threads), each)
     if extent(team) * threads % WARP:
         threads = WARP
-    room = _MOST_COPIES // (lanes * each * shape.FEW_VECTORS ** bool(vectors))
+    room = MAX_UNROLLED // (lanes * each * shape.FEW_VECTORS ** bool(vectors))
     ahead = choose.size("unroll", [n for n in (1, 2, 4, 8) if n <= max(room, 1)], 4 / each)
     rounds, unrolled, thread, lane = stage.split(term, ahead, threads, lanes)
     stage.reorder(block, team, thread, rounds, unrolled, own, *vectors, lane)

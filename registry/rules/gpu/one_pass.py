@@ -5,9 +5,10 @@ from __future__ import annotations
 from registry.analysis.footprint import extent
 from registry.analysis.operations import results
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import fused
 from registry.rules.common.sweeps import sweeps_of
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import fused, is_bound, require_fit
+from registry.rules.gpu.shape import is_bound, require_fit
 from registry.schedule import Stage
 
 _QUERIES = (1, 2, 4, 8, 16, 32, 64)

@@ -6,9 +6,8 @@ from registry.analysis.operations import operations
 from registry.analysis.view import body
 from registry.rules.common.chooser import Chooser
 from registry.rules.common.inline import keeps_indices_small
-from registry.rules.common.stages import feeds_tensor_cores
+from registry.rules.common.stages import feeds_tensor_cores, is_unclaimed
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import is_unclaimed
 from registry.schedule import Stage
 from registry.workload.scalar.expr import loads
 

@@ -8,7 +8,7 @@ import math
 from registry.analysis.footprint import extent
 from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import MOST_PLACED, private_producers
+from registry.rules.common.stages import MOST_PLACED, fused, is_unclaimed, private_producers
 from registry.rules.common.traits import Traits
 from registry.rules.gpu import shape
 from registry.schedule import Stage
@@ -24,7 +24,7 @@ _LONG_ROW = 1 << 15
 def fuse_rows(stage: Stage, choose: Chooser) -> None:
     """for i: M[i]; for i, j: C[i, j] = f(M[i])  ->  for blockIdx.x: (M; for threadIdx.x: C)"""
     definition, device = stage.definition, stage.target.limits
-    if definition.tensor.reducer or not shape.is_unclaimed(stage):
+    if definition.tensor.reducer or not is_unclaimed(stage):
         return
     producers = _private_producers(stage)
     depth = _row_depth(stage.steps.plan.flow, definition, producers)
@@ -38,9 +38,9 @@ def fuse_rows(stage: Stage, choose: Chooser) -> None:
         return
 
     contiguous = shape.widest_step(stage, loops[-1]) <= 1
-    column = shape.fused(stage, loops[depth:])
+    column = fused(stage, loops[depth:])
     if depth:
-        row = shape.fused(stage, loops[:depth])
+        row = fused(stage, loops[:depth])
     else:
         row, column = stage.split(column, length)
     stage.bind(row, "blockIdx.x")
@@ -62,7 +62,7 @@ def _private_producers(stage: Stage) -> list[Definition]:
     for producer in itertools.islice(private_producers(flow, stage.definition, found), MOST_PLACED):
         fixed = flow.is_output(producer) or producer.writes.constant or not producer.stores_in_place
         sized = all(producer.tensor.extents)
-        free = shape.is_unclaimed(Stage(stage.steps, producer.key))
+        free = is_unclaimed(Stage(stage.steps, producer.key))
         if sized and free and not fixed and not shape.has_reuse(producer):
             found[producer.key] = producer
     return list(found.values())

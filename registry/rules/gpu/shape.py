@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from registry.analysis.footprint import extent
 from registry.analysis.operations import terms
 from registry.analysis.view import view
 from registry.errors import ScheduleError
-from registry.rules.common.stages import is_placed, is_unscheduled
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches
@@ -25,6 +24,7 @@ from registry.workload.scalar.ranges import simplify
 
 _MOST_ROUNDS_UNROLLED = 8
 FEW_VECTORS = 8
+LEAST_FILL = 0.9  # Blocks for each multiprocessor, from which a tile's shape fills the device.
 
 
 def has_reuse(stage: Definition) -> bool:
@@ -67,7 +67,7 @@ def flat_offset(read: Load) -> Index | None:
 def matrix_read(stage: Stage) -> Load:
     """The read of the largest tensor in the stage's terms."""
     reads = loads(stage.steps.plan.flow.expand(stage.definition.body))
-    return max(reads, key=lambda x: math.prod(x.source.shape) * ITEM_BYTES[x.dtype])
+    return max(reads, key=lambda x: x.source.static_bytes)
 
 
 def term_bytes(stage: Stage) -> float:
@@ -100,10 +100,6 @@ def of_kind(stage: Stage, kind: str) -> list[Loop]:
     return [loop for loop in stage.loops if loop.kind == kind]
 
 
-def fused(stage: Stage, loops: Sequence[Loop]) -> Loop:
-    return stage.fuse(*loops) if len(loops) > 1 else loops[0]
-
-
 def require_fit(stage: Stage) -> None:
     check_launches(stage.steps.plan, stage.target.limits, stage.handle)
 
@@ -120,11 +116,6 @@ def if_it_fits(stage: Stage) -> Iterator[Callable[[], None]]:
         require_fit(stage)
     except ScheduleError:
         undo()
-
-
-def is_unclaimed(stage: Stage) -> bool:
-    """Whether it is a launch of its own that no rule has scheduled yet."""
-    return is_unscheduled(stage) and not is_placed(stage)
 
 
 def widest_step(stage: Stage, loop: Loop) -> float:

@@ -5,14 +5,9 @@ from __future__ import annotations
 from registry.analysis.footprint import extent
 from registry.analysis.operations import results, terms
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import is_unclaimed
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import (
-    has_reuse,
-    is_unclaimed,
-    of_kind,
-    streams_rows,
-    terms_are_adjacent,
-)
+from registry.rules.gpu.shape import has_reuse, of_kind, streams_rows, terms_are_adjacent
 from registry.schedule import Stage
 
 _LEAST_TERMS = 1024

@@ -9,7 +9,7 @@ from registry.analysis.footprint import extent
 from registry.analysis.operations import terms
 from registry.errors import ScheduleError
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import feeds_tensor_cores
+from registry.rules.common.stages import feeds_tensor_cores, fused, is_unclaimed
 from registry.rules.common.traits import Traits
 from registry.rules.gpu import shape
 from registry.schedule import Stage
@@ -27,7 +27,6 @@ _SHAPES = {
     "mma": ((64, 64, 2, 2), (64, 32, 2, 2), (32, 32, 2, 2), (16, 32, 2, 2), (16, 16, 2, 2)),
     "wgmma": ((64, 256, 2, 1), (64, 128, 2, 1), (64, 128, 1, 1), (64, 64, 1, 1), (64, 32, 1, 1)),
 }
-_LEAST_FILL = 0.9  # Blocks for each multiprocessor.
 _MOST_ACCUMULATORS = 128
 _SPARE_REGISTERS = 64
 
@@ -51,7 +50,7 @@ def tensor_cores(stage: Stage, choose: Chooser) -> None:
     """
     definition, core = stage.definition, stage.steps.plan.loops[stage.handle].core
     factors = matrix_factors(stage.steps.plan.flow, definition)
-    if factors is None or not shape.is_unclaimed(stage):
+    if factors is None or not is_unclaimed(stage):
         return
     sides, loops = shape.sides_of(definition, *factors), stage.loops
     item = ITEM_BYTES[factors[0].dtype]
@@ -71,7 +70,7 @@ def tensor_cores(stage: Stage, choose: Chooser) -> None:
     if not down:
         raise ScheduleError("a product of one row has no tile for tensor cores")
     stage.reorder(*batch, *down, *across, *reduce_loops)
-    i, j, k = (shape.fused(stage, group) for group in (down, across, reduce_loops))
+    i, j, k = (fused(stage, group) for group in (down, across, reduce_loops))
     count = math.prod(map(extent, batch))
     rows, columns, high, wide = _tile(stage, core, (count, extent(i), extent(j)), choose)
     top, y, row = stage.split(i, high, rows)
@@ -80,7 +79,7 @@ def tensor_cores(stage: Stage, choose: Chooser) -> None:
     depth = choose.size(f"{core.name}_depth", slice_bytes, 128) // item
     ko, ki = stage.split(k, depth)
     stage.reorder(*batch, top, left, y, z, ko, ki, row, column)
-    stage.bind(shape.fused(stage, [*batch, top, left]), "blockIdx.x")
+    stage.bind(fused(stage, [*batch, top, left]), "blockIdx.x")
     stage.bind(y, "threadIdx.y")
     stage.bind(z, "threadIdx.z")
 
@@ -98,7 +97,7 @@ def read_in_place(stage: Stage, choose: Chooser) -> None:
     definition, flow = stage.definition, stage.steps.plan.flow
     if definition.tensor.reducer or definition.epilogue or flow.is_output(definition):
         return
-    if not feeds_tensor_cores(stage) or not shape.is_unclaimed(stage):
+    if not feeds_tensor_cores(stage) or not is_unclaimed(stage):
         return
     undo = stage.steps.mark()
     reader, *others = flow.consumers(definition)
@@ -125,7 +124,7 @@ def _tile(stage: Stage, core: TensorCore, sizes: Sequence[int], choose: Chooser)
     for wanted in _SHAPES[core.name]:
         high, wide = wanted[0] * wanted[2], wanted[1] * wanted[3]
         blocks = count * -(-m // high) * -(-n // wide)
-        if blocks >= _LEAST_FILL * device.multiprocessors and high < 2 * m and wide < 2 * n:
+        if blocks >= shape.LEAST_FILL * device.multiprocessors and high < 2 * m and wide < 2 * n:
             break
 
     def size(name: str, unit: int, total: int, most: int, preferred: int) -> int:

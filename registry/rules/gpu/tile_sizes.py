@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from registry.analysis.footprint import extent
 from registry.rules.common.chooser import Chooser
+from registry.rules.gpu.shape import LEAST_FILL
 from registry.schedule import Stage
 from registry.schedule.flow import Definition
 from registry.workload.scalar.dtypes import ITEM_BYTES
@@ -18,7 +19,6 @@ _MOST_RESULTS = 128
 _SPARE_REGISTERS = 32  # For operands and addresses.
 _SLICE_BYTES = 22 << 10  # Doubled and padded, two such blocks still fit in 100 KiB.
 _MOST_DEPTH = 128
-_LEAST_FILL = 0.9  # Blocks for each multiprocessor.
 # Largest first: a thread's results down and across, then the threads down and across.
 _SHAPES = (
     (8, 8, 16, 16),
@@ -109,7 +109,7 @@ def _preferred(stage: Definition, multiprocessors: int, words: int) -> dict[Var,
         threads *= _spread(across, columns, high * wide / threads, wanted)
         _spread(batch, 1, high * wide / threads, wanted)
         blocks = math.prod(-(-extent(axis) // math.prod(wanted[axis])) for axis in axes)
-        if blocks >= _LEAST_FILL * multiprocessors:
+        if blocks >= LEAST_FILL * multiprocessors:
             break
     return wanted
 

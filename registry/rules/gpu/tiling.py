@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import fused, is_unclaimed
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import fused, has_reuse, is_unclaimed, of_kind
+from registry.rules.gpu.shape import has_reuse, of_kind
 from registry.rules.gpu.tile_sizes import AxisTiling, depths, spatial_cuts
 from registry.schedule import Stage
-
-_MOST_COPIES = 512  # Of the innermost statement.
+from registry.schedule.primitives.nesting import MAX_UNROLLED
 
 
 @Traits(kind="cuda")
@@ -28,7 +28,7 @@ def multi_level_tiling(stage: Stage, choose: Chooser) -> None:
     levels = [stage.split(loop, *cut) for loop, cut in zip(spatial, cuts, strict=True)]
     blocks, strides, threads, runs = map(list, zip(*levels, strict=True))
 
-    room = _MOST_COPIES // math.prod(cut.results for cut in cuts)
+    room = MAX_UNROLLED // math.prod(cut.results for cut in cuts)
     parts = []
     for loop, depth in zip(reduced[::-1], slices[::-1], strict=True):
         unrolled = max(n for n in range(1, min(depth, room) + 1) if depth % n == 0)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from registry.analysis.view import view
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import fused, is_unclaimed
 from registry.rules.common.traits import Traits
-from registry.rules.gpu.shape import fused, is_unclaimed, require_fit
+from registry.rules.gpu.shape import require_fit
 from registry.schedule import Stage
 from registry.target.gpu import WARP
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from registry.schedule.flow import Definition, is_regular
-from registry.workload.scalar.dtypes import limits
 from registry.workload.scalar.expr import Expr, Load, Op, loads
-from registry.workload.scalar.extremes import value_range
+from registry.workload.scalar.extremes import byte_type, value_range
 from registry.workload.scalar.index import Index, Var, as_index
 
 _READ_AS_THEY_ARE = {"int32": ("uint8", "int8", "int16"), "float32": ("bfloat16",)}
@@ -72,5 +71,4 @@ def _factor(value: Expr) -> Factor | None:
     least, most = value_range(value)
     if bits := next((n for n in (2, 4) if most - least < 1 << n), 0):
         return Factor(value, "uint8", None, int(least), bits)
-    fitting = (t for t in ("uint8", "int8") if limits(t)[0] <= least and most <= limits(t)[1])
-    return next((Factor(value, dtype) for dtype in fitting), None)
+    return Factor(value, byte) if (byte := byte_type(value)) else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 from registry.schedule.flow import Definition, Flow, is_regular
 from registry.schedule.rewrites.stages import (
@@ -17,7 +16,7 @@ from registry.schedule.rewrites.stages import (
 from registry.target.instructions import DOTS
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
-from registry.workload.scalar.dtypes import ITEM_BYTES, is_half
+from registry.workload.scalar.dtypes import is_half
 from registry.workload.scalar.expr import (
     TRANSCENDENTAL,
     Expr,
@@ -47,15 +46,15 @@ def absorb_constants(flow: Flow, stage: Definition) -> Replacement | None:
     def least_bytes(tensor: Tensor) -> int:
         source = flow.producers.get(tensor)
         if not _is_plain(source) or source is None or source.tensor.reducer:
-            return _bytes(tensor)
+            return tensor.static_bytes
         if any(isinstance(x, Op) and x.op in TRANSCENDENTAL for x in walk(source.body)):
-            return _bytes(tensor)
-        return min(_bytes(tensor), sum(map(least_bytes, {x.source for x in source.operands})))
+            return tensor.static_bytes
+        return min(tensor.static_bytes, sum(map(least_bytes, {x.source for x in source.operands})))
 
     def opened(node: Expr) -> Expr:
         if not (isinstance(node, Load) and node.source.constant and is_regular(node)):
             return node
-        if least_bytes(node.source) >= (1 - _LEAST_SAVING) * _bytes(node.source):
+        if least_bytes(node.source) >= (1 - _LEAST_SAVING) * node.source.static_bytes:
             return node
         source = flow.producers[node.source]
         return transform(source.read_at(node, source.epilogue_for(source.body, {})), opened)
@@ -132,7 +131,3 @@ def _is_plain(stage: Definition | None) -> bool:
     if stage is None or not stage.live or not stage.stores_in_place:
         return False
     return not (stage.guards or stage.term_guards or stage.zero_guards)
-
-
-def _bytes(tensor: Tensor) -> int:
-    return math.prod(n for n in tensor.shape if isinstance(n, int)) * ITEM_BYTES[tensor.dtype]

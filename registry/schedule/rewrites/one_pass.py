@@ -25,15 +25,15 @@ from registry.workload.scalar.expr import (
     Load,
     Op,
     const,
+    divisors,
     load,
     loads,
     op,
     substitute,
     swapped,
     transform,
-    walk,
 )
-from registry.workload.scalar.index import Atom, Index, Var, ceil_div
+from registry.workload.scalar.index import Index, Var, ceil_div
 from registry.workload.scalar.ranges import lowest
 
 QUERIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -251,12 +251,7 @@ def _with_scale_moved(flow: Flow, keyed: Expr, query: Expr) -> tuple[Expr, Expr]
 def _rows(stage: Definition, *shared: Expr) -> tuple[list[Var], dict[Var, Index], list[Var]]:
     """The axes, with one that is read as `h // g` split in two; the old ones in terms of those;
     and the ones along which nothing in `shared` changes."""
-    terms = [t for x in walk(*shared) if isinstance(x, Index) for t in x.terms]
-    groups = {
-        term.args[0].var: term.args[1].const
-        for term in terms
-        if isinstance(term, Atom) and term.op == "div" and term.args[1].is_const
-    }
+    groups = divisors(*shared)
     axes, values, rows = list[Var](), dict[Var, Index](), list[Var]()
     for axis in stage.tensor.axes:
         size = groups.get(axis, 0)

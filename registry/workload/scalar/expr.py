@@ -31,7 +31,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from registry.workload.scalar.dtypes import held
-from registry.workload.scalar.index import Index, Var
+from registry.workload.scalar.index import Atom, Index, Var
 
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 BITWISE = frozenset({"bitand", "bitor", "bitxor", "shl", "shr"})
@@ -172,6 +172,13 @@ def loads(*roots: Expr) -> list[Load]:
 @functools.lru_cache(maxsize=2048)
 def _loads_of(root: Expr) -> tuple[Load, ...]:
     return tuple(node for node in walk(root) if isinstance(node, Load))
+
+
+def divisors(*roots: Expr) -> dict[Var, int]:
+    """The variables that an index divides by a number, as it does a group's channels."""
+    terms = (term for node in walk(*roots) if isinstance(node, Index) for term in node.terms)
+    quotients = (term.args for term in terms if isinstance(term, Atom) and term.op == "div")
+    return {a.var: b.const for a, b in quotients if a.var and b.is_const}
 
 
 def transform(

@@ -43,3 +43,10 @@ def value_range(node: Expr) -> tuple[float, float]:
         case _:
             return whole
     return (low, high) if whole[0] <= low and high <= whole[1] else whole
+
+
+def byte_type(node: Expr) -> str | None:
+    """The 8-bit type that holds every value of an integer, if there is one."""
+    least, most = value_range(node)
+    fitting = (t for t in ("uint8", "int8") if limits(t)[0] <= least and most <= limits(t)[1])
+    return next(fitting, None)
