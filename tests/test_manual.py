@@ -15,7 +15,7 @@ REFERENCE = sorted((ROOT / "docs" / "reference").glob("*.md"))
     "name",
     [
         "README.md",
-        "docs/concepts.md",
+        "docs/workloads.md",
         "docs/schedules.md",
         "docs/pytorch.md",
         "docs/history.md",
@@ -29,6 +29,13 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
     if "import torch" in examples[0]:
         pytest.importorskip("torch", reason="PyTorch comes with the torch extra")
     exec(re.sub(r"trials=\d+", "trials=4", "\n".join(examples)), {})
+
+
+def test_the_schedule_prints_as_its_page_shows(capsys):
+    page = (ROOT / "docs" / "schedules.md").read_text("utf-8")
+    example, printed = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
+    exec(example, {})
+    assert capsys.readouterr().out == printed
 
 
 @pytest.mark.parametrize(

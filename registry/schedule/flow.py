@@ -1,4 +1,8 @@
-"""What the stages of a schedule compute and read, once inlining and rewrites are applied."""
+"""What the stages of a schedule compute and read, once inlining and rewrites are applied.
+
+Inlining only sets a flag. A stage's operands therefore keep their slots whatever is fused around
+it, which lets a trace replay on another workload with the same anchor.
+"""
 
 from __future__ import annotations
 

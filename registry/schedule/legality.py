@@ -1,4 +1,8 @@
-"""The checks that primitives share. Any plan that passes them lowers to a correct kernel."""
+"""The checks that primitives share. Any plan that passes them lowers to a correct kernel.
+
+They look at the order and placement of loops, and never at sizes.
+`tests/tuner/test_random_schedules.py` tries them with random steps between guard pages.
+"""
 
 from __future__ import annotations
 

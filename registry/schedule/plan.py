@@ -1,4 +1,9 @@
-"""The whole state of a schedule, and the loop nests and boxes that follow from it."""
+"""The whole state of a schedule, and the loop nests and boxes that follow from it.
+
+Its `Flow` says what each stage computes, and each stage's `Loops` how its loops derive from its
+axes. Extents, boxes and guards are derived and never stored, so nothing in a trace depends on a
+size but its split factors.
+"""
 
 from __future__ import annotations
 

@@ -20,6 +20,7 @@ class Canonical:
     """A computation's tensors, renamed and in order, and its hashes."""
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        # Every output needs a stage of its own to write it.
         outputs = [
             copy_of(tensor, "copy")
             if tensor.body is None or tensor in outputs[:position]

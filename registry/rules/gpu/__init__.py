@@ -1,4 +1,7 @@
-"""The rules for GPUs. `space.py` gives their order."""
+"""The rules for GPUs. `space.py` gives their order.
+
+Their preferred choices come from reasoning about the hardware, and not from timings.
+"""
 
 from registry.rules.gpu.auto_bind import auto_bind as auto_bind
 from registry.rules.gpu.cache_reads import cache_reads as cache_reads

@@ -1,4 +1,20 @@
-"""What `tensorize` does for a GPU's tensor cores."""
+"""What `tensorize` does for a GPU's tensor cores.
+
+A block of 2 × 2 warps, each with 64 × 32 results:
+
+    bi, wi, rows = c.split(i, 2, 64)
+    bj, wj, columns = c.split(j, 2, 32)
+    ko, ki = c.split(k, 32)
+    c.reorder(bi, bj, wi, wj, ko, ki, rows, columns)
+    c.bind(bi, "blockIdx.y")
+    c.bind(bj, "blockIdx.x")
+    c.bind(wi, "threadIdx.y")
+    c.bind(wj, "threadIdx.z")
+    c.tensorize(ki, "mma")
+    c.prefetch(c.operands[0], ko, 2)
+
+For "wgmma", four warps take the place of each.
+"""
 
 from __future__ import annotations
 

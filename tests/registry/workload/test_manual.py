@@ -1,29 +1,34 @@
-"""The examples in the manual's page on workloads run as written."""
+"""The manual's workload file can be read, and its reference lists what there is."""
 
 import re
 from pathlib import Path
 
-from registry.workload import ops
+import pytest
+
+from registry.schedule.primitives import PRIMITIVES
+from registry.schedule.rewrites import REWRITES
+from registry.target.instructions import INSTRUCTIONS
+from registry.workload import ops, te
 from registry.workload.files import read_workloads
 
-PAGE = (Path(__file__).parents[3] / "docs" / "workloads.md").read_text("utf-8")
-
-
-def blocks(language):
-    found = re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
-    assert found
-    return found
-
-
-def test_the_python_examples():
-    for block in blocks("python"):
-        exec(block, {})
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 def test_the_workload_file(tmp_path):
-    (tmp_path / "layers.txt").write_text(blocks("text")[0])
+    page = (DOCS / "workloads.md").read_text("utf-8")
+    (tmp_path / "layers.txt").write_text(re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0])
     assert [w.name for w in read_workloads(tmp_path / "layers.txt")] == ["ffn", "stem"]
 
 
-def test_every_operator_is_described():
-    assert [name for name in ops.__all__ if not re.search(rf"`{name}[`(]", PAGE)] == []
+@pytest.mark.parametrize(
+    ("heading", "names"),
+    [
+        ("te", te.__all__),
+        ("ops", ops.__all__),
+        ("Steps", [*PRIMITIVES, *REWRITES, *(each.name for each in INSTRUCTIONS)]),
+    ],
+)
+def test_the_reference_lists_every_name(heading, names):
+    page = (DOCS / "reference" / "kernels.md").read_text("utf-8")
+    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    assert [name for name in names if not re.search(rf"`{name}[`(]", section)] == []

@@ -1,4 +1,9 @@
-"""Proves a GPU schedule without a GPU: NVRTC compiles it, and the emulator runs it."""
+"""Proves a GPU schedule without a GPU: NVRTC compiles it, and the emulator runs it.
+
+The emulator takes the threads in forward and in reverse order. Shared memory starts as NaN, and
+arrays lie between guard pages. Real warps, memory ordering and the GPU's maths functions go
+untested.
+"""
 
 import contextlib
 import math

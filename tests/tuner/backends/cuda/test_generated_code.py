@@ -269,11 +269,10 @@ def test_the_emulator_catches_what_a_gpu_might_let_pass(body, fault):
         library.launch("k", (1, 1, 1), (64, 1, 1), 16, [np.zeros(64, np.float32)])
 
 
-def test_the_manuals_examples_run(capsys):
-    page = (Path(__file__).parents[4] / "docs" / "gpu-schedules.md").read_text("utf-8")
+def test_the_manuals_schedule_is_right():
+    page = (Path(__file__).parents[4] / "docs" / "gpu.md").read_text("utf-8")
     namespace = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), namespace)
-    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], namespace)
     small = Schedule("matmul(f32[70,37], f32[37,68])", TARGET)
     namespace["by_hand"](None, small)
     prove(small)

@@ -6,5 +6,6 @@ It goes by what the layers compute. `axes` finds the axes of the batch and of th
 restricts a layer to that part, and `trim` decides which layers can be.
 
 The kept tokens lie end to end. A layer that treats each by itself takes them all as one long
-sequence, and any other layer runs once for each sequence.
+sequence, and any other layer runs once for each sequence. A trimmed layer runs with the schedule of
+the whole one, so it has no task of its own.
 """
