@@ -138,7 +138,8 @@ def matched(operands: Sequence[Data], but: int | None = None) -> list[Data]:
     A skip connection joins `h` and `h // 2 * 2`, which are equal only at some sizes.
     """
     sizes = [(a - x.ndim, n) for x in operands for a, n in enumerate(x.shape)]
-    found, wanted = [], {axis: as_index(n) for axis, n in sizes if type(n) is int and n != 1}
+    stretched = 1 if but is None else None  # What is joined along an axis is not broadcast.
+    found, wanted = [], {a: as_index(n) for a, n in sizes if type(n) is int and n != stretched}
     for x in operands:
         for axis, size in enumerate(x.shape):
             if isinstance(size, int) or axis == but:

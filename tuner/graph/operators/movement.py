@@ -30,13 +30,14 @@ from tuner.graph.exact import known_values, scalars
 from tuner.graph.measured import at_least_zero, broadcast_late, measured, signed
 from tuner.graph.operators.base import Numbers, Operator, Scalars, Typed
 from tuner.graph.quantized import Held, Quantized, shape_of
-from tuner.graph.sizes import alike, axis_in, fixed, greatest, least, quotient
+from tuner.graph.sizes import alike, axis_in, dims_in, fixed, greatest, least, quotient
 from tuner.graph.tensors import alias, derived
 from tuner.graph.view import View, compute
 from tuner.runtime.memory import Array
 from tuner.serving.blueprint import bound
 
 _FAR = 2**31 - 1  # Exporters write a slice's open end as this or more.
+_LARGE = 10**8  # Some write less, such as 10**9. No dynamic axis is taken to be that long.
 _FEW = 16  # A dynamic axis is taken to reach an end this close to its start.
 
 
@@ -94,8 +95,8 @@ def in_shape(x: Data, shape: Sequence[Extent]) -> Data:
         if rest is None or shape.count(-1) > 1:
             raise ModelError(f"the elements of {list(x.shape)} do not fill {shape}")
         shape[shape.index(-1)] = rest
-    if product(shape) != count and (is_late or alike(product(shape), count)):
-        # As when an axis is cut into windows, which only some sizes allow.
+    if product(shape) != count and dims_in([*shape, count]):
+        # Only some sizes allow it, as when an axis is cut into windows, or is pooled down to 1.
         wish = f"the elements of {list(x.shape)} to fill {shape}" * is_late
         assume.equal(product(shape), count, wish)
         return View.of(_seen_as(as_view(x).stored(), shape))
@@ -312,7 +313,9 @@ def _slice(x: Data, axis: int, start: Extent, end: Extent, step: int) -> Data:
 
 def _position(given: Extent, size: Extent, lowest: int, most: Extent) -> Extent:
     """An end of a slice. Requiring it to be in range keeps sizes simple, where clamping cannot."""
-    if isinstance(given, int) and abs(given) >= _FAR:
+    if isinstance(given, int) and abs(given) >= _LARGE:
+        if abs(given) < _FAR:
+            assume.at_most(size, abs(given) - 1)
         return most if given > 0 else lowest
     from_end = bounds(given)[1] < 0 or bounds(given)[0] < bounds(given)[1] == 0
     if from_end:

@@ -123,3 +123,25 @@ def test_reflection_at_the_ends_of_a_dynamic_axis(tmp_path):
     text = 'net (float[n] x) => (y) { y = Pad <mode = "reflect"> (x, pads) }'
     path = save(tmp_path / "m.onnx", text, weights={"pads": [1, 2]})
     assert_right(tuner.compile(tuner.load_onnx(path)), path, {"x": floats(5)})
+
+
+def test_a_slice_whose_open_end_is_merely_large(tmp_path):
+    text = """net (float[n, 3] x) => (y) {
+        whole = Slice (x, start, far, start)  shape = Shape (x)  y = Expand (whole, shape)
+    }"""
+    path = save(tmp_path / "m.onnx", text, weights={"start": [0], "far": [10**9]})
+    assert_right(tuner.compile(tuner.load_onnx(path)), path, {"x": floats(5, 3)})
+
+
+def test_a_height_that_must_pool_down_to_one_row(tmp_path):
+    text = """net (float[1, 2, h, w] x) => (y) {
+        low = MaxPool <kernel_shape = [3, 1], strides = [3, 1]> (x)
+        w = Shape <start = 3> (x)  shape = Concat <axis = 0> (front, w)
+        row = Reshape (low, shape)  y = Concat <axis = 1> (low, row)
+    }"""
+    path = save(tmp_path / "m.onnx", text, weights={"front": [1, 2, 1]})
+    run = tuner.compile(tuner.load_onnx(path))
+    for size in ((3, 6), (5, 2)):
+        assert_right(run, path, {"x": floats(1, 2, *size)})
+    with pytest.raises(TunebookError, match="cannot run with h = 6, w = 2: its node 'row'"):
+        run({"x": floats(1, 2, 6, 2)})
