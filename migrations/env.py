@@ -1,4 +1,21 @@
-"""Run the revisions, on tunebook's own connection or for the `alembic` command."""
+"""Run the revisions, on tunebook's own connection or for the `alembic` command.
+
+`alembic upgrade head` makes no backup, unlike `tunebook db upgrade`. To add a revision:
+
+1. Edit `registry/store/tables.py`, and run `alembic revision --autogenerate --rev-id NNNN -m "…"`
+   with the next number. If older tunebooks can still read the result, as when it adds only tables
+   and nullable columns, write `adds_only = True` in it.
+2. `op.batch_alter_table` can rebuild any table on SQLite. Foreign keys are off meanwhile, and an
+   upgrade that breaks one, or the view, is undone.
+3. If stored values change their meaning, call
+   `registry.store.compatibility.shut_out_older_clients(op.execute)`.
+4. If the canonical form changes, raise `CANONICAL_VERSION` and call
+   `registry.store.rehash.rehash(op.get_bind())`, which shuts older clients out and cannot run with
+   `--sql`. Definitions have a version of their own, `serialize.VERSION`. If their format changes
+   too, pass `rehash` a function that reads the old one.
+5. Copy the newest file in `tests/registry/store/fixtures/` to `NNNN.db` and upgrade it. The tests
+   upgrade every such file, so they fail if hashes or traces change without a revision.
+"""
 
 import logging.config
 import os

@@ -1,4 +1,10 @@
-"""The ways in which a record's schedule is carried to another size, neighbour or machine."""
+"""The ways in which a record's schedule is carried to another size, neighbour or machine.
+
+replayed   Every step, with factors clamped to the new extents
+anchor     The steps on the anchor, with the other stages placed by the default rules
+refitted   The search's decisions, each moved to the nearest that the rules offer here
+resized    The search's decisions on structure, with tiles and blocks sized by the rules
+"""
 
 from __future__ import annotations
 

@@ -233,7 +233,11 @@ def dispatch(
 
     A source is a `Registry`, the path or URL of one, or a `schedule_fn(task, sch)`. Nested blocks
     pool their sources, the inner ones first; `share` and `on_miss` are the innermost block's.
-    Anywhere inside a `strict` block, no rewrite that mixes elements is served or tuned.
+    Anywhere inside a `strict` block, no rewrite that mixes elements is served or tuned: such
+    records are passed over, and a function that gives one raises `DispatchError`.
+
+    A registry's new records and pins apply from the next request on. An asyncio task starts with
+    the blocks of its creator, and a thread with none.
     """
     for name, flag in (("share", share), ("strict", strict)):
         if not isinstance(flag, bool):

@@ -1,4 +1,10 @@
-"""Which plan a model gets under the dispatch blocks that are open."""
+"""Which plan a model gets under the dispatch blocks that are open.
+
+Registries are asked in order, and schedule functions not at all. Within one, a pin that the budget
+allows comes first, and then the fastest allowed plan. Only with a budget is a plan borrowed: a
+lossy one of the same graph and weights, from the nearest target of the same kind. Strict blocks get
+the same plans, and apply to their layers.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,10 @@
 """Shortlists a task's nearest relatives, and ranks what their records become with the default.
 
+Only the first tier of targets that has any offers lends. Each of its nearest workloads offers its
+best record, which `adapt` turns into candidates. The analytic estimate ranks them, and between
+close ones a record that scored better than its own estimate is favoured. If the default wins, that
+is a miss.
+
 Resolving has to cost less than compiling, so each costly step is taken only where it can matter.
 """
 

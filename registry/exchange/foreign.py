@@ -1,4 +1,8 @@
-"""What other tuners' records share: ids made from content, and which times to believe."""
+"""What other tuners' records share: ids made from content, and which times to believe.
+
+So importing twice adds nothing, and records that are equal in every field are stored once. One that
+has no time stamp of its own is dated by the import.
+"""
 
 from __future__ import annotations
 

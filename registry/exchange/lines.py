@@ -1,4 +1,8 @@
-"""Read JSON Lines as they are found in the wild, within fixed limits of size and nesting."""
+"""Read JSON Lines as they are found in the wild, within fixed limits of size and nesting.
+
+A file may be gzipped, and in UTF-8, UTF-16 or UTF-32 with any line ending. Blank lines and comments
+that start with `#` or `//` are passed over.
+"""
 
 from __future__ import annotations
 

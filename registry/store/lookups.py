@@ -189,8 +189,8 @@ def best_first(
 
 
 def pins_for(connection: sa.Connection, task: Mapping[str, Any]) -> list[Record]:
-    """The pins on the task's machine at any thread count, the nearest count first. A GPU's own
-    come before those of its bare architecture."""
+    """The pins on the task's machine at any thread count, the nearest count first and then the
+    lower. A GPU's own come before those of its bare architecture."""
     machine, found = machine_of(task["target"]), fetch(connection, _PINS, task)
     names = dict.fromkeys((machine, machine.partition(" -model=")[0]))
     usable = [x for name in names for x in found if machine_of(x.target_name) == name]

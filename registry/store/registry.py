@@ -55,7 +55,10 @@ class Registry(Browsing):
     """Records in a SQLite file, a PostgreSQL database or `":memory:"`.
 
     A missing database is created, unless `readonly` is set or `create` is not. A busy or lost one
-    is retried for `retry_seconds`. One object may be shared by threads and used after `fork`.
+    is retried for `retry_seconds`, to which one attempt on a silent network can add 20 s, and a
+    retried write is never stored twice. A reader sees each new commit, even while a writer holds
+    the lock. One object may be used after `fork`, and by threads, which take turns.
+
     Wherever a workload is asked for, a spec or the start of a hash will do, and a `Task` brings its
     own target.
     """
@@ -259,7 +262,10 @@ class Registry(Browsing):
     # Looking up
 
     def best(self, workload: WorkloadLike, target: TargetLike = "cpu") -> Record | None:
-        """The pin, else the best score, else None. A damaged record is skipped with a warning."""
+        """The pin, else the best score, else None. A damaged record is skipped with a warning.
+
+        Of equal scores the earlier record wins, and the same one in every registry.
+        """
         task = self._task(workload, target)
         names = dict.fromkeys((task["target"], task["target"].partition(" -model=")[0]))
         ranked = (record for name in names for record in self._ranked(task | {"target": name}))
@@ -360,7 +366,12 @@ class Registry(Browsing):
         dialect: str | None = None,
     ) -> upkeep.Pruned:
         """Keep the best `keep` records of each workload and target, the pins, the demotions
-        and what tags serve. Of a model, the whole frontier stays."""
+        and what tags serve. Of a model, the whole frontier stays.
+
+        No revert or undo brings back what is removed. Only its id stays, at 33 bytes, so that a
+        later deletion covers its copies elsewhere. Calibrations that no plan cites go too, and so
+        do the counts of wanted tasks that are served by now.
+        """
         filters = Filters(workload=workload, target=target, dialect=dialect)
         return upkeep.prune(self._database, checked_count(keep, "keep", 1), dry_run, filters)
 

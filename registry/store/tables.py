@@ -1,4 +1,7 @@
-"""The tables as queries see them. Only the revisions in `migrations/` create or change them."""
+"""The tables as queries see them. Only the revisions in `migrations/` create or change them.
+
+`events.py` explains `turn`, and what an event's columns hold for each kind.
+"""
 
 from __future__ import annotations
 
@@ -36,13 +39,13 @@ workloads = sa.Table(
     sa.Column("dialect", sa.Text, nullable=False),
     sa.Column("hash", Key, nullable=False),
     sa.Column("name", sa.Text, nullable=False),
-    sa.Column("family_hash", Key),
-    sa.Column("anchor_hash", Key),
+    sa.Column("family_hash", Key),  # The same at every size
+    sa.Column("anchor_hash", Key),  # The same wherever the main reduction is alike
     sa.Column("sizes", sa.Text),
     sa.Column("anchor_sizes", sa.Text),
     sa.Column("flops", sa.Double),
     sa.Column("spec", sa.Text),
-    sa.Column("definition", sa.Text, nullable=False),
+    sa.Column("definition", sa.Text, nullable=False),  # JSON
     sa.UniqueConstraint("hash", "dialect", name="uq_workloads_hash"),
     sa.Index("ix_workloads_family", "family_hash"),
     sa.Index("ix_workloads_anchor", "anchor_hash"),
@@ -54,7 +57,7 @@ targets = sa.Table(
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("dialect", sa.Text, nullable=False),
     sa.Column("name", sa.Text, nullable=False),
-    sa.Column("machine", sa.Text, nullable=False),
+    sa.Column("machine", sa.Text, nullable=False),  # The name without its thread count
     sa.UniqueConstraint("name", "dialect", name="uq_targets_name"),
 )
 
@@ -81,28 +84,28 @@ runs = sa.Table(
 records = sa.Table(
     "records",
     metadata,
-    sa.Column("seq", Serial, primary_key=True),
-    sa.Column("id", Key, nullable=False),
-    sa.Column("original_id", Key),
+    sa.Column("seq", Serial, primary_key=True),  # The order of arrival in this registry
+    sa.Column("id", Key, nullable=False),  # The same in every registry
+    sa.Column("original_id", Key),  # The first version, if this is a later one
     sa.Column("workload_id", sa.Integer, nullable=False),
     sa.Column("target_id", sa.Integer, nullable=False),
     sa.Column("run_id", Key, sa.ForeignKey("runs.id")),
     sa.Column("compiler", sa.Text),
     sa.Column("origin", sa.Text, nullable=False),
     sa.Column("status", sa.Text, nullable=False),
-    sa.Column("retired", sa.Boolean, nullable=False),
+    sa.Column("retired", sa.Boolean, nullable=False),  # Replaced by another version, or withdrawn
     sa.Column("seconds", sa.Double),
-    sa.Column("score", sa.Double),
+    sa.Column("score", sa.Double),  # Seconds, corrected for drift. Records rank by it.
     sa.Column("created", UtcTime, nullable=False),
     sa.Column("error", sa.Text),
-    sa.Column("trace", sa.Text, nullable=False),
-    sa.Column("decisions", sa.Text, nullable=False),
-    sa.Column("tolerance", sa.Double),
+    sa.Column("trace", sa.Text, nullable=False),  # JSON: steps, a configuration or a plan
+    sa.Column("decisions", sa.Text, nullable=False),  # JSON: what the rules chose
+    sa.Column("tolerance", sa.Double),  # With `user_inputs`, how it was checked
     sa.Column("user_inputs", sa.Boolean),  # Null where the check is not known.
-    sa.Column("withdrawn", sa.Boolean),  # True or null. It follows from the events.
+    sa.Column("withdrawn", sa.Boolean),  # True if it is reverted or deleted, and else null
     sa.Column("turn", sa.BigInteger),
-    sa.Column("source_id", Key),
-    sa.Column("seen", sa.Text),
+    sa.Column("source_id", Key),  # The run or commit that stored the first version
+    sa.Column("seen", sa.Text),  # The ids of the demotions that this version had seen
     sa.Column("tie", Key, server_default=""),  # Orders equal scores alike in every registry.
     # Of a model's plan. Both repeat what its trace says.
     sa.Column("plan_error", sa.Double),
@@ -132,7 +135,7 @@ calibrations = sa.Table(
     "calibrations",
     metadata,
     sa.Column("digest", Key, primary_key=True),
-    sa.Column("data", sa.LargeBinary, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),  # A line of JSON, then raw arrays
 )
 
 pins = sa.Table(
@@ -145,6 +148,7 @@ pins = sa.Table(
     sa.UniqueConstraint("record_id", name="uq_pins_record"),
 )
 
+# Pins that have no place in the log's order: see `bare_pins.py`.
 # `record_id` is a first version's. It has no foreign key, since the row outlives a pruned record.
 pin_changes = sa.Table(
     "pin_changes",
@@ -152,7 +156,7 @@ pin_changes = sa.Table(
     sa.Column("record_id", Key, primary_key=True),
     sa.Column("created", UtcTime, primary_key=True),
     sa.Column("pinned", sa.Boolean, nullable=False),
-    sa.Column("held", sa.Boolean, nullable=False),
+    sa.Column("held", sa.Boolean, nullable=False),  # It is known to have been its task's pin.
 )
 
 events = sa.Table(

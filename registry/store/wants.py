@@ -1,4 +1,8 @@
-"""Counts the tasks that production lacked a schedule for, without ever making it wait."""
+"""Counts the tasks that production lacked a schedule for, without ever making it wait.
+
+Each process has its own counter, so merging adds up the processes' counts, and counts each once
+however often it is imported. A process that is killed loses what it had not yet written.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The search for one call of a user's kernel. Trials run in this process, one at a time."""
+"""The search for one call of a user's kernel. Trials run in this process, one at a time.
+
+They are scored and raced as schedules are. Times from `measure=` are believed without a race, and
+count only for that function: a call gets the winner of whichever way of timing came last.
+"""
 
 from __future__ import annotations
 

@@ -51,7 +51,9 @@ def triton_autotune(
 ) -> Callable[[Any], TritonKernel]:
     """A launch takes its configuration from the open dispatch blocks, and never tunes by itself.
 
-    The key is the values of the arguments that `key` names, and the tensors' dtypes.
+    The key is the values of the arguments that `key` names, and the tensors' dtypes. Pruning,
+    hooks, `reset_to_zero`, `warmup` and `best_config` work as in Triton. `restore_value` is not
+    needed, since trials run on copies.
     """
     if unknown := [name for name in others if name not in _NEEDLESS]:
         raise ArgumentError(f"triton_autotune has no option {unknown[0]!r}")

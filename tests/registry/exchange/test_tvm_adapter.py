@@ -1,4 +1,8 @@
-"""The real TVM tunes into a registry, and a second process compiles from it."""
+"""The real TVM tunes into a registry, and a second process compiles from it.
+
+That test runs only if `TUNEBOOK_TVM_PYTHON` names an interpreter with TVM, SQLAlchemy and Alembic.
+It should have no PyTorch, which each of TVM's workers would import.
+"""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The examples and the list of columns in docs/registry.md are true."""
+"""The examples in docs/registry.md, and the list of columns in the reference, are true."""
 
 import re
 
@@ -10,6 +10,7 @@ from tests.registry.store import postgres
 from tests.registry.store.support import AVX2, AVX512, ROOT, client, dense, search, sql, tiled
 
 PAGE = (ROOT / "docs" / "registry.md").read_text()
+FORMATS = (ROOT / "docs" / "reference" / "formats.md").read_text()
 
 
 def blocks(language):
@@ -23,7 +24,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
         assert [record.seconds for record in deployed.records()] == [2.5e-6]
 
 
-def test_the_sql_examples_give_the_right_rows(db, location):
+def test_the_sql_example_gives_the_right_rows(db, location):
     ffn, run = dense(name="ffn"), db.start_run(AVX2, compiler="1")
     trials = [Trial(tiled(2, ffn), 1.0), Trial(tiled(3), 2.0), Trial(tiled(4), status="crash")]
     _, slow, _ = db.commit_trials(run, trials)
@@ -31,20 +32,18 @@ def test_the_sql_examples_give_the_right_rows(db, location):
     lucky, _ = db.commit_many((tiled(n, target=AVX512), n / 4) for n in (1, 2))
     db.retime(lucky, seconds=9.0)
     search(db)
-    best, trials, beaten, plans = (sql(location, statement) for statement in blocks("sql"))
+    (best,) = (sql(location, statement) for statement in blocks("sql"))
     assert best == [
         ("ffn", AVX2, pytest.approx(ffn.flops / 4e9)),
         ("ffn", AVX512, pytest.approx(ffn.flops / 0.5e9)),
     ]
-    assert (sorted(trials), beaten) == ([("encoder", 4, 0), ("ffn", 3, 1)], [("ffn", 4.0, 1.0)])
-    assert plans == [("encoder", AVX2, 3.0)]
 
 
 def test_every_column_is_documented(db, location):
     for name in (*tables.metadata.tables, "best_records"):
         with client(location) as connection:
             columns = set(connection.exec_driver_sql(f"SELECT * FROM {name}").keys())
-        [row] = [line for line in PAGE.splitlines() if line.startswith(f"| `{name}`")]
+        [row] = [line for line in FORMATS.splitlines() if line.startswith(f"| `{name}`")]
         assert set(re.findall(r"`(\w+)`", row.split("|")[3])) == columns
 
 

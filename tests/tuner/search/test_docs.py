@@ -16,7 +16,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
     exec("\n".join(blocks), names := {})
     with names["db"] as db:
-        assert (len(db.workloads()), db.failures()) == (4, [])
+        assert (len(db.workloads()), db.failures()) == (3, [])
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/tune_*.py")), ids=lambda p: p.stem)

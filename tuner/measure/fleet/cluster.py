@@ -101,7 +101,10 @@ def _connect(address: str) -> None:
 
 
 class _Places:
-    """A place is all the cores of a node, or one of its GPUs with an even share of the cores."""
+    """A place is all the cores of a node, or one of its GPUs with an even share of the cores.
+
+    Ray then places nothing else on those cores, but it only counts them and does not fence them.
+    """
 
     def __init__(self, gpus: bool) -> None:
         self._gpus = gpus

@@ -2,6 +2,11 @@
 
 Each thread of the driver has its own machines, so that a workload's reference result is computed
 once. Nothing is queued here: a machine that two threads share answers them in the order asked.
+
+A round's machines wait while its next is proposed, so a fleet is best used on many workloads. The
+driver works on one core, and can feed as many machines as a machine's time for a trial is longer
+than its own. For a CPU other than its own it assumes common cache sizes, so the default that a gain
+is quoted against may differ from the one that the node would pick.
 """
 
 from __future__ import annotations

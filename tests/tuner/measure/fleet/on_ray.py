@@ -121,8 +121,8 @@ def actors_own_whole_nodes_or_whole_gpus(nodes, folder):
 
 
 def the_manuals_example_runs(nodes, folder):
-    page = (Path(__file__).parents[4] / "docs" / "fleets.md").read_text()
-    (example,), names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
+    page = (Path(__file__).parents[4] / "docs" / "tuning.md").read_text()
+    (example,), names = re.findall(r"```py\n(.*?)```", page, re.DOTALL), {"tuner": tuner}
     with contextlib.chdir(folder):
         exec(example, names)
     assert {result.trials for result in names["results"]} == {4}
