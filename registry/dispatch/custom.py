@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -11,8 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from registry.dispatch.resolution import Config, CustomResolution, CustomTask, Kind
 from registry.dispatch.sources import Source, StoredSource
 from registry.errors import ArgumentError, DispatchError, TargetError
-from registry.target import Target
-from registry.target.target import KINDS
+from registry.target import KINDS, Target, gpu
 from registry.workload.custom import CustomWorkload, canonical
 
 if TYPE_CHECKING:
@@ -185,5 +183,4 @@ def _tier(ours: str, theirs: str) -> int | None:
 
 
 def _model(name: str, target: Target | None) -> list[str]:
-    own = target.model.rpartition("-")[0] if target else name
-    return [word for word in re.findall(r"[a-z0-9]+", own.lower()) if word != "nvidia"]
+    return gpu.words_of(target.model.rpartition("-")[0] if target else name)

@@ -24,10 +24,7 @@ from registry.exchange.lines import BadLine, Item
 from registry.exchange.staging import Staging
 from registry.store import Registry, calibrations
 from registry.store.carrying import FAILED, Change
-from registry.store.record import CUSTOM, DIALECTS, MODEL, NATIVE, OWN, Record, Run, StoredWorkload
-from registry.workload import Workload
-from registry.workload.custom import CustomWorkload
-from registry.workload.model_key import ModelKey
+from registry.store.record import DIALECTS, MODEL, NATIVE, OWN, Record, Run, StoredWorkload
 
 BATCH_ROWS = 2000
 BATCH_CHARACTERS = 8_000_000
@@ -369,8 +366,7 @@ def _read_workload(value: dict[str, Any]) -> StoredWorkload:
     if dialect == meta_schedule.DIALECT:
         workload = meta_schedule.read_workload(inner.value, inner.text)
         return dataclasses.replace(workload, name=native.text(value, "name", foreign.MAX_NAME))
-    kind = CustomWorkload if dialect == CUSTOM else ModelKey if dialect == MODEL else Workload
     try:
-        return StoredWorkload.of(kind.from_json(inner.text))
+        return StoredWorkload.from_json(dialect, inner.text)
     except WorkloadError as error:
         raise BadLine(str(error)) from None

@@ -179,15 +179,6 @@ def fetch(
     return to_records(typed_rows(connection, query, values))
 
 
-def best_first(
-    connection: sa.Connection, task: Mapping[str, Any], limit: int | None
-) -> list[Record]:
-    """A task's pin, then its live measured records by score."""
-    pinned = fetch(connection, PIN_OF_TASK, task)
-    ranked = fetch(connection, RANKED, {**task, "limit": NO_LIMIT if limit is None else limit})
-    return (pinned + [record for record in ranked if record not in pinned])[:limit]
-
-
 def pins_for(connection: sa.Connection, task: Mapping[str, Any]) -> list[Record]:
     """The pins on the task's machine at any thread count, the nearest count first and then the
     lower. A GPU's own come before those of its bare architecture."""

@@ -122,6 +122,12 @@ def top(database: Database, limit: int | None, filters: Filters) -> Iterator[Rec
         yield from database.read(partial(leaders, task=task))
 
 
+def best_first(connection: sa.Connection, task: dict[str, Any], limit: int | None) -> list[Record]:
+    """As `top`, for one task. Dispatch calls it, so it builds no statement."""
+    pin = lookups.fetch(connection, lookups.PIN_OF_TASK, task)
+    return _behind(pin, connection, task, lookups.RANKED, limit)
+
+
 def _behind(
     pin: list[Record],
     connection: sa.Connection,

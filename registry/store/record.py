@@ -145,6 +145,12 @@ class StoredWorkload:
         sizes = compact_json(workload.sizes), compact_json(workload.anchor_sizes)
         return StoredWorkload(NATIVE, *identity, *hashes, *sizes, float(workload.flops), spec)
 
+    @staticmethod
+    def from_json(dialect: str, definition: str) -> StoredWorkload:
+        """For one of the `OWN` dialects. The hashes and sizes are computed afresh."""
+        kind = CustomWorkload if dialect == CUSTOM else ModelKey if dialect == MODEL else Workload
+        return StoredWorkload.of(kind.from_json(definition))
+
 
 @dataclass(frozen=True)
 class Record:

@@ -267,7 +267,7 @@ class Registry(Browsing):
         Of equal scores the earlier record wins, and the same one in every registry.
         """
         task = self._task(workload, target)
-        names = dict.fromkeys((task["target"], task["target"].partition(" -model=")[0]))
+        names = map(str, _target(workload, target).serving)
         ranked = (record for name in names for record in self._ranked(task | {"target": name}))
         tried: set[str] = set()
         for record in itertools.chain(self._pins(workload, target)[:1], ranked):
@@ -321,7 +321,7 @@ class Registry(Browsing):
         limit = None if limit is None else checked_count(limit, "limit")
         if workload is not None and (target is not None or isinstance(workload, Task)):
             task = self._task(workload, target or "cpu")
-            return self._database.read(partial(lookups.best_first, task=task, limit=limit))
+            return self._database.read(partial(queries.best_first, task=task, limit=limit))
         exact = None if target is None else Target.parse(target)
         filters = Filters(workload=workload, target=exact, dialect=NATIVE)
         return list(itertools.islice(queries.top(self._database, limit, filters), limit))

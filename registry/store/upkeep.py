@@ -30,8 +30,6 @@ from registry.store.destination import written_atomically
 from registry.store.outcomes import note_defaults
 from registry.store.record import CUSTOM, MODEL, NATIVE, OWN, StoredWorkload, parse_target
 from registry.store.tables import pins, records, targets
-from registry.workload import Workload
-from registry.workload.model_key import ModelKey
 
 
 class Pruned(NamedTuple):
@@ -175,9 +173,8 @@ def _storage(database: Database) -> Iterator[str]:
 def _workloads(database: Database) -> Iterator[str]:
     rows = (queries.stored_workloads(database, {"dialect": x}) for x in (NATIVE, MODEL))
     for stored in itertools.chain(*rows):
-        kind = ModelKey if stored.dialect == MODEL else Workload
         try:
-            fresh = StoredWorkload.of(kind.from_json(stored.definition))
+            fresh = StoredWorkload.from_json(stored.dialect, stored.definition)
         except TunebookError as error:
             yield f"workload {stored.hash} cannot be read: {error}"
             continue

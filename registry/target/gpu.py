@@ -62,8 +62,12 @@ class Gpu(NamedTuple):
     @property
     def model(self) -> str:
         """Such as `h200-132sm`. The count tells apart a slice of a GPU, and cards of one name."""
-        words = [w for w in re.findall(r"[a-z0-9]+", self.name.lower()) if w != "nvidia"]
-        return f"{'-'.join(words)[:48]}-{self.multiprocessors}sm"
+        return f"{'-'.join(words_of(self.name))[:48]}-{self.multiprocessors}sm"
+
+
+def words_of(name: str) -> list[str]:
+    """What identifies a GPU in its name, however that is spelled."""
+    return [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word != "nvidia"]
 
 
 def capability(arch: str) -> int:

@@ -19,7 +19,7 @@ from registry.errors import ArgumentError, TuningError
 from registry.store import Record, Registry
 from registry.store.connection.database import Database
 from registry.store.connection.location import Address
-from registry.target import Target
+from registry.target import KINDS, Target
 from registry.workload.custom import CustomWorkload, canonical, whole_numbers
 from tuner.backends.protocol import Misbehaved
 from tuner.custom import arrays, calls, values
@@ -307,7 +307,7 @@ class Tunable:
             raise ArgumentError(
                 f"tune needs arguments to call {self._name} with: {error}"
             ) from None
-        if target.partition(" ")[0] in ("cpu", "cuda") and not Target.parse(target).is_local:
+        if target.partition(" ")[0] in KINDS and not Target.parse(target).is_local:
             raise TuningError(f"'{target}' is not this machine: pass measure= to time it elsewhere")
 
 
