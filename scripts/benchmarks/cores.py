@@ -1,11 +1,11 @@
-"""How whole networks use many cores: one request, several clients, or a count from the schedules.
+"""Clients that share one model, against the best fixed split of the cores among processes.
 
-All schedules are the default ones. The first run downloads 750 MB and exports the networks.
+With --count nothing is timed: it prints how evenly the schedules divide the work among --threads,
+which may be more than the machine has. All schedules are the default ones.
 """
 
 from __future__ import annotations
 
-import argparse
 import functools
 import multiprocessing
 import os
@@ -15,7 +15,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,57 +23,37 @@ from registry import Target
 from registry.analysis.estimate import work_cycles
 from registry.analysis.summarize import summarize
 from registry.rules.space import default_schedule
-from scripts.benchmarks import models_networks
-from scripts.benchmarks.decoding import with_cache
-from scripts.benchmarks.race import describe_machine, race, require_same, speedup
-from scripts.benchmarks.unseen_networks import exported_network, transformers_module
-from tuner.cli.commands.bench_model import layer_rows, onnx_runtime, print_layers
-from tuner.cli.output import duration
+from scripts.benchmarks import harness
+from scripts.benchmarks.catalogue import BERT_BASE, files
+from scripts.benchmarks.harness import Count, Feeds, Names, Sizes
 from tuner.graph.model import Model
 from tuner.measure.race import take_turns
 
-Feeds = dict[str, np.ndarray]
-_PAST = 128
-
-
-class Network(NamedTuple):
-    """A decoder's `sizes` are those of one step. Its session fixes only the batch."""
-
-    file: Callable[[], Path]
-    sizes: dict[str, int]
-
-
-def _bert() -> Path:
-    module = functools.partial(transformers_module, "BertModel", "google-bert/bert-base-uncased")
-    stream = [{"x": np.ones((1, 128), np.int64)}]
-    return exported_network("bert_base", module, lambda: stream).single()
-
-
+# The file and its sizes. The decoder's are those of one step, and it is only counted.
 NETWORKS = {
-    "resnet18": Network(models_networks.resnet18_file, {"batch": 1}),
-    "bert": Network(_bert, {}),
-    "decoder": Network(
-        models_networks.smollm2_file, {"batch": 1, "length": 1, "past": _PAST, "total": _PAST + 1}
-    ),
+    "resnet18": (files.resnet18, {"batch": 1}),
+    "bert": (BERT_BASE.file, {}),
+    "decoder": (files.smollm2, {"batch": 1, "length": 1, "past": 128, "total": 129}),
 }
+_CORES = Target.host().threads
+_THREADS = tuple(sorted({1, -(-_CORES // 2), _CORES}))
 
 
-def main() -> None:
-    args = _arguments()
-    print(describe_machine("onnxruntime"))
-    for name in args.networks or NETWORKS:
-        path, sizes = NETWORKS[name].file(), NETWORKS[name].sizes
-        if args.count:
-            model = tuner.load_onnx(path, sizes)
-            shares = (f"{evenness(model, n):.0%} on {n} threads" for n in args.threads)
+def main(
+    only: Names = tuple(NETWORKS),
+    threads: Sizes = _THREADS,
+    count: bool = False,
+    clients: Count = 8,
+    turn_seconds: float = 2,
+    rounds: Count = 5,
+) -> None:
+    for name, (file, sizes) in harness.chosen(only, NETWORKS).items():
+        if count:
+            model = tuner.load_onnx(file(), sizes)
+            shares = (f"{evenness(model, n):.0%} on {n} threads" for n in threads)
             print(f"{name}: of the work's ideal, {', '.join(shares)}")
-            continue
-        model = tuner.load_onnx(path, {"batch": 1} if name == "decoder" else sizes)
-        runs = {n: tuner.compile(model, f"cpu -threads={n}") for n in args.threads}
-        for threads, run in runs.items():
-            _one_request(name, run, onnx_runtime(path, threads), threads, args)
-        if name != "decoder" and args.clients:
-            _clients(runs, _feeds(model), args)
+        elif name != "decoder":
+            _clients(name, tuner.load_onnx(file(), sizes), threads, clients, turn_seconds, rounds)
 
 
 def evenness(model: Model, threads: int) -> float:
@@ -98,50 +77,27 @@ def _feeds(model: Model) -> Feeds:
     }
 
 
-def _one_request(name: str, run: Any, peer: Any, threads: int, args: argparse.Namespace) -> None:
-    if name == "decoder":
-        calls = {"ours": _stepping(run.session()), "theirs": _stepping(with_cache(peer))}
-        turn = 1e-3  # A few tokens, so that both stay at about the same length
-    else:
-        feeds, turn = _feeds(run.model), 0.1
-        calls = {"ours": lambda: [*run(feeds).values()], "theirs": lambda: peer.run(None, feeds)}
-    require_same({who: call() for who, call in calls.items()}, "theirs")
-    ours, theirs = race(calls, rounds=args.rounds, turn=turn).values()
-    times = " against ".join(duration(statistics.median(x)) for x in (ours, theirs))
-    print(f"{name}, {threads} threads: {speedup(ours, theirs):.2f}× ONNX Runtime ({times})")
-    if args.layers and name != "decoder":
-        print_layers(layer_rows(run, feeds, 20))
-
-
-def _stepping(session: Callable[[Feeds], Feeds]) -> Callable[[], list[np.ndarray]]:
-    total = 0
-
-    def step(length: int = 1) -> list[np.ndarray]:
-        nonlocal total
-        positions, total = np.arange(total, total + length)[None], total + length
-        feeds = {"input_ids": positions + 1000, "position_ids": positions}
-        return [session({**feeds, "attention_mask": np.ones((1, total), np.int64)})["logits"]]
-
-    step(_PAST)
-    return step
-
-
-def _clients(runs: dict[int, Any], feeds: Feeds, args: argparse.Namespace) -> None:
+def _clients(
+    name: str, model: Model, sizes: Sequence[int], clients: int, seconds: float, rounds: int
+) -> None:
     """Threads on one model, against a pinned process for each part of each fixed split."""
+    runs, feeds = {n: tuner.compile(model, f"cpu -threads={n}") for n in sizes}, _feeds(model)
+    results = {f"{n} threads": run(feeds) for n, run in runs.items()}
+    harness.require_same(results, f"{min(runs)} threads")
     cores = sorted(os.sched_getaffinity(0))[: max(runs)]
     call = functools.partial(_busy, functools.partial(runs[max(runs)], feeds))
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.clients) as clients:
-        turns = {"shared": lambda: _rate(clients.map(call, [args.seconds] * args.clients))}
-        for threads in (n for n in runs if len(cores) // n <= args.clients):
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(clients) as pool:
+        turns = {"shared": lambda: _rate(pool.map(call, [seconds] * clients))}
+        for threads in (n for n in runs if len(cores) // n <= clients):
             runs[threads].save(saved := Path(folder, f"{threads}.tunebook"))
             parts = [cores[n : n + threads] for n in range(0, len(cores) - threads + 1, threads)]
-            split = functools.partial(_split, saved, parts, feeds, args.seconds)
+            split = functools.partial(_split, saved, parts, feeds, seconds)
             turns[f"{len(parts)} × {threads}"] = split
-        rates = {name: statistics.median(x) for name, x in take_turns(turns, args.rounds).items()}
+        rates = {who: statistics.median(x) for who, x in take_turns(turns, rounds).items()}
     ours = rates.pop("shared")
     print(
-        f"  {args.clients} clients: {ours:.1f} a second, {ours / max(rates.values()):.2f}× the "
-        f"best fixed split ({', '.join(f'{name}: {rate:.1f}' for name, rate in rates.items())})"
+        f"{name}, {clients} clients: {ours:.1f} a second, {ours / max(rates.values()):.2f}× the "
+        f"best fixed split ({', '.join(f'{who}: {rate:.1f}' for who, rate in rates.items())})"
     )
 
 
@@ -173,20 +129,3 @@ def _split(saved: Path, parts: Sequence[Sequence[int]], feeds: Feeds, seconds: f
     for cores in parts:
         context.Process(target=serve, args=(cores,), daemon=True).start()
     return _rate(rates.get() for _ in parts)
-
-
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("scripts/bench cores", description=__doc__)
-    most = Target.host().threads
-    parser.add_argument("networks", nargs="*", metavar="|".join(NETWORKS))
-    parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, -(-most // 2), most}))
-    parser.add_argument("--count", action="store_true", help="time nothing; any threads will do")
-    parser.add_argument("--clients", type=int, default=8)
-    parser.add_argument("--seconds", type=float, default=2, help="of the clients' each turn")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--layers", action="store_true", help="print each layer's time")
-    return parser.parse_args()
-
-
-if __name__ == "__main__":
-    main()

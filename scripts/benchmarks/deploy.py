@@ -6,15 +6,13 @@ older transformers that those take. All schedules are the default ones.
 
 from __future__ import annotations
 
-import argparse
 import functools
 import itertools
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +21,14 @@ from huggingface_hub import snapshot_download
 
 import tuner
 from registry import Target
-from scripts.benchmarks import models_networks as networks, padding
-from scripts.benchmarks.networks import Feeds
-from scripts.benchmarks.race import describe_machine, race, require_same, speedup
+from scripts.benchmarks import catalogue, harness
+from scripts.benchmarks.catalogue import files
+from scripts.benchmarks.catalogue.files import MINILM
+from scripts.benchmarks.catalogue.inputs import sentence_batches, sentences
+from scripts.benchmarks.harness import Count, Engine, Feeds, Names
 from tests.tuner.deploy.library import Library
-from tuner.cli.output import duration
-from tuner.measure.race import take_turns
+from tuner.measure.race import race, take_turns
 
-_MINILM = "Xenova/all-MiniLM-L6-v2"
 # Its time for a session and a first result, without that of Python and its imports
 _ONNX_RUNTIME = """
 import sys, time, numpy, onnxruntime
@@ -42,9 +40,9 @@ print(time.monotonic() - start)
 
 
 def minilm(rounds: int) -> None:
-    texts = padding.sentences(24)
-    stream = padding.batches("minilm", texts[:8], 1) + padding.batches("minilm", texts[8:], 8)
-    _in_c(networks.minilm_file(), {}, stream, stream[0], rounds)
+    texts, batches = sentences(24), functools.partial(sentence_batches, catalogue.MINILM)
+    stream = batches(texts[:8], 1) + batches(texts[8:], 8)
+    _in_c(files.minilm(), {}, stream, stream[0], rounds)
 
 
 def smollm2(rounds: int) -> None:
@@ -59,7 +57,7 @@ def smollm2(rounds: int) -> None:
     ]
     names = (f"past_key_values.{n}.{part}" for n in range(30) for part in ("key", "value"))
     empty = dict.fromkeys(names, np.zeros((1, 3, 0, 64), np.float32))
-    _in_c(networks.smollm2_file(), {"batch": 1}, stream, stream[0] | empty, rounds)
+    _in_c(files.smollm2(), {"batch": 1}, stream, stream[0] | empty, rounds)
 
 
 def _in_c(
@@ -74,13 +72,12 @@ def _in_c(
 
     with tempfile.TemporaryDirectory() as name:
         run.save(folder := Path(name), format="c")
-        calls = {"C": Library(folder), "Python": run}
-        calls = {who: functools.partial(results, model) for who, model in calls.items()}
-        if not all(map(np.array_equal, *(call() for call in calls.values()))):
+        models = {"C": Library(folder), "Python": run}
+        if not all(map(np.array_equal, *map(results, models.values()))):
             raise SystemExit("error: the library's results are not Python's")
-        ours, theirs = race(calls, rounds=rounds, turn=0.3).values()
+        calls = {who: functools.partial(results, model) for who, model in models.items()}
         size = (folder / "libmodel.so").stat().st_size / 1e6
-        print(f"  the same bits from {size:.1f} MB, at {speedup(ours, theirs):.2f}× the speed")
+        harness.report(f"  the same bits from {size:.1f} MB", race(calls, rounds=rounds, turn=0.3))
         inputs = [stream[0][name] for name in run.model.inputs if name in stream[0]]
         _starting(folder, ["--session"] * has_state, inputs, path, first, rounds)
 
@@ -99,64 +96,46 @@ def _starting(
         said = subprocess.check_output(list(map(str, command)), cwd=folder)
         return time.monotonic() - start, float(said or 0)
 
-    files = (f"{n}.npy" for n in range(len(inputs)))
+    given = (f"{n}.npy" for n in range(len(inputs)))
     peer = sys.executable, "-c", _ONNX_RUNTIME, path, "feeds.npz", Target.host().threads
-    turns = {"ours": ("./example", *options, *files), "theirs": peer}
+    turns = {"ours": ("./example", *options, *given), "theirs": peer}
     taken = take_turns({x: functools.partial(process, *turns[x]) for x in turns}, rounds)
     (ours, _), (whole, own) = (zip(*each, strict=True) for each in taken.values())
-    print(
-        f"  a process with one result takes {duration(statistics.median(ours))}: "
-        f"{speedup(whole, ours):.2f} of ONNX Runtime's, and {speedup(own, ours):.2f} of that "
-        "without Python's start"
-    )
+    times = {"C": ours, "ONNX Runtime": whole, "that without Python's start": own}
+    harness.report("  a process with one result", times)
 
 
 def fastembed(rounds: int) -> None:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
-    TextEmbedding.add_custom_model(_MINILM, PoolingType.MEAN, True, ModelSource(_MINILM), 384)
-    folder = snapshot_download(_MINILM, allow_patterns=["*.json", "onnx/model.onnx"])
-    theirs, ours = (TextEmbedding(_MINILM, specific_model_path=folder) for _ in range(2))
+    TextEmbedding.add_custom_model(MINILM, PoolingType.MEAN, True, ModelSource(MINILM), 384)
+    folder = snapshot_download(MINILM, allow_patterns=["*.json", "onnx/model.onnx"])
+    theirs, ours = (TextEmbedding(MINILM, specific_model_path=folder) for _ in range(2))
     ours.model.model = tuner.InferenceSession(ours.model.model._model_path, skip_padding=True)
-    _embedding([lambda x, m=m: np.array(list(m.embed(x))) for m in (ours, theirs)], rounds)
+    _embedding(lambda x: list(ours.embed(x)), lambda x: list(theirs.embed(x)), rounds)
 
 
 def optimum(rounds: int) -> None:
     from sentence_transformers import SentenceTransformer
 
-    folder = snapshot_download(_MINILM, allow_patterns=["*.json", "*.txt", "onnx/model.onnx"])
+    folder = snapshot_download(MINILM, allow_patterns=["*.json", "*.txt", "onnx/model.onnx"])
     theirs, ours = (SentenceTransformer(folder, backend="onnx") for _ in range(2))
     inner = ours[0].auto_model
     inner.session = tuner.InferenceSession(inner.session._model_path, skip_padding=True)
-    _embedding([ours.encode, theirs.encode], rounds)
+    _embedding(ours.encode, theirs.encode, rounds)
 
 
-def _embedding(engines: Sequence[Callable[[list[str]], Any]], rounds: int) -> None:
-    texts = padding.sentences(64)
-    for label, groups in (("one sentence", [[x] for x in texts[:16]]), ("64 sentences", [texts])):
-        calls = {
-            who: lambda engine=engine, groups=groups: list(map(engine, groups))
-            for who, engine in zip(("ours", "theirs"), engines, strict=True)
-        }
-        require_same({who: call() for who, call in calls.items()}, "theirs")
-        ours, theirs = race(calls, rounds=rounds, turn=0.2).values()
-        print(f"  {label} a call: {speedup(ours, theirs):.2f}× its speed with ONNX Runtime")
+def _embedding(ours: Engine, theirs: Engine, rounds: int) -> None:
+    texts, engines = sentences(64), {"tunebook": ours, "ONNX Runtime": theirs}
+    harness.compare("  one sentence a call", engines, [[x] for x in texts[:16]], rounds, 0.2)
+    harness.compare("  64 sentences a call", engines, [texts], rounds, 0.2)
 
 
 PARTS = {each.__name__: each for each in (minilm, smollm2, fastembed, optimum)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("scripts/bench deploy", description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=PARTS)
-    parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
-    print(describe_machine("onnxruntime"))
-    for name in args.parts:
+def main(only: Names = tuple(PARTS), rounds: Count = 7) -> None:
+    for name, part in harness.chosen(only, PARTS).items():
         print(name, flush=True)
-        PARTS[name](args.rounds)
-
-
-if __name__ == "__main__":
-    main()
+        part(rounds)

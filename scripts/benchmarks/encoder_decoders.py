@@ -12,8 +12,6 @@ In `int8` the session has a calibrated plan, which takes minutes to make: `--db`
 
 from __future__ import annotations
 
-import argparse
-import difflib
 import functools
 import itertools
 import statistics
@@ -23,28 +21,23 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ctranslate2
 import numpy as np
 import torch
 import transformers
 
-import tuner
 from examples import encoder_decoder
 from examples.encoder_decoder import Arrays, Tokens
 from registry import Registry, Target, dispatch
 from registry.dispatch.context import MissWarning
-from scripts.benchmarks import generate_start, padding
-from scripts.benchmarks.models_networks import CACHE
-from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
-from scripts.benchmarks.plans_networks import spoken
-from scripts.benchmarks.race import describe_machine, speedup
-from tuner.build.plans import resolved, served
-from tuner.cli.output import duration
-from tuner.graph.phases import with_sources
-from tuner.measure.race import take_turns, wait_for_idle_threads
+from scripts.benchmarks import harness
+from scripts.benchmarks.cache import CACHE
+from scripts.benchmarks.catalogue.inputs import sentences, spoken
+from scripts.benchmarks.catalogue.modules import from_transformers
+from scripts.benchmarks.harness import Count, Db, Names
+from scripts.benchmarks.peers import ctranslate2
+from tuner.build.plans import resolved
 
 CHECKPOINTS = {"whisper-tiny": "openai/whisper-tiny", "flan-t5-small": "google/flan-t5-small"}
-PEER = "CTranslate2"
 BATCH, BEAMS, MOST_TOKENS = 4, 5, 48
 _MOST_FLOAT_ERROR = 1e-3
 _CALIBRATING = 6
@@ -59,7 +52,7 @@ class Job:
         self.is_speech = "whisper" in name
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
         self.end = self.tokenizer.eos_token_id
-        texts = [x for x in padding.sentences(64) if 60 < len(x) < 160][: BATCH + _CALIBRATING]
+        texts = [x for x in sentences(64) if 60 < len(x) < 160][: BATCH + _CALIBRATING]
         if self.is_speech:
             self._extract = transformers.WhisperFeatureExtractor()
             self.start = self.tokenizer.convert_tokens_to_ids(encoder_decoder.WHISPER_START)
@@ -75,7 +68,8 @@ class Job:
         return dict(self.tokenizer(items, padding=True, return_tensors="np"))
 
     def network(self) -> Any:
-        return generate_start.network_of(self.checkpoint)
+        kind = "AutoModelForSpeechSeq2Seq" if self.is_speech else "AutoModelForSeq2SeqLM"
+        return from_transformers(kind, self.checkpoint, dtype="float32")().eval()
 
 
 class Way(NamedTuple):
@@ -86,7 +80,7 @@ class Way(NamedTuple):
     logits: Callable[[Arrays, Sequence[int]], np.ndarray]
 
 
-def in_session(job: Job, precision: str | None, db: Registry, seconds: float) -> Way:
+def in_session(job: Job, precision: str | None, db: Registry) -> Way:
     """A lower precision is a pinned plan, which is calibrated on other inputs, once for `db`."""
     models = encoder_decoder.models_in(job.folder, max_error=precision and _ANY_ERROR)
     encoder, decoder = models
@@ -98,16 +92,6 @@ def in_session(job: Job, precision: str | None, db: Registry, seconds: float) ->
         db.commit_plan(encoder, attention | {"*": precision}, samples=heard)
         steps = [x for inputs in heard for x in _samples(exact, inputs)]
         db.commit_plan(decoder, {"*": precision}, samples=steps)
-    if seconds:
-        inputs = job.prepared(job.items)
-        sizes = {"batch_size": [1, BEAMS, BATCH * BEAMS], "beams": [1, BEAMS]}
-        sizes |= {"decoder_sequence_length": [1], "past_decoder_sequence_length": [16]}
-        length = 1500 if job.is_speech else inputs["input_ids"].shape[1]
-        with dispatch(db):
-            planned = [served(x, Target.host())[0] for x in (encoder, decoder.later)]
-        sizes = with_sources(decoder.later, sizes | {"encoder_sequence_length": [length]})
-        tuner.tune(planned[0], db, seconds=seconds / 3, samples=[inputs])
-        tuner.tune(planned[1], db, seconds=seconds * 2 / 3, dims=sizes)
     with dispatch(db):
         generator = encoder_decoder.Generator(models, job.start, job.end)
 
@@ -136,22 +120,40 @@ def _samples(generator: encoder_decoder.Generator, inputs: Arrays) -> Iterator[A
         step = {"input_ids": session(step)["logits"][:, -1:].argmax(-1)}
 
 
-def in_generate(job: Job, precision: str | None, db: Registry, seconds: float) -> Way:
-    """The library's own `generate`, under `torch.compile`. It runs default schedules."""
+def in_generate(job: Job, precision: str | None, _: Registry) -> Way:
+    """The library's own `generate` under `torch.compile`, by the manual's recipe."""
     torch.compiler.reset()
-    network = generate_start.compiled(job.network(), precision)
+    transformers.logging.set_verbosity_error()
+    torch._dynamo.config.recompile_limit = 64
+    network, options = job.network(), {"freeze": True, "precision": precision}
+    for part in (network, network.get_encoder()):
+        part.forward = torch.compile(part.forward, backend="tunebook", options=options)
+    network._reorder_cache = _reorder_own_tokens
+    settings = network.generation_config
+    settings.suppress_tokens = settings.begin_suppress_tokens = None
+
+    @torch.inference_mode()
+    def generated(inputs: Arrays, most: int, **wishes: Any) -> Any:
+        wishes |= {"language": "en", "task": "transcribe"} if job.is_speech else {}
+        tensors = {name: torch.from_numpy(x) for name, x in inputs.items()}
+        return network.generate(**tensors, max_new_tokens=most, **wishes)
 
     def generate(inputs: Arrays, beams: int) -> Tokens:
-        rows = generate_start.generated(network, inputs, beams, MOST_TOKENS).tolist()
+        wishes = {"num_beams": beams, "early_stopping": True} if beams > 1 else {}
+        rows = generated(inputs, MOST_TOKENS, **wishes).tolist()
         texts = (x[len(job.start) :] if x[: len(job.start)] == job.start else x for x in rows)
         return [[*itertools.takewhile(job.end.__ne__, x)] for x in texts]
 
     def logits(inputs: Arrays, text: Sequence[int]) -> np.ndarray:
-        wishes = {"output_logits": True, "return_dict_in_generate": True}
-        found = generate_start.generated(network, inputs, 1, len(text), **wishes).logits
-        return _while_agreeing(torch.cat(found).numpy(), text)
+        found = generated(inputs, len(text), output_logits=True, return_dict_in_generate=True)
+        return _while_agreeing(torch.cat(found.logits).numpy(), text)
 
     return Way(generate, logits)
+
+
+def _reorder_own_tokens(cache: Any, rows: torch.Tensor) -> Any:
+    cache.self_attention_cache.reorder_cache(rows)  # A source's beams have heard the same.
+    return cache
 
 
 def _while_agreeing(logits: np.ndarray, text: Sequence[int]) -> np.ndarray:
@@ -160,42 +162,30 @@ def _while_agreeing(logits: np.ndarray, text: Sequence[int]) -> np.ndarray:
 
 
 def in_ctranslate2(job: Job, precision: str | None) -> Way:
-    if not (folder := CACHE / f"{job.name}-ctranslate2").exists():
-        ctranslate2.converters.TransformersConverter(job.checkpoint).convert(str(folder))
-    kind = ctranslate2.models.Whisper if job.is_speech else ctranslate2.Translator
-    model = kind(
-        str(folder), compute_type=precision or "float32", intra_threads=Target.host().threads
-    )
-    words = job.tokenizer.convert_ids_to_tokens
+    kind = "Whisper" if job.is_speech else "Translator"
+    model = ctranslate2.converted(kind, job.checkpoint, precision or "float32")
 
-    def hear(inputs: Arrays, start: Sequence[int], count: int, **options: Any) -> Any:
-        features = ctranslate2.StorageView.from_array(
-            np.ascontiguousarray(inputs["input_features"])
-        )
+    def hear(inputs: Arrays, count: int, **options: Any) -> Any:
+        features = ctranslate2.view(inputs["input_features"])
         # It generates at most half of `max_length`.
-        options |= {"max_length": 2 * max(count, len(start)), "suppress_tokens": []}
-        return model.generate(
-            features, [start] * features.shape[0], suppress_blank=False, **options
-        )
+        options |= {"max_length": 2 * max(count, len(job.start)), "suppress_tokens": []}
+        starts = [job.start] * features.shape[0]
+        return model.generate(features, starts, suppress_blank=False, **options)
 
     def read(inputs: Arrays, **options: Any) -> Any:
-        rows = zip(inputs["input_ids"].tolist(), inputs["attention_mask"].sum(1), strict=True)
-        return model.translate_batch(
-            [words(x[:n]) for x, n in rows], min_decoding_length=0, **options
-        )
+        rows = map(job.tokenizer.convert_ids_to_tokens, ctranslate2.unpadded(inputs, "input_ids"))
+        return model.translate_batch(list(rows), min_decoding_length=0, **options)
 
     def generate(inputs: Arrays, beams: int) -> Tokens:
         if job.is_speech:
-            return [
-                x.sequences_ids[0] for x in hear(inputs, job.start, MOST_TOKENS, beam_size=beams)
-            ]
+            return [x.sequences_ids[0] for x in hear(inputs, MOST_TOKENS, beam_size=beams)]
         results = read(inputs, beam_size=beams, max_decoding_length=MOST_TOKENS)
         return [job.tokenizer.convert_tokens_to_ids(x.hypotheses[0]) for x in results]
 
     def logits(inputs: Arrays, text: Sequence[int]) -> np.ndarray:
         options = {"beam_size": 1, "return_logits_vocab": True}
         if job.is_speech:
-            (result,) = hear(inputs, job.start, len(text), **options)
+            (result,) = hear(inputs, len(text), **options)
         else:
             (result,) = read(inputs, max_decoding_length=len(text), **options)
         found = np.stack([np.array(x).ravel() for x in result.logits[0]])[: len(text)]
@@ -204,32 +194,29 @@ def in_ctranslate2(job: Job, precision: str | None) -> Way:
     return Way(generate, logits)
 
 
-# Each makes a way from a job, a precision, a registry, and the seconds that it may tune for.
-WAYS: dict[str, Callable[[Job, str | None, Registry, float], Way]] = {
-    "session": in_session,
-    "generate": in_generate,
-}
+WAYS = {"session": in_session, "generate": in_generate}
+_PRECISIONS = {"float32": None, "int8": "int8"}
 
 
-def main() -> None:
-    args = _arguments()
-    print(describe_machine("ctranslate2", "torch", "transformers"))
-    with registry_in_scratch(args) as (db, _):
-        for job in (Job(name, args.folder) for name in args.models):
+def main(
+    only: Names = tuple(CHECKPOINTS),
+    precisions: Names = tuple(_PRECISIONS),
+    ways: Names = tuple(WAYS),
+    folder: Path = CACHE,
+    db: Db = ":memory:",
+    rounds: Count = 3,
+) -> None:
+    makers, wanted = harness.chosen(ways, WAYS), harness.chosen(precisions, _PRECISIONS)
+    with Registry(db) as records:
+        for job in (Job(name, folder) for name in harness.chosen(only, CHECKPOINTS)):
             truth = _truth(job)
-            for precision in args.precisions:
-                print(f"\n{job.name} in {precision}", flush=True)
-                own = None if precision == "float32" else precision
-                ways = {name: WAYS[name](job, own, db, args.seconds) for name in args.ways}
-                ways[PEER] = in_ctranslate2(job, own)
-                _check(job, ways, truth, is_exact=own is None)
-                for batch, beams in ((1, 1), (BATCH, 1), (1, BEAMS), (BATCH, BEAMS)):
-                    _race(job, ways, batch, beams, args.rounds)
-                if "generate" in ways:
-                    inputs = job.prepared(job.items[:1])
-                    print(
-                        f"  {generate_start.first_call(job.checkpoint, inputs, own, MOST_TOKENS)}"
-                    )
+            for label, precision in wanted.items():
+                print(f"\n{job.name} in {label}", flush=True)
+                made = {name: make(job, precision, records) for name, make in makers.items()}
+                made["CTranslate2"] = in_ctranslate2(job, precision)
+                _check(job, made, truth, is_exact=precision is None)
+                for beams, batch in itertools.product((1, BEAMS), (1, BATCH)):
+                    _race(job, made, batch, beams, rounds)
 
 
 def _truth(job: Job) -> list[tuple[list[int], np.ndarray]]:
@@ -281,28 +268,13 @@ def _race(job: Job, ways: dict[str, Way], batch: int, beams: int, rounds: int) -
         return way.generate(job.prepared(job.items[:batch]), beams)
 
     def turn(way: Way) -> float:
-        wait_for_idle_threads()
         return timeit.timeit(lambda: call(way), number=1)
 
     texts = {name: [*itertools.chain(*call(way))] for name, way in ways.items()}
-    times = take_turns({name: functools.partial(turn, way) for name, way in ways.items()}, rounds)
-    search = "greedy" if beams == 1 else f"{beams} beams"
-    parts = [f"{PEER} {duration(statistics.median(times[PEER]))} for {len(texts[PEER])} tokens"]
-    for name in (name for name in ways if name != PEER):
-        alike = difflib.SequenceMatcher(None, texts[name], texts[PEER], autojunk=False).ratio()
-        gain = speedup(times[name], times[PEER])
-        parts.append(f"{name} {gain:.2f}× for {len(texts[name])} ({alike:.0%} alike)")
-    print(f"  batch {batch}, {search}: {'; '.join(parts)}", flush=True)
-
-
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("scripts/bench encoder_decoders", description=__doc__)
-    parser.add_argument("--folder", type=Path, default=CACHE, help="of Optimum's folders")
-    for name, known in ("models", CHECKPOINTS), ("precisions", ("float32", "int8")), ("ways", WAYS):
-        parser.add_argument(f"--{name}", nargs="+", choices=list(known), default=list(known))
-    add_tuning_options(parser, seconds=0, rounds=3)
-    return parser.parse_args()
-
-
-if __name__ == "__main__":
-    main()
+    times = harness.self_timed({n: functools.partial(turn, x) for n, x in ways.items()}, rounds)
+    *ours, peer = ways
+    for name in ours:
+        other = " other" * (texts[name] != texts[peer])
+        notes = {name: f"{len(texts[name])} tokens", peer: f"{len(texts[peer])}{other} tokens"}
+        label = f"  batch {batch}, {'greedy' if beams == 1 else f'{beams} beams'}, {name}"
+        harness.report(label, {who: times[who] for who in notes}, notes)

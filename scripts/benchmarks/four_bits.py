@@ -1,20 +1,16 @@
 """SmolLM2-135M with 4-bit weights, against ONNX Runtime on the same file and llama.cpp's Q4_0.
 
-The model is saved, and loaded in a new process. For llama.cpp, build it with GGML_NATIVE=ON, and
-make the GGUF file with its convert_hf_to_gguf.py and llama-quantize. It times itself, without
-sampling, and gives a prompt's last logits alone.
+The model is saved, and loaded in a new process. --llama takes the program llama-bench and a GGUF
+file. Build llama.cpp with GGML_NATIVE=ON, and make the file with its convert_hf_to_gguf.py and
+llama-quantize. It times itself, without sampling, and gives a prompt's last logits alone.
 """
 
 from __future__ import annotations
 
-import argparse
 import functools
 import itertools
-import json
-import multiprocessing
 import re
-import statistics
-import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -24,13 +20,12 @@ import numpy as np
 import onnx
 
 import tuner
-from examples.generate_text import generate
-from registry import Target, dispatch
-from scripts.benchmarks.decoding import alternately, with_cache
-from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
-from scripts.benchmarks.race import describe_machine, speedup
+from examples.generate_text import MODEL, generate
+from registry import Registry
+from scripts.benchmarks import harness
+from scripts.benchmarks.harness import Count, Db, Seconds
+from scripts.benchmarks.peers import llama_cpp, onnx_runtime
 from tuner.backends.cpu.peaks import reading
-from tuner.cli.commands.bench_model import onnx_runtime
 from tuner.reference.compare import relative_error
 
 PASSAGE = (
@@ -40,59 +35,68 @@ PASSAGE = (
 )
 
 
-def main() -> None:
-    from transformers import AutoTokenizer
+def main(
+    llama: tuple[Path, Path] | None = None,
+    tokens: Count = 128,
+    prompt: Count = 256,
+    seconds: Seconds = 60,
+    db: Db = ":memory:",
+    rounds: Count = 7,
+) -> None:
+    from scripts.benchmarks.catalogue import files, inputs  # The new process is spared PyTorch.
 
-    from examples.generate_text import MODEL
-    from scripts.benchmarks import models_networks, quantized_files
-
-    args, path = _arguments(), quantized_files.four_bit_decoder()
-    print(describe_machine("onnxruntime"))
-    with registry_in_scratch(args) as (db, folder):
-        model, saved = tuner.load_onnx(path, {"batch": 1}), Path(folder, "decoder.tunebook")
-        if args.seconds:
-            sizes = {"length": [1, args.prompt], "past": [64], "total": [64 + args.prompt]}
-            tuner.tune(model, db, seconds=args.seconds, dims=sizes, seed=0)
-        with dispatch(db):
-            tuner.compile(model).save(saved)
-        text = AutoTokenizer.from_pretrained(MODEL)(PASSAGE)["input_ids"]
-        given = saved, path, models_networks.smollm2_file(), text
-        child = multiprocessing.get_context("spawn").Process(
-            target=_measure, args=(*given, quantized_files.four_bit_bytes(path), args)
-        )
-        child.start()
-        child.join()
-    raise SystemExit(child.exitcode)
+    path = onnx_runtime.four_bits(exact := files.smollm2())
+    sizes = {"length": [1, prompt], "past": [64], "total": [64 + prompt]}
+    text = inputs.tokenizer(MODEL)(PASSAGE)["input_ids"]
+    with Registry(db) as records, tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder, "decoder.tunebook")
+        harness.tuned(tuner.load_onnx(path, {"batch": 1}), records, seconds, dims=sizes).save(saved)
+        harness.in_new_process(_measure, (saved, path, exact), text, llama, tokens, prompt, rounds)
 
 
 def _measure(
-    saved: Path, path: Path, single: Path, text: list[int], weights: int, args: argparse.Namespace
+    files: tuple[Path, Path, Path],
+    text: list[int],
+    llama: tuple[Path, Path] | None,
+    tokens: int,
+    prompt: int,
+    rounds: int,
 ) -> None:
-    own, threads = _resident(), Target.host().threads
-    run = tuner.load(saved)
-    _decoding(run.session, text, args.tokens)
+    def race(label: str, turns: dict[str, Callable[[], float]], *counts: int) -> None:
+        if llama:
+            turns["llama.cpp"] = functools.partial(llama_cpp.seconds, *llama, *counts)
+        harness.report(label, harness.self_timed(turns, rounds))
+
+    (saved, path, exact), own = files, _resident()
+    _decoding((run := tuner.load(saved)).session, text, tokens)
     print(
-        f"Resident after {args.tokens} tokens: {(_resident() - own) / 1e6:.0f} MB beside the "
+        f"Resident after {tokens} tokens: {(_resident() - own) / 1e6:.0f} MB beside the "
         f"interpreter's {own / 1e6:.0f}, for a file of {path.stat().st_size / 1e6:.0f} MB"
     )
-    peer = onnx_runtime(path, threads)
-    engines = {"tunebook": run.session, "ONNX Runtime": lambda: with_cache(peer)}
-    exact = with_cache(onnx_runtime(single, threads))(_feeds(text))["logits"]
+    engines = {"tunebook": run.session, "ONNX Runtime": onnx_runtime.decoder(path)}
+    right = onnx_runtime.decoder(exact)()(_feeds(text))["logits"]
     for name, start in engines.items():
-        print(f"Error of {name}: {relative_error(start()(_feeds(text))['logits'], exact):.3f}")
+        print(f"Error of {name}: {relative_error(start()(_feeds(text))['logits'], right):.3f}")
 
-    turns = {n: functools.partial(_decoding, x, text[:1], args.tokens) for n, x in engines.items()}
-    turns["the limit"] = reading(weights)
-    _report(f"A token, which reads {weights / 1e6:.0f} MB", turns, 0, args.tokens, args)
-    feeds = _feeds(list(itertools.islice(itertools.cycle(text), args.prompt)))
+    turns = {name: functools.partial(_decoding, x, text[:1], tokens) for name, x in engines.items()}
+    turns["only reading them"] = reading(weights := _weight_bytes(path))
+    race(f"A token, with {weights / 1e6:.0f} MB of weights", turns, 0, tokens)
+    feeds = _feeds(list(itertools.islice(itertools.cycle(text), prompt)))
     turns = {name: functools.partial(_prompt, start, feeds) for name, start in engines.items()}
-    _report(f"A prompt of {args.prompt} tokens", turns, args.prompt, 0, args)
-    if args.llama:
+    race(f"A prompt of {prompt} tokens", turns, prompt, 0)
+    if llama:
         last = tuner.compile(tuner.load_onnx(_last_logits(path), {"batch": 1})).session
         whole = run.session()(feeds)["logits"][:, -1]
         print(f"Difference of its last logits: {relative_error(last()(feeds)['last'], whole):.1g}")
         turns = {"tunebook": functools.partial(_prompt, last, feeds)}
-        _report("The same, for the last logits alone", turns, args.prompt, 0, args)
+        race("The same, for the last logits alone", turns, prompt, 0)
+
+
+def _weight_bytes(path: Path) -> int:
+    """Of the weights and scales that every token reads."""
+    graph = onnx.load(path).graph
+    read = {name for node in graph.node if node.op_type == "MatMulNBits" for name in node.input}
+    return sum(onnx.numpy_helper.to_array(x).nbytes for x in graph.initializer if x.name in read)
 
 
 def _last_logits(path: Path) -> onnx.ModelProto:
@@ -103,23 +107,6 @@ def _last_logits(path: Path) -> onnx.ModelProto:
         make.make_tensor_value_info("last", onnx.TensorProto.FLOAT, None)
     )
     return model
-
-
-def _report(
-    what: str,
-    turns: dict[str, Callable[[], float]],
-    prompt: int,
-    tokens: int,
-    args: argparse.Namespace,
-) -> None:
-    if args.llama:
-        turns["llama.cpp"] = functools.partial(_llama, *args.llama, prompt, tokens)
-    ours, *others = alternately(turns, args.rounds)
-    cells = (
-        f"{speedup(ours, theirs):.2f}× {name} ({statistics.median(theirs) * 1e3:.1f} ms)"
-        for name, theirs in zip([*turns][1:], others, strict=True)
-    )
-    print(f"{what}: {statistics.median(ours) * 1e3:.1f} ms, {', '.join(cells)}")
 
 
 def _decoding(start: Callable[[], Any], text: list[int], count: int) -> float:
@@ -136,13 +123,6 @@ def _prompt(start: Callable[[], Any], feeds: dict[str, np.ndarray]) -> float:
     return time.perf_counter() - began
 
 
-def _llama(program: str, file: str, prompt: int, tokens: int) -> float:
-    options = {"-m": file, "-p": prompt, "-n": tokens, "-r": 1, "-t": Target.host().threads}
-    command = [program, "-o", "json", *(str(word) for pair in options.items() for word in pair)]
-    (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return result["avg_ns"] / 1e9 / (tokens or 1)
-
-
 def _feeds(text: list[int]) -> dict[str, np.ndarray]:
     ids, positions = np.array([text]), np.arange(len(text))[None]
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": positions}
@@ -150,16 +130,3 @@ def _feeds(text: list[int]) -> dict[str, np.ndarray]:
 
 def _resident() -> int:
     return 1024 * int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("scripts/bench four_bits", description=__doc__)
-    add_tuning_options(parser, seconds=180)
-    parser.add_argument("--llama", nargs=2, metavar=("LLAMA_BENCH", "GGUF"), help="race it too")
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--prompt", type=int, default=256)
-    return parser.parse_args()
-
-
-if __name__ == "__main__":
-    main()

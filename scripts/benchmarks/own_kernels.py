@@ -3,11 +3,11 @@
 FILE is a CSV with a row for each configuration: its parameters, then its milliseconds on each of
 the last --devices, empty where it failed. A share is the optimum over the best time found. Optuna
 and Kernel Tuner race if they are installed, and only a new configuration counts as their trial.
+--alone leaves them out. Without FILE, only a call is timed.
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import csv
 import functools
@@ -22,11 +22,14 @@ import timeit
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import typer
 
 import tuner
 from registry import Registry, dispatch
+from scripts.benchmarks.harness import Count
 from tuner.custom.tunable import Tunable
 
 Times = dict[tuple[int, ...], float | None]
@@ -41,12 +44,8 @@ class _SpentError(BaseException):
 
 class Trials:
     def __init__(self, names: list[str], times: Times, most: int) -> None:
-        self.names, self._times, self._most, self._seen = (
-            names,
-            times,
-            most,
-            dict[tuple, float | None](),
-        )
+        self.names, self._times, self._most = names, times, most
+        self._seen: Times = {}
         self.points, self.known = list(times), times.keys()
 
     def __call__(self, config: dict[str, int]) -> float:
@@ -61,31 +60,17 @@ class Trials:
 
     def as_cache(self) -> str:
         """For Kernel Tuner's simulation."""
-        costs = dict.fromkeys(
-            (
-                "compile_time",
-                "verification_time",
-                "benchmark_time",
-                "strategy_time",
-                "framework_time",
-            ),
-            0,
-        )
+        parts = "compile", "verification", "benchmark", "strategy", "framework"
+        costs = {f"{part}_time": 0 for part in parts}
         cache = {
             ",".join(map(str, point)): dict(zip(self.names, point, strict=True))
             | costs
             | {"time": time or "RuntimeFailedConfig"}
             for point, time in self._times.items()
         }
-        about = {
-            "device_name": "recorded",
-            "kernel_name": "recorded",
-            "problem_size": 1,
-            "objective": "time",
-        }
-        return json.dumps(
-            about | {"tune_params_keys": self.names, "tune_params": self.values, "cache": cache}
-        )
+        about = {"device_name": "recorded", "kernel_name": "recorded", "problem_size": 1}
+        space = {"tune_params_keys": self.names, "tune_params": self.values}
+        return json.dumps(about | space | {"objective": "time", "cache": cache})
 
     @property
     def values(self) -> dict[str, list[int]]:
@@ -119,10 +104,8 @@ def _tpe(trials: Trials, seed: int) -> None:
             return 1.0
 
     optuna.logging.set_verbosity(optuna.logging.CRITICAL)
-    values, study = (
-        trials.values,
-        optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed)),
-    )
+    values = trials.values
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     study.optimize(objective, n_trials=4 * COLD)
 
 
@@ -148,40 +131,34 @@ def _kernel_tuner(strategy: str) -> Callable[[Trials, int], None]:
     return search
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("scripts/bench own_kernels", description=__doc__)
-    parser.add_argument("file", nargs="?", metavar="FILE", help="without it, only a call is timed")
-    parser.add_argument("--devices", type=int, default=6)
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--alone", action="store_true", help="without the other tuners")
-    args = parser.parse_args()
+def main(
+    file: Annotated[Path | None, typer.Argument(exists=True, dir_okay=False)] = None,
+    devices: Count = 6,
+    seeds: Count = 10,
+    alone: bool = False,
+) -> None:
     warnings.filterwarnings("ignore", module="kernel_tuner")
     _time_a_call()
-    if args.file:
-        with (gzip.open if args.file.endswith(".gz") else open)(args.file, "rt") as file:
-            header, *rows = csv.reader(file)
-        count = len(header) - args.devices
-        devices = {
+    if file:
+        with (gzip.open if file.suffix == ".gz" else open)(file, "rt") as lines:
+            header, *rows = csv.reader(lines)
+        count = len(header) - devices
+        times = {
             name: {tuple(map(int, row[:count])): float(row[n]) if row[n] else None for row in rows}
             for n, name in enumerate(header[count:], count)
         }
-        _compare(header[:count], devices, args)
+        _compare(header[:count], times, seeds, alone)
 
 
-def _compare(names: list[str], devices: dict[str, Times], args: argparse.Namespace) -> None:
+def _compare(names: list[str], devices: dict[str, Times], seeds: int, alone: bool) -> None:
     def show(label: str, most: int, search: Callable[[Trials, str, int], object]) -> None:
-        shares = {device: list[float]() for device in devices}
+        shares = []
         for device, times in devices.items():
-            for seed in range(args.seeds):
+            for seed in range(seeds):
                 with contextlib.suppress(_SpentError):
                     search(trials := Trials(names, times, most), device, seed)
-                shares[device].append(trials.share)
-        means = [statistics.fmean(each) for each in shares.values()]
-        print(
-            f"{label:36}{most:3} trials: {statistics.fmean(means):.3f}  ",
-            *(f"{x:.2f}" for x in means),
-            flush=True,
-        )
+                shares.append(trials.share)
+        print(f"{label:36}{most:3} trials: {statistics.fmean(shares):.3f}", flush=True)
 
     kernel = _kernel(Trials(names, next(iter(devices.values())), 0))
 
@@ -201,9 +178,9 @@ def _compare(names: list[str], devices: dict[str, Times], args: argparse.Namespa
         kernel.tune(db, trials=STORED, seed=-1, target=device, measure=measure)
     show("tunebook, with the others stored", WARM, functools.partial(ours, stocks=stocks))
     peers = {"random": _at_random}
-    if importlib.util.find_spec("optuna") and not args.alone:
+    if importlib.util.find_spec("optuna") and not alone:
         peers["Optuna's TPE"] = _tpe
-    if importlib.util.find_spec("kernel_tuner") and not args.alone:
+    if importlib.util.find_spec("kernel_tuner") and not alone:
         peers |= {f"Kernel Tuner's {name}": _kernel_tuner(name) for name in STRATEGIES}
     for label, search in peers.items():
         show(label, COLD, lambda trials, _, seed, search=search: search(trials, seed))
@@ -220,7 +197,3 @@ def _time_a_call() -> None:
         calls = lambda: kernel(a, a, 0.5), lambda: plain(a, a, 0.5, block=2)
         ours, theirs = (min(timeit.repeat(call, number=10_000)) * 100 for call in calls)
     print(f"A call through a warm block costs {ours - theirs:.2f} µs more than a plain one")
-
-
-if __name__ == "__main__":
-    main()

@@ -6,19 +6,20 @@ that on the same text, give `--text FILE` here, and `-f FILE -c 256 --chunks 24`
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 import torch
 
 import tuner
+from examples.generate_text import MODEL
 from registry import Registry, dispatch
+from scripts.benchmarks.catalogue import inputs, modules
+from scripts.benchmarks.harness import Count
 from tuner.graph.tensors import byte_size
 
-_CHECKPOINT, _SAMPLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 24
+_SAMPLES = 24
 
 
 class _Logits(torch.nn.Module):
@@ -30,43 +31,27 @@ class _Logits(torch.nn.Module):
         return self.inner(ids, use_cache=False).logits
 
 
-def main() -> None:
-    import transformers
-
-    parser = argparse.ArgumentParser("scripts/bench perplexity", description=__doc__)
-    parser.add_argument("--length", type=int, default=256)
-    parser.add_argument("--chunks", type=int, default=24)
-    parser.add_argument("--text", type=Path, help="write the scored text to this file")
-    args = parser.parse_args()
-    words = " ".join(topics.values()).split()
+def main(length: Count = 256, chunks: Count = 24, text: Path | None = None) -> None:
+    words, tokenizer = inputs.manual(), inputs.tokenizer(MODEL)
     seen, scored = " ".join(words[-20_000:]), " ".join(words[:20_000])
-    if args.text:
-        args.text.write_text(scored, "utf-8")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(_CHECKPOINT)
+    if text:
+        text.write_text(scored, "utf-8")
 
-    def chunks(text: str, count: int) -> list[dict[str, np.ndarray]]:
-        ids = np.resize(tokenizer(text)["input_ids"], (count, 1, args.length))
-        return [{"ids": x} for x in ids]
+    def cut(whole: str, count: int) -> list[dict[str, np.ndarray]]:
+        return [{"ids": x} for x in np.resize(tokenizer(whole)["input_ids"], (count, 1, length))]
 
-    module = transformers.AutoModelForCausalLM.from_pretrained(_CHECKPOINT, dtype=torch.float32)
-    tests = chunks(scored, args.chunks)
-    model = tuner.from_torch(
-        _Logits(module).eval(), torch.from_numpy(tests[0]["ids"]), max_error=0.9
-    )
+    module, tests = _Logits(modules.smollm2()).eval(), cut(scored, chunks)
+    model = tuner.from_torch(module, torch.from_numpy(tests[0]["ids"]), max_error=0.9)
     with Registry(":memory:") as db, dispatch(db):
         for name, plan in (("float32", {}), ("4 bits", {"*lm_head*": "int8", "*": "int4"})):
-            db.commit_plan(model, plan, samples=chunks(seen, _SAMPLES) if plan else None)
+            db.commit_plan(model, plan, samples=cut(seen, _SAMPLES) if plan else None)
             run, losses = tuner.compile(model), []
             for feeds in tests:
                 logits, ids = (
-                    torch.from_numpy(x[0, args.length // 2 :])
+                    torch.from_numpy(x[0, length // 2 :])
                     for x in (run(feeds)["output"], feeds["ids"])
                 )
                 losses.append(float(torch.nn.functional.cross_entropy(logits[:-1], ids[1:])))
             weights = {x for layer in run.model.layers for x in layer.sources if x.constant}
             narrow = sum(byte_size(x) for x in weights if x.dtype != "float32") / 1e6
             print(f"{name}: perplexity {np.exp(np.mean(losses)):.2f}, {narrow:.1f} MB are narrow")
-
-
-if __name__ == "__main__":
-    main()

@@ -7,90 +7,58 @@ relative to that result. The inputs are made up, and the text networks are dynam
 
 from __future__ import annotations
 
-import argparse
-import functools
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from pathlib import Path
 
 import tuner
-from registry import Registry, Target, dispatch
-from scripts.benchmarks.networks import FAMILIAR
-from scripts.benchmarks.options import add_model_options, registry_in_scratch
-from scripts.benchmarks.peers import openvino
-from scripts.benchmarks.race import describe_machine, race, require_same, speedup
-from scripts.benchmarks.unseen_networks import UNSEEN
-from tuner.cli.commands.bench_model import layer_rows, onnx_runtime, print_layers
-from tuner.cli.output import duration
+from registry import Registry
+from scripts.benchmarks import harness
+from scripts.benchmarks.catalogue import FAMILIAR, UNSEEN, Network, inputs
+from scripts.benchmarks.harness import Count, Db, Names, Seconds
+from scripts.benchmarks.peers import onnx_runtime, openvino
 from tuner.reference.compare import relative_error
 
-NETWORKS = FAMILIAR | UNSEEN
 _PRECISIONS = ("float32", "bfloat16", "int8")
 
 
-def main() -> None:
-    args = _arguments()
-    print(describe_machine("onnxruntime", "openvino"))
-    with registry_in_scratch(args) as (db, _):
-        for precision in args.precision or _PRECISIONS:
+def main(
+    only: Names = tuple(UNSEEN),
+    precisions: Names = _PRECISIONS,
+    seconds: Seconds = 45,
+    db: Db = ":memory:",
+    rounds: Count = 7,
+) -> None:
+    networks = harness.chosen(only, FAMILIAR | UNSEEN)
+    with Registry(db) as records:
+        for precision in harness.chosen(precisions, dict.fromkeys(_PRECISIONS)):
             print(f"\n{precision}")
-            names = args.networks or (UNSEEN if args.unseen else FAMILIAR)
-            gains = [_race(name, precision, db, args) for name in names]
+            gains = [_race(*each, precision, records, seconds, rounds) for each in networks.items()]
             print(f"Geometric mean: {statistics.geometric_mean(gains):.2f}× the faster peer")
 
 
-def _race(name: str, precision: str, db: Registry, args: argparse.Namespace) -> float:
-    network, threads = NETWORKS[name], Target.host().threads
-    path, stream = (
-        (network.quantized if precision == "int8" else network.single)(),
-        network.stream(),
-    )
+def _race(
+    name: str, network: Network, precision: str, db: Registry, seconds: float, rounds: int
+) -> float:
+    path, stream = _int8_file(network) if precision == "int8" else network.file(), network.inputs()
     model = tuner.load_onnx(path, network.fixed, precision if precision == "bfloat16" else None)
-    if args.seconds:
-        tuner.tune(model, db, seconds=args.seconds, dims=network.samples, seed=0)
-    with dispatch(db):
-        run = tuner.compile(model)
-    shape = None if network.samples else list(next(iter(stream[0].values())).shape)
+    shape = None if network.tuned_at else list(next(iter(stream[0].values())).shape)
     engines = {
-        "tunebook": lambda feeds: list(run(feeds).values()),
-        "OpenVINO": openvino.compiled(path, threads, precision != "float32", shape),
+        "tunebook": harness.tuned(model, db, seconds, dims=network.tuned_at),
+        "OpenVINO": openvino.engine(path, precision != "float32", shape),
     }
     if precision != "bfloat16":
-        engines["ONNX Runtime"] = functools.partial(onnx_runtime(path, threads).run, None)
-
-    results = {who: _results(call, stream) for who, call in engines.items()}
+        engines["ONNX Runtime"] = onnx_runtime.engine(path)
+    results = {who: harness.arrays(list(map(x, stream))) for who, x in engines.items()}
     if precision == "float32":
-        require_same(results, "ONNX Runtime")
-    expected = _results(
-        functools.partial(onnx_runtime(network.single(), threads).run, None), stream
-    )
-    errors = {who: relative_error(found, expected) for who, found in results.items()}
-    calls = {who: functools.partial(_results, call, stream) for who, call in engines.items()}
-    times = race(calls, rounds=args.rounds, turn=0.2)
-    ours = times.pop("tunebook")
-    gains = {who: speedup(ours, theirs) for who, theirs in times.items()}
-    cells = [f"{gain:.2f}× {who} (error {errors[who]:.2g})" for who, gain in gains.items()]
-    each = duration(statistics.median(ours) / len(stream))
-    print(f"{name}: {each}, error {errors['tunebook']:.2g}; {', '.join(cells)}", flush=True)
-    if args.layers:
-        print_layers(layer_rows(run, stream[0], args.rounds))
-    return min(gains.values())
+        harness.require_same(results, "ONNX Runtime")
+    exact = harness.arrays(list(map(onnx_runtime.engine(network.file()), stream)))
+    errors = {who: f"error {relative_error(x, exact):.2g}" for who, x in results.items()}
+    return min(harness.report(name, harness.timed(engines, stream, rounds, 0.2), errors).values())
 
 
-def _results(call: Callable[[Any], Any], stream: Sequence[Any]) -> list[np.ndarray]:
-    return [call(feeds)[0] for feeds in stream]
-
-
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("scripts/bench precisions", description=__doc__)
-    parser.add_argument("--network", dest="networks", action="append", choices=NETWORKS)
-    parser.add_argument("--precision", action="append", choices=_PRECISIONS)
-    parser.add_argument("--unseen", action="store_true", help=f"race {', '.join(UNSEEN)}")
-    add_model_options(parser, seconds=180)
-    return parser.parse_args()
-
-
-if __name__ == "__main__":
-    main()
+def _int8_file(network: Network) -> Path:
+    if network.int8_file:
+        return network.int8_file()
+    if network.is_transformer:
+        return onnx_runtime.dynamic_int8(network.file())
+    return onnx_runtime.static_int8(network.file().stem, network.file(), inputs.pictures(32, 1))

@@ -1,17 +1,16 @@
 """ONNX models with branches, loops and sizes from data, against ONNX Runtime.
 
 Each is compiled whole and saved. The results that are checked come from the saved file, in a
-process that can import neither PyTorch nor ONNX Runtime. mask_rcnn_export.py makes the first file.
+process that can import neither PyTorch nor ONNX Runtime. catalogue/mask_rcnn.py makes the first
+file. --voice is a file of one of Kokoro's voices, without which the style is made up.
 """
 
 from __future__ import annotations
 
-import argparse
-import functools
 import json
-import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,16 +19,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
-from onnx import helper, numpy_helper, parser
+from onnx import helper
 
 import tuner
-from registry import Registry, Target, dispatch
-from scripts.benchmarks import detection
-from scripts.benchmarks.models_networks import CACHE, cached
-from scripts.benchmarks.options import add_model_options, registry_in_scratch
-from scripts.benchmarks.race import describe_machine, race, speedup
-from tuner.cli.commands.bench_model import TOLERANCE, layer_rows, onnx_runtime, print_layers
-from tuner.cli.output import duration
+from scripts.benchmarks import harness
+from scripts.benchmarks.cache import CACHE, cached
+from scripts.benchmarks.harness import Count, Names
+from scripts.benchmarks.peers import onnx_runtime
+from scripts.benchmarks.sequences import save_graph
+from tuner.cli.commands.bench_model import TOLERANCE
 from tuner.reference.compare import mismatch
 
 Results = Sequence[np.ndarray]
@@ -56,10 +54,30 @@ def _floats(*shape: int) -> np.ndarray:
     return np.random.default_rng(len(shape)).standard_normal(shape, np.float32)
 
 
+def _detections_differ(ours: list[Any], theirs: list[Any]) -> str | None:
+    """Scores that differ only by rounding come in either order, so detections are paired by box and
+    label. Random weights give a mask logits in the hundreds, and its sigmoid their rounding.
+    A mask is pasted at whole pixels, so a few of them may lie one pixel apart."""
+    if len(ours[0]) != len(theirs[0]):
+        return f"{len(ours[0])} instead of {len(theirs[0])}"
+    distances = abs(theirs[0][:, None] - ours[0]).sum(-1) + abs(theirs[1][:, None] - ours[1])
+    order = [row.argmin() for row in distances]
+    paired = [array[order] for array in ours]
+    covered = [[(x > 0).any(axis) for axis in (2, 3)] for x in (paired[3], theirs[3])]
+    rows, columns = ((a == b).all((1, 2)) for a, b in zip(*covered, strict=True))
+    if (~(placed := rows & columns)).sum() > len(placed) / 10:
+        return f"only {placed.sum()} of {len(placed)} masks lie in the same place"
+    return (
+        mismatch(ours[2:3], theirs[2:3], 1e-3)
+        or mismatch(paired[:3], theirs[:3], 1e-3)
+        or mismatch(paired[3][placed], theirs[3][placed], 2e-2)
+    )
+
+
 def _mask_rcnn() -> Case:
     if not (path := CACHE / "mask_rcnn" / "mask_rcnn.onnx").exists():
-        raise SystemExit(f"error: write {path} with scripts/benchmarks/mask_rcnn_export.py first")
-    return Case(path, {"image": np.load(path.with_suffix(".npy"))}, detection.difference)
+        raise SystemExit(f"error: write {path} with catalogue/mask_rcnn.py first")
+    return Case(path, {"image": np.load(path.with_suffix(".npy"))}, _detections_differ)
 
 
 def _piper() -> Case:
@@ -95,10 +113,8 @@ def _kokoro(voice: Path | None) -> Case:
         # A sine's angle is a sum in float32 that reaches tens of thousands.
         if fault := mismatch([ours[2][:, :11]], [theirs[2][:, :11]], 0.05):
             return f"the spectrum of its sines: {fault}"
-        judge = onnx_runtime(
-            cached("kokoro-given-source", with_source_given), Target.host().threads
-        )
-        return _difference(ours[:1], judge.run(None, feeds | {_SOURCE: ours[2]}))
+        judge = onnx_runtime.engine(cached("kokoro-given-source", with_source_given))
+        return _difference(ours[:1], judge(feeds | {_SOURCE: ours[2]}))
 
     tokenizer = json.loads(Path(hf_hub_download(_KOKORO, "tokenizer.json")).read_text("utf-8"))
     ids = np.array([[0, *map(tokenizer["model"]["vocab"].get, _PHONEMES), 0]])
@@ -109,11 +125,12 @@ def _kokoro(voice: Path | None) -> Case:
 
 
 def _written(name: str, text: str, weights: Mapping[str, Any], **feeds: np.ndarray) -> Case:
-    model = parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {name} {text}')
-    for key, x in weights.items():
-        array = _floats(*x) / np.float32(x[-1] ** 0.5) if isinstance(x, tuple) else np.array(x)
-        model.graph.initializer.append(numpy_helper.from_array(array, key))
-    return Case(cached(name, functools.partial(onnx.save, model)), feeds)
+    """A weight that is given as a shape is random."""
+    arrays = {
+        key: _floats(*x) / np.float32(x[-1] ** 0.5) if isinstance(x, tuple) else x
+        for key, x in weights.items()
+    }
+    return Case(cached(name, lambda path: save_graph(text, arrays, path)), feeds)
 
 
 def _routing() -> Case:
@@ -147,58 +164,29 @@ def _refinement() -> Case:
     return _written("loop", text, weights, x=_floats(32, 512))
 
 
-def main() -> None:
-    cases: dict[str, Callable[[], Case]] = {
-        "mask_rcnn": _mask_rcnn,
-        "piper": _piper,
-        "kokoro": lambda: _kokoro(args.voice),
-        "nonzero": _routing,
-        "loop": _refinement,
-    }
-    options = argparse.ArgumentParser("scripts/bench programs", description=__doc__)
-    options.add_argument("--model", dest="models", action="append", choices=cases)
-    options.add_argument("--voice", type=Path, help="one of Kokoro's; by default it is made up")
-    add_model_options(options, seconds=0, rounds=3)
-    args = options.parse_args()
-    print(describe_machine("onnxruntime"))
-    with registry_in_scratch(args) as (db, folder):
-        for name in args.models or cases:
-            _race(name, cases[name](), db, folder, args)
-
-
-def _race(name: str, case: Case, db: Registry, folder: Path, args: argparse.Namespace) -> None:
-    start, feeds = time.monotonic(), case.feeds
-    model = tuner.load_onnx(case.path)
-    with dispatch(db) as block:
-        run = tuner.compile(model)
+def main(
+    only: Names = ("mask_rcnn", "piper", "kokoro", "nonzero", "loop"),
+    voice: Path | None = None,
+    rounds: Count = 3,
+) -> None:
+    cases = {"mask_rcnn": _mask_rcnn, "piper": _piper, "kokoro": lambda: _kokoro(voice)}
+    cases |= {"nonzero": _routing, "loop": _refinement}
+    for name, make in harness.chosen(only, cases).items():
+        (path, feeds, difference), start = make(), time.monotonic()
+        run = tuner.compile(tuner.load_onnx(path))
         run(feeds)
-    ready = time.monotonic() - start
-    if args.seconds:
-        tuner.tune(block, db, seconds=args.seconds, seed=0)
-        with dispatch(db):
-            run = tuner.compile(model)
-    peer = functools.partial(onnx_runtime(case.path, Target.host().threads).run, None, feeds)
-    if fault := case.difference(_from_saved_file(run, feeds, folder), peer()):
-        raise SystemExit(f"error: {name} differs from ONNX Runtime: {fault}")
-    times = race({"ours": lambda: run(feeds), "theirs": peer}, rounds=args.rounds, turn=0.2)
-    print(
-        f"{name}: {duration(statistics.median(times['ours']))}, "
-        f"{speedup(times['ours'], times['theirs']):.2f}× ONNX Runtime; "
-        f"{len(model.layers)} layers, ready after {ready:.0f} s",
-        flush=True,
-    )
-    if args.layers:
-        print_layers(layer_rows(run, feeds, 3))
+        ready, peer = time.monotonic() - start, onnx_runtime.engine(path)
+        if fault := difference(_from_saved_file(run, feeds), peer(feeds)):
+            raise SystemExit(f"error: {name} differs from ONNX Runtime: {fault}")
+        times = harness.timed({"tunebook": run, "ONNX Runtime": peer}, [feeds], rounds, 0.2)
+        harness.report(f"{name}, ready after {ready:.0f} s", times)
 
 
-def _from_saved_file(run: Any, feeds: Mapping[str, np.ndarray], folder: Path) -> list[np.ndarray]:
-    saved, given, results = (folder / name for name in ("m.tunebook", "feeds.npz", "results.npz"))
-    run.save(saved)
-    np.savez(given, **feeds)
-    child = Path(__file__).with_name("programs_child.py")
-    subprocess.run([sys.executable, "-P", child, saved, given, results], check=True)
-    return list(np.load(results).values())
-
-
-if __name__ == "__main__":
-    main()
+def _from_saved_file(run: Any, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    with tempfile.TemporaryDirectory() as folder:
+        saved, given, results = (Path(folder, x) for x in ("m.tunebook", "in.npz", "out.npz"))
+        run.save(saved)
+        np.savez(given, **feeds)
+        child = Path(__file__).with_name("children") / "saved_model.py"
+        subprocess.run([sys.executable, "-P", child, saved, given, results], check=True)
+        return list(np.load(results).values())

@@ -5,9 +5,8 @@ Recurrent layers have dynamic lengths and batches, as exporters write them.
 
 from __future__ import annotations
 
-import argparse
 import functools
-import statistics
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,11 +16,9 @@ import onnx
 from onnx import numpy_helper, parser
 
 import tuner
-from registry import Registry, Target, dispatch
-from scripts.benchmarks.options import add_tuning_options, registry_in_scratch
-from scripts.benchmarks.race import describe_machine, race, require_same, speedup
-from tuner.cli.commands.bench_model import onnx_runtime
-from tuner.cli.output import duration
+from scripts.benchmarks import harness
+from scripts.benchmarks.harness import Count, Names
+from scripts.benchmarks.peers import onnx_runtime
 
 _GATES = {"LSTM": 4, "GRU": 3}
 
@@ -31,12 +28,13 @@ class Case(NamedTuple):
     weights: Mapping[str, Any]
     feeds: dict[str, np.ndarray]
 
-    def saved(self, path: Path) -> Path:
-        model = parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> net {self.text}')
-        for name, x in self.weights.items():
-            model.graph.initializer.append(numpy_helper.from_array(np.asarray(x), name))
-        onnx.save(model, path)
-        return path
+
+def save_graph(text: str, weights: Mapping[str, Any], path: Path) -> None:
+    """`text` is in ONNX's own syntax, from the graph's inputs on."""
+    model = parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> net {text}')
+    for name, x in weights.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(x), name))
+    onnx.save(model, path)
 
 
 def _floats(*shape: int) -> np.ndarray:
@@ -96,39 +94,10 @@ CASES: dict[str, Callable[[], Case]] = {
 }
 
 
-def main() -> None:
-    args = _arguments()
-    print(describe_machine("onnxruntime"))
-    with registry_in_scratch(args) as (db, folder):
-        for name in args.cases or CASES:
-            case = CASES[name]()
-            _race(name, case.saved(folder / f"{name}.onnx"), case.feeds, db, args)
-
-
-def _race(
-    name: str, path: Path, feeds: dict[str, np.ndarray], db: Registry, args: argparse.Namespace
-) -> None:
-    model = tuner.load_onnx(path)
-    if args.seconds:
-        tuner.tune(model, db, samples=[feeds], seconds=args.seconds, seed=0)
-    with dispatch(db):
-        run = tuner.compile(model)
-    peer = functools.partial(onnx_runtime(path, Target.host().threads).run, None, feeds)
-    require_same({name: list(run(feeds).values()), "ONNX Runtime": peer()}, "ONNX Runtime")
-    times = race({"ours": lambda: run(feeds), "theirs": peer}, rounds=args.rounds, turn=0.1)
-    ratio = speedup(times["ours"], times["theirs"])
-    print(
-        f"{name}: {duration(statistics.median(times['ours']))}, {ratio:.2f}× ONNX Runtime",
-        flush=True,
-    )
-
-
-def _arguments() -> argparse.Namespace:
-    options = argparse.ArgumentParser("scripts/bench sequences", description=__doc__)
-    options.add_argument("--case", dest="cases", action="append", choices=CASES)
-    add_tuning_options(options, seconds=0)
-    return options.parse_args()
-
-
-if __name__ == "__main__":
-    main()
+def main(only: Names = tuple(CASES), rounds: Count = 7) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, make in harness.chosen(only, CASES).items():
+            text, weights, feeds = make()
+            save_graph(text, weights, path := Path(folder, f"{name}.onnx"))
+            run, peer = tuner.compile(tuner.load_onnx(path)), onnx_runtime.engine(path)
+            harness.compare(name, {"tunebook": run, "ONNX Runtime": peer}, [feeds], rounds, 0.1)

@@ -1,4 +1,4 @@
-"""`generate` of a language model under `torch.compile`, against eager: memory, and a token's time.
+"""SmolLM2-135M's `generate` under `torch.compile`, against eager: a token's time, and memory.
 
 Each way has a process of its own. It answers prompts of three lengths, which makes PyTorch compile
 several graphs, and then the last one again, which is timed.
@@ -6,19 +6,17 @@ several graphs, and then the last one again, which is timed.
 
 from __future__ import annotations
 
-import argparse
-import multiprocessing
 import resource
-import time
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+import timeit
+from typing import Any
 
 import torch
 
-from scripts.benchmarks.race import describe_machine
-from tuner.cli.output import duration
+from examples.generate_text import MODEL
+from scripts.benchmarks import harness
+from scripts.benchmarks.catalogue import inputs, modules
+from scripts.benchmarks.harness import Count
 
-_WAYS = {"eager": None, "default": {}, "frozen": {"freeze": True}}
 _PROMPTS = (
     "The capital of France is",
     "Here is a recipe for bread that needs only flour, water, salt and",
@@ -26,60 +24,26 @@ _PROMPTS = (
 )
 
 
-class Run(NamedTuple):
-    tokens: list[list[int]]
-    peak_bytes: int
-    token_seconds: float
+def main(tokens: Count = 16) -> None:
+    right, eager_peak, eager_seconds = harness.in_new_process(_generated, tokens, None)
+    for way, options in {"default": {}, "frozen": {"freeze": True}}.items():
+        texts, peak, seconds = harness.in_new_process(_generated, tokens, options)
+        harness.require_same({way: texts, "eager": right}, "eager")
+        notes = {way: f"{peak / eager_peak:.2f}× the memory", "eager": f"{eager_peak >> 10:,} MB"}
+        harness.report(way, {way: [seconds], "eager": [eager_seconds]}, notes)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("scripts/bench torch_generate", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
-    parser.add_argument("--tokens", type=int, default=32)
-    args = parser.parse_args()
-    print(describe_machine("torch", "transformers"))
-    runs: dict[str, Run] = {}
-    for way, options in _WAYS.items():
-        run = runs[way] = _in_new_process(args, options)
-        eager = runs["eager"]
-        same = sum(a == b for a, b in zip(run.tokens, eager.tokens, strict=True))
-        print(
-            f"{way}: peak {run.peak_bytes >> 20:,} MB ({run.peak_bytes / eager.peak_bytes:.2f}× "
-            f"eager's), {duration(run.token_seconds)} a token "
-            f"({eager.token_seconds / run.token_seconds:.2f}× as fast), "
-            f"{same} of {len(_PROMPTS)} texts as eager's",
-            flush=True,
-        )
-
-
-def _in_new_process(*args: Any) -> Run:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(generated, *args).result()
-
-
-def generated(args: argparse.Namespace, options: dict[str, Any] | None) -> Run:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
+def _generated(tokens: int, options: dict[str, Any] | None) -> tuple[list[Any], int, float]:
+    """The texts, the peak memory in kB, and a token's seconds."""
+    model, tokenizer = modules.smollm2(), inputs.tokenizer(MODEL)
     if options is not None:
         model.forward = torch.compile(model.forward, backend="tunebook", options=options)
 
-    def answer(prompt: str) -> list[int]:
+    def answer(prompt: str) -> Any:
         ids = torch.tensor([tokenizer(prompt)["input_ids"]])
-        counts = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens}
-        mask = torch.ones_like(ids)
-        return model.generate(ids, attention_mask=mask, do_sample=False, **counts)[0].tolist()
+        wishes = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **wishes).numpy()
 
-    tokens, times = list(map(answer, _PROMPTS)), []
-    for _ in range(3):
-        start = time.perf_counter()
-        answer(_PROMPTS[-1])
-        times.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    return Run(tokens, peak, min(times) / args.tokens)
-
-
-if __name__ == "__main__":
-    main()
+    texts = list(map(answer, _PROMPTS))
+    seconds = min(timeit.repeat(lambda: answer(_PROMPTS[-1]), number=1, repeat=3))
+    return texts, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, seconds / tokens

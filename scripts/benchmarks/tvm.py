@@ -1,29 +1,29 @@
 """Tune a dense layer and a convolution with TVM MetaSchedule and with tunebook, and compare.
 
 Each tuner's time counts from the launch of its process. Their kernels are then raced in alternating
-rounds. TVM needs an environment of its own: see peers/metaschedule.py.
+rounds. --python is an interpreter that has TVM and not PyTorch: see peers/metaschedule.py.
 """
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from registry import Record, Registry, Task
-from scripts.benchmarks.race import describe_machine, race, speedup
+from scripts.benchmarks import harness
+from scripts.benchmarks.harness import Count, Names
 from tuner.cli.commands.bench import ready_to_call
-from tuner.cli.output import duration
-from tuner.measure.race import take_turns
+from tuner.measure.race import race, speedup, take_turns
 from tuner.reference.samples import sample_inputs
 
 # The spec, and the peer's arguments for the same computation.
@@ -37,29 +37,31 @@ PROBLEMS = {
 PEER = Path(__file__).resolve().parent / "peers" / "metaschedule.py"
 
 
-def main() -> None:
-    args = _arguments()
-    print(describe_machine())
-    for name in args.only or PROBLEMS:
+def main(
+    python: Annotated[str, typer.Option(envvar="TUNEBOOK_TVM_PYTHON")],
+    only: Names = tuple(PROBLEMS),
+    trials: Count = 256,
+) -> None:
+    if not (found := shutil.which(python)):
+        raise typer.BadParameter(f"there is no interpreter {python!r}")
+    for spec, shape in harness.chosen(only, PROBLEMS).values():
         with tempfile.TemporaryDirectory() as folder:
-            _compare(name, args, Path(folder))
+            _compare(spec, shape, trials, os.path.abspath(found), Path(folder))
 
 
-def _compare(name: str, args: argparse.Namespace, folder: Path) -> None:
-    spec, shape = PROBLEMS[name]
+def _compare(spec: str, shape: str, budget: int, python: str, folder: Path) -> None:
     task, path, log = Task(spec), folder / "records.db", folder / "tvm.log"
-    budget = ["--trials", str(args.trials)]
     launched = time.time()
-    command = [sys.executable, "-m", "tuner", "tune", spec, "--db", str(path), "--quiet", *budget]
-    subprocess.run([*command, "--seed", "1"], check=True, stdout=subprocess.DEVNULL)
+    command = [sys.executable, "-m", "tuner", "tune", spec, "--db", str(path), "--quiet"]
+    command += ["--trials", str(budget), "--seed", "1"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     our_seconds = time.time() - launched
     with Registry(path) as db:
         trials = [record for record in db.find(retired=True) if record.original is None]
         best = db.best(task)
     assert best is not None
 
-    command = [args.python, str(PEER), *shape.split(), *budget, "--const-weights", "--serve"]
-    command += ["--threads", str(task.target.threads)]
+    command = [python, str(PEER), str(budget), str(task.target.threads), *shape.split()]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     started = time.time()
     with (
@@ -82,16 +84,9 @@ def _compare(name: str, args: argparse.Namespace, folder: Path) -> None:
 
     their_seconds = report["finished_at"] - started
     rates = len(trials) / our_seconds, report["trials"] / their_seconds
-    print(f"\n{spec}, {args.trials} trials")
-    for who, seconds, rate, turns in (
-        ("tunebook", our_seconds, rates[0], ours),
-        (f"TVM {report['tvm']}", their_seconds, rates[1], theirs),
-    ):
-        kernel = duration(statistics.median(turns))
-        print(f"  {who:18} {seconds:6.1f} s {rate:6.2f} trials/s   kernel {kernel}")
-    print(
-        f"  {rates[0] / rates[1]:.1f}× the trials a second, {speedup(ours, theirs):.2f}× the speed"
-    )
+    notes = {"tunebook": f"after {our_seconds:.0f} s", "TVM": f"after {their_seconds:.0f} s"}
+    harness.report(spec, {"tunebook": ours, "TVM": theirs}, notes)
+    print(f"  {rates[0] / rates[1]:.1f}× the trials a second of TVM {report['tvm']}")
     if passed is None:
         print("  TVM's speed was not reached")
     else:
@@ -129,23 +124,3 @@ def _race(
     turns = {"ours": lambda: race({"": call}, rounds=1)[""][0], "theirs": time_theirs}
     times = take_turns(turns, 7)
     return times["ours"], times["theirs"]
-
-
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("scripts/bench tvm", description=__doc__)
-    parser.add_argument("--trials", type=int, default=256)
-    parser.add_argument("--only", choices=PROBLEMS, action="append")
-    parser.add_argument(
-        "--python",
-        default=os.environ.get("TUNEBOOK_TVM_PYTHON"),
-        help="an interpreter that has TVM and not PyTorch (default: $TUNEBOOK_TVM_PYTHON)",
-    )
-    args = parser.parse_args()
-    if not args.python or not (found := shutil.which(args.python)):
-        parser.error(f"name TVM's interpreter with --python. To make one, see the top of {PEER}")
-    args.python = os.path.abspath(found)
-    return args
-
-
-if __name__ == "__main__":
-    main()

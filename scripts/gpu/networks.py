@@ -86,18 +86,19 @@ def _resnet18() -> tuple[Any, dict[str, Any]]:
     import torch
     from torch.fx.experimental.optimization import fuse
 
-    from scripts.benchmarks.models_networks import ResNet18
+    from scripts.benchmarks.catalogue.modules import ResNet
 
     torch.manual_seed(0)
-    return fuse(ResNet18().eval()).eval(), {"image": torch.randn(1, 3, 224, 224)}
+    return fuse(ResNet().eval()).eval(), {"image": torch.randn(1, 3, 224, 224)}
 
 
 def _minilm() -> tuple[Any, dict[str, Any]]:
     """128 tokens."""
     import torch
 
-    from scripts.benchmarks.models_networks import RandomMiniLM, minilm_inputs
+    from scripts.benchmarks.catalogue.inputs import random_tokens
+    from scripts.gpu.minilm import RandomMiniLM
 
     torch.manual_seed(0)
-    inputs = {name: torch.from_numpy(array) for name, array in minilm_inputs(1, 128).items()}
+    inputs = {name: torch.from_numpy(array) for name, array in random_tokens(1, 128).items()}
     return RandomMiniLM().eval(), inputs

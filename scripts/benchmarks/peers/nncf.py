@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks.models_networks import cached
-from scripts.benchmarks.networks import Feeds
+from scripts.benchmarks.cache import cached
+from scripts.benchmarks.harness import Feeds
 
 
 def quantized(

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+from pathlib import Path
 
-import numpy as np
+from registry import Target
+from scripts.benchmarks.harness import Engine
 
 
-def compiled(
-    path: str | os.PathLike[str],
-    threads: int,
-    as_it_comes: bool = False,
-    fixed: list[int] | None = None,
-) -> Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]:
+def engine(path: Path, as_it_comes: bool = False, fixed: list[int] | None = None) -> Engine:
     """Floats stay `float32`. But `as_it_comes`, it takes `bfloat16` where the CPU has that.
 
     `fixed` is the shape of its only input.
@@ -23,11 +18,11 @@ def compiled(
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,
-        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_NUM_THREADS": Target.host().threads,
         **({} if as_it_comes else {"INFERENCE_PRECISION_HINT": "f32"}),
     }
     core = openvino.Core()
-    model = core.read_model(os.fspath(path))
+    model = core.read_model(str(path))
     if fixed:
         model.reshape(fixed)
     request = core.compile_model(model, "CPU", settings).create_infer_request()

@@ -4,14 +4,14 @@ The backbone is a trained ResNet-50. The pyramid and the heads are seeded, and s
 photograph has a few dozen detections. Run this in an environment with torchvision, onnx,
 safetensors and huggingface_hub:
 
-    python scripts/benchmarks/mask_rcnn_export.py photograph.png mask_rcnn.onnx
+    python scripts/benchmarks/catalogue/mask_rcnn.py photograph.png mask_rcnn.onnx
 
 The input is written beside the model, as mask_rcnn.npy.
 """
 
 from __future__ import annotations
 
-import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -67,34 +67,27 @@ def _raise_background(layer: Any, logits: torch.Tensor, threshold: float) -> Non
 
 
 @torch.no_grad()
-def main() -> None:
+def export(photograph: Path, model: Path) -> None:
     from PIL import Image
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photograph", type=Path)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--opset", type=int, default=17)
-    parser.add_argument("--any-size", action="store_true", help="leave the image's size dynamic")
-    args = parser.parse_args()
-    pixels = np.asarray(Image.open(args.photograph).convert("RGB"), "float32") / 255
+    pixels = np.asarray(Image.open(photograph).convert("RGB"), "float32") / 255
     image = np.ascontiguousarray(pixels.transpose(2, 0, 1))
-    args.model.parent.mkdir(parents=True, exist_ok=True)
-    np.save(args.model.with_suffix(".npy"), image)
+    model.parent.mkdir(parents=True, exist_ok=True)
+    np.save(model.with_suffix(".npy"), image)
     axes = {name: {0: "detections"} for name in ("boxes", "labels", "scores", "masks")}
-    if args.any_size:
-        axes["image"] = {1: "height", 2: "width"}
-        axes["masks"] |= {2: "height", 3: "width"}
     torch.onnx.export(
         network(torch.from_numpy(image)),
         ([torch.from_numpy(image)],),
-        args.model,
+        model,
         input_names=["image"],
         output_names=["boxes", "labels", "scores", "masks"],
         dynamic_axes=axes,
-        opset_version=args.opset,
+        opset_version=17,
         dynamo=False,
     )
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    export(*map(Path, sys.argv[1:]))
