@@ -1,4 +1,9 @@
-"""Makes the schedules of several sizes agree on one packed layout of the constants."""
+"""Makes the schedules of several sizes agree on one packed layout of the constants.
+
+A layout follows the width of the register tile and not the cache blocks, so each size keeps its own
+blocks. Where records disagree on the width, the layout that costs the others least wins, and those
+are refitted to it. Their `explain()` then says so.
+"""
 
 from __future__ import annotations
 

@@ -87,6 +87,11 @@ def _workloads(db: Registry, filters: Filters, chosen: Sequence[StoredModel]) ->
 
 
 def _row(db: Registry, log: Log, history: History, roofline: Roofline | None) -> dict[str, Any]:
+    """The time is that of the record which is served, and the gain is the default's score over its
+    score. The default's time follows from those two, as if it had been measured beside the record.
+
+    There is no gain without a timed default, nor for a pin that was made for another thread count.
+    """
     newest, trials = history.newest, history.outcomes.trials
     row: dict[str, Any] = {
         "name": clipped(newest.workload_name or newest.workload_hash[:12]),

@@ -1,6 +1,8 @@
 """Compiled code on disk: one checksummed file for each key, in a folder of bounded size.
 
 The cache only ever saves time. Whatever is wrong with it, the code is compiled as if it were empty.
+A key covers all of the compiler's source files, so a process stops writing entries once those are
+edited under it. The entries that were used longest ago go first.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The process's one native thread pool, whose code is in pool.ll."""
+"""The process's one native thread pool, whose code is in pool.ll.
+
+Threads start when a kernel first needs them, and the affinity is read again whenever one is
+compiled. A thread begins on the same share of a loop in every call, so that its part of the weights
+stays in its cache.
+"""
 
 from __future__ import annotations
 

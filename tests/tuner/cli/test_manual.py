@@ -28,19 +28,21 @@ def options_of(name):
     return {option for p in found for option in (*p.opts, *p.secondary_opts)}
 
 
-def test_the_manual_has_a_row_for_every_command_and_names_only_real_options():
-    rows = dict(re.findall(r"^\| `tunebook ([a-z ]*[a-z])[^`]*` \|(.*)$", MANUAL, re.MULTILINE))
-    assert rows.keys() == COMMANDS.keys()
-    for name, row in rows.items():
-        assert {"--db", "--json", *re.findall(r"`(-[-\w]+)`", row)} <= options_of(name), name
+def test_the_manual_lists_every_command_and_each_takes_a_registry_and_prints_json():
+    rows = "".join(line for line in MANUAL.splitlines() if line.startswith("|"))
+    assert sorted(re.findall(r"`([a-z ]+)`", rows)) == sorted(COMMANDS)
+    for name in COMMANDS:
+        assert {"--db", "--json"} <= options_of(name), name
 
 
-def test_the_manuals_links_lead_somewhere():
-    links = re.findall(r"\]\((\w+\.md)#?([-\w]*)\)", MANUAL)
-    assert links
-    for page, anchor in links:
-        headings = re.findall(r"^#+ (.*)", (ROOT / "docs" / page).read_text("utf-8"), re.MULTILINE)
-        assert anchor in {"", *(heading.lower().replace(" ", "-") for heading in headings)}, page
+@pytest.mark.parametrize("page", ["models", "plans", "serving", "deploying"])
+def test_the_guides_name_only_real_options(page):
+    text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
+    commands = re.findall(r"^tunebook (\w+) (.*)", text, re.MULTILINE)
+    assert commands
+    for name, rest in commands:
+        given = {word for word in shlex.split(rest, comments=True) if word.startswith("-")}
+        assert given <= options_of(name), name
 
 
 def test_the_tour_runs(tmp_path, monkeypatch):

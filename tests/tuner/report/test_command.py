@@ -101,7 +101,7 @@ def test_a_postgres_password_stays_out_of_the_page():
 
 
 def test_the_manuals_example_runs():
-    manual = (ROOT / "docs" / "report.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "cli.md").read_text("utf-8")
     [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     exec(example, {})
     assert Path("ffn.html").read_text().count('"updated":') == 2

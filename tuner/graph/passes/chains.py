@@ -1,4 +1,8 @@
-"""Makes one layer of a chain, so that a schedule can keep what passes along it in the cache."""
+"""Makes one layer of a chain, so that a schedule can keep what passes along it in the cache.
+
+A plan fuses a chain only if what passes along it overflows the cores' own caches, and only if the
+whole model is then measured to be faster.
+"""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from registry.workload.scalar.dtypes import DTYPES, SMALL_TYPES, is_half
 from tuner.frontends.onnx.file import OLDEST_OPSET
 from tuner.frontends.onnx.operators import supported
 
-# The forms that docs/models.md lists as refused. Any other refusal fails.
+# The forms that docs/reference/models.md lists as refused. Any other refusal fails.
 _ANYWHERE = "the element type .* is not supported|an input must be a tensor"
 _LIMITS = {
     "BatchNormalization": "training_mode",
