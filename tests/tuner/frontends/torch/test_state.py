@@ -111,12 +111,13 @@ def test_a_module_that_changes_its_buffers_is_a_model_with_state(tmp_path):
 @pytest.mark.parametrize(
     "wishes", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str
 )
-def test_the_manuals_recipe_for_generate(wishes, monkeypatch):
+# The recipe changes this setting. Undoing a monkeypatch of it would delete it for later tests.
+@torch._dynamo.config.patch(recompile_limit=8)
+def test_the_manuals_recipe_for_generate(wishes):
     transformers = pytest.importorskip("transformers", reason="it comes with the bench extra")
     page = (Path(__file__).parents[4] / "docs" / "pytorch.md").read_text("utf-8")
     recipe = {"torch": torch}
     exec("\n".join(re.findall(r"```python\n(def .*?)```", page, re.DOTALL)), recipe)
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 8)
     sizes = {
         "vocab_size": 50,
         "d_model": 16,
