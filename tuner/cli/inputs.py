@@ -7,9 +7,10 @@ import functools
 import itertools
 import os
 import re
+import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -19,10 +20,12 @@ from registry.errors import ArgumentError, ModelError, SpecError, WorkloadError
 from tuner.graph.wishes import Wishes
 
 if TYPE_CHECKING:
+    from registry.dispatch.plans import PlanResolution
     from registry.schedule import Task
     from registry.target import Target
     from registry.workload import Workload
     from tuner.graph.model import Model
+    from tuner.planning.models import Subject
 
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE", hidden=True)]
 Dims = Annotated[
@@ -43,7 +46,9 @@ MaxError = Annotated[
 Samples = Annotated[
     list[str] | None,
     typer.Option(
-        "--samples", metavar="FILE.npz…", help="Real inputs of a model, one in each file."
+        "--samples",
+        metavar="PATH…",
+        help="Real inputs: .npz files or their folder, a call in each.",
     ),
 ]
 Fallback = Annotated[
@@ -60,6 +65,7 @@ SkipPadding = Annotated[
     bool, typer.Option("--skip-padding", help="Allow zeros in outputs where a token is padding.")
 ]
 
+_SAMPLE = "A sample holds the inputs of one call by name: numpy.savez(file, **inputs)"
 _NAME = re.compile(r"\w+(\[\w+=[\w=,]+])?")
 _SWEEP = re.compile(r"\s*([^\W\d]\w*)\s*=(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*)*)")
 
@@ -71,33 +77,39 @@ def read_tasks(
     wishes: Wishes | None = None,
 ) -> list[Task]:
     """The tasks in order, with `dims` such as `["n=1,2"]`."""
-    return read_sources(arguments, dims, target, wishes).tasks()
+    read = read_sources(arguments, dims, target, wishes)
+    return read.tasks(read.subjects)
 
 
 class Read(NamedTuple):
-    """The sources in their order. A model is there once for each point of the `sizes`."""
+    """The sources. A subject without sizes takes those at which its plan was tuned."""
 
-    parts: list[Task | tuple[Model, dict[str, int]]]
-    sizes: dict[str, list[int]]
+    subjects: list[Subject]
+    workloads: list[Task]
     target: Target
 
-    @property
-    def models(self) -> list[tuple[Model, dict[str, int]]]:
-        return [part for part in self.parts if isinstance(part, tuple)]
+    def tasks(self, subjects: Iterable[Subject]) -> list[Task]:
+        """The layers of the subjects, as their plans have them, and then the other workloads."""
+        return [task for x in subjects for task in x.tasks(self.target)] + self.workloads
 
-    def tasks(self, served: Callable[[Model], Model] = lambda model: model) -> list[Task]:
-        """`served` gives a model as its plan has it."""
-        from tuner.planning.models import tasks_at
-        from tuner.search.tasks import sweep
+    def served(self, strict: bool) -> tuple[list[PlanResolution], list[Subject]]:
+        """The plans that the open dispatch block gives, and the subjects as these make them.
+        A miss is left for the caller to tell."""
+        from registry.dispatch.context import MissWarning
+        from tuner.build import plans
 
-        tasks = [
-            task
-            for x in self.parts
-            for task in (tasks_at(served(x[0]), x[1], self.target) if isinstance(x, tuple) else [x])
-        ]
-        done = {name for _, point in self.models for name in point}
-        done -= {name for task in tasks for name in task.workload.dims}
-        return sweep(tasks, {k: v for k, v in self.sizes.items() if k not in done})
+        answers, subjects = [], []
+        for subject in self.subjects:
+            model, sizes, _ = subject
+            with warnings.catch_warnings(action="ignore", category=MissWarning):
+                answers.append(answer := plans.resolved(model, self.target))
+            if not sizes and not answer.missed:
+                if not answer.plan.sizes.keys() >= set(model.dims):
+                    raise ModelError(_needs_sizes(model.name, model.dims))
+                sizes = [answer.plan.sizes]
+            planned = plans.planned(model, answer.plan, strict)
+            subjects.append(subject._replace(model=planned, sizes=sizes))
+        return answers, subjects
 
 
 def read_sources(
@@ -109,29 +121,43 @@ def read_sources(
     """One error lists every mistake."""
     from registry.schedule import Task
     from registry.target import Target
+    from tuner.graph.phases import phases_of
+    from tuner.planning.models import Subject
+    from tuner.search.tasks import sweep
 
-    read = Read([], _sizes(dims or ()), Target.parse(target))
+    sizes, target = _sizes(dims or ()), Target.parse(target)
     for name, value in vars(wishes).items() if wishes and not any(map(is_model, arguments)) else ():
         if value is not None and value is not False:
             advice = ". A spec says its own, as in bf16[8,64]" * (name == "precision")
             option = "--" + name.replace("_", "-").removesuffix("s")
             raise typer.BadParameter(f"it applies to models{advice}", param_hint=option)
     # One size says what a dimension is. Several are samples of a dynamic one.
-    fixed, mistakes = {name for name, each in read.sizes.items() if len(set(each)) == 1}, []
+    fixed, mistakes = {name for name, each in sizes.items() if len(set(each)) == 1}, []
+    points: dict[Model, list[Mapping[str, int]]] = {}
+    workloads, used = list[Task](), set[str]()
+    is_planned = wishes is not None and wishes.max_error is not None
     for argument in arguments:
         try:
-            if is_model(argument):
-                for point, model in _models(argument, read.sizes, fixed, wishes):
-                    read.parts.extend(_phases_at(model, point, read.sizes))
-            else:
-                read.parts.extend(Task(workload, read.target) for workload in _read(argument))
+            if not is_model(argument):
+                workloads += (Task(workload, target) for workload in _read(argument))
+                continue
+            for point, model in _models(argument, sizes, fixed, wishes, is_planned):
+                used |= point.keys()
+                if not point.keys() >= set(model.dims):
+                    points |= {phase: [] for phase in phases_of(model)}
+                    continue
+                for phase, each in _phases_at(model, point, sizes):
+                    used |= each.keys()
+                    points.setdefault(phase, []).append(each)
         except (WorkloadError, ModelError) as error:
             mistakes.append(str(error))
     if mistakes:
         raise SpecError("\n".join(mistakes))
-    if not read.tasks():
+    used -= {name for task in workloads for name in task.workload.dims}
+    workloads = sweep(workloads, {name: each for name, each in sizes.items() if name not in used})
+    if not workloads and not any(model.tasks for model in points):
         raise SpecError(f"there is no workload in {', '.join(arguments) or 'the arguments'}")
-    return read
+    return Read([Subject(*each) for each in points.items()], workloads, target)
 
 
 def _phases_at(
@@ -153,8 +179,17 @@ def without_samples(
 ) -> tuple[list[str], list[str]]:
     """The sources and the files of samples. A shell makes `--samples *.npz` one option and many
     arguments."""
-    files = [x for x in sources if given and x.lower().endswith(".npz")]
-    return [x for x in sources if x not in files], [*(given or ()), *files]
+    paths = [x for x in sources if given and (x.lower().endswith(".npz") or os.path.isdir(x))]
+    files = [file for path in (*(given or ()), *paths) for file in _sample_files(path)]
+    return [x for x in sources if x not in paths], files
+
+
+def _sample_files(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    if not (files := sorted(map(str, Path(path).glob("*.npz")))):
+        raise ArgumentError(f"there is no .npz file in {path}. {_SAMPLE}")
+    return files
 
 
 def sampled_model(sources: Sequence[str], dims: Iterable[str] | None, wishes: Wishes) -> Model:
@@ -176,9 +211,7 @@ def read_sample(path: str) -> dict[str, Any]:
             return dict(file)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ArgumentError(
-            f"cannot read {path}: {cause}. A sample is what numpy.savez writes"
-        ) from None
+        raise ArgumentError(f"cannot read {path}: {cause}. {_SAMPLE}") from None
 
 
 def is_model(argument: str) -> bool:
@@ -215,8 +248,10 @@ def _models(
     sizes: Mapping[str, list[int]],
     fixed: Container[str],
     wishes: Wishes | None,
+    is_planned: bool = False,
 ) -> Iterator[tuple[dict[str, int], Model]]:
-    """The model for each point. It is fixed in every dimension where it cannot be dynamic."""
+    """The model for each point. It is fixed in every dimension where it cannot be dynamic.
+    If it `is_planned`, the sizes of all its dynamic dimensions may be left to the plan."""
     from tuner.frontends.onnx.load import OnnxFile
     from tuner.graph.phases import PhasedModel
 
@@ -227,12 +262,12 @@ def _models(
         point = dict(zip(own, values, strict=True))
         model = model_at(tuple(point.items()))
         if model.dims:
-            example = " ".join(f"--dim {name}=1,8" for name in model.dims)
             others = ", ".join(name for name in sizes if name not in own)
-            raise ModelError(
-                f"{path} needs sizes for {', '.join(model.dims)}, as in {example}"
-                + f". It has no dimension {others}" * bool(others)
-            )
+            if is_planned and not others and all(name in fixed for name in point):
+                yield point, model
+                continue
+            absent = f". It has no dimension {others}" * bool(others)
+            raise ModelError(_needs_sizes(path, model.dims) + absent)
         with contextlib.suppress(ModelError, WorkloadError):
             dynamic = model_at(tuple((name, n) for name, n in point.items() if name in fixed))
             bound = {_bound(task.workload, point) for task in dynamic.tasks}
@@ -241,6 +276,11 @@ def _models(
             if set(dynamic.dims) <= point.keys() and agree:
                 model = dynamic
         yield point, model
+
+
+def _needs_sizes(model: str, dims: Sequence[str]) -> str:
+    example = " ".join(f"--dim {name}=1,8" for name in dims)
+    return f"{model} needs sizes for {', '.join(dims)}, as in {example}"
 
 
 def _bound(workload: Workload, point: Mapping[str, int]) -> Workload:

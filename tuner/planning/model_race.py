@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
@@ -17,35 +15,32 @@ from tuner.build.compiled import CompiledModel
 from tuner.build.plans import OWN
 from tuner.measure import scores
 from tuner.measure.contention import NoiseGuard
-from tuner.measure.race import alternate
 from tuner.measure.timing import Timing
 from tuner.planning.samples import Sample
-from tuner.planning.times import Shares, workload_hashes
+from tuner.planning.times import Shares, profile_in_turns, workload_hashes
 from tuner.runtime.memory import Array
 
-ROUNDS, ROUND_SECONDS = 7, 0.05
+ROUNDS = 7
 
 
 class ModelRace:
     """Two compilations of one model take turns."""
 
     def __init__(self, old: CompiledModel, new: CompiledModel, sample: Sample) -> None:
-        inputs, start = sample.feeds, time.perf_counter()
-        new(inputs)
-        count = min(int(ROUND_SECONDS / (time.perf_counter() - start)) + 1, 50)
-        race = alternate([functools.partial(x.profile, inputs, runs=count) for x in (old, new)])
+        race, _ = profile_in_turns([old, new], [sample])
         guard = NoiseGuard()
         rounds = [guard.take(race.__next__) for _ in range(ROUNDS)]
+        profiles = [[own for (own,) in takes[-1]] for takes, _ in rounds]
         self.is_disturbed = sum(disturbed for _, disturbed in rounds) > ROUNDS // 3
         self._answers: dict[object, tuple[Resolution, Resolution]] = {}
         # For each task: its layers' seconds in each round, before and now.
         self._seconds = defaultdict[object, Array](lambda: np.zeros((ROUNDS, 2)))
         self._layers, self._keys = Counter[object](), list[object]()
         self._undone: set[object] = set()
-        rows = rounds[0][0][-1][1]
+        rows = profiles[0][1]
         self._shares = list(zip(rows, workload_hashes(new, rows, sample.sizes), strict=True))
-        for number, (takes, _) in enumerate(rounds):
-            for position, (a, b) in enumerate(zip(*takes[-1], strict=True)):
+        for number, pair in enumerate(profiles):
+            for position, (a, b) in enumerate(zip(*pair, strict=True)):
                 key: object = position
                 if isinstance(a.resolution, Resolution) and isinstance(b.resolution, Resolution):
                     self._answers[key := b.resolution.task.workload] = a.resolution, b.resolution

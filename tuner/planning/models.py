@@ -8,12 +8,13 @@ import functools
 import math
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from registry.errors import ArgumentError, TunebookError, WorkloadError
 from registry.schedule import Task
 from registry.store import Registry
+from registry.store.connection.location import Address
 from registry.store.model_plan import ModelPlan
 from registry.target import Target
 from registry.workload.sampled import SampledWorkload
@@ -25,16 +26,16 @@ from tuner.graph.sizes import fixed
 from tuner.planning.chains import choose_chains
 from tuner.planning.earlier import earlier_work
 from tuner.planning.errors import Accept
-from tuner.planning.model_race import ROUND_SECONDS, ROUNDS, ModelRace
+from tuner.planning.model_race import ROUNDS, ModelRace
 from tuner.planning.model_search import ModelSearch
 from tuner.planning.precisions import PrecisionSearch
 from tuner.planning.samples import Sample, Samples
-from tuner.planning.times import Shares, total
+from tuner.planning.times import TURN_SECONDS, Shares, total
 from tuner.search.progress import duration, lines
 from tuner.search.result import TuneResult
 from tuner.search.settings import Settings
-from tuner.search.tasks import Dims, suffix
-from tuner.search.tune import TuningWarning, search
+from tuner.search.tasks import Dims, checked_dims, suffix
+from tuner.search.tune import TuningWarning, search, writable
 
 _MOST_SHARE = 0.25  # Models are not raced if that would take more of the time limit.
 _SECONDS_A_KERNEL = 0.08  # To compile it, on one core of several
@@ -47,6 +48,9 @@ class Subject(NamedTuple):
     model: Model
     sizes: Sequence[Mapping[str, int]]
     samples: Samples | None = None
+
+    def tasks(self, target: Target) -> list[Task]:
+        return [x for at in self.sizes for x in _tasks_at(self.model, at, target, self.samples)]
 
 
 class ModelTime(NamedTuple):
@@ -70,6 +74,29 @@ class ModelTime(NamedTuple):
         times = f"{duration(self.before)} before, {duration(self.after)} now"
         loss = "" if self.error is None else f", at an error of {self.error:.2g}"
         return f"{self.name}{at}: {times} ({self.before / self.after:.2f}×){loss}"
+
+
+def tune_models(
+    subjects: Sequence[Subject],
+    workloads: Callable[[Mapping[Model, Subject]], object],
+    db: Registry | Address,
+    settings: Settings,
+    accept: Accept | None = None,
+) -> tuple[list[TuneResult], list[ModelTime]]:
+    """Find the subjects' plans, and then tune `workloads(planned)`, where `planned` has each model
+    as its plan makes it. A whole model is run on this machine, so a fleet tunes only its layers."""
+    if settings.ray is not None and any(
+        x.samples or x.model.max_error is not None for x in subjects
+    ):
+        raise ArgumentError(
+            "a plan is searched for on this machine: leave out ray, or the samples and max_error"
+        )
+    if settings.ray is not None or not subjects:
+        return search(workloads({x.model: x for x in subjects}), db, settings, depth=2), []
+    with writable(db) as registry:
+        tuning = ModelTuning(subjects, registry, settings)
+        planned = dict(zip((x.model for x in subjects), tuning.plan(accept), strict=True))
+        return tuning.search(workloads(planned), _swept(planned.values(), settings))
 
 
 class ModelTuning:
@@ -115,7 +142,7 @@ class ModelTuning:
         with warnings.catch_warnings():
             if any(map(self._planned_time, self._subjects)):  # The time was then well spent.
                 warnings.filterwarnings("ignore", ".*the time ran out", TuningWarning)
-            results = search(workloads, self._db, settings, depth=2)
+            results = search(workloads, self._db, settings, depth=3)
         runs = {x.task.workload.hash: x.best.run for x in results if x.best and x.new_trials}
         pairs = zip(raced, before, strict=False)
         times = {x.model: self._raced(x, old, runs) for x, old in pairs if runs}
@@ -126,7 +153,7 @@ class ModelTuning:
         model, search = self._served[subject.model], self._searches[subject.model]
         compiling = len(model.tasks) * (3 if model.dims else 1) * _SECONDS_A_KERNEL
         return (
-            max(compiling, search.compile_seconds) + 3 * len(subject.sizes) * ROUNDS * ROUND_SECONDS
+            max(compiling, search.compile_seconds) + 3 * len(subject.sizes) * ROUNDS * TURN_SECONDS
         )
 
     def _choose_chains(self, subject: Subject, search: ModelSearch) -> None:
@@ -146,7 +173,7 @@ class ModelTuning:
         if (earlier := earlier_work(search, samples and samples.digest)) is None:
             raise ArgumentError(
                 f"{model.name} has a max_error and no plan yet, so tuning it needs samples: "
-                "a dozen or more real inputs, as samples=[...] or --samples FILE.npz"
+                "a dozen or more real inputs, as samples=[...] or --samples FOLDER of .npz files"
             )
         if samples:
             usual = samples.usual
@@ -155,7 +182,7 @@ class ModelTuning:
             usual = [_made_up(search.compile(model), earlier.sizes)]
         PrecisionSearch(search, earlier, samples, usual, accept).run()
         if not search.served().plan.is_lossy:
-            warnings.warn(_why_not(search), TuningWarning, stacklevel=4)
+            warnings.warn(_why_not(search), TuningWarning, stacklevel=5)
         return subject
 
     def _compiled(self, subject: Subject) -> CompiledModel:
@@ -189,19 +216,21 @@ class ModelTuning:
         )
 
 
-def needs_planning(subjects: Sequence[Subject], settings: Settings) -> bool:
-    """A whole model is run on this machine, so with a fleet only its layers are tuned."""
-    if settings.ray is not None and any(
-        x.samples or x.model.max_error is not None for x in subjects
-    ):
-        raise ArgumentError(
-            "a plan is searched for on this machine: leave out ray, or the samples and max_error"
-        )
-    return bool(subjects) and settings.ray is None
+def _swept(subjects: Iterable[Subject], settings: Settings) -> Dims | None:
+    """The sizes that were given, and beside them those that data gives at the first of these."""
+    if not settings.dims:
+        return None
+    dims = checked_dims(settings.dims)
+    for model, sizes, _ in subjects:
+        missing = {name for x in model.tasks for name in x.workload.dims} - dims.keys()
+        if missing and sizes:
+            found = made_up.all_sizes(model, sizes[0], Target.parse(settings.target))
+            dims |= {name: [max(found[name], 1)] for name in missing}
+    return dims
 
 
-def tasks_at(
-    model: Model, sizes: Mapping[str, int], target: Target, samples: Samples | None = None
+def _tasks_at(
+    model: Model, sizes: Mapping[str, int], target: Target, samples: Samples | None
 ) -> list[Task]:
     """Each at these sizes, which its name then shows. The sample that has them, or else a made-up
     one, tells the sizes from data. A task that those give nothing to do is left out."""

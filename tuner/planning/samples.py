@@ -80,10 +80,13 @@ def checked_samples(
     )
     distinct = {_digest(sample.feeds): sample for sample in checked}
     if len(distinct) < least:
-        repeats = f" different ones among these {len(listed)}" * (len(listed) > len(distinct))
+        repeats = f" among these {len(listed)}, which repeat" * (len(listed) > len(distinct))
         raise ArgumentError(
-            f"too few samples: there are {len(distinct)}{repeats}, and at least {least} are needed"
-            + ", since some calibrate a plan and others judge it. A dozen or more are better"
+            f"too few samples: {len(distinct)}{repeats}. Give at least {least}"
+            + (
+                ", since some calibrate a plan and others judge it. A dozen or more are better. "
+                "A sample is the inputs of one call, however large its batch"
+            )
             * (least > 1)
         )
     # In the order of their digests, so that the order in which they are given changes nothing.

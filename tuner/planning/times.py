@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -16,37 +17,44 @@ from tuner.build.compiled import CompiledModel, LayerTime
 from tuner.build.plans import OWN, Assignment, precision_of
 from tuner.graph.model import Layer
 from tuner.graph.sites import Site
-from tuner.measure.race import take_turns
+from tuner.measure.race import alternate
 from tuner.planning.samples import Sample
 
 Shares: TypeAlias = tuple[LayerShare, ...]
+Profiles: TypeAlias = list[list[LayerTime]]  # One model's, on each sample
 
-_TURN_SECONDS, _MOST_RUNS = 0.05, 20
+TURN_SECONDS, _MOST_RUNS = 0.05, 20
 # These times decide a plan for good, so they must outlast a busy moment.
 _SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 1.5, 4, 15
+
+
+def profile_in_turns(
+    runs: Sequence[CompiledModel], samples: Sequence[Sample]
+) -> tuple[Iterator[list[Profiles]], float]:
+    """Endless rounds with each model's profiles, and about how many seconds a turn takes."""
+    started = time.perf_counter()
+    for sample in samples:
+        runs[0](sample.feeds)
+    once = time.perf_counter() - started
+    count = min(int(TURN_SECONDS / once) + 1, _MOST_RUNS)
+
+    def turn(run: CompiledModel) -> Profiles:
+        return [run.profile(sample.feeds, runs=count) for sample in samples]
+
+    rounds = alternate([functools.partial(turn, x) for x in runs])
+    return rounds, once * (count + 1)  # A profile also warms up.
 
 
 def timed(runs: Sequence[CompiledModel], samples: Sequence[Sample]) -> list[Shares]:
     """The models take turns. A layer's time is the mean over the samples of its least in any round,
     and layers with one workload get one time."""
-    started = time.perf_counter()
-    for sample in samples:
-        runs[0](sample.feeds)
-    once = time.perf_counter() - started
-    count = min(int(_TURN_SECONDS / once) + 1, _MOST_RUNS)
-    wanted = int(_SECONDS / (once * (count + 1)))  # A profile also warms up.
-
-    def turn(run: CompiledModel) -> list[list[LayerTime]]:
-        return [run.profile(sample.feeds, runs=count) for sample in samples]
-
-    turns = {n: functools.partial(turn, x) for n, x in enumerate(runs)}
-    rounds = take_turns(turns, min(max(wanted, _LEAST_ROUNDS), _MOST_ROUNDS))
-    return [_shares(run, rounds[n], samples[0].sizes) for n, run in enumerate(runs)]
+    rounds, turn_seconds = profile_in_turns(runs, samples)
+    count = min(max(int(_SECONDS / turn_seconds), _LEAST_ROUNDS), _MOST_ROUNDS)
+    by_model = zip(*itertools.islice(rounds, count), strict=True)
+    return [_shares(run, own, samples[0].sizes) for run, own in zip(runs, by_model, strict=True)]
 
 
-def _shares(
-    run: CompiledModel, rounds: Sequence[Sequence[Sequence[LayerTime]]], sizes: Mapping[str, int]
-) -> Shares:
+def _shares(run: CompiledModel, rounds: Sequence[Profiles], sizes: Mapping[str, int]) -> Shares:
     seconds = np.min([[[x.seconds for x in rows] for rows in each] for each in rounds], 0).mean(0)
     rows, hashes = rounds[0][0], workload_hashes(run, rounds[0][0], sizes)
     alike = defaultdict[object, list[float]](list)

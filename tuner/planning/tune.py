@@ -17,21 +17,19 @@ from registry.store import Registry
 from registry.store.connection.location import Address
 from registry.target import Target
 from registry.workload import Workload
-from tuner.build import made_up
 from tuner.build.arena import requirements_of
 from tuner.build.mistakes import refuse_unloaded
 from tuner.graph.model import Model
 from tuner.graph.phases import PhasedModel, phases_of, with_sources
 from tuner.measure.workers.timing_client import Inputs
 from tuner.planning.errors import Accept
-from tuner.planning.models import ModelTuning, Subject, needs_planning, tasks_at
+from tuner.planning.models import Subject, tune_models
 from tuner.planning.recording import recorded
 from tuner.planning.samples import least_for, samples_by_phase
 from tuner.search.progress import lines
 from tuner.search.result import Progress, TuneResult
 from tuner.search.settings import Settings
 from tuner.search.tasks import Dims, HasTasks, checked_dims
-from tuner.search.tune import search, writable
 
 Tunable: TypeAlias = Workload | Task | str | os.PathLike[str] | Resolution | HasTasks
 
@@ -106,29 +104,23 @@ def tune(
     for model in (x for x in given if isinstance(x, PhasedModel) and settings.dims):
         settings = replace(settings, dims=with_sources(model.later, checked_dims(settings.dims)))
     subjects = _subjects(given, settings.dims, samples, accept)
-    # A phase of a decoder that has no samples is left out.
-    tuned = [x.model for x in subjects]
-    given = [
-        y
-        for x in given
-        for y in ([y for y in phases_of(x) if y in tuned] if isinstance(x, PhasedModel) else [x])
-    ]
-    # A block is passed on as it is, since the search asks whether it is strict.
-    whole = workloads if isinstance(workloads, Context) else given
-    if not needs_planning(subjects, settings):
-        return search(whole, db, settings)
-    with writable(db) as registry:
-        tuning = ModelTuning(subjects, registry, settings)
-        planned = dict(zip((x.model for x in subjects), tuning.plan(accept), strict=True))
+
+    def layers(planned: Mapping[Model, Subject]) -> object:
         if callable(samples):
-            whole = [task for each in planned.values() for task in _tasks(each, settings)]
-        elif not isinstance(whole, Context):
-            whole = [
-                y
-                for x in given
-                for y in (_tasks(planned[x], settings) if isinstance(x, Model) else [x])
-            ]
-        results, times = tuning.search(whole, _swept(list(planned.values()), settings))
+            return [task for each in planned.values() for task in _tasks(each, settings)]
+        if isinstance(workloads, Context):  # As it is, since the search asks whether it is strict.
+            return workloads
+        found: list[object] = []
+        for x in given:
+            if isinstance(x, Model):  # A phase of a decoder that has no samples is left out.
+                found += (
+                    y for z in phases_of(x) if z in planned for y in _tasks(planned[z], settings)
+                )
+            else:
+                found.append(x)
+        return found
+
+    results, times = tune_models(subjects, layers, db, settings, accept)
     for each in times:
         lines(progress, is_timed=False)(str(each))
     return results
@@ -170,21 +162,10 @@ def _sizes(model: Model, dims: Dims | None) -> list[Mapping[str, int]]:
     return list(itertools.islice(fitting, _MOST_SIZES))
 
 
-def _swept(subjects: Sequence[Subject], settings: Settings) -> Dims | None:
-    """The sizes that were given, and beside them those that data gives at the first of these."""
-    if not settings.dims:
-        return None
-    dims = checked_dims(settings.dims)
-    for model, sizes, _ in subjects:
-        missing = {name for x in model.tasks for name in x.workload.dims} - dims.keys()
-        if missing and sizes:
-            found = made_up.all_sizes(model, sizes[0], Target.parse(settings.target))
-            dims |= {name: [max(found[name], 1)] for name in missing}
-    return dims
-
-
-def _tasks(subject: Subject, settings: Settings) -> list[object]:
-    model, target = subject.model, Target.parse(settings.target)
-    if settings.dims or not subject.sizes or not any(x.workload.dims for x in model.tasks):
+def _tasks(subject: Subject, settings: Settings) -> Sequence[object]:
+    """The model itself, wherever the search can give its tasks their sizes."""
+    model = subject.model
+    is_dynamic = any(x.workload.dims for x in model.tasks)
+    if settings.dims or settings.ray is not None or not (subject.sizes and is_dynamic):
         return [model]
-    return [x for sizes in subject.sizes for x in tasks_at(model, sizes, target, subject.samples)]
+    return subject.tasks(Target.parse(settings.target))

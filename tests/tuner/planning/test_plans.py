@@ -186,8 +186,8 @@ def test_a_budget_that_nothing_meets_says_what_would(copied):
 @pytest.mark.parametrize(
     ("samples", "words"),
     [
-        (inputs(2), "too few samples: there are 2, and at least 3"),
-        (inputs(1) * 5, "there are 1 different ones among these 5"),
+        (inputs(2), "too few samples: 2. Give at least 3"),
+        (inputs(1) * 5, "1 among these 5, which repeat"),
         (inputs(1)[0], "a list of inputs by name"),
         ([*inputs(3), {"z": np.zeros(1)}], "sample 3: input 'x' is missing"),
         ([*inputs(3), {"x": np.zeros((2, 3), "f")}], r"sample 3: input 'x' must have shape"),
@@ -235,11 +235,16 @@ def test_a_plan_that_does_not_fit_is_passed_over(copied):
     assert "it is for 1 layers, and the model has 3" in served(path, db, 0.1).plan.explain()
 
 
-def test_the_commands_search_explain_time_and_save(copied, tmp_path, capsys):
-    def cli(*arguments, status=0):
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments, status=0):
         assert main(list(arguments)) == status
         return capsys.readouterr()
 
+    return run
+
+
+def test_the_commands_search_explain_time_and_save(copied, tmp_path, cli):
     path, _ = copied
     files = [str(tmp_path / f"{n}.npz") for n in range(9)]
     for file, x in zip(files, inputs(9), strict=True):
@@ -257,6 +262,28 @@ def test_the_commands_search_explain_time_and_save(copied, tmp_path, capsys):
     assert [bool(row["fault"]) for row in json.loads(gate.out)][:2] == [False, True]
     cli("compile", *given, "-o", str(tmp_path / "saved"))
     assert tuner.load(tmp_path / "saved").plan.error == told["error"]
+    assert "give --max-error" in cli("compile", *given[:-2], "-o", str(tmp_path / "saved")).err
+
+
+def test_the_gate_takes_the_sizes_of_the_plan(searched, cli):
+    path, db = searched
+    gate = ["check", str(path), "--db", db.location, "--max-error", "0.004"]
+    untuned = cli(*gate, status=1)
+    assert "1 of 1 plan pass" in untuned.out and "[n=48]: it gets the default" in untuned.out
+    assert "--require plan" in untuned.err
+    cli(*gate, "--require", "plan")
+    fixed = cli(*gate, "--require", "plan", "--dim", "n=48", status=1)
+    assert "it has no plan" in fixed.out and "leave --dim out" in fixed.err
+    assert "--max-error" in cli(*gate[:-2], "--require", "plan", status=2).err
+
+
+def test_samples_may_be_a_folder_and_are_asked_for_before_sizes(searched, tmp_path, cli):
+    tune = ["tune", str(searched[0]), "--db", ":memory:", "--max-error", "0.1"]
+    assert "needs samples" in cli(*tune, status=1).err
+    assert "no .npz file in" in cli(*tune, "--samples", str(tmp_path), status=1).err
+    for n, x in enumerate(inputs(2)):
+        np.savez(tmp_path / f"{n}.npz", **x)
+    assert "too few samples: 2." in cli(*tune, "--samples", str(tmp_path), status=1).err
 
 
 def test_the_knapsack_is_near_the_best_of_all_choices():

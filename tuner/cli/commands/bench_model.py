@@ -122,7 +122,9 @@ def _report(
     if full is not None:
         contestants["own_precision"] = lambda: list(full(feeds).values())
     machine = Target.parse(target)
-    if machine.is_host and importlib.util.find_spec("onnxruntime"):
+    if machine.is_host and not importlib.util.find_spec("onnxruntime"):
+        output.note("To race ONNX Runtime too: pip install onnxruntime")
+    elif machine.is_host:
         try:
             peer = functools.partial(onnx_runtime(path, machine.threads).run, names, feeds)
             peer()

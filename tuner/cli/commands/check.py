@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +13,7 @@ from tuner.graph.wishes import Wishes
 if TYPE_CHECKING:
     from registry.store import Record
 
-Required = StrEnum("Required", "exact shared")
+Required = StrEnum("Required", "exact shared plan")
 
 
 def check(
@@ -23,7 +21,8 @@ def check(
     db: options.Db = options.DEFAULT_DB,
     at: options.At = None,
     require: Annotated[
-        Required, typer.Option(help="The least that each must be served by.")
+        Required,
+        typer.Option(help="The least that each must be served by. plan lets layers be untuned."),
     ] = Required.exact,
     max_slowdown: Annotated[
         float, options.valued("RATIO", "Beside the default, since then. inf times nothing.", min=1)
@@ -42,27 +41,31 @@ def check(
 
     Each record must also be of this compiler version, right, and as fast beside the default
     schedule as it was recorded. Nothing is stored. The exit status is 1 on any fault.
+
+    With --max-error and no --dim, a model is checked at the sizes that its plan was timed at.
     """
-    from registry.dispatch.context import MissWarning, dispatch
-    from tuner.build.plans import served as with_plan
+    from registry.dispatch import dispatch
     from tuner.measure import gate
 
+    if require == "plan" and max_error is None:
+        raise typer.BadParameter("plan goes with --max-error", param_hint="--require")
     wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
     with options.reading(db) as whole, options.reading(db, at) as served:
-        # A model's tasks are those of the plan that it gets. A miss is a fault, and is told below.
-        quiet = warnings.catch_warnings(action="ignore", category=MissWarning)
-        with quiet, dispatch(served, strict=strict) as block:
-            read = inputs.read_sources(sources, dim, target, wishes)
-            tasks = read.tasks(functools.cache(lambda x: with_plan(x, read.target)[0]))
+        read = inputs.read_sources(sources, dim, target, wishes)
+        with dispatch(served, strict=strict):
+            answers, subjects = read.served(strict)
+            tasks = read.tasks(subjects)
         findings = list(gate.check(tasks, served, whole, require, max_slowdown, strict))
-    asked = (x for x in block.plans if x.max_error is not None)
+    if require == "plan":
+        findings = [x._replace(fault=None) if x.answer.kind == "default" else x for x in findings]
+    asked = (x for x in answers if x.max_error is not None)
     plans = [
         _row(
             x.name,
             x.record.workload_hash if x.record else None,
             x.kind,
             x.record,
-            gate.plan_fault(x, require),
+            gate.plan_fault(x, "exact" if require == "plan" else require),
         )
         for x in {(x.name, x.record): x for x in asked}.values()
     ]
@@ -75,6 +78,14 @@ def check(
     else:
         _print(plans, "plan")
         _print(layers, "task")
+    is_untuned = any(row["fault"] and row["kind"] in ("default", "shared") for row in layers)
+    if dim and any(x.missed for x in answers):
+        output.note(
+            "One size in --dim fixes a dimension, and such a model has its own plans. "
+            "For a plan of the dynamic model, leave --dim out."
+        )
+    elif plans and is_untuned:
+        output.note("--require plan accepts layers that are not tuned.")
     if any(row["fault"] for row in (*plans, *layers)):
         raise typer.Exit(1)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 from collections import Counter
 from enum import StrEnum
 from pathlib import Path
@@ -88,3 +89,13 @@ def compile_model(
     )
     if max_error is not None:
         output.say(run.plan.explain())
+    elif not precision and any(x.plan.choices.get("samples") for x in block.plans):
+        output.note("This is the file's own precision. To compile a stored plan, give --max-error.")
+    if format is Format.c:
+        arrays = shlex.join(f"{name}.npy" for name in loaded.inputs)
+        output.say(
+            "To try it, with a .npy file for each input (`unzip` gets them from a sample):\n"
+            f"  cd {shlex.quote(str(path))}\n"
+            "  cc example.c -o example -L. -lmodel -Wl,-rpath,'$ORIGIN'\n"
+            f"  ./example {arrays}"
+        )

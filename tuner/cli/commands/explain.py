@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -45,7 +43,6 @@ def explain(
 ) -> None:
     """Say which schedule a workload gets, and why."""
     from registry.dispatch import dispatch, resolve
-    from registry.dispatch.context import MissWarning
     from tuner.build import plans
 
     wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
@@ -55,15 +52,17 @@ def explain(
         return
     read = read_sources(sources, dims, target, wishes)
     with reading(db, at) as registry, dispatch(registry, share=share, strict=strict):
-        with warnings.catch_warnings(action="ignore", category=MissWarning):
-            answers = {model: plans.resolved(model, read.target) for model, _ in read.models}
-        tasks = read.tasks(functools.cache(lambda x: plans.planned(x, answers[x].plan, strict)))
+        answers, subjects = read.served(strict)
+        tasks = read.tasks(subjects)
         told = [
-            _plan_as_json(x)
-            for x in answers.values()
-            if max_error is not None or plans.chains_in(x.plan)
+            _plan_as_json(x) for x in answers if max_error is not None or plans.chains_in(x.plan)
         ]
-        steps = [x for each in read.models if fallback for x in _external_steps(*each, target)]
+        steps = [
+            step
+            for given, served in zip(read.subjects, subjects, strict=True)
+            for sizes in (served.sizes if fallback else ())
+            for step in _external_steps(given.model, sizes, target)
+        ]
         if as_json:
             output.print_json([*told, *(_as_json(resolve(task), loops) for task in tasks), *steps])
             return

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,9 +17,7 @@ from tuner.report.text import gflops
 
 if TYPE_CHECKING:
     from registry.schedule import Task
-    from tuner.planning.models import ModelTime, Subject
     from tuner.search.result import TuneResult
-    from tuner.search.settings import Settings
 
 
 def tune(
@@ -58,7 +55,8 @@ def tune(
 
     The same command again resumes. The exit status is 1 if any workload failed.
     """
-    from tuner.planning.models import Subject
+    from registry.target import Target
+    from tuner.planning.models import Subject, tune_models
     from tuner.planning.samples import least_for, samples_by_phase
     from tuner.search.settings import Settings
 
@@ -66,16 +64,16 @@ def tune(
         raise typer.BadParameter("give something to tune, or --wanted", param_hint="SOURCE")
     wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
     sources, files = inputs.without_samples(sources or [], samples)
-    read, points = None, defaultdict[Any, list[Mapping[str, int]]](list)
-    if sources and not files:
-        read = inputs.read_sources(sources, dim, target if ray is None else "cpu", wishes)
-    for model, point in read.models if read else ():
-        points[model].append(point)
-    subjects = [Subject(*each) for each in points.items()]
+    machine = target if ray is None else "cpu"
     if files:
         model, arrays = inputs.sampled_model(sources, dim, wishes), map(inputs.read_sample, files)
         checked = samples_by_phase(model, arrays, least_for(max_error), files)
         subjects = [Subject(phase, [], each) for phase, each in checked.items()]
+        read = inputs.Read(subjects, [], Target.parse(machine))
+    elif sources:
+        read = inputs.read_sources(sources, dim, machine, wishes)
+    else:
+        read = inputs.Read([], [], Target.parse(machine))
     others = _wanted(db, target, ray is not None) if wanted else []
     if not sources and not others:
         return output.print_json([]) if json else output.say("Nothing is wanted for this target.")
@@ -91,9 +89,12 @@ def tune(
         note=note,
         progress=not quiet,
     )
+    warnings.filterwarnings("ignore", "cannot tune")  # Each failure is printed afterwards.
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
-            results, times = _search(read, subjects, others, db, settings)
+            results, times = tune_models(
+                read.subjects, lambda planned: read.tasks(planned.values()) + others, db, settings
+            )
     except (KeyboardInterrupt, SystemExit) as stop:
         output.note("Stopped. Every finished trial is stored, and the same command resumes.")
         raise SystemExit(getattr(stop, "code", 130)) from None
@@ -106,39 +107,17 @@ def tune(
     failed = [result for result in results if result.error and not result.is_unreached]
     for result in failed:
         output.note(f"error: {result.task.name}: {result.error}")
+    has_plan = any(x.error is not None for x in times)
     if unreached := sum(result.is_unreached for result in results):
         left = f"{unreached:,} of {output.count(len(results), 'workload')}"
         output.note(
-            f"The heaviest went first, and the time ran out for {left}: allow more seconds."
+            f"The plan is stored and can be used, but the time ran out before tuning {left}. "
+            "The same command goes on from here."
+            if has_plan
+            else f"The heaviest went first, and the time ran out for {left}: allow more seconds."
         )
-    if failed or (unreached == len(results) and not any(x.error is not None for x in times)):
+    if failed or (unreached == len(results) and not has_plan):
         raise typer.Exit(1)
-
-
-def _search(
-    read: inputs.Read | None,
-    subjects: Sequence[Subject],
-    others: list[Task],
-    db: str,
-    settings: Settings,
-) -> tuple[list[TuneResult], list[ModelTime]]:
-    from registry.target import Target
-    from tuner.planning.models import ModelTuning, needs_planning, tasks_at
-    from tuner.search.tune import search, writable
-
-    warnings.filterwarnings("ignore", "cannot tune")  # Each failure is printed afterwards.
-    if not needs_planning(subjects, settings):
-        return search((read.tasks() if read else []) + others, db, settings), []
-    with writable(db) as registry:
-        tuning = ModelTuning(subjects, registry, settings)
-        planned = dict(zip((x.model for x in subjects), tuning.plan(), strict=True))
-        if read:
-            return tuning.search(read.tasks(lambda model: planned[model].model) + others)
-        target = Target.parse(settings.target)
-        each = (
-            tasks_at(x.model, at, target, x.samples) for x in planned.values() for at in x.sizes
-        )
-        return tuning.search([task for tasks in each for task in tasks] + others)
 
 
 def _wanted(db: str, target: str, anywhere: bool) -> list[Task]:
