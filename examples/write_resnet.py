@@ -1,8 +1,12 @@
-"""Write an ONNX file with the layers of ResNet-18 and random weights: write_resnet.py FILE"""
+"""Write ResNet-18 with random weights, and made-up pictures for it: write_resnet.py FOLDER
+
+FOLDER gets resnet.onnx, `samples` to tune on, and `others` to measure the plan's error on.
+"""
 
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -45,5 +49,18 @@ def resnet(widths: tuple[int, ...] = (64, 128, 256, 512), size: int = 224) -> on
     return model
 
 
+def picture(seed: int, size: int = 224) -> np.ndarray:
+    """Noise that is strongest at low frequencies, as photographs are."""
+    noise = np.random.default_rng(seed).standard_normal((1, 3, size, size))
+    frequency = np.hypot(np.fft.fftfreq(size)[:, None], np.fft.rfftfreq(size))
+    image = np.fft.irfft2(np.fft.rfft2(noise) / (frequency + 1 / size), (size, size))
+    return (image / image.std()).astype("float32")
+
+
 if __name__ == "__main__":
-    onnx.save(resnet(), sys.argv[1])
+    folder = Path(sys.argv[1])
+    for name, seeds in {"samples": range(12), "others": range(12, 18)}.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for seed in seeds:
+            np.savez(folder / name / f"{seed}.npz", image=picture(seed))
+    onnx.save(resnet(), folder / "resnet.onnx")
