@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from registry.dispatch.resolution import duration
 from registry.errors import ArgumentError, TunebookError, WorkloadError
 from registry.schedule import Task
 from registry.store import Registry
@@ -31,7 +32,7 @@ from tuner.planning.model_search import ModelSearch
 from tuner.planning.precisions import PrecisionSearch
 from tuner.planning.samples import Sample, Samples
 from tuner.planning.times import TURN_SECONDS, Shares, total
-from tuner.search.progress import duration, lines
+from tuner.search.progress import lines
 from tuner.search.result import TuneResult
 from tuner.search.settings import Settings
 from tuner.search.tasks import Dims, checked_dims, suffix

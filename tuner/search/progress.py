@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
+from registry.dispatch.resolution import duration
 from registry.errors import ArgumentError
 from tuner.search.result import Progress, TuneResult
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 Report: TypeAlias = Callable[[Progress], object]
 
-_UNITS = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_FRAMES = 0.2
 
@@ -125,11 +125,6 @@ def _cells(result: TuneResult, trials: int | None) -> tuple[str, str, str, str]:
         duration(seconds) if seconds else "",
         f"{result.speedup:.2f}×" if result.speedup else "",
     )
-
-
-def duration(seconds: float) -> str:
-    unit, size = next((u, s) for u, s in _UNITS if s <= seconds or u == "ns")
-    return f"{seconds / size:#.4g} {unit}"
 
 
 def _printable(text: str) -> str:

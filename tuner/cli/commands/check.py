@@ -57,7 +57,7 @@ def check(
             tasks = read.tasks(subjects)
         findings = list(gate.check(tasks, served, whole, require, max_slowdown, strict))
     if require == "plan":
-        findings = [x._replace(fault=None) if x.answer.kind == "default" else x for x in findings]
+        findings = [x for x in findings if x.answer.kind != "default"]
     asked = (x for x in answers if x.max_error is not None)
     plans = [
         _row(
