@@ -27,7 +27,7 @@ from registry.workload.scalar.index import Index, Var
 from registry.workload.scalar.ranges import bounds, simplify
 
 # A longer vector loop is lowered to a serial loop over a few vectors at a time.
-_MOST_VECTORS, _VECTORS_A_STEP = 32, 4
+MOST_VECTORS, _VECTORS_A_STEP = 32, 4
 
 
 @functools.lru_cache(maxsize=4)  # The estimate and the search's features both ask.
@@ -129,7 +129,7 @@ class _Summarizer:
         return min(self.plan.flow.lanes(self.stage, self.target), covering)
 
     def _is_long(self, lanes: int) -> bool:
-        return lanes > 1 and self.levels[-1].extent > _MOST_VECTORS * lanes
+        return lanes > 1 and self.levels[-1].extent > MOST_VECTORS * lanes
 
     def _band(self, lanes: int) -> tuple[int, list[int]]:
         """The depth from which accumulators stay in registers, and the depths of the tile."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from types import NoneType
@@ -185,12 +186,14 @@ def pins_for(connection: sa.Connection, task: Mapping[str, Any]) -> list[Record]
     machine, found = machine_of(task["target"]), fetch(connection, _PINS, task)
     names = dict.fromkeys((machine, machine.partition(" -model=")[0]))
     usable = [x for name in names for x in found if machine_of(x.target_name) == name]
-    if len(usable) < 2:
-        return usable
-    threads = parse_target(task["target"]).threads
-    return sorted(
-        usable, key=lambda r: (abs((own := parse_target(r.target_name).threads) - threads), own)
-    )
+    wanted = _threads(task["target"])
+    return sorted(usable, key=lambda r: (abs((own := _threads(r.target_name)) - wanted), own))
+
+
+def _threads(target: str) -> int:
+    """From its text, since the target of a user's own kernel can have any name."""
+    found = re.search(r" -threads=(\d{1,9})", target)
+    return int(found[1]) if found else 1
 
 
 def last_change(connection: sa.Connection) -> object:

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
+from registry.analysis.summarize import MOST_VECTORS
 from registry.schedule.flow import Definition, Sweep
 from registry.schedule.matrix_tile import MatrixTile, matrix_tile
 from registry.schedule.plan import Plan, undecided
@@ -44,7 +45,6 @@ from tuner.lower.unblock import PackLayout, unblocked
 from tuner.lower.update import guarded_change, update_nest
 from tuner.lower.words import word_view
 
-_MOST_VECTORS = 32
 _MOST_HINTS = 8
 
 
@@ -240,7 +240,7 @@ class StageLowering:
 
     def _vector_levels(self, var: Var) -> list[Level]:
         extent = Level(var).extent
-        if isinstance(extent, int) and extent <= _MOST_VECTORS * self.lanes:
+        if isinstance(extent, int) and extent <= MOST_VECTORS * self.lanes:
             return [vector_level(var, self.lanes)]
         return self._split_vector(var, 4 * self.lanes)
 

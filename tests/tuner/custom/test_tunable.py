@@ -60,6 +60,15 @@ def test_manual_exact_shared_and_default_answers(db):
         assert f(X[:7])[1] == 8
 
 
+def test_pins_under_made_up_targets_go_by_the_nearest_thread_count(db):
+    f = kernel()
+    for threads, block in ((1, 16), (8, 64)):
+        f.commit(db, {"block": block, "order": "rows"}, X, target=f"box -threads={threads}")
+    with dispatch(db):
+        for threads, block in ((1, 16), (7, 64)):
+            assert f.resolve(X, target=f"box -threads={threads}").config["block"] == block
+
+
 def test_the_nearest_size_lends_what_has_not_failed_here(db):
     f = kernel()
     for size, block in ((10, 16), (90, 64)):
