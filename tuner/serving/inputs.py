@@ -104,7 +104,8 @@ def read_sizes(inputs: Sequence[Argument], shapes: Shapes) -> dict[str, int]:
         if tuple(bound(size, sizes) for size in x.shape) != shape:
             others = {name for other in inputs if other is not x for name in _dims(other)}
             known = [f"{name} = {sizes[name]}" for name in others & _dims(x) if name in sizes]
-            where = f" with {', '.join(sorted(known))} as in the other inputs" if known else ""
+            is_shared = known and len(shape) == len(x.shape)
+            where = f" with {', '.join(sorted(known))} as in the other inputs" if is_shared else ""
             raise ArgumentError(
                 f"input {x.name!r} must have shape {list(x.shape)}{where}, not {list(shape)}"
             )

@@ -89,7 +89,7 @@ RANKING = exported(
     from_transformers("AutoModelForSequenceClassification", RERANKER),
     partial(inputs.sentence_batches, RERANKER, query=inputs.QUERY),
     ("batch", "length"),
-    ctranslate2=partial(ctranslate2.encoder, RERANKER, classifies=True),
+    ctranslate2=partial(ctranslate2.encoder, RERANKER, gives="classes"),
 )
 
 BERT_BASE = exported(

@@ -42,11 +42,13 @@ def exported(
     axes: Sequence[str | None] = (),
     pooled: bool = False,
 ) -> Path:
-    """`axes` names the dynamic ones among the first axes of every input. The first of the `stream`
-    must be longer than 1 along them. `pooled` takes the mean over the real tokens."""
+    """`axes` names the dynamic ones among the first axes of every input. `pooled` takes the
+    mean over the real tokens."""
 
     def write(path: Path) -> None:
         example, dynamic = stream()[0], {n: axis for n, axis in enumerate(axes) if axis}
+        if 0 in dynamic:  # PyTorch would take a batch of one for fixed.
+            example = {name: np.concatenate([x, x]) for name, x in example.items()}
         torch.onnx.export(
             FirstOutput(module(), list(example), pooled).eval(),
             tuple(map(torch.from_numpy, example.values())),

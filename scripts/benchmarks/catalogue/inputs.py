@@ -18,6 +18,7 @@ from scripts.benchmarks.harness import Feeds
 
 SENTENCES = 192  # In a text network's inputs
 QUERY = "How are exceptions handled?"
+VOICES = ["en-us", "en-gb", "en-us+f3", "en-gb+m3"]
 _PHOTOGRAPHS = (
     "astronaut.png coffee.png motorcycle_left.png camera.png rocket.jpg ihc.png "
     "chelsea.png coins.png hubble_deep_field.jpg retina.jpg grass.png moon.png"
@@ -81,7 +82,7 @@ def spoken(text: str, voice: str) -> np.ndarray:
 
 def speech() -> list[np.ndarray]:
     """One to three sentences each, in several voices."""
-    texts, voices = sentences(48), ["en-us", "en-gb", "en-us+f3", "en-gb+m3"] * 4
+    texts, voices = sentences(48), VOICES * 4
     return [spoken(" ".join(texts[3 * n : 3 * n + 1 + n % 3]), x) for n, x in enumerate(voices)]
 
 

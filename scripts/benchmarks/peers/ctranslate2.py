@@ -22,7 +22,7 @@ def precisions() -> list[str]:
 
 
 def converted(kind: str, checkpoint: str, precision: str) -> Any:
-    """`kind` is its class: `Encoder`, `Translator` or `Whisper`."""
+    """`kind` is its class: `Encoder`, `Generator`, `Translator` or `Whisper`."""
     import ctranslate2
 
     model = getattr(ctranslate2.models if kind == "Whisper" else ctranslate2, kind)
@@ -42,25 +42,40 @@ def unpadded(feeds: Feeds, name: str) -> list[list[int]]:
     return [row[:n].tolist() for row, n in zip(feeds[name], lengths, strict=True)]
 
 
-def encoder(checkpoint: str, precision: str, classifies: bool = False) -> Engine:
-    """With mean pooling, or else with BERT's classifier. It leaves both to its caller."""
-    model = converted("Encoder", checkpoint, precision)
-    if classifies:
+def encoder(checkpoint: str, precision: str, gives: str = "means") -> Engine:
+    """It `gives` its "tokens", their "means", or "classes" by BERT's or DistilBERT's head. It
+    leaves pooling and classifying to its caller."""
+    model, head = converted("Encoder", checkpoint, precision), {}
+    if gives == "classes":
         from transformers import AutoModelForSequenceClassification
 
-        head = AutoModelForSequenceClassification.from_pretrained(checkpoint).classifier
-        weight, bias = (x.detach().numpy() for x in head.parameters())
+        weights = AutoModelForSequenceClassification.from_pretrained(checkpoint).state_dict()
+        head = {name: x.numpy() for name, x in weights.items() if "classifier" in name}
+
+    def dense(x: np.ndarray, name: str) -> np.ndarray:
+        return x @ head[f"{name}.weight"].T + head[f"{name}.bias"]
 
     def run(feeds: Feeds) -> np.ndarray:
-        types = unpadded(feeds, "token_type_ids") if "token_type_ids" in feeds else None
+        has_types = feeds.get("token_type_ids", np.zeros(0)).any()
+        types = unpadded(feeds, "token_type_ids") if has_types else None
         result = model.forward_batch(unpadded(feeds, "input_ids"), token_type_ids=types)
-        if classifies:
-            return np.array(result.pooler_output) @ weight.T + bias
-        mask = feeds["attention_mask"]
+        if "classifier.bias" in head and "pre_classifier.bias" not in head:
+            return dense(np.array(result.pooler_output), "classifier")
+        tokens, mask = np.asarray(result.last_hidden_state), feeds["attention_mask"]
+        if head:
+            return dense(dense(tokens[:, 0], "pre_classifier").clip(0), "classifier")
+        if gives == "tokens":
+            return tokens
         shares = (mask / mask.sum(1, keepdims=True)).astype("float32")
-        return (shares[:, None] @ np.array(result.last_hidden_state))[:, 0]
+        return (shares[:, None] @ tokens)[:, 0]
 
     return run
+
+
+def scorer(checkpoint: str, precision: str) -> Engine:
+    """A decoder's logits at every position."""
+    model = converted("Generator", checkpoint, precision)
+    return lambda feeds: np.asarray(model.forward_batch(unpadded(feeds, "input_ids")))
 
 
 def whisper_encoder(checkpoint: str, precision: str) -> Engine:
