@@ -23,6 +23,7 @@ from tuner.graph.model import Model
 from tuner.graph.phases import PhasedModel
 from tuner.graph.split import SplitModel
 from tuner.kernel.compile import compile as compile_workload
+from tuner.kernel.expected import expecting
 
 
 @overload
@@ -66,10 +67,11 @@ def compile(
             packings.around(compile, x, target) for x in (workload.later, workload.first)
         )
         return CompiledPhases(first, later, workload.signature)
-    model, plan = served(workload, machine := Target.parse(target))
+    model, plan, sizes = served(workload, machine := Target.parse(target))
     source = workload.source
     if model.wiring.routine and not backend_for(machine).is_native and source and source.fallback:
-        model, plan = served(model_of(replace(source, is_straight=True, memo={})), machine)
-    if isinstance(model, SplitModel):
-        return AlternatingModel(model, machine, plan)
-    return build(model, machine, plan=plan)
+        model, plan, sizes = served(model_of(replace(source, is_straight=True, memo={})), machine)
+    with expecting([sizes]):
+        if isinstance(model, SplitModel):
+            return AlternatingModel(model, machine, plan)
+        return build(model, machine, plan=plan)

@@ -35,13 +35,16 @@ def key_of(model: Model) -> ModelKey:
     return ModelKey(name, structural_hash(model.source), weights_digest(model.source))
 
 
-def served(model: Model, target: Target) -> tuple[Model, Callable[[], ServedPlan]]:
-    """The model as the open dispatch blocks have it planned, and a description of that plan."""
+def served(
+    model: Model, target: Target
+) -> tuple[Model, Callable[[], ServedPlan], Mapping[str, int]]:
+    """The model as the open dispatch blocks have it planned, a description of that plan, and the
+    sizes that it was made at."""
     if model.source is None:
-        return model, unplanned(model)
+        return model, unplanned(model), {}
     answer = resolved(model, target)
     describe = functools.partial(_described, model, answer.without_calibration())
-    return planned(model, answer.plan, is_strict_here()), describe
+    return planned(model, answer.plan, is_strict_here()), describe, answer.plan.sizes
 
 
 def resolved(

@@ -16,14 +16,13 @@ from registry.errors import DispatchError, ScheduleError, WorkloadError
 from registry.schedule import Task, replay
 from registry.workload import Workload
 from registry.workload.scalar.index import Extent
+from tuner.kernel.expected import variant_sizes
 from tuner.kernel.roles import selector_for, typical_sizes
 from tuner.kernel.sizes import evaluate, label, solve
 from tuner.runtime.program import Sizes
 
 MOST_STORED, MOST_BORROWED = 8, 4
 _MOST_BOUND = 64  # Only binding tells our own records from those of a workload of the same extents.
-# A stored size covers a typical one that is within this distance.
-_REACH = math.log(12)
 
 
 class Sample(NamedTuple):
@@ -142,15 +141,8 @@ def _ask(task: Task, sources: Sequence[Source], share: bool) -> list[Sample]:
             sources = sources[:position]
             break
 
-    stored = _stored_sizes(task, sources, share)
-    distance = selector_for(task.workload).distance
-    typical = [
-        sizes
-        for sizes in typical_sizes(task.workload)
-        if all(distance(each, sizes) > _REACH for each in stored)
-    ]
     samples = []
-    for sizes in sorted([*stored, *typical], key=lambda sizes: math.prod(sizes.values())):
+    for sizes in variant_sizes(task.workload, _stored_sizes(task, sources, share)):
         with contextlib.suppress(WorkloadError):
             bound = at_sizes(task, task.workload.bind(**sizes), sizes)
             answer = context.ask(bound, sources, share and whole is None)

@@ -18,6 +18,8 @@ from tuner.kernel.variants import Choice, following, reconcile
 from tuner.runtime.program import Sizes
 from tuner.runtime.selector import Selector
 
+_MOST_REMEMBERED = 4  # A search profiles a model at a few sizes in turn, again and again.
+
 
 class Variant(NamedTuple):
     """It serves the sizes nearest to its sample's. `origin` lent it its steps."""
@@ -44,6 +46,7 @@ class Selection:
         samples = [variant.sample.sizes for variant in variants]
         self.selector = selector_for(task.workload, samples) if self.dims else Selector()
         self._reported: set[tuple[int, ...]] = set()
+        self._resolutions: dict[tuple[int, ...], Resolution] = {}
 
     @cached_property
     def schedules(self) -> list[Schedule]:
@@ -71,6 +74,13 @@ class Selection:
     def resolution_for(self, given: Sizes) -> Resolution:
         """The schedule that runs at these sizes, and where it came from."""
         sizes = {name: given[name] for name in self.dims}
+        if (found := self._resolutions.get(key := tuple(sizes.values()))) is None:
+            if len(self._resolutions) >= _MOST_REMEMBERED:
+                self._resolutions.clear()
+            found = self._resolutions[key] = self._resolution_at(sizes)
+        return found
+
+    def _resolution_at(self, sizes: Sizes) -> Resolution:
         workload = bind(self.task.workload, sizes)
         variant = self.variants[int(self.selector.nearest(sizes))]
         answer = variant.origin.resolution

@@ -6,7 +6,7 @@ import functools
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from registry.dispatch import context, dispatch
@@ -21,6 +21,7 @@ from tuner.build import plans
 from tuner.build.compile import compile
 from tuner.build.compiled import CompiledModel
 from tuner.graph.model import Model
+from tuner.kernel.expected import expecting
 from tuner.planning.times import total
 from tuner.search.settings import Settings
 
@@ -34,6 +35,7 @@ class ModelSearch:
         self.model, self.db, self.target = model, db, Target.parse(settings.target)
         self.end, self._settings, self._say = math.inf, settings, say
         self.compile_seconds = 0.0  # Of the latest model
+        self.sizes: Sequence[Mapping[str, int]] = ()  # At which its models are timed
 
     @functools.cached_property
     def key(self) -> ModelKey:
@@ -49,7 +51,8 @@ class ModelSearch:
     def compile(self, model: Model) -> CompiledModel:
         """As it is, with the schedules that the registry has."""
         started = time.monotonic()
-        with context.only(dispatch(self.db, strict=self._settings.strict)):
+        block = dispatch(self.db, strict=self._settings.strict)
+        with context.only(block), expecting(self.sizes, trial=True):
             run = compile(replace(model, source=None), self.target)
         self.compile_seconds = time.monotonic() - started
         return run

@@ -118,6 +118,7 @@ class ModelTuning:
             search.end = now + (self._end - now) / (len(self._subjects) - n)
             if not subject.sizes and subject.samples:
                 subject = subject._replace(sizes=[x.sizes for x in subject.samples.usual])
+            search.sizes = subject.sizes
             if model.max_error is not None:
                 subject = self._choose_precisions(subject, search, accept)
             self._subjects[n], self._served[model] = subject, search.served_model()
@@ -152,7 +153,7 @@ class ModelTuning:
 
     def _seconds_to_race(self, subject: Subject) -> float:
         model, search = self._served[subject.model], self._searches[subject.model]
-        compiling = len(model.tasks) * (3 if model.dims else 1) * _SECONDS_A_KERNEL
+        compiling = len(model.tasks) * len(subject.sizes) * _SECONDS_A_KERNEL
         return (
             max(compiling, search.compile_seconds) + 3 * len(subject.sizes) * ROUNDS * TURN_SECONDS
         )
@@ -178,8 +179,10 @@ class ModelTuning:
             )
         if samples:
             usual = samples.usual
+            search.sizes = [*(x.sizes for x in usual), *sizes]
         else:
             subject = subject._replace(sizes=sizes or [earlier.sizes])
+            search.sizes = [earlier.sizes, *sizes]
             usual = [_made_up(search.compile(model), earlier.sizes)]
         PrecisionSearch(search, earlier, samples, usual, accept).run()
         if not search.served().plan.is_lossy:

@@ -37,6 +37,7 @@ _TRIES = 5
 _LAYERS_SHARE = 0.15  # Of the time, which only the user's own budget may take from tuning layers
 _PROBING_SHARE, _PROBED_SAMPLES = 0.3, 4
 _NEGLIGIBLE = 0.25  # An arithmetic whose whole error is this share of the budget is not probed.
+_LEAST_SAVING = 0.03  # Of the model's time. Nor is one that could save less.
 _LEAST_ERROR = 1e-6
 
 
@@ -123,11 +124,22 @@ class PrecisionSearch:
             statistics, errors = self._calibration.statistics, self._calibration.errors
             is_known = precision_of(arithmetic) in map(precision_of, errors)
             is_slight = self._verdicts[self._uniform(arithmetic)].error < _NEGLIGIBLE * self._budget
-            if self._has_time and not is_known and (arithmetic in CALIBRATED or not is_slight):
+            matters = self._saves(arithmetic) if arithmetic in CALIBRATED else not is_slight
+            if self._has_time and not is_known and matters:
                 found = self._site_errors(arithmetic, samples)
                 self._calibration = Calibration(statistics, {**errors, arithmetic: found})
                 self._done.clear()
                 self._store_progress()
+
+    def _saves(self, arithmetic: str) -> bool:
+        """Whether it is worth its error anywhere, beside the arithmetics that are more accurate."""
+        known = list(self._times.layers)
+        finer, saved = known[: known.index(arithmetic)], 0.0
+        for n, site in enumerate(self._sites):
+            if arithmetic in site.arithmetics:
+                rival = min(self._times.seconds(n, x) for x in finer)
+                saved += max(rival - self._times.seconds(n, arithmetic), 0)
+        return saved > _LEAST_SAVING * total(self._times.own)
 
     def _site_errors(self, arithmetic: str, samples: Samples) -> Mapping[str, float]:
         """Where time is short, a relative's stand in."""

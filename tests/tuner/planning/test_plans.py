@@ -14,6 +14,7 @@ from registry.errors import ArgumentError
 from tests.tuner.frontends.onnx.networks import save
 from tuner.build.compiled import CompiledModel
 from tuner.cli import main
+from tuner.kernel.expected import expecting
 from tuner.planning import knapsack, models, probes
 from tuner.planning.errors import error_of
 from tuner.planning.precisions import PrecisionSearch
@@ -299,3 +300,14 @@ def test_the_knapsack_is_near_the_best_of_all_choices():
         chosen, error = knapsack.fastest(options, 0.8)
         own = seconds[np.arange(6), list(map("abc".index, chosen))].sum()
         assert error <= 0.8 and own <= 1.1 * sums[1][sums[0] <= 0.64].min()
+
+
+def test_a_plan_brings_a_variant_for_its_sizes_and_a_trial_has_no_other(searched):
+    def sizes(run):
+        return [[x["n"] for x in each.selector.samples] for each in run.selections.values()]
+
+    assert all(48 in x and len(x) > 1 for x in sizes(served(*searched, 0.004)))
+    model = tuner.load_onnx(searched[0])
+    assert not any(48 in x for x in sizes(tuner.compile(model)))
+    with expecting([{"n": 48}], trial=True):
+        assert all(x == [48] for x in sizes(tuner.compile(model)))
