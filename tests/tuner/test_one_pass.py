@@ -127,7 +127,7 @@ def test_every_form_is_right_and_stays_inside_its_buffers(seed):
     heads = int(group > 1 and rng.random() < 0.5)
     params = {"queries": rng.choice(QUERIES[:-2]), "keys": rng.choice(KEYS[:3]), "heads": heads}
     params["parts"] = rng.choice((1, 2, 3, 8)) if seed % 5 > 2 else 0
-    schedule = rewritten(workload, rng.choice(TARGETS), **params)
+    schedule = rewritten(workload, rng.choice(TARGETS), dense=seed // 3 % 2, **params)
     assert not any(s.definition.tensor.reducer for s in schedule.stages if not s.inlined)
     bound = workload.bind(**dynamic)
     inputs = data(bound, seed)
@@ -140,12 +140,17 @@ def test_it_is_the_default_and_its_scratch_does_not_grow_with_the_square():
     schedule = default_schedule(attention(1, 12, 4096, 4096, 64, 64), "cpu -threads=2")
     assert "in one pass" in str(schedule)
     assert schedule.is_strict
-    assert (
-        tuner.compile(schedule.workload, schedule=schedule)
-        .modules[0]
-        .code.program.run.workspace_bytes
-        < 1 << 20
-    )
+    run = tuner.compile(schedule.workload, schedule=schedule).modules[0].code.program.run
+    keys_and_values = 2 * 12 * 4096 * 64 * 4
+    assert run.workspace_bytes < keys_and_values + (1 << 20)
+
+
+def test_keys_are_copied_for_many_queries_if_their_rows_crowd_the_cache():
+    def is_copied(heads, queries):
+        return "o_values" in str(default_schedule(attention(1, heads, queries, 500, 64, 64)))
+
+    assert is_copied(8, 500)
+    assert not is_copied(8, 100) and not is_copied(5, 500) and not is_copied(1, 500)
 
 
 def test_one_query_shares_keys_among_heads_and_deals_them_to_the_threads():

@@ -30,6 +30,8 @@ def inline(stage: Stage, choose: Chooser) -> None:
     if not is_unclaimed(stage) or feeds_tensor_cores(stage):
         return
     value, consumers = body(stage), flow.consumers(definition)
+    if any(c.sweep for c in consumers) and definition.writes not in flow.workload.stages:
+        return  # The rewrite made this copy for its layout.
     readers = [(c, r) for c in consumers for r in flow.reads(c) if r.source is definition.writes]
     # A constant stage that stays apart from the others is computed once, not at every call.
     movable = not flow.is_output(definition) and all(

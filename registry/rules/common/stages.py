@@ -7,6 +7,10 @@ from collections.abc import Container, Iterator, Sequence
 from registry.analysis.view import fixed_depth
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition, Flow
+from registry.schedule.loops import ravel
+from registry.workload.scalar.expr import Load
+from registry.workload.scalar.index import Index
+from registry.workload.scalar.ranges import simplify
 
 # Below this many vector operations, waking another thread costs more than it saves.
 PARALLEL_FROM = 4000
@@ -53,6 +57,14 @@ def private_producers(flow: Flow, host: Definition, taken: Container[str]) -> It
         reader = waiting.pop(max(waiting))
         if all(c is host or c.key in taken for c in flow.consumers(reader)):
             yield reader
+
+
+def flat_offset(read: Load) -> Index | None:
+    """The read's offset in elements, or None if it comes from data."""
+    indices = [index for index in read.indices if isinstance(index, Index)]
+    if len(indices) < len(read.indices):
+        return None
+    return simplify(ravel(zip(indices, read.source.shape, strict=True)))
 
 
 def block_sizes(total: int, multiple_of: int = 1) -> list[int]:

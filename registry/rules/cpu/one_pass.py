@@ -7,15 +7,20 @@ import math
 from registry.analysis.footprint import extent
 from registry.analysis.operations import results
 from registry.rules.common.chooser import Chooser
+from registry.rules.common.stages import flat_offset
 from registry.rules.common.sweeps import sweeps_of
 from registry.rules.common.traits import Traits
 from registry.rules.cpu.threads import wants_threads
 from registry.schedule import Stage
+from registry.schedule.flow import Flow, Sweep, is_regular
 from registry.schedule.rewrites import one_pass as rewrite
-from registry.workload.scalar.dtypes import is_float
+from registry.workload.scalar.dtypes import ITEM_BYTES, is_float
+from registry.workload.scalar.expr import Load
 
 _SUM_ACROSS = 8  # The operations that a sum across a vector's lanes takes.
 _LEAST_KEYS = 32  # Of a part, where there are many
+# Rows so many bytes apart fall into a few of the cache's sets. So many queries pay for a copy.
+_CROWDING_STEP, _AMPLE_QUERIES = 1024, 384
 
 
 @Traits(kind="cpu", visits_sweeps=True)
@@ -68,5 +73,20 @@ def _rewritten(stage: Stage, choose: Chooser) -> bool:
         / math.hypot(queries, depth / 2)
     )
     keys = choose.size("keys", rewrite.KEYS, fitting)
-    stage.rewrite("one_pass", queries=queries, keys=keys, heads=int(by_heads))
+    step = _key_step(flow, forms[0])
+    is_spread = step > extent(forms[0].column) * ITEM_BYTES[forms[0].value.dtype]
+    crowds = rows >= _AMPLE_QUERIES and step % _CROWDING_STEP == 0
+    form = {"dense": 1} if is_spread and rows > queries and choose.whether("dense", crowds) else {}
+    stage.rewrite("one_pass", queries=queries, keys=keys, heads=int(by_heads), **form)
     return True
+
+
+def _key_step(flow: Flow, sweep: Sweep) -> int:
+    """The bytes from one key's values to the next one's, or 0 if they are computed."""
+    read = sweep.value
+    while isinstance(read, Load) and (offset := flat_offset(read)) is not None:
+        source = flow.producers.get(read.source)
+        if source is None or source.tensor.reducer or not is_regular(source.body):
+            return (offset.stride(sweep.key) or 0) * ITEM_BYTES[read.dtype]
+        read = source.read_at(read)
+    return 0

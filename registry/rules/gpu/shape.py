@@ -12,15 +12,14 @@ from registry.analysis.footprint import extent
 from registry.analysis.operations import terms
 from registry.analysis.view import view
 from registry.errors import ScheduleError
+from registry.rules.common.stages import flat_offset
 from registry.schedule import Loop, Stage
 from registry.schedule.flow import Definition
 from registry.schedule.launch import check_launches
-from registry.schedule.loops import ravel
 from registry.target.gpu import VECTOR_BYTES, WARP
 from registry.workload.scalar.dtypes import ITEM_BYTES
 from registry.workload.scalar.expr import Expr, Load, loads
 from registry.workload.scalar.index import Index, Var
-from registry.workload.scalar.ranges import simplify
 
 _MOST_ROUNDS_UNROLLED = 8
 FEW_VECTORS = 8
@@ -54,14 +53,6 @@ def sides_of(stage: Definition, first: Expr, second: Expr) -> ProductAxes:
     one, other = groups.get((True, False), []), groups.get((False, True), [])
     down, across = sorted((one, other), key=lambda side: side[-1:])
     return ProductAxes(groups.get((True, True), []), down, across)
-
-
-def flat_offset(read: Load) -> Index | None:
-    """The read's offset in elements, or None if it comes from data."""
-    indices = [index for index in read.indices if isinstance(index, Index)]
-    if len(indices) < len(read.indices):
-        return None
-    return simplify(ravel(zip(indices, read.source.shape, strict=True)))
 
 
 def matrix_read(stage: Stage) -> Load:

@@ -9,7 +9,7 @@ from registry.analysis.footprint import extent
 from registry.analysis.operations import terms
 from registry.errors import ScheduleError
 from registry.rules.common.chooser import Chooser
-from registry.rules.common.stages import feeds_tensor_cores, fused, is_unclaimed
+from registry.rules.common.stages import feeds_tensor_cores, flat_offset, fused, is_unclaimed
 from registry.rules.common.traits import Traits
 from registry.rules.gpu import shape
 from registry.schedule import Stage
@@ -152,7 +152,7 @@ def _is_in_rows(stage: Definition, factor: Expr) -> bool:
     match value:
         case Op("where", (test, Load() as read, Const(0))):
             value, tested = read, test.vars
-    if not isinstance(value, Load) or (offset := shape.flat_offset(value)) is None:
+    if not isinstance(value, Load) or (offset := flat_offset(value)) is None:
         return False
     item = ITEM_BYTES[value.dtype]
     rest, run, kinds = dict(offset.terms), 1, set[str]()

@@ -49,6 +49,7 @@ REWRITES = {
             "keys": one_pass.KEYS,
             "heads": (0, 1),
             "parts": one_pass.PARTS,
+            "dense": (0, 1),
         },
     ),
 }

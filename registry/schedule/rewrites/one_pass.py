@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from registry.schedule.flow import Definition, Flow, Sweep, is_regular
-from registry.schedule.rewrites.stages import Replacement, unread_stages
+from registry.schedule.rewrites.stages import Replacement, like, new_stage, unread_stages
 from registry.workload import Tensor
 from registry.workload.scalar.decide import decide
 from registry.workload.scalar.dtypes import is_float, is_half
@@ -53,12 +53,19 @@ class _Weights(NamedTuple):
 
 
 def build(
-    flow: Flow, stage: Definition, queries: int = 16, keys: int = 64, heads: int = 0, parts: int = 0
+    flow: Flow,
+    stage: Definition,
+    queries: int = 16,
+    keys: int = 64,
+    heads: int = 0,
+    parts: int = 0,
+    dense: int = 0,
 ) -> Replacement | None:
     """A block is of queries; with `heads`, of the heads that share their keys.
 
     Vectors run along that block. With `parts`, which suits a few queries, they run along a head's
-    width, and the threads share the keys in so many parts.
+    width, and the threads share the keys in so many parts. With `dense`, each head's keys and
+    values are first copied side by side.
     """
     queries = min(queries, MOST_NARROW) if parts else queries
     if not _is_sum_of_products(stage) or not is_float(stage.body.dtype):
@@ -97,6 +104,11 @@ def build(
             query, keyed, score, read = (
                 decide(substitute(x, values)) for x in (query, keyed, score, value)
             )
+            copies: list[Tensor] = []
+            if dense:
+                names = (flow.fresh_name(f"{stage.name}_{x}") for x in ("keys", "values"))
+                keyed = _copied(keyed, [*outer, key, inner], next(names), copies)
+                read = _copied(read, [*outer, key, columns[-1]], next(names), copies)
             sweep = Sweep(
                 *(row, columns[-1], key, inner, block.index * size, size, keys, (query, keyed)),
                 *(product, score, read, total, weights.unseen, scale, bare is not guarded, parts),
@@ -105,10 +117,20 @@ def build(
             body = op("mul", swapped(score, product, op("mul", query, keyed)), read)
             shape = tuple(axis.extent or 0 for axis in outer)
             last = Tensor(stage.name, shape, value.dtype, axes=outer, body=body)
-            return Replacement(
-                [], last, values, sweep=sweep, absorbed=unread_stages(flow, stage, body)
-            )
+            absorbed = unread_stages(flow, stage, body, *(x.body for x in copies if x.body))
+            return Replacement(copies, last, values, sweep=sweep, absorbed=absorbed)
     return None
+
+
+def _copied(operand: Expr, order: list[Var], name: str, copies: list[Tensor]) -> Expr:
+    """A read of a copy whose axes have this order, which joins `copies`. What is converted as it
+    is read stays, since the sweep copies each block of that."""
+    if not is_regular(operand):
+        return operand
+    own = {axis: like(axis) for axis in order if axis in operand.vars}
+    body = substitute(operand, {axis: var.index for axis, var in own.items()})
+    copies.append(new_stage(name, list(own.values()), body))
+    return load(copies[-1], tuple(axis.index for axis in own))
 
 
 class _Matcher:

@@ -116,9 +116,10 @@ def _is_sized(axis: Var, dynamic: bool) -> bool:
     return axis.extent > 0 if isinstance(axis.extent, int) else dynamic and axis.kind == "spatial"
 
 
-def unread_stages(flow: Flow, stage: Definition, body: Expr) -> list[Definition]:
-    """The stages that nothing reads once `stage` computes `body`."""
-    needed = {read.source for read in (*loads(flow.expand(body)), *flow.epilogue_reads(stage))}
+def unread_stages(flow: Flow, stage: Definition, *bodies: Expr) -> list[Definition]:
+    """The stages that nothing reads once `stage` and its new producers compute `bodies`."""
+    reads = (*loads(*map(flow.expand, bodies)), *flow.epilogue_reads(stage))
+    needed = {read.source for read in reads}
     gone = [stage]
     for other in reversed(flow.live):
         is_needed = other is stage or other.writes in needed or flow.is_output(other)

@@ -16,6 +16,7 @@ An `Op`'s arguments already have the right types: promotion is the business of `
 | bits | a `float32` or `float64` as the signed integer that has its bits |
 | checked(i, n) | an `int64` read from data, as an index into n elements |
 | fma(a, b, c) | `a * b + c`, with the product rounded or not; never in a workload |
+| decay | `exp` of what is at most 0, which may give 0 for a denormal; never in a workload |
 | state, scan, and `UPDATES` | only as the whole body of a stage: see `scans.py` and `updates.py` |
 
 A `checked` index counts from the end if it is negative, and out of range is an error at run time.

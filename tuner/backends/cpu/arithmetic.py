@@ -34,7 +34,7 @@ class Arithmetic:
         if name in ("floordiv", "mod"):
             divide = self._divide_floats if is_float(self.dtype) else self._divide_integers
             return divide(*args)[name == "mod"]
-        if name in TRANSCENDENTAL:
+        if name in TRANSCENDENTAL or name == "decay":
             return maths.emit(name, args[0], self.dtype, self.lanes, self.text)
         if name == "bits":
             whole = type_of(BITS[self.dtype], self.lanes)
@@ -116,7 +116,11 @@ class Arithmetic:
         value = self.select(self.compare("lt", least, value), value, least)
         value = self.select(self.compare("lt", value, most), value, most)
         whole = Arithmetic(self.text, "int32", self.lanes)
-        return whole.cast(self.text.value(f"fptosi {self.type} {value} to {whole.type}"), dtype)
+        value = self.text.value(f"fptosi {self.type} {value} to {whole.type}")
+        # Clamped again, it is packed by one instruction.
+        for name, limit in zip(("max", "min"), limits(dtype), strict=True):
+            value = whole.extreme(name, value, whole.number(limit))
+        return whole.cast(value, dtype)
 
     def _shifted(self, name: str, value: str, count: str) -> str:
         """LLVM leaves a count beyond the width undefined."""

@@ -78,6 +78,8 @@ def emit(name: str, x: str, dtype: str, lanes: int, builder: FunctionText) -> st
     ops = _Ops(builder, dtype, lanes)
     if name == "exp":
         return _exp(ops, x)
+    if name == "decay":
+        return _decay(ops, x) if dtype == "float32" else _exp(ops, x)
     if dtype == "float64":
         return _from_libm(ops, name, x)
     if name == "log":
@@ -174,6 +176,16 @@ def _exp(ops: _Ops, x: str) -> str:
         scale = ops.from_bits(ops.integer("shl", exponent, ops.fraction_bits))
         result = ops.arithmetic("fmul", result, scale)
     return ops.select(wanted, result, 0.0)
+
+
+def _decay(ops: _Ops, x: str) -> str:
+    """`exp` in float32 for x <= 0, in two thirds of the instructions. Where the result would be
+    under 2⁻¹²⁶·⁵, the exponent's field is 0, and so is the result."""
+    x, shifter = ops.at_least(x, -88.0), 1.5 * 2.0**23 + 127
+    shifted = ops.fma(x, 1 / math.log(2), shifter)
+    r = ops.fma(ops.arithmetic("fsub", shifted, shifter), -math.log(2), x)
+    scale = ops.from_bits(ops.integer("shl", ops.to_bits(shifted), 23))
+    return ops.arithmetic("fmul", ops.polynomial(r, _EXP["float32"].series), scale)
 
 
 def _scale_or_zero(ops: _Ops, x: str, n: str, wanted: str) -> str:

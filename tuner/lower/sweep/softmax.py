@@ -48,6 +48,7 @@ class OnlineSoftmax(ABC):
     total: Load
     shift: Load
     decay: Load
+    power = "exp"  # The operation that makes a weight of a score less the largest
 
     def __init__(self, context: SweepContext, keys: int) -> None:
         """A block has so many `keys`, from `start` on. The sweep goes through `length` in all."""
@@ -107,7 +108,7 @@ class OnlineSoftmax(ABC):
         return op("where", op("eq", top, self.hidden), self.zero, top)
 
     def _weight(self, score: Expr, shift: Expr | None = None) -> Expr:
-        return op("exp", op("sub", score, self.shift if shift is None else shift))
+        return op(self.power, op("sub", score, self.shift if shift is None else shift))
 
     def _decayed(self, old: Expr, plus: Expr | None = None) -> Expr:
         """A sum over the earlier blocks, whose weights were taken from an older `top`."""

@@ -22,12 +22,12 @@ from tuner.lower.reduction import Reduction
 from tuner.lower.sweep.cpu import CpuSweep
 from tuner.lower.sweep.softmax import SweepContext
 
-# From here down, `exp` gives 0.
-_UNDERFLOW = {"float32": -104.0, "float64": -746.0}
+# From here down, a weight is 0.
+_UNDERFLOW = {"float32": -88.0, "float64": -746.0}
 
 
 class WideSweep(CpuSweep):
-    queries_last = True
+    queries_last, power = True, "decay"
 
     def __init__(self, context: SweepContext) -> None:
         lanes, vectors, self.rows = register_tile_of(context.sweep, context.target)
