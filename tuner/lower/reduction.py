@@ -40,7 +40,8 @@ from tuner.lower.accumulate import (
 from tuner.lower.ir import Block, Buffer, Fold, Lanes, Scope, Store
 from tuner.lower.levels import Guards, Level, holds, is_dynamic, nest, versions, when
 
-_MOST_STEPS, _STATEMENTS_A_TURN = 4, 56
+# The steps of a turn, for up to so many statements. With more, a full tile's registers spill.
+_STEPS = {6: 4, 28: 2}
 # Emptying a tile of products costs as much as eight terms, so it is done later and less often.
 _MOST_PRODUCTS, _PRODUCTS_A_RUN = 4096, 512
 
@@ -191,10 +192,10 @@ class Reduction:
             return band  # It is bound by its arithmetic, or by memory.
         at, inside = rolled[-1], band[rolled[-1] + 1 :]
         statements = math.prod(_padded(level) // _width(level) for level in inside)
-        steps = min(_MOST_STEPS, _STATEMENTS_A_TURN // max(statements, 1))
+        steps = next((n for most, n in _STEPS.items() if statements <= most), 1)
         if steps < 2 or bounds(band[at].extent)[1] < 4 * steps or band[at].head:
             return band
-        return [*band[:at], band[at]._replace(steps=1 << steps.bit_length() - 1), *inside]
+        return [*band[:at], band[at]._replace(steps=steps), *inside]
 
     def _fold(self, registers: Buffer, spatial: list[Level], across: Level) -> tuple[Fold, Load]:
         assert across.lane is not None

@@ -90,8 +90,10 @@ def _block_product(
     column_block, column_tile = _cut(stage, column, "column_block", side, choose)
 
     blocks, tiles = [*column_block, *row_block], [*column_tile, *row_tile]
-    # The larger operand's blocks go outermost, so that each is fetched once.
+    # The larger operand's blocks go outermost, so that each is fetched once. So do rows that every
+    # column would fetch again, if all the columns stay in the last cache.
     taller = strip * rows > panel * columns
+    taller = taller or (strip * rows > 2 * caches.l2 and panel * columns <= caches.l3 / 4)
     if len(blocks) == 2 and choose.whether("rows_outside", by_rows or taller):
         blocks.reverse()
     if len(tiles) == 2 and choose.whether("rows_stay", False):

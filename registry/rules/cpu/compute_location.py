@@ -95,6 +95,8 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     held = sum(map(_bytes, members)) + (0 if reuses else _bytes(definition))
     loops = stage.loops
     blocks = max(held / room, 2 * stage.target.threads if threaded else 1)
+    if slides:
+        blocks = min(blocks, max(_blocks_beyond_halo(flow, definition), stage.target.threads))
     if streams and reuses:
         # The arithmetic hides that fetch only if each element serves enough positions.
         positions = math.prod(extent(loops[a]) for a in axes)
@@ -133,6 +135,16 @@ def _slides(flow: Flow, host: Definition, group: list[PlacedProducer]) -> bool:
     made = {member.stage.writes for member in group}
     indices = (i for read in flow.reads(host) if read.source in made for i in read.indices)
     return any({v.kind for v in i.vars if extent(v) > 1} == {"spatial", "reduce"} for i in indices)
+
+
+def _blocks_beyond_halo(flow: Flow, host: Definition) -> float:
+    """The most blocks that are each twice as tall as the rows which a window adds to them."""
+    indices = [i for read in flow.reads(host) for i in read.indices if isinstance(i, Index)]
+    for n, axis in enumerate(host.tensor.axes):
+        taps = (v for i in indices if axis in i.vars for v in i.vars if v.kind == "reduce")
+        if (halo := max(map(extent, taps), default=1) - 1) and extent(axis) > 1:
+            return math.prod(map(extent, host.tensor.axes[:n])) * max(extent(axis) / (2 * halo), 1)
+    return math.inf
 
 
 def _cut(

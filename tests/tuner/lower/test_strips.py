@@ -38,7 +38,7 @@ def test_strips_compute_the_whole_tile(columns, extra):
 
 @pytest.mark.parametrize(("cpu", "accumulators"), [("haswell", 12), ("skylake-avx512", 24)])
 def test_only_what_fits_is_held_at_once(cpu, accumulators, monkeypatch):
-    monkeypatch.setattr(reduction, "_MOST_STEPS", 1)  # So that each accumulator has one product.
+    monkeypatch.setattr(reduction, "_STEPS", {})  # So that each accumulator has one product.
     schedule = wide("dense(f32[12,16], f32[128,16])", 64, "whole", f"cpu -mcpu={cpu}")
     lines = generate(schedule, []).source.splitlines()
     assert sum("@llvm.fmuladd" in line and "call" in line for line in lines) == accumulators

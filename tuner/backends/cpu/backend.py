@@ -42,7 +42,7 @@ class HostBuffer:
 
 
 class CpuBackend(Backend):
-    compiler = "3"
+    compiler = "4"
     comment = ";"
     is_native = packs_constants = True
     ready_sizes = 2048
