@@ -15,7 +15,7 @@ from registry.schedule.box import Box, corners, cover
 from registry.schedule.flow import Definition, Flow
 from registry.schedule.loops import Fuse, Loops, Split, ravel, unravel
 from registry.workload.scalar.expr import Expr, loads
-from registry.workload.scalar.index import Extent, Index, Kind, Var, product
+from registry.workload.scalar.index import Atom, Extent, Index, Kind, Var, product
 from registry.workload.scalar.ranges import bounds, lowest, simplify
 
 
@@ -231,4 +231,19 @@ def _undo(
 
 def undecided(guards: Iterable[Index]) -> tuple[Index, ...]:
     """The guards that the extents of their variables do not already keep at 0 or above."""
-    return tuple(dict.fromkeys(guard for guard in map(simplify, guards) if lowest(guard) < 0))
+    open_ = (guard for guard in map(simplify, guards) if lowest(guard) < 0)
+    return tuple(dict.fromkeys(map(_undivided, open_)))
+
+
+def _undivided(guard: Index) -> Index:
+    """h - i // w  ->  (h + 1) w - 1 - i, where loops were joined and `w` is a dynamic extent.
+
+    A tile along `i` can then be tested as a whole, and needs no mask for each of its rows.
+    """
+    for term, count in guard.terms.items():
+        if isinstance(term, Atom) and term.op == "div" and count == -1:
+            position, width = term.args
+            is_size = {var.kind for var in width.vars} == {"dim"} and lowest(width) >= 0
+            if is_size and lowest(position) >= 0 and any(x.kind != "dim" for x in position.vars):
+                return (guard + Index({term: 1}) + 1) * width - 1 - position
+    return guard

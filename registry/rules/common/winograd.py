@@ -20,7 +20,7 @@ _TRANSFORM = 4.0  # Cycles for each vector that goes into the products, or comes
 _MARGIN = 1.1
 
 
-@Traits(changes_rounding=True, layout_decisions=("winograd",))
+@Traits(changes_rounding=True, needs_fixed_sizes=True, layout_decisions=("winograd",))
 def winograd(stage: Stage, choose: Chooser) -> None:
     """It rounds more coarsely, so only for float32 on a CPU is it ever the default."""
     flow, definition = stage.steps.plan.flow, stage.definition
@@ -36,7 +36,7 @@ def winograd(stage: Stage, choose: Chooser) -> None:
         stage.rewrite("winograd", tile=int(form[-1]))
 
 
-@Traits(kind="cpu", layout_decisions=("integer_winograd",))
+@Traits(kind="cpu", needs_fixed_sizes=True, layout_decisions=("integer_winograd",))
 def integer_winograd(stage: Stage, choose: Chooser) -> None:
     """Its operands have 16 bits, so it is preferred only where bytes would be widened anyway."""
     made = REWRITES["integer_winograd"].build(stage.steps.plan.flow, stage.definition)

@@ -111,7 +111,8 @@ def _build(stage: Definition, name: str, m: int, in_integers: bool) -> Replaceme
             images = [a for a in stage.tensor.axes if a not in taken]
             others = [window for window in slides if window not in transformed]
             conv = Convolution(data, weight, transformed, others, images, *channels, *filters)
-            if all(isinstance(a.extent, int) and a.extent for a in images[1:] if others):
+            shifts = any(window.halo for window in others)
+            if all(isinstance(a.extent, int) and a.extent for a in images[1:] if shifts):
                 return _convolve(stage, conv, name, m)
     return None
 

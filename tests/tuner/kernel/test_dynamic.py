@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tuner
-from registry import Registry, ScheduleError, Workload, dispatch, te
+from registry import Registry, Schedule, ScheduleError, Workload, dispatch, te
 from registry.errors import ArgumentError, WorkloadError
 from registry.rules import derive, for_every_size, sample
 from registry.schedule import replay
@@ -274,3 +274,28 @@ def test_winograd_is_a_default_at_any_size(types):
     for n, h, w in ((1, 9, 14), (2, 1, 1), (1, 33, 20), (0, 3, 3), (1, 0, 3)):
         arrays = sample_inputs(bound := workload.bind(n=n, h=h, w=w))
         assert mismatch([kernel(*arrays)], evaluate(bound, arrays)) is None
+
+
+@pytest.mark.parametrize("window", ["1,3", "2,3", "3,1", "2,5"])
+def test_a_window_that_winograd_takes_only_at_fixed_sizes_is_still_scheduled(window):
+    spec = f"conv2d(f32[n,h,w,64], const.f32[32,64,{window}], layout='NHWC')"
+    workload, sizes = Workload.parse(spec), {"n": 2, "h": 4, "w": 23}
+    inputs = sample_inputs(bound := workload.bind(**sizes), 0)
+    kernel = tuner.compile(workload, constants={"x1": inputs[1]})
+    assert "vectorize" in str(kernel.resolution_for(**sizes).schedule)
+    assert mismatch([kernel(inputs[0])], evaluate(bound, inputs), 1e-4) is None
+
+
+def test_a_tile_of_rows_joined_over_a_dynamic_width_is_guarded_as_a_whole():
+    workload = Workload.parse("dense(f32[h,w,8], const.f32[8,8])")
+    schedule = Schedule(workload)
+    stage = schedule.stages[-1]
+    rows, columns, *_ = stage.loops
+    _, tile = stage.split(stage.fuse(stage.split(rows, 5)[1], columns), 4)
+    guards = schedule.plan.nest(stage.handle).guards
+    within = schedule.plan.nest(stage.handle).loops[tile.handle]
+    assert guards and all(guard.stride(within) is not None for guard in guards)
+    for sizes in ({"h": 7, "w": 3}, {"h": 5, "w": 1}, {"h": 2, "w": 0}):
+        inputs = sample_inputs(bound := workload.bind(**sizes), 0)
+        actual = run_guarded(schedule, inputs, random.Random(0), sizes)
+        assert mismatch(actual, evaluate(bound, inputs)) is None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -97,24 +96,29 @@ class TiledConv(Operator):
         ends = zip(moves, (down, across), sizes, strict=True)
         pads = [(0, 0), *((m.before, n * _TILE + 2 - m.before - size) for m, n, size in ends)]
 
-        is_dynamic = not isinstance(down * across, int)  # Reads are then not proved in range.
+        # Tiles are numbered along one axis, unless that would take divisions by a dynamic size.
+        is_flat = isinstance(down * across, int)
+        grid = [batch * down * across] if is_flat else [batch, down, across]
 
-        def pixels(image: View, p: Value, *rest: Value) -> Callable[[Sequence[int]], Value]:
-            row, column = p // te.maximum(across, 1), p % te.maximum(across, 1)
-            n, row = row // te.maximum(down, 1), row % te.maximum(down, 1)
-            image = replace(image, assumed=frozenset(range(3 * is_dynamic)))
-            return lambda at: image[[n, row * _TILE + at[0], column * _TILE + at[1], *rest]]
+        def pixels(image: View, at: list[Value], *rest: Value) -> Callable[[Sequence[int]], Value]:
+            if is_flat:
+                row, column = at[0] // te.maximum(across, 1), at[0] % te.maximum(across, 1)
+                at = [row // te.maximum(down, 1), row % te.maximum(down, 1), column]
+            n, row, column = at
+            return lambda i: image[[n, row * _TILE + i[0], column * _TILE + i[1], *rest]]
 
-        tiles = [batch * down * across, _SIDE, _SIDE]
+        tiles, matrices = [*grid, _SIDE, _SIDE], winograd.transforms(_TILE)
         norms = indexing.padded(by_norms.norms(x), pads, 0, range(3))
-        absolute = np.abs(winograd.transforms(_TILE).input).tolist()
-        bounds = compute(tiles, lambda at: _tile(absolute, at[1:], pixels(norms, at[0])), "bound")
+        absolute = np.abs(matrices.input).tolist()
+        bounds = compute(
+            tiles, lambda at: _tile(absolute, at[-2:], pixels(norms, at[:-2])), "bound"
+        )
         steps, factors = by_norms.steps(bounds)
         image = indexing.padded(x, [*pads, (0, 0)], 0, range(4))
 
         def code(at: list[Value]) -> Value:
-            value = _tile(winograd.transforms(_TILE).input, at[1:3], pixels(image, at[0], at[3]))
-            return by_norms.code(value, factors[[*at[:3], 0]])
+            value = _tile(matrices.input, at[-3:-1], pixels(image, at[:-3], at[-1]))
+            return by_norms.code(value, factors[[*at[:-1], 0]])
 
         rows, k = compute([*tiles, channels], code, "quantize"), te.reduce_axis(channels)
         outputs = codes.shape[2]
@@ -124,27 +128,25 @@ class TiledConv(Operator):
         )
         sums = compute(
             [*tiles, outputs],
-            lambda at: te.sum(rows[[*at[:3], k]] * w[[*at[1:3], k, at[3]]], k),
+            lambda at: te.sum(rows[[*at[:-1], k]] * w[[*at[-3:-1], k, at[-1]]], k),
             "matmul",
         )
         real = compute(
             sums.shape,
-            lambda at: by_norms.scaled(sums[at], columns[at[1:]], steps[[*at[:3], 0]]),
+            lambda at: by_norms.scaled(sums[at], columns[at[-3:]], steps[[*at[:-1], 0]]),
             "dequantize",
         )
         squares = compute(
-            [tiles[0], _TILE, _TILE, outputs],
-            lambda at: _tile(
-                winograd.transforms(_TILE).output, at[1:3], lambda i: real[[at[0], *i, at[3]]]
-            ),
+            [*grid, _TILE, _TILE, outputs],
+            lambda at: _tile(matrices.output, at[-3:-1], lambda i: real[[*at[:-3], *i, at[-1]]]),
             "conv",
         )
 
-        squares = replace(squares, assumed=frozenset(range(is_dynamic)))
-
         def pixel(at: list[Value]) -> Value:
             n, h, w, f = at
-            return squares[[(n * down + h // _TILE) * across + w // _TILE, h % _TILE, w % _TILE, f]]
+            tile = [n, h // _TILE, w // _TILE]
+            tile = [(n * down + tile[1]) * across + tile[2]] if is_flat else tile
+            return squares[[*tile, h % _TILE, w % _TILE, f]]
 
         result = compute([batch, *places, outputs], pixel, "untile")
         return windows.plus_bias(_channels_second(result), bias)
