@@ -6,6 +6,7 @@ elimination looks for a contradiction. A failure to find one proves nothing.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,6 +38,16 @@ def proves(goal: Index, facts: Sequence[Fact]) -> bool:
         return True
     if any(isinstance(fact, Index) and bounds(goal - fact)[0] >= 0 for fact in facts):
         return True
+    return _holds_anyway(goal) or (bool(facts) and _follows(goal, facts))
+
+
+@functools.lru_cache(maxsize=4096)
+def _holds_anyway(goal: Index) -> bool:
+    """Most reads need no fact, and recur in every branch of a selection."""
+    return _follows(goal, ())
+
+
+def _follows(goal: Index, facts: Sequence[Fact]) -> bool:
     denial = -goal - 1
     # From q >= m follows q × n >= m × n, which is what meets the definition of q = t // n.
     scaled = [
