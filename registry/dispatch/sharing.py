@@ -109,6 +109,10 @@ class _Contest:
         if ratio * MARGIN < 1:
             ratio *= _default_overrating(best.lender)
         wins = ratio * MARGIN < 1
+        if ratio < 1 and not wins and _is_default_at_home(best.lender):
+            # Its measurement vouches for the rules, and not for the sizes that they chose there.
+            least, ratio = least * ratio, 1.0
+            order.insert(0, (least, best._replace(adaptation="resized", schedule=default)))
         unit = least * ratio if wins else least
         shared = [
             Candidate(schedule, how, cost / unit, lender.record, str(lender.neighbour.source))
@@ -185,6 +189,13 @@ def _default_overrating(lender: Lender) -> float:
         return 1.0
     gap = max(seconds / estimate(default_schedule(record.workload, record.target)), 1.0)
     return gap if record.origin == "tuned" and not record.pinned else min(gap, _USUAL_ERROR)
+
+
+def _is_default_at_home(lender: Lender) -> bool:
+    record = lender.record
+    if record.origin != "tuned" or record.pinned:
+        return False
+    return default_schedule(record.workload, record.target).trace == record.trace
 
 
 def _home_estimate(lender: Lender) -> float | None:

@@ -151,3 +151,15 @@ def reordered(workload):
 )
 def test_the_estimate_knows_what_slows_a_kernel(better, worse, factor):
     assert estimate(worse) > factor * estimate(better)
+
+
+def test_a_default_that_won_its_search_lends_the_rules_and_not_its_blocks(db):
+    target = "cpu -mcpu=znver3 -threads=2"
+    home = Workload.parse("dense(f32[952,384], const.f32[384,384])")
+    asked = Workload.parse("dense(f32[1500,2048], const.f32[512,2048])")
+    default = default_schedule(home, target)
+    default.decisions = {}
+    db.commit_trials(db.start_run(target, compiler="1"), [Trial(default, 2e-3)])
+    answer = ask(db, asked, target)
+    assert answer.kind == "shared"
+    assert answer.schedule.trace == default_schedule(asked, target).trace
