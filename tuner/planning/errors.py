@@ -16,7 +16,7 @@ Results: TypeAlias = Mapping[str, Any]
 Run: TypeAlias = Callable[[Feeds], Results]
 Accept: TypeAlias = Callable[[Results, Results], object]
 
-_DEVIATIONS, _MOST_MARGIN = 2.5, 1.5
+_DEVIATIONS, _MOST_MARGIN = 2.5, 3
 _MOST_HELD_BYTES = 256 << 20
 
 

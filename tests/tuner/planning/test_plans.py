@@ -16,8 +16,9 @@ from tuner.build.compiled import CompiledModel
 from tuner.cli import main
 from tuner.kernel.expected import expecting
 from tuner.planning import knapsack, models, probes
-from tuner.planning.errors import error_of
+from tuner.planning.errors import Judge, error_of
 from tuner.planning.precisions import PrecisionSearch
+from tuner.planning.samples import Sample
 from tuner.search.tune import TuningWarning
 
 # The second product feeds an output that is not normalised, and so tolerates least.
@@ -311,3 +312,11 @@ def test_a_plan_brings_a_variant_for_its_sizes_and_a_trial_has_no_other(searched
     assert not any(48 in x for x in sizes(tuner.compile(model)))
     with expecting([{"n": 48}], trial=True):
         assert all(x == [48] for x in sizes(tuner.compile(model)))
+
+
+def test_errors_that_scatter_widely_are_expected_to_go_well_beyond_the_largest():
+    want, feeds = {"y": np.ones(4)}, [Sample("", {"n": n}, {}) for n in range(8)]
+    judge = Judge(lambda _: want, feeds)
+    assert judge.verdict(lambda _: {"y": want["y"] + 0.01}).error == pytest.approx(0.01)
+    scattered = judge.verdict(lambda x: {"y": want["y"] + 0.01 / 2 ** x["n"]})
+    assert scattered.error == pytest.approx(0.03)
