@@ -45,7 +45,7 @@ def convert_and_call(
             seen[f"output {argument.name!r}"] = written[-1]
 
     buffers = tuple(plain(array) for array in written)
-    native(*map(plain, read.values()), out=buffers[0] if len(buffers) == 1 else buffers)
+    native(*map(readable, read.values()), out=buffers[0] if len(buffers) == 1 else buffers)
     for array, buffer in zip(written, buffers, strict=True):
         if not np.may_share_memory(array, buffer):
             array[...] = buffer
@@ -100,13 +100,17 @@ def _wrong_dtype(label: str, argument: Argument, given: str) -> ArgumentError:
     )
 
 
-def plain(array: Array) -> Array:
-    """The same values, C-contiguous, aligned and in native byte order; a view if possible."""
+def readable(array: Array) -> Array:
+    """The same values, C-contiguous and in native byte order; a view if possible."""
     dtype = np.dtype(array.dtype.name)
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-        # The entry knows a dtype by its address, and unpickling makes equal ones elsewhere.
-        return array.view(dtype)
-    return array.astype(dtype, order="C").view(dtype)
+    # The entry knows a dtype by its address, and unpickling makes equal ones elsewhere.
+    return array.astype(dtype, order="C", copy=False).view(dtype)
+
+
+def plain(array: Array) -> Array:
+    """As `readable`, and aligned."""
+    array = readable(array)
+    return array if array.flags.aligned else array.copy()
 
 
 def signature(arguments: Sequence[Argument]) -> str:

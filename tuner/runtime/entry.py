@@ -2,8 +2,8 @@
 
 Each function is `i32 @symbol(ptr %args, ptr %workspace, ptr %parallel_for)`:
 
-- `args` holds its pointers. Arrays are C-contiguous and aligned to their element, and no written
-  one overlaps another, unless the two are one array and a pair of `in_place`.
+- `args` holds its pointers. Arrays are C-contiguous. A written one is aligned to its element, and
+  overlaps no other, unless the two are one array and a pair of `in_place`.
 - `workspace` is 64-byte aligned, holds anything, and belongs to this call alone.
 - `parallel_for` is `void (ptr task, ptr closure, i64 count, i64 threads)`. It covers `0..count`
   with calls of `void task(ptr closure, i64 begin, i64 end, i64 worker)`, where `worker` is below
@@ -89,7 +89,7 @@ def _bind(
 ) -> Callable[..., Any]:
     """`function` as `f(*inputs, out=...)`, which keeps `library` and `bound` alive.
 
-    It runs on plain, aligned, C-contiguous NumPy arrays of the right dtype and shape. Any other
+    It runs on plain, C-contiguous NumPy arrays of the right dtype and shape. Any other
     call goes to `fallback` with nothing touched. Outputs may overlap the `updated` inputs.
     """
     pool.parallel_for()  # Lets the pool catch up with the process's affinity.
@@ -124,7 +124,7 @@ def source() -> str:
     parts = (Path(__file__).with_name(name).read_text() for name in names)
     return Template("".join(parts)).substitute(
         type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
-        readable=_CONTIGUOUS | _ALIGNED,
+        readable=_CONTIGUOUS,
         writable=_CONTIGUOUS | _ALIGNED | _WRITEABLE,
         retained_bytes=RETAINED_WORKSPACE_BYTES,
         aligned_from_bytes=ALIGNED_OUTPUT_BYTES,

@@ -10,7 +10,7 @@ import numpy as np
 from registry.errors import ArgumentError
 from registry.workload.scalar.index import as_index
 from registry.workload.scalar.printing import format_type
-from tuner.runtime.arguments import as_output, plain, typed_array
+from tuner.runtime.arguments import as_output, readable, typed_array
 from tuner.runtime.device import Device
 from tuner.runtime.memory import DeviceArray, Operand
 from tuner.runtime.program import Argument, Sizes
@@ -44,9 +44,9 @@ def checked_inputs(
                     f"input {name!r} must have dtype {argument.dtype}, not {dtype}: "
                     f"convert it with .astype({argument.dtype!r})"
                 )
-            arrays[name] = array or plain(typed_array(value, argument, "input"))
+            arrays[name] = array or readable(typed_array(value, argument, "input"))
         else:
-            arrays[name] = value if value.flags.carray else plain(value)
+            arrays[name] = value if value.flags.c_contiguous else readable(value)
     return arrays
 
 

@@ -61,9 +61,10 @@ LAYOUTS = {
 
 def test_plain_calls_run_no_python(add, both):
     frames, out, pair, frozen = [], np.empty_like(X), (X.copy(), X.copy()), read_only(Y)
+    shifted = unaligned(X)
     sys.setprofile(lambda frame, event, _: frames.append(frame) if event == "call" else None)
     try:
-        results = add(X, frozen), add(X, Y, out=out), both(X, Y), both(X, Y, out=pair)
+        results = add(shifted, frozen), add(X, Y, out=out), both(X, Y), both(X, Y, out=pair)
     finally:
         sys.setprofile(None)
     assert not frames

@@ -15,7 +15,10 @@ def leading_mask(count: int, width: int) -> str:
 
 
 class BufferAccess:
-    """Accesses to one buffer, `width` elements at a time. A mask is an LLVM value, or None."""
+    """Accesses to one buffer, `width` elements at a time. A mask is an LLVM value, or None.
+
+    Loads assume no alignment, since weights that are mapped from a checkpoint may lie at any byte.
+    """
 
     def __init__(self, addressing: Addressing, buffer: Buffer, width: int) -> None:
         self.addressing, self.buffer, self.width = addressing, buffer, width
@@ -34,14 +37,14 @@ class BufferAccess:
             return self.text.call(
                 self.type,
                 f"llvm.masked.load.{self._suffix}.p0",
-                (f"ptr align {self.align}", pointer),
+                ("ptr align 1", pointer),
                 (self._mask_type, mask),
                 (self.type, "zeroinitializer"),
             )
         if mask is not None:
             # The workspace can always be read, and the value will not be used.
             pointer = self.text.value(f"select i1 {mask}, ptr {pointer}, ptr %workspace")
-        return self.text.value(f"load {self.type}, ptr {pointer}, align {self.align}")
+        return self.text.value(f"load {self.type}, ptr {pointer}, align 1")
 
     def load_strided(self, start: Index, stride: int, count: int) -> str:
         """Read the whole span, and pick every `stride`-th element."""
@@ -62,7 +65,7 @@ class BufferAccess:
         return self.text.call(
             self.type,
             f"llvm.masked.gather.{self._suffix}.v{self.width}p0",
-            (f"<{self.width} x ptr> align {self.align}", pointers),
+            (f"<{self.width} x ptr> align 1", pointers),
             (self._mask_type, mask or "splat (i1 1)"),
             (self.type, "zeroinitializer"),
         )

@@ -19,7 +19,7 @@ _LEAST_SUMMED = 32 << 10  # Fewer bytes are copied sooner than a kernel is calle
 
 def fingerprinter(address: int, size: int) -> Callable[[], bytes]:
     """A function whose result changes with these bytes. It does not keep them alive."""
-    rows = size // (4 * _WORDS) if size >= _LEAST_SUMMED and address % 4 == 0 else 0
+    rows = size // (4 * _WORDS) if size >= _LEAST_SUMMED else 0
     summed = 4 * _WORDS * rows
     rest = functools.partial(ctypes.string_at, address + summed, size - summed)
     if not rows:

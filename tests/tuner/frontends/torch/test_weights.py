@@ -136,6 +136,21 @@ def test_a_fingerprint_covers_every_byte(size):
     assert read() != before or size < 4
 
 
+def test_weights_at_odd_addresses_are_read_where_they_lie(monkeypatch):
+    """So they are in a mapped checkpoint whose header has no padding."""
+    module = nn.Sequential(nn.Conv2d(32, 40, 3), nn.Flatten(), nn.Linear(160, 24)).eval()
+    for weight in module.parameters():
+        memory = bytearray(b"." + weight.detach().numpy().tobytes())
+        weight.data = torch.frombuffer(memory, dtype=weight.dtype, offset=1).view(weight.shape)
+    fast, x = compiled(module), torch.randn(3, 32, 4, 4)
+    with torch.no_grad():
+        for layer in (module[0], module[2]):
+            layer.weight.data.mul_(2)
+            assert_same(fast, module, x)
+        monkeypatch.delattr("tuner.serving.entry.Entry.run")  # Only that way copies an input.
+        assert_same(fast, module, x)
+
+
 def test_changing_a_products_weights_compiles_nothing(bindings):
     module, x = nn.Linear(8, 8), torch.randn(3, 8)
     fast = compiled(module)
