@@ -52,12 +52,15 @@ def export(network: Any, path: Path) -> None:
             cache = DynamicCache()
             for layer in range(len(past) // 2):
                 cache.update(past[2 * layer], past[2 * layer + 1], layer)
-            result = self.network(ids, mask, positions, cache)
+            result = self.network(
+                ids, attention_mask=mask, position_ids=positions, past_key_values=cache
+            )
             return [result.logits, *(x for each in cache.layers for x in (each.keys, each.values))]
 
-    config = network.config
-    parts = [f"{n}.{part}" for n in range(config.num_hidden_layers) for part in ("key", "value")]
-    past = [torch.zeros(2, config.num_key_value_heads, 5, config.head_dim) for _ in parts]
+    with torch.no_grad():
+        layers = network(torch.ones(2, 5, dtype=torch.int64), use_cache=True).past_key_values.layers
+    parts = [f"{n}.{part}" for n in range(len(layers)) for part in ("key", "value")]
+    past = [x.contiguous() for each in layers for x in (each.keys, each.values)]
     ids, positions = torch.ones(2, 3, dtype=torch.int64), torch.arange(5, 8).repeat(2, 1)
     new, cached = {0: "batch", 1: "length"}, {0: "batch", 2: "past"}
     torch.onnx.export(
@@ -78,7 +81,7 @@ def build(name: str, precision: str | None, seconds: float, db: str, saved: Path
     with tempfile.TemporaryDirectory() as folder, Registry(db) as registry:
         path = Path(folder, "decoder.onnx")
         export(AutoModelForCausalLM.from_pretrained(name, dtype="float32"), path)
-        model = tuner.load_onnx(path, {"batch": 1}, precision)
+        model = tuner.load_onnx(path, {"batch": 1}, precision, last_logits=True)
         if seconds:
             sizes = {"length": [1, 64], "past": [64], "total": [128]}
             tuner.tune(model, registry, seconds=seconds, dims=sizes)

@@ -85,9 +85,9 @@ def _measure(
     turns = {name: functools.partial(_prompt, start, feeds) for name, start in engines.items()}
     race(f"A prompt of {prompt} tokens", turns, prompt, 0)
     if llama:
-        last = tuner.compile(tuner.load_onnx(_last_logits(path), {"batch": 1})).session
-        whole = run.session()(feeds)["logits"][:, -1]
-        print(f"Difference of its last logits: {relative_error(last()(feeds)['last'], whole):.1g}")
+        last = tuner.compile(tuner.load_onnx(path, {"batch": 1}, last_logits=True)).session
+        ends = (start()(feeds)["logits"][:, -1] for start in (last, run.session))
+        print(f"Difference of its last logits: {relative_error(*ends):.1g}")
         turns = {"tunebook": functools.partial(_prompt, last, feeds)}
         race("The same, for the last logits alone", turns, prompt, 0)
 
@@ -97,16 +97,6 @@ def _weight_bytes(path: Path) -> int:
     graph = onnx.load(path).graph
     read = {name for node in graph.node if node.op_type == "MatMulNBits" for name in node.input}
     return sum(onnx.numpy_helper.to_array(x).nbytes for x in graph.initializer if x.name in read)
-
-
-def _last_logits(path: Path) -> onnx.ModelProto:
-    model, make = onnx.load(path), onnx.helper
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(-1), "end"))
-    model.graph.node.append(make.make_node("Gather", ["logits", "end"], ["last"], axis=1))
-    model.graph.output[0].CopyFrom(
-        make.make_tensor_value_info("last", onnx.TensorProto.FLOAT, None)
-    )
-    return model
 
 
 def _decoding(start: Callable[[], Any], text: list[int], count: int) -> float:

@@ -64,6 +64,9 @@ Outputs = Annotated[
 SkipPadding = Annotated[
     bool, typer.Option("--skip-padding", help="Allow zeros in outputs where a token is padding.")
 ]
+LastLogits = Annotated[
+    bool, typer.Option("--last-logits", help="Compute a decoder's logits for its last token only.")
+]
 
 _SAMPLE = "A sample holds the inputs of one call by name: numpy.savez(file, **inputs)"
 _NAME = re.compile(r"\w+(\[\w+=[\w=,]+])?")

@@ -79,23 +79,24 @@ def branches(graph: Graph) -> tuple[Graph, Graph] | None:
     readers = [node for node in graph.nodes if FLAG in node.inputs]
     if FLAG not in graph.inputs or len(readers) != 1 or FLAG in readers[0].inputs[1:]:
         return None
-    choice, others = readers[0], tuple(node for node in graph.nodes if node is not readers[0])
-    is_last = all(set(node.inputs).isdisjoint(choice.outputs) for node in others)
-    if not (
-        isinstance(choice.operator, If)
-        and is_last
-        and set(graph.outputs.values()) <= set(choice.outputs)
-    ):
+    choice = readers[0]
+    if not isinstance(choice.operator, If):
         return None
+    place = graph.nodes.index(choice)
+    before, after = graph.nodes[:place], graph.nodes[place + 1 :]
+    inside = {x for each in choice.regions.values() for node in each.nodes for x in node.outputs}
+    if any(node.regions or inside.intersection(filter(None, node.outputs)) for node in after):
+        return None  # Their values cannot simply be renamed.
 
     def taking(branch: Region) -> Graph:
         inner = dict(zip(choice.outputs, branch.outputs, strict=False))
+        later = (replace(x, inputs=tuple(inner.get(n, n) for n in x.inputs)) for x in after)
         return replace(
             graph,
-            nodes=others + branch.nodes,
+            nodes=(*before, *branch.nodes, *later),
             fallback=None,
             constants={**graph.constants, **branch.constants},
-            outputs={name: inner[value] for name, value in graph.outputs.items()},
+            outputs={name: inner.get(value, value) for name, value in graph.outputs.items()},
         )
 
     first, later = taking(choice.operator.otherwise), taking(choice.operator.then)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from tuner.graph.graph import Graph
 
 PRECISIONS = ("int16", "bfloat16", "int8", "int4")
+LOGITS = "logits"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Wishes:
     outputs: Sequence[str] | None = None
     skip_padding: bool = False
     max_error: float | None = None
+    last_logits: bool = False
 
     def __post_init__(self) -> None:
         precision, outputs = self.precision, self.outputs
@@ -32,7 +35,7 @@ class Wishes:
                 f"precision is {', '.join(map(repr, PRECISIONS))}, or None for the model's own; "
                 f"it is not {precision!r}"
             )
-        for name in ("fallback", "skip_padding"):
+        for name in ("fallback", "skip_padding", "last_logits"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ArgumentError(f"{name} must be True or False, not {value!r}")
         is_list = isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)
@@ -63,10 +66,32 @@ class Wishes:
                 f"there is no output {name!r}: there are {', '.join(graph.outputs)}"
             )
         outputs = {name: graph.outputs[name] for name in self.outputs or graph.outputs}
+        graph = replace(graph, outputs=outputs)
         return replace(
-            graph,
-            outputs=outputs,
+            _with_last_logits(graph) if self.last_logits else graph,
             precision=self.precision,
             skip_padding=self.skip_padding,
             max_error=None if self.max_error is None else float(self.max_error),
         )
+
+
+def _with_last_logits(graph: Graph) -> Graph:
+    """The passes then leave out all that only the other positions needed."""
+    import numpy as np  # The commands read their options without these.
+
+    from tuner.graph.builder import Builder
+    from tuner.graph.operators.movement import Slice
+
+    if LOGITS not in graph.outputs:
+        raise ArgumentError(
+            f"last_logits needs an output {LOGITS!r}: there are {', '.join(graph.outputs)}"
+        )
+    builder = Builder("last_logits", "last_logits")
+    start, end, axis = (builder.constant(np.array([n])) for n in (-1, sys.maxsize, 1))
+    last = builder.emit(Slice(), graph.outputs[LOGITS], start, end, axis)
+    return replace(
+        graph,
+        nodes=(*graph.nodes, *builder.nodes()),
+        constants={**graph.constants, **builder.constants},
+        outputs={**graph.outputs, LOGITS: last},
+    )

@@ -79,6 +79,19 @@ def test_the_file_can_be_called_as_it_is(run):
         run(feeds)
 
 
+def test_only_the_last_logits_are_computed():
+    model = tuner.load_onnx(merged_decoder(), last_logits=True)
+    products = (x for layer in model.first.layers for x in layer.workload.stages if x.reducer)
+    assert [x.shape[1] for x in products if x.shape[-1] == 50] == [1]
+    run = tuner.compile(model)
+    for _, feeds, expected in calls(merged_decoder(), ORDERS[:4]):
+        last = expected["logits"][:, -1:]
+        np.testing.assert_allclose(run(feeds)["logits"], last, rtol=1e-4, atol=1e-4, strict=True)
+    assert run.session()(prompt())["logits"].shape == (3, 1, 50)
+    with pytest.raises(ArgumentError, match="last_logits needs an output 'logits': there are pres"):
+        tuner.load_onnx(merged_decoder(), outputs=["present.decoder.key"], last_logits=True)
+
+
 def test_beams_share_the_keys_of_their_source(run):
     session, name = run.session(), "past_key_values.encoder.key"
     session(prompt())

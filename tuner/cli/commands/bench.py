@@ -54,6 +54,7 @@ def bench(
     fallback: inputs.Fallback = False,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
+    last_logits: inputs.LastLogits = False,
     rounds: Annotated[int, options.how_many("How often each contestant is timed.")] = 7,
     json: options.Json = False,
 ) -> None:
@@ -64,7 +65,7 @@ def bench(
     """
     from registry.dispatch import dispatch
 
-    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error, last_logits)
     sources, files = inputs.without_samples(sources, samples)
     if files or any(map(inputs.is_model, sources)):
         return bench_model.bench_models(

@@ -19,7 +19,7 @@ import typer
 from registry.errors import TuningError
 from tuner.build import made_up
 from tuner.cli import inputs, options, output
-from tuner.graph.wishes import Wishes
+from tuner.graph.wishes import LOGITS, Wishes
 
 if TYPE_CHECKING:
     from registry.store import Registry
@@ -106,7 +106,7 @@ def _report(
     from registry.dispatch import dispatch
     from registry.target import Target
     from tuner.build.compile import compile
-    from tuner.frontends.onnx.load import load_onnx
+    from tuner.frontends.onnx.load import OnnxFile
     from tuner.measure.race import race, speedup
     from tuner.planning.errors import error_of
 
@@ -114,7 +114,13 @@ def _report(
         ours = compile(model, target)
         full = None if unlowered is None else compile(unlowered, target)
     default = compile(replace(ours.model, source=None), target)
-    feeds, names = samples[0] if samples else made_up.inputs(default, sizes), wishes.outputs
+    feeds = samples[0] if samples else made_up.inputs(default, sizes)
+
+    def as_wished(session: Any) -> list[Array]:
+        names = wishes.outputs or [x.name for x in session.get_outputs()]
+        results = zip(names, session.run(names, feeds), strict=True)
+        return [x[:, -1:] if wishes.last_logits and name == LOGITS else x for name, x in results]
+
     contestants: dict[str, Callable[[], Any]] = {
         "dispatched": lambda: list(ours(feeds).values()),
         "default": lambda: list(default(feeds).values()),
@@ -126,7 +132,7 @@ def _report(
         output.note("To race ONNX Runtime too: pip install onnxruntime")
     elif machine.is_host:
         try:
-            peer = functools.partial(onnx_runtime(path, machine.threads).run, names, feeds)
+            peer = functools.partial(as_wished, onnx_runtime(path, machine.threads))
             peer()
         except Exception as error:  # Its errors share no other base class.
             output.note(f"ONNX Runtime cannot run {path}: {error}")
@@ -135,8 +141,8 @@ def _report(
 
     def run_file(other: Path) -> list[Array]:
         if "onnxruntime" in contestants:
-            return list(onnx_runtime(other, machine.threads, fuse=False).run(names, feeds))
-        same = load_onnx(other, dict(sizes), fallback=wishes.fallback, outputs=names)
+            return as_wished(onnx_runtime(other, machine.threads, fuse=False))
+        same = OnnxFile(other, replace(wishes, precision=None, max_error=None)).model(sizes)
         return list(compile(same, target)(feeds).values())
 
     results = {name: call() for name, call in contestants.items()}

@@ -34,6 +34,7 @@ def check(
     fallback: inputs.Fallback = False,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
+    last_logits: inputs.LastLogits = False,
     strict: options.Strict = False,
     json: options.Json = False,
 ) -> None:
@@ -49,7 +50,7 @@ def check(
 
     if require == "plan" and max_error is None:
         raise typer.BadParameter("plan goes with --max-error", param_hint="--require")
-    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error, last_logits)
     with options.reading(db) as whole, options.reading(db, at) as served:
         read = inputs.read_sources(sources, dim, target, wishes)
         with dispatch(served, strict=strict):

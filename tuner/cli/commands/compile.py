@@ -40,6 +40,7 @@ def compile_model(
     max_error: inputs.MaxError = None,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
+    last_logits: inputs.LastLogits = False,
     force: options.Force = False,
     json: options.Json = False,
 ) -> None:
@@ -50,7 +51,8 @@ def compile_model(
     from registry.dispatch import dispatch
     from registry.target import Target
     from tuner.build.compile import compile
-    from tuner.frontends.onnx.load import load_onnx
+    from tuner.frontends.onnx.load import OnnxFile
+    from tuner.graph.wishes import Wishes
     from tuner.serving.archive import is_archive
 
     machines = list(dict.fromkeys(map(Target.parse, targets or ["cpu"])))
@@ -60,9 +62,8 @@ def compile_model(
     if not force and path.is_file() and path.stat().st_size and not is_archive(path):
         raise typer.BadParameter(f"{path} is not a saved model: --force replaces it all the same")
     sizes = inputs.one_size_each(dim)
-    loaded = load_onnx(
-        model, sizes, precision, outputs=outputs, skip_padding=skip_padding, max_error=max_error
-    )
+    wishes = Wishes(precision, False, outputs, skip_padding, max_error, last_logits)
+    loaded = OnnxFile(model, wishes).model(sizes)
     with contextlib.ExitStack() as stack:
         block = stack.enter_context(dispatch(*options.sources(db, stack, at)))
         run, *others = (compile(loaded, machine) for machine in machines)

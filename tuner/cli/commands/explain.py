@@ -31,6 +31,7 @@ def explain(
     fallback: Fallback = False,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
+    last_logits: inputs.LastLogits = False,
     share: Annotated[bool, typer.Option(help="Borrow from related workloads.")] = True,
     strict: Strict = False,
     loops: Annotated[bool, typer.Option("--loops", help="Print the loop nest too.")] = False,
@@ -45,7 +46,7 @@ def explain(
     from registry.dispatch import dispatch, resolve
     from tuner.build import plans
 
-    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error, last_logits)
     if graph or after:
         texts = {x: _graph(x, inputs.one_size_each(dims), wishes, after) for x in sources}
         output.print_json(texts) if as_json else output.say("\n\n".join(texts.values()))

@@ -37,6 +37,7 @@ def tune(
     fallback: inputs.Fallback = False,
     outputs: inputs.Outputs = None,
     skip_padding: inputs.SkipPadding = False,
+    last_logits: inputs.LastLogits = False,
     seed: Annotated[int | None, valued("N", "Makes the proposals repeatable.")] = None,
     tolerance: options.Tolerance = None,
     timeout: options.Timeout = None,
@@ -62,7 +63,7 @@ def tune(
 
     if not sources and not wanted:
         raise typer.BadParameter("give something to tune, or --wanted", param_hint="SOURCE")
-    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error, last_logits)
     sources, files = inputs.without_samples(sources or [], samples)
     machine = target if ray is None else "cpu"
     if files:

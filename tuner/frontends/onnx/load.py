@@ -45,6 +45,7 @@ def load_onnx(
     outputs: Sequence[str] | None = None,
     skip_padding: bool = False,
     max_error: float | None = None,
+    last_logits: bool = False,
 ) -> Model:
     """The model in an ONNX file, in its bytes or in a `ModelProto`. `dims` fixes named dimensions;
     the others stay dynamic. A pair is a decoder's two files: for the first call, and with a past.
@@ -53,10 +54,10 @@ def load_onnx(
     With `max_error`, `compile` takes the fastest stored plan whose error is within that.
     With `fallback`, ONNX Runtime runs the nodes that cannot be compiled.
     Only the named `outputs` are computed, and with `skip_padding` they may hold zeros where the
-    mask says that a token is padding.
+    mask says that a token is padding. With `last_logits`, the output `logits` is `logits[:, -1:]`.
     Weights stay in their files until `compile` packs them.
     """
-    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error)
+    wishes = Wishes(precision, fallback, outputs, skip_padding, max_error, last_logits)
     sizes = {} if dims is None else dims
     if isinstance(source, tuple | list) and len(source) == 2:
         return _of_pair(source, wishes, sizes)

@@ -59,12 +59,10 @@ def _only_picks(axis: Var, stage: Tensor) -> bool:
 
 
 def _positions(read: Load) -> _Positions:
+    single = {var: 0 for var in read.vars if var.kind != "dim" and var.extent == 1}
     pairs = zip(axis_keys(read.source.shape), read.indices, strict=True)
-    return {
-        key: index
-        for key, index in pairs
-        if isinstance(index, Index) and key[1] != 1 and all(x.kind == "dim" for x in index.vars)
-    }
+    places = {key: i.substitute(single) for key, i in pairs if isinstance(i, Index) and key[1] != 1}
+    return {key: i for key, i in places.items() if all(x.kind == "dim" for x in i.vars)}
 
 
 class _Rewriter:
