@@ -27,6 +27,7 @@ SLOW = {
     "cores": ("--only resnet18 --turn-seconds 0.1 --rounds 1", r"× the best fixed split"),
     "deploy": ("--only minilm --rounds 1", r"the same bits.*\n.*× ONNX Runtime"),
     "four_bits": ("--seconds 0 --tokens 4 --prompt 8 --rounds 1", r"8 tokens: .*× ONNX Runtime"),
+    "interfaces": ("--only small --rounds 1", r"from_torch, large: \d"),
     "own_kernels": ("times.csv --devices 2 --seeds 1 --alone", r"random +16 trials: 0?1?\.\d"),
     "padding": ("--only mpnet --sentences 4 --batches 2 --rounds 1", r"real: .*× ONNX Runtime"),
     "perplexity": ("--length 8 --chunks 1", r"4 bits: perplexity \d"),
@@ -154,9 +155,10 @@ def test_it_runs(name, scratch, capfd):
 def test_it_runs_on_stand_ins(name, scratch, stand_ins, monkeypatch, capfd):
     if name == "tvm" and "TUNEBOOK_TVM_PYTHON" not in os.environ:
         pytest.skip("opt-in: set TUNEBOOK_TVM_PYTHON")
-    if name in ("plans", "precisions"):
+    if name in ("interfaces", "plans", "precisions"):
         pytest.importorskip("openvino", reason="scripts/bench installs OpenVINO")
-    if name.startswith("torch_"):  # Inductor takes a minute, and a new process has no stand-ins.
+    # Inductor takes a minute, and a new process has no stand-ins.
+    if name.startswith(("interfaces", "torch_")):
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
         monkeypatch.setattr(harness, "in_new_process", lambda function, *given: function(*given))
     arguments, ending = SLOW[name]

@@ -17,6 +17,7 @@ from registry import TunebookError
 
 BENCHMARKS = {
     "plans": "Plans against the fastest peer within the same error",
+    "interfaces": "Each way to run a model, on a small input and a large one",
     "precisions": "Whole networks against ONNX Runtime and OpenVINO, by precision",
     "padding": "Batches of sentences against CTranslate2",
     "four_bits": "A decoder against llama.cpp",

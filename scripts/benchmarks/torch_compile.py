@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-import torch._inductor.config
 
 import tuner
 from registry import Registry, dispatch
@@ -21,6 +20,7 @@ from scripts.benchmarks import harness
 from scripts.benchmarks.catalogue import BERT, VIT, modules
 from scripts.benchmarks.catalogue.files import FirstOutput
 from scripts.benchmarks.harness import Count, Db, Names, Seconds
+from scripts.benchmarks.peers import inductor
 
 NETWORKS = {
     "resnet18": modules.resnet18,
@@ -51,10 +51,7 @@ def _race(name: str, module: torch.nn.Module, db: Registry, seconds: float, roun
         "frozen": torch.compile(module, backend="tunebook", options={"freeze": True}),
         "default": torch.compile(module, backend="tunebook"),
     }
-    # Dynamo reads the setting too, so an option is not enough. The function keeps its graph apart
-    # from that of the other Inductor.
-    frozen = torch._inductor.config.patch(freezing=True)(torch.compile(lambda x: module(x)))
-    peers = {"eager": module, "Inductor": torch.compile(module), "frozen Inductor": frozen}
+    peers = inductor.rivals(module)
     first = {}
     for who, engine in ours.items():
         with dispatch(db) as block:
@@ -63,7 +60,7 @@ def _race(name: str, module: torch.nn.Module, db: Registry, seconds: float, roun
             tuner.tune(block, db, seconds=seconds, seed=0)
             with dispatch(db):
                 engine(stream[0])
-    theirs = timeit.timeit(partial(frozen, stream[0]), number=1)
+    theirs = timeit.timeit(partial(peers["frozen Inductor"], stream[0]), number=1)
     harness.require_same({who: list(map(x, stream)) for who, x in (ours | peers).items()}, "eager")
     times = harness.timed(ours | peers, stream, rounds, 0.3)
     for own in ours:

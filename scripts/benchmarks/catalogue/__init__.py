@@ -34,6 +34,9 @@ class Network:
     ctranslate2: Callable[[str], Engine] | None = None
     # What users would notice: a phrase, from our engine, the exact one and the unseen inputs
     quality: Callable[[Engine, Engine, Sequence[Feeds]], str] | None = None
+    # What the file was exported from, and the names of its inputs' dynamic axes
+    module: Callable[[], Any] | None = None
+    axes: Sequence[str | None] = ()
     # The rest is for `precisions`: sizes to fix, sizes to tune at, and a published `int8` file.
     fixed: Mapping[str, int] = field(default_factory=dict)
     tuned_at: Mapping[str, list[int]] | None = None
@@ -48,8 +51,13 @@ def exported(
     pooled: bool = False,
     **fields: Any,
 ) -> Network:
-    """A PyTorch module's first output. See `files.exported` for `axes` and `pooled`."""
-    return Network(partial(files.exported, name, module, stream, axes, pooled), stream, **fields)
+    """A PyTorch module's first output. `pooled` takes its mean over the real tokens."""
+
+    def whole() -> Any:
+        return files.FirstOutput(module(), list(stream()[0]), pooled).eval()
+
+    file = partial(files.exported, name, whole, stream, axes)
+    return Network(file, stream, module=whole, axes=axes, **fields)
 
 
 def embedder(name: str, checkpoint: str, has_ctranslate2: bool = True) -> Network:

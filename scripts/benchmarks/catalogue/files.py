@@ -35,26 +35,30 @@ class FirstOutput(torch.nn.Module):
         return (x * mask).sum(1) / mask.sum(1).clamp(min=1e-9)
 
 
+def for_export(feeds: Feeds, axes: Sequence[str | None]) -> tuple[tuple[torch.Tensor, ...], Any]:
+    """Example inputs and their dynamic axes, which `axes` names among the first of every input."""
+    example = tuple(map(torch.from_numpy, feeds.values()))
+    if not (dynamic := {n: axis for n, axis in enumerate(axes) if axis}):
+        return example, None
+    if 0 in dynamic:  # PyTorch would take a batch of one for fixed.
+        example = tuple(torch.cat([x, x]) for x in example)
+    return example, (tuple(dict(dynamic) for _ in example),)
+
+
 def exported(
     name: str,
     module: Callable[[], Any],
     stream: Callable[[], list[Feeds]],
     axes: Sequence[str | None] = (),
-    pooled: bool = False,
 ) -> Path:
-    """`axes` names the dynamic ones among the first axes of every input. `pooled` takes the
-    mean over the real tokens."""
-
     def write(path: Path) -> None:
-        example, dynamic = stream()[0], {n: axis for n, axis in enumerate(axes) if axis}
-        if 0 in dynamic:  # PyTorch would take a batch of one for fixed.
-            example = {name: np.concatenate([x, x]) for name, x in example.items()}
+        example, dynamic = for_export(feeds := stream()[0], axes)
         torch.onnx.export(
-            FirstOutput(module(), list(example), pooled).eval(),
-            tuple(map(torch.from_numpy, example.values())),
+            module().eval(),
+            example,
             path,
-            input_names=list(example),
-            dynamic_shapes=(tuple(dict(dynamic) for _ in example),) if dynamic else None,
+            input_names=list(feeds),
+            dynamic_shapes=dynamic,
             external_data=False,
             verbose=False,
         )
@@ -64,7 +68,9 @@ def exported(
 
 def resnet18() -> Path:
     example = {"image": np.zeros((2, 3, 224, 224), np.float32)}
-    return exported("resnet18", modules.resnet18, lambda: [example], ["batch"])
+    return exported(
+        "resnet18", lambda: FirstOutput(modules.resnet18()), lambda: [example], ["batch"]
+    )
 
 
 def minilm(name: str = "model") -> Path:

@@ -24,7 +24,7 @@ from scripts.benchmarks.peers import ctranslate2
 _E5 = "intfloat/e5-small-v2"
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _ROBERTA = "FacebookAI/roberta-base"
-_GPT2 = "distilbert/distilgpt2"
+GPT2 = "distilbert/distilgpt2"
 _WHISPER = "openai/whisper-base"
 _TEXT = ("batch", "length")
 
@@ -136,10 +136,10 @@ HELD_OUT = {
     ),
     "distilgpt2": exported(
         "distilgpt2",
-        from_transformers("AutoModelForCausalLM", _GPT2, use_cache=False),
-        partial(_one_by_one, _GPT2, 24, 2, 6),
+        from_transformers("AutoModelForCausalLM", GPT2, use_cache=False),
+        partial(_one_by_one, GPT2, 24, 2, 6),
         _TEXT,
-        ctranslate2=partial(ctranslate2.scorer, _GPT2),
+        ctranslate2=partial(ctranslate2.scorer, GPT2),
     ),
     "dinov2": exported(
         "dinov2-small", partial(_ClassToken, "facebook/dinov2-small"), inputs.photographs

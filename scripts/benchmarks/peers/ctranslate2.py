@@ -81,3 +81,17 @@ def scorer(checkpoint: str, precision: str) -> Engine:
 def whisper_encoder(checkpoint: str, precision: str) -> Engine:
     model = converted("Whisper", checkpoint, precision)
     return lambda feeds: np.array(model.encode(view(feeds["spectrum"])))
+
+
+def greedy(checkpoint: str, tokenizer: Any, count: int) -> Engine:
+    """The likeliest `count` tokens after a prompt, in `float32`."""
+    model = converted("Generator", checkpoint, "float32")
+
+    def run(prompt: list[int]) -> np.ndarray:
+        words = tokenizer.convert_ids_to_tokens(prompt)
+        (result,) = model.generate_batch(
+            [words], max_length=count, end_token=[], include_prompt_in_result=False
+        )
+        return np.array(result.sequences_ids[0])
+
+    return run
