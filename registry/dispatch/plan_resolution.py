@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from registry.dispatch.resolution import Kind, duration, label
+from registry.dispatch.resolution import Kind, label
+from registry.durations import duration
 
 if TYPE_CHECKING:
     from registry.store import Record

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from registry.dispatch.differences import differences, signature
+from registry.durations import duration
 from registry.errors import ScheduleError
 from registry.schedule import Schedule, Task
 from registry.workload.custom import CustomWorkload, canonical
@@ -174,10 +175,3 @@ def _subject(record: Record) -> str:
         return record.workload_name
     shape = workload.spec or signature(workload)
     return shape if shape == workload.name else f"{workload.name}: {shape}"
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
-        if seconds >= size * 0.9995:
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds * 1e9:.3g} ns"

@@ -188,14 +188,18 @@ def _default_overrating(lender: Lender) -> float:
     if seconds is None:
         return 1.0
     gap = max(seconds / estimate(default_schedule(record.workload, record.target)), 1.0)
-    return gap if record.origin == "tuned" and not record.pinned else min(gap, _USUAL_ERROR)
+    return gap if _won_search(lender) else min(gap, _USUAL_ERROR)
 
 
 def _is_default_at_home(lender: Lender) -> bool:
     record = lender.record
-    if record.origin != "tuned" or record.pinned:
+    if not _won_search(lender):
         return False
     return default_schedule(record.workload, record.target).trace == record.trace
+
+
+def _won_search(lender: Lender) -> bool:
+    return lender.record.origin == "tuned" and not lender.record.pinned
 
 
 def _home_estimate(lender: Lender) -> float | None:

@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from registry.durations import duration as duration
 from registry.errors import TunebookError
-from tuner.report.text import duration as duration, gflops, plain
+from tuner.report.text import gflops, plain
 
 if TYPE_CHECKING:
     from registry.store import Record

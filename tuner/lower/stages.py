@@ -11,10 +11,9 @@ from registry.schedule.flow import Definition, Sweep
 from registry.schedule.matrix_tile import MatrixTile, matrix_tile
 from registry.schedule.plan import Plan, undecided
 from registry.schedule.primitives.nesting import MAX_UNROLLED
-from registry.target import CACHE_LINE, Target
+from registry.target import Target
 from registry.workload import Tensor
-from registry.workload.scalar.decide import decide, decide_node
-from registry.workload.scalar.dtypes import ITEM_BYTES
+from registry.workload.scalar.decide import decide
 from registry.workload.scalar.expr import (
     Expr,
     Load,
@@ -27,16 +26,18 @@ from registry.workload.scalar.expr import (
     swapped,
     transform,
 )
-from registry.workload.scalar.index import Extent, Index, Var, as_index, ceil_div
+from registry.workload.scalar.index import Extent, Index, Var, ceil_div
 from registry.workload.scalar.ranges import bounds
 from registry.workload.updates import Update
 from tuner.lower.accumulate import identity
 from tuner.lower.copies import copy_nest
 from tuner.lower.elementwise import elementwise
-from tuner.lower.ir import Block, Buffer, Hint, If, Scope, Statement, Store
+from tuner.lower.flatten import edge_guards, flattened
+from tuner.lower.ir import Block, Buffer, If, Scope, Statement, Store
 from tuner.lower.levels import Guards, Level, holds, is_dynamic, nest, only_if, vector_level, when
 from tuner.lower.matrix_tiles import on_tiles
 from tuner.lower.overwrite import overwritten
+from tuner.lower.prefetches import plain_hints, spread_hints
 from tuner.lower.reduction import Reduction
 from tuner.lower.sweep.narrow import NarrowSweep
 from tuner.lower.sweep.paired import wide_sweep
@@ -44,8 +45,6 @@ from tuner.lower.sweep.softmax import SweepContext
 from tuner.lower.unblock import PackLayout, unblocked
 from tuner.lower.update import guarded_change, update_nest
 from tuner.lower.words import word_view
-
-_MOST_HINTS = 8
 
 
 def buffer_for(plan: Plan, stage: Definition, scope: Scope) -> Buffer:
@@ -345,7 +344,7 @@ class StageLowering:
         own = tuple(Var("i", size) for size in tensor.shape)
         element = decide(self.plan.flow.expand(load(tensor, tuple(var.index for var in own))))
         positions = {v: i for v, i in zip(own, indices, strict=True) if isinstance(i, Index)}
-        edges = _edges(indices, tensor.shape)
+        edges = edge_guards(indices, tensor.shape)
 
         shape = tuple(Level(var).extent for var in layout.loops)
         buffer = Buffer(f"{tensor.name}_packed", shape, tensor.dtype, scope)
@@ -376,38 +375,9 @@ class StageLowering:
         for slot, loop, distance in self.loops.prefetches:
             operand, var = self.stage.operands[slot], self.vars[loop]
             flat = self._flat(self.packed.get(operand, operand))
-            if spread := self._spread_hints(self.packed.get(operand, flat), var, distance):
-                hints += spread
-                continue
-            for read in loads(flat):
-                (offset,) = read.indices
-                if isinstance(offset, Index) and var in offset.vars:
-                    ahead = offset.substitute({var: var.index + distance})
-                    hints.append(Hint(load(read.source, (ahead,))))
+            spread = spread_hints(self.packed.get(operand, flat), self.levels, var, distance)
+            hints += spread or plain_hints(flat, var, distance)
         return hints
-
-    def _spread_hints(self, packed: Expr | None, var: Var, distance: int) -> Block:
-        """Where the loops inside `var` read one packed panel many times, each of their steps
-        fetches its share of the panel ahead, so that memory is never asked for a burst."""
-        order = [level.var for level in self.levels]
-        if not isinstance(packed, Load) or var not in order:
-            return ()
-        (offset,), position = packed.indices, order.index(var)
-        rolled = [x.var for x in self.levels[position + 1 :] if not x.static and x.extent != 1]
-        apart = offset.stride(var) if isinstance(offset, Index) else None
-        if not isinstance(offset, Index) or not apart or offset.vars.issuperset(rolled):
-            return ()
-        step, steps = as_index(0), 1
-        for inner in rolled:
-            # Of a dynamic loop, the first iteration is the only one that is sure to come.
-            if isinstance(inner.extent, int):
-                step, steps = step * inner.extent + inner.index, steps * inner.extent
-        first, within = offset.partition(set(order[position + 1 :]))
-        panel = int(min(apart, bounds(within)[1] + 1))
-        share, line = -(-panel // max(steps, 1)), CACHE_LINE // ITEM_BYTES[packed.dtype]
-        start = first + apart * distance + step * share
-        lines = range(0, min(share, _MOST_HINTS * line), line)
-        return [Hint(load(packed.source, (start + at,)), near=False) for at in lines]
 
     def _flat(self, expr: Expr, expand: bool = True) -> Expr:
         # Deciding before substituting uses the axes' true extents, which the loops overshoot.
@@ -416,37 +386,6 @@ class StageLowering:
 
     def _flatten(self, expr: Expr, axes: Mapping[Var, Index], clip: bool = False) -> Expr:
         return flattened(expr, axes, self.buffers, clip)
-
-
-def flattened(
-    expr: Expr, axes: Mapping[Var, Index], buffers: Mapping[Tensor, Buffer], clip: bool = False
-) -> Expr:
-    """`expr` in the loops' variables, reading buffers. With `clip`, 0 outside a buffer's box."""
-    tensors = dict.fromkeys(x.source for x in loads(expr) if x.source in buffers)
-    read = tuple((tensor, buffers[tensor]) for tensor in tensors)
-    return _flattened(expr, tuple(axes.items()), read, clip)
-
-
-@functools.lru_cache(maxsize=256)
-def _flattened(
-    expr: Expr,
-    axes: tuple[tuple[Var, Index], ...],
-    buffers: tuple[tuple[Tensor, Buffer], ...],
-    clip: bool,
-) -> Expr:
-    buffer_by_tensor = dict(buffers)
-
-    def visit(node: Expr) -> Expr:
-        if not isinstance(node, Load) or node.source not in buffer_by_tensor:
-            return decide_node(node)
-        buffer = buffer_by_tensor[node.source]
-        read = buffer.at(node.indices)
-        if not clip or buffer.origin is None:
-            return read
-        inside = holds(_edges(buffer.local(node.indices), buffer.shape))
-        return op("where", inside, read, const(0, read.dtype))
-
-    return transform(substitute(expr, dict(axes)), visit)
 
 
 def _argument_test(term: Expr, nothing: Expr) -> Expr | None:
@@ -461,8 +400,3 @@ def _argument_test(term: Expr, nothing: Expr) -> Expr | None:
 def _fits(level: Level, copies: int) -> bool:
     """A stage's box, and with it a loop, may have grown since the loop was marked to unroll."""
     return isinstance(level.extent, int) and copies * level.extent <= MAX_UNROLLED
-
-
-def _edges(indices: Sequence[Expr], shape: Sequence[Extent]) -> Guards:
-    regular = [(i, size) for i, size in zip(indices, shape, strict=True) if isinstance(i, Index)]
-    return undecided(edge for index, size in regular for edge in (index, size - 1 - index))

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from registry.dispatch.resolution import duration
+from registry.durations import duration
 from registry.errors import ArgumentError, TunebookError, WorkloadError
 from registry.schedule import Task
 from registry.store import Registry

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
+from registry.durations import duration
 from registry.store import Record, Registry
 from registry.store.frontier import StoredModel, allows, by_model
 from registry.store.queries import Filters, is_hash
 from registry.store.record import MODEL, NATIVE
 from tuner.report.history import History, histories
 from tuner.report.log import Log
-from tuner.report.text import clipped, duration, rounded
+from tuner.report.text import clipped, rounded
 
 Task = tuple[str, str]  # A workload's hash and a target's name
 

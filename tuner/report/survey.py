@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from registry.analysis.roofline import Roofline
+from registry.durations import duration
 from registry.errors import TunebookError
 from registry.store import Record, Registry
 from registry.store.events import INVENTORY
@@ -20,7 +21,7 @@ from tuner.report import coverage, models
 from tuner.report.causes import causes
 from tuner.report.history import History, histories
 from tuner.report.log import Log
-from tuner.report.text import clipped, dialect_label, duration, gflops, rounded
+from tuner.report.text import clipped, dialect_label, gflops, rounded
 
 MOST_DOTS = 96  # This keeps a row's share of the page small, however long it was tuned.
 

@@ -1,4 +1,4 @@
-"""How stored names and speeds are shown, on the page and in a terminal."""
+"""How stored names and rates are shown, on the page and in a terminal."""
 
 from __future__ import annotations
 
@@ -37,16 +37,6 @@ def gflops(record: Record) -> float | None:
         return record.workload.flops / record.seconds / 1e9 if record.seconds else None
     except TunebookError:
         return None  # TVM's records and damaged ones do not say how much work they do.
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
-        if seconds >= size * 0.9995:
-            value = seconds / size
-            return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
-    return f"{seconds * 1e9:.3g} ns"
 
 
 def dialect_label(dialect: str) -> str:

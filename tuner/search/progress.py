@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
-from registry.dispatch.resolution import duration
+from registry.durations import duration
 from registry.errors import ArgumentError
 from tuner.search.result import Progress, TuneResult
 

@@ -51,7 +51,13 @@ def test_the_fastest_plan_within_the_budget_is_served_unless_a_pin_is_allowed(ot
         assert [served(x) for x in budgets] == [("exact", x) for x in budgets.values()]
         answer = Model().resolve(0.01)
         assert (answer.error, answer.plan.calibration) == (0.001, calibration())
-        for fact in ("error: 0.001", "6 s", "1.67×", "1 float32, 1 int16", "max_error=0.02, plan"):
+        for fact in (
+            "error: 0.001",
+            "6.00 s",
+            "1.67×",
+            "1 float32, 1 int16",
+            "max_error=0.02, plan",
+        ):
             assert fact in answer.explain()
         refusal = lambda plan: "no int8 here" if "int8" in plan.precisions.values() else None  # noqa: E731
         assert "passed over: no int8 here." in Model().resolve(0.5, admits=refusal).explain()

@@ -18,12 +18,12 @@ from registry.workload.scalar.expr import Expr, Load, load, swapped
 from registry.workload.scalar.index import Extent, Index, Var, as_index, ceil_div, product
 from registry.workload.updates import Update
 from tuner.lower.accumulate import accumulate, identity
+from tuner.lower.flatten import flattened
 from tuner.lower.gpu.instructions import BARRIER
 from tuner.lower.gpu.nests import Loop, uniform, when
 from tuner.lower.gpu.threads import Threads
 from tuner.lower.ir import Block, Buffer, For, Statement, Store
 from tuner.lower.levels import only_if
-from tuner.lower.stages import flattened
 from tuner.lower.update import guarded_change
 
 THREADS = Threads.of((256, 1, 1))
