@@ -95,14 +95,23 @@ def compute_location(stage: Stage, choose: Chooser) -> None:
     held = sum(map(_bytes, members)) + (0 if reuses else _bytes(definition))
     loops = stage.loops
     blocks = max(held / room, 2 * stage.target.threads if threaded else 1)
-    if slides:
-        blocks = min(blocks, max(_blocks_beyond_halo(flow, definition), stage.target.threads))
+    halos = _halos(flow, definition) if slides else {}
+    if halos:
+        blocks = min(blocks, max(_blocks_beyond_halo(definition, halos), stage.target.threads))
     if streams and reuses:
         # The arithmetic hides that fetch only if each element serves enough positions.
         positions = math.prod(extent(loops[a]) for a in axes)
         blocks = max(min(blocks, positions / (3 * lanes(stage))), stage.target.threads)
     before = stage.steps.mark()
     outer, made = _cut(stage, axes, blocks, BLOCK_ROWS if on_tiles else 1, choose)
+    across = next((n for n in list(halos)[1:] if n in axes and loops[n] in stage.loops), None)
+    if across is not None and loops[across] not in outer and held / made > room:
+        # The rows are so long that even the fewest overflow the cache.
+        total = extent(loops[across])
+        wanted = max(total * room * made / (2 * held), 4 * halos[across])
+        size = choose.size("cut_across", block_sizes(total, _unit(stage, across)), wanted)
+        outer.append(stage.split(loops[across], size)[0])
+        made *= total / size
     stage.reorder(*outer, *(loop for loop in stage.loops if loop not in outer))
     for loop in outer if threaded else ():
         stage.parallel(loop)
@@ -137,14 +146,22 @@ def _slides(flow: Flow, host: Definition, group: list[PlacedProducer]) -> bool:
     return any({v.kind for v in i.vars if extent(v) > 1} == {"spatial", "reduce"} for i in indices)
 
 
-def _blocks_beyond_halo(flow: Flow, host: Definition) -> float:
-    """The most blocks that are each twice as tall as the rows which a window adds to them."""
+def _halos(flow: Flow, host: Definition) -> dict[int, int]:
+    """How many positions a window adds, by the number of each axis that it slides along."""
     indices = [i for read in flow.reads(host) for i in read.indices if isinstance(i, Index)]
+    halos = {}
     for n, axis in enumerate(host.tensor.axes):
         taps = (v for i in indices if axis in i.vars for v in i.vars if v.kind == "reduce")
         if (halo := max(map(extent, taps), default=1) - 1) and extent(axis) > 1:
-            return math.prod(map(extent, host.tensor.axes[:n])) * max(extent(axis) / (2 * halo), 1)
-    return math.inf
+            halos[n] = halo
+    return halos
+
+
+def _blocks_beyond_halo(host: Definition, halos: dict[int, int]) -> float:
+    """The most blocks that are each twice as tall as the rows which a window adds to them."""
+    first = min(halos)
+    *before, rows = map(extent, host.tensor.axes[: first + 1])
+    return math.prod(before) * max(rows / (2 * halos[first]), 1)
 
 
 def _cut(

@@ -1,5 +1,6 @@
 """The space of schedules: what it prefers, what it offers, and how it is walked."""
 
+import math
 import os
 import random
 import re
@@ -147,6 +148,17 @@ def test_a_wide_stencil_unrolls_the_taps_that_its_rows_share(cpu, taps, stride):
     )
     printed = str(default_schedule(Workload.parse(spec), f"cpu -mcpu={cpu} -threads=2"))
     assert re.search(rf" for rx in {taps}:\s+unroll for ry in {taps}:\s+unroll for y", printed)
+
+
+def test_a_stencil_over_long_rows_keeps_its_padded_blocks_in_the_cache():
+    x, taps = te.placeholder((12, 400, 256)), (te.reduce_axis(5), te.reduce_axis(5))
+    inside = te.compute(
+        (16, 404, 256), lambda h, w, c: te.where((h < 12) & (w < 400), x[h, w, c], 0.0), name="pad"
+    )
+    y = te.compute(x.shape, lambda h, w, c: te.sum(inside[h + taps[0], w + taps[1], c], taps))
+    schedule = default_schedule(Workload([x], [y]), TARGET)
+    block = schedule.steps.plan.box(next(iter(schedule.steps.plan.flow.stages)))
+    assert 4 * math.prod(block.shape) < schedule.target.caches.l2
 
 
 def test_attention_runs_in_one_parallel_region():
