@@ -13,6 +13,7 @@ from tuner.backends.choice import backend_for
 from tuner.build.arena import buffers_of, numbered, requirements_of, undominated
 from tuner.build.compiled import CompiledModel
 from tuner.build.compilers import Compilers
+from tuner.build.denormals import weight_reader
 from tuner.build.growth import GrowingArrays
 from tuner.build.in_place import overwrites_in, updating_in_place
 from tuner.build.kernels import Kernels
@@ -64,7 +65,6 @@ def build(
 
     selectors = tuple(selection.selector for selection in kernels.chosen)
     head = repr(model)[1:-1], buffers, requirements_of(model), selectors, calls, growths
-    by_key = {key: x for x, key in kernels.keys.items()}
     routine = with_buffers(routine, places.__getitem__)
     blueprint = Blueprint(
         *head,
@@ -80,7 +80,7 @@ def build(
     counted = any(x.misses and x.misses.counters for x in watched)
     executor = Executor(
         *(blueprint, target, device, codes),
-        Weights(lambda key: by_key[key].read(), {}, packings.arrays if packings else None),
+        Weights(weight_reader(model, kernels.keys), {}, packings.arrays if packings else None),
         functools.partial(require_layers_defined, model),
         functools.partial(_notice, watched, set(early_keys(model))),
         "all" if counted else "doublings" if watched else "none",

@@ -263,3 +263,20 @@ def test_a_repeated_rotary_table_is_computed_once(tmp_path):
     model = tuner.load_onnx(path)
     assert _stages(model) == [["cos"], ["add"], ["mul"]]
     assert_right(tuner.compile(model), path, {"x": floats(4)})
+
+
+def test_only_stray_denormals_in_products_count_as_zero(tmp_path):
+    text = """net (float[1,2] x) => (mixed, small, scaled) {
+        product = MatMul (x, stray)  mixed = Add (product, bias)
+        small = MatMul (x, faint)  scaled = Mul (x, factors)
+    }"""
+    tiny = np.float32(2.0**-130)
+    weights = {
+        "stray": np.float32([[1, -tiny], [2, tiny / 2]]),
+        "bias": np.float32([1, tiny]),
+        "faint": np.full((2, 3), tiny),
+        "factors": np.float32([1, tiny]),
+    }
+    run = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text, weights=weights)))
+    results = {name: y.tolist() for name, y in run({"x": np.float32([[4, 4]])}).items()}
+    assert results == {"mixed": [[13, 0]], "small": [[8 * tiny] * 3], "scaled": [[4, 4 * tiny]]}
