@@ -19,6 +19,7 @@ _LARGE, _LARGE_STEPS = 256, 1 << 22
 _USUAL_SIDES, _USUAL_STEPS = (7, 56), 1 << 25
 _SCAN_STEP = 1 << 14  # More of a scan's steps need no other schedule, and are slow to check.
 _FEW_QUERIES = 5
+_LARGE_MATRIX_BYTES, _ROWS_IN_ONE_PASS = 1 << 19, (4, 48)
 _MINOR, _TIE_BREAK = 0.3, 0.05  # Beside the 1 of a product's side.
 
 
@@ -29,13 +30,14 @@ def selector_for(workload: Workload, samples: Iterable[Sizes] = ()) -> Selector:
     """
     sides = _sides(workload)
     tiled = tuple(dict.fromkeys(extent for side in sides for extent in side))
+    rest = tiled, tuple(samples), _multiplies_by_argument(workload)
     if len(workload.dims) == 1:
-        return Selector(((dim(workload.dims[0]).index, 1.0),), tiled, tuple(samples))
+        return Selector(((dim(workload.dims[0]).index, 1.0),), *rest)
     weights: dict[Extent, float] = {dim(name).index: _TIE_BREAK for name in workload.dims}
     weights |= dict.fromkeys(_depths(workload), _MINOR)
     weights[product(workload.anchor.extents)] = _MINOR if sides else 1.0
     weights |= dict.fromkeys(map(product, sides), 1.0)
-    return Selector(tuple(weights.items()), tiled, tuple(samples))
+    return Selector(tuple(weights.items()), *rest)
 
 
 def typical_sizes(workload: Workload) -> list[Sizes]:
@@ -90,7 +92,18 @@ def typical_sizes(workload: Workload) -> list[Sizes]:
     # Beams, or a short prompt, bring a few queries to many keys, which should then be read once.
     attends = bool(deep) and len(rows_of) == 1 and any(x.reducer == "max" for x in workload.stages)
     few = [least | {min(rows_of[0]): _FEW_QUERIES * small}] if attends else []
-    return [least, *few, middle, large, *thin]
+    is_read_in_place = len(rows_of) == 1 and not attends and _multiplies_by_argument(workload)
+    last = [name for name in workload.dims if is_read_in_place and name in rows_of[0]][-1:]
+    between = [least | {name: count * small} for name in last for count in _ROWS_IN_ONE_PASS]
+    return [least, *few, middle, large, *thin, *between]
+
+
+def _multiplies_by_argument(workload: Workload) -> bool:
+    """Whether a sum reads a large matrix that comes with each call, as weights that may change do.
+    A variant goes over that once for each multiple of the rows that it was made for."""
+    matrices = (x for x in workload.inputs if not x.constant and not x.dims and len(x.shape) == 2)
+    large = {x for x in matrices if x.static_bytes >= _LARGE_MATRIX_BYTES}
+    return any(s.reducer == "sum" and large.intersection(s.producers) for s in workload.stages)
 
 
 def _image_sides(workload: Workload) -> set[str]:

@@ -18,6 +18,7 @@ from tests.tuner.random_cases import random_steps
 from tests.tuner.test_random_schedules import TARGETS, run_guarded
 from tuner.backends.cpu import backend, codegen
 from tuner.kernel import variants
+from tuner.kernel.roles import selector_for, typical_sizes
 from tuner.reference.compare import mismatch
 from tuner.reference.interpreter import evaluate
 from tuner.reference.samples import sample_inputs
@@ -299,3 +300,11 @@ def test_a_tile_of_rows_joined_over_a_dynamic_width_is_guarded_as_a_whole():
         inputs = sample_inputs(bound := workload.bind(**sizes), 0)
         actual = run_guarded(schedule, inputs, random.Random(0), sizes)
         assert mismatch(actual, evaluate(bound, inputs)) is None
+
+
+def test_a_few_rows_go_over_a_large_argument_once():
+    workload = Workload.parse("dense(f32[n,512], f32[512,512])")
+    selector = selector_for(workload, typical_sizes(workload))
+    made_for = [selector.samples[selector.nearest({"n": n})]["n"] for n in (1, 3, 6, 20, 60)]
+    assert made_for == [1, 4, 16, 48, 256]
+    assert len(typical_sizes(Workload.parse("dense(f32[n,512], const.f32[512,512])"))) == 3
