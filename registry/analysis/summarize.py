@@ -174,10 +174,15 @@ class _Summarizer:
 
     def _overshoots(self) -> list[tuple[int, int, Index]]:
         """For each loop that was rounded up: its true size, the size covered, and its guard."""
-        return [
-            (guard.const + 1, guard.const + 1 - int(bounds(guard)[0]), guard)
+        ends = [
+            guard
             for guard in (*self.nest.guards, *self.nest.term_guards)
             if guard.const >= 0 and max(guard.terms.values(), default=0) < 0
+        ]
+        return [
+            (guard.const + 1, guard.const + 1 - int(bounds(guard)[0]), guard)
+            for guard in ends
+            if not any(_implies(other, guard) for other in ends)
         ]
 
     def _parallelism(self) -> Parallelism:
@@ -286,3 +291,11 @@ def _in_loops(index: Expr, axes: dict[Var, Index]) -> Expr:
         return substitute(index, axes)
     axis = index.var
     return axes.get(axis, index) if axis is not None else simplify(index.substitute(axes))
+
+
+def _implies(fine: Index, coarse: Index) -> bool:
+    """Whether `coarse` only counts the tiles of the loop whose elements `fine` counts."""
+    if not coarse.terms.keys() < fine.terms.keys():
+        return False
+    scale = min(fine.terms[term] / count for term, count in coarse.terms.items())
+    return fine.const < (coarse.const + 1) * scale

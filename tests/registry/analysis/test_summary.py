@@ -36,6 +36,14 @@ def test_tails_are_tiles_of_their_own():
     assert stage.parallelism == (1, 2, pytest.approx(84 / 64))
 
 
+def test_a_short_last_block_of_tiles_is_left_out_once():
+    sch = tiled("dense(f32[40,32], const.f32[64,32])")
+    sch.anchor.split(sch.anchor.loops[1], 5)
+    (stage,) = summarize(sch.plan, TARGET)
+    # 40 rows are 6 × 6 + 4, however many tiles a block has.
+    assert sorted((x.vectors, round(x.steps)) for x in stage.tiles) == [(16, 32), (24, 192)]
+
+
 def test_packing_makes_a_strided_read_contiguous_and_is_free_for_a_constant():
     sch = tiled("dense(f32[12,32], const.f32[128,32])")
     plain = by_name(summarize(sch.plan, TARGET)[0])
