@@ -109,7 +109,7 @@ class _Contest:
         if ratio * MARGIN < 1:
             ratio *= _default_overrating(best.lender)
         wins = ratio * MARGIN < 1
-        if ratio < 1 and not wins and _is_default_at_home(best.lender):
+        if ratio < MARGIN and not wins and _is_default_at_home(best.lender):
             # Its measurement vouches for the rules, and not for the sizes that they chose there.
             least, ratio = least * ratio, 1.0
             order.insert(0, (least, best._replace(adaptation="resized", schedule=default)))
