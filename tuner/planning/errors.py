@@ -26,11 +26,21 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    """Holds the right results of some samples: of all, unless they are vast."""
+    """Holds the right results of some samples: of all, unless they are vast.
 
-    def __init__(self, own: Run, samples: Sequence[Sample], accept: Accept | None = None) -> None:
+    Those that a plan has `seen` may flatter it, so they can only raise its error.
+    """
+
+    def __init__(
+        self,
+        own: Run,
+        held_out: Sequence[Sample],
+        seen: Sequence[Sample] = (),
+        accept: Accept | None = None,
+    ) -> None:
         self._accept, self._cases, held = accept, list[tuple[Feeds, Results]](), 0
-        for sample in samples:
+        self._unseen = len(held_out)
+        for sample in (*held_out, *seen):
             if held > _MOST_HELD_BYTES and len(self._cases) > 1:
                 break
             self._cases.append((sample.feeds, want := right_results(own, sample)))
@@ -43,7 +53,7 @@ class Judge:
             if errors[-1] == math.inf:
                 return Verdict(math.inf, False)
             is_accepted = is_accepted and (not self._accept or bool(self._accept(want, got)))
-        return Verdict(_to_expect(errors), is_accepted)
+        return Verdict(max(_to_expect(errors[: self._unseen]), *errors), is_accepted)
 
 
 def right_results(own: Run, sample: Sample) -> Results:

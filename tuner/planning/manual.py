@@ -62,7 +62,7 @@ def _manual_plan(
         return compile(replace(each, source=None), target)
 
     own = compiled(model)
-    judge = Judge(own, samples.held_out)
+    judge = Judge(own, samples.held_out, samples.seen)
     narrow = [site for site, x in zip(sites, assignment, strict=True) if x in CALIBRATED]
     statistics = probes.observed(
         graph, narrow, samples.seen, lambda x: compiled(remade(model, x)), "int4" in assignment

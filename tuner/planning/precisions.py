@@ -2,7 +2,7 @@
 
     time the model with all its sites in each arithmetic  ->  each site's time in each
     switch one site at a time to a narrow arithmetic      ->  each site's error
-    solve the knapsack for a budget, judge the whole model on held-out samples, and correct
+    solve the knapsack for a budget, judge the whole model on the samples, and correct
 
 Each step is stored as it ends, so a later search goes on from there. The plan without any loss
 carries what is not yet part of another: the calibration, and the budgets that are done.
@@ -60,7 +60,7 @@ class PrecisionSearch:
         self._kept_back = _LAYERS_SHARE * min(search.seconds_left, 1e9)
         self._tried = worth_trying(model, search.target, usual[0].sizes)
         self._own = search.compile(model)
-        self._judge = samples and Judge(self._own, samples.held_out, accept)
+        self._judge = samples and Judge(self._own, samples.held_out, samples.seen, accept)
         self._step_seconds = time.monotonic() - started  # What one more model costs
         self._calibration, self._done = earlier.calibration, set(earlier.budgets)
         self._verdicts = {} if accept else {x: Verdict(e) for x, e in earlier.errors.items()}

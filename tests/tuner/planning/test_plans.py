@@ -320,3 +320,11 @@ def test_errors_that_scatter_widely_are_expected_to_go_well_beyond_the_largest()
     assert judge.verdict(lambda _: {"y": want["y"] + 0.01}).error == pytest.approx(0.01)
     scattered = judge.verdict(lambda x: {"y": want["y"] + 0.01 / 2 ** x["n"]})
     assert scattered.error == pytest.approx(0.03)
+
+
+@pytest.mark.parametrize(("on_seen", "error"), [(0.05, 0.05), (1e-4, 0.01)])
+def test_a_sample_that_calibrates_can_only_raise_the_error(on_seen, error):
+    want, (seen, *held_out) = {"y": np.ones(4)}, [Sample("", {"n": n}, {}) for n in range(4)]
+    judge = Judge(lambda _: want, held_out, [seen])
+    verdict = judge.verdict(lambda x: {"y": want["y"] + (0.01 if x["n"] else on_seen)})
+    assert verdict.error == pytest.approx(error)
