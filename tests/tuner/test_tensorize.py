@@ -112,6 +112,14 @@ def test_an_instruction_that_could_saturate_is_used_only_where_it_cannot(
     check(schedule, 0, tmp_path)
 
 
+@pytest.mark.parametrize("cpu", ["icelake-server", "alderlake"])
+def test_llvm_leaves_a_dot_product_of_words_whole(cpu):
+    spec = "dense(i16[64,256], const.i16[128,256])"
+    schedule = default_schedule(Workload.parse(spec), f"cpu -mcpu={cpu}")
+    code = jit.assembly(generate(schedule).source, schedule.target)
+    assert "vpdpwssd" in code and "vpmaddwd" not in code
+
+
 @pytest.mark.parametrize(("a", "b"), SIGNS)
 def test_winograd_on_bytes_is_exact(a, b, tmp_path):
     spec = f"conv2d({a}[2,9,12,70], const.{b}[19,70,3,3], padding=1, layout='NHWC')"

@@ -217,8 +217,9 @@ def _features(target: Target, is_native: bool) -> str:
         features.append(f"-{_WIDER[target.isa]}")
     if target.machine == "x86_64":
         # Without the first, a name that LLVM does not know is fatal. Without the second, the
-        # tuning for Intel's CPUs copies and clears memory in half vectors.
-        features += ["+64bit", "-prefer-256-bit"]
+        # tuning for Intel's CPUs copies and clears memory in half vectors. Without the third, it
+        # splits `vpdpwssd` in two for a shorter chain, which halves a register tile's speed.
+        features += ["+64bit", "-prefer-256-bit", "+fast-dpwssd"]
     return ",".join(features)
 
 
