@@ -23,7 +23,7 @@ from tuner.build.compiled import CompiledModel
 from tuner.build.packings import open_packings
 from tuner.runtime import cache
 from tuner.runtime.encoding import code_from_bytes, code_to_bytes, decoded, encoded
-from tuner.runtime.memory import Array, aligned_empty
+from tuner.runtime.memory import Array, aligned_zeros
 from tuner.runtime.program import Code
 from tuner.serving import archive, image
 from tuner.serving.executor import Executor, Weights
@@ -126,6 +126,6 @@ def _text(data: bytes) -> str:
 
 
 def _aligned(data: bytes) -> Array:
-    array = aligned_empty((len(data),), "uint8")
+    array = aligned_zeros((len(data),), "uint8")
     array[:] = np.frombuffer(data, np.uint8)
     return array

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tuner.runtime import entry
-from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, Array, aligned_empty, require_free
+from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, Array, aligned_zeros, require_free
 
 _HEAD_WORDS, _BLOCK_WORDS = 4, 3
 
@@ -64,4 +64,4 @@ class _Blocks:
 def _allocated(size: int) -> Array:
     if size > 8 * HUGE_PAGE:
         require_free(size)
-    return aligned_empty((size,), "uint8")
+    return aligned_zeros((size,), "uint8")

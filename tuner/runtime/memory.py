@@ -20,11 +20,12 @@ HUGE_PAGE = 2 << 20
 Array = NDArray[Any]
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
-    """Like `numpy.empty`, for data that a kernel streams on every call."""
+def aligned_zeros(shape: tuple[int, ...], dtype: str) -> Array:
+    """For data that a kernel streams on every call. Packed weights have gaps that nothing writes,
+    and are saved, so they must not hold what this memory held before."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < HUGE_PAGE // 2:
-        return _aligned(np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT, shape, dtype)
+        return _aligned(np.zeros(size + ALIGNMENT, np.uint8), ALIGNMENT, shape, dtype)
     return _aligned(np.frombuffer(huge_pages(size), np.uint8), HUGE_PAGE, shape, dtype)
 
 

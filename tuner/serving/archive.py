@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from registry.errors import ArgumentError, ModelError
-from tuner.runtime.memory import ALIGNMENT, Array, aligned_empty
+from tuner.runtime.memory import ALIGNMENT, Array, aligned_zeros
 
 FORMAT = 2
 FIRST = "first call's "  # Starts the names of the blocks of a decoder's first phase.
@@ -152,7 +152,7 @@ class Archive:
     def block(self, name: str) -> Array:
         """A copy of its bytes."""
         start, length = self.span(name)
-        block = aligned_empty((length,), "uint8")
+        block = aligned_zeros((length,), "uint8")
 
         def take(offset: int, piece: memoryview) -> None:
             block[offset - start : offset - start + len(piece)] = piece

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tuner.runtime.memory import Array, aligned_empty
+from tuner.runtime.memory import Array, aligned_zeros
 from tuner.runtime.program import DEVICE_ALIGNMENT
 from tuner.serving.blueprint import Growth
 from tuner.serving.entry import Entry
@@ -34,7 +34,7 @@ class Cache:
             self._stacks.append(_Stack(members, arrays[members[0].past], room, size))
             size += self._stacks[-1].step * len(members)
 
-        self._block = aligned_empty((size,), "uint8")
+        self._block = aligned_zeros((size,), "uint8")
         address, self._buffer = executor.device.address_of(self._block), None
         if address is None:
             self._buffer = executor.device.allocate(size)

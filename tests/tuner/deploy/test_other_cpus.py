@@ -64,6 +64,22 @@ def test_weights_are_packed_as_that_cpu_would_pack_them(path, precision, monkeyp
         np.testing.assert_array_equal(ours.held[key].view("uint8"), array.view("uint8"))
 
 
+def test_the_gaps_in_packed_weights_hold_nothing_of_the_process(tmp_path, monkeypatch):
+    text = "net (float[3, 64] x) => (y) { y = MatMul(x, w) }"
+    path = networks.save(tmp_path / "m.onnx", text, weights={"w": np.ones((64, 43), "float32")})
+    empty = np.empty
+
+    def used_before(*args, **options):
+        block = empty(*args, **options)
+        if block.dtype == np.uint8:
+            block[...] = 0x53
+        return block
+
+    monkeypatch.setattr(np, "empty", used_before)
+    (packed,) = tuner.compile(tuner.load_onnx(path)).executor.held.values()
+    assert np.unique(packed.view("float32")).tolist() == [0, 1]
+
+
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = "net (float[4, 3, 8, 8] image) => (logits) { logits = MatMul(image, w) }"

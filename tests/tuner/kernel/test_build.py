@@ -53,7 +53,7 @@ def test_prepare_runs_once_and_its_result_goes_with_the_kernel(monkeypatch, empt
     monkeypatch.setattr(
         codegen, "generate", lambda *_: Program(source, run, prepare, {"packed": ("", "x1")})
     )
-    monkeypatch.setattr(backend, "aligned_empty", zeros)
+    monkeypatch.setattr(backend, "aligned_zeros", zeros)
     kernel = build(Schedule("f32[4] + const.f32[4]"), {"x1": B[:4]})
     np.testing.assert_array_equal([kernel(B[1:]), kernel(B[1:])], [B[1:] + B[:4]] * 2)
     gc.disable()
@@ -106,6 +106,6 @@ def test_a_kernel_describes_itself():
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (7,), (1000, 1001)])
 def test_buffers_are_aligned(shape):
-    array = memory.aligned_empty(shape, "float32")
+    array = memory.aligned_zeros(shape, "float32")
     assert array.shape == shape and array.flags.carray
     assert array.ctypes.data % 64 == 0

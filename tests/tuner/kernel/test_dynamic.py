@@ -142,7 +142,7 @@ def test_no_call_compiles_or_packs(monkeypatch):
     weights = W.copy()
     kernel = tuner.compile(DENSE, constants={"x1": weights})
     weights[...] = 0
-    for module, name in [(jit, "load"), (codegen, "generate"), (backend, "aligned_empty")]:
+    for module, name in [(jit, "load"), (codegen, "generate"), (backend, "aligned_zeros")]:
         monkeypatch.delattr(module, name)
     for n in (0, 1, 2, 13, 100, 1009):
         np.testing.assert_allclose(kernel(rows(n)), rows(n) @ W.T, rtol=1e-5)

@@ -17,7 +17,7 @@ from tuner.backends.protocol import Backend
 from tuner.runtime import jit
 from tuner.runtime.constants import Constants
 from tuner.runtime.device import Step, Stopwatch
-from tuner.runtime.memory import Array, Operand, aligned_empty
+from tuner.runtime.memory import Array, Operand, aligned_zeros
 from tuner.runtime.program import Code, Program
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 class HostBuffer:
     def __init__(self, size: int) -> None:
-        self._block = aligned_empty((size,), "uint8")
+        self._block = aligned_zeros((size,), "uint8")
         self.address = self._block.ctypes.data
 
     def write(self, array: Operand) -> None:
@@ -76,7 +76,7 @@ class CpuBackend(Backend):
         self, code: Code, target: Target, constants: Constants, held: dict[Any, Any]
     ) -> CpuModule:
         load: Callable[..., jit.Library] = jit.load if self._is_worker else _library
-        empty = poisoned if self._is_worker else aligned_empty
+        empty = poisoned if self._is_worker else aligned_zeros
         library = functools.partial(load, code.objects, target)
         packer = functools.partial(_packer, code.program.packer)
         return CpuModule(code, library, packer, jit.can_run(target), constants, held, empty)

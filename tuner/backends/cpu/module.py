@@ -15,7 +15,7 @@ from tuner.backends.protocol import Misbehaved
 from tuner.runtime import jit, outputs, pool
 from tuner.runtime.constants import Constants
 from tuner.runtime.entry import as_callable
-from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty
+from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_zeros
 from tuner.runtime.program import BAD_INDEX, Argument, Code, Sizes
 
 _LEAST_COLD = 16 << 10  # Bytes. Fewer arrive within a microsecond from anywhere.
@@ -136,6 +136,6 @@ def _rows(matrix: Array) -> Array:
 def poisoned(shape: tuple[int, ...], dtype: str) -> Array:
     """Memory for a trial. It is recycled, since fresh pages cost more than many a trial does."""
     size = Argument("", shape, dtype).nbytes
-    block = aligned_empty((size,), "uint8") if size < HUGE_PAGE // 2 else outputs.lend(size)
+    block = aligned_zeros((size,), "uint8") if size < HUGE_PAGE // 2 else outputs.lend(size)
     block.fill(POISON)
     return block.view(dtype).reshape(shape)

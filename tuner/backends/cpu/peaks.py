@@ -12,7 +12,7 @@ import numpy as np
 from registry.analysis.roofline import Roofline
 from registry.target import Target
 from tuner.runtime import jit, pool
-from tuner.runtime.memory import Array, aligned_empty
+from tuner.runtime.memory import Array, aligned_zeros
 
 _CHAINS = 12  # Enough independent sums to hide the latency of each.
 _BRIEFLY = 0.004  # Seconds for each figure of a roofline
@@ -30,7 +30,7 @@ def roofline(target: Target) -> Roofline:
 def fma_peak(threads: int | None = None, seconds: float = 0.1) -> float:
     """Float32 operations a second, by default on all cores."""
     threads = threads or Target.host().threads
-    steps, block = int(seconds * 1e8), aligned_empty((threads, 1024), "float32")
+    steps, block = int(seconds * 1e8), aligned_zeros((threads, 1024), "float32")
     block.fill(0.5)
     least = min(_on_cores("multiply", block, steps, 1) for _ in range(5))
     return threads * steps * _CHAINS * Target.host().vector_bytes / 4 * 2 / least
@@ -48,7 +48,7 @@ def reading(size: int, threads: int | None = None, seconds: float = 0.04) -> Cal
     threads = threads or host.threads
     stride = _CHAINS * host.vector_bytes
     steps = max(size // threads // stride, 1)
-    block = aligned_empty((threads, steps * stride // 4), "float32")
+    block = aligned_zeros((threads, steps * stride // 4), "float32")
     block.fill(0)
     passes = max(int(seconds * 5e10) // (steps * stride), 1)
     return lambda: _on_cores("read", block, steps, passes) / passes * size / block.nbytes

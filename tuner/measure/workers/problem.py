@@ -14,7 +14,7 @@ from registry.workload.scalar.dtypes import is_float
 from tuner.backends.protocol import Backend, Misbehaved
 from tuner.reference.compare import Expected, mismatch
 from tuner.runtime.device import Stopwatch
-from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_empty
+from tuner.runtime.memory import ALIGNMENT, HUGE_PAGE, POISON, Array, aligned_zeros
 from tuner.runtime.program import Function, Sizes
 from tuner.runtime.staging import Staging
 
@@ -49,7 +49,7 @@ class Problem:
         self._margins: list[Array] = []
         for tensor, answer in zip(workload.outputs, expected, strict=True):
             size = answer.size * np.dtype(tensor.dtype).itemsize
-            block = aligned_empty((size + 2 * _MARGIN,), "uint8")
+            block = aligned_zeros((size + 2 * _MARGIN,), "uint8")
             self._outputs.append(block[_MARGIN:-_MARGIN].view(tensor.dtype).reshape(answer.shape))
             self._blocks.append(block)
             self._margins += [block[:_MARGIN], block[-_MARGIN:]]

@@ -11,7 +11,7 @@ from tuner.graph.assemble import model_of
 from tuner.graph.sites import sites_of
 from tuner.planning.probes import observed
 from tuner.planning.samples import Sample
-from tuner.runtime.memory import aligned_empty
+from tuner.runtime.memory import aligned_zeros
 
 
 def ints(*values):
@@ -72,7 +72,7 @@ def test_memory_for_sizes_from_data_stays_for_as_long_as_calls_need_it(tmp_path,
     run, sizes = tuner.compile(tuner.load_onnx(save(tmp_path / "m.onnx", text))), []
     monkeypatch.setattr("tuner.runtime.staging._ALWAYS_KEPT", 1 << 10)
     monkeypatch.setattr(
-        "tuner.runtime.heap._allocated", lambda n: sizes.append(n) or aligned_empty((n,), "uint8")
+        "tuner.runtime.heap._allocated", lambda n: sizes.append(n) or aligned_zeros((n,), "uint8")
     )
     for count in [10_000] * 40 + [10] * 40:
         run({"a": ints(count)})
