@@ -81,12 +81,12 @@ def test_a_winner_that_loses_inside_its_model_is_not_served(db, tmp_path, monkey
     with dispatch(db):
         assert resolve(task).schedule.trace == default == result.best.trace
     assert (result.best.seconds, task.footprint) == (3e-3, 64 * 96 * 4)
-    assert "m: 3 ms before, 3 ms now (1.00×)" in capsys.readouterr().err
+    assert "m: 3.00 ms before, 3.00 ms now (1.00×)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("is_busy", "words"),
-    [(False, "m: 1 ms, as before"), (True, "the machine is too busy to time it")],
+    [(False, "m: 1.00 ms, as before"), (True, "the machine is too busy to time it")],
 )
 def test_noise_is_not_reported_as_a_gain(db, tmp_path, monkeypatch, capsys, is_busy, words):
     text = "net (float[8, 64] x) => (y) { y = MatMul (x, w) }"
